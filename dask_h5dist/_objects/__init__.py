@@ -1,0 +1,22 @@
+"""Python values as trees of HDF5 nodes.
+
+This layer imports neither Dask, xarray nor torch. `dask_h5dist.objects` adds the strategies that need Dask
+or xarray, and is the public face of it all.
+"""
+
+from dask_h5dist._objects import arrays, containers, instances, legacy, pickled, roots, scalars, tensors
+from dask_h5dist._objects.strategies import add_builtin
+from dask_h5dist._objects.walk import read_value, write_value
+
+__all__ = ["read_value", "write_value"]
+
+add_builtin(
+    *scalars.STRATEGIES,
+    *containers.STRATEGIES,
+    *arrays.STRATEGIES,
+    *instances.STRATEGIES,
+    *tensors.STRATEGIES,
+    pickled.Pickled(),
+    legacy.Unmarked(),
+    roots.Wrapper(),
+)

@@ -1,0 +1,126 @@
+"""Strategies for NumPy arrays, scalars and dtypes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from dask_h5dist._objects import dtypes
+from dask_h5dist._objects.datasets import read_array, read_whole, write_array
+from dask_h5dist._objects.nodes import child
+from dask_h5dist._objects.scalars import read_bytes, read_text, write_bytes, write_text
+from dask_h5dist._objects.strategies import Builtin
+from dask_h5dist._objects.walk import read_eagerly, write_member
+
+# Distinct types can share a dtype, as int64 and longlong do on Linux.
+SCALAR_TYPES: dict[str, type] = {cls.__name__: cls for cls in np.sctypeDict.values() if cls is not np.object_}
+_SCALARS = frozenset(SCALAR_TYPES.values())
+
+
+class _NumPyBacked(Builtin):
+    def metadata(self) -> Mapping[str, str]:
+        return {"numpy": np.__version__}
+
+
+class Array(_NumPyBacked):
+    name = "numpy"
+
+    def applies(self, value: Any) -> bool:
+        # A memory map is an ordinary array that happens to lie in a file.
+        return type(value) in (np.ndarray, np.memmap) and value.dtype.kind not in "OT"
+
+    def write(self, group: h5py.Group, name: str, value: NDArray[Any]) -> None:
+        write_array(group, name, np.asarray(value))
+
+    def read(self, node: h5py.Dataset) -> Any:
+        return read_array(node)
+
+
+class ObjectArray(_NumPyBacked):
+    """An array of Python objects or of variable-width strings: its shape and the list of its items."""
+
+    name = "numpy_objects"
+
+    def applies(self, value: Any) -> bool:
+        return type(value) is np.ndarray and value.dtype.kind in "OT"
+
+    def write(self, group: h5py.Group, name: str, value: NDArray[Any]) -> None:
+        node = group.create_group(name)
+        write_member(node, "shape", value.shape, ".shape")
+        write_member(node, "items", value.ravel().tolist(), ".flat")
+        if value.dtype.kind == "T":
+            options = {
+                key: getattr(value.dtype, key) for key in ("na_object", "coerce") if hasattr(value.dtype, key)
+            }
+            write_member(node, "string_dtype", options, ".dtype")
+
+    def read(self, node: h5py.Group) -> NDArray[Any]:
+        items = read_eagerly(child(node, "items"))
+        # np.array would turn items that are sequences into further axes.
+        array = np.fromiter(items, object, len(items)).reshape(read_eagerly(child(node, "shape")))
+        if "string_dtype" in node:
+            return array.astype(np.dtypes.StringDType(**read_eagerly(child(node, "string_dtype"))))
+        return array
+
+
+class MaskedArray(_NumPyBacked):
+    name = "numpy_masked"
+    types = (np.ma.MaskedArray,)
+
+    def write(self, group: h5py.Group, name: str, value: Any) -> None:
+        node = group.create_group(name)
+        for part in ("data", "mask", "fill_value"):
+            write_member(node, part, getattr(value, part), f".{part}")
+        node.attrs["hard_mask"] = bool(value.hardmask)
+
+    def read(self, node: h5py.Group) -> Any:
+        data, mask, fill_value = (read_eagerly(child(node, part)) for part in ("data", "mask", "fill_value"))
+        # NumPy's default fill value overflows narrow integers, and is refused when it is passed explicitly.
+        array: Any = np.ma.MaskedArray(data, mask, hard_mask=bool(node.attrs["hard_mask"]))
+        if np.asarray(fill_value).tobytes() != np.asarray(array.fill_value).tobytes():
+            array.fill_value = fill_value
+        return array
+
+
+class Scalar(_NumPyBacked):
+    name = "numpy_scalar"
+
+    def applies(self, value: Any) -> bool:
+        return type(value) in _SCALARS
+
+    def write(self, group: h5py.Group, name: str, value: np.generic) -> None:
+        # As arrays, these two would lose trailing NUL characters.
+        if isinstance(value, np.str_):
+            node = write_text(group, name, value[:])
+        elif isinstance(value, np.bytes_):
+            node = write_bytes(group, name, value[:])
+        else:
+            node = write_array(group, name, np.asarray(value))
+        node.attrs["type"] = type(value).__name__
+
+    def read(self, node: h5py.Dataset) -> Any:
+        cls = SCALAR_TYPES[node.attrs["type"]]
+        if cls is np.str_:
+            return cls(read_text(node))
+        if cls is np.bytes_:
+            return cls(read_bytes(node))
+        value = read_whole(node).reshape(())[()]
+        return value if type(value) is cls else cls(value)
+
+
+class DType(_NumPyBacked):
+    name = "numpy_dtype"
+
+    def applies(self, value: Any) -> bool:
+        return isinstance(value, np.dtype) and dtypes.to_text(value) is not None
+
+    def write(self, group: h5py.Group, name: str, value: np.dtype[Any]) -> None:
+        write_text(group, name, str(dtypes.to_text(value)))
+
+    def read(self, node: h5py.Dataset) -> np.dtype[Any]:
+        return dtypes.from_text(read_text(node))
+
+
+STRATEGIES = (Array(), ObjectArray(), MaskedArray(), Scalar(), DType())

@@ -1,0 +1,63 @@
+"""Strategies for lists, tuples, sets and dicts."""
+
+from collections import OrderedDict
+from collections.abc import Collection
+from typing import Any
+
+import h5py
+
+from dask_h5dist._objects import members, packing
+from dask_h5dist._objects.nodes import child
+from dask_h5dist._objects.strategies import Builtin
+from dask_h5dist._objects.walk import read_value, reading, write_member, writing
+
+
+def read_items(group: h5py.Group) -> list[Any]:
+    return [read_value(child(group, str(index))) for index in range(group.attrs["len"])]
+
+
+class Sequence(Builtin):
+    def __init__(self, cls: type) -> None:
+        self.name, self.types = cls.__name__, (cls,)
+
+    def write(self, group: h5py.Group, name: str, value: Collection[Any]) -> None:
+        if packing.write_uniform(group, name, value) or packing.write_json(group, name, list(value)):
+            return
+        node = group.create_group(name, track_order=True)
+        node.attrs["len"] = len(value)
+        for index, item in enumerate(value):
+            write_member(node, str(index), item, f"[{index}]")
+
+    def read(self, node: Any) -> Any:
+        return self.types[0](read_items(node) if isinstance(node, h5py.Group) else packing.read_packed(node))
+
+
+class Dict(Builtin):
+    has_members = True
+
+    def __init__(self, name: str, cls: type) -> None:
+        self.name, self.types = name, (cls,)
+
+    def write(self, group: h5py.Group, name: str, value: dict[Any, Any]) -> None:
+        observables = writing().observables
+        # Only its own length counts, so that one large member does not hide its siblings in a text.
+        if (
+            len(value) > packing.JSON_ABOVE
+            and not observables
+            and packing.write_json(group, name, dict(value))
+        ):
+            return
+        node = group.create_group(name, track_order=True)
+        members.write_members(node, value, attributes=False, observables=observables)
+
+    def read(self, node: Any) -> Any:
+        if isinstance(node, h5py.Group):
+            return self.types[0](members.read_members(node))
+        return self.types[0](members.select(packing.read_packed(node), reading().fields, node))
+
+
+STRATEGIES = (
+    *(Sequence(cls) for cls in (list, tuple, set, frozenset)),
+    Dict("dict", dict),
+    Dict("ordered_dict", OrderedDict),
+)

@@ -1,0 +1,191 @@
+"""Arrays as datasets: their layout, their exact dtype, and reading all or some of their rows."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from dask_h5dist._format.chunking import TARGET_BYTES, fit_chunks
+from dask_h5dist._format.dtypes import stored_dtype
+from dask_h5dist._objects import dtypes
+from dask_h5dist._objects.nodes import (
+    COMMITTED,
+    OBSERVABLE,
+    is_marked,
+    require_own_data,
+    text_attribute,
+    where,
+)
+from dask_h5dist._objects.walk import reading, unsupported, writing
+from dask_h5dist.errors import DamagedError
+
+DTYPE = "h5dist_dtype"
+
+# Only chunks can carry a checksum, and their index takes more room than data below this size.
+_CHECKSUM_FROM_BYTES = 4096
+# Every append rewrites the last chunk of a column, so those are smaller.
+_COLUMN_CHUNK_BYTES = 2**16
+_SLAB_BYTES = 2**26
+
+
+def create_checked(group: h5py.Group, name: str, array: NDArray[Any]) -> h5py.Dataset:
+    """Store an array whose dtype HDF5 has, with checksums unless it is tiny."""
+    if array.ndim == 0 or array.nbytes < _CHECKSUM_FROM_BYTES:
+        return group.create_dataset(name, data=array)
+    chunks = fit_chunks(array.shape, array.itemsize)
+    # Without a chunk cache a full disk raises here, and not unseen when the dataset is closed.
+    return group.create_dataset(name, data=array, chunks=chunks, fletcher32=True, rdcc_nbytes=0)
+
+
+def create_column(
+    group: h5py.Group, name: str, dtype: np.dtype[Any], row_shape: tuple[int, ...]
+) -> h5py.Dataset:
+    """Create an observable without rows."""
+    stored = stored_dtype(dtype)
+    limit = (
+        TARGET_BYTES if math.prod(row_shape) * stored.itemsize > _COLUMN_CHUNK_BYTES else _COLUMN_CHUNK_BYTES
+    )
+    dataset = group.create_dataset(
+        name,
+        shape=(0, *row_shape),
+        dtype=stored,
+        # A chunk may exceed an empty axis only if that axis is unlimited.
+        maxshape=(None, *(length or None for length in row_shape)),
+        chunks=fit_chunks((limit, *row_shape), stored.itemsize, limit),
+        fletcher32=True,
+        rdcc_nbytes=0,
+    )
+    dataset.attrs[OBSERVABLE] = True
+    record_dtype(dataset, dtype)
+    return dataset
+
+
+def slabs(array: Any, length: int) -> Iterator[NDArray[Any]]:
+    """Yield the first rows of a dataset or of a NumPy or Dask array, holding few in memory at a time."""
+    if hasattr(array, "blocks"):
+        yield from (np.asarray(array.blocks[index]) for index in range(array.numblocks[0]))
+        return
+    step = max(_SLAB_BYTES // max(math.prod(array.shape[1:]) * array.dtype.itemsize, 1), 1)
+    for start in range(0, length, step):
+        yield array[start : min(start + step, length)]
+
+
+def append_stored(column: h5py.Dataset, rows: NDArray[Any]) -> None:
+    """Append rows that are already in the column's stored form."""
+    start = len(column)
+    column.resize(start + len(rows), axis=0)
+    if rows.size:
+        # h5py reads a record with the fields r and i as complex, and would not convert between the two.
+        column[start:] = rows.view(column.dtype)
+
+
+def append(column: h5py.Dataset, rows: Any) -> None:
+    """Append a NumPy or Dask array whose dtype and row shape have been checked against the column."""
+    dtype = dtype_of(column)
+    for slab in slabs(rows, len(rows)):
+        if slab.dtype != rows.dtype or slab.shape[1:] != rows.shape[1:] or np.ma.isMaskedArray(slab):
+            raise unsupported(
+                f"a block of the array for {column.name!r} is not of its declared dtype and shape."
+            )
+        append_stored(column, dtypes.encode(slab.astype(dtype, copy=False)))
+
+
+def record_dtype(dataset: h5py.Dataset, dtype: np.dtype[Any]) -> None:
+    if dtype.kind not in "biufcS":
+        dataset.attrs[DTYPE] = dtypes.to_text(dtype)
+
+
+def dtype_of(dataset: h5py.Dataset) -> np.dtype[Any]:
+    """The dtype of the array that a dataset stands for."""
+    text = text_attribute(dataset, DTYPE)
+    if text is not None:
+        return dtypes.from_text(text)
+    dtype: np.dtype[Any] = dataset.dtype
+    return np.dtype(dtype.str) if dtype.kind == "S" else dtype
+
+
+def require_storable(dtype: np.dtype[Any]) -> None:
+    if not dtypes.is_storable(dtype):
+        raise unsupported(f"no HDF5 dataset can hold the dtype {dtype}. Convert it to one of fixed size.")
+
+
+def write_array(group: h5py.Group, name: str, array: Any) -> h5py.Dataset:
+    """Store a NumPy array, as a column that can grow if it was declared an observable."""
+    require_storable(array.dtype)
+    if array.ndim > 32:
+        raise unsupported(f"it has {array.ndim} axes, and HDF5 allows 32.")
+    if not writing().is_observable:
+        dataset = create_checked(group, name, dtypes.encode(array))
+        record_dtype(dataset, array.dtype)
+        return dataset
+    if array.ndim == 0:
+        raise unsupported("an observable needs an axis of rows.")
+    dataset = create_column(group, name, array.dtype, array.shape[1:])
+    append(dataset, array)
+    return dataset
+
+
+def row_count(dataset: h5py.Dataset) -> int:
+    """The number of rows, without those of an append that was interrupted."""
+    return int(dataset.attrs.get(COMMITTED, len(dataset)))
+
+
+def selected_rows(dataset: h5py.Dataset) -> range | NDArray[np.intp] | None:
+    """The rows that the current load wants of a dataset. None stands for the dataset as it is."""
+    state = reading()
+    if state.rows and dataset.name in state.rows:
+        return state.rows[dataset.name]
+    return range(row_count(dataset)) if COMMITTED in dataset.attrs else None
+
+
+def _read_rows(dataset: h5py.Dataset, rows: range | NDArray[np.intp]) -> NDArray[Any]:
+    """Read rows in any order, touching only the chunks that hold them."""
+    if not len(rows) or not dataset.size:
+        return np.empty((len(rows), *dataset.shape[1:]), dataset.dtype)
+    if isinstance(rows, range) and rows.step > 0:
+        return np.asarray(dataset[rows.start : rows.stop : rows.step])
+    wanted, order = np.unique(rows, return_inverse=True)
+    # h5py takes quadratic time for a list of rows, so rows that share a chunk are read as one slice.
+    row_bytes = dataset.dtype.itemsize * math.prod(dataset.shape[1:])
+    span = dataset.chunks[0] if dataset.chunks else max(_COLUMN_CHUNK_BYTES // row_bytes, 1)
+    found = np.empty((len(wanted), *dataset.shape[1:]), dataset.dtype)
+    done = 0
+    for run in np.split(wanted, np.flatnonzero(np.diff(wanted // span)) + 1):
+        found[done : done + len(run)] = dataset[run[0] : run[-1] + 1][run - run[0]]
+        done += len(run)
+    return found[order]
+
+
+def require_sound(dataset: h5py.Dataset) -> None:
+    """Refuse data that lies elsewhere or lacks a chunk, which HDF5 would read as zeros."""
+    require_own_data(dataset)
+    if dataset.chunks is None or COMMITTED in dataset.attrs or not is_marked(dataset):
+        return
+    expected = math.prod(
+        -(-length // chunk) for length, chunk in zip(dataset.shape, dataset.chunks, strict=True)
+    )
+    if dataset.id.get_num_chunks() < expected:
+        raise DamagedError(
+            f"{where(dataset)} has rows that were never written. Restore the file from a copy."
+        )
+
+
+def read_whole(dataset: h5py.Dataset) -> NDArray[Any]:
+    """Read the selected rows into memory."""
+    require_sound(dataset)
+    rows = selected_rows(dataset)
+    stored: NDArray[Any] = dataset[...] if rows is None else _read_rows(dataset, rows)
+    return stored if stored.dtype.hasobject else dtypes.decode(stored, dtype_of(dataset))
+
+
+def wants_lazy(dataset: h5py.Dataset) -> bool:
+    return reading().lazy and dataset.shape is not None and not dataset.dtype.hasobject
+
+
+def read_array(dataset: h5py.Dataset) -> Any:
+    """Read the selected rows as a NumPy array or, under `lazy`, as a Dask array."""
+    open_lazily = reading().open_lazily
+    return open_lazily(dataset) if open_lazily and wants_lazy(dataset) else read_whole(dataset)

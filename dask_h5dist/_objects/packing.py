@@ -1,0 +1,136 @@
+"""Containers in a single dataset. A node per item costs a thousand times more than an array element."""
+
+import itertools
+import json
+import math
+import struct
+from collections.abc import Callable, Collection
+from typing import Any
+
+import h5py
+import numpy as np
+
+from dask_h5dist._objects.arrays import SCALAR_TYPES
+from dask_h5dist._objects.datasets import create_checked, read_whole
+from dask_h5dist._objects.nodes import MAX_DEPTH, require_own_data
+from dask_h5dist._objects.scalars import fits_hdf5_string, read_text, write_text
+from dask_h5dist._objects.walk import writing
+
+ITEMS = "items"
+# Plain data stays a browsable tree up to this many values.
+JSON_ABOVE = 256
+
+_PYTHON_NUMBERS: dict[type, str] = {bool: "?", int: "i8", float: "f8", complex: "c16"}
+_NUMPY_NUMBERS = {cls: name for name, cls in SCALAR_TYPES.items() if np.dtype(cls).kind in "biufc"}
+_SEQUENCES: dict[str, type] = {cls.__name__: cls for cls in (list, tuple, set, frozenset)}
+
+
+def _only_type(items: Collection[Any]) -> type | None:
+    found = set(map(type, items))
+    return found.pop() if len(found) == 1 else None
+
+
+def _levels_left() -> int:
+    return MAX_DEPTH - len(writing().ancestors) + 1
+
+
+def write_uniform(group: h5py.Group, name: str, items: Collection[Any]) -> bool:
+    """Store items of one type, or equally long rows of numbers, as an array. Tell whether they are such."""
+    cls, shape, label = _only_type(items), [len(items)], ""
+    if cls in (list, tuple) and len(lengths := set(map(len, items))) == 1 and _levels_left() > 1:
+        shape.append(lengths.pop())
+        items, label = list(itertools.chain.from_iterable(items)), f"{cls.__name__} of "
+        cls = _only_type(items)
+    if cls is None or _levels_left() < 1:
+        return False
+    if cls is str and not label and fits_hdf5_string("".join(items)):
+        node = group.create_dataset(name, data=list(items), dtype=h5py.string_dtype())
+        node.attrs[ITEMS] = "str"
+        return True
+    if cls not in _PYTHON_NUMBERS and cls not in _NUMPY_NUMBERS:
+        return False
+    try:
+        array = np.fromiter(items, _PYTHON_NUMBERS.get(cls, cls), len(items))
+    except OverflowError:
+        return False
+    label += cls.__name__ if cls in _PYTHON_NUMBERS else f"numpy.{_NUMPY_NUMBERS[cls]}"
+    create_checked(group, name, array.reshape(shape)).attrs[ITEMS] = label
+    return True
+
+
+class _NotPlainError(Exception):
+    """A value has no JSON form, and needs a node of its own."""
+
+
+class _JsonEncoder:
+    """Turns plain values into JSON data, wrapping what JSON lacks as ``{"type": content}``."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def encode(self, value: Any, levels_left: int) -> Any:
+        cls = type(value)
+        self.count += 1
+        if levels_left < 0:
+            raise _NotPlainError
+        if value is None or cls is bool or cls is str:
+            return value
+        if cls is int:
+            return value if value.bit_length() < 64 else {"int": hex(value)}
+        if cls is float:
+            return value if math.isfinite(value) else {"float": struct.pack(">d", value).hex()}
+        if cls is complex:
+            return {"complex": [self.encode(value.real, 0), self.encode(value.imag, 0)]}
+        if cls is bytes:
+            return {"bytes": value.hex()}
+        if cls is dict:
+            return {"dict": [[self.encode(part, levels_left - 1) for part in item] for item in value.items()]}
+        if cls in _SEQUENCES.values():
+            items = [self.encode(item, levels_left - 1) for item in value]
+            return items if cls is list else {cls.__name__: items}
+        raise _NotPlainError
+
+
+_FROM_JSON: dict[str, Callable[[Any], Any]] = {
+    **_SEQUENCES,
+    "int": lambda text: int(text, 16),
+    "float": lambda text: struct.unpack(">d", bytes.fromhex(text))[0],
+    "complex": lambda parts: complex(*parts),
+    "bytes": bytes.fromhex,
+    "dict": dict,
+}
+
+
+def _unwrap(wrapped: dict[str, Any]) -> Any:
+    ((kind, content),) = wrapped.items()
+    return _FROM_JSON[kind](content)
+
+
+def write_json(group: h5py.Group, name: str, items: list[Any] | dict[Any, Any]) -> bool:
+    """Store many plain values as one JSON text. Tell whether they are many and plain."""
+    encoder = _JsonEncoder()
+    try:
+        data = encoder.encode(items, _levels_left())
+    except _NotPlainError:
+        return False
+    if encoder.count <= JSON_ABOVE:
+        return False
+    # Escapes would fuse two lone surrogates into one character.
+    write_text(group, name, json.dumps(data, ensure_ascii=False, separators=(",", ":"))).attrs[ITEMS] = "json"
+    return True
+
+
+def read_packed(node: h5py.Dataset) -> Any:
+    """Return the list or dict that `write_uniform` or `write_json` stored."""
+    label = node.attrs[ITEMS]
+    if label == "json":
+        return json.loads(read_text(node), object_hook=_unwrap)
+    if label == "str":
+        require_own_data(node)
+        return node.asstr()[...].tolist()
+    row_type, _, item_type = label.rpartition(" of ")
+    array = read_whole(node)
+    if item_type.startswith("numpy."):
+        array = array.view(SCALAR_TYPES[item_type.removeprefix("numpy.")])
+        return list(map(_SEQUENCES[row_type], array)) if row_type else list(array)
+    return list(map(tuple, array.tolist())) if row_type == "tuple" else array.tolist()

@@ -1,0 +1,133 @@
+"""An object in a group of the caller's: putting it there all or not at all, and reading it from there."""
+
+import contextlib
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import h5py
+
+from dask_h5dist._objects import members
+from dask_h5dist._objects.legacy import is_pickle
+from dask_h5dist._objects.nodes import (
+    CLASS,
+    SCRATCH,
+    STRATEGY,
+    Node,
+    child,
+    is_marked,
+    own_children,
+    text_attribute,
+    where,
+)
+from dask_h5dist._objects.strategies import Builtin, ReadOnly
+from dask_h5dist._objects.walk import (
+    Writing,
+    check_versions,
+    mark,
+    read_value,
+    strategy_of,
+    write_node,
+)
+from dask_h5dist.errors import ExistsError
+
+VALUE = "value"
+
+
+class Wrapper(ReadOnly):
+    """The mark of a group whose object has no named members, and so lies in the child `value`."""
+
+    name = "root"
+
+    def read(self, node: h5py.Group) -> Any:
+        return read_value(child(node, VALUE))
+
+
+def is_object(group: h5py.Group) -> bool:
+    """Whether a group is an object, or has values as its children like the top group of a tdg file."""
+    if is_marked(group):
+        return True
+    children = own_children(group)
+    if isinstance(private := children.get(members.PRIVATE), h5py.Group):
+        children[members.PRIVATE] = next(filter(is_marked, own_children(private).values()), private)
+    return any(is_marked(node) or is_pickle(node) for node in children.values())
+
+
+def is_whole_object(group: h5py.Group) -> bool:
+    """Whether a group holds an object that we wrote, and nothing that was put beside it."""
+    if STRATEGY not in group.attrs:
+        return False
+    paths = members.listing(group).values() if members.KEYS in group else [VALUE]
+    others = set(group) - {members.KEYS, *(path.partition("/")[0] for path in paths)}
+    # An overridden `to_h5` may have written children that no list of keys mentions.
+    return not others or CLASS in group.attrs
+
+
+def unwrap(node: Node) -> Any:
+    """Return the node that holds the value of a root."""
+    if text_attribute(node, STRATEGY) != Wrapper.name:
+        return node
+    check_versions(node, strategy_of(node))
+    return child(node, VALUE)
+
+
+@contextlib.contextmanager
+def scratch_group(group: h5py.Group) -> Iterator[h5py.Group]:
+    """A child of `group` that is deleted afterwards, with whatever is still in it."""
+    name = SCRATCH + uuid.uuid4().hex
+    scratch = group.create_group(name)
+    try:
+        yield scratch
+    finally:
+        del group[name]
+
+
+def move(undo: contextlib.ExitStack, source: Any, old: str, target: Any, new: str) -> None:
+    """Move a node, and have `undo` move it back."""
+    source.id.links.move(old.encode(), target.id, new.encode(), lcpl=_utf8_names())
+    undo.callback(target.id.links.move, new.encode(), source.id, old.encode(), lcpl=_utf8_names())
+
+
+def _utf8_names() -> Any:
+    properties = h5py.h5p.create(h5py.h5p.LINK_CREATE)
+    properties.set_char_encoding(h5py.h5t.CSET_UTF8)
+    return properties
+
+
+def copy_attribute(source: Node, target: Node, name: str) -> None:
+    target.attrs.create(name, source.attrs[name], dtype=source.attrs.get_id(name).dtype)
+
+
+def write_root(group: h5py.Group, value: Any, state: Writing, *, overwrite: bool) -> None:
+    """Make `group` the object. It is written aside first, so a failure leaves the group as it was."""
+    if is_marked(group) and not overwrite:
+        raise ExistsError(f"{where(group)} already holds an object. Pass overwrite=True to replace it.")
+    old_children, old_attributes = list(group), list(group.attrs)
+    with scratch_group(group) as scratch, contextlib.ExitStack() as undo:
+        new, old = scratch.create_group("new"), scratch.create_group("old", track_order=True)
+        write_node(new, VALUE, value, state)
+        strategy = strategy_of(new[VALUE])
+        if isinstance(new[VALUE], h5py.Group) and isinstance(strategy, Builtin) and strategy.has_members:
+            new = new[VALUE]
+        else:
+            mark(new, Wrapper())
+        if overwrite:
+            for name in old_children:
+                move(undo, group, name, old, name)
+            for name in old_attributes:
+                copy_attribute(group, old, name)
+                del group.attrs[name]
+                undo.callback(copy_attribute, old, group, name)
+        elif taken := [*set(new).intersection(old_children), *set(new.attrs).intersection(old_attributes)]:
+            raise ExistsError(
+                f"{where(group)} already has {sorted(taken)}. Dump into a new group, or pass overwrite=True "
+                "to replace all that is in this one."
+            )
+        for name in list(new):
+            move(undo, new, name, group, name)
+        # The strategy comes last, because it is what makes the group an object.
+        for name in sorted(new.attrs, key=lambda name: name == STRATEGY):
+            copy_attribute(new, group, name)
+            undo.callback(group.attrs.__delitem__, name)
+        group.file.flush()
+        undo.pop_all()

@@ -1,0 +1,85 @@
+"""A text picture of an object tree. It builds no instance, reads no array and opens no pickle."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import h5py
+
+from dask_h5dist._objects import legacy, members, tensors
+from dask_h5dist._objects.datasets import dtype_of, row_count
+from dask_h5dist._objects.nodes import (
+    CLASS,
+    LEGACY_STRATEGY,
+    MAX_DEPTH,
+    STRATEGY,
+    Node,
+    child,
+    own_children,
+    text_attribute,
+)
+from dask_h5dist._objects.packing import ITEMS
+from dask_h5dist._objects.scalars import STRATEGIES as SCALARS
+from dask_h5dist._objects.selecting import has_rows, is_observable
+from dask_h5dist._objects.walk import explaining_damage, read_value
+from dask_h5dist.errors import H5DistError
+
+_MAX_CHILDREN = 50
+_MAX_SHOWN_BYTES = 4096
+_SHOWN = {*(strategy.name for strategy in SCALARS), "integer", "numpy_scalar", "numpy_dtype"} - {"none"}
+
+
+def _kind(node: Node) -> str:
+    kind = text_attribute(node, STRATEGY) or text_attribute(node, LEGACY_STRATEGY)
+    if kind is None:
+        return "group" if isinstance(node, h5py.Group) else "pickle" if legacy.is_pickle(node) else "dataset"
+    return kind
+
+
+def _summary(node: Any) -> str:
+    kind = _kind(node)
+    if isinstance(node, h5py.Group):
+        if kind == "h5able" and STRATEGY not in node.attrs:
+            return f"object {legacy.class_name(node)}"
+        detail = text_attribute(node, CLASS) or text_attribute(node, "distribution")
+        return f"{kind} {detail}" if detail else kind
+    if ITEMS in node.attrs:
+        items = node.attrs[ITEMS]
+        return f"{kind}, packed as JSON" if items == "json" else f"{kind} of {len(node)} {items}"
+    if has_rows(node) or kind in ("numpy", "torch", "dask"):
+        shape = (row_count(node), *node.shape[1:]) if node.shape else ()
+        dtype = text_attribute(node, tensors.TORCH_DTYPE) or dtype_of(node)
+        return f"{kind} {dtype} {shape}" + (
+            ", observable" if is_observable(node) and kind != "observable" else ""
+        )
+    if kind in _SHOWN and node.nbytes <= _MAX_SHOWN_BYTES:
+        return f"{kind} = {members.short(read_value(node))}"
+    return kind
+
+
+def _children(node: Any) -> list[tuple[str, str]]:
+    """The label and path of each node to show below this one."""
+    if members.has_members(node):
+        paths = members.listing(node).items()
+        return [(key if members.is_plain_name(key) else members.short(key), path) for key, path in paths]
+    return [(name, name) for name in own_children(node)] if isinstance(node, h5py.Group) else []
+
+
+def _lines(parent: Any, path: str | None, label: str, indent: str, depth: int) -> Iterator[str]:
+    try:
+        with explaining_damage(parent):
+            node = parent if path is None else child(parent, path)
+            summary, children = _summary(node), _children(node)
+    except H5DistError as error:
+        # One bad node should not hide the rest from someone who is trying to find out what is wrong.
+        summary, children = f"unreadable ({error})", []
+    yield "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in f"{label}: {summary}")
+    shown = children[:_MAX_CHILDREN] if depth < MAX_DEPTH else []
+    for position, (name, below) in enumerate(shown, 1):
+        branch, trunk = ("└── ", "    ") if position == len(children) else ("├── ", "│   ")
+        yield from _lines(node, below, indent + branch + name, indent + trunk, depth + 1)
+    if len(shown) < len(children):
+        yield f"{indent}└── ... and {len(children) - len(shown)} more"
+
+
+def draw(node: Node, label: str) -> str:
+    return "\n".join(_lines(node, None, label, "", 0))

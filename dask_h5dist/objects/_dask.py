@@ -1,0 +1,89 @@
+"""Large members: written by the parallel writer, and read through the one reader when they are computed."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import dask.array as da
+import h5py
+import numpy as np
+
+import dask_h5dist
+from dask_h5dist._format.dtypes import stored_dtype
+from dask_h5dist._format.selection import as_key
+from dask_h5dist._objects import datasets, dtypes
+from dask_h5dist._objects.strategies import Builtin
+from dask_h5dist._objects.walk import unsupported, writing
+from dask_h5dist.errors import ConflictError
+
+
+def _path_of(file: h5py.File) -> str | None:
+    """The path at which a task would find this very file, if there is one."""
+    if file.driver != "sec2":
+        return None
+    path = os.path.abspath(file.filename)
+    try:
+        return path if os.path.samestat(os.stat(path), os.fstat(file.id.get_vfd_handle())) else None
+    except OSError:
+        return None
+
+
+def open_lazily(dataset: h5py.Dataset) -> Any:
+    """Return the selected rows of a dataset as a Dask array."""
+    path = _path_of(dataset.file)
+    if path is None or not dataset.shape or not dataset.size:
+        return da.from_array(datasets.read_whole(dataset), chunks="auto" if dataset.size else -1)
+    datasets.require_sound(dataset)
+    rows = datasets.selected_rows(dataset)
+    array = dask_h5dist.load(path, dataset.name, rows=None if rows is None else as_key(rows))
+    if _path_of(dataset.file) is None:
+        raise ConflictError(f"{path} was replaced while it was being loaded. Load it again.")
+    dtype = datasets.dtype_of(dataset)
+    if array.dtype == dtype and datasets.DTYPE not in dataset.attrs:
+        return array
+    return array.map_blocks(dtypes.decode, dtype, meta=np.empty((0,) * array.ndim, dtype))
+
+
+class DaskArray(Builtin):
+    name = "dask"
+
+    def applies(self, value: Any) -> bool:
+        return type(value) is da.Array
+
+    def metadata(self) -> Mapping[str, str]:
+        return {"numpy": np.__version__}
+
+    def write(self, group: h5py.Group, name: str, value: Any) -> None:
+        if type(value._meta) is not np.ndarray and value.ndim:
+            raise unsupported(
+                f"its blocks are of type {type(value._meta).__name__}. Map them to NumPy arrays."
+            )
+        if any(np.isnan(length) for length in value.shape):
+            raise unsupported("its shape is unknown. Call compute_chunk_sizes() on it first.")
+        datasets.require_storable(value.dtype)
+        if writing().is_observable:
+            datasets.write_array(group, name, value)
+        elif not value.ndim or not value.size:
+            datasets.write_array(group, name, np.asarray(value))
+        else:
+            dask_h5dist.to_hdf5(_in_stored_form(value), group, name)
+            datasets.record_dtype(group[name], value.dtype)
+
+    def read(self, node: h5py.Dataset) -> Any:
+        return open_lazily(node)
+
+
+def _in_stored_form(array: Any) -> Any:
+    if array.dtype.kind in "biufcS":
+        return array
+    meta = np.empty((0,) * array.ndim, stored_dtype(array.dtype))
+    return array.map_blocks(_encode_block, array.dtype, meta=meta)
+
+
+def _encode_block(block: Any, dtype: np.dtype[Any]) -> Any:
+    # Bytes are reinterpreted next, so a block in another unit of time would pass unnoticed.
+    if block.dtype != dtype and not (
+        block.dtype.kind == dtype.kind == "U" and block.itemsize < dtype.itemsize
+    ):
+        raise unsupported(f"a block has dtype {block.dtype}, but the Dask array declares {dtype}.")
+    return dtypes.encode(block.astype(dtype, copy=False))

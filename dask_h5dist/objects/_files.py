@@ -1,0 +1,101 @@
+"""Turn the `file_or_group` of a public function into an open group."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import h5py
+
+from dask_h5dist._objects import roots
+from dask_h5dist._objects.nodes import where
+from dask_h5dist._storage.files import h5py_lock, held_open
+from dask_h5dist._storage.output import NewFile
+from dask_h5dist._storage.publish import make_folder, replacing, writing
+from dask_h5dist.errors import ArgumentError, DamagedError, ExistsError, FormatError, NotFoundError
+
+Target: TypeAlias = "str | os.PathLike[str] | h5py.Group"
+
+
+def _as_path(target: Any) -> Path:
+    if not isinstance(target, str | os.PathLike):
+        raise ArgumentError(f"Expected a path or an h5py group, not a {type(target).__name__}.")
+    # Resolved, so that a dump replaces the file behind a symbolic link and not the link.
+    return Path(target).expanduser().resolve()
+
+
+def _require_open(group: h5py.Group, *, writable: bool) -> None:
+    if not group:
+        raise ArgumentError("The group's file is closed. Use the group inside its `with` block.")
+    if writable and group.file.mode == "r":
+        raise ArgumentError(f"{where(group)} is open for reading only. Open the file with mode 'r+'.")
+
+
+def _open(path: Path, *, writable: bool) -> h5py.File:
+    # h5py's lock is not kept while the file is in use: a Dask graph run meanwhile would wait forever.
+    if not path.is_file():
+        raise NotFoundError(f"There is no file at {path}. Create it with objects.dump.")
+    with h5py_lock:
+        # HDF5 refuses to open one file under two locking settings.
+        if (held := held_open(path.stat())) is not None:
+            return h5py.File(held.reopen())
+        if not h5py.is_hdf5(path):
+            raise FormatError(f"{path} is not an HDF5 file.")
+        if writable:
+            with writing(path):
+                return h5py.File(path, "r+", rdcc_nbytes=0)
+        try:
+            return h5py.File(path, "r", locking=False)
+        except OSError as error:
+            raise DamagedError(f"{path} cannot be opened: {error}. Restore it from a copy.") from error
+
+
+@contextlib.contextmanager
+def for_reading(target: Target) -> Iterator[h5py.Group]:
+    if isinstance(target, h5py.Group):
+        _require_open(target, writable=False)
+        yield target
+        return
+    with _open(_as_path(target), writable=False) as file:
+        yield file
+
+
+@contextlib.contextmanager
+def for_editing(target: Target) -> Iterator[h5py.Group]:
+    with contextlib.ExitStack() as stack:
+        group = target
+        if not isinstance(group, h5py.Group):
+            group = stack.enter_context(_open(_as_path(target), writable=True))
+        _require_open(group, writable=True)
+        with writing(Path(group.file.filename)):
+            yield group
+
+
+def _require_replaceable(path: Path) -> None:
+    """A checkpoint may replace the previous one, but a mistyped path should not cost any other file."""
+    if not path.exists() or not path.stat().st_size:
+        return
+    with contextlib.suppress(FormatError, DamagedError), _open(path, writable=False) as file:
+        if roots.is_whole_object(file):
+            return
+    raise ExistsError(
+        f"{path} holds something other than one dumped object. Pass overwrite=True to replace it."
+    )
+
+
+@contextlib.contextmanager
+def for_dumping(target: Target, *, overwrite: bool) -> Iterator[h5py.Group]:
+    """Yield the group itself, or the root of a new file that replaces the path if the block succeeds."""
+    if isinstance(target, h5py.Group):
+        with for_editing(target) as group:
+            yield group
+        return
+    path = _as_path(target)
+    if path.is_dir():
+        raise ArgumentError(f"{path} is a folder. Give the path of a file.")
+    if not overwrite:
+        _require_replaceable(path)
+    make_folder(path.parent)
+    with replacing(path) as temporary, NewFile(temporary, path) as file:
+        yield file.h5
