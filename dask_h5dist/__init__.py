@@ -1,0 +1,94 @@
+"""Dask arrays and xarray objects in standard HDF5, written by many workers at once.
+
+Examples
+--------
+>>> import dask_h5dist as h5d
+>>> _ = h5d.store(da.arange(6, chunks=2), "run")
+>>> int(h5d.load(h5d.merge("run", "run.h5")).sum())
+15
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from dask_h5dist.errors import (
+    ArgumentError,
+    ConflictError,
+    DamagedError,
+    ExistsError,
+    FlagError,
+    FormatError,
+    H5DistError,
+    NotFoundError,
+    SelectionError,
+    UnknownNameError,
+    UnsupportedError,
+    UnwrittenError,
+    WriteError,
+)
+
+if TYPE_CHECKING:
+    from dask_h5dist._api.handle import Store
+    from dask_h5dist._api.reading import load, read
+    from dask_h5dist._api.records import Partition, Problem, Status, VariableInfo
+    from dask_h5dist._api.shared import allocate_shared
+    from dask_h5dist._api.writing import create, merge, store
+
+__version__ = "0.1.0"
+
+# Names are imported on first use, so that importing the package is quick.
+_HOMES = {
+    "Partition": "_api.records",
+    "Problem": "_api.records",
+    "Status": "_api.records",
+    "Store": "_api.handle",
+    "VariableInfo": "_api.records",
+    "allocate_shared": "_api.shared",
+    "create": "_api.writing",
+    "load": "_api.reading",
+    "merge": "_api.writing",
+    "read": "_api.reading",
+    "store": "_api.writing",
+}
+_SUBMODULES = ("mapreduce", "objects", "skerch", "structured", "training", "xfel")
+
+__all__ = [
+    "ArgumentError",
+    "ConflictError",
+    "DamagedError",
+    "ExistsError",
+    "FlagError",
+    "FormatError",
+    "H5DistError",
+    "NotFoundError",
+    "Partition",
+    "Problem",
+    "SelectionError",
+    "Status",
+    "Store",
+    "UnknownNameError",
+    "UnsupportedError",
+    "UnwrittenError",
+    "VariableInfo",
+    "WriteError",
+    "allocate_shared",
+    "create",
+    "load",
+    "merge",
+    "read",
+    "store",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in _SUBMODULES:
+            return importlib.import_module(f"{__name__}.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_SUBMODULES, "__version__"})

@@ -5,6 +5,7 @@ __all__ = [
     "ConflictError",
     "DamagedError",
     "ExistsError",
+    "FlagError",
     "FormatError",
     "H5DistError",
     "NotFoundError",
@@ -35,6 +36,10 @@ class DamagedError(H5DistError, OSError):
 
 class UnwrittenError(H5DistError, ValueError):
     """Rows were asked for that nobody has written yet."""
+
+
+class FlagError(H5DistError, ValueError):
+    """A row has another flag than the one required."""
 
 
 class ArgumentError(H5DistError, ValueError):

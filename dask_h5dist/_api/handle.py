@@ -1,0 +1,341 @@
+"""The `Store` class."""
+
+import operator
+import os
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from dask_h5dist._api.attributes import decode_attrs
+from dask_h5dist._api.display import describe, html_view
+from dask_h5dist._api.records import Partition, Problem, Status, VariableInfo, status_of
+from dask_h5dist._format.dtypes import Array
+from dask_h5dist._format.master import Master
+from dask_h5dist._format.selection import Pick, as_key, parse_index
+from dask_h5dist._format.values import parse_flags
+from dask_h5dist._graphs.load import as_dask, index_loaded
+from dask_h5dist._graphs.run import run_each
+from dask_h5dist._graphs.table import flatten
+from dask_h5dist._graphs.view import View
+from dask_h5dist._graphs.window import write_window
+from dask_h5dist._storage.annex import ROOT, annex_of, read_all_attrs
+from dask_h5dist._storage.checks import Depth, Finding, examine
+from dask_h5dist._storage.edits import Edit, Site, apply, check_flaggable, writable
+from dask_h5dist._storage.files import signature_of
+from dask_h5dist._storage.locate import open_master
+from dask_h5dist._storage.master import revision_of
+from dask_h5dist._storage.reader import piece_flags, read_source
+from dask_h5dist._storage.slots import conform
+from dask_h5dist.errors import ArgumentError, DamagedError, SelectionError
+
+
+class Store:
+    """A store on disk, or a merged file: its description, flags and health, and writing to it.
+
+    It holds no open file, can be pickled, and follows the store as other processes change it.
+
+    Parameters
+    ----------
+    path : path
+        The store's folder, template or master, a merged file, or a dataset of skerch's.
+
+    Examples
+    --------
+    >>> s = h5d.create("run", (4, 3), "i4", partition_size=2)
+    >>> s.write(0, np.ones((2, 3), "i4"))
+    >>> [partition.index for partition in s.pending()]
+    [1]
+    >>> s[2:] = 7
+    >>> s[1:3, 0].compute()
+    array([1, 7], dtype=int32)
+    >>> s.verify()
+    []
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._known: Master | None = open_master(path)
+        self._master = self._known.path
+        self._signature: object = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_master": self._master, "_known": None, "_signature": None}
+
+    def _current(self) -> Master:
+        signature = signature_of(self._master)
+        known = self._known
+        if known is None or (
+            signature != self._signature and revision_of(self._master) != known.manifest.revision
+        ):
+            known = self._known = open_master(self._master)
+        self._signature = signature
+        return known
+
+    @property
+    def master(self) -> Path:
+        """The master file."""
+        return self._master
+
+    @property
+    def path(self) -> Path:
+        """A path that opens this store: its folder, or its master where the folder is not named for it."""
+        folder = self._master.parent
+        return folder if self._master.name == f"{folder.name}_ALL.h5" else self._master
+
+    @property
+    def variables(self) -> dict[str, VariableInfo]:
+        """The row-aligned variables, by name."""
+        manifest = self._current().manifest
+        return {
+            name: VariableInfo(
+                name, (manifest.rows, *v.shape), v.dtype, (manifest.schema.dim, *v.dims), v.chunks
+            )
+            for name, v in manifest.schema.variables.items()
+        }
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the only variable."""
+        return self.variables[self._current().variable_name(None)].shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the only variable."""
+        return self.variables[self._current().variable_name(None)].dtype
+
+    @property
+    def dim(self) -> str:
+        """The name of axis 0."""
+        return self._current().manifest.schema.dim
+
+    @property
+    def compression(self) -> str | None:
+        """The codec."""
+        return self._current().manifest.schema.compression
+
+    @property
+    def merged(self) -> bool:
+        """Whether this is a merged file."""
+        return self._current().manifest.merged is not None
+
+    @property
+    def ids(self) -> Array | None:
+        """The labels of the rows, or None."""
+        master = self._current()
+        schema = master.manifest.schema
+        return read_source(master.source(schema.dim)) if schema.ids else None
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """A copy of the store's attributes."""
+        return decode_attrs(read_all_attrs(self._master)[ROOT])
+
+    @property
+    def partitions(self) -> tuple[Partition, ...]:
+        """The partitions in order. In a merged file they all have its path."""
+        master = self._current()
+        bounds = master.manifest.bounds
+        return tuple(
+            Partition(i, bounds[i], bounds[i + 1], master.partition_path(i)) for i in range(master.count)
+        )
+
+    def __len__(self) -> int:
+        return self._current().manifest.rows
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return describe(self)
+
+    def _repr_html_(self) -> str:
+        return html_view(self)
+
+    def flags(self) -> Array:
+        """Read the flag of every row.
+
+        Returns
+        -------
+        numpy.ndarray of str
+            "initialized" for an unwritten row. A damaged partition raises `DamagedError`.
+
+        Examples
+        --------
+        >>> h5d.store(np.arange(2), "run").flags().tolist()
+        ['OK', 'OK']
+        """
+        master = self._current()
+        pieces = master.pieces(next(iter(master.manifest.schema.variables)))
+        parts: Any = [np.array([], str), *map(piece_flags, pieces)]
+        flags: Array = np.concatenate(parts)
+        return flags
+
+    def _examine(
+        self, depth: Depth, *, progress: bool | None = False, scheduler: Any = None
+    ) -> list[Finding]:
+        master = self._current()
+        columns = [master.pieces(name) for name in master.manifest.schema.variables]
+        partitions = list(zip(*columns, strict=True))
+        if depth == "metadata":  # All of it is h5py's work, which threads cannot share.
+            return [examine(pieces, depth) for pieces in partitions]
+        return run_each(
+            partial(examine, depth=depth), partitions, "verify", progress=progress, scheduler=scheduler
+        )
+
+    def status(self) -> Status:
+        """Sort the partitions into done, pending and damaged, and count the flags.
+
+        This reads no data, so it is quick and safe beside live writers; `verify` also finds corrupt chunks.
+
+        Examples
+        --------
+        >>> status = h5d.create("run", (4,), "f4", partition_size=2).status()
+        >>> len(status.done), len(status.pending), status.flags
+        (0, 2, {'initialized': 4})
+        """
+        return status_of(self.partitions, self._examine("metadata"))
+
+    def pending(self) -> list[Partition]:
+        """List the partitions that hold an unwritten row, with those too damaged to tell.
+
+        Examples
+        --------
+        >>> len(h5d.create("run", (4,), "f4", partition_size=2).pending())
+        2
+        """
+        status = self.status()
+        return sorted((*status.pending, *status.damaged), key=lambda partition: partition.index)
+
+    def verify(self, *, progress: bool | None = None, scheduler: Any = None) -> list[Problem]:
+        """Decode every chunk, one task per partition, and list every problem found.
+
+        Parameters
+        ----------
+        progress, scheduler
+            As for `store`.
+
+        Returns
+        -------
+        list of Problem
+            Damage and unwritten rows. Empty when the store is sound and complete.
+
+        Examples
+        --------
+        >>> s = h5d.store(np.arange(4), "run", partition_size=2)
+        >>> s.partitions[1].path.unlink()
+        >>> [(problem.kind, problem.start, problem.stop) for problem in s.verify()]
+        [('damaged', 2, 4)]
+        """
+        problems = []
+        try:
+            annex_of(self._current())
+        except DamagedError as error:
+            problems.append(Problem("damaged", self._master, None, 0, len(self), str(error)))
+        findings = self._examine("values", progress=progress, scheduler=scheduler)
+        for part, finding in zip(self.partitions, findings, strict=True):
+            found: list[tuple[Literal["damaged", "unwritten"], str]] = [
+                ("damaged", text) for text in finding.damage
+            ]
+            if finding.unwritten:
+                where = f"{part.path} (rows {part.start}:{part.stop})"
+                found.append(
+                    ("unwritten", f"{where} has {finding.unwritten} unwritten rows. Finish the job.")
+                )
+            problems += [
+                Problem(kind, part.path, part.index, part.start, part.stop, text) for kind, text in found
+            ]
+        return problems
+
+    def write(self, index: int, block: Any, *, flags: Any = "OK") -> None:
+        """Write one whole partition. Unrelated processes may do this side by side, with no scheduler.
+
+        Parameters
+        ----------
+        index : int
+            The partition.
+        block : array, or mapping of arrays by variable
+            Exactly the partition's shape. A cast that would change a value is refused.
+        flags : str or sequence of str
+            One flag for all its rows, or one for each.
+
+        Examples
+        --------
+        >>> s = h5d.create("run", (4,), "f4", partition_size=2)
+        >>> s.write(1, [2.0, 3.5], flags=["OK", "saturated"])
+        >>> s.flags().tolist()
+        ['initialized', 'initialized', 'OK', 'saturated']
+        """
+        master = writable(self._current())
+        if (
+            not isinstance(index, int | np.integer)
+            or isinstance(index, bool)
+            or not 0 <= index < master.count
+        ):
+            raise SelectionError(
+                f"{self._master} has no partition {index!r}; expected 0 to {master.count - 1}."
+            )
+        site, schema = Site.of(master, operator.index(index)), master.manifest.schema
+        blocks = _by_variable(master, block)
+        if set(blocks) != set(schema.variables):
+            raise ArgumentError(
+                f"The block has the variables {list(blocks)}; expected {list(schema.variables)}."
+            )
+        values: Any = conform(schema, blocks, site.header.rows, f"Partition {index}")[0]
+        windows = {name: (slice(None),) * array.ndim for name, array in values.items()}
+        apply(site, Edit(windows, values, slice(None), parse_flags(flags, site.header.rows)))
+
+    def set_flags(self, rows: Any, flag: Any) -> None:
+        """Mark rows. Each partition concerned is rewritten.
+
+        Parameters
+        ----------
+        rows : int, slice, mask or integers
+            Rows that hold no data at all are refused, since a flag would make them pass as written.
+        flag : str or sequence of str
+            One flag for all, or one for each. "initialized" makes rows unwritten again.
+
+        Examples
+        --------
+        >>> s = h5d.store(np.arange(3), "run")
+        >>> s.set_flags([0, 2], "bad")
+        >>> s.flags().tolist()
+        ['bad', 'OK', 'bad']
+        """
+        master = writable(self._current())
+        index = parse_index(rows, master.manifest.rows, 0)[0]
+        words, pick, bounds = parse_flags(flag, len(index)), Pick.of(index), master.manifest.bounds
+        source, edits = master.source(next(iter(master.manifest.schema.variables))), []
+        for piece in source.touching(pick):
+            inside = pick.clip(piece.start, piece.stop)
+            site = Site.of(master, int(np.searchsorted(bounds, piece.start)))
+            edits.append((site, Edit(rows=as_key(inside.source), flags=words[as_key(inside.target)])))
+        for site, edit in edits:
+            check_flaggable(site, edit)
+        for site, edit in edits:
+            apply(site, edit)
+
+    def __getitem__(self, key: Any) -> Any:
+        """A lazy Dask array: `s[10:20]`, or with several variables `s["name"]` and `s["name", 10:20]`."""
+        name, key = _split_key(key)
+        array = as_dask(View.of(self._current().source(name)))
+        narrowed = index_loaded(array, key)
+        return array[key] if narrowed is None else narrowed
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        """Write a window, one task per partition touched. A mapping as `value` writes several variables."""
+        name, key = _split_key(key)
+        master = writable(self._current())
+        values = _by_variable(master, value) if name is None else {name: value}
+        write_window(master, key, values, progress=False, scheduler=None)
+
+
+def _split_key(key: Any) -> tuple[str | None, Any]:
+    if isinstance(key, str):
+        return key, ()
+    return (key[0], key[1:]) if isinstance(key, tuple) and key and isinstance(key[0], str) else (None, key)
+
+
+def _by_variable(master: Master, value: Any) -> dict[str, Any]:
+    return dict(flatten(value)) if isinstance(value, Mapping) else {master.variable_name(None): value}

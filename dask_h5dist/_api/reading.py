@@ -1,0 +1,108 @@
+"""`load` and `read`."""
+
+from collections.abc import Sequence
+from os import PathLike
+from typing import Any, Literal, TypeAlias
+
+from dask_h5dist._format.dtypes import Array
+from dask_h5dist._graphs.load import as_dask
+from dask_h5dist._graphs.parallel import read_view
+from dask_h5dist._graphs.view import View
+from dask_h5dist._storage.inputs import open_source
+
+PathArg: TypeAlias = str | PathLike[str]
+Unwritten: TypeAlias = Literal["raise", "allow", "drop"]
+
+
+def load(
+    path: PathArg | Sequence[PathArg],
+    name: str | None = None,
+    *,
+    rows: Any = None,
+    roi: Any = (),
+    chunks: Any = None,
+    unwritten: Unwritten = "raise",
+    fillvalue: Any = None,
+) -> Any:
+    """Open a store or any HDF5 data as a lazy Dask array.
+
+    Only the chunks that are asked for get decoded, also when the result is indexed. The array holds
+    paths, never open files, so it works on every scheduler.
+
+    Parameters
+    ----------
+    path : path or list of paths
+        A store's folder, template or master, or any HDF5 file. A list (in its order), or a glob or
+        folder (in natural order), is joined on axis 0.
+    name : str, optional
+        The variable or dataset. It may be left out where there is only one.
+    rows : slice, mask or integers, optional
+        The rows to take, in any order.
+    roi : tuple, optional
+        Indices for the other axes. Each applies to its own axis, as in h5py.
+    chunks : optional
+        Dask blocks, in any form that Dask takes. By default a store's blocks are its partitions, and
+        other files get multiples of their stored chunks near Dask's ``array.chunk-size``.
+    unwritten : {"raise", "allow", "drop"}
+        What to do with rows that nobody has written. "allow" gives what is stored, and `fillvalue`
+        where nothing is. "drop" leaves them out, and reads the flags now. Damage always raises.
+    fillvalue : scalar, optional
+        For "allow". By default the value given to `create`, or zero.
+
+    Returns
+    -------
+    dask.array.Array
+        Computing it raises `UnwrittenError` or `DamagedError` if the rows concerned are not sound.
+
+    Examples
+    --------
+    >>> _ = h5d.store(da.arange(12, chunks=6).reshape(4, 3), "run")
+    >>> x = h5d.load("run")
+    >>> x.chunks
+    ((2, 2), (3,))
+    >>> h5d.load("run", rows=[3, 0], roi=np.s_[1:]).compute()
+    array([[10, 11],
+           [ 1,  2]])
+    """
+    return as_dask(View.of(open_source(path, name), rows, roi, unwritten, fillvalue), chunks)
+
+
+def read(
+    path: PathArg | Sequence[PathArg],
+    name: str | None = None,
+    *,
+    rows: Any = None,
+    roi: Any = (),
+    out: Array | None = None,
+    read_procs: int = 1,
+    decomp_threads: int = -1,
+    unwritten: Unwritten = "raise",
+    fillvalue: Any = None,
+) -> Array:
+    """Read a store or any HDF5 data into memory, on all cores.
+
+    Parameters
+    ----------
+    path, name, rows, roi, unwritten, fillvalue
+        As for `load`.
+    out : numpy.ndarray, optional
+        The array to fill. It must have the result's shape, and a type that holds every value.
+    read_procs : int
+        Processes that read side by side, which can help on a parallel file system; -1 chooses. They
+        fill an array from `allocate_shared` directly, and any other by way of a copy.
+    decomp_threads : int
+        Threads that decode, in each process; -1 shares out the cores that we may use.
+
+    Returns
+    -------
+    numpy.ndarray
+        `out`, if it was given.
+
+    Examples
+    --------
+    >>> _ = h5d.store(np.arange(12).reshape(4, 3), "run")
+    >>> h5d.read("run", rows=slice(1, 3), roi=0)
+    array([3, 6])
+    """
+    view = View.of(open_source(path, name), rows, roi, unwritten, fillvalue)
+    return read_view(view, out, read_procs, decomp_threads)

@@ -1,0 +1,46 @@
+"""`allocate_shared`."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dask_h5dist._format.dtypes import Array
+from dask_h5dist._storage.processes import shared_array
+from dask_h5dist.errors import ArgumentError
+
+
+def parse_shape(shape: Any) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, shape if np.ndim(shape) else (shape,)))
+    except (TypeError, ValueError):
+        sizes = (-1,)
+    if any(size < 0 for size in sizes):
+        raise ArgumentError(f"shape={shape!r}; expected integers that are not negative.")
+    return sizes
+
+
+def allocate_shared(shape: int | Sequence[int], dtype: Any) -> Array:
+    """Make an array of zeros that the processes of `read` can fill without a copy.
+
+    The memory is freed with the array, like any other.
+
+    Parameters
+    ----------
+    shape : int or tuple of int
+    dtype : dtype
+        Any type of fixed size.
+
+    Returns
+    -------
+    numpy.ndarray
+
+    Examples
+    --------
+    >>> _ = h5d.store(np.arange(4.0), "run")
+    >>> out = h5d.allocate_shared(4, "f8")
+    >>> h5d.read("run", out=out, read_procs=2)
+    array([0., 1., 2., 3.])
+    """
+    return shared_array(parse_shape(shape), np.dtype(dtype))

@@ -1,0 +1,242 @@
+"""`store`, `create` and `merge`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any, Literal, TypeAlias
+
+import dask.array as da
+import numpy as np
+
+from dask_h5dist._api.attributes import encode_attrs
+from dask_h5dist._api.handle import Store
+from dask_h5dist._api.reading import PathArg
+from dask_h5dist._api.shared import parse_shape
+from dask_h5dist._api.sources import table_of
+from dask_h5dist._codecs.pipeline import parse_compression
+from dask_h5dist._format.design import Column, design_schema, even_lengths
+from dask_h5dist._format.dtypes import check_dtype
+from dask_h5dist._graphs.merge import merge_store
+from dask_h5dist._graphs.run import run_each
+from dask_h5dist._graphs.store import store_table
+from dask_h5dist._graphs.table import Table, checked
+from dask_h5dist._storage.annex import ROOT, Annex
+from dask_h5dist._storage.jobs import Request, start_job
+from dask_h5dist._storage.slots import Slot
+from dask_h5dist.errors import ArgumentError
+
+Compression: TypeAlias = Literal["gzip", "zstd", "lzf"] | None
+Mode: TypeAlias = Literal["w-", "w", "resume", "append"]
+
+
+def store(
+    source: Any,
+    path: PathArg,
+    *,
+    ids: Any = None,
+    dim: str | None = None,
+    attrs: Mapping[str, Any] | None = None,
+    partition_size: int | None = None,
+    compression: Compression = "gzip",
+    chunks: Any = None,
+    mode: Mode = "w-",
+    compute: bool = True,
+    progress: bool | None = None,
+    scheduler: Any = None,
+    flags: Any = None,
+) -> Any:
+    """Write an array as HDF5 partitions, one per Dask block, side by side.
+
+    Parameters
+    ----------
+    source : array, mapping of arrays, or xarray object
+        Dask or NumPy arrays with the same number of rows. Blocks may be uneven, of unknown length, or
+        split on other axes. A lone array becomes the variable "data".
+    path : path
+        A folder, or a template such as ``"dir/name_{}.h5"``. Every worker must see it.
+    ids : array, optional
+        A label for each row. IDs may repeat, skip and be out of order.
+    dim : str, optional
+        The name of axis 0: by default "sample", or the first dimension of an xarray object.
+    attrs : mapping, optional
+        Attributes of the store.
+    partition_size : int, optional
+        Rows per partition. By default the Dask blocks, or about 32 MiB of a NumPy source.
+    compression : {"gzip", "zstd", "lzf", None}
+        Every HDF5 reader has gzip. An append or resume keeps the store's codec.
+    chunks : int, tuple, or mapping of them by variable, optional
+        HDF5 chunks, as in h5py; an integer counts whole rows. By default about 1 MiB.
+    mode : {"w-", "w", "resume", "append"}
+        "w-" refuses an existing store. "w" replaces it once the new one is whole. "resume" computes only
+        pending or damaged partitions. "append" adds all the rows or none.
+    compute : bool
+        With False, record the job and return a lazy Dask collection that does it. Nothing is destroyed.
+    progress : bool, optional
+        Whether to show a bar; by default on a terminal and in a notebook.
+    scheduler : optional
+        Passed to Dask: "sync", "threads", "processes" or a client.
+    flags : str or array of str, optional
+        The flag of every row, if not "OK".
+
+    Returns
+    -------
+    Store
+        Or with ``compute=False`` a ``dask.delayed`` value that gives it.
+
+    Examples
+    --------
+    >>> frames = da.ones((8, 4, 4), chunks=(2, 4, 4), dtype="u2")
+    >>> s = h5d.store(frames, "run", ids=np.arange(100, 108), dim="trainId")
+    >>> [partition.path.name for partition in s.partitions[:2]]
+    ['run_00-02.h5', 'run_02-04.h5']
+    >>> len(h5d.store(frames[:3], "run", ids=[108, 109, 110], mode="append"))
+    11
+    """
+    table = table_of(source, ids=ids, dim=dim, flags=flags)
+    owners = {**table.attrs, ROOT: {**table.attrs.get(ROOT, {}), **encode_attrs(attrs)}}
+    table = replace(
+        table, attrs={name: encode_attrs(a, f"{name}.attrs".lstrip(".")) for name, a in owners.items()}
+    )
+    return store_table(
+        table,
+        path,
+        then=Store,
+        partition_size=partition_size,
+        compression=compression,
+        chunks=chunks,
+        mode=mode,
+        compute=compute,
+        progress=progress,
+        scheduler=scheduler,
+    )
+
+
+def create(
+    path: PathArg,
+    shape: int | Sequence[int] | Mapping[str, Sequence[int]],
+    dtype: Any,
+    *,
+    partition_size: int,
+    ids: Any = None,
+    dim: str | None = None,
+    attrs: Mapping[str, Any] | None = None,
+    compression: Compression = "gzip",
+    chunks: Any = None,
+    fillvalue: Any = None,
+) -> Store:
+    """Lay out an empty store for independent writers to fill. An existing store is refused.
+
+    Parameters
+    ----------
+    path, ids, dim, attrs, compression, chunks
+        As for `store`.
+    shape : tuple of int, or mapping of them by variable
+    dtype : dtype, or mapping of them by variable
+    partition_size : int
+        Rows per partition.
+    fillvalue : scalar, or mapping of them by variable, optional
+        What unwritten cells read as with ``unwritten="allow"``; by default zero.
+
+    Returns
+    -------
+    Store
+
+    Examples
+    --------
+    >>> s = h5d.create("run", (4, 2), "f4", partition_size=2, fillvalue=np.nan)
+    >>> h5d.Store("run").write(0, np.ones((2, 2), "f4"))
+    >>> h5d.read("run", roi=0, unwritten="allow")
+    array([ 1.,  1., nan, nan], dtype=float32)
+    """
+    stand_ins = {}
+    for name, sizes in (shape if isinstance(shape, Mapping) else {"data": shape}).items():
+        try:
+            kind = np.dtype(
+                dtype[name] if isinstance(shape, Mapping) and isinstance(dtype, Mapping) else dtype
+            )
+        except (TypeError, KeyError, ValueError):
+            raise ArgumentError(f"dtype={dtype!r} gives no NumPy type for {name!r}.") from None
+        check_dtype(kind, repr(name))
+        if kind.subdtype or not kind.itemsize:
+            raise ArgumentError(f"dtype={dtype!r}; expected a type with a size and no shape of its own.")
+        stand_ins[name] = da.empty(parse_shape(sizes), dtype=kind, chunks=-1)
+    table, dtypes = checked(Table(stand_ins, ids, dim), "sync")
+    assert table.dim is not None
+    lengths = even_lengths(len(next(iter(stand_ins.values()))), partition_size)
+    schema = design_schema(
+        {name: Column(dtypes[name], array.shape[1:]) for name, array in stand_ins.items()},
+        bounds=list(accumulate(lengths, initial=0)),
+        dim=table.dim,
+        compression=parse_compression(compression),
+        chunks=chunks,
+        ids=None if ids is None else dtypes[table.dim],
+        fillvalue=fillvalue,
+    )
+    annex = Annex({ROOT: encode_attrs(attrs)}, table.ids)
+    job = start_job(path, "w-", Request(schema, list(lengths), annex, "", {}))
+    # With a file for every partition from the start, an absent one is always a lost one.
+    run_each(Slot.lay_out, list(job.slots.values()), "create", progress=False, scheduler="threads")
+    return Store(job.finish({}))
+
+
+def merge(
+    path: PathArg,
+    out: PathArg | None = None,
+    *,
+    require_flag: str | None = None,
+    delete_partitions: bool = False,
+    compression: Compression | Literal["keep"] = "keep",
+    overwrite: bool = False,
+    compute: bool = True,
+    progress: bool | None = None,
+    scheduler: Any = None,
+) -> Any:
+    """Merge a store into one plain HDF5 file, with one copying task per partition.
+
+    Compressed chunks are checked and copied as they are. IDs, flags and attributes are kept; unwritten
+    rows are refused. If the merge is killed, the same call finishes it, and after success it returns
+    the file.
+
+    Parameters
+    ----------
+    path : path
+        The store, ours or skerch's.
+    out : path, optional
+        The file to make. By default the master itself becomes the merged file.
+    require_flag : str, optional
+        Refuse the merge unless every row has this flag.
+    delete_partitions : bool
+        Delete each partition as soon as its copy is durable and checked, and at last the master.
+    compression : {"keep", "gzip", "zstd", "lzf", None}
+        Another codec than the store's has every chunk coded again.
+    overwrite : bool
+        Whether `out` may replace another file.
+    compute, progress, scheduler
+        As for `store`.
+
+    Returns
+    -------
+    pathlib.Path
+        The merged file, or with ``compute=False`` a ``dask.delayed`` value that gives it.
+
+    Examples
+    --------
+    >>> import h5py
+    >>> _ = h5d.store(da.arange(6, chunks=2), "run")
+    >>> with h5py.File(h5d.merge("run", "run.h5")) as file:
+    ...     file["data"][:]
+    array([0, 1, 2, 3, 4, 5])
+    """
+    if require_flag is not None and not isinstance(require_flag, str):
+        raise ArgumentError(f"require_flag={require_flag!r}; expected a string.")
+    return merge_store(
+        path,
+        out,
+        require_flag=require_flag,
+        deletes=bool(delete_partitions),
+        compression=compression,
+        overwrite=overwrite,
+        compute=compute,
+        progress=progress,
+        scheduler=scheduler,
+    )

@@ -1,0 +1,1 @@
+"""HDF5 filter pipelines, bytes to bytes, run outside h5py and its lock."""

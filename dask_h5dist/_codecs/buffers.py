@@ -1,0 +1,26 @@
+"""Scratch memory that each thread keeps, because fresh pages cost as much as fast decoding."""
+
+import threading
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Bytes: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]
+
+_KEPT_BYTES = 8 << 20
+_local = threading.local()
+
+
+def scratch(purpose: str, size: int) -> Bytes:
+    """`size` bytes, valid until this thread next asks for the same purpose."""
+    buffer: Bytes | None = getattr(_local, purpose, None)
+    if buffer is None or len(buffer) < size:
+        buffer = np.empty(size, np.uint8)
+        if size <= _KEPT_BYTES:
+            setattr(_local, purpose, buffer)
+    return buffer[:size]
+
+
+def as_bytes(array: np.ndarray[Any, Any]) -> Bytes:
+    """The memory of a C-contiguous array."""
+    return array.reshape(-1).view(np.uint8)

@@ -1,0 +1,83 @@
+"""From arrays to the bytes of HDF5 chunks."""
+
+import itertools
+import math
+import struct
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import imagecodecs
+import numpy as np
+from isal import isal_zlib
+
+from dask_h5dist._codecs.buffers import Bytes, as_bytes, scratch
+from dask_h5dist._codecs.deflate import deflate
+from dask_h5dist._codecs.pipeline import DEFLATE, FLETCHER32, LZF, SHUFFLE, ZSTD, Pipeline
+from dask_h5dist._codecs.shuffle import shuffle
+
+
+class Coded(NamedTuple):
+    """One chunk as a file holds it. The parts may be scratch memory: use them before coding the next."""
+
+    parts: list[Any]
+    mask: int = 0  # Bit k is set where filter k was skipped.
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.parts))
+
+    @property
+    def crc(self) -> int:
+        value = 0
+        for part in self.parts:
+            value = isal_zlib.crc32(part, value)
+        return value
+
+
+def can_encode(pipeline: Pipeline) -> bool:
+    ids = [step.id for step in pipeline]
+    return set(ids) <= {SHUFFLE, DEFLATE, ZSTD, LZF, FLETCHER32} and len(set(ids)) == len(ids)
+
+
+def encode(data: Bytes, pipeline: Pipeline) -> Coded:
+    """Run one chunk through a pipeline."""
+    parts: list[Any] = [data]
+    mask, planes = 0, 1
+    for position, step in enumerate(pipeline):
+        data = np.frombuffer(parts[0] if len(parts) == 1 else b"".join(parts), np.uint8)
+        if step.id == SHUFFLE:
+            planes = step.values[0]
+            parts = [shuffle(data, planes, scratch("planes", len(data)))]
+        elif step.id == DEFLATE:
+            parts = deflate(data, planes)
+        elif step.id == ZSTD:
+            parts = [imagecodecs.zstd_encode(data, level=1, out=scratch("coded", len(data) * 9 // 8 + 1024))]
+        elif step.id == LZF:
+            try:
+                parts = [imagecodecs.lzf_encode(data, out=scratch("coded", len(data)))]
+            except imagecodecs.LzfError:
+                # It did not shrink. h5py's filter stores such chunks as they are, too.
+                mask |= 1 << position
+        else:
+            parts = [data, struct.pack("<I", imagecodecs.h5checksum_fletcher32(data))]
+    return Coded(parts, mask)
+
+
+def chunk_origins(shape: tuple[int, ...], chunks: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+    """The first cell of every chunk, in C order."""
+    return itertools.product(*(range(0, size, step) for size, step in zip(shape, chunks, strict=True)))
+
+
+def encode_array(array: np.ndarray[Any, Any], chunks: tuple[int, ...], pipeline: Pipeline) -> Iterator[Coded]:
+    """Code every chunk of an array, in the order of `chunk_origins`. Edge chunks are padded with zeros."""
+    size = math.prod(chunks) * array.itemsize
+    for origin in chunk_origins(array.shape, chunks):
+        part = array[tuple(slice(start, start + step) for start, step in zip(origin, chunks, strict=True))]
+        if part.shape == chunks and part.flags.c_contiguous:
+            data = as_bytes(part)
+        else:
+            data = scratch("padded", size)
+            if part.shape != chunks or array.dtype.names:
+                data[:] = 0
+            data.view(array.dtype).reshape(chunks)[tuple(map(slice, part.shape))] = part
+        yield encode(data, pipeline)

@@ -1,0 +1,1 @@
+"""What files hold and how selections map onto them: pure arithmetic, no I/O."""

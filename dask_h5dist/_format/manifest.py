@@ -1,0 +1,126 @@
+"""The records that describe a store: the master's manifest and each partition's header."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from itertools import pairwise
+from typing import Any, Self, TypedDict
+
+from dask_h5dist._format.names import Template
+from dask_h5dist._format.schema import Schema
+from dask_h5dist.errors import ArgumentError
+
+FORMAT_VERSION = 1
+MAX_PARTITIONS = 1_000_000
+SKERCH = "skerch"  # The store ID of a dataset that skerch laid out. Its partitions have empty tags.
+
+
+def new_id() -> str:
+    return secrets.token_hex(8)
+
+
+def check_partition_count(count: int) -> None:
+    if count > MAX_PARTITIONS:
+        raise ArgumentError(
+            f"That makes {count:,} partitions, and a store holds at most {MAX_PARTITIONS:,}; "
+            "use a larger partition_size."
+        )
+
+
+class Merging(TypedDict):
+    """A merge under way. Paths are relative to the master's folder."""
+
+    job: str
+    out: str
+    work: str
+    compression: str | None
+    deletes: bool
+
+
+class Merged(TypedDict):
+    """Where a merged file came from."""
+
+    job: str
+    source: str  # The master, relative to the merged file's folder.
+    fingerprint: str
+
+
+class _Record:
+    """JSON for dataclasses that hold a template and a schema among plain fields."""
+
+    __slots__ = ()
+
+    def to_json(self: Any) -> dict[str, Any]:
+        data = {entry.name: getattr(self, entry.name) for entry in fields(self)}
+        return data | {"template": self.template.text, "schema": self.schema.to_json()}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        parsed = {"template": Template(data["template"]), "schema": Schema.from_json(data["schema"])}
+        return cls(**{**data, **parsed})
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Manifest(_Record):
+    """Everything needed to find and check the partitions."""
+
+    store: str  # Changes when the store is replaced.
+    template: Template
+    schema: Schema
+    bounds: list[int]  # Partition i holds rows bounds[i]:bounds[i + 1].
+    files: list[str]
+    tags: list[str]  # "<job>:<block>", repeated in the partition's header.
+    sealed: bool  # Every partition has existed, so that an absent one is lost, not unwritten.
+    jobs: list[str] = field(default_factory=list)  # The job that made the store, then each append.
+    token: str = ""  # Dask's token of the source.
+    blocks: int = 0  # How many blocks the source had, empty ones too; 0 after an append.
+    extra: Mapping[str, Any] = field(default_factory=dict)  # Notes of the adaptors.
+    retired: list[str] | None = None  # Files of a replaced store. None once the files are settled.
+    merging: Merging | None = None
+    merged: Merged | None = None
+    revision: str = field(default_factory=new_id)  # Changes whenever the master does.
+
+    def __post_init__(self) -> None:
+        if not len(self.files) == len(self.tags) == len(self.bounds) - 1 or self.bounds[0] != 0:
+            raise ValueError("its lists differ in length")
+        if any(start >= stop for start, stop in pairwise(self.bounds)):
+            raise ValueError("its partitions are out of order")
+        # These names get replaced and deleted, so they must not reach outside the folder.
+        if any("/" in name for name in (*self.files, *(self.retired or ()))):
+            raise ValueError("it names a file in another folder")
+
+    @property
+    def rows(self) -> int:
+        return self.bounds[-1]
+
+    def revised(self, **changes: Any) -> Self:
+        return replace(self, revision=new_id(), **changes)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Header(_Record):
+    """A partition's account of itself: enough to detect a swap, and to rebuild a lost master."""
+
+    store: str
+    template: Template
+    schema: Schema
+    tag: str
+    rows: int
+    start: int | None  # None where the source's lengths were unknown.
+    total: int | None  # The store's length when the partition was written.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Plan(_Record):
+    """A job whose partitions are staged first and join the store all at once."""
+
+    job: str
+    store: str
+    template: Template
+    schema: Schema
+    lengths: list[int | None]  # Rows of each block, where known.
+    base: str | None  # The revision of the master that the job builds on or replaces.
+    start: int  # Rows kept from that master: 0 unless appending.
+    appends: bool
+    token: str
+    extra: Mapping[str, Any]

@@ -1,0 +1,93 @@
+"""A manifest at its place on disk, and the pieces that follow from it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from dask_h5dist._format.manifest import SKERCH, Header, Manifest
+from dask_h5dist._format.pieces import Contract, Piece, Source
+from dask_h5dist._format.schema import Schema, Variable
+from dask_h5dist.errors import ArgumentError, UnknownNameError
+
+
+def variable_contract(schema: Schema, name: str, store: str, master: Path, *, sealed: bool) -> Contract:
+    return Contract(name, schema.variables[name].dtype, store != SKERCH, schema.flags, str(master), sealed)
+
+
+def lone_source(path: Path, tag: str, name: str, variable: Variable, shape: tuple[int, ...]) -> Source:
+    """A dataset that one of our files holds whole: the IDs or a static variable."""
+    contract = Contract(name, variable.dtype, encoded=True, master=str(path))
+    piece = Piece(str(path), contract, shape, 0, shape[0] if shape else 1, tag=tag)
+    return Source(shape, variable.dtype, [piece], chunks=variable.chunks)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Master:
+    """A store's master, or a merged file."""
+
+    path: Path
+    manifest: Manifest
+
+    @property
+    def count(self) -> int:
+        return len(self.manifest.files)
+
+    def partition_path(self, index: int) -> Path:
+        """The file that holds a partition's rows now."""
+        return self.path if self.manifest.merged else self.path.with_name(self.manifest.files[index])
+
+    def variable_name(self, name: str | None) -> str:
+        """`name` checked, or the only variable."""
+        names = list(self.manifest.schema.variables)
+        if name is None and len(names) != 1:
+            raise ArgumentError(f"{self.path} holds the variables {names}; choose one by its name.")
+        if name is not None and name not in names:
+            raise UnknownNameError(f"{self.path} has no variable {name!r}; expected one of {names}.")
+        return names[0] if name is None else name
+
+    def pieces(self, name: str, indices: range | None = None) -> list[Piece]:
+        manifest = self.manifest
+        contract = variable_contract(manifest.schema, name, manifest.store, self.path, sealed=manifest.sealed)
+        row, bounds = manifest.schema.variables[name].shape, manifest.bounds
+        spans = [(i, bounds[i], bounds[i + 1]) for i in (range(self.count) if indices is None else indices)]
+        if manifest.merged:
+            path, shape = str(self.path), (manifest.rows, *row)
+            tag = "" if manifest.store == SKERCH else manifest.store
+            return [Piece(path, contract, shape, start, stop, start, tag) for _, start, stop in spans]
+        folder, files, tags = os.path.join(self.path.parent, ""), manifest.files, manifest.tags
+        return [
+            Piece(folder + files[i], contract, (stop - start, *row), start, stop, 0, tags[i])
+            for i, start, stop in spans
+        ]
+
+    def partition_pieces(self, index: int) -> list[Piece]:
+        """One partition's piece of every variable."""
+        return [self.pieces(name, range(index, index + 1))[0] for name in self.manifest.schema.variables]
+
+    def source(self, name: str | None = None) -> Source:
+        """A variable, a static variable or the IDs."""
+        manifest, schema = self.manifest, self.manifest.schema
+        if name is not None and name in schema.statics:
+            return lone_source(
+                self.path, manifest.store, name, schema.statics[name], schema.statics[name].shape
+            )
+        if name == schema.dim and schema.ids:
+            return lone_source(self.path, manifest.store, schema.dim, schema.ids, (manifest.rows,))
+        name = self.variable_name(name)
+        variable = schema.variables[name]
+        return Source(
+            (manifest.rows, *variable.shape),
+            variable.dtype,
+            self.pieces(name),
+            default=variable.fill,
+            chunks=variable.chunks,
+            bounds=manifest.bounds,
+        )
+
+    def header(self, index: int) -> Header:
+        manifest = self.manifest
+        start, stop = manifest.bounds[index : index + 2]
+        tag = manifest.tags[index]
+        return Header(
+            manifest.store, manifest.template, manifest.schema, tag, stop - start, start, manifest.rows
+        )

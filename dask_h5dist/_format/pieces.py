@@ -1,0 +1,109 @@
+"""An array as a list of pieces of datasets: the one thing the reader reads."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_h5dist._format.dtypes import Array, DType
+from dask_h5dist._format.selection import Index, Pick
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Contract:
+    """What the pieces of one dataset have in common."""
+
+    dataset: str
+    dtype: DType  # As the user sees it.
+    encoded: bool = False  # Stored in our form: times as integers, strings as UTF-8.
+    flags: str | None = None  # The dataset of flags beside it, if any.
+    master: str | None = None  # The store it belongs to, if any.
+    sealed: bool = True  # Whether an absent file is lost, rather than unwritten.
+
+
+class Box(NamedTuple):
+    """A mapping that is not whole rows. Both sides are ascending, and alike but for axes of length 1."""
+
+    region: tuple[Index, ...]  # Cells of the array.
+    window: tuple[Index, ...]  # Cells of the dataset.
+
+
+class Piece(NamedTuple):
+    """Rows `start:stop` of an array, found from row `offset` on in a dataset of a file."""
+
+    path: str
+    contract: Contract
+    shape: tuple[int, ...]  # What the whole dataset must have.
+    start: int
+    stop: int
+    offset: int = 0
+    tag: str = ""  # What the file must call itself. Empty for files that we did not write.
+    box: Box | None = None
+
+
+class Source:
+    """An array made of pieces. Row pieces are in order and disjoint; boxes overlap only with `overlaps`.
+
+    `gaps` lists the start, stop and fill value of row ranges that the pieces may not cover.
+    `default` is the value of unwritten cells. `chunks` is the stored chunk shape, and `bounds` are
+    a store's partitions; both guide the choice of blocks.
+    """
+
+    __slots__ = (
+        "_starts",
+        "_stops",
+        "bounds",
+        "boxed",
+        "chunks",
+        "default",
+        "dtype",
+        "gaps",
+        "overlaps",
+        "pieces",
+        "shape",
+    )
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        dtype: DType,
+        pieces: Sequence[Piece],
+        *,
+        gaps: Sequence[tuple[int, int, Array]] = (),
+        overlaps: bool = False,
+        default: Array | None = None,
+        chunks: tuple[int, ...] | None = None,
+        bounds: Sequence[int] | None = None,
+    ) -> None:
+        self.shape, self.dtype, self.pieces = shape, dtype, pieces
+        self.gaps, self.default, self.chunks, self.bounds = gaps, default, chunks, bounds
+        self.boxed, self.overlaps = any(piece.box for piece in pieces), overlaps
+        self._starts = np.array([piece.start for piece in pieces], np.int64)
+        self._stops = np.array([piece.stop for piece in pieces], np.int64)
+
+    def touching(self, rows: Pick) -> Iterator[Piece]:
+        """The pieces that hold any of these rows."""
+        wanted = rows.source
+        if not len(wanted):
+            return
+        first, last = wanted[0], wanted[-1]
+        if self.boxed:
+            near = np.flatnonzero((self._starts <= last) & (self._stops > first))
+        else:
+            near = np.arange(
+                self._stops.searchsorted(first, "right"), self._starts.searchsorted(last, "right")
+            )
+        if len(near) > 1 and not isinstance(wanted, range):
+            near = near[wanted.searchsorted(self._starts[near]) < wanted.searchsorted(self._stops[near])]
+        for position in near.tolist():
+            piece = self.pieces[position]
+            if len(near) == 1 or len(rows.clip(piece.start, piece.stop).source):
+                yield piece
+
+    def narrowed(self, rows: Index) -> "Source":
+        """The same array with only the pieces that these rows need, small enough to travel with a task."""
+        pieces = list(self.touching(Pick.of(rows)))
+        return Source(
+            self.shape, self.dtype, pieces, gaps=self.gaps, overlaps=self.overlaps, default=self.default
+        )

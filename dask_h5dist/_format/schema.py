@@ -1,0 +1,95 @@
+"""What the rows of a store consist of, whatever their number."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from dask_h5dist._format.dtypes import (
+    Array,
+    DType,
+    blank,
+    dtype_from_json,
+    dtype_to_json,
+    holds_bytes,
+    is_text,
+)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Variable:
+    """A named array.
+
+    `shape` and `dims` leave out axis 0 for a row-aligned variable, and are whole for a static one.
+    `chunks` always covers every axis.
+    """
+
+    dtype: DType
+    shape: tuple[int, ...]
+    dims: tuple[str, ...]
+    chunks: tuple[int, ...]
+    fillvalue: Array | None = None
+
+    @property
+    def fill(self) -> Array:
+        return blank(self.dtype) if self.fillvalue is None else self.fillvalue
+
+    def to_json(self) -> dict[str, Any]:
+        data = {
+            "dtype": dtype_to_json(self.dtype),
+            "shape": self.shape,
+            "dims": self.dims,
+            "chunks": self.chunks,
+        }
+        if self.fillvalue is not None:
+            item = self.fillvalue.item() if is_text(self.dtype) else self.fillvalue.tobytes()
+            data["fillvalue"] = (item.encode() if isinstance(item, str) else item).hex()
+        return data
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        dtype, fill = dtype_from_json(data["dtype"]), None
+        if "fillvalue" in data:
+            raw = bytes.fromhex(data["fillvalue"])
+            if is_text(dtype):
+                fill = np.array(raw if holds_bytes(dtype) else raw.decode(), dtype)
+            else:
+                fill = np.frombuffer(raw, dtype).reshape(())
+        return cls(dtype, tuple(data["shape"]), tuple(data["dims"]), tuple(data["chunks"]), fill)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Schema:
+    """The variables of a store and how they are coded. The IDs are the dataset named `dim`."""
+
+    variables: Mapping[str, Variable]
+    dim: str
+    compression: str | None
+    flags: str = "flags"  # The dataset of flags; it yields its name to a variable.
+    ids: Variable | None = None
+    statics: Mapping[str, Variable] = field(default_factory=dict)
+    auto_chunks: bool = True
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "variables": {name: variable.to_json() for name, variable in self.variables.items()},
+            "dim": self.dim,
+            "compression": self.compression,
+            "flags": self.flags,
+            "ids": self.ids and self.ids.to_json(),
+            "statics": {name: variable.to_json() for name, variable in self.statics.items()},
+            "auto_chunks": self.auto_chunks,
+        }
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        return cls(
+            {name: Variable.from_json(entry) for name, entry in data["variables"].items()},
+            data["dim"],
+            data["compression"],
+            data["flags"],
+            data["ids"] and Variable.from_json(data["ids"]),
+            {name: Variable.from_json(entry) for name, entry in data["statics"].items()},
+            data["auto_chunks"],
+        )

@@ -1,0 +1,1 @@
+"""The load, store and merge graphs, and running them. Knows Dask, not h5py."""

@@ -1,0 +1,53 @@
+"""The merge graph: survey each partition, lay the file out, copy each partition, check and publish."""
+
+from pathlib import Path
+from typing import Any
+
+from dask.task_spec import List, Task, TaskRef
+
+from dask_h5dist._format.manifest import new_id
+from dask_h5dist._graphs.blocks import lazy_result
+from dask_h5dist._graphs.run import literal, resolve_scheduler, run
+from dask_h5dist._storage.merging.conclude import Done, abandon, conclude, find_work
+from dask_h5dist._storage.merging.copy import copy
+from dask_h5dist._storage.merging.job import MergeJob, Part
+from dask_h5dist._storage.merging.plan import begin, lay_out, survey
+
+
+def _graph(job: MergeJob, parts: list[Part]) -> Any:
+    token, shared = new_id(), literal(job)
+    first, layout, last = (f"h5dist-merge-{step}-{token}" for step in ("begin", "plan", "publish"))
+    surveys = [
+        Task((f"h5dist-merge-survey-{token}", p.index), survey, shared, literal(p), TaskRef(first))
+        for p in parts
+    ]
+    copies = [
+        Task((f"h5dist-merge-copy-{token}", p.index), copy, shared, literal(p), TaskRef(layout))
+        for p in parts
+    ]
+    tasks = [
+        Task(first, begin, shared),
+        *surveys,
+        Task(layout, lay_out, shared, TaskRef(first), List(*(task.ref() for task in surveys))),
+        *copies,
+        Task(last, conclude, shared, List(*(task.ref() for task in copies)), TaskRef(layout)),
+    ]
+    return lazy_result(last, {task.key: task for task in tasks})
+
+
+def merge_store(
+    path: Any, out: Any, *, compute: bool, progress: bool | None, scheduler: Any, **options: Any
+) -> Path | Any:
+    resolve_scheduler(scheduler)
+    work = find_work(path, out, **options)
+    if isinstance(work, Done):
+        key = f"h5dist-merge-publish-{new_id()}"
+        return work() if compute else lazy_result(key, {key: Task(key, work)})
+    job, parts = work
+    if not compute:
+        return _graph(job, parts)
+    try:
+        return run(_graph(job, parts), "merge", progress=progress, scheduler=scheduler)
+    except BaseException:
+        abandon(job)
+        raise

@@ -1,0 +1,172 @@
+"""A source as named, checked columns: what adaptors hand to the store graph."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.highlevelgraph import MaterializedLayer
+
+from dask_h5dist._format.dtypes import OBJECT_BYTES, Array, DType, check_dtype, holds_bytes, is_text
+from dask_h5dist._format.names import MAX_NAME_DEPTH, check_name
+from dask_h5dist._format.values import encode_text, parse_flags, plain_array, text_dtype
+from dask_h5dist._graphs.run import run
+from dask_h5dist.errors import ArgumentError, UnsupportedError
+
+_MAX_AXES = 32  # HDF5's limit.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Table:
+    """Everything a store is made from. Arrays may be Dask's or NumPy's."""
+
+    columns: Mapping[str, Any]  # Row-aligned on axis 0.
+    ids: Any = None
+    dim: str | None = None
+    flags: Any = None  # A word per row; by default all are written.
+    statics: Mapping[str, Any] = field(default_factory=dict)  # Without the row axis; held in memory.
+    dims: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # Axis names, but for the row axis.
+    attrs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # By owner; "" is the store.
+    extra: Mapping[str, Any] = field(default_factory=dict)  # JSON for the adaptor to read back.
+
+
+def is_lazy(array: Any) -> bool:
+    return isinstance(array, da.Array)
+
+
+def has_unknown_length(array: Any) -> bool:
+    return is_lazy(array) and array.ndim > 0 and bool(np.isnan(array.shape[0]))
+
+
+def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves of nested mappings, named by their paths."""
+    if prefix.count("/") >= MAX_NAME_DEPTH:
+        raise ArgumentError(f"The mapping at {prefix!r:.80} nests over {MAX_NAME_DEPTH} deep.")
+    for name, value in tree.items():
+        if not isinstance(name, str):
+            raise ArgumentError(f"A variable is called {name!r}; expected a string.")
+        if isinstance(value, Mapping) and value:
+            yield from flatten(value, f"{prefix}{name}/")
+        else:
+            yield prefix + name, value
+
+
+def as_table(source: Any) -> Table:
+    if not isinstance(source, Mapping):
+        return Table({"data": source})
+    leaves = list(flatten(source))
+    if len(columns := dict(leaves)) < len(leaves):
+        raise ArgumentError(f"Two variables have the same path among {[name for name, _ in leaves]}.")
+    return Table(columns)
+
+
+def _in_memory(array: Any) -> bool:
+    layers = list(getattr(array.dask, "layers", {}).values())
+    return len(layers) == 1 and isinstance(layers[0], MaterializedLayer)
+
+
+def _masked_cells(block: Any) -> Array:
+    found = np.ascontiguousarray(np.ma.getmaskarray(block)).view(bool).any()
+    return np.full((1,) * block.ndim, found)
+
+
+def _checked_lazy(array: Any, what: str, scheduler: Any) -> tuple[Any, DType]:
+    if not isinstance(array._meta, np.ndarray):
+        raise UnsupportedError(
+            f"{what} has blocks of type {type(array._meta).__name__}; expected NumPy arrays."
+        )
+    if np.isnan(array.shape[1:]).any():
+        raise ArgumentError(
+            f"{what} has shape {array.shape}, unknown past axis 0; call compute_chunk_sizes()."
+        )
+    check_dtype(array.dtype, what)
+    if isinstance(array._meta, np.ma.MaskedArray):
+        # Worth an extra pass: otherwise the refusal could come days into the job.
+        ones = tuple((1,) * count for count in array.numblocks)
+        found = array.map_blocks(_masked_cells, chunks=ones, meta=np.empty((0,) * array.ndim, bool)).any()
+        if run(found, "check", progress=False, scheduler=scheduler):
+            plain_array(np.ma.masked_all(1), what)
+    if array.dtype.kind == "O" and not da.array_expr_enabled() and _in_memory(array):
+        return array, _checked_eager(array.compute(scheduler="sync"), what)[1]
+    return array, OBJECT_BYTES if holds_bytes(array.dtype) else array.dtype
+
+
+def _checked_eager(array: Any, what: str) -> tuple[Array, DType]:
+    values = plain_array(array, what)
+    check_dtype(values.dtype, what)
+    dtype = text_dtype(values)
+    if is_text(dtype):
+        encode_text(values, dtype, what)
+    return values, dtype
+
+
+def checked_array(array: Any, what: str, scheduler: Any = None) -> tuple[Any, DType]:
+    """A Dask or NumPy array that can be stored, and the type to store it as."""
+    if hasattr(array, "dims") and hasattr(array, "data"):  # An xarray variable stays as lazy as it is.
+        array = array.data
+    array, dtype = _checked_lazy(array, what, scheduler) if is_lazy(array) else _checked_eager(array, what)
+    if array.ndim > _MAX_AXES:
+        raise UnsupportedError(f"{what} has {array.ndim} axes; HDF5 holds at most {_MAX_AXES}.")
+    return array, dtype
+
+
+def checked(table: Table, scheduler: Any) -> tuple[Table, dict[str, DType]]:
+    """The table with real arrays of equal length, and the type of each. The IDs go by the name of `dim`."""
+    if not table.columns:
+        raise ArgumentError("The source has no variable with rows; expected at least one array.")
+    dim = check_name("sample" if table.dim is None else table.dim, "dim", nested=False)
+    dtypes: dict[str, DType] = {}
+
+    def check(name: str, array: Any, what: str, *, eager: bool) -> Any:
+        if name in dtypes:
+            raise ArgumentError(f"{name!r} names two things, of the variables and dim; rename one.")
+        if eager and is_lazy(array):
+            array = run(array, "prepare", progress=False, scheduler=scheduler)
+        array, dtypes[name] = checked_array(array, what, scheduler)
+        return array
+
+    columns = {
+        n: check(check_name(n, "A variable"), a, repr(n), eager=False) for n, a in table.columns.items()
+    }
+    statics = {
+        n: check(check_name(n, "A variable"), a, repr(n), eager=True) for n, a in table.statics.items()
+    }
+    aligned = {repr(name): array for name, array in columns.items()}
+    ids, flags = table.ids, table.flags
+    if ids is not None:
+        ids = aligned["ids"] = check(dim, ids, "ids", eager=not has_unknown_length(ids))
+        if ids.ndim != 1:
+            raise ArgumentError(f"ids has shape {ids.shape}; expected one ID per row.")
+    elif dim in dtypes:
+        raise ArgumentError(
+            f"A variable is called {dim!r}, like axis 0; pass it as ids, or choose another dim."
+        )
+    if is_lazy(flags):
+        aligned["flags"] = flags
+    rows = _common_length(aligned)
+    if flags is not None and not is_lazy(flags):
+        if rows is None:
+            raise ArgumentError("The source's length is unknown, so its flags must be a Dask array like it.")
+        flags = parse_flags(flags, rows)
+    return replace(table, columns=columns, statics=statics, ids=ids, dim=dim, flags=flags), dtypes
+
+
+def _common_length(aligned: Mapping[str, Any]) -> int | None:
+    for what, array in aligned.items():
+        if not array.ndim:
+            raise ArgumentError(f"{what} has no axes; expected an array whose axis 0 is the rows.")
+    unknown = {what: array.numblocks[0] for what, array in aligned.items() if has_unknown_length(array)}
+    if not unknown:
+        lengths = {what: len(array) for what, array in aligned.items()}
+        if len(set(lengths.values())) > 1:
+            raise ArgumentError(f"The lengths differ: {lengths}; expected the same number of rows in each.")
+        return int(next(iter(lengths.values())))
+    # IDs held in memory can wait until the rows have been counted.
+    known = [what for what in aligned if what not in unknown and what != "ids"]
+    if known or len(set(unknown.values())) > 1:
+        raise ArgumentError(
+            f"The rows of {list(aligned)} cannot be matched: the length of {list(unknown)} is unknown; "
+            "select them all with the same mask, or call compute_chunk_sizes()."
+        )
+    return None

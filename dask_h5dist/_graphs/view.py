@@ -1,0 +1,117 @@
+"""A selection of a source that has not been read yet."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from dask_h5dist._format.dtypes import Array, DType, dtype_to_json
+from dask_h5dist._format.pieces import Source
+from dask_h5dist._format.selection import Pick, Selection, as_array, as_key
+from dask_h5dist._format.values import parse_fillvalue
+from dask_h5dist._storage.files import version_of
+from dask_h5dist._storage.flags import unwritten_rows
+from dask_h5dist._storage.reader import Filling, piece_flags, read_source
+from dask_h5dist.errors import ArgumentError, SelectionError
+
+_UNWRITTEN = ("raise", "allow", "drop")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class View:
+    source: Source
+    selection: Selection
+    filling: Filling | None = None
+
+    @classmethod
+    def of(
+        cls, source: Source, rows: Any = None, roi: Any = (), unwritten: str = "raise", fillvalue: Any = None
+    ) -> Self:
+        """From the arguments of `load` and `read`."""
+        if unwritten not in _UNWRITTEN:
+            raise ArgumentError(f"unwritten={unwritten!r}; expected one of {_UNWRITTEN}.")
+        fill, selection = parse_fillvalue(fillvalue, source.dtype), Selection.parse(source.shape, rows, roi)
+        if unwritten == "drop" and source.shape:
+            selection = _without_unwritten(source, selection)
+        return cls(source, selection, Filling(fill) if unwritten == "allow" else None)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.selection.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.source.dtype
+
+    def select(self, key: Any) -> Self:
+        """Index each axis on its own."""
+        return replace(self, selection=self.selection.select(key))
+
+    def narrowed(self) -> Self:
+        """The same view, rid of the pieces that it does not touch."""
+        indices = self.selection.indices
+        return replace(self, source=self.source.narrowed(indices[0])) if indices else self
+
+    def read(self, out: Array | None = None, threads: int = 1) -> Array:
+        return read_source(self.source, self.selection, out=out, filling=self.filling, threads=threads)
+
+    def source_token(self) -> str:
+        """Changes whenever the data may have. It looks at every file's size and time, but opens none."""
+        pieces, fill = self.source.pieces, self.filling and self.filling.value
+        places = [
+            (
+                p.path,
+                p.contract.dataset,
+                p.start,
+                p.offset,
+                p.tag,
+                p.box and [[_bytes(i) for i in side] for side in p.box],
+            )
+            for p in pieces
+        ]
+        versions = [version_of(path) for path in dict.fromkeys(piece.path for piece in pieces)]
+        options = (
+            self.filling is None,
+            None if fill is None else repr(fill.tolist()),
+            repr(self.source.gaps),
+        )
+        return _digest(self.source.shape, dtype_to_json(self.dtype), places, versions, options)
+
+    def token(self, source_token: str) -> str:
+        return _digest(
+            source_token, [_bytes(index) for index in self.selection.indices], self.selection.dropped
+        )
+
+
+def _bytes(index: range | Array) -> object:
+    return (
+        index
+        if isinstance(index, range)
+        else hashlib.sha1(index.tobytes(), usedforsecurity=False).hexdigest()
+    )
+
+
+def _digest(*state: object) -> str:
+    return hashlib.sha256(repr(state).encode()).hexdigest()[:32]
+
+
+def _without_unwritten(source: Source, selection: Selection) -> Selection:
+    index = selection.indices[0]
+    rows, keep = Pick.of(index), np.ones(len(index), bool)
+    for piece in source.touching(rows):
+        flags = piece_flags(piece)
+        if flags is not None and (unwritten := unwritten_rows(flags)) is not None:
+            if piece.box and tuple(map(len, piece.box.region[1:])) != source.shape[1:]:
+                raise ArgumentError(
+                    f"{piece.path} is unwritten and is not whole rows; use unwritten='allow'."
+                )
+            inside = rows.clip(piece.start, piece.stop)
+            keep[as_key(inside.target)] = ~unwritten[as_key(inside.source)]
+    if keep.all():
+        return selection
+    if selection.dropped[0]:
+        raise SelectionError(
+            f"Row {index[0]} is unwritten, and dropping it leaves nothing; pass a list of rows."
+        )
+    return Selection((as_array(index)[keep], *selection.indices[1:]), selection.dropped)

@@ -1,0 +1,93 @@
+"""What a store holds besides its rows: attributes, IDs and static variables.
+
+The master has the annex at its root. The first partition has a copy, from which a lost master is rebuilt.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dask_h5dist._format.dtypes import Array
+from dask_h5dist._format.master import Master, lone_source
+from dask_h5dist._format.names import PRIVATE
+from dask_h5dist._format.schema import Schema
+from dask_h5dist._storage.attrs import foreign_attrs, read_attrs, write_attrs
+from dask_h5dist._storage.datasets import write_array
+from dask_h5dist._storage.files import H5PY_ERRORS, is_exhaustion, open_own
+from dask_h5dist._storage.output import NewFile
+from dask_h5dist._storage.reader import read_source
+from dask_h5dist._storage.records import read_record, write_record
+from dask_h5dist.errors import DamagedError, H5DistError
+
+IN_PARTITION = f"{PRIVATE}/annex/"
+ROOT = ""  # The owner of the store's own attributes.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Annex:
+    attrs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # By owner: ROOT or a dataset.
+    ids: Array | None = None
+    statics: Mapping[str, Array] = field(default_factory=dict)
+
+
+def write_annex(file: NewFile, schema: Schema, annex: Annex, prefix: str = "") -> None:
+    """Write it after the variables, if the file has them; empty groups otherwise carry their attributes."""
+    root = file.h5.require_group(prefix or "/")
+    private = root.require_group(PRIVATE)
+    arrays = {name: (annex.statics[name], variable) for name, variable in schema.statics.items()}
+    if schema.ids and annex.ids is not None:
+        arrays[schema.dim] = (annex.ids, schema.ids)
+    for name, (values, variable) in arrays.items():
+        chunks = tuple(min(size, max(1, n)) for size, n in zip(variable.chunks, values.shape, strict=True))
+        # Always gzip, so that a reader without the store's codec can still open the file.
+        write_array(file, prefix + name, values, variable.dtype, chunks, "gzip")
+    kinds = {}
+    for owner, attrs in annex.attrs.items():
+        if attrs:
+            node = root if owner == ROOT else root[owner] if owner in root else root.create_group(owner)
+            kinds[owner] = write_attrs(node, attrs, private)
+    write_record(private, "annex", {"attrs": kinds, "ids": None if annex.ids is None else len(annex.ids)})
+
+
+def _read_notes(path: Path, prefix: str) -> tuple[dict[str, dict[str, Any]], int | None]:
+    try:
+        with open_own(path) as file:
+            root = file[prefix or "/"]
+            if PRIVATE not in root:  # A dataset of skerch's.
+                return {ROOT: foreign_attrs(root)}, None
+            private = root[PRIVATE]
+            notes = read_record(private, "annex", path)
+            attrs = {
+                owner: read_attrs(root[owner or "."], kinds, private)
+                for owner, kinds in notes["attrs"].items()
+            }
+            known = attrs.setdefault(ROOT, {})
+            # Attributes that somebody added with another tool.
+            known.update({name: value for name, value in foreign_attrs(root).items() if name not in known})
+            return attrs, notes["ids"]
+    except H5PY_ERRORS as error:
+        if isinstance(error, H5DistError) or is_exhaustion(error):
+            raise
+        raise DamagedError(f"The attributes in {path} cannot be read: {error}. Restore the file.") from error
+
+
+def read_all_attrs(path: Path) -> dict[str, dict[str, Any]]:
+    """The attributes in a master or merged file, by owner."""
+    return _read_notes(path, "")[0]
+
+
+def read_annex(path: Path, tag: str, schema: Schema, prefix: str = "") -> Annex:
+    attrs, id_count = _read_notes(path, prefix)
+    ids = None
+    if schema.ids and id_count is not None:
+        ids = read_source(lone_source(path, tag, prefix + schema.dim, schema.ids, (id_count,)))
+    statics = {
+        name: read_source(lone_source(path, tag, prefix + name, variable, variable.shape))
+        for name, variable in schema.statics.items()
+    }
+    return Annex(attrs, ids, statics)
+
+
+def annex_of(master: Master) -> Annex:
+    return read_annex(master.path, master.manifest.store, master.manifest.schema)

@@ -1,0 +1,109 @@
+"""Attributes that other tools can read, and that come back to us with their exact types.
+
+A plain value becomes an HDF5 attribute, and a note of its *kind* restores the Python type. Anything
+else arrives already `Encoded` as a small HDF5 tree, which is kept in our private group.
+"""
+
+import io
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import h5py
+import numpy as np
+
+from dask_h5dist._storage.files import H5PY_ERRORS
+
+# Names to which dimension scales and netCDF-4 give a meaning.
+RESERVED = re.compile(
+    r"CLASS|NAME|(DIMENSION|REFERENCE)_LIST|DIMENSION_LABELS|_(h5dist|Netcdf4|NCProp|nc3_).*"
+)
+_UNSAFE_TEXT = re.compile("[\0\ud800-\udfff]")
+_SEQUENCES = {"list": list, "tuple": tuple}
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    """The image of an HDF5 file whose node `value` stands for a Python object."""
+
+    image: bytes
+
+
+def _is_plain_number(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biufc" and dtype.isnative and not dtype.metadata
+
+
+def kind_of(name: str, value: Any) -> str | None:
+    """How a value can be an HDF5 attribute that netCDF tolerates, or None if it cannot."""
+    kind = type(value)
+    if not name or len(name) > 255 or RESERVED.fullmatch(name) or _UNSAFE_TEXT.search(name):
+        return None
+    if kind in (str, np.str_):
+        return None if _UNSAFE_TEXT.search(value) else "same" if kind is str else "numpy"
+    if kind in (bytes, np.bytes_):
+        return None if not value or b"\0" in value else "item" if kind is bytes else "same"
+    if kind in (bool, float, complex) or (kind is int and -(2**63) <= value < 2**64):
+        return "item"
+    if isinstance(value, np.generic):
+        return "same" if _is_plain_number(value.dtype) else None
+    if kind is np.ndarray and value.size and value.ndim <= 1 and _is_plain_number(value.dtype):
+        return "array"
+    if kind in (list, tuple) and len(types := set(map(type, value))) == 1:
+        plain = all(kind_of(name, item) for item in value)
+        if plain and (types <= {str, float, bool} or (types == {int} and max(value) < 2**63)):
+            return kind.__name__
+    return None
+
+
+def _restore(kind: str, value: Any) -> Any:
+    if kind in _SEQUENCES:
+        return _SEQUENCES[kind](np.asarray(value).tolist())
+    if kind == "item":
+        return np.asarray(value).item()
+    return np.asarray(value) if kind == "array" else np.str_(value) if kind == "numpy" else value
+
+
+def write_attrs(node: Any, attrs: Mapping[str, Any], private: Any) -> list[tuple[str, str]]:
+    """Attach attributes to a node; return each one's name and kind. Encoded ones go below `private`."""
+    kinds = []
+    for name, value in attrs.items():
+        if isinstance(value, Encoded):
+            trees = private.require_group("attrs")
+            kind = f"attrs/{len(trees)}"
+            with h5py.File(io.BytesIO(value.image), "r") as image:
+                image.copy("value", private, kind)
+        else:
+            kind = kind_of(name, value) or "same"
+            if isinstance(value, str | bytes):
+                value = str(value) if isinstance(value, str) else np.bytes_(value)
+            elif kind in _SEQUENCES and isinstance(value[0], str):
+                value = np.array(value, h5py.string_dtype())
+            node.attrs[name] = value
+        kinds.append((name, kind))
+    return kinds
+
+
+def read_attrs(node: Any, kinds: list[tuple[str, str]], private: Any) -> dict[str, Any]:
+    attrs = {}
+    for name, kind in kinds:
+        if kind.startswith("attrs/"):
+            buffer = io.BytesIO()
+            with h5py.File(buffer, "w", libver=("v108", "v110")) as image:
+                image.copy(private[kind], "value")
+            attrs[name] = Encoded(buffer.getvalue())
+        elif name in node.attrs:
+            attrs[name] = _restore(kind, node.attrs[name])
+    return attrs
+
+
+def foreign_attrs(node: Any) -> dict[str, Any]:
+    """A node's attributes as h5py reads them, less HDF5's bookkeeping and references into the file."""
+    attrs = {}
+    for name in node.attrs:
+        try:
+            if not RESERVED.fullmatch(name) and not h5py.check_ref_dtype(node.attrs.get_id(name).dtype):
+                attrs[name] = node.attrs[name]
+        except H5PY_ERRORS:
+            continue  # A type that NumPy has no counterpart for.
+    return attrs

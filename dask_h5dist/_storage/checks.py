@@ -1,0 +1,105 @@
+"""Checking a partition without keeping its data."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from dask_h5dist._codecs.buffers import Bytes, scratch
+from dask_h5dist._codecs.decode import Decoder
+from dask_h5dist._format.chunking import chunk_grid
+from dask_h5dist._format.dtypes import Array
+from dask_h5dist._format.pieces import Piece
+from dask_h5dist._format.selection import Pick
+from dask_h5dist._format.values import UNWRITTEN
+from dask_h5dist._storage.chunks import crc_matches, neighbours, read_stored
+from dask_h5dist._storage.flags import uniform_flag
+from dask_h5dist._storage.opening import Opened, blaming, open_piece
+from dask_h5dist._storage.reader import piece_flags, read_opened
+from dask_h5dist.errors import DamagedError
+
+Depth = Literal["metadata", "checksums", "values"]
+
+_SLAB_BYTES = 16 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """The state of one partition."""
+
+    flags: dict[str, int]  # Rows by flag; empty if they cannot be read.
+    damage: tuple[str, ...]
+
+    @property
+    def unwritten(self) -> int:
+        return self.flags.get(UNWRITTEN, 0)
+
+    @property
+    def done(self) -> bool:
+        return not self.damage and not self.unwritten
+
+
+def count_flags(flags: Array) -> dict[str, int]:
+    word = uniform_flag(flags)
+    return dict(Counter(flags.tolist())) if word is None else {word: len(flags)}
+
+
+def band_numbers(opened: Opened, start: int, stop: int) -> Array:
+    """The numbers of the chunks that hold rows `start:stop` of the dataset."""
+    layout = opened.layout
+    per_band = math.prod(chunk_grid(layout.shape, layout.chunks)[1:])
+    return np.arange(start // layout.chunks[0] * per_band, -(-stop // layout.chunks[0]) * per_band)
+
+
+def checked_chunks(opened: Opened, table: Array) -> Iterator[tuple[int, Bytes, int]]:
+    """Number, stored bytes and mask of these chunks, in file order, each proven sound."""
+    layout = opened.layout
+    table = table[:, np.argsort(table[1])]
+    for low, high in neighbours(table, len(table[0])):
+        with blaming(opened.piece):
+            run = list(read_stored(opened, opened.descriptor, table[:, low:high]))
+            for number, data, mask in run:
+                # A CRC that differs may only mean that another tool rewrote the chunk, so decoding decides.
+                if not crc_matches(opened, number, data):
+                    Decoder(layout.pipeline, layout.chunk_bytes)(
+                        data, mask, scratch("cells", layout.chunk_bytes)
+                    )
+        yield from run
+
+
+def check_piece(piece: Piece, depth: Depth) -> None:
+    """Raise `DamagedError` if the piece has damage that shows at this depth."""
+    with open_piece(piece) as opened:
+        if opened is None or depth == "metadata" or not all(piece.shape):
+            return
+        layout, start, stop = opened.layout, piece.offset, piece.offset + piece.stop - piece.start
+        if depth == "checksums" and layout.crcs is not None:
+            found, table = layout.locate(band_numbers(opened, start, stop))
+            if found.all():
+                for _ in checked_chunks(opened, table):
+                    pass
+                return
+        stored = layout.chunks[0] if layout.chunks else 1
+        step = stored * max(1, _SLAB_BYTES // (stored * math.prod(piece.shape[1:]) * layout.dtype.itemsize))
+        for low in range(start, stop, step):
+            indices = (range(low, min(low + step, stop)), *map(range, piece.shape[1:]))
+            read_opened(opened, tuple(map(Pick.of, indices)))
+
+
+def examine(pieces: Sequence[Piece], depth: Depth) -> Finding:
+    """Check one partition's piece of every variable."""
+    flags: dict[str, int] = {}
+    damage: dict[str, None] = {}
+    for piece in pieces:
+        try:
+            if piece is pieces[0] and (words := piece_flags(piece)) is not None:
+                flags = count_flags(words)
+                if depth == "metadata":
+                    continue
+            check_piece(piece, depth)
+        except DamagedError as error:
+            damage[str(error)] = None
+    return Finding(flags, tuple(damage))

@@ -1,0 +1,211 @@
+"""The fast path: from chunks in a file straight into the destination, without h5py."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+from isal import isal_zlib
+
+from dask_h5dist._codecs.buffers import Bytes, as_bytes, scratch
+from dask_h5dist._codecs.decode import Decoder
+from dask_h5dist._codecs.pipeline import FLETCHER32, CodecError
+from dask_h5dist._format.chunking import chunk_grid
+from dask_h5dist._format.dtypes import Array, from_stored, stored_as_is
+from dask_h5dist._format.selection import Key, Pick, outer
+from dask_h5dist._storage.files import read_exactly
+from dask_h5dist._storage.opening import Opened, skippable_filters
+
+# Where a chunk goes: a byte offset in the destination, or keys in the chunk and in the destination.
+Place: TypeAlias = int | tuple[tuple[Key, ...], tuple[Key, ...]]
+# Reading some neighbouring chunks, given a descriptor of the file.
+Batch: TypeAlias = Callable[[int], None]
+
+_BATCH_STORED = 1 << 20  # Stays in the processor's cache between reading and decoding.
+_BATCH_DECODED = 4 << 20
+_MAX_GAP = 32 << 10
+
+
+def neighbours(table: Array, most: int) -> Iterator[tuple[int, int]]:
+    """Runs of at most `most` columns of a table, sorted by offset, that are worth one read."""
+    starts, stops = table[1], table[1] + table[2]
+    gaps = starts[1:] - stops[:-1]
+    breaks = (np.flatnonzero((gaps > _MAX_GAP) | (gaps < 0)) + 1).tolist()
+    for low, end in itertools.pairwise([0, *breaks, len(starts)]):
+        while low < end:
+            fitting = int(stops[low:end].searchsorted(starts[low] + _BATCH_STORED, "right"))
+            high = low + max(1, min(fitting, most))
+            yield low, high
+            low = high
+
+
+def read_stored(opened: Opened, descriptor: int, table: Array) -> Iterator[tuple[int, Bytes, int]]:
+    """One read for a run of neighbours; yields each chunk's number, stored bytes and filter mask."""
+    numbers, offsets, sizes, masks = table.tolist()
+    layout, first = opened.layout, offsets[0]
+    if max(sizes) > 2 * layout.chunk_bytes + (1 << 16) or min(sizes) < 1 or first < 0:
+        raise CodecError("its index lists a chunk of an impossible size or place")
+    if opened.piece.tag and any(masks) and (table[3] & ~skippable_filters(layout)).any():
+        raise CodecError("its index says that a chunk skips a filter")
+    buffer = scratch("stored", offsets[-1] + sizes[-1] - first)
+    read_exactly(descriptor, buffer, first)
+    # Fletcher-32 accepts a chunk that was zeroed whole.
+    suspicious = layout.crcs is not None and layout.pipeline[-1:] == ((FLETCHER32, ()),)
+    for number, offset, size, mask in zip(numbers, offsets, sizes, masks, strict=True):
+        data = buffer[offset - first : offset - first + size]
+        if suspicious and not data[-4:].any() and not crc_matches(opened, number, data):
+            raise CodecError(f"chunk {number} of {opened.piece.contract.dataset!r} has been zeroed")
+        yield number, data, mask
+
+
+def crc_matches(opened: Opened, number: int, data: Bytes) -> bool:
+    crcs = opened.layout.crcs
+    return crcs is not None and isal_zlib.crc32(data.data) == crcs[number]
+
+
+class ChunkReader:
+    """Reads a selection of one opened dataset into `out`."""
+
+    def __init__(self, opened: Opened, out: Array) -> None:
+        self._opened, self._layout, self._out = opened, opened.layout, out
+        contract = opened.piece.contract
+        self._as_is = stored_as_is(contract.dtype)
+        self._direct = self._as_is and out.dtype == contract.dtype
+        self._flat = as_bytes(out) if self._direct and out.flags.c_contiguous else None
+
+    def batches(self, picks: tuple[Pick, ...], fill: Array | None) -> Iterator[Batch]:
+        """The work, in independent parts. `fill` stands in for the dataset's fill value."""
+        layout = self._layout
+        numbers, places = self._places(picks)
+        found, table = layout.locate(numbers)
+        if not found.all():
+            self._fill_absent(numbers[~found], list(itertools.compress(places, ~found)), fill)
+            places = list(itertools.compress(places, found))
+        order = np.argsort(table[1], kind="stable")
+        table, places = table[:, order], [places[n] for n in order.tolist()]
+        most = max(1, _BATCH_DECODED // layout.chunk_bytes)
+        if layout.pipeline:
+            for low, high in neighbours(table, most):
+                yield partial(self._decode, table[:, low:high], places[low:high])
+        else:
+            for low in range(0, len(places), most):
+                yield partial(self._copy, table[:, low : low + most], places[low : low + most])
+
+    def _places(self, picks: tuple[Pick, ...]) -> tuple[Array, list[Place]]:
+        layout = self._layout
+        rows, whole = self._whole_chunks(picks)
+        places: list[Place] = list(whole)
+        numbers = list(rows)
+        heads = [picks[0]]
+        if rows:
+            low, high = rows.start * layout.chunks[0], rows.stop * layout.chunks[0]
+            heads = [picks[0].clip(0, low), picks[0].clip(high, layout.shape[0], high)]
+        axes = [[part for head in heads for part in head.by_chunk(layout.chunks[0])]]
+        if axes[0]:
+            axes += [pick.by_chunk(size) for pick, size in zip(picks[1:], layout.chunks[1:], strict=True)]
+            grid = chunk_grid(layout.shape, layout.chunks)
+            strides = [math.prod(grid[axis + 1 :]) for axis in range(len(grid))]
+            for parts in itertools.product(*axes):
+                cell, inside, target = zip(*parts, strict=True)
+                numbers.append(sum(map(int.__mul__, cell, strides)))
+                places.append((inside, target))
+        return np.array(numbers, np.int64), places
+
+    def _whole_chunks(self, picks: tuple[Pick, ...]) -> tuple[range, range]:
+        """The chunks that are each one stretch of the destination, and their byte offsets there."""
+        layout, (source, target) = self._layout, picks[0]
+        if (
+            self._flat is None
+            or not layout.chunks[1:] == layout.shape[1:] == self._out.shape[1:]
+            or not all(isinstance(index, range) and index.step == 1 for pick in picks for index in pick)
+            or tuple(len(pick.source) for pick in picks[1:]) != layout.shape[1:]
+        ):
+            return range(0), range(0)
+        size, step = layout.chunks[0], layout.chunk_bytes
+        rows = range(-(-int(source[0]) // size), (int(source[-1]) + 1) // size)
+        first = int(target[0] + rows.start * size - source[0]) * (step // size)
+        return rows, range(first, first + len(rows) * step, step)
+
+    def _fill_absent(self, numbers: Array, places: list[Place], fill: Array | None) -> None:
+        opened, layout = self._opened, self._layout
+        if opened.piece.tag:
+            unwritten, size = opened.contents.unwritten, layout.chunks[0]
+            for band in np.unique(numbers // math.prod(chunk_grid(layout.shape, layout.chunks)[1:])).tolist():
+                if unwritten is None or not unwritten[band * size : (band + 1) * size].all():
+                    raise CodecError(f"a chunk of {opened.piece.contract.dataset!r} is absent")
+        if fill is None:
+            assert layout.fill is not None
+            fill = from_stored(layout.fill, opened.piece.contract.dtype)
+        for place in places:
+            if isinstance(place, int):
+                self._stretch(place).view(self._out.dtype)[:] = fill
+            else:
+                self._out[outer(place[1], self._out.shape)] = fill
+
+    def _stretch(self, offset: int, chunks: int = 1) -> Bytes:
+        assert self._flat is not None
+        return self._flat[offset : offset + chunks * self._layout.chunk_bytes]
+
+    def _whole_view(self, inside: tuple[Key, ...], target: tuple[Key, ...]) -> Bytes | None:
+        """The destination of a chunk, if it takes all of the chunk as it is."""
+        if self._direct and all(isinstance(key, slice) for key in (*inside, *target)):
+            view = self._out[target]
+            if view.shape == self._layout.chunks and view.flags.c_contiguous:
+                return as_bytes(view)
+        return None
+
+    def _put(self, data: Bytes, inside: tuple[Key, ...], target: tuple[Key, ...]) -> None:
+        layout, dtype = self._layout, self._opened.piece.contract.dtype
+        cells = data.view(dtype if self._as_is else layout.dtype).reshape(layout.chunks)
+        cells = cells[outer(inside, layout.chunks)]
+        self._out[outer(target, self._out.shape)] = cells if self._as_is else from_stored(cells, dtype)
+
+    def _decode(self, table: Array, places: list[Place], descriptor: int) -> None:
+        size = self._layout.chunk_bytes
+        decode, flat = Decoder(self._layout.pipeline, size), self._flat
+        for (number, data, mask), place in zip(
+            read_stored(self._opened, descriptor, table), places, strict=True
+        ):
+            try:
+                if isinstance(place, int):
+                    decode(data, mask, flat[place : place + size])  # type: ignore[index]
+                elif (view := self._whole_view(*place)) is not None:
+                    decode(data, mask, view)
+                else:
+                    cells = scratch("cells", size)
+                    decode(data, mask, cells)
+                    self._put(cells, *place)
+            except CodecError as error:
+                name = self._opened.piece.contract.dataset
+                raise CodecError(f"chunk {number} of {name!r} is corrupt: {error}") from error
+
+    def _copy(self, table: Array, places: list[Place], descriptor: int) -> None:
+        layout = self._layout
+        size, offsets = layout.chunk_bytes, table[1].tolist()
+        if (table[2] != size).any():
+            raise CodecError("its index lists an unfiltered chunk of the wrong size")
+        position = 0
+        while position < len(places):
+            place, offset, count = places[position], offsets[position], 1
+            if isinstance(place, int):
+                for later in range(position + 1, len(places)):
+                    ahead: Any = places[later]
+                    if (
+                        not isinstance(ahead, int)
+                        or not ahead - place == offsets[later] - offset == count * size
+                    ):
+                        break
+                    count += 1
+                read_exactly(descriptor, self._stretch(place, count), offset)
+            else:
+                # Only from the first cell wanted to the last: the rest may not even exist.
+                ends = [
+                    (key.start, key.stop - 1) if isinstance(key, slice) else key[[0, -1]] for key in place[0]
+                ]
+                low, high = np.ravel_multi_index(tuple(np.array(ends)), layout.chunks) * layout.dtype.itemsize
+                cells = scratch("cells", size)
+                read_exactly(descriptor, cells[low : high + layout.dtype.itemsize], offset + int(low))
+                self._put(cells, *place)
+            position += count

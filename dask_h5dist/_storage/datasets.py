@@ -1,0 +1,141 @@
+"""Creating datasets and filling them: the one path by which arrays reach a new file."""
+
+import math
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+import h5py
+import numpy as np
+
+from dask_h5dist._codecs.encode import Coded, chunk_origins, encode_array
+from dask_h5dist._codecs.pipeline import FLETCHER32, SHUFFLE, Pipeline, pipeline_for
+from dask_h5dist._format.dtypes import Array, DType, holds_bytes, is_text, stored_dtype, to_stored
+from dask_h5dist._format.names import PRIVATE
+from dask_h5dist._format.values import encode_text
+from dask_h5dist._storage.output import NewFile
+
+CHUNK_CRCS = "_h5dist_crc32"
+
+
+def file_dtype(dtype: DType) -> DType:
+    """The type to ask h5py for."""
+    if is_text(dtype):
+        return h5py.string_dtype("ascii" if holds_bytes(dtype) else "utf-8")  # type: ignore[no-any-return]
+    return stored_dtype(dtype)
+
+
+def text_crcs_name(name: str) -> str:
+    return f"{PRIVATE}/crc32/{name.lstrip('/')}"
+
+
+def text_crcs(raw: Array) -> Array:
+    """A checksum for each row of encoded strings, which HDF5's filters never see."""
+    rows = raw.reshape(len(raw) if raw.ndim else 1, math.prod(raw.shape[1:])).tolist()
+    return np.array([zlib.crc32(b"\0".join(row)) for row in rows], np.uint32)
+
+
+def creation_list(fill: Array | None) -> Any:
+    properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    properties.set_obj_track_times(False)
+    if fill is not None:
+        if is_text(fill.dtype):
+            text = encode_text(fill, fill.dtype, "fillvalue")
+            properties.set_fill_value(np.array(text.item(), h5py.string_dtype()))
+        elif fill.dtype.kind == "S":
+            # h5py mishandles the fill value of fixed strings unless it is given as a variable one.
+            properties.set_fill_value(np.array(fill.item(), h5py.string_dtype("ascii")))
+        else:
+            properties.set_fill_value(to_stored(fill))
+    return properties
+
+
+def new_dataset(group: Any, name: str, dtype: DType, space: Any, properties: Any) -> Any:
+    """Create a dataset and any groups above it; return its low-level ID."""
+    if group.file.id.get_create_plist().get_attr_creation_order():
+        properties.set_attr_creation_order(h5py.h5p.CRT_ORDER_TRACKED | h5py.h5p.CRT_ORDER_INDEXED)
+    links = h5py.h5p.create(h5py.h5p.LINK_CREATE)
+    links.set_create_intermediate_group(True)
+    links.set_char_encoding(h5py.h5t.CSET_UTF8)
+    kind = h5py.h5t.py_create(file_dtype(dtype), logical=True)
+    return h5py.h5d.create(group.id, name.encode(), kind, space, dcpl=properties, lcpl=links)
+
+
+def is_chunked(shape: tuple[int, ...], dtype: DType) -> bool:
+    return bool(shape) and all(shape) and not is_text(dtype)
+
+
+def create_dataset(
+    group: Any,
+    name: str,
+    shape: tuple[int, ...],
+    dtype: DType,
+    chunks: tuple[int, ...] = (),
+    pipeline: Pipeline = (),
+    fill: Array | None = None,
+) -> Any:
+    """An empty dataset, by its low-level ID. Strings, scalars and empty arrays are contiguous."""
+    properties, limit = creation_list(fill), shape
+    if chunks and is_chunked(shape, dtype):
+        properties.set_chunk(chunks)
+        limit = tuple(map(max, shape, chunks))
+        for step in pipeline:
+            if step.id == SHUFFLE:
+                properties.set_shuffle()
+            elif step.id == FLETCHER32:
+                properties.set_fletcher32()
+            else:
+                # Optional, since HDF5 need not have the filter to take chunks that are already coded.
+                properties.set_filter(step.id, h5py.h5z.FLAG_OPTIONAL, step.values)
+    elif not shape and not is_text(dtype) and dtype.itemsize < 32_000:
+        properties.set_layout(h5py.h5d.COMPACT)  # In the object header, under its checksum.
+    return new_dataset(group, name, dtype, h5py.h5s.create_simple(shape, limit), properties)
+
+
+def write_coded(
+    file: NewFile, dataset: Any, shape: tuple[int, ...], chunks: tuple[int, ...], coded: Iterable[Coded]
+) -> Array:
+    """Write every chunk of a dataset, in C order; return the CRC-32 of each as stored."""
+    crcs = []
+    for origin, chunk in zip(chunk_origins(shape, chunks), coded, strict=True):
+        file.write_chunk(dataset, origin, chunk)
+        crcs.append(chunk.crc)
+    return np.array(crcs, np.uint32)
+
+
+def write_text_crcs(file: NewFile, name: str, crcs: Array) -> None:
+    write_array(file, text_crcs_name(name), crcs, crcs.dtype, (max(1, min(len(crcs), 1 << 16)),), None)
+
+
+def write_array(
+    file: NewFile,
+    name: str,
+    values: Array,
+    dtype: DType,
+    chunks: tuple[int, ...],
+    compression: str | None,
+    fill: Array | None = None,
+) -> tuple[Any, Array | None]:
+    """Write an array; return the dataset's ID and, if it is chunked, the CRC-32 of each chunk."""
+    pipeline = pipeline_for(compression, dtype.itemsize)
+    dataset = create_dataset(
+        file.h5, name, values.shape, dtype, chunks, pipeline, None if is_text(dtype) else fill
+    )
+    if is_chunked(values.shape, dtype):
+        coded = encode_array(to_stored(values), chunks, pipeline)
+        return dataset, write_coded(file, dataset, values.shape, chunks, coded)
+    if values.size and is_text(dtype):
+        raw = encode_text(values, dtype, repr(name))
+        write_text(dataset, raw)
+        write_text_crcs(file, name, text_crcs(raw))
+    elif values.size:
+        dataset.write(h5py.h5s.ALL, h5py.h5s.ALL, np.array(to_stored(values)), mtype=dataset.get_type())
+    return dataset, None
+
+
+def write_text(dataset: Any, raw: Array, start: int = 0) -> None:
+    """Put encoded strings into a dataset from row `start` on."""
+    space = dataset.get_space()
+    if raw.ndim:
+        space.select_hyperslab((start, *[0] * (raw.ndim - 1)), raw.shape)
+    dataset.write(h5py.h5s.create_simple(raw.shape), space, np.array(raw, dataset.dtype, order="C"))

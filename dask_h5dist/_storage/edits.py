@@ -1,0 +1,231 @@
+"""Changing one partition: read it, apply the edit, and publish it unless somebody else was first."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from dask_h5dist._format.dtypes import Array, allocate
+from dask_h5dist._format.manifest import SKERCH, Header
+from dask_h5dist._format.master import Master
+from dask_h5dist._format.pieces import Piece, Source
+from dask_h5dist._format.selection import Pick, Selection
+from dask_h5dist._format.values import UNWRITTEN, WRITTEN
+from dask_h5dist._storage.annex import read_annex
+from dask_h5dist._storage.files import Signature, signature_of
+from dask_h5dist._storage.flags import same_flag
+from dask_h5dist._storage.leftovers import remove, temporary_name
+from dask_h5dist._storage.locate import open_master
+from dask_h5dist._storage.master import refuse_merging, revision_of
+from dask_h5dist._storage.opening import open_piece
+from dask_h5dist._storage.partition import Rows, write_partition
+from dask_h5dist._storage.publish import back_off, install, make_durable, touch, writing
+from dask_h5dist._storage.reader import Filling, piece_flags, read_opened, read_source, stored_cells
+from dask_h5dist._storage.staging import settle
+from dask_h5dist.errors import ArgumentError, ConflictError, DamagedError, UnwrittenError
+
+_ATTEMPTS = 12
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Edit:
+    """New values for windows of variables, or new flags for rows, counted within the partition."""
+
+    windows: Mapping[str, tuple[slice, ...]] = field(default_factory=dict)
+    values: Mapping[str, Array] = field(default_factory=dict)
+    rows: Array | slice | None = None
+    flags: Array | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Site:
+    """One partition of one revision of a store. Its size does not depend on the store's."""
+
+    master: Path
+    revision: str
+    index: int
+    header: Header
+    pieces: list[Piece]
+    ids: Source | None
+
+    @classmethod
+    def of(cls, master: Master, index: int) -> "Site":
+        schema = master.manifest.schema
+        ids = master.source(schema.dim) if schema.ids else None
+        pieces = master.partition_pieces(index)
+        return cls(master.path, master.manifest.revision, index, master.header(index), pieces, ids)
+
+    @property
+    def path(self) -> Path:
+        return Path(self.pieces[0].path)
+
+
+def writable(master: Master) -> Master:
+    if master.manifest.merged:
+        raise ArgumentError(
+            f"{master.path} is a merged file; write windows into it with to_hdf5(region=...)."
+        )
+    refuse_merging(master)
+    return settle(master)
+
+
+def _covers(edit: Edit, piece: Piece, first_axis: int = 0) -> bool:
+    window = edit.windows.get(piece.contract.dataset)
+    sizes = list(zip(window or (), piece.shape, strict=False))[first_axis:]
+    return window is not None and all(len(range(size)[key]) == size for key, size in sizes)
+
+
+def _present(site: Site, edit: Edit) -> tuple[dict[str, Array], dict[str, Array], Array]:
+    """The partition's values, which of their cells hold something, and its flags."""
+    flags = same_flag(UNWRITTEN, site.header.rows)
+    columns, stored = {}, {}
+    for piece in site.pieces:
+        name, covered = piece.contract.dataset, _covers(edit, piece)
+        fill = site.header.schema.variables[name].fill
+        try:
+            with open_piece(piece) as opened:
+                if opened is not None:
+                    assert opened.contents.flags is not None
+                    flags = opened.contents.flags
+                    if opened.contents.unwritten is None:
+                        stored[name] = np.broadcast_to(True, piece.shape)
+                    else:
+                        stored[name] = stored_cells(opened, tuple(Pick.of(range(n)) for n in piece.shape))
+                    if not covered:
+                        columns[name] = read_opened(opened, filling=Filling(fill))
+        except DamagedError:
+            if not covered:
+                raise
+        stored.setdefault(name, np.zeros(piece.shape, bool))
+        if name not in columns and not covered:
+            columns[name] = allocate(piece.shape, piece.contract.dtype)
+            columns[name][...] = fill
+    return columns, stored, flags
+
+
+def _rows_where(stored: Mapping[str, Array], *, whole: bool) -> Array:
+    """The rows in which all cells hold something, or without `whole`, any."""
+    test = np.all if whole else np.any
+    by_variable = [test(cells, axis=tuple(range(1, cells.ndim))) for cells in stored.values()]
+    rows: Array = test(by_variable, axis=0)
+    return rows
+
+
+def _edited(site: Site, edit: Edit) -> Rows:
+    if edit.flags is not None and all(_covers(edit, piece) for piece in site.pieces):
+        return Rows(edit.values, edit.flags)
+    columns, stored, flags = _present(site, edit)
+    complete = _rows_where(stored, whole=True)
+    rewritten = np.ones(len(flags), bool)
+    for piece in site.pieces:
+        name, touched = piece.contract.dataset, np.zeros(len(flags), bool)
+        if name in edit.windows:
+            window = edit.windows[name]
+            if name in columns:
+                columns[name][window] = edit.values[name]
+            else:
+                columns[name] = edit.values[name]
+            if stored[name].flags.writeable:
+                stored[name][window] = True
+            touched[window[0]] = _covers(edit, piece, first_axis=1)
+        rewritten &= touched
+    finished = rewritten | (_rows_where(stored, whole=True) & ~complete)
+    flags = np.where(finished & (flags == UNWRITTEN), WRITTEN, flags)
+    if edit.flags is not None:
+        flags = flags.astype(np.promote_types(flags.dtype, edit.flags.dtype))
+        flags[edit.rows] = edit.flags
+        _refuse_empty(site, (flags != UNWRITTEN) & ~_rows_where(stored, whole=False))
+    return Rows(columns, flags, stored=stored if (flags == UNWRITTEN).any() else {})
+
+
+def _refuse_empty(site: Site, rows: Array) -> None:
+    if rows.any() and any(all(piece.shape) for piece in site.pieces):
+        row = site.pieces[0].start + int(np.argmax(rows))
+        raise UnwrittenError(
+            f"Row {row} of {site.master} holds no data, and a flag would hide that; write it first."
+        )
+
+
+def check_flaggable(site: Site, edit: Edit) -> None:
+    """Raise now what setting these flags would raise."""
+    flags = piece_flags(site.pieces[0])
+    if flags is not None and (flags[edit.rows] == UNWRITTEN).any():
+        _edited(site, edit)
+
+
+def prepare(site: Site, edit: Edit, temporary: Path) -> Signature | None:
+    """Write the edited partition, durably, under a temporary name; return the version it builds on."""
+    # Taken first: if the file changes while we read it, publishing fails.
+    base = signature_of(site.path)
+    rows, header, piece = _edited(site, edit), site.header, site.pieces[0]
+    if site.ids is not None:
+        selection = Selection((range(piece.start, piece.stop),), (False,))
+        rows = replace(rows, ids=read_source(site.ids, selection))
+    if site.index == 0 and header.store != SKERCH:
+        rows = replace(rows, annex=read_annex(site.master, header.store, header.schema))
+    remove(temporary)  # From an earlier try of the same task.
+    write_partition(temporary, site.path, header, rows)
+    with writing(site.path):
+        make_durable(temporary)
+    return base
+
+
+def _install(site: Site, temporary: Path, base: Signature | None) -> bool:
+    def valid() -> bool:
+        return signature_of(site.path) == base and revision_of(site.master) == site.revision
+
+    if not install(temporary, site.path, valid):
+        return False
+    touch(site.master)  # xarray tells versions of a file apart by this time alone.
+    return True
+
+
+def _refreshed(site: Site) -> Site:
+    if revision_of(site.master) == site.revision:
+        return site
+    master = writable(open_master(site.master))
+    if master.manifest.store != site.header.store:
+        raise ConflictError(f"The store {site.master} was replaced during this write, which was not kept.")
+    return Site.of(master, site.index)
+
+
+def apply(site: Site, edit: Edit) -> None:
+    """Edit a partition. After losing a race the edit is applied again, on top of the winner's."""
+    for attempt in range(_ATTEMPTS):
+        temporary = temporary_name(site.path)
+        try:
+            if _install(site, temporary, prepare(site, edit, temporary)):
+                return
+        except DamagedError:
+            if revision_of(site.master) == site.revision:
+                raise
+        finally:
+            remove(temporary)
+        back_off(attempt + 2)
+        site = _refreshed(site)
+    raise ConflictError(f"Other writers kept changing {site.path}; this write was not kept. Repeat it.")
+
+
+def publish_prepared(
+    site: Site, windows: Mapping[str, tuple[slice, ...]], temporary: Path, base: Signature | None
+) -> None:
+    """Publish what `prepare` wrote for these windows."""
+    if not os.path.lexists(temporary):
+        raise ConflictError(
+            f"The write to {site.path} was interrupted, and may not have been kept; check it."
+        )
+    if _install(site, temporary, base):
+        return
+    values = {}
+    for piece in site.pieces:
+        if window := windows.get(piece.contract.dataset):
+            with open_piece(piece._replace(path=str(temporary))) as opened:
+                assert opened is not None
+                picks = tuple(
+                    Pick.of(range(size)[key]) for key, size in zip(window, piece.shape, strict=True)
+                )
+                values[piece.contract.dataset] = read_opened(opened, picks)
+    remove(temporary)
+    apply(_refreshed(site), Edit(windows, values))

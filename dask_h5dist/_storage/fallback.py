@@ -1,0 +1,98 @@
+"""The slow path: h5py reads what the fast path does not fully understand."""
+
+import importlib
+import itertools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import h5py
+import numpy as np
+
+from dask_h5dist._format.dtypes import Array, allocate
+from dask_h5dist._format.selection import Key, Pick, as_key, outer
+from dask_h5dist._storage.files import open_by_path, open_descriptor
+from dask_h5dist._storage.layout import describe, filter_name, read_pipeline
+from dask_h5dist._storage.opening import Opened
+from dask_h5dist.errors import FormatError
+
+_BAND = 1024  # Listed positions this close together are read with what lies between them.
+_BAND_BYTES = 4 << 20
+
+
+def missing_filters(dataset: Any) -> list[str]:
+    """The filters of a dataset (a low-level ID) that HDF5 lacks, having tried `hdf5plugin`."""
+    properties = dataset.get_create_plist()
+    numbers = [step.id for step in read_pipeline(properties)]
+    if not all(map(h5py.h5z.filter_avail, numbers)):
+        with suppress(ImportError):
+            importlib.import_module("hdf5plugin")
+    return [f"{n} ({filter_name(properties, n)})" for n in numbers if not h5py.h5z.filter_avail(n)]
+
+
+@contextmanager
+def _open_dataset(opened: Opened) -> Iterator[Any]:
+    piece = opened.piece
+    with open_by_path(piece.path) if opened.layout.by_path else open_descriptor(opened.descriptor) as file:
+        name = piece.contract.dataset.encode(errors="surrogateescape")
+        dataset = h5py.h5d.open(file.id, name)
+        if dataset.get_create_plist().get_external_count():
+            dataset = _with_external_storage(file, name, dataset, os.path.dirname(piece.path))
+        if describe(dataset).shape != piece.shape:
+            raise ValueError(f"{piece.contract.dataset!r} no longer has shape {piece.shape}")
+        missing = missing_filters(dataset)
+        try:
+            yield h5py.Dataset(dataset)
+        except OSError as error:
+            if not missing:
+                raise
+            raise FormatError(
+                f"{piece.contract.dataset!r} in {piece.path} needs the HDF5 filter {missing[0]}. Install "
+                "hdf5plugin, the extra dask-h5dist[hdf5plugin], wherever the file is read."
+            ) from error
+
+
+def _with_external_storage(file: Any, name: bytes, dataset: Any, folder: str) -> Any:
+    """Look for raw files beside the HDF5 file, where HDF5 would look in the working directory."""
+    if h5py.h5i.get_ref(dataset) and dataset.get_access_plist().get_efile_prefix():
+        return dataset  # The user has chosen a place through HDF5_EXTFILE_PREFIX.
+    dataset.close()
+    access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
+    access.set_efile_prefix(os.fsencode(folder))
+    try:
+        return h5py.h5d.open(file.id, name, dapl=access)
+    except KeyError:  # The caller holds it open, and HDF5 allows one prefix at a time.
+        return h5py.h5d.open(file.id, name)
+
+
+def _bands(pick: Pick, size: int) -> list[tuple[slice, Key, Key]]:
+    """Slices for h5py, each with the key to apply to what it returns, and the key in the result."""
+    if isinstance(pick.source, range):
+        return [(as_key(pick.source), slice(None), as_key(pick.target))]  # type: ignore[list-item]
+    bands: list[tuple[slice, Key, Key]] = []
+    for number, inside, target in pick.by_chunk(size):
+        cells = np.arange(inside.start, inside.stop) if isinstance(inside, slice) else inside
+        first = number * size + int(cells[0])
+        bands.append((slice(first, number * size + int(cells[-1]) + 1), cells - cells[0], target))
+    return bands
+
+
+def read_with_h5py(opened: Opened, picks: tuple[Pick, ...]) -> Array:
+    """The picked cells as h5py gives them, densely packed."""
+    shape = opened.piece.shape
+    with _open_dataset(opened) as dataset:
+        dtype, rank = dataset.dtype.base, len(dataset.shape)
+        out = allocate(tuple(len(pick.source) for pick in picks), dtype)
+        axes = []
+        for axis, pick in enumerate(picks):
+            step_bytes = dtype.itemsize * int(np.prod(shape[axis + 1 :]))
+            stored = dataset.chunks[axis] if dataset.chunks and axis < rank else 1
+            size = stored * max(1, min(_BAND, _BAND_BYTES // step_bytes) // stored)
+            axes.append(_bands(pick.packed(), size))
+        for parts in itertools.product(*axes):
+            slices, inside, target = (tuple(part[k] for part in parts) for k in range(3))
+            # The axes of an array type belong to the type, so h5py cannot slice them.
+            cells = dataset[slices[:rank] or ...][(..., *slices[rank:])]
+            out[outer(target, out.shape)] = cells[outer(inside, cells.shape)]
+    return out

@@ -1,0 +1,60 @@
+"""The dataset of flags: a variable-length string per row, as skerch has it.
+
+Where all rows have one flag, it is the dataset's fill value and takes no space or time per row.
+"""
+
+from typing import Any
+
+import h5py
+import numpy as np
+
+from dask_h5dist._format.dtypes import Array
+from dask_h5dist._format.values import UNWRITTEN
+from dask_h5dist._storage.datasets import create_dataset, write_text
+
+_TEXT = np.dtype("O")
+
+
+def uniform_flag(flags: Array) -> str | None:
+    if len(flags) and (flags.strides == (0,) or (flags == flags[0]).all()):
+        return str(flags[0])
+    return None
+
+
+def same_flag(word: str, rows: int) -> Array:
+    return np.broadcast_to(np.array(word), (rows,))
+
+
+def create_flags(group: Any, name: str, rows: int, uniform: str | None) -> Any:
+    return create_dataset(
+        group, name, (rows,), _TEXT, fill=None if uniform is None else np.array(uniform, _TEXT)
+    )
+
+
+def write_flags(dataset: Any, flags: Array, start: int = 0) -> None:
+    write_text(dataset, np.strings.encode(flags, "utf-8").astype(object), start)
+
+
+def read_flags(file: Any, name: str, stamp: dict[str, Any]) -> Array:
+    dataset = h5py.h5d.open(file.id, name.encode())
+    (rows,) = dataset.shape
+    allocated = dataset.get_storage_size() > 0
+    if not allocated and stamp.get("flag"):
+        # The header repeats the fill value, and has a checksum, which HDF5's heap of strings lacks.
+        return same_flag(stamp["flag"], rows)
+    if not rows:
+        return np.array([], str)
+    raw = h5py.Dataset(dataset)[: rows if allocated else 1].tolist()
+    # HDF5 gives an empty string for a flag that was never set.
+    words = {word: word.decode(errors="replace") or UNWRITTEN for word in set(raw)}
+    if len(words) == 1:
+        return same_flag(words[raw[0]], rows)
+    return np.array([words[word] for word in raw])
+
+
+def unwritten_rows(flags: Array) -> Array | None:
+    """A mask of the unwritten rows, or None if there are none."""
+    if flags.strides == (0,):
+        return np.broadcast_to(True, flags.shape) if len(flags) and flags[0] == UNWRITTEN else None
+    mask: Array = flags == UNWRITTEN
+    return mask if mask.any() else None

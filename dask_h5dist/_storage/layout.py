@@ -1,0 +1,154 @@
+"""Where a dataset's bytes lie and how they are coded, or why only h5py can read it."""
+
+import math
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Any
+
+import h5py
+import numpy as np
+
+from dask_h5dist._codecs.decode import can_decode
+from dask_h5dist._codecs.pipeline import Filter, Pipeline
+from dask_h5dist._format.chunking import chunk_grid, fit_chunks
+from dask_h5dist._format.dtypes import Array, DType
+from dask_h5dist._storage.datasets import CHUNK_CRCS
+
+_NO_CHUNKS = np.empty((4, 0), np.int64)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Layout:
+    shape: tuple[int, ...]  # As h5py reads it: with the axes of an array type, and (0,) for a null space.
+    dtype: DType
+    chunks: tuple[int, ...] = ()
+    pipeline: Pipeline = ()
+    reason: str | None = None  # Why h5py must read it; None on the fast path.
+    by_path: bool = False  # Whether it refers to other files.
+    contiguous: int | None = None  # The byte offset of contiguous data, whose `chunks` are our own.
+    # Rows: number in C order (ascending), byte offset, size, filter mask.
+    table: Array = field(default_factory=lambda: _NO_CHUNKS)
+    crcs: Array | None = None  # By chunk number, where the writer recorded them.
+    fill: Array | None = None  # What h5py reads where no chunk is stored.
+
+    @property
+    def chunk_bytes(self) -> int:
+        return math.prod(self.chunks) * self.dtype.itemsize
+
+    def locate(self, numbers: Array) -> tuple[Array, Array]:
+        """Which of these chunks are stored, and the columns of the table for those that are."""
+        if self.contiguous is not None:
+            cells = np.unravel_index(numbers, chunk_grid(self.shape, self.chunks))
+            first = np.ravel_multi_index(
+                [n * size for n, size in zip(cells, self.chunks, strict=True)], self.shape
+            )
+            offsets = self.contiguous + first * self.dtype.itemsize
+            columns = (numbers, offsets, np.full_like(numbers, self.chunk_bytes), np.zeros_like(numbers))
+            return np.ones(len(numbers), bool), np.stack(columns)
+        if not self.table.size:
+            return np.zeros(len(numbers), bool), _NO_CHUNKS
+        places = np.minimum(self.table[0].searchsorted(numbers), self.table.shape[1] - 1)
+        found = self.table[0, places] == numbers
+        return found, self.table[:, places[found]]
+
+
+def read_pipeline(properties: Any) -> Pipeline:
+    steps = (properties.get_filter(position) for position in range(properties.get_nfilters()))
+    return tuple(Filter(step[0], tuple(step[2])) for step in steps)
+
+
+def same_in_memory(kind: Any, dtype: DType) -> bool:
+    """Whether HDF5 would hand over the stored bytes of this type unconverted."""
+    return not dtype.hasobject and bool(kind == h5py.h5t.py_create(dtype, logical=True))
+
+
+def describe(dataset: Any) -> Layout:
+    """All of a layout but its chunks' places. `dataset` is a low-level ID."""
+    kind, properties = dataset.get_type(), dataset.get_create_plist()
+    dtype, storage, shape = kind.dtype, properties.get_layout(), dataset.shape
+    chunks = properties.get_chunk() if storage == h5py.h5d.CHUNKED else ()
+    pipeline = read_pipeline(properties)
+    by_path = storage == h5py.h5d.VIRTUAL or properties.get_external_count() > 0
+    if by_path:
+        reason = "virtual dataset" if storage == h5py.h5d.VIRTUAL else "external storage"
+    elif not shape:
+        reason = "scalar" if shape == () else "null dataspace"
+    elif storage == h5py.h5d.COMPACT:
+        reason = "compact storage"
+    elif dtype.hasobject:
+        reason = "variable-length values or references"
+    elif dtype.subdtype or not same_in_memory(kind, dtype):
+        reason = "its stored type differs from NumPy's"
+    elif unknown := [step.id for step in pipeline if not can_decode(step)]:
+        reason = f"filter {unknown[0]} ({filter_name(properties, unknown[0])})"
+    else:
+        reason = None
+    shape = (0,) if shape is None else (*shape, *dtype.shape)
+    return Layout(shape, dtype.base, chunks, pipeline, reason, by_path)
+
+
+def filter_name(properties: Any, number: int) -> str:
+    name = properties.get_filter_by_id(number)[2].decode(errors="replace")
+    return str(name.split(";")[0] or "unnamed")
+
+
+def survey(dataset: Any, *, ours: bool) -> Layout:
+    """The whole layout of a dataset, listing its chunks once."""
+    layout = describe(dataset)
+    if layout.reason or not all(layout.shape):
+        return layout
+    if not layout.chunks:
+        chunks = fit_chunks(layout.shape, layout.dtype.itemsize)
+        if dataset.get_storage_size():
+            return replace(layout, chunks=chunks, contiguous=dataset.get_offset())
+        return replace(layout, chunks=chunks, fill=_cell(dataset, (0,) * len(chunks)))
+    grid = chunk_grid(layout.shape, layout.chunks)
+    if math.prod(grid) >= 1 << 62:
+        return replace(layout, reason="too many chunks to number")
+    table = _list_chunks(dataset, layout, grid, ours)
+    if isinstance(table, str):
+        return replace(layout, reason=table)
+    fill = crcs = None
+    if table.shape[1] < math.prod(grid):
+        gaps = np.flatnonzero(table[0] != np.arange(table.shape[1]))
+        cell = np.unravel_index(gaps[0] if len(gaps) else table.shape[1], grid)
+        fill = _cell(dataset, tuple(int(n) * size for n, size in zip(cell, layout.chunks, strict=True)))
+    if ours and h5py.h5a.exists(dataset, CHUNK_CRCS.encode()):
+        attribute = h5py.h5a.open(dataset, CHUNK_CRCS.encode())
+        if attribute.shape == (math.prod(grid),):
+            crcs = np.empty(attribute.shape, np.uint32)
+            attribute.read(crcs)
+    return replace(layout, table=table, fill=fill, crcs=crcs)
+
+
+def _cell(dataset: Any, position: tuple[int, ...]) -> Array:
+    """One cell as h5py reads it, which settles fill values and fill times at a stroke."""
+    cell: Array = h5py.Dataset(dataset)[tuple(slice(n, n + 1) for n in position)]
+    return cell.reshape(())
+
+
+def _list_chunks(dataset: Any, layout: Layout, grid: tuple[int, ...], ours: bool) -> Array | str:
+    """The table of chunks, or the reason not to trust one."""
+    limits = dataset.get_space().get_simple_extent_dims(True)
+    if limits.count(h5py.h5s.UNLIMITED) == 1 and limits[0] != h5py.h5s.UNLIMITED:
+        # Their index is an extensible array, whose coordinates HDF5 lists in its own rotated order.
+        file = h5py.h5i.get_file_id(dataset)
+        if file.get_create_plist().get_version()[0] >= 3:
+            return "an extensible chunk index along an inner axis"
+    entries: list[Any] = []
+    dataset.chunk_iter(entries.append)
+    if not entries:
+        return _NO_CHUNKS
+    origins, masks, offsets, sizes = zip(*entries, strict=True)
+    cells = np.fromiter(chain.from_iterable(origins), np.int64).reshape(len(entries), -1)
+    places = cells // layout.chunks
+    if (places >= grid).any():
+        return "chunks outside the dataset"
+    table = np.array([np.ravel_multi_index(tuple(places.T), grid), offsets, sizes, masks], np.int64)
+    if layout.pipeline and not ours:
+        # h5py cannot tell us whether edge chunks skip the filters; their size gives them away.
+        at_edge = (cells + layout.chunks > layout.shape).any(axis=1)
+        if (at_edge & (table[2] == layout.chunk_bytes) & (table[3] == 0)).any():
+            return "edge chunks that may be unfiltered"
+    table = table[:, np.argsort(table[0])]
+    return "chunks listed twice" if (table[0, 1:] == table[0, :-1]).any() else table

@@ -1,0 +1,56 @@
+"""Following soft and external links ourselves, so that a piece names the file that holds its bytes."""
+
+import os
+from pathlib import Path
+
+import h5py
+
+from dask_h5dist._storage.files import open_ordinary
+from dask_h5dist.errors import DamagedError
+
+_MAX_LINKS = 16  # HDF5's own limit.
+
+
+def referenced_file(referrer: Path, name: str, prefix_variable: str) -> Path:
+    """Where a file named inside another is, or should be.
+
+    This is HDF5's search but for its last resort, the working directory, where a namesake may lie.
+    """
+    folder = referrer.parent
+    if os.path.isabs(name) and os.path.isfile(name):
+        return Path(os.path.realpath(name))
+    short = os.path.basename(name) if os.path.isabs(name) else name
+    prefixes = os.environ.get(prefix_variable, "").replace("${ORIGIN}", f"{folder}/").split(os.pathsep)
+    places = [Path(prefix, short) for prefix in prefixes if prefix] + [folder / short]
+    return Path(os.path.realpath(next((place for place in places if place.is_file()), folder / name)))
+
+
+def locate_node(path: Path, name: str) -> tuple[Path, str]:
+    """The file and the link-free path of a node. An absent name is returned as far as it resolves."""
+    for _ in range(_MAX_LINKS + 1):
+        parts = [part for part in name.split("/") if part not in ("", ".")]
+        with open_ordinary(path) as file:
+            for depth in range(1, len(parts) + 1):
+                here, rest = "/".join(parts[:depth]).encode(errors="surrogateescape"), parts[depth:]
+                links = file.id.links
+                if not links.exists(here):
+                    return path, "/".join(parts)
+                kind = links.get_info(here).type
+                if kind == h5py.h5l.TYPE_SOFT:
+                    value = links.get_val(here).decode(errors="surrogateescape")
+                    name = "/".join([*([] if value.startswith("/") else parts[: depth - 1]), value, *rest])
+                    break
+                if kind == h5py.h5l.TYPE_EXTERNAL:
+                    target, value = map(os.fsdecode, links.get_val(here))
+                    other = referenced_file(path, target, "HDF5_EXT_PREFIX")
+                    if not other.is_file():
+                        raise DamagedError(
+                            f"{other}, which {name!r} in {path} links to, is missing. Restore it."
+                        )
+                    path, name = other, "/".join([value, *rest])
+                    break
+                if rest and h5py.h5o.get_info(file.id, here).type != h5py.h5o.TYPE_GROUP:
+                    return path, "/"
+            else:
+                return path, "/".join(parts) or "/"
+    raise DamagedError(f"The links to {name!r} in {path} go round in a circle.")

@@ -1,0 +1,118 @@
+"""From the path a user gives to a store's master."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from dask_h5dist._format.master import Master
+from dask_h5dist._format.names import MASTER_SUFFIX, Template
+from dask_h5dist._storage.master import read_master
+from dask_h5dist.errors import ArgumentError, DamagedError, ExistsError, FormatError, NotFoundError
+
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+
+
+def absolute(path: Any) -> Path:
+    """The real path, so that tasks find it from any folder and links do not hide what is the same."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise ArgumentError(f"Expected a path, not {path!r:.80}.")
+    text = os.fsdecode(path)
+    if not text or "\0" in text or "://" in text:
+        raise ArgumentError(f"{text!r} is not a path in a local or mounted file system.")
+    return Path(os.path.realpath(os.path.expanduser(text)))
+
+
+def is_hdf5(path: Path) -> bool:
+    """Whether a file has HDF5's signature, at its start or after a user block."""
+    with open(path, "rb", buffering=0) as file:
+        offset = 0
+        while head := os.pread(file.fileno(), 8, offset):
+            if head == _SIGNATURE:
+                return True
+            offset = max(512, 2 * offset)
+    return False
+
+
+def _is_template(path: Path) -> bool:
+    return "{}" in path.name and not path.exists()
+
+
+def _master_in(folder: Path) -> Master | None:
+    named = folder / (folder.name + MASTER_SUFFIX)
+    if os.path.isfile(named) and (master := read_master(absolute(named))):
+        return master
+    names = sorted(name for name in os.listdir(folder) if "ALL" in name and not name.startswith("."))
+    paths = [absolute(folder / name) for name in names if not name.endswith(".part")]
+    paths = [
+        path for path in paths if path.is_file() and (path.name.endswith(MASTER_SUFFIX) or is_hdf5(path))
+    ]
+    # A partition of skerch's looks like its merged file, and its stem too may contain "ALL".
+    masters = [master for path in paths if (master := read_master(path)) and _may_be_master(master)]
+    if len(masters) > 1:
+        raise ArgumentError(f"{folder} holds several stores; choose one of {[m.path.name for m in masters]}.")
+    return masters[0] if masters else None
+
+
+def _may_be_master(master: Master) -> bool:
+    return not master.manifest.merged or master.path.name == master.manifest.template.master
+
+
+def find_master(given: Any) -> Master | None:
+    """The store at a folder, template, master or merged file; None if no store is there."""
+    path = absolute(given)
+    if _is_template(path):
+        path = absolute(path.with_name(Template(path.name).master))
+    if path.is_dir():
+        return _master_in(path)
+    if not path.is_file():
+        return None
+    try:
+        return read_master(path)
+    except DamagedError:
+        if path.name.endswith(MASTER_SUFFIX) or not os.access(path, os.R_OK) or is_hdf5(path):
+            raise
+        raise FormatError(f"{path} is not an HDF5 file.") from None
+
+
+def open_master(given: Any) -> Master:
+    master = find_master(given)
+    if master is not None:
+        return master
+    path = absolute(given)
+    if path.is_file():
+        raise FormatError(
+            f"{path} is not a store or a merged file; load() reads it, `h5dist convert` makes one."
+        )
+    raise NotFoundError(
+        f"No store is at {path}; expected a store's folder, template or master. "
+        "If only its master is lost, `h5dist repair` rebuilds it."
+    )
+
+
+def new_location(given: Any) -> tuple[Path, Template]:
+    """The master and template that a new store at this path would have."""
+    path = absolute(given)
+    if _is_template(path):
+        folder, template = path.parent, Template(path.name)
+    elif path.name.endswith(MASTER_SUFFIX) and not path.is_dir():
+        folder, template = path.parent, Template(path.name.removesuffix("ALL.h5") + "{}.h5")
+    else:
+        folder, template = path, Template(path.name.replace("{}", "") + "_{}.h5")
+    return folder / template.master, template
+
+
+def destination(given: Any) -> tuple[Path, Template, Master | None]:
+    """Where a store is to be written: its master, its template, and the store that is there now."""
+    try:
+        master = find_master(given)
+    except FormatError:
+        if is_hdf5(absolute(given)) if absolute(given).is_file() else True:
+            raise
+        master = None
+    if master is not None:
+        return master.path, master.manifest.template, master
+    path, template = new_location(given)
+    blocker = next((p for p in (path, *path.parents) if os.path.lexists(p)), None)
+    if blocker == path or (blocker and not blocker.is_dir()):
+        raise ExistsError(f"{blocker} is a file and not a store, and is never replaced; choose another path.")
+    return path, template, None

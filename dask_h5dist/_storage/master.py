@@ -1,0 +1,119 @@
+"""Writing and reading the master."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from dask_h5dist._format.dtypes import Array, DType, is_text
+from dask_h5dist._format.manifest import SKERCH, Manifest
+from dask_h5dist._format.master import Master
+from dask_h5dist._format.names import PRIVATE
+from dask_h5dist._format.values import UNWRITTEN
+from dask_h5dist._storage.annex import Annex, write_annex
+from dask_h5dist._storage.datasets import create_dataset, creation_list, new_dataset
+from dask_h5dist._storage.files import H5PY_ERRORS, is_exhaustion, open_own
+from dask_h5dist._storage.netcdf import name_dimensions
+from dask_h5dist._storage.output import NewFile
+from dask_h5dist._storage.publish import replacing, writing
+from dask_h5dist._storage.records import read_record, stamp_of, write_record
+from dask_h5dist._storage.skerch import skerch_manifest
+from dask_h5dist.errors import ConflictError, DamagedError, H5DistError
+
+
+def write_manifest(file: Any, manifest: Manifest) -> None:
+    """The manifest, and a summary that a task can read at a cost that does not grow with the store."""
+    private = file.require_group(PRIVATE)
+    stamp = {
+        "tag": manifest.store,
+        "revision": manifest.revision,
+        "sealed": manifest.sealed,
+        "merging": manifest.merging and manifest.merging["out"],
+        "merged": manifest.merged and manifest.merged["job"],
+    }
+    for name, record in (("stamp", stamp), ("manifest", manifest.to_json())):
+        if name in private.attrs:
+            del private.attrs[name]
+        write_record(private, name, record)
+
+
+def _virtual(
+    file: Any, manifest: Manifest, name: str, row: tuple[int, ...], dtype: DType, fill: Array | None
+) -> None:
+    shape = (manifest.rows, *row)
+    if not all(shape):
+        create_dataset(file, name, shape, dtype)
+        return
+    properties, space, zeros = creation_list(fill), h5py.h5s.create_simple(shape), (0,) * len(row)
+    for position, partition in enumerate(manifest.files):
+        start, stop = manifest.bounds[position : position + 2]
+        space.select_hyperslab((start, *zeros), (1,) * len(shape), block=(stop - start, *row))
+        # HDF5 reads % in these names as a format.
+        names = (os.fsencode(text).replace(b"%", b"%%") for text in (partition, name))
+        properties.set_virtual(space, *names, h5py.h5s.create_simple((stop - start, *row)))
+    new_dataset(file, name, dtype, h5py.h5s.create_simple(shape), properties)
+
+
+def publish_master(path: Path, manifest: Manifest, annex: Annex, base: str | None) -> Master:
+    """Publish a master in place of revision `base`, or with None where there is no file yet."""
+    schema = manifest.schema
+    # While a merge deletes partitions, virtual datasets would show other tools fill values.
+    virtual = not (manifest.merging and manifest.merging["deletes"])
+    with replacing(path, lambda: revision_of(path) == base) as temporary, NewFile(temporary, path) as file:
+        if virtual:
+            for name, variable in schema.variables.items():
+                fill = None if is_text(variable.dtype) else variable.fillvalue
+                if fill is None and variable.dtype.kind in "fc":
+                    fill = np.array(np.nan, variable.dtype)  # What other tools see for a lost file.
+                _virtual(file.h5, manifest, name, variable.shape, variable.dtype, fill)
+            _virtual(file.h5, manifest, schema.flags, (), np.dtype("O"), np.array(UNWRITTEN, object))
+        write_annex(file, schema, annex)
+        if virtual:
+            name_dimensions(file.h5, schema)
+        write_manifest(file.h5, manifest)
+    return Master(path, manifest)
+
+
+def amend_master(master: Master, **changes: Any) -> Master:
+    """Publish a change to the manifest that leaves the rest of the master as it is."""
+    path, base, manifest = master.path, master.manifest.revision, master.manifest.revised(**changes)
+    with replacing(path, lambda: revision_of(path) == base) as temporary:
+        with writing(path):
+            shutil.copyfile(path, temporary)
+        with NewFile(temporary, path, existing=True) as file:
+            write_manifest(file.h5, manifest)
+    return Master(path, manifest)
+
+
+def revision_of(path: Path) -> str | None:
+    """The revision of the master at `path`, or None if no file is there."""
+    return stamp_of(path).get("revision", SKERCH) if os.path.lexists(path) else None
+
+
+def read_master(path: Path) -> Master | None:
+    """The store or merged file at `path`; None if it is some other HDF5 file."""
+    try:
+        with open_own(path) as file:
+            private = file.get(PRIVATE) if file.id.links.exists(PRIVATE.encode()) else None
+            record = None if private is None else read_record(private, "manifest", path)
+            foreign = private is None and PRIVATE not in file.attrs and "data" in file and "flags" in file
+        manifest = Manifest.from_json(record) if record else skerch_manifest(path) if foreign else None
+    except H5PY_ERRORS as error:
+        if isinstance(error, H5DistError) or is_exhaustion(error):
+            raise
+        raise DamagedError(
+            f"{path} cannot be read as HDF5: {error}. Restore it, or if it is the master of a store, "
+            "rebuild it with `h5dist repair`."
+        ) from error
+    return None if manifest is None else Master(path, manifest)
+
+
+def refuse_merging(master: Master) -> None:
+    if merging := master.manifest.merging:
+        raise ConflictError(
+            f"A merge of {master.path} into {merging['out']} has begun, so it takes no writes; "
+            "run the same call again to finish the merge."
+        )

@@ -1,0 +1,118 @@
+"""Copying one partition's share into the laid-out file, beside the other tasks."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_h5dist._codecs.buffers import scratch
+from dask_h5dist._codecs.encode import Coded
+from dask_h5dist._storage.checks import checked_chunks
+from dask_h5dist._storage.files import read_exactly
+from dask_h5dist._storage.merging.job import MergeJob, Part
+from dask_h5dist._storage.merging.plan import changed
+from dask_h5dist._storage.merging.shares import recode, share_of
+from dask_h5dist._storage.opening import open_piece
+from dask_h5dist._storage.output import start_writeback, write_all
+from dask_h5dist._storage.publish import sync, writing
+from dask_h5dist._storage.records import stamp_of
+from dask_h5dist.errors import ConflictError, WriteError
+
+_WRITEBACK_BYTES = 4 << 20
+
+
+class _Placed(NamedTuple):
+    offset: int
+    size: int
+    chunk: Coded
+
+
+def _share(job: MergeJob, part: Part, stack: ExitStack) -> Iterator[_Placed]:
+    """Every chunk of the part, with its place in the output."""
+    chunked, spill = job.chunked(), None
+    for piece in part.pieces:
+        name = piece.contract.dataset
+        if name not in chunked:
+            continue
+        first, per_band = chunked[name]
+        with open_piece(piece) as opened:
+            if opened is None:
+                raise changed(job)
+            share = share_of(job, opened)
+            copied = share.copied.shape[1]
+            count = copied + -(-len(share.recoded) // job.schema.variables[name].chunks[0]) * per_band
+            skip = 16 * (first + share.first_band * per_band)
+            places = np.fromfile(job.table, np.int64, 2 * count, offset=skip).reshape(count, 2).tolist()
+            for number, data, mask in checked_chunks(opened, share.copied):
+                offset, size = places[number - share.copied[0, 0]]
+                yield _Placed(offset, size, Coded([data], mask))
+        if job.deletes:
+            for (offset, size), chunk in zip(
+                places[copied:], recode(job, part, name, share.recoded), strict=True
+            ):
+                yield _Placed(offset, size, chunk)
+        else:
+            for offset, size in places[copied:]:
+                spill = spill or stack.enter_context(open(job.spill(part.index), "rb"))  # noqa: SIM115
+                yield _Placed(offset, size, Coded([spill.read(size)]))
+
+
+def _transfer(job: MergeJob, part: Part) -> int:
+    written: list[tuple[int, int, int]] = []
+    with ExitStack() as stack:
+        descriptor = stack.enter_context(io.FileIO(job.file, "r+")).fileno()
+        sent = None
+        for offset, size, chunk in _share(job, part, stack):
+            if chunk.size != size:
+                raise changed(job) if not job.deletes else _coded_differently(job)
+            write_all(descriptor, chunk.parts, offset)
+            written.append((offset, size, chunk.crc if job.deletes else 0))
+            if sent is None or not sent <= offset < sent + 2 * _WRITEBACK_BYTES:
+                sent = offset
+            if offset + size - sent >= _WRITEBACK_BYTES:
+                start_writeback(descriptor, sent, offset + size)
+                sent = offset + size
+        if written:
+            os.fsync(descriptor)
+        for offset, size, crc in written if job.deletes else ():
+            start_writeback(
+                descriptor, offset, offset + size
+            )  # Clean pages are dropped: we check the disk's copy.
+            read_exactly(descriptor, data := scratch("stored", size), offset)
+            if Coded([data]).crc != crc:
+                raise WriteError(
+                    f"What was written to {job.file} does not read back; check the disk and merge again."
+                )
+    return sum(size for _, size, _ in written)
+
+
+def _coded_differently(job: MergeJob) -> ConflictError:
+    return ConflictError(
+        f"A chunk of {job.master} came to another size than planned, and its partition was kept. Finish the "
+        "merge with the processors and library versions that began it."
+    )
+
+
+def copy(job: MergeJob, part: Part, _laid_out: object) -> int:
+    """Copy a part, durably, and return its bytes.
+
+    A merge that deletes leaves a marker instead, and frees the partitions that nobody needs any more.
+    """
+    if not job.file.exists() and stamp_of(job.out).get("merged") == job.id:
+        return 0
+    marker = job.marker(part.index)
+    with writing(job.out):
+        if not job.deletes:
+            return _transfer(job, part)
+        if not marker.exists():
+            _transfer(job, part)
+            marker.touch()
+        sync(job.work)
+        for path, readers in part.releases:
+            if all(job.marker(reader).exists() for reader in readers):
+                with suppress(FileNotFoundError):
+                    os.unlink(path)
+    return 0

@@ -1,0 +1,120 @@
+"""What the steps of a merge share: its description, its work folder, and each partition's part."""
+
+import hashlib
+import math
+import os
+from bisect import bisect_right
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from dask_h5dist._format.chunking import chunk_grid
+from dask_h5dist._format.master import Master
+from dask_h5dist._format.pieces import Piece, Source
+from dask_h5dist._format.schema import Schema
+from dask_h5dist._storage.datasets import is_chunked
+from dask_h5dist._storage.files import signature_of
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class MergeJob:
+    id: str
+    master: Path
+    revision: str
+    out: Path
+    work: Path
+    schema: Schema  # Of the output.
+    rows: int
+    require_flag: str | None
+    deletes: bool
+    overwrite: bool
+
+    @property
+    def in_place(self) -> bool:
+        return self.out == self.master
+
+    @property
+    def laid_out(self) -> Path:
+        """The folder that appears, whole, once the output has been laid out."""
+        return self.work / "laid-out"
+
+    @property
+    def file(self) -> Path:
+        return self.laid_out / "merged"
+
+    @property
+    def table(self) -> Path:
+        """Byte offset and size of every chunk of the output, variable after variable, as raw int64."""
+        return self.laid_out / "chunks"
+
+    def spill(self, index: int) -> Path:
+        return self.work / f"recoded-{index}"
+
+    def marker(self, index: int) -> Path:
+        return self.work / f"copied-{index}"
+
+    def chunked(self) -> dict[str, tuple[int, int]]:
+        """For each chunked variable: its first row in the table, and its chunks per band of rows."""
+        found, first = {}, 0
+        for name, variable in self.schema.variables.items():
+            if is_chunked(shape := (self.rows, *variable.shape), variable.dtype):
+                grid = chunk_grid(shape, variable.chunks)
+                found[name] = (first, math.prod(grid[1:]))
+                first += math.prod(grid)
+        return found
+
+
+class Release(NamedTuple):
+    """A partition that may be deleted once these parts are copied."""
+
+    path: str
+    readers: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Part:
+    """One partition's share: the output chunks whose first row it holds."""
+
+    index: int
+    pieces: list[Piece]  # Its own, of every variable.
+    sources: Mapping[str, Source]  # With the later partitions that its last chunks reach into.
+    releases: list[Release]
+
+
+def output_schema(master: Master, compression: str | None) -> Schema:
+    schema, rows = master.manifest.schema, max(1, master.manifest.rows)
+    variables = {
+        name: replace(variable, chunks=(min(variable.chunks[0], rows), *variable.chunks[1:]))
+        for name, variable in schema.variables.items()
+    }
+    return replace(schema, variables=variables, compression=compression)
+
+
+def split(master: Master, job: MergeJob) -> list[Part]:
+    bounds, variables = master.manifest.bounds, job.schema.variables
+    pieces = {name: master.pieces(name) for name in variables}
+    sizes = {name: variables[name].chunks[0] for name in job.chunked()}
+    parts = []
+    for index in range(master.count):
+        sources = {}
+        for name, size in sizes.items():
+            owns = -(-bounds[index] // size) * size < bounds[index + 1]
+            reach = min(-(-bounds[index + 1] // size) * size, job.rows) if owns else bounds[index + 1]
+            needed = pieces[name][index : bisect_right(bounds, reach - 1)]
+            sources[name] = Source((job.rows, *variables[name].shape), variables[name].dtype, needed)
+        parts.append(Part(index, [column[index] for column in pieces.values()], sources, []))
+    for part in parts if job.deletes else ():
+        start = bounds[part.index]
+        readers = {part.index, *(bisect_right(bounds, start // size * size) - 1 for size in sizes.values())}
+        for reader in readers:
+            parts[reader].releases.append(Release(part.pieces[0].path, tuple(readers)))
+    return parts
+
+
+def fingerprint(master: Master) -> str:
+    """Changes when any partition does."""
+    manifest, folder = master.manifest, master.path.parent
+    paths = [master.path] if manifest.merged else [os.path.join(folder, name) for name in manifest.files]
+    state = (manifest.store, manifest.jobs, [signature_of(path) for path in paths])
+    return hashlib.sha256(repr(state).encode()).hexdigest()[:32]

@@ -1,0 +1,214 @@
+"""Planning a merge: measure every chunk, then lay the output out without its data."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dask_h5dist._codecs.encode import chunk_origins
+from dask_h5dist._codecs.pipeline import pipeline_for
+from dask_h5dist._format.dtypes import Array, is_text
+from dask_h5dist._format.manifest import SKERCH, Merged, Merging, new_id
+from dask_h5dist._format.master import Master
+from dask_h5dist._format.selection import Selection
+from dask_h5dist._format.values import UNWRITTEN, encode_text
+from dask_h5dist._storage.annex import annex_of, write_annex
+from dask_h5dist._storage.checks import check_piece, count_flags
+from dask_h5dist._storage.datasets import create_dataset, text_crcs, write_text, write_text_crcs
+from dask_h5dist._storage.flags import create_flags, write_flags
+from dask_h5dist._storage.leftovers import remove, temporary_name
+from dask_h5dist._storage.locate import open_master
+from dask_h5dist._storage.master import publish_master, write_manifest
+from dask_h5dist._storage.merging.job import MergeJob, Part, fingerprint
+from dask_h5dist._storage.merging.shares import recode, share_of
+from dask_h5dist._storage.netcdf import name_dimensions
+from dask_h5dist._storage.opening import open_piece
+from dask_h5dist._storage.output import NewFile
+from dask_h5dist._storage.publish import evict_claims, make_folder, sync, writing
+from dask_h5dist._storage.reader import piece_flags, read_source
+from dask_h5dist._storage.records import stamp_of
+from dask_h5dist.errors import ConflictError, FlagError, UnwrittenError
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Survey:
+    chunks: dict[str, Array]  # By variable: size and filter mask of each of the part's chunks.
+    flag: str | None  # Of all its rows, if they have the same.
+
+
+def is_planned(job: MergeJob) -> bool:
+    return job.laid_out.exists() or stamp_of(job.out).get("merged") == job.id
+
+
+def changed(job: MergeJob) -> ConflictError:
+    return ConflictError(f"The store {job.master} was written to during the merge; merge it again.")
+
+
+def begin(job: MergeJob) -> str:
+    """Make the work folder; return the fingerprint of the partitions before anything reads them."""
+    if is_planned(job):
+        return ""
+    make_folder(job.work)
+    note = job.work / "fingerprint"
+    if not note.exists():  # A step that is run again must not forget what the first run saw.
+        master = open_master(job.master)
+        if master.manifest.revision != job.revision:
+            raise changed(job)
+        with writing(job.out):
+            draft = temporary_name(note)
+            draft.write_text(fingerprint(master))
+            os.replace(draft, note)
+    return note.read_text()
+
+
+def check_flags(path: str | Path, start: int, flags: Array, required: str | None) -> dict[str, int]:
+    """Refuse rows that may not be merged; return the number of rows by flag."""
+    counts = count_flags(flags)
+    where = f"{path} (rows {start}:{start + len(flags)})"
+    if UNWRITTEN in counts:
+        raise UnwrittenError(
+            f"{where}: row {start + int(np.argmax(flags == UNWRITTEN))} is unwritten. Finish the job, "
+            "for example with store(..., mode='resume'), and merge again."
+        )
+    if required is not None and set(counts) - {required}:
+        row = int(np.argmax(flags != required))
+        raise FlagError(
+            f"{where}: row {start + row} has the flag {str(flags[row])!r}; expected {required!r}."
+        )
+    return counts
+
+
+def survey(job: MergeJob, part: Part, _begun: object) -> Survey | None:
+    """Check a partition's flags and measure its share, coding those chunks that cannot be copied."""
+    if is_planned(job):
+        return None
+    chunks, counts, chunked = {}, {}, job.chunked()
+    draft = temporary_name(job.spill(part.index))
+    with ExitStack() as stack, writing(job.out):
+        spill = None
+        for piece in part.pieces:
+            name = piece.contract.dataset
+            with open_piece(piece) as opened:
+                if piece is part.pieces[0]:
+                    flags = None if opened is None else opened.contents.flags
+                    rows = slice(piece.offset, piece.offset + piece.stop - piece.start)
+                    flags = np.full(piece.stop - piece.start, UNWRITTEN) if flags is None else flags[rows]
+                    counts = check_flags(piece.path, piece.start, flags, job.require_flag)
+                if name not in chunked or opened is None:
+                    continue
+                share = share_of(job, opened)
+            if job.deletes and share.copied.size:
+                check_piece(piece, "checksums")  # Damage must show while all partitions are still there.
+            measured = share.copied[2:].T.tolist()
+            for chunk in recode(job, part, name, share.recoded):
+                measured.append((chunk.size, chunk.mask))
+                # Where disk space is the point, coding twice beats keeping a second copy.
+                if not job.deletes:
+                    spill = spill or stack.enter_context(open(draft, "wb"))
+                    spill.writelines(chunk.parts)
+            chunks[name] = np.array(measured, np.int64).reshape(-1, 2)
+        if spill:
+            spill.close()
+            os.replace(draft, job.spill(part.index))
+    return Survey(chunks, next(iter(counts)) if len(counts) == 1 else None)
+
+
+def _write_strings(file: NewFile, dataset: Any, master: Master, name: str) -> None:
+    """Strings live in the file's heap, not in chunks, so they cannot be copied later."""
+    source, crcs = master.source(name), []
+    for piece in source.pieces:
+        values = read_source(source, Selection.parse(source.shape, slice(piece.start, piece.stop)))
+        raw = encode_text(values, source.dtype, repr(name))
+        write_text(dataset, raw, piece.start)
+        crcs.append(text_crcs(raw))
+    write_text_crcs(file, name, np.concatenate(crcs))
+
+
+def _write_skeleton(path: Path, job: MergeJob, master: Master, seen: str, surveys: Sequence[Survey]) -> Array:
+    schema, table, chunked = job.schema, [], job.chunked()
+    with NewFile(path, job.out) as file:
+        for name, variable in schema.variables.items():
+            shape, dtype = (job.rows, *variable.shape), variable.dtype
+            pipeline = pipeline_for(schema.compression, dtype.itemsize)
+            fill = None if is_text(dtype) else variable.fillvalue
+            dataset = create_dataset(file.h5, name, shape, dtype, variable.chunks, pipeline, fill)
+            if name in chunked:
+                measured = np.concatenate([entry.chunks[name] for entry in surveys]).tolist()
+                for origin, (size, mask) in zip(chunk_origins(shape, variable.chunks), measured, strict=True):
+                    table.append((file.reserve(dataset, origin, size, mask), size))
+            elif all(shape):
+                _write_strings(file, dataset, master, name)
+        words = {entry.flag for entry in surveys}
+        uniform = words.pop() if len(words) == 1 else None
+        dataset = create_flags(file.h5, schema.flags, job.rows, uniform)
+        for piece in master.pieces(next(iter(schema.variables))) if uniform is None else ():
+            if (flags := piece_flags(piece)) is not None:
+                write_flags(dataset, flags, piece.start)
+        write_annex(file, schema, annex_of(master))
+        name_dimensions(file.h5, schema)
+        merged = Merged(job=job.id, source=os.path.relpath(job.master, job.out.parent), fingerprint=seen)
+        store = new_id() if master.manifest.store == SKERCH else master.manifest.store
+        manifest = replace(master.manifest, store=store, schema=schema, sealed=True, retired=None)
+        write_manifest(file.h5, manifest.revised(merging=None, merged=merged))
+    return np.array(table, np.int64).reshape(-1, 2)
+
+
+def lay_out(job: MergeJob, seen: str, surveys: Sequence[Survey]) -> None:
+    """Write all of the output but its chunks. A merge that deletes then closes the store to writers."""
+    if stamp_of(job.out).get("merged") == job.id:
+        return
+    master = open_master(job.master)
+    if not job.laid_out.exists():
+        draft = temporary_name(job.laid_out)
+        try:
+            make_folder(draft)
+            table = _write_skeleton(draft / job.file.name, job, master, seen, surveys)
+            with writing(job.out):
+                (draft / job.table.name).write_bytes(table.tobytes())
+                for path in (draft / job.file.name, draft / job.table.name, draft):
+                    sync(path)
+                with suppress(*(OSError,) if job.laid_out.exists() else ()):
+                    os.rename(draft, job.laid_out)
+                sync(job.work)
+        finally:
+            remove(draft)
+    if job.deletes:
+        freeze(job, master)
+
+
+def freeze(job: MergeJob, master: Master) -> None:
+    """Close the store to writers, and prove that none has changed it since the merge began."""
+    merging, folder = master.manifest.merging, master.path.parent
+    if not merging or merging["job"] != job.id:
+        if master.manifest.revision != job.revision:
+            raise changed(job)
+        merging = Merging(
+            job=job.id,
+            out=os.path.relpath(job.out, folder),
+            work=os.path.relpath(job.work, folder),
+            compression=job.schema.compression,
+            deletes=job.deletes,
+        )
+        manifest = master.manifest.revised(merging=merging)
+        master = publish_master(master.path, manifest, annex_of(master), job.revision)
+    proof = job.work / "frozen"
+    if proof.exists():
+        return
+    for index in range(master.count):
+        evict_claims(master.partition_path(index))
+    if fingerprint(master) != (job.work / "fingerprint").read_text():
+        thaw(master)
+        raise changed(job)
+    with writing(job.out):
+        proof.touch()
+        sync(job.work)
+
+
+def thaw(master: Master) -> Master:
+    """Open a store to writers again. Only while no partition has been deleted."""
+    manifest = master.manifest
+    return publish_master(master.path, manifest.revised(merging=None), annex_of(master), manifest.revision)

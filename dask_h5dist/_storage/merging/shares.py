@@ -1,0 +1,60 @@
+"""Which of a partition's chunks a merge copies as they are, and which it codes again."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_h5dist._codecs.encode import Coded, encode_array
+from dask_h5dist._codecs.pipeline import pipeline_for, same_coding
+from dask_h5dist._format.dtypes import Array, to_stored
+from dask_h5dist._format.selection import Selection
+from dask_h5dist._storage.checks import band_numbers
+from dask_h5dist._storage.merging.job import MergeJob, Part
+from dask_h5dist._storage.opening import Opened
+from dask_h5dist._storage.reader import read_source
+
+_SLAB_BYTES = 16 << 20
+
+
+class Share(NamedTuple):
+    """A part's chunks of one variable: first those copied, then those coded again."""
+
+    first_band: int
+    copied: Array  # Columns of the partition's table of chunks, in C order.
+    recoded: range  # Rows of the whole array.
+
+
+def share_of(job: MergeJob, opened: Opened) -> Share:
+    piece, layout = opened.piece, opened.layout
+    variable = job.schema.variables[piece.contract.dataset]
+    size = variable.chunks[0]
+    first, end = -(-piece.start // size) * size, min(-(-piece.stop // size) * size, job.rows)
+    copied, boundary = np.empty((4, 0), np.int64), first
+    if (
+        layout.reason is None
+        and layout.contiguous is None
+        and layout.chunks == variable.chunks
+        and (piece.start - piece.offset) % size == 0
+        and same_coding(layout.pipeline, pipeline_for(job.schema.compression, variable.dtype.itemsize))
+    ):
+        whole = end if end == piece.stop else max(first, piece.stop // size * size)
+        shift = piece.offset - piece.start
+        found, table = layout.locate(band_numbers(opened, first + shift, whole + shift))
+        # Where a chunk is absent, the reader knows whether that is damage or a fill value.
+        if first < whole and found.all():
+            copied, boundary = table, whole
+    return Share(first // size, copied, range(boundary, end))
+
+
+def recode(job: MergeJob, part: Part, name: str, rows: range) -> Iterator[Coded]:
+    source, variable = part.sources[name], job.schema.variables[name]
+    pipeline = pipeline_for(job.schema.compression, variable.dtype.itemsize)
+    band_bytes = variable.chunks[0] * int(np.prod(variable.shape)) * variable.dtype.itemsize
+    # A foreign partition may be one chunk, which every slab would decode anew.
+    step = (
+        variable.chunks[0] * max(1, _SLAB_BYTES // band_bytes) if source.pieces[0].tag else max(1, len(rows))
+    )
+    for start in range(rows.start, rows.stop, step):
+        slab = read_source(source, Selection.parse(source.shape, slice(start, min(start + step, rows.stop))))
+        yield from encode_array(to_stored(slab), variable.chunks, pipeline)

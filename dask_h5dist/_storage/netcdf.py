@@ -1,0 +1,55 @@
+"""What makes a master or merged file valid netCDF-4: dimension scales, and units for times."""
+
+from typing import Any
+
+import h5py
+import numpy as np
+
+from dask_h5dist._format.schema import Schema
+from dask_h5dist._storage.datasets import create_dataset
+
+_BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable.%10d"
+_CF_UNITS = {
+    "D": "days",
+    "h": "hours",
+    "m": "minutes",
+    "s": "seconds",
+    "ms": "milliseconds",
+    "us": "microseconds",
+    "ns": "nanoseconds",
+}
+
+
+def describe_times(dataset: Any, dtype: np.dtype[Any]) -> None:
+    """Say in CF's terms what the integers of a time type count, where CF has a word for it."""
+    if dtype.kind not in "mM" or any(name in dataset.attrs for name in ("units", "calendar", "dtype")):
+        return
+    unit, count = np.datetime_data(dtype)
+    if count != 1 or unit not in _CF_UNITS:
+        return
+    if dtype.kind == "M":
+        dataset.attrs["units"] = f"{_CF_UNITS[unit]} since 1970-01-01"
+        dataset.attrs["calendar"] = "proleptic_gregorian"
+    else:
+        dataset.attrs["units"] = _CF_UNITS[unit]
+        dataset.attrs["dtype"] = f"timedelta64[{unit if unit.endswith('s') else 's'}]"
+
+
+def name_dimensions(file: Any, schema: Schema) -> None:
+    """Attach a scale to every axis of every dataset of the schema."""
+    axes = {name: (schema.dim, *variable.dims) for name, variable in schema.variables.items()}
+    axes |= {name: variable.dims for name, variable in schema.statics.items()}
+    axes[schema.flags] = (schema.dim,)
+    typed = {**schema.variables, **schema.statics, **({schema.dim: schema.ids} if schema.ids else {})}
+    for name, variable in typed.items():
+        describe_times(file[name], variable.dtype)
+    scales: dict[str, Any] = {}
+    for name, dims in axes.items():
+        dataset = file[name].id
+        for axis, (dim, size) in enumerate(zip(dims, dataset.shape, strict=True)):
+            if dim not in scales:
+                bare = dim not in typed
+                scales[dim] = create_dataset(file, dim, (size,), np.dtype(">f4")) if bare else file[dim].id
+                h5py.h5ds.set_scale(scales[dim], (_BARE_DIMENSION % size if bare else dim).encode())
+            if dim != name:
+                h5py.h5ds.attach_scale(dataset, scales[dim], axis)

@@ -1,0 +1,90 @@
+"""Datasets in files that something else wrote."""
+
+from pathlib import Path
+from typing import Any
+
+import h5py
+
+from dask_h5dist._format.dtypes import dtype_from_json
+from dask_h5dist._format.names import PRIVATE
+from dask_h5dist._format.pieces import Contract, Piece, Source
+from dask_h5dist._storage.files import open_ordinary
+from dask_h5dist._storage.layout import describe
+from dask_h5dist._storage.links import locate_node
+from dask_h5dist._storage.records import read_record, read_stamp
+from dask_h5dist._storage.skerch import has_flags
+from dask_h5dist._storage.virtual import virtual_source
+from dask_h5dist.errors import ArgumentError, UnknownNameError
+
+DTYPE_RECORD = "_h5dist_dtype"  # On a lone dataset of ours whose type HDF5 cannot express.
+
+_LISTED = 30
+
+
+def dataset_names(group: Any) -> list[str]:
+    """Every dataset below a group, once each, but for our own bookkeeping. Links are not followed."""
+    names: list[str] = []
+
+    def note(name: bytes, info: Any) -> None:
+        text = name.decode(errors="surrogateescape")
+        if info.type == h5py.h5o.TYPE_DATASET and text.split("/")[0] != PRIVATE:
+            names.append(text)
+
+    h5py.h5o.visit(group.id, note, info=True)
+    return names
+
+
+def _listing(names: list[str]) -> str:
+    more = f" and {len(names) - _LISTED} more (see `h5dist info`)" if len(names) > _LISTED else ""
+    return f"{names[:_LISTED]}{more}"
+
+
+def _only_dataset(file: Any, path: Path) -> str:
+    if stamp := read_stamp(file, path):
+        names = list(stamp.get("schema", {}).get("variables", ())) or dataset_names(file)
+    elif has_flags(file):
+        return "data"
+    else:
+        names = dataset_names(file) or [name for name in file if isinstance(file.get(name), h5py.Dataset)]
+        if len(names) > 1:
+            # The dimensions and coordinates of netCDF are not what the file is about.
+            names = [name for name in names if not file[name].is_scale] or names
+    if len(names) != 1:
+        found = f"the datasets {_listing(names)}; choose one by its name" if names else "no dataset"
+        raise ArgumentError(f"{path} holds {found}.")
+    return names[0]
+
+
+def _contract(file: Any, dataset: Any, path: Path, name: str) -> Contract:
+    """How to read a dataset: as h5py does, unless it is a partition of ours or has our note of its type."""
+    schema = read_stamp(file, path).get("schema", {})
+    if variable := schema.get("variables", {}).get(name.lstrip("/")):
+        return Contract(name, dtype_from_json(variable["dtype"]), encoded=True, flags=schema["flags"])
+    if noted := read_record(dataset, DTYPE_RECORD, path):
+        return Contract(name, dtype_from_json(noted), encoded=True)
+    return Contract(name, dataset.dtype.base)
+
+
+def ordinary_source(path: Path, name: str | None) -> Source:
+    if name is None:
+        with open_ordinary(path) as file:
+            name = _only_dataset(file, path)
+    home, inner = locate_node(path, name)
+    with open_ordinary(home) as file:
+        dataset = file.get(inner.encode(errors="surrogateescape"))
+        if not isinstance(dataset, h5py.Dataset):
+            raise UnknownNameError(
+                f"{path} has no dataset {name!r}; expected one of {_listing(dataset_names(file))}."
+            )
+        if dataset.is_virtual:
+            return virtual_source(home, inner, file)
+        layout = describe(dataset.id)
+        contract, shape = _contract(file, dataset, home, inner), layout.shape
+        tag = read_stamp(file, home).get("tag", "") if contract.flags else ""
+    piece = Piece(str(home), contract, shape, 0, shape[0] if shape else 1, tag=tag)
+    return Source(
+        shape,
+        contract.dtype,
+        [piece],
+        chunks=(*layout.chunks, *shape[len(layout.chunks) :]) if layout.chunks else None,
+    )

@@ -1,0 +1,87 @@
+"""The one partition writer."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import h5py
+import numpy as np
+
+from dask_h5dist._codecs.encode import Coded
+from dask_h5dist._codecs.pipeline import pipeline_for
+from dask_h5dist._format.dtypes import Array, is_text
+from dask_h5dist._format.manifest import Header
+from dask_h5dist._format.names import PRIVATE
+from dask_h5dist._format.schema import Variable
+from dask_h5dist._storage.annex import IN_PARTITION, Annex, write_annex
+from dask_h5dist._storage.datasets import CHUNK_CRCS, create_dataset, write_array, write_coded
+from dask_h5dist._storage.flags import create_flags, uniform_flag, write_flags
+from dask_h5dist._storage.output import CHECKSUMMED, EDITABLE, NewFile
+from dask_h5dist._storage.reader import stored_cells_name
+from dask_h5dist._storage.records import write_record
+
+
+class Precoded(NamedTuple):
+    """A variable's chunks in C order, already in the schema's chunk shape and pipeline."""
+
+    chunks: Iterable[Coded]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Rows:
+    """The contents of a partition. With no columns it is a placeholder that takes no space."""
+
+    columns: Mapping[str, Array | Precoded]
+    flags: Array
+    ids: Array | None = None
+    stored: Mapping[str, Array] = field(default_factory=dict)  # Which cells hold something, if not all.
+    annex: Annex | None = None
+
+
+def _chunks(header: Header, variable: Variable) -> tuple[int, ...]:
+    """A chunk longer than the partition is kept only where a merge can copy it: at the very end."""
+    rows = variable.chunks[0]
+    at_end = (
+        header.start is not None and header.start % rows == 0 and header.start + header.rows == header.total
+    )
+    return variable.chunks if at_end and header.start else (min(rows, header.rows), *variable.chunks[1:])
+
+
+def write_partition(temporary: Path, target: Path, header: Header, rows: Rows) -> None:
+    """Write a partition under a temporary name. The arrays must already have the schema's types."""
+    schema, flag = header.schema, uniform_flag(rows.flags)
+    # Placeholders are what skerch's writers edit in place.
+    with NewFile(temporary, target, libver=CHECKSUMMED if rows.columns else EDITABLE) as file:
+        write_record(file.h5, PRIVATE, header.to_json() | {"flag": flag, "partial": bool(rows.stored)})
+        for name, variable in schema.variables.items():
+            _write_column(file, header, name, variable, rows.columns.get(name))
+        flags = create_flags(file.h5, schema.flags, header.rows, flag)
+        if flag is None:
+            write_flags(flags, rows.flags)
+        if schema.ids and rows.ids is not None:
+            write_array(file, schema.dim, rows.ids, schema.ids.dtype, _chunks(header, schema.ids), "gzip")
+        for name, cells in rows.stored.items():
+            chunks = _chunks(header, schema.variables[name])
+            write_array(file, stored_cells_name(name), cells, cells.dtype, chunks, "gzip")
+        if rows.annex:
+            write_annex(file, schema, rows.annex, IN_PARTITION)
+
+
+def _write_column(
+    file: NewFile, header: Header, name: str, variable: Variable, values: Array | Precoded | None
+) -> None:
+    compression, dtype = header.schema.compression, variable.dtype
+    shape, chunks = (header.rows, *variable.shape), _chunks(header, variable)
+    fill, crcs = None if is_text(dtype) else variable.fillvalue, None
+    if isinstance(values, np.ndarray):
+        dataset, crcs = write_array(file, name, values, dtype, chunks, compression, fill)
+    else:
+        pipeline = pipeline_for(compression, dtype.itemsize)
+        dataset = create_dataset(file.h5, name, shape, dtype, chunks, pipeline, fill)
+        if values is not None:
+            crcs = write_coded(file, dataset, shape, chunks, values.chunks)
+    if crcs is not None:
+        # They let a merge check a chunk at the speed of copying it.
+        space = h5py.h5s.create_simple(crcs.shape)
+        h5py.h5a.create(dataset, CHUNK_CRCS.encode(), h5py.h5t.STD_U32LE, space).write(crcs)

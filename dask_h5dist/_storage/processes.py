@@ -1,0 +1,134 @@
+"""Reading with several processes into shared memory.
+
+The readers are fresh interpreters. A fork is not safe beside threads, and `multiprocessing` would import
+the caller's script again. The memory is a file without a name, so nothing outlives a kill.
+"""
+
+import math
+import mmap
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import weakref
+from contextlib import ExitStack, suppress
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from dask_h5dist._format.dtypes import Array, DType
+from dask_h5dist._format.pieces import Source
+from dask_h5dist._format.selection import Selection
+from dask_h5dist._storage.files import version_of
+from dask_h5dist._storage.reader import Filling, read_source
+from dask_h5dist.errors import H5DistError, UnsupportedError
+
+_CHILD = (
+    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import " + __name__ + " as m; m.serve()"
+)
+
+
+class _SharedMemory(mmap.mmap):
+    descriptor: int
+
+
+def shared_array(shape: tuple[int, ...], dtype: DType) -> Array:
+    if dtype.hasobject:
+        raise UnsupportedError(f"dtype {dtype} refers to Python objects, which processes cannot share.")
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("h5dist")
+    else:
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    try:
+        size = max(1, math.prod(shape) * dtype.itemsize)
+        os.ftruncate(descriptor, size)
+        memory = _SharedMemory(descriptor, size)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    memory.descriptor = descriptor
+    weakref.finalize(memory, os.close, descriptor)
+    return np.ndarray(shape, dtype, memory)
+
+
+def can_share(shape: tuple[int, ...], dtype: DType) -> bool:
+    return math.prod(shape) > 1 and not dtype.hasobject
+
+
+def _memory_of(array: Any) -> _SharedMemory | None:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return array if isinstance(array, _SharedMemory) else None
+
+
+def _address(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def _shares(source: Source, selection: Selection, count: int) -> list[tuple[slice, ...]]:
+    """Keys that split the result along its first long axis, on chunk boundaries where that is easy."""
+    shape = selection.shape
+    axis = next(position for position, size in enumerate(shape) if size > 1)
+    step = source.chunks[selection.kept[axis]] if source.chunks else 1
+    step = step if step * count <= shape[axis] else 1
+    edges = sorted({shape[axis] * n // count // step * step for n in range(count)} | {shape[axis]})
+    return [(*[slice(None)] * axis, slice(start, stop)) for start, stop in pairwise(edges)]
+
+
+def read_in_processes(
+    source: Source,
+    selection: Selection,
+    filling: Filling | None,
+    out: Array | None,
+    processes: int,
+    threads: int,
+) -> Array:
+    target = out if out is not None and _memory_of(out) else shared_array(selection.shape, source.dtype)
+    memory = _memory_of(target)
+    assert memory is not None
+    for path in {piece.path for piece in source.pieces}:
+        version_of(path)  # Flushes what this process has written and the others could not see.
+    origin = _address(np.frombuffer(memory, np.uint8))
+    mine, *others = _shares(source, selection, processes)
+    with ExitStack() as stack:
+        children = []
+        for _ in others:
+            command, pipe = [sys.executable, "-P", "-c", _CHILD], subprocess.PIPE
+            child = stack.enter_context(
+                subprocess.Popen(command, stdin=pipe, stdout=pipe, pass_fds=[memory.descriptor])
+            )
+            stack.callback(child.kill)
+            children.append(child)
+        for child, key in zip(children, others, strict=True):
+            part, view = selection.select(key), target[key]
+            place = (memory.descriptor, view.shape, view.dtype, _address(view) - origin, view.strides)
+            request = (source.narrowed(part.indices[0]), part, filling, threads, place)
+            assert child.stdin is not None
+            with suppress(BrokenPipeError), child.stdin:
+                child.stdin.write(pickle.dumps(sys.path) + pickle.dumps(request))
+        read_source(source, selection.select(mine), out=target[mine], filling=filling, threads=threads)
+        for child, key in zip(children, others, strict=True):
+            assert child.stdout is not None
+            child.stdout.read()
+            if child.wait():
+                # Reading its share here either raises the true error, or succeeds where only this
+                # process can: with a filter that it registered, or a file that it has open for writing.
+                read_source(source, selection.select(key), out=target[key], filling=filling, threads=threads)
+    if out is not None and out is not target:
+        out[...] = target
+    return target
+
+
+def serve() -> None:
+    """The whole life of a reading process."""
+    source, selection, filling, threads, (descriptor, shape, dtype, offset, strides) = pickle.load(
+        sys.stdin.buffer
+    )
+    out = np.ndarray(shape, dtype, mmap.mmap(descriptor, 0), offset, strides)
+    try:
+        read_source(source, selection, out=out, filling=filling, threads=threads)
+    except H5DistError:
+        sys.exit(1)

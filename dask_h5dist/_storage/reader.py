@@ -1,0 +1,228 @@
+"""The one reader: a selection of a source, piece by piece, into an array."""
+
+import os
+import threading
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+
+from dask_h5dist._format.dtypes import Array, allocate, blank, from_stored, is_text
+from dask_h5dist._format.names import PRIVATE
+from dask_h5dist._format.pieces import Piece, Source
+from dask_h5dist._format.selection import Pick, Selection, as_array, as_key, outer, scatter
+from dask_h5dist._format.values import UNWRITTEN, decode_text
+from dask_h5dist._storage.chunks import Batch, ChunkReader
+from dask_h5dist._storage.datasets import text_crcs, text_crcs_name
+from dask_h5dist._storage.fallback import read_with_h5py
+from dask_h5dist._storage.flags import same_flag
+from dask_h5dist._storage.opening import Opened, blaming, open_piece
+from dask_h5dist.errors import UnwrittenError
+
+_Job: TypeAlias = Callable[[], None]
+_Picks: TypeAlias = tuple[Pick, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Filling:
+    """Permission to read unwritten rows. `value` goes where nothing is stored; None is the dataset's own."""
+
+    value: Array | None = None
+
+
+def stored_cells_name(name: str) -> str:
+    """The dataset that says which cells of a partly written partition hold something."""
+    return f"{PRIVATE}/stored/{name.lstrip('/')}"
+
+
+def read_source(
+    source: Source,
+    selection: Selection | None = None,
+    *,
+    out: Array | None = None,
+    filling: Filling | None = None,
+    threads: int = 1,
+) -> Array:
+    """Read a selection, by default everything. Unwritten rows raise unless `filling` is given."""
+    selection = selection or Selection.everything(source.shape)
+    out = allocate(selection.shape, source.dtype) if out is None else out
+    if not out.size:
+        return out
+    if filling and filling.value is None:
+        filling = Filling(source.default)
+    picks = tuple(Pick.of(index) for index in selection.indices)
+    for start, stop, fill in source.gaps:
+        selection.with_axes(out)[as_key(picks[0].clip(start, stop).target)] = fill
+    if out.nbytes < 1 << 20 or source.overlaps:  # Of overlapping boxes the later must win.
+        threads = 1
+    with closing(_jobs(source, picks, selection.with_axes(out), filling)) as jobs:
+        _run(jobs, threads)
+    return out
+
+
+def _run(jobs: Iterator[_Job], threads: int) -> None:
+    """Run jobs as they are made, so that files are open only while they are being read."""
+    lock, errors = threading.Lock(), list[BaseException]()
+
+    def work() -> None:
+        try:
+            while not errors:
+                with lock:
+                    job = next(jobs, None)
+                if job is None:
+                    return
+                job()
+        except BaseException as error:
+            errors.append(error)
+
+    # Threads of our own, not a shared pool, which a forked child would inherit dead.
+    helpers = [threading.Thread(target=work, name="h5dist-read") for _ in range(threads - 1)]
+    for helper in helpers:
+        helper.start()
+    work()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors[0]
+
+
+def _jobs(source: Source, picks: _Picks, out: Array, filling: Filling | None) -> Generator[_Job, None, None]:
+    for piece in source.touching(picks[0]) if picks else source.pieces:
+        local, inner = _localize(piece, picks)
+        if not all(len(pick.source) for pick in local):
+            continue
+        with open_piece(piece) as opened:
+            if filling is None:
+                refuse_unwritten(piece, opened, inner)
+            if opened is None:
+                assert filling is not None
+                scatter(out, local, blank(out.dtype) if filling.value is None else filling.value)
+            elif (
+                inner is local and opened.layout.reason is None and not (filling and opened.contents.partial)
+            ):
+                with blaming(piece):
+                    for batch in ChunkReader(opened, out).batches(local, filling and filling.value):
+                        yield partial(_run_batch, piece, batch, os.dup(opened.descriptor))
+            else:
+                values = read_opened(opened, inner, filling)
+                if inner is not local:
+                    values = values.reshape([len(np.unique(as_array(pick.source))) for pick in local])
+                    repeats = (np.unique(as_array(pick.source), return_inverse=True)[1] for pick in local)
+                    values = values[np.ix_(*repeats)]
+                scatter(out, local, values)
+
+
+def _run_batch(piece: Piece, batch: Batch, descriptor: int) -> None:
+    try:
+        with blaming(piece):
+            batch(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _localize(piece: Piece, picks: _Picks) -> tuple[_Picks, _Picks]:
+    """The picks within a piece: by the array's axes, and by the dataset's. Mostly one and the same."""
+    if piece.box is None:
+        local = (picks[0].clip(piece.start, piece.stop, piece.offset), *picks[1:]) if picks else ()
+        return local, local
+    region, window = piece.box
+    if list(map(len, region)) == list(map(len, window)):
+        local = tuple(map(Pick.through, picks, region, window))
+        return local, local
+    long_sides = iter([index for index in window if len(index) > 1])
+    local = tuple(
+        pick.through(index, next(long_sides) if len(index) > 1 else range(1))
+        for pick, index in zip(picks, region, strict=True)
+    )
+    wanted = iter([pick.source for pick, index in zip(local, region, strict=True) if len(index) > 1])
+    cells = [next(wanted) if len(index) > 1 else index for index in window]
+    return local, tuple(Pick.of(index if isinstance(index, range) else np.unique(index)) for index in cells)
+
+
+def refuse_unwritten(piece: Piece, opened: Opened | None, picks: _Picks) -> None:
+    """Raise if any picked row of the dataset is unwritten."""
+    if opened is not None and opened.contents.unwritten is None:
+        return
+    where = "its rows are"
+    if piece.box is None:
+        rows = as_array(picks[0].source)
+        if opened is not None:
+            rows = rows[opened.contents.unwritten[rows]]  # type: ignore[index]
+        if not len(rows):
+            return
+        where = f"row {rows[0] - piece.offset + piece.start} is"
+    raise UnwrittenError(
+        f"{piece.path} (rows {piece.start}:{piece.stop}): {where} unwritten. Finish the job, for example "
+        "with store(..., mode='resume'), or read with unwritten='allow' or 'drop'."
+    )
+
+
+def read_opened(opened: Opened, picks: _Picks | None = None, filling: Filling | None = None) -> Array:
+    """Picked cells of one opened dataset, by default all, densely packed. Flags are not enforced."""
+    piece, contract = opened.piece, opened.piece.contract
+    picks = tuple(pick.packed() for pick in picks or [Pick.of(range(size)) for size in piece.shape])
+    values = allocate(tuple(len(pick.source) for pick in picks), contract.dtype)
+    if not values.size:
+        return values
+    fill = filling and filling.value
+    with blaming(piece):
+        if opened.layout.reason is None:
+            for batch in ChunkReader(opened, values).batches(picks, fill):
+                batch(opened.descriptor)
+        elif contract.encoded and is_text(contract.dtype):
+            values = _read_text(opened, picks, fill)
+        else:
+            values = read_with_h5py(opened, picks)
+            values = from_stored(values, contract.dtype) if contract.encoded else values
+    if fill is not None and opened.contents.partial and opened.contents.unwritten is not None:
+        values[~stored_cells(opened, picks)] = fill
+    return values
+
+
+def stored_cells(opened: Opened, picks: _Picks) -> Array:
+    """Which picked cells hold something that was written."""
+    piece, unwritten = opened.piece, opened.contents.unwritten
+    shape = tuple(len(pick.source) for pick in picks)
+    if unwritten is None:
+        return np.ones(shape, bool)
+    if opened.contents.partial:
+        name = stored_cells_name(piece.contract.dataset)
+        cells = read_opened(opened.sibling(name, piece.shape, np.dtype(bool)), picks)
+    else:
+        cells = np.full(shape, not opened.contents.empty)
+    cells[~unwritten[as_key(picks[0].source)]] = True
+    return cells
+
+
+def _read_text(opened: Opened, picks: _Picks, fill: Array | None) -> Array:
+    piece, dtype = opened.piece, opened.piece.contract.dtype
+    if piece.tag and opened.contents.empty:
+        if opened.contents.unwritten is None or not opened.contents.unwritten.all():
+            raise ValueError(f"the strings of {piece.contract.dataset!r} are absent")
+        return np.full([len(pick.source) for pick in picks], blank(dtype) if fill is None else fill, dtype)
+    # Checksums are by row, so whole rows are read.
+    raw = read_with_h5py(opened, (*picks[:1], *(Pick.of(range(size)) for size in piece.shape[1:])))
+    if piece.tag:
+        crcs = opened.sibling(text_crcs_name(piece.contract.dataset), piece.shape[:1] or (1,), np.dtype("u4"))
+        if (read_opened(crcs, picks[:1]) != text_crcs(raw)).any():
+            raise ValueError(f"the checksum of a string in {piece.contract.dataset!r} is wrong")
+    if picks:
+        raw = raw[outer((slice(None), *(as_key(pick.source) for pick in picks[1:])), raw.shape)]
+    return decode_text(raw, dtype)
+
+
+def piece_flags(piece: Piece) -> Array | None:
+    """The flags of a piece's rows, or None if its file has none."""
+    if piece.contract.flags is None:
+        return None
+    with open_piece(piece) as opened:
+        rows = piece.stop - piece.start
+        if opened is None:
+            return same_flag(UNWRITTEN, rows)
+        assert opened.contents.flags is not None
+        if piece.box:  # One flag for the whole file.
+            return same_flag(str(opened.contents.flags[0]), rows)
+        return opened.contents.flags[piece.offset : piece.offset + rows]

@@ -1,0 +1,66 @@
+"""Our own metadata inside HDF5 files: versioned, checksummed JSON in attributes."""
+
+import json
+import zlib
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from dask_h5dist._format.manifest import FORMAT_VERSION
+from dask_h5dist._format.names import PRIVATE
+from dask_h5dist._storage.files import H5PY_ERRORS, is_exhaustion, open_own
+from dask_h5dist.errors import FormatError
+
+
+def write_record(node: Any, name: str, data: Any) -> None:
+    """Store `data` as the attribute `<format version> <CRC-32 of the JSON> <JSON>`."""
+    text = json.dumps(data, separators=(",", ":")).encode()
+    value = np.array(b"%d %08x %s" % (FORMAT_VERSION, zlib.crc32(text), text))
+    kind = h5py.h5t.py_create(value.dtype)
+    h5py.h5a.create(node.id, name.encode(), kind, h5py.h5s.create(h5py.h5s.SCALAR)).write(value, mtype=kind)
+
+
+def read_record(node: Any, name: str, path: str | Path) -> Any:
+    """The record `name` of a file or group, or None if it has none."""
+    if not h5py.h5a.exists(node.id, name.encode()):
+        return None
+    attribute = h5py.h5a.open(node.id, name.encode())
+    kind = attribute.get_type()
+    if kind.get_class() != h5py.h5t.STRING or kind.is_variable_str() or attribute.shape != ():
+        raise ValueError(f"its record {name!r} is not one string")
+    value = np.empty((), f"S{kind.get_size()}")
+    attribute.read(value, mtype=kind)
+    version, _, rest = value.item().partition(b" ")
+    if int(version) > FORMAT_VERSION:
+        raise FormatError(
+            f"{path} is in format {int(version)}, and this release reads up to format {FORMAT_VERSION}; "
+            "upgrade dask-h5dist."
+        )
+    checksum, _, text = rest.partition(b" ")
+    if int(checksum, 16) != zlib.crc32(text):
+        raise ValueError(f"the checksum of its record {name!r} is wrong")
+    return json.loads(text)
+
+
+def read_stamp(file: Any, path: str | Path) -> dict[str, Any]:
+    """A partition's header, or the small summary of a master or merged file; empty for other files.
+
+    All of them have a `tag`.
+    """
+    stamp = read_record(file, PRIVATE, path)
+    if stamp is None and file.id.links.exists(PRIVATE.encode()):
+        stamp = read_record(file[PRIVATE], "stamp", path)
+    return stamp or {}
+
+
+def stamp_of(path: str | Path) -> dict[str, Any]:
+    """The stamp of the file at `path`; empty too if it cannot be read."""
+    try:
+        with open_own(path) as file:
+            return read_stamp(file, path)
+    except H5PY_ERRORS as error:
+        if is_exhaustion(error):
+            raise
+        return {}

@@ -1,0 +1,88 @@
+"""Recognising skerch's datasets, which have no manifest: we make one from what is there."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import h5py
+
+from dask_h5dist._format.chunking import choose_chunks
+from dask_h5dist._format.manifest import MAX_PARTITIONS, SKERCH, Manifest
+from dask_h5dist._format.names import Template
+from dask_h5dist._format.schema import Schema, Variable
+from dask_h5dist._storage.files import open_by_path
+
+
+def has_flags(file: Any) -> bool:
+    """Whether a file consists of skerch's two datasets."""
+    if len(file) != 2 or not all(
+        isinstance(file.get(n, getlink=True), h5py.HardLink) for n in ("data", "flags")
+    ):
+        return False
+    data, flags = file["data"], file["flags"]
+    if not (isinstance(data, h5py.Dataset) and isinstance(flags, h5py.Dataset)):
+        return False
+    return bool(flags.dtype.kind == "O" and h5py.check_string_dtype(flags.dtype) and flags.ndim == 1)
+
+
+def _template(name: str) -> Template:
+    before, found, after = name.replace("{}", "")[-150:].rpartition("ALL")
+    return Template(f"{before}{{}}{after}" if found else f"{after}_{{}}")
+
+
+def _partitions(data: Any) -> list[tuple[int, int, str]] | None:
+    """Start, stop and file of each mapping, if they are whole datasets laid end to end on axis 0."""
+    found = []
+    for mapping in data.virtual_sources():
+        name, space = mapping.file_name.replace("%%", "%"), mapping.vspace
+        if mapping.dset_name.lstrip("/") != "data" or name != os.path.basename(name) or name == ".":
+            return None
+        low, high = space.get_select_bounds()
+        extent = tuple(last + 1 - first for first, last in zip(low, high, strict=True))
+        # Its older releases have a file per row, whose dataset lacks axis 0, and names without a range.
+        if extent[1:] != data.shape[1:] or f"{low[0]}-" not in name:
+            return None
+        found.append((low[0], high[0] + 1, name))
+    found.sort()
+    whole = [0, *(stop for _, stop, _ in found)] == [*(start for start, _, _ in found), len(data)]
+    return found if whole else None
+
+
+def skerch_manifest(path: Path) -> Manifest | None:
+    """The manifest of skerch's index or merged file; None for any other file."""
+    with open_by_path(path) as file:
+        if not has_flags(file):
+            return None
+        data, flags = file["data"], file["flags"]
+        if not data.shape or len(data) != len(flags) or data.dtype.kind not in "biufc":
+            return None
+        merged: Any = None
+        if data.is_virtual:
+            partitions = _partitions(data) if data.maxshape == data.shape else None
+            if not partitions:
+                return None
+            compression = "lzf"  # Its default; the index does not say.
+        else:
+            size = data.chunks[0] if data.chunks else 0
+            if data.chunks != (size, *data.shape[1:]) or flags.chunks != (size,):
+                return None
+            if len(data) > size * MAX_PARTITIONS or len(data.attrs) or len(flags.attrs):
+                return None
+            partitions = [(start, min(start + size, len(data)), "") for start in range(0, len(data), size)]
+            merged = {"job": SKERCH, "source": "", "fingerprint": ""}
+            compression = data.compression if data.compression in ("lzf", None) else "gzip"
+        row, dtype = data.shape[1:], data.dtype
+    bounds = [0, *(stop for _, stop, _ in partitions)]
+    dims = tuple(f"dim_{axis}" for axis in range(len(row)))
+    variable = Variable(dtype, row, dims, choose_chunks(row, dtype.itemsize, bounds))
+    return Manifest(
+        SKERCH,
+        _template(path.name),
+        Schema({"data": variable}, "sample", compression),
+        bounds,
+        [name for _, _, name in partitions],
+        [""] * len(partitions),
+        sealed=True,
+        merged=merged,
+        revision=SKERCH,
+    )

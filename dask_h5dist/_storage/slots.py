@@ -1,0 +1,116 @@
+"""What one writing task does: check its block, write its partition, publish it."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from dask_h5dist._format.dtypes import Array
+from dask_h5dist._format.manifest import Header
+from dask_h5dist._format.master import variable_contract
+from dask_h5dist._format.pieces import Piece
+from dask_h5dist._format.schema import Schema
+from dask_h5dist._format.values import UNWRITTEN, WRITTEN, exact_cast, parse_flags, same_values
+from dask_h5dist._storage.annex import read_annex
+from dask_h5dist._storage.flags import same_flag
+from dask_h5dist._storage.partition import Precoded, Rows, write_partition
+from dask_h5dist._storage.publish import replacing, touch
+from dask_h5dist._storage.records import stamp_of
+from dask_h5dist.errors import ArgumentError, ConflictError
+
+UNKNOWN = -1
+
+
+def conform(
+    schema: Schema, blocks: Mapping[str, Any], rows: int, what: str
+) -> tuple[dict[str, Array | Precoded], int]:
+    """Blocks with exactly the schema's shapes and types, and their number of rows."""
+    columns: dict[str, Array | Precoded] = {}
+    for name, variable in schema.variables.items():
+        if isinstance(blocks[name], Precoded):
+            columns[name] = blocks[name]
+            continue
+        columns[name] = values = exact_cast(blocks[name], variable.dtype, f"{what} of {name!r}")
+        if rows == UNKNOWN and values.ndim:
+            rows = len(values)
+        if values.shape != (rows, *variable.shape):
+            raise ArgumentError(
+                f"{what} of {name!r} has shape {values.shape}; expected {(rows, *variable.shape)}."
+            )
+    return columns, rows
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Slot:
+    """The place of one block in a job. Its size does not depend on the number of blocks."""
+
+    block: int
+    header: Header  # Its rows are UNKNOWN where the source's are.
+    path: Path
+    master: Path
+    plan: Path | None  # Of a staged job.
+    ids: Array | None
+    first: bool  # Whether it keeps the copy of the annex.
+
+    def write(self, blocks: Mapping[str, Any], ids: Any = None, flags: Any = None) -> int:
+        """Write and publish the partition; return its number of rows."""
+        schema, what = self.header.schema, f"Block {self.block}"
+        columns, rows = conform(schema, blocks, self.header.rows, what)
+        if ids is not None and schema.ids:
+            ids = exact_cast(ids, schema.ids.dtype, f"{what} of ids")
+            if ids.shape != (rows,):
+                raise ArgumentError(f"{what} of ids has shape {ids.shape}; expected {(rows,)}.")
+            if self.ids is not None and not same_values(ids, self.ids):
+                raise ArgumentError(f"{what} has other IDs than the store {self.master}.")
+        if rows:
+            words = same_flag(WRITTEN, rows) if flags is None else parse_flags(flags, rows)
+            self._publish(Rows(columns, words, self.ids if ids is None else ids), replaces=True)
+        return rows
+
+    def lay_out(self) -> None:
+        """Publish a placeholder, unless a writer has been quicker."""
+        try:
+            self._publish(Rows({}, same_flag(UNWRITTEN, self.header.rows), self.ids), replaces=False)
+        except ConflictError:
+            if not self.path.exists():
+                raise
+
+    def _publish(self, rows: Rows, *, replaces: bool) -> None:
+        header = replace(self.header, rows=len(rows.flags))
+        if self.first:
+            rows = replace(rows, annex=read_annex(self.plan or self.master, header.store, header.schema))
+
+        def valid() -> bool:
+            if self.plan:
+                return self.plan.exists()
+            if not os.path.lexists(self.path):
+                return True
+            # A task can outlive its job, and must not then replace a partition of a newer store.
+            stamp = stamp_of(self.master)
+            ours = stamp.get("tag", "") == (header.store if header.tag or stamp else "")
+            return replaces and ours and not stamp.get("merging") and not stamp.get("merged")
+
+        with replacing(self.path, valid) as temporary:
+            write_partition(temporary, self.path, header, rows)
+        if not self.plan:
+            touch(self.master)  # xarray tells versions of a file apart by this time alone.
+
+    def pieces(self) -> list[Piece]:
+        """The partition's piece of every variable, for checking an earlier try; empty if it has no length."""
+        header = self.header
+        rows = stamp_of(self.path).get("rows") if header.rows == UNKNOWN else header.rows
+        if not rows:
+            return []
+        start = header.start or 0
+        return [
+            Piece(
+                str(self.path),
+                variable_contract(header.schema, name, header.store, self.master, sealed=True),
+                (rows, *variable.shape),
+                start,
+                start + rows,
+                tag=header.tag,
+            )
+            for name, variable in header.schema.variables.items()
+        ]

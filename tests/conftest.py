@@ -1,0 +1,55 @@
+import os
+from pathlib import Path
+
+import dask
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import start_cluster
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def _cluster():
+    with start_cluster() as client:
+        yield client
+
+
+@pytest.fixture
+def client(_cluster):
+    """A client of two worker processes, which is the default scheduler during the test."""
+    with _cluster.as_current(), dask.config.set(scheduler=_cluster):
+        yield _cluster
+
+
+@pytest.fixture(params=["sync", "threads", "processes", "distributed"])
+def scheduler(request):
+    return request.getfixturevalue("_cluster") if request.param == "distributed" else request.param
+
+
+@pytest.fixture
+def corpus():
+    """Public HDF5 files, which are not part of the repository."""
+    folder = Path(os.environ.get("H5DIST_CORPUS", Path(__file__).parents[2] / "shared" / "corpus"))
+    if not folder.is_dir():
+        pytest.skip("no corpus; set H5DIST_CORPUS")
+    return folder
+
+
+@pytest.fixture
+def decodes(monkeypatch):
+    """A list that grows by one for every chunk that this process decodes."""
+    from dask_h5dist._codecs.decode import Decoder
+
+    calls, original = [], Decoder.__call__
+
+    def counting(self, data, mask, out):
+        calls.append(len(out))
+        return original(self, data, mask, out)
+
+    monkeypatch.setattr(Decoder, "__call__", counting)
+    return calls

@@ -1,0 +1,72 @@
+import zlib
+
+import h5py
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dask_h5dist._codecs import shuffle
+from dask_h5dist._codecs.decode import Decoder
+from dask_h5dist._codecs.encode import encode
+from dask_h5dist._codecs.pipeline import CodecError, pipeline_for
+from dask_h5dist._format.chunking import choose_chunks
+
+
+def planes(seed, kinds, items):
+    rng = np.random.default_rng(seed)
+    columns = [rng.integers(0, kind, items, dtype="u1", endpoint=True) for kind in kinds]
+    return np.stack(columns, axis=1).reshape(-1)
+
+
+@settings(max_examples=80)
+@given(
+    st.sampled_from(["gzip", "zstd", "lzf", None]),
+    st.lists(st.sampled_from([0, 7, 255]), min_size=1, max_size=5),
+    st.sampled_from([1, 9, 1000, 49_152, 65_535, 65_536, 131_071]),
+)
+def test_round_trip(compression, kinds, items):
+    data, pipeline = planes(items, kinds, items), pipeline_for(compression, len(kinds))
+    coded = encode(data, pipeline)
+    stored, out = b"".join(coded.parts), np.empty_like(data)
+    if compression == "gzip":
+        assert zlib.decompress(stored) == data.reshape(items, -1).T.tobytes()
+    Decoder(pipeline, len(data))(np.frombuffer(stored, "u1"), coded.mask, out)
+    assert (out == data).all()
+
+
+def test_noisy_planes_are_stored_but_distant_repeats_are_found():
+    data = planes(0, [255, 255, 0, 255], 100_000)
+    stored = b"".join(encode(data, pipeline_for("gzip", 4)).parts)
+    assert data[0::4][:60_000].tobytes() in stored
+    assert len(stored) < 301_000
+    repeating = np.tile(planes(0, [255], 5000), 40)
+    assert encode(repeating, pipeline_for("gzip", 1)).size < 100_000
+
+
+@pytest.mark.parametrize("compression", ["gzip", "zstd", "lzf", None])
+@pytest.mark.parametrize("declared", [996, 1004])
+def test_wrong_length_is_refused(compression, declared):
+    pipeline = pipeline_for(compression, 4)
+    stored = np.frombuffer(b"".join(encode(np.zeros(1000, "u1"), pipeline).parts), "u1")
+    with pytest.raises(CodecError):
+        Decoder(pipeline, declared)(stored, 0, np.empty(declared, "u1"))
+
+
+@pytest.mark.parametrize("itemsize", [2, 3, 8, 40])
+def test_portable_shuffle_equals_hdf5(tmp_path, monkeypatch, itemsize):
+    monkeypatch.setattr(shuffle, "zlib_into", None)
+    data = planes(1, [255] * itemsize, 50)
+    with h5py.File(tmp_path / "f.h5", "w") as file:
+        dataset = file.create_dataset("x", data=data.view(f"V{itemsize}"), chunks=(50,), shuffle=True)
+        expected = np.frombuffer(dataset.id.read_direct_chunk((0,))[1], "u1")
+    assert (shuffle.shuffle(data, itemsize, np.empty_like(data)) == expected).all()
+    assert (shuffle.unshuffle(expected, itemsize, np.empty_like(data)) == data).all()
+
+
+@given(st.integers(1, 2**10), st.integers(1, 20), st.integers(1, 2**22))
+def test_even_partitions_get_chunks_that_a_merge_can_copy(size, count, row):
+    size *= 16
+    chunks = choose_chunks((row,), 1, [*range(0, size * count + 1, size), size * count + 1])
+    assert size % chunks[0] == 0 or size * row > 2**20
+    assert min(2**16 - row, size * row / 16) <= chunks[0] * chunks[1] <= 2**21
