@@ -28,27 +28,45 @@ from dask_h5dist.errors import (
 )
 
 if TYPE_CHECKING:
+    from dask_h5dist._api.alignment import align_ids, select_ids
+    from dask_h5dist._api.converting import convert
     from dask_h5dist._api.handle import Store
+    from dask_h5dist._api.labelled import open_dataarray, open_dataset
+    from dask_h5dist._api.listing import DatasetInfo, list_datasets
     from dask_h5dist._api.reading import load, read
     from dask_h5dist._api.records import Partition, Problem, Status, VariableInfo
+    from dask_h5dist._api.repairing import repair
     from dask_h5dist._api.shared import allocate_shared
+    from dask_h5dist._api.shuffling import permutation, shuffle
+    from dask_h5dist._api.single import to_hdf5
     from dask_h5dist._api.writing import create, merge, store
 
 __version__ = "0.1.0"
 
 # Names are imported on first use, so that importing the package is quick.
 _HOMES = {
+    "DatasetInfo": "_api.listing",
     "Partition": "_api.records",
     "Problem": "_api.records",
     "Status": "_api.records",
     "Store": "_api.handle",
     "VariableInfo": "_api.records",
+    "align_ids": "_api.alignment",
     "allocate_shared": "_api.shared",
+    "convert": "_api.converting",
     "create": "_api.writing",
+    "list_datasets": "_api.listing",
     "load": "_api.reading",
     "merge": "_api.writing",
+    "open_dataarray": "_api.labelled",
+    "open_dataset": "_api.labelled",
+    "permutation": "_api.shuffling",
     "read": "_api.reading",
+    "repair": "_api.repairing",
+    "select_ids": "_api.alignment",
+    "shuffle": "_api.shuffling",
     "store": "_api.writing",
+    "to_hdf5": "_api.single",
 }
 _SUBMODULES = ("mapreduce", "objects", "skerch", "structured", "training", "xfel")
 
@@ -56,6 +74,7 @@ __all__ = [
     "ArgumentError",
     "ConflictError",
     "DamagedError",
+    "DatasetInfo",
     "ExistsError",
     "FlagError",
     "FormatError",
@@ -71,12 +90,22 @@ __all__ = [
     "UnwrittenError",
     "VariableInfo",
     "WriteError",
+    "align_ids",
     "allocate_shared",
+    "convert",
     "create",
+    "list_datasets",
     "load",
     "merge",
+    "open_dataarray",
+    "open_dataset",
+    "permutation",
     "read",
+    "repair",
+    "select_ids",
+    "shuffle",
     "store",
+    "to_hdf5",
 ]
 
 if not TYPE_CHECKING:
