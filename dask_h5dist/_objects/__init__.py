@@ -1,10 +1,20 @@
 """Python values as trees of HDF5 nodes.
 
-This layer imports neither Dask, xarray nor torch. `dask_h5dist.objects` adds the strategies that need Dask
-or xarray, and is the public face of it all.
+This layer imports neither Dask, xarray nor torch. `dask_h5dist.objects` adds the strategy for Dask
+arrays, and is the public face of it all.
 """
 
-from dask_h5dist._objects import arrays, containers, instances, legacy, pickled, roots, scalars, tensors
+from dask_h5dist._objects import (
+    arrays,
+    containers,
+    instances,
+    labelled,
+    legacy,
+    pickled,
+    roots,
+    scalars,
+    tensors,
+)
 from dask_h5dist._objects.strategies import add_builtin
 from dask_h5dist._objects.walk import read_value, write_value
 
@@ -16,6 +26,7 @@ add_builtin(
     *arrays.STRATEGIES,
     *instances.STRATEGIES,
     *tensors.STRATEGIES,
+    *labelled.STRATEGIES,
     pickled.Pickled(),
     legacy.Unmarked(),
     roots.Wrapper(),

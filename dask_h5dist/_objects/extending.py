@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import h5py
 import numpy as np
 
+from dask_h5dist._format.chunking import TARGET_BYTES
 from dask_h5dist._format.values import exact_cast, plain_array
 from dask_h5dist._objects import datasets, dtypes, members, strategies, tensors
 from dask_h5dist._objects.nodes import (
@@ -19,6 +21,7 @@ from dask_h5dist._objects.nodes import (
     text_attribute,
     where,
 )
+from dask_h5dist._objects.room import require_room
 from dask_h5dist._objects.roots import copy_attribute, move, scratch_group
 from dask_h5dist._objects.selecting import column_of, has_rows, is_observable
 from dask_h5dist._objects.walk import (
@@ -56,6 +59,16 @@ class _Column:
     @property
     def can_grow(self) -> bool:
         return self.dataset is not None and is_observable(self.dataset)
+
+    @property
+    def growth(self) -> int:
+        """An upper estimate of the bytes this adds to the file, with a last chunk and HDF5's bookkeeping."""
+        if self.can_grow and not len(self.rows):
+            return 0
+        like = self.rows if self.dataset is None else self.dataset
+        count = len(self.rows) + (0 if self.can_grow else self.length)
+        size: int = count * math.prod(like.shape[1:]) * like.dtype.itemsize
+        return size + size // 16 + 2 * TARGET_BYTES
 
 
 def _from_list(rows: Any, dataset: "h5py.Dataset | None", what: str) -> Any:
@@ -243,4 +256,5 @@ def extend_group(group: h5py.Group, given: Mapping[Any, Any]) -> None:
             columns = list(_plan(group, given))
         _check_alignment(group, columns)
         if any(column.dataset is None or len(column.rows) for column in columns):
+            require_room(group.file, sum(column.growth for column in columns))
             _apply(group, columns)

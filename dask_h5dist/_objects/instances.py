@@ -129,6 +129,10 @@ class NamedTuple(Builtin):
         _record_class(node, type(value))
 
     def read(self, node: h5py.Group) -> Any:
+        if reading().fields is not None:
+            raise ArgumentError(
+                f"{where(node)} is a named tuple, which needs all its fields. Leave fields= out."
+            )
         cls: Any = _stored_class(node)
         stored = members.read_members(node)
         if stored.keys() != set(cls._fields):

@@ -12,6 +12,8 @@ STRATEGY = "h5dist_strategy"
 VERSIONS = "h5dist_versions"
 CLASS = "h5dist_class"
 CLASS_VERSION = "h5dist_class_version"
+# On the top of a dump: tells it from a later one in the same place.
+DUMP_ID = "h5dist_dump_id"
 OBSERVABLE = "h5dist_observable"
 # Present only while rows are being appended: how many of them are known to be complete.
 COMMITTED = "h5dist_committed_rows"
@@ -25,7 +27,9 @@ MAX_DEPTH = 64
 
 def where(node: Node) -> str:
     """Name a node for an error message."""
-    return f"{node.name!r} of {node.file.filename}"
+    file = node.file
+    # A file in memory has no name but that of its buffer.
+    return repr(node.name) if file.driver == "fileobj" else f"{node.name!r} of {file.filename}"
 
 
 def text_attribute(node: Node, name: str) -> str | None:

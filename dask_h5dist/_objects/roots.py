@@ -11,6 +11,7 @@ from dask_h5dist._objects import members
 from dask_h5dist._objects.legacy import is_pickle
 from dask_h5dist._objects.nodes import (
     CLASS,
+    DUMP_ID,
     SCRATCH,
     STRATEGY,
     Node,
@@ -63,6 +64,13 @@ def is_whole_object(group: h5py.Group) -> bool:
     return not others or CLASS in group.attrs
 
 
+def dump_id(node: Node) -> str | None:
+    """The ID of the dump that a node is part of. Trees of other origin have none."""
+    while DUMP_ID not in node.attrs and node.name != "/":
+        node = node.parent
+    return text_attribute(node, DUMP_ID)
+
+
 def unwrap(node: Node) -> Any:
     """Return the node that holds the value of a root."""
     if text_attribute(node, STRATEGY) != Wrapper.name:
@@ -111,6 +119,7 @@ def write_root(group: h5py.Group, value: Any, state: Writing, *, overwrite: bool
             new = new[VALUE]
         else:
             mark(new, Wrapper())
+        new.attrs[DUMP_ID] = uuid.uuid4().hex
         if overwrite:
             for name in old_children:
                 move(undo, group, name, old, name)

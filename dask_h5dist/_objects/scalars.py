@@ -55,10 +55,11 @@ class Nothing(Builtin):
     types = (type(None),)
 
     def write(self, group: h5py.Group, name: str, value: None) -> None:
-        group.create_dataset(name, data=h5py.Empty("u1"))
+        # Not a null dataspace: netCDF refuses a whole file that has one, and a store's attrs may hold None.
+        group.create_dataset(name, shape=(0,), dtype="u1")
 
     def read(self, node: h5py.Dataset) -> None:
-        if node.shape is not None:
+        if node.shape != (0,):
             raise ValueError("None is marked on a dataset that holds data")
 
 

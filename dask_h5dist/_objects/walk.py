@@ -43,6 +43,7 @@ class Writing:
     """The options of a dump, and how far it has descended."""
 
     allow_pickle: bool = False
+    is_attribute: bool = False  # Whether this is among a store's `attrs`, which are held in memory.
     place: str = "obj"
     # The identities of the value being written and of all that contain it.
     ancestors: tuple[int, ...] = ()
@@ -139,7 +140,9 @@ def write_value(group: h5py.Group, name: str, value: Any) -> None:
 def write_member(group: h5py.Group, name: str, value: Any, step: str, *, observable: bool = False) -> None:
     """Write a part of the current value. `step` leads to it in Python syntax, such as ``[3]``."""
     outer = writing()
-    state = Writing(outer.allow_pickle, outer.place + step, outer.ancestors, is_observable=observable)
+    state = Writing(
+        outer.allow_pickle, outer.is_attribute, outer.place + step, outer.ancestors, is_observable=observable
+    )
     write_node(group, name, value, state)
 
 
@@ -170,9 +173,10 @@ def _strategy_for(value: object) -> Strategy:
     if strategy is None and writing().allow_pickle:
         strategy = strategies.named(PICKLE)
     if strategy is None:
+        last_resort = "" if writing().is_attribute else ", or pass allow_pickle=True"
         raise unsupported(
             f"no strategy applies to a {qualified_name(type(value))}. Register its class with "
-            "objects.register, add a strategy with objects.register_strategy, or pass allow_pickle=True."
+            f"objects.register or a strategy with objects.register_strategy{last_resort}."
         )
     return strategy
 

@@ -12,7 +12,7 @@ Examples
 from dask_h5dist._objects import read_value, write_value
 from dask_h5dist._objects.strategies import Strategy, add_builtin, register_strategy, unregister_strategy
 from dask_h5dist._objects.versions import VersionWarning
-from dask_h5dist.objects import _dask, _xarray
+from dask_h5dist.objects import _dask
 from dask_h5dist.objects._classes import H5able, register
 from dask_h5dist.objects._functions import describe, dump, extend, is_object, load
 
@@ -32,4 +32,4 @@ __all__ = [
     "write_value",
 ]
 
-add_builtin(_dask.DaskArray(), *_xarray.STRATEGIES)
+add_builtin(_dask.DaskArray())

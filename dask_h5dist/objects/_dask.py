@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import dask.array as da
@@ -9,12 +10,17 @@ import h5py
 import numpy as np
 
 import dask_h5dist
-from dask_h5dist._format.dtypes import stored_dtype
-from dask_h5dist._format.selection import as_key
-from dask_h5dist._objects import datasets, dtypes
+from dask_h5dist._format.dtypes import Array, stored_dtype
+from dask_h5dist._format.pieces import Contract, Piece, Source
+from dask_h5dist._format.selection import Selection, as_key
+from dask_h5dist._graphs.load import FileArray, as_dask
+from dask_h5dist._graphs.view import View
+from dask_h5dist._objects import datasets, dtypes, roots
 from dask_h5dist._objects.strategies import Builtin
 from dask_h5dist._objects.walk import unsupported, writing
-from dask_h5dist.errors import ConflictError
+from dask_h5dist._storage.files import open_own
+from dask_h5dist._storage.opening import blaming
+from dask_h5dist.errors import DamagedError
 
 
 def _path_of(file: h5py.File) -> str | None:
@@ -28,6 +34,27 @@ def _path_of(file: h5py.File) -> str | None:
         return None
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class _MemberView(View):
+    """A view that notices when its object has been dumped anew, which shape and dtype need not reveal."""
+
+    dump_id: str | None = None
+
+    def read(self, out: Array | None = None, threads: int = 1) -> Array:
+        values = View.read(self, out, threads)
+        for piece in self.source.pieces:
+            if not self._is_same_dump(piece):
+                raise DamagedError(
+                    f"{piece.contract.dataset!r} of {piece.path} was replaced after it was loaded. "
+                    "Load it again."
+                )
+        return values
+
+    def _is_same_dump(self, piece: Piece) -> bool:
+        with blaming(piece), open_own(piece.path) as file:
+            return roots.dump_id(file[piece.contract.dataset]) == self.dump_id
+
+
 def open_lazily(dataset: h5py.Dataset) -> Any:
     """Return the selected rows of a dataset as a Dask array."""
     path = _path_of(dataset.file)
@@ -35,9 +62,11 @@ def open_lazily(dataset: h5py.Dataset) -> Any:
         return da.from_array(datasets.read_whole(dataset), chunks="auto" if dataset.size else -1)
     datasets.require_sound(dataset)
     rows = datasets.selected_rows(dataset)
-    array = dask_h5dist.load(path, dataset.name, rows=None if rows is None else as_key(rows))
-    if _path_of(dataset.file) is None:
-        raise ConflictError(f"{path} was replaced while it was being loaded. Load it again.")
+    piece = Piece(path, Contract(dataset.name, dataset.dtype), dataset.shape, 0, len(dataset))
+    source = Source(dataset.shape, dataset.dtype, [piece], chunks=dataset.chunks)
+    selection = Selection.parse(dataset.shape, None if rows is None else as_key(rows))
+    view = _MemberView(source, selection, dump_id=roots.dump_id(dataset))
+    array = as_dask(view, source_token=f"{view.source_token()} {view.dump_id}")
     dtype = datasets.dtype_of(dataset)
     if array.dtype == dtype and datasets.DTYPE not in dataset.attrs:
         return array
@@ -48,7 +77,7 @@ class DaskArray(Builtin):
     name = "dask"
 
     def applies(self, value: Any) -> bool:
-        return type(value) is da.Array
+        return type(value) in (da.Array, FileArray) and not writing().is_attribute
 
     def metadata(self) -> Mapping[str, str]:
         return {"numpy": np.__version__}

@@ -34,20 +34,23 @@ def test_failed_dump_to_a_path_keeps_the_previous_file(path):
 
 
 def test_full_disk_keeps_the_previous_file(path):
-    objects.dump({"step": 1}, path)
+    objects.dump({"step": np.arange(2)}, path, observables=["step"])
     script = f"""
 import resource, numpy
 from dask_h5dist import objects, errors
 resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-try:
-    objects.dump([numpy.zeros(100_000), 1], {str(path)!r})
-except errors.WriteError:
-    print("refused")
+path, rows = {str(path)!r}, {{"step": numpy.arange(100_000)}}
+for write in (lambda: objects.dump(rows, path), lambda: objects.extend(path, rows)):
+    try:
+        write()
+    except errors.WriteError:
+        print("refused")
 """
     assert (
-        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "refused\n"
+        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
+        == "refused\n" * 2
     )
-    assert objects.load(path) == {"step": 1}
+    assert objects.load(path)["step"].tolist() == [0, 1]
     assert os.listdir(path.parent) == [path.name]
 
 

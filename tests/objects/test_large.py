@@ -38,7 +38,8 @@ def test_dask_arrays_and_lazy_loads(case, path):
         eager, lazy = objects.load(path), objects.load(path, lazy=True)
     assert_same(eager["inner"][0]["numpy"], array)
     for loaded in (eager["dask"], lazy["dask"], lazy["inner"][0]["numpy"]):
-        assert (type(loaded), loaded.dtype) == (da.Array, array.dtype)
+        assert isinstance(loaded, da.Array)
+        assert loaded.dtype == array.dtype
         assert_same(np.asarray(loaded), array)
 
 
@@ -69,6 +70,9 @@ def test_lazy_array_never_reads_a_later_dump(path):
     np.testing.assert_array_equal(objects.load(path)["x"], DATA + 1)
     with pytest.raises(DamagedError):
         lazy.compute()
+    objects.dump({"x": -DATA}, path)
+    with pytest.raises(DamagedError, match="replaced after it was loaded"):
+        lazy[3].compute()
 
 
 @pytest.mark.parametrize("observables", [(), ("x",)])
@@ -77,7 +81,7 @@ def test_dask_member_can_be_extended_and_selected(group, observables):
     objects.extend(group, {"x": DATA[50:]})
     for rows in ([59, 0, 0], slice(None, None, -7), []):
         loaded = objects.load(group, rows=rows)["x"]
-        assert type(loaded) is da.Array
+        assert isinstance(loaded, da.Array)
         assert_same(loaded.compute(), DATA[rows])
 
 
@@ -111,7 +115,7 @@ def test_xarray_stays_lazy(path):
     with dask.config.set(scheduler=never_compute):
         loaded = objects.load(path, lazy=True)
     for item in loaded:
-        assert type(item.data) is da.Array
+        assert isinstance(item.data, da.Array)
         xr.testing.assert_identical(item.compute(), array)
 
 

@@ -1,0 +1,50 @@
+import dataclasses
+
+import dask.array as da
+import numpy as np
+import pytest
+import xarray as xr
+
+import dask_h5dist as h5d
+from dask_h5dist import objects
+from dask_h5dist._objects import classes
+from tests.objects.checks import assert_same
+from tests.objects.test_values import VALUES
+
+
+@dataclasses.dataclass
+class Config:
+    beta: float
+
+
+def test_any_value_survives_storing_and_merging(tmp_path):
+    attrs = {"plain": 1, "none": None, "CLASS": "reserved", "": 0, "matrix": np.eye(40), **VALUES}
+    store = h5d.store(np.arange(4), tmp_path / "run", attrs=attrs)
+    merged = h5d.merge(tmp_path / "run", tmp_path / "run.h5")
+    assert_same(store.attrs, attrs)
+    assert_same(h5d.Store(merged).attrs, attrs)
+    assert not objects.is_object(store.master)
+    assert not objects.is_object(merged)
+
+
+def test_store_with_object_attrs_is_still_netcdf(tmp_path):
+    store = h5d.store(np.arange(4), tmp_path / "run", attrs=VALUES)
+    for engine in ("h5netcdf", "netcdf4"):
+        with xr.open_dataset(store.master, engine=engine) as dataset:
+            assert dataset["data"].values.tolist() == [0, 1, 2, 3]
+
+
+def test_class_must_be_registered_to_read(tmp_path):
+    store = h5d.store(np.arange(4), tmp_path / "run", attrs={"config": objects.register(Config)(0.5)})
+    assert store.attrs == {"config": Config(0.5)}
+    del classes._registered[Config]
+    with pytest.raises(h5d.UnsupportedError, match=r"attrs\['config'\].*not registered"):
+        dict(h5d.Store(tmp_path / "run").attrs)
+    assert h5d.read(tmp_path / "run").tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("value", [print, da.ones(2)], ids=["function", "dask"])
+def test_unsupported_value_is_refused_before_writing(tmp_path, value):
+    with pytest.raises(h5d.UnsupportedError, match=r"attrs\['config'\]\['x'\]"):
+        h5d.store(np.arange(4), tmp_path / "run", attrs={"config": {"x": value}})
+    assert list(tmp_path.iterdir()) == []
