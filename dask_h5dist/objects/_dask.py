@@ -9,7 +9,7 @@ import dask.array as da
 import h5py
 import numpy as np
 
-import dask_h5dist
+from dask_h5dist._api.single import to_hdf5
 from dask_h5dist._format.dtypes import Array, stored_dtype
 from dask_h5dist._format.pieces import Contract, Piece, Source
 from dask_h5dist._format.selection import Selection, as_key
@@ -95,7 +95,7 @@ class DaskArray(Builtin):
         elif not value.ndim or not value.size:
             datasets.write_array(group, name, np.asarray(value))
         else:
-            dask_h5dist.to_hdf5(_in_stored_form(value), group, name)
+            to_hdf5(_in_stored_form(value), group, name)
             datasets.record_dtype(group[name], value.dtype)
 
     def read(self, node: h5py.Dataset) -> Any:

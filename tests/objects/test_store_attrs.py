@@ -27,6 +27,7 @@ def test_any_value_survives_storing_and_merging(tmp_path):
     assert not objects.is_object(merged)
 
 
+@pytest.mark.filterwarnings("ignore:WARNING.*skipping")  # netCDF4 passes over records in the private group.
 def test_store_with_object_attrs_is_still_netcdf(tmp_path):
     store = h5d.store(np.arange(4), tmp_path / "run", attrs=VALUES)
     for engine in ("h5netcdf", "netcdf4"):
