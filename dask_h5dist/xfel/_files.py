@@ -1,0 +1,177 @@
+"""What one file of a run says about itself: its trains, its sources and their indexes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+from dask_h5dist._format.dtypes import Array
+from dask_h5dist._storage.files import open_ordinary
+from dask_h5dist._storage.links import locate_node
+from dask_h5dist._storage.ordinary import dataset_names
+from dask_h5dist.errors import DamagedError, FormatError
+
+CONTROL, INSTRUMENT = "CONTROL", "INSTRUMENT"
+AUXILIARY = ("REDUCTION", "ERRATA")
+
+_TRAIN_IDS = "INDEX/trainId"
+_SOURCE_LISTS = ("METADATA/dataSources/dataSourceId", "METADATA/dataSourceId")
+_MAX_LINK_DEPTH = 4  # A link may lead back to a group above it.
+
+
+class Listing(NamedTuple):
+    """A source as one file lists it."""
+
+    section: str
+    groups: frozenset[str]  # Each has its own index. That of a control source is called "".
+    canonical: str  # Another name than the source's own if that is a legacy name.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class RunFile:
+    """`slots`, `train_ids` and `valid` have an entry for each slot of the index that is not padding."""
+
+    path: Path
+    version: str
+    slots: Array
+    train_ids: Array
+    valid: Array
+    sources: dict[str, Listing]
+    is_overview: bool
+
+    @property
+    def length(self) -> int:
+        """The slots up to the last train, which every index of the file must have."""
+        return int(self.slots[-1]) + 1 if len(self.slots) else 0
+
+    @property
+    def holes(self) -> Array:
+        """The slots between trains that have no ID."""
+        return np.setdiff1d(np.arange(self.length), self.slots, assume_unique=True)
+
+
+def text(value: Any) -> str:
+    """A string from any of the forms that one takes in these files."""
+    if isinstance(value, np.ndarray) and value.size == 1:
+        value = value.item()
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
+
+
+def has_layout(file: Any) -> bool:
+    return _TRAIN_IDS in file and any(name in file for name in _SOURCE_LISTS)
+
+
+def infer_valid(train_ids: Array) -> Array:
+    """For files without flags: wherever the IDs fail to rise, the side with fewer misfits is suspect."""
+    valid = np.ones(len(train_ids), bool)
+    for cut in (np.flatnonzero(train_ids[1:] <= train_ids[:-1]) + 1).tolist():
+        too_high = np.flatnonzero(train_ids[:cut] >= train_ids[cut])
+        too_low = cut + np.flatnonzero(train_ids[cut:] <= train_ids[cut - 1])
+        valid[too_high if len(too_high) < len(too_low) else too_low] = False
+    return valid
+
+
+def _column(group: Any, name: str, length: int, path: Path) -> Array:
+    values: Array = group[name][:length].astype(np.int64)
+    if values.shape != (length,):
+        raise DamagedError(
+            f"{group[name].name} in {path} has shape {group[name].shape}, but the file's trains need "
+            f"{length} entries. Restore the file."
+        )
+    return values
+
+
+def _listed_ids(file: Any) -> Iterator[str]:
+    lists = [next(file[name] for name in _SOURCE_LISTS if name in file)]
+    lists += file.get("METADATA/auxiliarySources", {}).values()
+    return (text(entry) for dataset in lists for entry in dataset[:] if entry)
+
+
+def _sources(file: Any, path: Path) -> dict[str, Listing]:
+    found: dict[str, Listing] = {}
+    for entry in _listed_ids(file):
+        section, _, name = entry.partition("/")
+        if section == "Karabo_TimerServer":  # Format 1.1 lists its clock, which has no data.
+            continue
+        if section not in (CONTROL, INSTRUMENT, *AUXILIARY):
+            raise FormatError(f"{path} lists the source {entry!r}, whose kind {section!r} is not known.")
+        name, _, group = (name, "", "") if section == CONTROL else name.rpartition("/")
+        if name not in found:
+            link = file.get(f"{section}/{name}", getlink=True) if section == INSTRUMENT else None
+            is_legacy = isinstance(link, h5py.SoftLink)
+            canonical = link.path.removeprefix(f"/{section}/") if link and is_legacy else name
+            found[name] = Listing(section, frozenset(), canonical)
+        if found[name].section == section:
+            found[name] = found[name]._replace(groups=found[name].groups | {group})
+    return found
+
+
+def read_run_file(path: Path) -> RunFile:
+    with open_ordinary(path) as file:
+        if not has_layout(file):
+            raise FormatError(
+                f"{path} is not a European XFEL file: it lacks {_TRAIN_IDS} or the list of sources. "
+                "Other HDF5 files open with `load`."
+            )
+        stamp = file.get("METADATA/dataFormatVersion")
+        version = "0.5" if stamp is None else text(stamp[()])
+        padded = file[_TRAIN_IDS][:].astype(np.uint64)
+        slots = np.flatnonzero(padded)
+        train_ids = padded[slots]
+        if version == "0.5" or "INDEX/flag" not in file or not len(slots):
+            valid = infer_valid(train_ids)
+        else:
+            flags = _column(file, "INDEX/flag", int(slots[-1]) + 1, path)[slots]
+            valid = flags == 0 if version == "1.1" else flags != 0
+        return RunFile(path, version, slots, train_ids, valid, _sources(file, path), ".source_files" in file)
+
+
+@contextmanager
+def open_node(path: Path, name: str) -> Iterator[Any]:
+    """A group or dataset, or None. Links never lead to a namesake in the working directory."""
+    home, inner = locate_node(path, name)
+    with open_ordinary(home) as file:
+        yield None if inner == "/" else file.get(inner.encode(errors="surrogateescape"))
+
+
+def read_index(file: RunFile, source: str, group: str) -> tuple[Array, Array]:
+    """The first row and the number of rows of every slot up to the last train, holes included."""
+    with open_ordinary(file.path) as handle:
+        padded = handle[_TRAIN_IDS][: file.length]
+    if len(padded) < file.length or not np.array_equal(padded[file.slots].astype(np.uint64), file.train_ids):
+        raise DamagedError(f"The trains of {file.path} have changed since it was opened. Open the run again.")
+    name = f"INDEX/{source}/{group}".rstrip("/")
+    with open_node(file.path, name) as index:
+        if not isinstance(index, h5py.Group):
+            raise DamagedError(f"{file.path} lists {source!r} but lacks its index {name}. Restore the file.")
+        first = _column(index, "first", file.length, file.path)
+        if "count" in index:
+            return first, _column(index, "count", file.length, file.path)
+        last, status = (_column(index, column, file.length, file.path) for column in ("last", "status"))
+        return first, np.where(status != 0, last - first + 1, 0)
+
+
+def datasets_below(path: Path, name: str, depth: int = 0) -> list[str]:
+    """The paths of the datasets in a group, relative to it. Corrected files link to some of theirs."""
+    links: list[bytes] = []
+
+    def note(link: bytes, info: Any) -> None:
+        if info.type != h5py.h5l.TYPE_HARD:
+            links.append(link)
+
+    with open_node(path, name) as node:
+        if not isinstance(node, h5py.Group):
+            return [] if node is None else [""]
+        found = dataset_names(node)
+        node.id.links.visit(note, info=True)
+    for link in map(text, links if depth < _MAX_LINK_DEPTH else ()):
+        try:
+            below = datasets_below(path, f"{name}/{link}", depth + 1)
+        except DamagedError:
+            below = [""]  # Still listed, so that asking for it tells what is lost.
+        found += [f"{link}/{rest}".rstrip("/") for rest in below]
+    return found
