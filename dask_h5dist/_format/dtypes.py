@@ -28,7 +28,7 @@ def holds_bytes(dtype: DType) -> bool:
 def check_dtype(dtype: DType, what: str) -> None:
     """Refuse a type that would not come back as it went in."""
     if dtype.kind == "O":
-        marks = dtype.metadata or {}
+        marks: Any = dtype.metadata or {}
         sound = "ref" not in marks and marks.get("vlen", str) in (str, bytes)
     else:
         sound = is_text(dtype) or _is_fixed(dtype)
@@ -125,7 +125,7 @@ def dtype_to_json(dtype: DType) -> Any:
         return "bytes" if holds_bytes(dtype) else "str"
     if dtype.kind == "T":
         return "T"
-    if members := (dtype.metadata or {}).get("enum"):
+    if dtype.metadata and (members := dtype.metadata.get("enum")):
         return {"base": dtype.str, "enum": {name: int(value) for name, value in members.items()}}
     return dtype.str
 

@@ -60,8 +60,10 @@ def as_array(index: Index) -> Array:
 
 
 def as_key(index: Index) -> Key:
-    if not isinstance(index, range):
-        return index
+    return as_slice(index) if isinstance(index, range) else index
+
+
+def as_slice(index: range) -> slice:
     if not index:
         return slice(0, 0)
     stop = index[-1] + (1 if index.step > 0 else -1)
@@ -73,8 +75,9 @@ def take(index: Index, positions: Index) -> Index:
     if not isinstance(index, range):
         return index[as_key(positions)]
     if isinstance(positions, range):
-        return index[as_key(positions)]  # type: ignore[index]
-    return index.start + index.step * positions
+        return index[as_slice(positions)]
+    cells: Array = index.start + index.step * positions
+    return cells
 
 
 def outer(keys: tuple[Key, ...], shape: tuple[int, ...]) -> tuple[Any, ...]:

@@ -52,6 +52,9 @@ def map_recipes(
     blocks are matched on their leading axes. A recipe must not be a tuple or list, which Dask would walk.
     """
     axes = tuple(range(len(chunks)))
+    if da.array_expr_enabled():
+        # The planner takes an expression with a fixed name as unchanged, and would not lower its inputs.
+        arrays = [array.optimize() for array in arrays]
     others = [item for array in arrays for item in (array, axes[: array.ndim])]
     if axes and not da.array_expr_enabled():
         first = _PerBlock(chunks, recipes, name)

@@ -86,7 +86,7 @@ def _checked_lazy(array: Any, what: str, scheduler: Any) -> tuple[Any, DType]:
         ones = tuple((1,) * count for count in array.numblocks)
         found = array.map_blocks(_masked_cells, chunks=ones, meta=np.empty((0,) * array.ndim, bool)).any()
         if run(found, "check", progress=False, scheduler=scheduler):
-            plain_array(np.ma.masked_all(1), what)
+            plain_array(np.ma.masked_array([0], mask=True), what)
     if array.dtype.kind == "O" and not da.array_expr_enabled() and _in_memory(array):
         return array, _checked_eager(array.compute(scheduler="sync"), what)[1]
     return array, OBJECT_BYTES if holds_bytes(array.dtype) else array.dtype

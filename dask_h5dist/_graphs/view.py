@@ -58,7 +58,7 @@ class View:
 
     def source_token(self) -> str:
         """Changes whenever the data may have. It looks at every file's size and time, but opens none."""
-        pieces, fill = self.source.pieces, self.filling and self.filling.value
+        pieces, fill = self.source.pieces, self.filling.value if self.filling else None
         places = [
             (
                 p.path,

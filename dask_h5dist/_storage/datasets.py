@@ -50,14 +50,16 @@ def creation_list(fill: Array | None) -> Any:
     return properties
 
 
-def new_dataset(group: Any, name: str, dtype: DType, space: Any, properties: Any) -> Any:
-    """Create a dataset and any groups above it; return its low-level ID."""
+def new_dataset(group: Any, name: str | None, dtype: DType, space: Any, properties: Any) -> Any:
+    """Create a dataset and any groups above it, or with no name an unlinked one; return its low-level ID."""
     if group.file.id.get_create_plist().get_attr_creation_order():
         properties.set_attr_creation_order(h5py.h5p.CRT_ORDER_TRACKED | h5py.h5p.CRT_ORDER_INDEXED)
     links = h5py.h5p.create(h5py.h5p.LINK_CREATE)
     links.set_create_intermediate_group(True)
     links.set_char_encoding(h5py.h5t.CSET_UTF8)
     kind = h5py.h5t.py_create(file_dtype(dtype), logical=True)
+    if name is None:
+        return h5py.h5d.create(group.id, None, kind, space, dcpl=properties)
     return h5py.h5d.create(group.id, name.encode(), kind, space, dcpl=properties, lcpl=links)
 
 
@@ -67,7 +69,7 @@ def is_chunked(shape: tuple[int, ...], dtype: DType) -> bool:
 
 def create_dataset(
     group: Any,
-    name: str,
+    name: str | None,
     shape: tuple[int, ...],
     dtype: DType,
     chunks: tuple[int, ...] = (),

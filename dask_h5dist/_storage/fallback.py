@@ -5,16 +5,18 @@ import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
 from dask_h5dist._format.dtypes import Array, allocate
-from dask_h5dist._format.selection import Key, Pick, as_key, outer
+from dask_h5dist._format.selection import Key, Pick, as_key, as_slice, outer
 from dask_h5dist._storage.files import open_by_path, open_descriptor
 from dask_h5dist._storage.layout import describe, filter_name, read_pipeline
 from dask_h5dist._storage.opening import Opened
+from dask_h5dist._storage.virtual import check_sources
 from dask_h5dist.errors import FormatError
 
 _BAND = 1024  # Listed positions this close together are read with what lies between them.
@@ -39,6 +41,8 @@ def _open_dataset(opened: Opened) -> Iterator[Any]:
         dataset = h5py.h5d.open(file.id, name)
         if dataset.get_create_plist().get_external_count():
             dataset = _with_external_storage(file, name, dataset, os.path.dirname(piece.path))
+        elif dataset.get_create_plist().get_layout() == h5py.h5d.VIRTUAL:
+            check_sources(Path(piece.path), h5py.Dataset(dataset))
         if describe(dataset).shape != piece.shape:
             raise ValueError(f"{piece.contract.dataset!r} no longer has shape {piece.shape}")
         missing = missing_filters(dataset)
@@ -55,7 +59,7 @@ def _open_dataset(opened: Opened) -> Iterator[Any]:
 
 def _with_external_storage(file: Any, name: bytes, dataset: Any, folder: str) -> Any:
     """Look for raw files beside the HDF5 file, where HDF5 would look in the working directory."""
-    if h5py.h5i.get_ref(dataset) and dataset.get_access_plist().get_efile_prefix():
+    if dataset.get_access_plist().get_efile_prefix():
         return dataset  # The user has chosen a place through HDF5_EXTFILE_PREFIX.
     dataset.close()
     access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
@@ -69,7 +73,7 @@ def _with_external_storage(file: Any, name: bytes, dataset: Any, folder: str) ->
 def _bands(pick: Pick, size: int) -> list[tuple[slice, Key, Key]]:
     """Slices for h5py, each with the key to apply to what it returns, and the key in the result."""
     if isinstance(pick.source, range):
-        return [(as_key(pick.source), slice(None), as_key(pick.target))]  # type: ignore[list-item]
+        return [(as_slice(pick.source), slice(None), as_key(pick.target))]
     bands: list[tuple[slice, Key, Key]] = []
     for number, inside, target in pick.by_chunk(size):
         cells = np.arange(inside.start, inside.stop) if isinstance(inside, slice) else inside

@@ -55,9 +55,11 @@ def _only_dataset(file: Any, path: Path) -> str:
     return names[0]
 
 
-def _contract(file: Any, dataset: Any, path: Path, name: str) -> Contract:
-    """How to read a dataset: as h5py does, unless it is a partition of ours or has our note of its type."""
-    schema = read_stamp(file, path).get("schema", {})
+def contract_of(file: Any, dataset: Any, path: Path, name: str) -> Contract:
+    """How to read a dataset: as h5py does, unless it is a variable of ours or has our note of its type."""
+    stamp = read_stamp(file, path)
+    described = read_record(file[PRIVATE], "manifest", path) if stamp.get("merged") else stamp
+    schema = described.get("schema", {})
     if variable := schema.get("variables", {}).get(name.lstrip("/")):
         return Contract(name, dtype_from_json(variable["dtype"]), encoded=True, flags=schema["flags"])
     if noted := read_record(dataset, DTYPE_RECORD, path):
@@ -79,7 +81,7 @@ def ordinary_source(path: Path, name: str | None) -> Source:
         if dataset.is_virtual:
             return virtual_source(home, inner, file)
         layout = describe(dataset.id)
-        contract, shape = _contract(file, dataset, home, inner), layout.shape
+        contract, shape = contract_of(file, dataset, home, inner), layout.shape
         tag = read_stamp(file, home).get("tag", "") if contract.flags else ""
     piece = Piece(str(home), contract, shape, 0, shape[0] if shape else 1, tag=tag)
     return Source(

@@ -104,7 +104,7 @@ def _jobs(source: Source, picks: _Picks, out: Array, filling: Filling | None) ->
                 inner is local and opened.layout.reason is None and not (filling and opened.contents.partial)
             ):
                 with blaming(piece):
-                    for batch in ChunkReader(opened, out).batches(local, filling and filling.value):
+                    for batch in ChunkReader(opened, out).batches(local, filling.value if filling else None):
                         yield partial(_run_batch, piece, batch, os.dup(opened.descriptor))
             else:
                 values = read_opened(opened, inner, filling)
@@ -167,7 +167,7 @@ def read_opened(opened: Opened, picks: _Picks | None = None, filling: Filling | 
     values = allocate(tuple(len(pick.source) for pick in picks), contract.dtype)
     if not values.size:
         return values
-    fill = filling and filling.value
+    fill = filling.value if filling else None
     with blaming(piece):
         if opened.layout.reason is None:
             for batch in ChunkReader(opened, values).batches(picks, fill):

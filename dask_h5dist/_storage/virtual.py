@@ -206,18 +206,24 @@ def _overlap(regions: list[tuple[Index, ...]]) -> bool:
     return False
 
 
+def check_sources(path: Path, dataset: Any) -> None:
+    """Raise where HDF5, reading this virtual dataset itself, would silently give fill values."""
+    resolver = _Resolver()
+    resolver.mappings(path, dataset)
+    files = len({origin.path for origin in resolver.origins.values()})
+    if files > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2 > 0:
+        raise FormatError(
+            f"Only HDF5 can read {dataset.name!r} in {path}, and it would need {files} files open at once, "
+            "or silently give fill values; raise the limit with `ulimit -n`."
+        )
+
+
 def virtual_source(path: Path, name: str, file: Any) -> Source:
     """The virtual dataset `name` of an open file."""
-    dataset, resolver = file[name], _Resolver()
-    mappings = resolver.mappings(path, dataset)
+    dataset = file[name]
+    mappings = _Resolver().mappings(path, dataset)
     shape, dtype = describe(dataset.id).shape, dataset.dtype.base
     if dataset.dtype.subdtype or not all(_is_simple(mapping, dtype) for mapping in mappings) or not shape:
-        files = len({origin.path for origin in resolver.origins.values()})
-        if files > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2 > 0:
-            raise FormatError(
-                f"Only HDF5 can read {name!r} in {path}, and it would need {files} files open at once, "
-                "or silently give fill values; raise the limit with `ulimit -n`."
-            )
         piece = Piece(str(path), Contract(name, dtype), shape, 0, shape[0] if shape else 1)
         return Source(shape, dtype, [piece])
     flagged = name == "data" and has_flags(file)  # The layout of skerch up to 0.11.

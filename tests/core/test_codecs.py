@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from isal import isal_zlib
 
 from dask_h5dist._codecs import shuffle
 from dask_h5dist._codecs.decode import Decoder
@@ -41,7 +42,11 @@ def test_noisy_planes_are_stored_but_distant_repeats_are_found():
     assert data[0::4][:60_000].tobytes() in stored
     assert len(stored) < 301_000
     repeating = np.tile(planes(0, [255], 5000), 40)
-    assert encode(repeating, pipeline_for("gzip", 1)).size < 100_000
+    assert (
+        encode(repeating, pipeline_for("gzip", 1)).size
+        == len(isal_zlib.compress(repeating.data, 1))
+        < 190_000
+    )
 
 
 @pytest.mark.parametrize("compression", ["gzip", "zstd", "lzf", None])

@@ -153,10 +153,7 @@ def test_lazy_stores_share_work_and_fuse(tmp_path):
 
 def test_attributes_keep_their_types(tmp_path):
     attrs = {"s": "é", "i": 3, "big": 2**63 + 1, "f": 0.5, "t": True, "b": b"x", "c": 1j, "n": np.float32(2)}
-    attrs |= {"list": [1, 2], "words": ("a", "é"), "long": "x" * 100_000, "": None} | {
-        "array": np.arange(9e4)
-    }
-    del attrs[""]
+    attrs |= {"list": [1, 2], "words": ("a", "é"), "long": "x" * 100_000, "array": np.arange(9e4)}
     s = h5d.store(X, tmp_path / "s", attrs=attrs)
     for found in (s.attrs, h5d.Store(h5d.merge(s.path)).attrs):
         assert [(name, type(v)) for name, v in found.items()] == [
@@ -282,9 +279,11 @@ def test_query_planning(tmp_path):
 import dask.array as da, numpy as np, dask_h5dist as h5d
 assert da.array_expr_enabled()
 x = np.arange(60.).reshape(10, 6)
-s = h5d.store({"a": da.from_array(x, chunks=(3, 4)) + 1, "b": da.arange(10, chunks=4)}, "s", ids=np.arange(10))
+source = {"a": da.from_array(x, chunks=(3, 4)) + 1, "b": da.arange(10, chunks=4)}
+s = h5d.store(source, "s", ids=np.arange(10))
 s.partitions[1].path.unlink()
-h5d.store({"a": da.from_array(x, chunks=(3, 4)) + 1, "b": da.arange(10, chunks=4)}, "s", ids=np.arange(10), mode="resume")
+h5d.store(source, "s", ids=np.arange(10), mode="resume")
+assert (h5d.read(h5d.to_hdf5(source["a"], "one.h5")) == x + 1).all()
 assert (s["a", [7, 1]].compute() == x[[7, 1]] + 1).all()
 s["a", 2:5] = da.from_array(x[2:5], chunks=2) + 1
 h5d.store(h5d.load("s", "a") - 1, "s", mode="w")

@@ -1,0 +1,114 @@
+"""Timing, memory and reporting that the benchmarks share."""
+
+import contextlib
+import ctypes
+import os
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+MIB = 1 << 20
+RUNS = 5
+PATIENCE = 10  # Seconds after which a slow job is not repeated further.
+
+
+@contextlib.contextmanager
+def workspace():
+    """A scratch folder. Set TMPDIR to measure another disk."""
+    with tempfile.TemporaryDirectory(prefix="h5dist-benchmark-") as folder:
+        yield Path(folder)
+
+
+def files_of(path):
+    return [path] if path.is_file() else [file for file in path.rglob("*") if file.is_file()]
+
+
+def size_of(path):
+    return sum(file.stat().st_size for file in files_of(path))
+
+
+def clear(path):
+    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+    os.sync()
+
+
+def evict(path):
+    """Drop files from the page cache."""
+    os.sync()
+    for file in files_of(path):
+        with open(file, "rb") as stream:
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def forget_indexes():
+    """Make our reader list chunks again, as it must in a new process."""
+    if opening := sys.modules.get("dask_h5dist._storage.opening"):
+        opening.cache.reset()
+
+
+def _status(field):
+    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
+    return int(line.split()[1]) * 1024
+
+
+def reset_peak():
+    """Start a new record of this process's peak memory; return what it uses now."""
+
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    return _status("VmRSS")
+
+
+def peak():
+    return _status("VmHWM")
+
+
+def timed(job, before=lambda: None, *, runs=RUNS, client=None):
+    """The median seconds of a job, and how far its first run raised the memory of all processes."""
+
+    def everywhere(func):
+        return [func(), *(client.run(func).values() if client else ())]
+
+    times, memory = [], 0
+    while len(times) < runs and sum(times) < PATIENCE:
+        before()
+        everywhere(forget_indexes)
+        base = None if times else sum(everywhere(reset_peak))
+        start = time.perf_counter()
+        job()
+        times.append(time.perf_counter() - start)
+        memory = memory if base is None else sum(everywhere(peak)) - base
+    return statistics.median(times), memory
+
+
+def table(title, header, rows):
+    print(f"\n### {title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def at_least(what, found, target):
+    return what, f"{found:.2f}", f"at least {target}", "met" if found >= target else "MISSED"
+
+
+def at_most(what, found, target):
+    return what, f"{found:.2f}", f"at most {target}", "met" if found <= target else "MISSED"
+
+
+def targets(title, rows):
+    table(title, ["ratio", "measured", "target", ""], rows)
+
+
+@contextlib.contextmanager
+def local_client(**options):
+    """One single-threaded worker process per core."""
+    from distributed import Client, LocalCluster
+
+    os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # So that workers can import these modules.
+    loopback = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
+    workers = {"n_workers": len(os.sched_getaffinity(0)), "threads_per_worker": 1, "silence_logs": 40}
+    with LocalCluster(**loopback, **workers, **options) as cluster, Client(cluster) as client:
+        yield client

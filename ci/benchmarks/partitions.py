@@ -1,0 +1,59 @@
+"""What ten times the partitions cost."""
+
+import pickle
+from functools import partial
+
+import dask
+import dask.array as da
+from measure import at_most, clear, table, targets, timed, workspace
+
+import dask_h5dist as h5d
+
+COUNTS = (1_000, 10_000)
+
+
+def task_bytes(lazy):
+    """The size of a typical task."""
+    tasks = list(dict(dask.optimize(lazy)[0].dask).values())
+    return sorted(len(pickle.dumps(task)) for task in tasks[:: max(1, len(tasks) // 50)])[-3]
+
+
+def measure(count, folder):
+    x = da.ones((4 * count, 256), chunks=(4, 256))
+    path, merged, mixed = folder / "x", folder / "x.h5", folder / "mixed"
+    jobs = {
+        "store": (partial(h5d.store, x, path), partial(clear, path)),
+        "open": (partial(h5d.load, path),),
+        "load": (lambda: h5d.load(path).max().compute(),),
+        "merge": (partial(h5d.merge, path, merged), partial(clear, merged)),
+        "verify": (lambda: h5d.Store(path).verify(),),
+        "shuffle": (partial(h5d.shuffle, path, mixed, partitions=count), partial(clear, mixed)),
+    }
+    seconds = {name: timed(*job, runs=3)[0] for name, job in jobs.items()}
+    graphs = {
+        "store": h5d.store(x, folder / "lazy", compute=False),
+        "load": h5d.load(path),
+        "merge": h5d.merge(path, folder / "lazy.h5", compute=False),
+    }
+    return seconds, {name: task_bytes(lazy) for name, lazy in graphs.items()}
+
+
+def main():
+    results = []
+    for count in COUNTS:
+        with workspace() as folder:
+            results.append(measure(count, folder))
+    (few, small), (many, large) = results
+    rows = [
+        [name, f"{few[name]:.2f}", f"{many[name]:.2f}", small.get(name, ""), large.get(name, "")]
+        for name in few
+    ]
+    table("Partitions of 8 KiB", ["job", "1,000: seconds", "10,000", "1,000: bytes a task", "10,000"], rows)
+    ratios = [
+        at_most(f"{name}: 10,000 / 1,000", many[name] / few[name], 12) for name in few if name != "open"
+    ]
+    targets("Targets for scale", [*ratios, at_most("10,000: open / load", many["open"] / many["load"], 0.05)])
+
+
+if __name__ == "__main__":
+    main()

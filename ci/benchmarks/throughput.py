@@ -1,0 +1,177 @@
+"""Store and load against the peers, and against the bare codec. With a path, it also draws the chart there."""
+
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import NamedTuple
+
+import dask
+import dask.array as da
+import imagecodecs
+import numpy as np
+import workloads
+from isal import isal_zlib
+from measure import (
+    MIB,
+    at_least,
+    at_most,
+    clear,
+    evict,
+    local_client,
+    size_of,
+    table,
+    targets,
+    timed,
+    workspace,
+)
+from peers import CHUNK_ROWS, PEERS
+
+WORKLOADS = ("frames", "field", "noise")
+ROWS, BLOCK_ROWS = 1024, 32
+TOTAL = ROWS // 2  # MiB.
+CORES = len(os.sched_getaffinity(0))
+OURS = "h5dist gzip"
+
+
+class Result(NamedTuple):
+    store: float  # MiB/s.
+    warm: float
+    cold: float
+    size: float  # MiB.
+    store_memory: float
+    load_memory: float
+
+
+def measure(peer, x, expected, path, client=None):
+    def load():
+        assert peer.load(path, x).max().compute() == expected
+
+    store, store_memory = timed(partial(peer.store, x, path), partial(clear, path), client=client)
+    os.sync()
+    warm, load_memory = timed(load, client=client)
+    cold, _ = timed(load, partial(evict, path), runs=3, client=client)
+    size = size_of(path)
+    clear(path)
+    return Result(
+        TOTAL / store, TOTAL / warm, TOTAL / cold, size / MIB, store_memory / MIB, load_memory / MIB
+    )
+
+
+def codec_limit(values):
+    """MiB/s of bare ISA-L deflate and libdeflate inflate on all cores, of bytes that are already shuffled."""
+    chunks = (
+        values.reshape(ROWS // CHUNK_ROWS, -1).view("u1").reshape(ROWS // CHUNK_ROWS, -1, values.itemsize)
+    )
+    shuffled = [np.ascontiguousarray(chunk.T).reshape(-1) for chunk in chunks]
+    coded = [isal_zlib.compress(chunk, 1) for chunk in shuffled]
+
+    def deflate(core):
+        for chunk in shuffled[core::CORES]:
+            isal_zlib.compress(chunk, 1)
+
+    def inflate(core):
+        out = np.empty_like(shuffled[0])
+        for chunk in coded[core::CORES]:
+            imagecodecs.deflate_decode(chunk, out=out)
+
+    with ThreadPoolExecutor(CORES) as pool:
+        return [
+            TOTAL / timed(lambda job=job: list(pool.map(job, range(CORES))))[0] for job in (deflate, inflate)
+        ]
+
+
+def report(title, results):
+    header = [
+        "data",
+        "library",
+        "store MiB/s",
+        "load + max, warm",
+        "cold",
+        "file MiB",
+        "memory MiB: store",
+        "load",
+    ]
+    table(title, header, [[*key, *(f"{value:,.0f}" for value in result)] for key, result in results.items()])
+
+
+def judge(results, limits):
+    rows = []
+    for name in WORKLOADS:
+        ours, plain, zarr = (results[name, peer] for peer in (OURS, "Dask + h5py", "Zarr defaults"))
+        rows += [
+            at_least(f"{name}: store / Dask + h5py", ours.store / plain.store, 10),
+            at_most(f"{name}: size / Dask + h5py", ours.size / plain.size, 1.15),
+            at_least(
+                f"{name}: store / Zarr defaults", ours.store / zarr.store, 1.5 if name == "frames" else 1.2
+            ),
+            at_least(f"{name}: load / Dask + h5py", ours.warm / plain.warm, 3),
+            at_least(f"{name}: load / Zarr defaults", ours.warm / zarr.warm, 1.2),
+        ]
+        if name in limits:
+            deflate, inflate = limits[name]
+            rows.append(
+                at_least(f"{name}: store / bare deflate ({deflate:,.0f} MiB/s)", ours.store / deflate, 0.75)
+            )
+            rows.append(
+                at_least(f"{name}: load / bare inflate ({inflate:,.0f} MiB/s)", ours.warm / inflate, 0.75)
+            )
+    targets("Targets for gzip, on threads", rows)
+
+
+def draw(results, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 6.2), layout="constrained")
+    columns = {
+        "store": "store, MiB/s",
+        "warm": "load + max, MiB/s",
+        "size": "file size, MiB (less is better)",
+    }
+    colours = ["#1f6f8b" if peer.startswith("h5dist") else "#b8bec4" for peer in PEERS]
+    for name, row in zip(WORKLOADS, figure.subplots(3, 3, sharey=True, sharex="col"), strict=True):
+        for (field, label), axes in zip(columns.items(), row, strict=True):
+            bars = axes.barh(
+                list(PEERS), [getattr(results[name, peer], field) for peer in PEERS], color=colours
+            )
+            axes.bar_label(bars, fmt="{:,.0f}", padding=2, fontsize=8)
+            axes.set_title(f"{name}: {label}", loc="left", fontsize=10)
+            axes.set(xticks=[], xmargin=0.18, ylim=(len(PEERS) - 0.4, -0.6))
+            axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.suptitle(f"{TOTAL} MiB on {CORES} threads, warm cache", fontsize=11)
+    figure.savefig(path, dpi=100)
+
+
+def main(chart=None):
+    threads, cluster, limits = {}, {}, {}
+    with workspace() as folder:
+        for name in WORKLOADS:
+            values = getattr(workloads, name)(ROWS)
+            x = da.from_array(values, chunks=(BLOCK_ROWS, -1, -1), name=False)
+            for label, peer in PEERS.items():
+                threads[name, label] = measure(peer, x, values.max(), folder / "x")
+                if label == OURS and name != "noise":
+                    limits[name] = codec_limit(values)
+        report("On threads", threads)
+        judge(threads, limits)
+        with local_client() as client:
+            for name in WORKLOADS:
+                # Rows repeat with the period of a block, so this is the same array, made on the workers.
+                make = dask.delayed(getattr(workloads, name), pure=False)
+                block = getattr(workloads, name)(BLOCK_ROWS)
+                blocks = [
+                    da.from_delayed(make(BLOCK_ROWS), block.shape, block.dtype)
+                    for _ in range(ROWS // BLOCK_ROWS)
+                ]
+                x = da.concatenate(blocks).persist()
+                x.max().compute()
+                for label, peer in PEERS.items():
+                    if peer.on_cluster:
+                        cluster[name, label] = measure(peer, x, block.max(), folder / "x", client)
+        report("On a cluster of processes", cluster)
+    if chart:
+        draw(threads, chart)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,152 @@
+"""The graph of `to_hdf5`: one task per block codes its chunks, and a last one puts them into the file."""
+
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from dask.core import flatten
+from dask.task_spec import List, Task, TaskRef
+
+from dask_h5dist._codecs.pipeline import parse_compression, pipeline_for
+from dask_h5dist._format.chunking import choose_chunks, parse_chunks
+from dask_h5dist._format.design import Column, default_partition_size
+from dask_h5dist._format.dtypes import Array, DType
+from dask_h5dist._format.manifest import new_id
+from dask_h5dist._format.names import check_name
+from dask_h5dist._format.selection import Selection
+from dask_h5dist._format.values import exact_cast
+from dask_h5dist._graphs.blocks import Chunks, lazy_result, map_recipes
+from dask_h5dist._graphs.load import reblock
+from dask_h5dist._graphs.run import resolve_scheduler, run
+from dask_h5dist._graphs.table import checked_array, has_unknown_length, is_lazy
+from dask_h5dist._storage.datasets import is_chunked
+from dask_h5dist._storage.leftovers import remove, temporary_name
+from dask_h5dist._storage.publish import make_folder
+from dask_h5dist._storage.single.assemble import Assembly
+from dask_h5dist._storage.single.spills import Order, spill
+from dask_h5dist._storage.single.target import Target, check_new, existing_target, is_held, resolve
+from dask_h5dist.errors import ArgumentError, SelectionError
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Orders:
+    target: Target
+    window: tuple[range, ...]
+    edges: list[list[int]]
+    work: Path
+    values: Array | None
+
+    def __call__(self, position: tuple[int, ...]) -> Order:
+        keys = tuple(slice(edges[n], edges[n + 1]) for edges, n in zip(self.edges, position, strict=True))
+        window = tuple(cells[key] for cells, key in zip(self.window, keys, strict=True))
+        return Order(
+            self.target, window, self.work, None if self.values is None else self.values[(*keys, ...)]
+        )
+
+
+def _blocks(array: Any) -> Chunks:
+    if is_lazy(array) or not array.size or not array.ndim:
+        return tuple(array.chunks) if is_lazy(array) else tuple((size,) for size in array.shape)
+    step = default_partition_size(Column(array.dtype, array.shape[1:]).row_bytes)
+    rows = tuple(min(step, len(array) - start) for start in range(0, len(array), step))
+    return (rows, *((size,) for size in array.shape[1:]))
+
+
+def _aligned(sizes: tuple[int, ...], cells: range, chunk: int) -> tuple[int, ...]:
+    """Block sizes whose inner edges have moved back to the edges of chunks."""
+    moved = (edge - (cells.start + edge) % chunk for edge in accumulate(sizes[:-1]))
+    edges = sorted({0, len(cells), *(edge for edge in moved if edge > 0)})
+    return tuple(stop - start for start, stop in pairwise(edges)) or (0,)
+
+
+def _new_target(path: Path, name: str, array: Any, dtype: DType, compression: Any, chunks: Any) -> Target:
+    shape, pipeline = (
+        tuple(map(int, array.shape)),
+        pipeline_for(parse_compression(compression), dtype.itemsize),
+    )
+    if not is_chunked(shape, dtype):
+        return Target(path, name, shape, dtype, (), pipeline)
+    if chunks is None or chunks is True:
+        rows, *others = _blocks(array)
+        bounds = list(accumulate(filter(None, rows), initial=0))
+        sizes = choose_chunks([max(axis) for axis in others], dtype.itemsize, bounds)
+    else:
+        sizes = parse_chunks(chunks, shape[1:], dtype.itemsize, name)
+    return Target(path, name, shape, dtype, tuple(map(min, sizes, shape)), pipeline)
+
+
+def _placed(array: Any, target: Target, region: Any) -> tuple[Any, tuple[range, ...]]:
+    """The source with an axis for each of the dataset's, and the cells that it goes to."""
+    selection = Selection.everything(target.shape).select(region)
+    window = tuple(index for index in selection.indices if isinstance(index, range) and index.step > 0)
+    if len(window) != len(target.shape):
+        raise SelectionError(f"region={region!r:.80}; expected integers and slices with positive steps.")
+    if array.shape != selection.shape:
+        raise ArgumentError(f"The source has shape {array.shape}; region={region!r} has {selection.shape}.")
+    if not is_lazy(array):
+        array = exact_cast(array, target.dtype, "The source")
+    if any(selection.dropped):
+        array = array[tuple(None if gone else slice(None) for gone in selection.dropped)]
+    return array, window
+
+
+def write_single(
+    source: Any,
+    file: Any,
+    name: Any,
+    *,
+    region: Any,
+    compression: Any,
+    chunks: Any,
+    attrs: Mapping[str, Any],
+    overwrite: bool,
+    compute: bool,
+    progress: bool | None,
+    scheduler: Any,
+) -> Any:
+    resolve_scheduler(scheduler)
+    check_name(name.removeprefix("/") if isinstance(name, str) else name, "The dataset")
+    path, name, group = resolve(file, name)
+    array, dtype = checked_array(source, "The source", scheduler)
+    if has_unknown_length(array):
+        raise ArgumentError("The source's length is unknown; call compute_chunk_sizes(), or use store().")
+    here = group is not None or is_held(path)
+    if here and not compute:
+        raise ArgumentError(f"{path} is open in this process, where no task can reach it; use compute=True.")
+    if region is None:
+        check_new(path, name, group, overwrite)
+        target = _new_target(path, name, array, dtype, compression, chunks)
+        window = tuple(map(range, target.shape))
+    else:
+        target = existing_target(path, name, group)
+        array, window = _placed(array, target, region)
+    blocks = _blocks(array)
+    if target.chunks and all(cells.step == 1 for cells in window):
+        blocks = tuple(map(_aligned, blocks, window, target.chunks))
+    if group is None:
+        make_folder(path.parent)
+    # A group may belong to a file that lives in memory.
+    work = temporary_name(path if group is None or path.is_file() else Path(tempfile.gettempdir(), "h5dist"))
+    lazy = [array if blocks == tuple(array.chunks) else reblock(array, blocks)] if is_lazy(array) else []
+    edges = [list(accumulate(sizes, initial=0)) for sizes in blocks]
+    orders = _Orders(target, window, edges, work, None if lazy else array)
+    key = f"h5dist-code-{new_id()}"
+    spills = map_recipes(
+        spill, orders, tuple((1,) * len(sizes) for sizes in blocks), np.dtype(object), key, lazy
+    )
+    assembly = Assembly(target, work, region is not None, overwrite, attrs)
+    last = Task(
+        f"assemble-{key}", list if here else assembly, List(*map(TaskRef, flatten(spills.__dask_keys__())))
+    )
+    result = lazy_result(last.key, {last.key: last}, [spills])
+    if not compute:
+        return result
+    try:
+        outcome = run(result, "to_hdf5", progress=progress, scheduler=scheduler)
+        return assembly(outcome, group) if here else outcome
+    finally:
+        remove(work)

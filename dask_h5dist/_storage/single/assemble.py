@@ -1,0 +1,142 @@
+"""Moving spilled blocks into their dataset. Only coded bytes move, so one process keeps up with a disk."""
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from dask_h5dist._codecs.buffers import as_bytes
+from dask_h5dist._codecs.decode import Decoder
+from dask_h5dist._codecs.encode import Coded
+from dask_h5dist._format.dtypes import dtype_to_json, is_text
+from dask_h5dist._format.selection import as_key
+from dask_h5dist._storage.attrs import write_attrs
+from dask_h5dist._storage.datasets import create_dataset
+from dask_h5dist._storage.layout import describe
+from dask_h5dist._storage.leftovers import remove, sweep
+from dask_h5dist._storage.netcdf import describe_times
+from dask_h5dist._storage.ordinary import DTYPE_RECORD
+from dask_h5dist._storage.output import NewFile
+from dask_h5dist._storage.publish import replacing, sync, touch, writing
+from dask_h5dist._storage.records import write_record
+from dask_h5dist._storage.room import require_room
+from dask_h5dist._storage.single.spills import Spill, plain_cells
+from dask_h5dist._storage.single.target import Target, check_vacant, existing_target, open_for_update
+from dask_h5dist.errors import ConflictError
+
+_INDEX_BYTES = 128  # A generous share of the chunk index, or of the heap's overhead for a string.
+
+
+def _fill(
+    dataset: Any, target: Target, spills: Sequence[Spill], put: Callable[[tuple[int, ...], Coded], None]
+) -> None:
+    for spill in spills:
+        for entry, data in spill.read():
+            if entry.mask is None:
+                dataset[tuple(map(as_key, entry.window))] = plain_cells(target, entry, data)
+            else:
+                put(tuple(cells.start for cells in entry.window), Coded([data], entry.mask))
+
+
+def _room(target: Target, spills: Sequence[Spill]) -> int:
+    chunk_bytes = math.prod(target.chunks) * target.dtype.itemsize
+    total = 1 << 16
+    for entry in (entry for spill in spills for entry in spill.entries):
+        total += (entry.size if entry.mask is not None else max(entry.size, chunk_bytes)) + _INDEX_BYTES
+        total += _INDEX_BYTES * math.prod(map(len, entry.window)) if is_text(target.dtype) else 0
+    return total
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Assembly:
+    target: Target
+    work: Path
+    is_region: bool
+    overwrite: bool
+    attrs: Mapping[str, Any]
+
+    def __call__(self, spills: Sequence[Spill], group: Any = None) -> Path:
+        path = self.target.path
+        with writing(path):
+            if group is None and not os.path.lexists(path):
+                self._new_file(spills)
+            else:
+                self._in_place(spills, group)
+        remove(self.work)
+        sweep(self.work.parent)
+        return path
+
+    def _create(self, root: Any, name: str | None) -> Any:
+        target, dtype = self.target, self.target.dtype
+        dataset = h5py.Dataset(
+            create_dataset(root, name, target.shape, dtype, target.chunks, target.pipeline)
+        )
+        write_attrs(dataset, self.attrs, None)
+        describe_times(dataset, dtype)
+        if is_text(dtype) or dataset.dtype != dtype:
+            write_record(dataset, DTYPE_RECORD, dtype_to_json(dtype))
+        return dataset
+
+    def _new_file(self, spills: Sequence[Spill]) -> None:
+        path = self.target.path
+        with (
+            replacing(path, lambda: not os.path.lexists(path)) as temporary,
+            NewFile(temporary, path) as file,
+        ):
+            dataset = self._create(file.h5, self.target.name)
+            _fill(
+                dataset,
+                self.target,
+                spills,
+                lambda origin, chunk: file.write_chunk(dataset.id, origin, chunk),
+            )
+
+    def _in_place(self, spills: Sequence[Spill], group: Any) -> None:
+        target = self.target
+        with open_for_update(target.path, group) as root:
+            require_room(root.file, _room(target, spills))
+            if self.is_region:
+                now = existing_target(target.path, target.name, root)
+                if (now.shape, now.dtype, now.chunks, now.pipeline) != (
+                    target.shape,
+                    target.dtype,
+                    target.chunks,
+                    target.pipeline,
+                ):
+                    raise ConflictError(
+                        f"{target.name!r} in {target.path} changed during the write; repeat it."
+                    )
+                dataset = root[target.name]
+            else:
+                check_vacant(root, target.path, target.name, self.overwrite)
+                dataset = self._create(root, None)  # Nameless until it is whole.
+            _fill(dataset, target, spills, lambda origin, chunk: _put(dataset, origin, chunk))
+            if not self.is_region:
+                root.file.flush()
+                if self.overwrite and target.name in root:
+                    del root[target.name]
+                root[target.name] = dataset
+            root.file.flush()
+        if target.path.is_file():
+            touch(target.path)
+            sync(target.path)
+
+
+def _put(dataset: Any, origin: tuple[int, ...], chunk: Coded) -> None:
+    if not chunk.mask:
+        dataset.id.write_direct_chunk(origin, chunk.parts[0])
+        return
+    # HDF5 forgets the mask of a chunk written directly if that handle reads it, or if its size is unchanged.
+    layout = describe(dataset.id)
+    cells = np.empty(layout.chunks, layout.dtype)
+    Decoder(layout.pipeline, cells.nbytes)(chunk.parts[0], chunk.mask, as_bytes(cells))
+    window = tuple(
+        slice(start, min(start + n, end))
+        for start, n, end in zip(origin, cells.shape, layout.shape, strict=True)
+    )
+    dataset[window] = cells[tuple(slice(key.stop - key.start) for key in window)]

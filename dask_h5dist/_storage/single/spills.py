@@ -1,0 +1,99 @@
+"""A block on its way into a dataset: whole chunks coded, and the rest as it is, in a scratch file."""
+
+import itertools
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_h5dist._codecs.buffers import Bytes, as_bytes
+from dask_h5dist._codecs.encode import Coded, encode_array
+from dask_h5dist._format.dtypes import Array, is_text, stored_dtype, to_stored
+from dask_h5dist._format.selection import Pick, as_key
+from dask_h5dist._format.values import encode_text, exact_cast
+from dask_h5dist._storage.publish import writing
+from dask_h5dist._storage.single.target import Target
+from dask_h5dist.errors import ArgumentError, WriteError
+
+
+class Entry(NamedTuple):
+    window: tuple[range, ...]
+    size: int
+    crc: int
+    mask: int | None  # Of a coded chunk; None for plain cells.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Order:
+    target: Target
+    window: tuple[range, ...]  # The block's cells in the dataset.
+    work: Path
+    values: Array | None  # Where the source is in memory.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Spill:
+    file: Path
+    entries: list[Entry]
+
+    def read(self) -> Iterator[tuple[Entry, Bytes]]:
+        with open(self.file, "rb") as file:
+            for entry in self.entries:
+                data = np.frombuffer(file.read(entry.size), np.uint8)
+                if len(data) != entry.size or Coded([data]).crc != entry.crc:
+                    raise WriteError(
+                        f"The scratch file {self.file} does not read back; write the dataset again."
+                    )
+                yield entry, data
+
+
+def _plain(target: Target, values: Array) -> Coded:
+    if is_text(target.dtype):
+        return Coded([b"\0".join(encode_text(values, target.dtype, repr(target.name)).flat)])
+    return Coded([as_bytes(np.ascontiguousarray(to_stored(values)))])
+
+
+def plain_cells(target: Target, entry: Entry, data: Bytes) -> Array:
+    """The cells of an entry that is not a coded chunk, as h5py takes them."""
+    if is_text(target.dtype):
+        return np.array(data.tobytes().split(b"\0"), object).reshape([len(cells) for cells in entry.window])
+    return data.view(stored_dtype(target.dtype)).reshape([len(cells) for cells in entry.window])
+
+
+def _parts(
+    target: Target, window: tuple[range, ...], values: Array
+) -> Iterator[tuple[tuple[range, ...], Coded, bool]]:
+    if not target.chunks or any(cells.step > 1 for cells in window):
+        yield window, _plain(target, values), False
+        return
+    axes = [Pick.of(cells).by_chunk(size) for cells, size in zip(window, target.chunks, strict=True)]
+    for cell in itertools.product(*axes):
+        keys: Any = tuple(key for _, _, key in cell)
+        cells = tuple(whole[key] for whole, key in zip(window, keys, strict=True))
+        sides = zip(cells, target.chunks, target.shape, strict=True)
+        if all(
+            side.start % size == 0 and side.stop == min(side.start + size, end) for side, size, end in sides
+        ):
+            yield cells, next(encode_array(to_stored(values[keys]), target.chunks, target.pipeline)), True
+        else:
+            yield cells, _plain(target, values[keys]), False
+
+
+def spill(order: Order, block: Any = None) -> Spill:
+    target, shape = order.target, tuple(map(len, order.window))
+    what = f"The block at {tuple(as_key(cells) for cells in order.window)}"
+    values = exact_cast(block if order.values is None else order.values, target.dtype, what)
+    if values.shape != shape:
+        raise ArgumentError(f"{what} has shape {values.shape}; expected {shape}.")
+    entries = []
+    with writing(target.path):
+        order.work.mkdir(exist_ok=True)
+        # Its own name each time, so that a task that is run twice cannot spoil the other's file.
+        with tempfile.NamedTemporaryFile(dir=order.work, delete=False) as file:
+            for cells, chunk, coded in _parts(target, order.window, values) if values.size else ():
+                file.writelines(chunk.parts)
+                entries.append(Entry(cells, chunk.size, chunk.crc, chunk.mask if coded else None))
+    return Spill(Path(file.name), entries)

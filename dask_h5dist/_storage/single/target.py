@@ -1,0 +1,133 @@
+"""The dataset that `to_hdf5` writes, checked before any work is done."""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import h5py
+
+from dask_h5dist._codecs.encode import can_encode
+from dask_h5dist._codecs.pipeline import Pipeline
+from dask_h5dist._format.dtypes import OBJECT_BYTES, DType, is_text
+from dask_h5dist._storage.files import h5py_lock, held_open, open_ordinary
+from dask_h5dist._storage.layout import describe
+from dask_h5dist._storage.links import locate_node
+from dask_h5dist._storage.locate import absolute, is_hdf5
+from dask_h5dist._storage.ordinary import contract_of
+from dask_h5dist._storage.records import read_stamp
+from dask_h5dist.errors import ArgumentError, ExistsError, FormatError, NotFoundError, UnknownNameError
+
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, 524)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Target:
+    path: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: DType
+    chunks: tuple[int, ...]  # Empty where h5py must do the coding.
+    pipeline: Pipeline
+
+
+def resolve(file: Any, name: str) -> tuple[Path, str, Any]:
+    """The path, the dataset's absolute name, and the caller's h5py group if one was given."""
+    if not isinstance(file, h5py.Group):
+        return absolute(file), "/" + name.lstrip("/"), None
+    if not file or file.file.mode != "r+":
+        raise ArgumentError(f"{file!r} is closed or read-only; expected a group that is open for writing.")
+    return absolute(file.file.filename), name, file
+
+
+def is_held(path: Path) -> bool:
+    """Whether this process has the file open in h5py, so that no other may write to it."""
+    with h5py_lock:
+        held = held_open(os.stat(path)) if path.exists() else None
+        if held is not None and not held.get_intent() & h5py.h5f.ACC_RDWR:
+            raise ArgumentError(f"{path} is open read-only in this process; close it first.")
+        return held is not None
+
+
+@contextmanager
+def open_for_update(path: Path, group: Any) -> Iterator[Any]:
+    """The caller's group, or the root of the file with HDF5's own lock against other writers."""
+    if group is not None:
+        yield group
+        return
+    with h5py_lock:
+        held = held_open(os.stat(path))
+        if held is not None:
+            file = h5py.File(held.reopen())
+        else:
+            try:
+                file = h5py.File(path, "r+", rdcc_nbytes=0)
+            except OSError as error:
+                if error.errno not in _NO_LOCKS:
+                    raise
+                file = h5py.File(path, "r+", rdcc_nbytes=0, locking=False)
+    with file:
+        yield file
+
+
+@contextmanager
+def _inspecting(path: Path, group: Any) -> Iterator[Any]:
+    if group is not None:
+        yield group
+        return
+    if path.is_dir() or not is_hdf5(path):
+        raise FormatError(f"{path} exists and is not an HDF5 file, so it is left alone; choose another path.")
+    with open_ordinary(path) as file:
+        stamp = read_stamp(file, path)
+        if stamp and not stamp.get("merged"):
+            raise ArgumentError(f"{path} belongs to a store; write to it through Store, or merge it first.")
+        yield file
+
+
+def check_vacant(root: Any, path: Path, name: str, overwrite: bool) -> None:
+    """Raise unless a dataset may be linked at `name`."""
+    parts = [part for part in name.split("/") if part]
+    node = root["/"] if name.startswith("/") else root
+    for depth, part in enumerate(parts, 1):
+        link = node.get(part, getlink=True)
+        if link is None:
+            return
+        node = None if isinstance(link, h5py.ExternalLink) else node.get(part)
+        if depth < len(parts) and not isinstance(node, h5py.Group):
+            raise ExistsError(f"{part!r} in {path} is not a group of that file, so {name!r} cannot be made.")
+    if not (overwrite and isinstance(node, h5py.Dataset)):
+        raise ExistsError(
+            f"{name!r} exists in {path}; choose another name, write a window with region=, "
+            "or replace a dataset with overwrite=True."
+        )
+    if read_stamp(root.file, path):
+        raise ExistsError(f"{name!r} is part of the merged file {path}; write into it with region=.")
+
+
+def check_new(path: Path, name: str, group: Any, overwrite: bool) -> None:
+    if group is not None or os.path.lexists(path):
+        with _inspecting(path, group) as root:
+            check_vacant(root, path, name, overwrite)
+
+
+def existing_target(path: Path, name: str, group: Any) -> Target:
+    """A dataset of which a region is to be written."""
+    if group is None and not path.exists():
+        raise NotFoundError(f"{path} does not exist; region= writes into an existing dataset.")
+    with _inspecting(path, group) as root:
+        if group is None and locate_node(path, name)[0] != path:
+            raise ArgumentError(f"{name!r} in {path} is a link to another file; write to that file.")
+        dataset = root.get(name)
+        if not isinstance(dataset, h5py.Dataset):
+            raise UnknownNameError(f"{path} has no dataset {name!r}; leave out region= to create it.")
+        layout, merged = describe(dataset.id), read_stamp(root.file, path)
+        dtype = contract_of(root.file, dataset, path, dataset.name).dtype
+        if dtype.kind == "O" and h5py.check_string_dtype(dataset.dtype) and not merged:
+            dtype = OBJECT_BYTES if dataset.dtype.metadata["vlen"] is bytes else type(dtype)()
+        elif layout.by_path or dataset.dtype.hasobject or dataset.dtype.subdtype or dataset.shape is None:
+            raise ArgumentError(f"region= cannot write to {name!r} in {path}: {layout.reason}.")
+        direct = layout.reason is None and can_encode(layout.pipeline) and not is_text(dtype)
+        return Target(path, name, layout.shape, dtype, layout.chunks if direct else (), layout.pipeline)
