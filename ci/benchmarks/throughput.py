@@ -1,4 +1,4 @@
-"""Store and load against the peers, and against the bare codec. With a path, it also draws the chart there."""
+"""Store and load against the peers, and against the bare codec. Given a path, it draws the chart."""
 
 import os
 import sys

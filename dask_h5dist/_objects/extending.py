@@ -21,7 +21,6 @@ from dask_h5dist._objects.nodes import (
     text_attribute,
     where,
 )
-from dask_h5dist._objects.room import require_room
 from dask_h5dist._objects.roots import copy_attribute, move, scratch_group
 from dask_h5dist._objects.selecting import column_of, has_rows, is_observable
 from dask_h5dist._objects.walk import (
@@ -33,6 +32,7 @@ from dask_h5dist._objects.walk import (
     using,
     write_node,
 )
+from dask_h5dist._storage.room import require_room
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 
 

@@ -24,6 +24,15 @@ _MAX_PARTS = 512  # Below any system's limit on the buffers of one call.
 _WRITEBACK_BYTES = 2 << 20
 
 
+# HDF5 knows a file object by its repr, not its path. By HDF5's number of each open new file:
+_paths: dict[Any, Path] = {}
+
+
+def path_of(file: Any) -> Path:
+    """Where an open h5py file lies, also if it is a `NewFile`'s."""
+    return _paths.get(file.id.fileno) or Path(file.filename)
+
+
 def write_all(descriptor: int, parts: Sequence[Any], offset: int) -> None:
     for first in range(0, len(parts), _MAX_PARTS):
         some = parts[first : first + _MAX_PARTS]
@@ -106,11 +115,14 @@ class NewFile:
             raise
         self._zeros, self._zeros_at = memoryview(b""), 0
         self._sent = 0
+        self._number = self.h5.id.fileno
+        _paths[self._number] = path
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        del _paths[self._number]
         try:
             self.h5.close()
         finally:

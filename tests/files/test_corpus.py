@@ -18,9 +18,7 @@ def datasets(corpus, monkeypatch):
             found = []
             monkeypatch.chdir(path.parent)  # Where h5py looks for external storage.
             with h5py.File(path) as file:
-                file.visititems(
-                    lambda name, node: found.append(name) if isinstance(node, h5py.Dataset) else None
-                )
+                file.visit(found.append)
                 values = {}
                 for name in [name for name in found if isinstance(file[name], h5py.Dataset)]:
                     dataset = file[name]

@@ -1,5 +1,6 @@
 import os
 
+import dask
 import dask.array as da
 import h5py
 import numpy as np
@@ -110,3 +111,14 @@ def test_full_disk(tmp_path):
     print(os.listdir(), h5d.read("old.h5").shape)
     """
     assert run_python(code, cwd=tmp_path).stdout == "True\nTrue\n['old.h5'] (1, 10000)\n"
+
+
+def test_scratch_of_a_dump_lies_beside_its_file(tmp_path):
+    seen = []
+    x = da.ones(4, chunks=2).map_blocks(
+        lambda block: seen.extend(tmp_path.glob("é/.*/*")) or block, meta=X[0, :0] * 1.0
+    )
+    (tmp_path / "é").mkdir()
+    with dask.config.set(scheduler="sync"):
+        h5d.objects.dump({"x": x}, tmp_path / "é" / "o.h5")
+    assert seen
