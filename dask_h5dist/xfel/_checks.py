@@ -27,7 +27,7 @@ def _train_problems(file: RunFile) -> Iterator[tuple[int, str]]:
 
 def _index_problems(file: RunFile, source: str, group: str) -> Iterator[tuple[int, str]]:
     first, count = read_index(file, source, group)
-    top = f"{file.sources[source].section}/{source}/{group}".rstrip("/")
+    top = f"{file.sources[source].section}/{file.sources[source].stored}/{group}".rstrip("/")
     used = np.flatnonzero(count)
     for slot, step in zip(used[1:], first[used[1:]] - (first + count)[used[:-1]], strict=True):
         if step:

@@ -1,5 +1,6 @@
 """What one file of a run says about itself: its trains, its sources and their indexes."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ AUXILIARY = ("REDUCTION", "ERRATA")
 
 _TRAIN_IDS = "INDEX/trainId"
 _SOURCE_LISTS = ("METADATA/dataSources/dataSourceId", "METADATA/dataSourceId")
+_AGGREGATOR = re.compile(r"-R\d+-(\w+)-S\d+\.h5$")
 _MAX_LINK_DEPTH = 4  # A link may lead back to a group above it.
 
 
@@ -29,6 +31,7 @@ class Listing(NamedTuple):
     section: str
     groups: frozenset[str]  # Each has its own index. That of a control source is called "".
     canonical: str  # Another name than the source's own if that is a legacy name.
+    stored: str  # Its name within the file.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -100,11 +103,14 @@ def _sources(file: Any, path: Path) -> dict[str, Listing]:
         if section not in (CONTROL, INSTRUMENT, *AUXILIARY):
             raise FormatError(f"{path} lists the source {entry!r}, whose kind {section!r} is not known.")
         name, _, group = (name, "", "") if section == CONTROL else name.rpartition("/")
+        stored = name
+        if section in AUXILIARY:  # Every aggregator has its own, under one and the same name.
+            match = _AGGREGATOR.search(path.name)
+            name = f"{match[1] if match else path.stem}@{name}"
         if name not in found:
-            link = file.get(f"{section}/{name}", getlink=True) if section == INSTRUMENT else None
-            is_legacy = isinstance(link, h5py.SoftLink)
-            canonical = link.path.removeprefix(f"/{section}/") if link and is_legacy else name
-            found[name] = Listing(section, frozenset(), canonical)
+            link: Any = file.get(f"{section}/{name}", getlink=True) if section == INSTRUMENT else None
+            canonical = link.path.removeprefix(f"/{section}/") if isinstance(link, h5py.SoftLink) else name
+            found[name] = Listing(section, frozenset(), canonical, stored)
         if found[name].section == section:
             found[name] = found[name]._replace(groups=found[name].groups | {group})
     return found
@@ -144,7 +150,7 @@ def read_index(file: RunFile, source: str, group: str) -> tuple[Array, Array]:
         padded = handle[_TRAIN_IDS][: file.length]
     if len(padded) < file.length or not np.array_equal(padded[file.slots].astype(np.uint64), file.train_ids):
         raise DamagedError(f"The trains of {file.path} have changed since it was opened. Open the run again.")
-    name = f"INDEX/{source}/{group}".rstrip("/")
+    name = f"INDEX/{file.sources[source].stored}/{group}".rstrip("/")
     with open_node(file.path, name) as index:
         if not isinstance(index, h5py.Group):
             raise DamagedError(f"{file.path} lists {source!r} but lacks its index {name}. Restore the file.")

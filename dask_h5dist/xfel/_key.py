@@ -80,6 +80,8 @@ class KeyData(Trains):
         return find_rows(self._shares, self._model.data, self._trains, self._with_suspects)
 
     def _view(self, roi: Any) -> View:
+        for share in self._rows.shares:
+            share.check_current()
         return View.of(self._rows.source, self._rows.positions, roi)
 
     @property

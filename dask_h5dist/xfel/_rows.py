@@ -11,6 +11,7 @@ import numpy as np
 
 from dask_h5dist._format.dtypes import Array
 from dask_h5dist._format.pieces import Source
+from dask_h5dist._storage.files import version_of
 from dask_h5dist._storage.inputs import concatenate
 from dask_h5dist._storage.ordinary import ordinary_source
 from dask_h5dist.errors import ArgumentError, DamagedError
@@ -23,10 +24,23 @@ class Share:
     """What one file holds of a key. `first` and `count` go with the file's `train_ids`."""
 
     file: RunFile
+    version: object  # Of the file when the index was read.
+    source: str
+    group: str
     name: str
     first: Array
     count: Array
     data: Source | None  # The whole dataset with its padding, if the file has it.
+
+    def check_current(self) -> None:
+        """Rows of a rewritten file must not get the train IDs of the old one."""
+        if version_of(str(self.file.path)) == self.version:
+            return
+        first, count = (column[self.file.slots] for column in read_index(self.file, self.source, self.group))
+        if not (np.array_equal(first, self.first) and np.array_equal(count, self.count)):
+            raise DamagedError(
+                f"The index of {self.name} in {self.file.path} has changed. Open the run again."
+            )
 
 
 class Rows(NamedTuple):
@@ -36,9 +50,11 @@ class Rows(NamedTuple):
     positions: slice | Array
     train_ids: Array
     counts: Array
+    shares: Sequence[Share] = ()
 
 
 def read_share(file: RunFile, source: str, group: str, name: str) -> Share:
+    version = version_of(str(file.path))
     first, count = read_index(file, source, group)
     holes = file.holes
     if len(orphans := holes[count[holes] != 0]):
@@ -50,7 +66,7 @@ def read_share(file: RunFile, source: str, group: str, name: str) -> Share:
     with open_node(file.path, name) as node:
         present = isinstance(node, h5py.Dataset) and bool(node.shape)
     data = ordinary_source(file.path, name) if present else None
-    return Share(file, name, first[file.slots], count[file.slots], data)
+    return Share(file, version, source, group, name, first[file.slots], count[file.slots], data)
 
 
 def read_attributes(share: Share, with_parent: bool) -> dict[str, Any]:
@@ -99,7 +115,7 @@ def _refuse_rivals(parts: Sequence[tuple[Share, Array]]) -> None:
     if len(clashes):
         one, other = (parts[n][0] for n in part[clashes[0] : clashes[0] + 2])
         raise ArgumentError(
-            f"Both {one.file.path} and {other.file.path} hold {one.name} for train {ids[clashes[0]]}. "
+            f"Both {one.file.path} and {other.file.path} hold {one.source!r} for train {ids[clashes[0]]}. "
             "Open only one of them: list the files, or pass include=."
         )
 
@@ -133,7 +149,6 @@ def find_rows(shares: Sequence[Share], model: Source, trains: Array, with_suspec
         included = np.isin(file.train_ids, trains) & (file.valid | with_suspects)
         chosen = np.flatnonzero(included & (share.count != 0))
         if len(chosen):
-            _check_bounds(share, chosen)
             starts = np.flatnonzero(included & ~np.r_[False, included[:-1]])
             leaders.append(file.train_ids[starts[starts.searchsorted(chosen, "right") - 1]])
             parts.append((share, chosen))
@@ -143,6 +158,7 @@ def find_rows(shares: Sequence[Share], model: Source, trains: Array, with_suspec
     _refuse_rivals(parts)
     sources, firsts, offset = [], [], 0
     for share, chosen in parts:
+        _check_bounds(share, chosen)
         assert share.data is not None
         sources.append(_without_padding(share.data, int((share.first + share.count)[chosen].max())))
         firsts.append(share.first[chosen] + offset)
@@ -154,4 +170,5 @@ def find_rows(shares: Sequence[Share], model: Source, trains: Array, with_suspec
         _row_index(np.concatenate(firsts)[order], counts),
         np.concatenate([share.file.train_ids[chosen] for share, chosen in parts])[order],
         counts,
+        [share for share, _ in parts],
     )

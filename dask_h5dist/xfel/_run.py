@@ -93,7 +93,7 @@ class Run(Trains):
 
     @property
     def auxiliary_sources(self) -> frozenset[str]:
-        """The sources that record data reduction and errata. They are read like any other."""
+        """The sources that record data reduction and errata, named ``aggregator@source``."""
         return self._in_sections(*AUXILIARY)
 
     @property

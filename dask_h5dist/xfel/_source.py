@@ -47,7 +47,7 @@ class SourceData(Trains):
 
     def __init__(self, source: str, files: Sequence[RunFile], trains: Array, with_suspects: bool) -> None:
         self.source, self._files, self._trains, self._with_suspects = source, files, trains, with_suspects
-        self.section, _, self.canonical_name = files[0].sources[source]
+        self.section, _, self.canonical_name, self._stored = files[0].sources[source]
 
     def __repr__(self) -> str:
         return f"<SourceData {self.source!r} for {len(self._trains)} trains>"
@@ -58,7 +58,7 @@ class SourceData(Trains):
             file.sources[self.source].groups: file
             for file in sorted(self._files, key=lambda file: file.length > 0)
         }
-        top = f"{section}/{self.source}"
+        top = f"{section}/{self._stored}"
         return {
             name.replace("/", "."): name for f in samples.values() for name in datasets_below(f.path, top)
         }
@@ -75,7 +75,7 @@ class SourceData(Trains):
         endings = ("", ".value") if self.section == CONTROL else ("",)
         for file in self._files:
             for name in ((key + ending).replace(".", "/") for ending in endings):
-                with open_node(file.path, f"{section}/{self.source}/{name}") as node:
+                with open_node(file.path, f"{section}/{self._stored}/{name}") as node:
                     if isinstance(node, h5py.Dataset) and node.shape and all(name.split("/")):
                         return name
         # The name of a dataset may itself hold a dot.
@@ -95,7 +95,7 @@ class SourceData(Trains):
         name = self._find(self.section, item)
         group = "" if name is None or self.section == CONTROL else name.partition("/")[0]
         shares = [
-            read_share(file, self.source, group, f"{self.section}/{self.source}/{name}")
+            read_share(file, self.source, group, f"{self.section}/{self._stored}/{name}")
             for file in self._files
             if name is not None and group in file.sources[self.source].groups
         ]
@@ -115,6 +115,6 @@ class SourceData(Trains):
         if name is None:
             hint = suggestion(key, self._datasets("RUN"), f"the group RUN in {self._files[0].path}")
             raise UnknownNameError(f"The source {self.source!r} has no run value {key!r}. {hint}")
-        data = ordinary_source(self._files[0].path, f"RUN/{self.source}/{name}")
+        data = ordinary_source(self._files[0].path, f"RUN/{self._stored}/{name}")
         values = View.of(data, slice(1)).read()
         return (decoded(values) if holds_strings(data.dtype) else values)[0]
