@@ -1,6 +1,6 @@
 """The values of a key as users get them: strings decoded, axes labelled."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import h5py
@@ -36,8 +36,10 @@ def name_axes(
     numbered = not given and (extra_dims is not None or bool(extra_coords))
     if extra_dims is None:
         names = [f"dim_{n}" for n in range(len(every if numbered else kept))]
-    else:
+    elif isinstance(extra_dims, Iterable):
         names = [extra_dims] if isinstance(extra_dims, str) else list(extra_dims)
+    else:
+        raise ArgumentError(f"extra_dims={extra_dims!r}; expected a list of names.")
     if len(names) not in (len(every), len(kept)) or len({TRAIN_DIM, *names}) <= len(names):
         raise ArgumentError(
             f"extra_dims={extra_dims!r}; expected {len(kept)} different names, for the axes after "

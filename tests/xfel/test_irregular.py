@@ -257,6 +257,7 @@ def test_is_run(tmp_path):
         (lambda run: run[by_id[[1.0]]], h5d.SelectionError, "integer"),
         (lambda run: run[CAMERA, "data.frames"][0, 1], h5d.SelectionError, "tuple"),
         (lambda run: run[run[CAMERA, "data.frames"].xarray()], h5d.SelectionError, "mask"),
+        (lambda run: run[CAMERA, "data.frames"].xarray(3), h5d.ArgumentError, "list of names"),
         (lambda run: run.split_trains(), h5d.ArgumentError, "parts"),
         (lambda run: run.split_trains(0), h5d.ArgumentError, "positive"),
         (lambda run: run[CAMERA, "data.frames"].xarray(["x"]), h5d.ArgumentError, "expected 0"),
