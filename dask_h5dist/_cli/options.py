@@ -12,6 +12,13 @@ CODECS = ("gzip", "zstd", "lzf", "none")
 _CONNECT_SECONDS = 10
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs to read.")
+compression_option = click.option(
+    "--compression",
+    type=click.Choice(CODECS),
+    default="gzip",
+    show_default=True,
+    help="Every HDF5 reader has gzip.",
+)
 
 
 def codec_of(choice: str) -> Any:

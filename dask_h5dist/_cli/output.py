@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from dask_h5dist.errors import H5DistError
+import dask_h5dist as h5d
 
 
 def printable(text: object) -> str:
@@ -32,6 +32,10 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def summary(store: "h5d.Store") -> str:
+    return f"{store.path}, {counted(len(store), 'row')} in {counted(len(store.partitions), 'partition')}"
+
+
 def size_text(size: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if size < 1024:
@@ -46,7 +50,7 @@ def _with_flags(message: str, command: click.Command | None) -> str:
         if isinstance(option, click.Option):
             flag = max(option.opts, key=len)
             message = re.sub(rf"(?<= ){option.name}=True\b", flag, message)
-            message = re.sub(rf"(?<= ){option.name}='([\w-]+)'", rf"{flag} \1", message)
+            message = re.sub(rf"(?<=[^,] ){option.name}=(?:'([\w-]+)'|(-?[0-9]+))", rf"{flag} \1\2", message)
     return message
 
 
@@ -83,7 +87,7 @@ class Commands(click.Group):
         except click.ClickException as error:
             say(f"Error: {error.format_message()}", err=True)
             ctx.exit(error.exit_code)
-        except (H5DistError, OSError, MemoryError) as error:
+        except (h5d.H5DistError, OSError, MemoryError) as error:
             command = self.commands.get(ctx.invoked_subcommand or "")
             say(f"Error: {_with_flags(str(error) or type(error).__name__, command)}", err=True)
             ctx.exit(1)

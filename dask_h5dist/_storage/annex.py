@@ -3,8 +3,9 @@
 The master has the annex at its root. The first partition has a copy, from which a lost master is rebuilt.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,8 @@ class Annex:
     attrs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # By owner: ROOT or a dataset.
     ids: Array | None = None
     statics: Mapping[str, Array] = field(default_factory=dict)
+    # The manifest's `token`, `blocks` and `extra`, which the partitions' headers do not repeat.
+    origin: Mapping[str, Any] = field(default_factory=dict)
 
 
 def write_annex(file: NewFile, schema: Schema, annex: Annex, prefix: str = "") -> None:
@@ -48,28 +51,45 @@ def write_annex(file: NewFile, schema: Schema, annex: Annex, prefix: str = "") -
             node = root if owner == ROOT else root[owner] if owner in root else root.create_group(owner)
             kinds[owner] = write_attrs(node, attrs, private)
     write_record(private, "annex", {"attrs": kinds, "ids": None if annex.ids is None else len(annex.ids)})
+    if prefix:
+        write_record(private, "origin", dict(annex.origin))
 
 
-def _read_notes(path: Path, prefix: str) -> tuple[dict[str, dict[str, Any]], int | None]:
+@contextmanager
+def _opened(path: Path, prefix: str) -> Iterator[Any]:
     try:
         with open_own(path) as file:
-            root = file[prefix or "/"]
-            if PRIVATE not in root:  # A dataset of skerch's.
-                return {ROOT: foreign_attrs(root)}, None
-            private = root[PRIVATE]
-            notes = read_record(private, "annex", path)
-            attrs = {
-                owner: read_attrs(root[owner or "."], kinds, private)
-                for owner, kinds in notes["attrs"].items()
-            }
-            known = attrs.setdefault(ROOT, {})
-            # Attributes that somebody added with another tool.
-            known.update({name: value for name, value in foreign_attrs(root).items() if name not in known})
-            return attrs, notes["ids"]
+            yield file[prefix or "/"]
     except H5PY_ERRORS as error:
         if isinstance(error, H5DistError) or is_exhaustion(error):
             raise
         raise DamagedError(f"The attributes in {path} cannot be read: {error}. Restore the file.") from error
+
+
+def _read_notes(path: Path, prefix: str) -> tuple[dict[str, dict[str, Any]], int | None]:
+    with _opened(path, prefix) as root:
+        if PRIVATE not in root:  # A dataset of skerch's.
+            return {ROOT: foreign_attrs(root)}, None
+        private = root[PRIVATE]
+        notes = read_record(private, "annex", path)
+        attrs = {
+            owner: read_attrs(root[owner or "."], kinds, private) for owner, kinds in notes["attrs"].items()
+        }
+        known = attrs.setdefault(ROOT, {})
+        # Attributes that somebody added with another tool.
+        known.update({name: value for name, value in foreign_attrs(root).items() if name not in known})
+        return attrs, notes["ids"]
+
+
+def _read_origin(path: Path, prefix: str) -> dict[str, Any]:
+    with _opened(path, prefix) as root:
+        if PRIVATE not in root:
+            return {}
+        if plan := read_record(root[PRIVATE], "plan", path):
+            return {"token": plan["token"], "blocks": len(plan["lengths"]), "extra": plan["extra"]}
+        if manifest := read_record(root[PRIVATE], "manifest", path):
+            return {name: manifest[name] for name in ("token", "blocks", "extra")}
+        return read_record(root[PRIVATE], "origin", path) or {}
 
 
 def read_all_attrs(path: Path) -> dict[str, dict[str, Any]]:
@@ -77,7 +97,7 @@ def read_all_attrs(path: Path) -> dict[str, dict[str, Any]]:
     return _read_notes(path, "")[0]
 
 
-def read_annex(path: Path, tag: str, schema: Schema, prefix: str = "") -> Annex:
+def _read_contents(path: Path, tag: str, schema: Schema, prefix: str) -> Annex:
     attrs, id_count = _read_notes(path, prefix)
     ids = None
     if schema.ids and id_count is not None:
@@ -89,5 +109,11 @@ def read_annex(path: Path, tag: str, schema: Schema, prefix: str = "") -> Annex:
     return Annex(attrs, ids, statics)
 
 
+def read_annex(path: Path, tag: str, schema: Schema, prefix: str = "") -> Annex:
+    """The annex of a master or a plan, or with `IN_PARTITION` the first partition's copy."""
+    return replace(_read_contents(path, tag, schema, prefix), origin=_read_origin(path, prefix))
+
+
 def annex_of(master: Master) -> Annex:
-    return read_annex(master.path, master.manifest.store, master.manifest.schema)
+    """Without `origin`: the caller has the manifest already."""
+    return _read_contents(master.path, master.manifest.store, master.manifest.schema, "")

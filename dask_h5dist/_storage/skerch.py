@@ -1,6 +1,8 @@
 """Recognising skerch's datasets, which have no manifest: we make one from what is there."""
 
+import math
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from dask_h5dist._format.manifest import MAX_PARTITIONS, SKERCH, Manifest
 from dask_h5dist._format.names import Template
 from dask_h5dist._format.schema import Schema, Variable
 from dask_h5dist._storage.files import open_by_path
+from dask_h5dist.errors import DamagedError
 
 
 def has_flags(file: Any) -> bool:
@@ -37,15 +40,30 @@ def _partitions(data: Any) -> list[tuple[int, int, str]] | None:
         name, space = mapping.file_name.replace("%%", "%"), mapping.vspace
         if mapping.dset_name.lstrip("/") != "data" or name != os.path.basename(name) or name == ".":
             return None
+        if not space.get_select_npoints():
+            return None
         low, high = space.get_select_bounds()
         extent = tuple(last + 1 - first for first, last in zip(low, high, strict=True))
         # Its older releases have a file per row, whose dataset lacks axis 0, and names without a range.
-        if extent[1:] != data.shape[1:] or f"{low[0]}-" not in name:
+        if extent[1:] != data.shape[1:] or not re.search(f"0{low[0]}-0+{high[0] + 1}", name):
+            return None
+        if space.get_select_npoints() != math.prod(extent):
             return None
         found.append((low[0], high[0] + 1, name))
     found.sort()
     whole = [0, *(stop for _, stop, _ in found)] == [*(start for start, _, _ in found), len(data)]
     return found if whole else None
+
+
+def _refuse_cut_merge(path: Path, data: Any, flags: Any) -> None:
+    """skerch's merge grows its output part by part, so one that failed leaves a valid, shorter array."""
+    planned = data.maxshape[0]
+    grown = data.chunks and data.chunks[1:] == data.shape[1:] and flags.chunks == data.chunks[:1]
+    if grown and planned and flags.maxshape == (planned,) and (rows := min(len(data), len(flags))) < planned:
+        raise DamagedError(
+            f"{path} has {rows} of its {planned} rows: a merge by skerch stopped halfway. Merge again, or "
+            "take these rows with h5py and the rest from the parts that remain."
+        )
 
 
 def skerch_manifest(path: Path) -> Manifest | None:
@@ -54,7 +72,10 @@ def skerch_manifest(path: Path) -> Manifest | None:
         if not has_flags(file):
             return None
         data, flags = file["data"], file["flags"]
-        if not data.shape or len(data) != len(flags) or data.dtype.kind not in "biufc":
+        if not data.shape or data.dtype.kind not in "biufc":
+            return None
+        _refuse_cut_merge(path, data, flags)
+        if len(data) != len(flags):
             return None
         merged: Any = None
         if data.is_virtual:

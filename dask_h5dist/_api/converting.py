@@ -1,0 +1,223 @@
+"""`convert`."""
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dask_h5dist._api.attributes import encode_attrs
+from dask_h5dist._api.handle import Store
+from dask_h5dist._api.reading import PathArg
+from dask_h5dist._api.writing import Compression, Mode
+from dask_h5dist._format.compare import difference
+from dask_h5dist._format.design import Column, default_partition_size
+from dask_h5dist._format.dtypes import Array, check_dtype
+from dask_h5dist._format.master import Master
+from dask_h5dist._format.pieces import Source
+from dask_h5dist._format.values import UNWRITTEN, WRITTEN, same_values
+from dask_h5dist._graphs.load import as_dask
+from dask_h5dist._graphs.store import store_table
+from dask_h5dist._graphs.table import Table
+from dask_h5dist._graphs.view import View
+from dask_h5dist._storage.annex import ROOT, annex_of, read_all_attrs
+from dask_h5dist._storage.inputs import concatenate, list_inputs, open_source
+from dask_h5dist._storage.listing import ordinary_attrs
+from dask_h5dist._storage.reader import piece_flags
+from dask_h5dist.errors import ArgumentError, H5DistError, UnwrittenError
+
+_MAX_BAND_BYTES = 256 << 20
+# They say what the stored numbers mean, so files that disagree on them cannot be one array.
+_MEANING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "units", "calendar")
+
+_Attrs = Mapping[str, Mapping[str, Any]]
+
+
+def _flags(source: Source) -> Array | None:
+    """The flag of each row, or None if all are plain. Unwritten rows are refused before the job begins."""
+    marked = []
+    for piece in source.pieces:
+        words = piece_flags(piece)
+        if words is None or (words == WRITTEN).all():
+            continue
+        if (words == UNWRITTEN).any():
+            raise UnwrittenError(
+                f"{piece.path} (rows {piece.start}:{piece.stop}) has unwritten rows. Finish the job, or "
+                "leave them out with store(load(path, unwritten='drop'), ...)."
+            )
+        if piece.box is None or tuple(map(len, piece.box.region[1:])) == source.shape[1:]:
+            marked.append((piece, words))
+    if not marked:
+        return None
+    flags = np.full(source.shape[0], WRITTEN, np.result_type("U2", *{words.dtype for _, words in marked}))
+    for piece, words in marked:
+        flags[piece.start : piece.stop] = words
+    return flags
+
+
+def _same(one: Any, other: Any) -> bool:
+    return same_values(np.asarray(one), np.asarray(other))
+
+
+def _shared(attrs: Sequence[_Attrs]) -> _Attrs:
+    """The attributes on which all inputs agree."""
+    shared: dict[str, dict[str, Any]] = {}
+    dropped = []
+    for owner, key in dict.fromkeys((o, key) for each in attrs for o in each for key in each[o]):
+        values = [each[owner][key] for each in attrs if key in each.get(owner, ())]
+        if len(values) == len(attrs) and all(_same(values[0], value) for value in values[1:]):
+            shared.setdefault(owner, {})[key] = values[0]
+        elif owner != ROOT and key in _MEANING:
+            raise ArgumentError(
+                f"The inputs differ in the attribute {key!r} of {owner!r}, so their values cannot be joined "
+                "as they are; convert them one by one, or decode them with xarray and store the result."
+            )
+        else:
+            dropped.append(key)
+    if dropped:
+        warnings.warn(f"Attributes that differ between the inputs are left out: {dropped}.", stacklevel=4)
+    return shared
+
+
+def _storable(attrs: _Attrs) -> _Attrs:
+    encoded: dict[str, dict[str, Any]] = {owner: {} for owner in attrs}
+    for owner, own in attrs.items():
+        for key, value in own.items():
+            try:
+                encoded[owner] |= encode_attrs({key: value})
+            except H5DistError as error:
+                warnings.warn(f"The attribute {key!r} is left out: {error}", stacklevel=4)
+    return encoded
+
+
+def _of_stores(masters: Sequence[Master], name: str | None) -> tuple[Table, Source]:
+    first, annexes = masters[0].manifest, [annex_of(master) for master in masters]
+    schema, statics = first.schema, annexes[0].statics
+    for master, annex in zip(masters[1:], annexes[1:], strict=True):
+        problem = difference(master.manifest.schema, schema, exact=False)
+        if set(annex.statics) != set(statics) or not all(
+            _same(annex.statics[n], statics[n]) for n in statics
+        ):
+            problem = problem or f"other values of the variables without the dimension {schema.dim!r}"
+        if problem:
+            raise ArgumentError(f"{master.path} cannot be joined with {masters[0].path}: it has {problem}.")
+
+    def joined(dataset: str) -> Source:
+        return concatenate([master.source(dataset) for master in masters], [m.path for m in masters])
+
+    sources = {n: joined(n) for n in (schema.variables if name is None else [name])}
+    if name is not None:  # Only the coordinates of its axes go with it.
+        statics = {n: values for n, values in statics.items() if n in schema.variables[name].dims}
+    owners = {ROOT, schema.dim, *sources, *statics}
+    attrs = [{o: a for o, a in annex.attrs.items() if name is None or o in owners} for annex in annexes]
+    leading = next(iter(sources.values()))
+    table = Table(
+        {n: as_dask(View.of(source)) for n, source in sources.items()},
+        View.of(joined(schema.dim)).read() if schema.ids else None,
+        schema.dim,
+        _flags(leading),
+        statics,
+        {n: v.dims for n, v in {**schema.variables, **schema.statics}.items() if n in owners},
+        _storable(_shared(attrs)),
+        first.extra
+        if len(sources) == len(schema.variables) and statics.keys() == schema.statics.keys()
+        else {},
+    )
+    return table, leading
+
+
+def _attrs_of(entry: Path | Master, name: str | None) -> _Attrs:
+    if not isinstance(entry, Master):
+        return dict(zip((ROOT, "data"), ordinary_attrs(entry, name), strict=True))
+    attrs = read_all_attrs(entry.path)
+    return {ROOT: attrs[ROOT], "data": attrs.get(name or entry.variable_name(None), {})}
+
+
+def _of_dataset(given: Any, inputs: Sequence[Path | Master], name: str | None) -> tuple[Table, Source]:
+    source = open_source(given, name)
+    what = f"{'The dataset' if name is None else repr(name)} in {getattr(inputs[0], 'path', inputs[0])}"
+    if not source.shape:
+        raise ArgumentError(f"{what} is a scalar; expected an array whose axis 0 is the rows.")
+    check_dtype(source.dtype, what)
+    attrs = _storable(_shared([_attrs_of(entry, name) for entry in inputs]))
+    return Table({"data": as_dask(View.of(source))}, flags=_flags(source), attrs=attrs), source
+
+
+def _partition_size(source: Source) -> int:
+    """Whole stored chunks where memory allows, so that none is decoded twice."""
+    row_bytes = Column(source.dtype, source.shape[1:]).row_bytes
+    size, band = default_partition_size(row_bytes), source.chunks[0] if source.chunks else 1
+    return math.ceil(size / band) * band if band * row_bytes <= _MAX_BAND_BYTES else size
+
+
+def convert(
+    source: PathArg | Sequence[PathArg],
+    path: PathArg,
+    name: str | None = None,
+    *,
+    partition_size: int | None = None,
+    compression: Compression = "gzip",
+    chunks: Any = None,
+    mode: Mode = "w-",
+    compute: bool = True,
+    progress: bool | None = None,
+    scheduler: Any = None,
+) -> Any:
+    """Make a store of anything that `load` accepts.
+
+    Stores and merged files keep all their variables, IDs, flags and attributes. A dataset of any other
+    file becomes the variable "data", with its attributes and those of its file. Of several inputs,
+    attributes that differ are left out with a warning. Unwritten rows are refused.
+
+    Parameters
+    ----------
+    source : path or list of paths
+        As for `load`.
+    path : path
+        The new store's folder or template.
+    name : str, optional
+        The one variable or dataset to take.
+    partition_size : int, optional
+        Rows per partition. By default a store keeps its own, and other data gets about 32 MiB.
+    compression, chunks, mode, compute, progress, scheduler
+        As for `store`.
+
+    Returns
+    -------
+    Store
+        Or with ``compute=False`` a ``dask.delayed`` value that gives it.
+
+    Examples
+    --------
+    >>> import h5py
+    >>> for number in (2, 10):
+    ...     with h5py.File(f"scan{number}.h5", "w") as file:
+    ...         file["counts"] = np.full(3, number)
+    >>> s = h5d.convert("scan*.h5", "run", partition_size=4)
+    >>> len(s.partitions), h5d.read("run")
+    (2, array([ 2,  2,  2, 10, 10, 10]))
+    """
+    if name is not None and not isinstance(name, str):
+        raise ArgumentError(f"name={name!r}; expected the name of a variable or dataset.")
+    inputs, name = list_inputs(source), name and name.removeprefix("/")
+    masters = [entry for entry in inputs if isinstance(entry, Master)]
+    if len(masters) == len(inputs) and (name is None or name in masters[0].manifest.schema.variables):
+        table, leading = _of_stores(masters, name)
+    else:
+        table, leading = _of_dataset(source, inputs, name)
+    if partition_size is None and leading.bounds is None:
+        partition_size = _partition_size(leading)
+    return store_table(
+        table,
+        path,
+        then=Store,
+        partition_size=partition_size,
+        compression=compression,
+        chunks=chunks,
+        mode=mode,
+        compute=compute,
+        progress=progress,
+        scheduler=scheduler,
+    )

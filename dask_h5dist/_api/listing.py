@@ -1,0 +1,80 @@
+"""`list_datasets`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from dask_h5dist._api.reading import PathArg
+from dask_h5dist._format.master import Master
+from dask_h5dist._storage.inputs import list_inputs
+from dask_h5dist._storage.listing import file_entries, store_entries
+
+
+@dataclass(frozen=True, slots=True)
+class DatasetInfo:
+    """One dataset, and the way that `load` and `read` take to it.
+
+    Attributes
+    ----------
+    file : pathlib.Path
+    name : str
+    shape, dtype
+        As `load` gives them. None behind a broken link.
+    chunks : tuple of int or None
+        The stored chunks; of a virtual dataset, those of its first source.
+    filters : tuple of str
+        In the order of writing.
+    reader : {"fast", "h5py", "none"}
+        "fast" reads and decodes on all cores, "h5py" on one at a time; "none" cannot be read.
+    reason : str
+        Why.
+
+    Examples
+    --------
+    >>> _ = h5d.store(np.zeros((4, 3)), "run")
+    >>> h5d.list_datasets("run")[0].filters
+    ('shuffle', 'gzip')
+    """
+
+    file: Path
+    name: str
+    shape: tuple[int, ...] | None
+    dtype: np.dtype[Any] | None
+    chunks: tuple[int, ...] | None
+    filters: tuple[str, ...]
+    reader: Literal["fast", "h5py", "none"]
+    reason: str
+
+
+def list_datasets(path: PathArg | Sequence[PathArg]) -> list[DatasetInfo]:
+    """List the datasets of HDF5 files or of a store, and say how each would be read.
+
+    Parameters
+    ----------
+    path : path or list of paths
+        As for `load`.
+
+    Returns
+    -------
+    list of DatasetInfo
+        File by file. A dataset that cannot be read is listed too, with the reason.
+
+    Examples
+    --------
+    >>> import h5py
+    >>> with h5py.File("scan.h5", "w") as file:
+    ...     _ = file.create_dataset("frames", data=np.ones((4, 3)), compression="gzip")
+    ...     file["title"] = "a scan"
+    >>> [(entry.name, entry.reader, entry.reason) for entry in h5d.list_datasets("scan.h5")]
+    [('frames', 'fast', 'chunks decoded in parallel'), ('title', 'h5py', 'scalar')]
+    """
+    found = []
+    for item in list_inputs(path):
+        file, entries = (
+            (item.path, store_entries(item)) if isinstance(item, Master) else (item, file_entries(item))
+        )
+        found += [DatasetInfo(file, e.name, e.shape, e.dtype, *e.coding) for e in entries]
+    return found

@@ -1,0 +1,55 @@
+"""`repair`."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from dask_h5dist._api.handle import Store
+from dask_h5dist._api.reading import PathArg
+from dask_h5dist._storage.repair import repair_master
+from dask_h5dist.errors import ArgumentError
+
+
+def repair(path: PathArg, *, rows: int | None = None, ids: Any = None) -> Store:
+    """Rebuild a lost or unreadable master from the partitions. A sound master is left alone.
+
+    No partition is changed, and an unreadable master is kept under a hidden name. The rows of a lost
+    partition stay in the store, as damage. Files of other stores and of unfinished jobs are left out.
+    A warning names each thing that was left out or could not be restored.
+
+    Parameters
+    ----------
+    path : path
+        The store's folder, template or master.
+    rows : int, optional
+        The store's length. It is asked for where the source's length was unknown and the partitions
+        cannot show that the last of them is there.
+    ids : array, optional
+        The IDs of all rows, for when some were lost with their partition. Without them such a store
+        comes back with no IDs.
+
+    Returns
+    -------
+    Store
+
+    Notes
+    -----
+    An append leaves the earlier partitions untouched. So attributes come back as they were before any
+    append, and if every partition of the last append is lost with the master, only `rows` can tell.
+
+    Examples
+    --------
+    >>> s = h5d.store(np.arange(6), "run", partition_size=2, attrs={"unit": "mm"})
+    >>> s.partitions[-1].path.unlink()
+    >>> s.master.unlink()
+    >>> s = h5d.repair("run")
+    >>> len(s), s.attrs, [(problem.start, problem.stop) for problem in s.verify()]
+    (6, {'unit': 'mm'}, [(4, 6)])
+    """
+    if rows is not None and (isinstance(rows, bool) or not isinstance(rows, int | np.integer)):
+        raise ArgumentError(f"rows={rows!r}; expected the number of rows that the store had.")
+    master, notes = repair_master(path, None if rows is None else int(rows), ids)
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    return Store(master)

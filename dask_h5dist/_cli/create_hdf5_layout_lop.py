@@ -1,0 +1,49 @@
+"""`h5dist create_hdf5_layout_lop`, with the flags of skerch's command."""
+
+import os
+import tempfile
+
+import click
+
+from dask_h5dist._cli.options import Shape
+from dask_h5dist._cli.output import counted, say
+from dask_h5dist.errors import ExistsError
+
+_COUNT = click.IntRange(min=1)
+
+
+@click.command("create_hdf5_layout_lop")
+@click.option(
+    "--hdf5dir", metavar="DIR", help="A new or empty folder. Without it, a temporary one is offered."
+)
+@click.option("--lop_shape", type=Shape(), default="100,200", show_default=True, help="Height and width.")
+@click.option("--dtype", default="float32", show_default=True, help="A NumPy type.")
+@click.option("--partsize", type=_COUNT, default=1, show_default=True, metavar="ROWS", help="Rows per part.")
+@click.option("--lo", type=_COUNT, metavar="N", help="The number of left outer measurements.")
+@click.option("--ro", type=_COUNT, metavar="N", help="The number of right outer measurements.")
+@click.option("--inner", type=_COUNT, metavar="N", help="The number of inner measurements.")
+def command(
+    hdf5dir: str | None,
+    lop_shape: tuple[int, ...],
+    dtype: str,
+    partsize: int,
+    lo: int | None,
+    ro: int | None,
+    inner: int | None,
+) -> None:
+    """Lay out an operator's sketches, as skerch does.
+
+    For an operator of shape (h, w) the datasets have the shapes (lo, w), (ro, h) and (inner, inner).
+    """
+    from dask_h5dist.skerch import create_hdf5_layout_lop
+
+    if not (lo or ro or inner):
+        raise click.UsageError("Give at least one of --lo, --ro and --inner.")
+    if hdf5dir is None:
+        click.confirm("No --hdf5dir was given. Use a new temporary folder?", abort=True)
+        hdf5dir = tempfile.mkdtemp(prefix="h5dist-")
+    if os.path.lexists(hdf5dir) and os.listdir(hdf5dir):
+        raise ExistsError(f"{hdf5dir} is not empty; choose a new or empty folder.")
+    for index, parts, _ in create_hdf5_layout_lop(hdf5dir, lop_shape, dtype, partsize, lo, ro, inner):
+        if parts is not None:
+            say(f"Created {index} with {counted(len(parts), 'part')}.")

@@ -1,0 +1,199 @@
+"""Rebuilding a lost or unreadable master from the partitions, which are only read."""
+
+import os
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dask_h5dist._format.dtypes import Array
+from dask_h5dist._format.manifest import Manifest, new_id
+from dask_h5dist._format.master import Master, lone_source
+from dask_h5dist._format.names import MASTER_SUFFIX, Template
+from dask_h5dist._format.rebuilding import check_order, infer_manifest
+from dask_h5dist._format.values import exact_cast, same_values
+from dask_h5dist._storage.annex import IN_PARTITION, Annex, annex_of, read_annex
+from dask_h5dist._storage.locate import absolute, find_master, new_location
+from dask_h5dist._storage.master import publish_master, read_master
+from dask_h5dist._storage.publish import writing
+from dask_h5dist._storage.reader import read_source
+from dask_h5dist._storage.records import stamp_of
+from dask_h5dist._storage.remains import Remains, nothing_left, remains_of, salvaged_manifest, scan
+from dask_h5dist.errors import ArgumentError, DamagedError, ExistsError, FormatError
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _locate(given: Any) -> tuple[Path, Template]:
+    """The master's place. A folder may have been renamed, so its partitions are asked for the template."""
+    path = absolute(given)
+    if path.is_dir():
+        template = scan(path).template()
+        return path / template.master, template
+    if "{}" in path.name or path.name.endswith(MASTER_SUFFIX):
+        return new_location(path)
+    for header in scan(path.parent).headers.values():
+        if header.template.master == path.name:
+            return path, header.template
+    raise nothing_left(path)
+
+
+def _copy_of_annex(master: Master) -> Annex | None:
+    manifest = master.manifest
+    with suppress(DamagedError):
+        if master.count and stamp_of(master.partition_path(0)).get("tag") == manifest.tags[0]:
+            return read_annex(master.partition_path(0), manifest.tags[0], manifest.schema, IN_PARTITION)
+    return None
+
+
+def _length(path: Path, remains: Remains, rows: int | None) -> int:
+    """The store's length. Guessing it would turn a lost last partition into a shorter array."""
+    first, last = remains.survivors[0], remains.survivors[-1]
+    recorded = max(survivor.header.total or 0 for survivor in remains.survivors)
+    seen = max(recorded, last.stop, *(stop for _, stop in remains.unreadable))
+    if rows is not None:
+        if rows < seen:
+            raise ArgumentError(
+                f"rows={rows}, but the partitions of {path} show that it had at least {seen}."
+            )
+        return rows
+    if recorded >= last.stop or seen > last.stop:
+        return seen
+    if first.start == 0 and first.job == last.job:
+        with suppress(DamagedError):
+            copy = read_annex(path.with_name(first.name), first.header.tag, first.header.schema, IN_PARTITION)
+            if copy.origin.get("blocks") == last.block + 1:
+                return seen
+    raise DamagedError(
+        f"The last rows of {path} came from a source of unknown length, so nothing shows whether a partition "
+        f"after {last.name} is lost. State the length: rows={seen} if none is."
+    )
+
+
+def _inferred(path: Path, template: Template, rows: int | None, notes: list[str]) -> Manifest:
+    remains = remains_of(scan(path.parent), template)
+    check_order(remains.survivors)
+    if remains.strangers:
+        notes.append(
+            f"Left out, as not the store's or not under their own names: {_some(remains.strangers)}."
+        )
+    if remains.staged:
+        notes.append(
+            f"Left out, as staged by a job that is not known to have finished: {_some(remains.staged)}. "
+            "Run that job again."
+        )
+    return infer_manifest(remains.survivors, _length(path, remains, rows), remains.unreadable)
+
+
+def _ids(master: Master, copy: Annex | None, given: Any, notes: list[str]) -> Array | None:
+    manifest, variable = master.manifest, master.manifest.schema.ids
+    if variable is None:
+        if given is not None:
+            raise ArgumentError(f"ids were given, but the store {master.path} had none.")
+        return None
+    ids = np.empty(manifest.rows, variable.dtype)
+    known = np.zeros(manifest.rows, bool)
+    if copy and copy.ids is not None and len(copy.ids) <= len(ids):
+        ids[: len(copy.ids)], known[: len(copy.ids)] = copy.ids, True
+    for index, tag in enumerate(manifest.tags):
+        start, stop = manifest.bounds[index : index + 2]
+        with suppress(DamagedError):
+            if not known[start:stop].all():
+                path, dim = master.partition_path(index), manifest.schema.dim
+                ids[start:stop] = read_source(lone_source(path, tag, dim, variable, (stop - start,)))
+                known[start:stop] = True
+    if given is not None:
+        stated = exact_cast(given, variable.dtype, "ids")
+        if stated.shape != ids.shape or not same_values(stated[known], ids[known]):
+            raise ArgumentError(f"ids differ from the {len(ids)} that the partitions of {master.path} had.")
+        return stated
+    if known.all():
+        return ids
+    # Any stand-in would pass for a real ID once its row was written again.
+    notes.append(
+        f"The IDs of {np.count_nonzero(~known)} rows, from row {np.argmin(known)} on, are lost, so the store "
+        "now has none. If you have them, remove the new master and call repair(path, ids=...)."
+    )
+    return None
+
+
+def _with_annex(master: Master, given_ids: Any, notes: list[str]) -> tuple[Manifest, Annex]:
+    manifest, copy = master.manifest, _copy_of_annex(master)
+    schema, ids = manifest.schema, _ids(master, copy, given_ids, notes)
+    if copy is None:
+        statics = f", nor the variables {list(schema.statics)}" if schema.statics else ""
+        notes.append(f"The first partition is damaged too, so no attributes could be restored{statics}.")
+    annex = replace(copy or Annex(), ids=ids)
+    kept = replace(schema, ids=None if ids is None else schema.ids, statics=schema.statics if copy else {})
+    extra = manifest.extra or annex.origin.get("extra", {})
+    if kept.ids is not schema.ids or len(kept.statics) < len(schema.statics):
+        # The adaptors' notes would describe what is gone.
+        extra, attrs = {}, {owner: a for owner, a in annex.attrs.items() if owner != schema.dim}
+        annex = replace(annex, attrs=attrs)
+    if not manifest.token and len(manifest.jobs) == 1:
+        manifest = replace(
+            manifest, token=annex.origin.get("token", ""), blocks=annex.origin.get("blocks", 0)
+        )
+    return manifest.revised(schema=kept, extra=extra), annex
+
+
+def _is_whole(master: Master) -> bool:
+    try:
+        annex_of(master)
+    except DamagedError:
+        return False
+    return True
+
+
+def _surviving_manifest(path: Path) -> Manifest | None:
+    """What a damaged master still says, which beats any inference."""
+    if not os.path.lexists(path):
+        return None
+    if path.exists() and not os.access(path, os.R_OK):
+        raise DamagedError(f"{path} cannot be read: permission denied. It may be sound; ask for access.")
+    try:
+        master = read_master(path)
+    except DamagedError:
+        return salvaged_manifest(path)
+    if master is None:
+        raise ExistsError(f"{path} is a sound HDF5 file but no master; move it away, and repair again.")
+    return master.manifest
+
+
+def repair_master(given: Any, rows: int | None, ids: Any) -> tuple[Path, list[str]]:
+    """Rebuild the master unless it is sound. Return it, and what the user must be told."""
+    master = None
+    with suppress(DamagedError, FormatError):  # A newer format is refused again further on.
+        master = find_master(given)
+    if master and _is_whole(master):
+        if rows not in (None, master.manifest.rows) or ids is not None:
+            raise ExistsError(
+                f"{master.path} is sound, so it is kept; to rebuild it anyway, remove it first."
+            )
+        return master.path, []
+    path, template = (master.path, master.manifest.template) if master else _locate(given)
+    notes: list[str] = []
+    manifest = _surviving_manifest(path)
+    if manifest is None:
+        manifest = _inferred(path, template, rows, notes)
+    elif rows not in (None, manifest.rows):
+        raise ArgumentError(f"rows={rows}, but what is left of {path} says {manifest.rows}.")
+    elif manifest.merged:
+        pairs = zip(manifest.files, manifest.tags, strict=True)
+        if path.name != template.master or not any(
+            tag and stamp_of(path.with_name(name)).get("tag") == tag for name, tag in pairs
+        ):
+            raise DamagedError(f"{path} is a merged file with no partitions to rebuild it from; restore it.")
+        manifest = replace(manifest, merged=None)
+    manifest, annex = _with_annex(Master(path, manifest), ids, notes)
+    if os.path.lexists(path):
+        # It may have been merged in place, and then hold the only copy of some rows.
+        aside = path.with_name(f".{path.name}.damaged-{new_id()}")
+        with writing(path):
+            os.rename(path, aside)
+        notes.append(f"The damaged master is kept as {aside}.")
+    return publish_master(path, manifest, annex, None).path, notes
