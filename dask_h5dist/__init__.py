@@ -11,6 +11,7 @@ Examples
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from dask_h5dist._api import accessor as _accessor
 from dask_h5dist.errors import (
     ArgumentError,
     ConflictError,
@@ -42,6 +43,8 @@ if TYPE_CHECKING:
     from dask_h5dist._api.writing import create, merge, store
 
 __version__ = "0.1.0"
+
+_accessor.install()
 
 # Names are imported on first use, so that importing the package is quick.
 _HOMES = {

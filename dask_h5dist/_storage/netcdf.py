@@ -8,7 +8,7 @@ import numpy as np
 from dask_h5dist._format.schema import Schema
 from dask_h5dist._storage.datasets import create_dataset
 
-_BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable.%10d"
+BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."
 _CF_UNITS = {
     "D": "days",
     "h": "hours",
@@ -43,6 +43,8 @@ def name_dimensions(file: Any, schema: Schema) -> None:
     typed = {**schema.variables, **schema.statics, **({schema.dim: schema.ids} if schema.ids else {})}
     for name, variable in typed.items():
         describe_times(file[name], variable.dtype)
+        if variable.dtype.kind == "b" and "dtype" not in file[name].attrs:
+            file[name].attrs["dtype"] = "bool"  # netCDF reads HDF5's booleans as int8; xarray heeds this.
     scales: dict[str, Any] = {}
     for name, dims in axes.items():
         dataset = file[name].id
@@ -50,6 +52,6 @@ def name_dimensions(file: Any, schema: Schema) -> None:
             if dim not in scales:
                 bare = dim not in typed
                 scales[dim] = create_dataset(file, dim, (size,), np.dtype(">f4")) if bare else file[dim].id
-                h5py.h5ds.set_scale(scales[dim], (_BARE_DIMENSION % size if bare else dim).encode())
+                h5py.h5ds.set_scale(scales[dim], (f"{BARE_DIMENSION}{size:10d}" if bare else dim).encode())
             if dim != name:
                 h5py.h5ds.attach_scale(dataset, scales[dim], axis)

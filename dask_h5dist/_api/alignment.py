@@ -1,0 +1,182 @@
+"""`select_ids` and `align_ids`."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+import xarray as xr
+
+from dask_h5dist._format.dtypes import Array
+from dask_h5dist._xarray.gaps import take_rows
+from dask_h5dist._xarray.matching import as_ids, entry_numbers, join_ids, rows_between, rows_of
+from dask_h5dist._xarray.structure import first_dimension
+from dask_h5dist.errors import ArgumentError, UnknownNameError
+
+Labelled = TypeVar("Labelled", xr.Dataset, xr.DataArray)
+
+_VALUES = "_h5dist_values"  # A DataArray's name while it is treated as a Dataset.
+
+
+def _check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ArgumentError(f"{name}={value!r}; expected one of {choices}.")
+
+
+def _labels(source: Any, name: Any, what: str) -> tuple[Any, str, Array]:
+    """The name of the coordinate that holds the IDs, its dimension, and its values."""
+    if not isinstance(source, xr.Dataset | xr.DataArray):
+        raise ArgumentError(f"{what} is a {type(source).__name__}; expected a Dataset or DataArray.")
+    name = first_dimension(source) if name is None else name
+    names = [own for own, coord in source.coords.items() if coord.ndim == 1]
+    if name not in names:
+        raise UnknownNameError(f"{what} has no IDs called {name!r}; pass one of {names} as dim.")
+    index = source.xindexes.get(name)
+    if isinstance(index, xr.indexes.PandasMultiIndex) and name == index.dim:
+        raise ArgumentError(
+            f"{name!r} is a MultiIndex; pass one of its levels {list(index.index.names)} as dim."
+        )
+    coord = source.coords[name]
+    return name, str(coord.dims[0]), coord.values
+
+
+def select_ids(
+    source: Labelled, ids: Any, *, dim: str | None = None, missing: Literal["raise", "drop"] = "raise"
+) -> Labelled:
+    """Take every row that has one of these IDs, also where IDs repeat or are out of order.
+
+    A lazy object stays lazy, and computing it reads only the partitions concerned.
+
+    Parameters
+    ----------
+    source : xarray.Dataset or xarray.DataArray
+    ids : scalar, sequence or slice
+        For a sequence, the rows come in its order, with all rows of one ID together. A slice is a range
+        of values that includes both ends, and keeps the order of the source. The dimension always remains.
+    dim : str, optional
+        The dimension, or another coordinate along one, such as a level of a MultiIndex. By default the first.
+    missing : {"raise", "drop"}
+        What to do about an ID that no row has.
+
+    Returns
+    -------
+    xarray.Dataset or xarray.DataArray
+
+    Examples
+    --------
+    >>> _ = h5d.store(np.arange(5), "run", ids=[12, 10, 12, 2**63 + 1, 9])
+    >>> x = h5d.open_dataarray("run")
+    >>> h5d.select_ids(x, [2**63 + 1, 12]).values
+    array([3, 0, 2])
+    >>> h5d.select_ids(x, slice(9, 10)).values
+    array([1, 4])
+    """
+    _check_choice("missing", missing, ("raise", "drop"))
+    name, axis, own = _labels(source, dim, "The source")
+    if isinstance(ids, slice):
+        return source.isel({axis: rows_between(own, ids)})
+    rows, absent = rows_of(own, as_ids(sorted(ids) if isinstance(ids, set | frozenset) else ids, own))
+    if len(absent) and missing == "raise":
+        shown = ", ".join(map(str, absent[:10])) + (
+            f" and {len(absent) - 10} more" if len(absent) > 10 else ""
+        )
+        raise UnknownNameError(f"No row has the {name} {shown}; pass missing='drop' to take those there are.")
+    return source.isel({axis: rows})
+
+
+def align_ids(
+    *sources: Any,
+    join: Literal["inner", "outer", "left"],
+    dim: str | None = None,
+    repeats: Literal["pair", "broadcast"] = "pair",
+    fillvalue: Any = None,
+    entry: str = "entry",
+    present: str = "present",
+) -> tuple[Any, ...]:
+    """Give xarray objects the same rows, matched by ID and never by position.
+
+    Rows that share an ID are told apart by their *entry*: 0 for the first, 1 for the next. Data stays lazy,
+    and every variable keeps its type.
+
+    Parameters
+    ----------
+    *sources : xarray.Dataset or xarray.DataArray
+    join : {"inner", "outer", "left"}
+        Keep the pairs of ID and entry that all sources have, or that any has, sorted by ID; or those of the
+        first source, in its order.
+    dim : str, optional
+        As for `select_ids`. Every source must have it.
+    repeats : {"pair", "broadcast"}
+        With "broadcast", a source that has an ID once gives that row for all entries of the ID, as a value
+        per train does for each of its pulses.
+    fillvalue : scalar, or mapping of them by variable, optional
+        What gaps hold. By default NaN or NaT where the type has one, and otherwise zero or "".
+    entry : str
+        The name of the new coordinate that numbers the entries.
+    present : str
+        The name of the new coordinate that is False in a source's gaps. An inner join has none.
+
+    Returns
+    -------
+    tuple of xarray.Dataset or xarray.DataArray
+
+    Examples
+    --------
+    >>> import xarray as xr
+    >>> a = xr.DataArray([10, 20, 40], {"train": [1, 2, 4]})
+    >>> b = xr.DataArray([5, 6, 7, 8, 9], {"train": [1, 1, 2, 3, 4]})
+    >>> a, b = h5d.align_ids(a, b, join="outer", fillvalue=-1)
+    >>> a.train.values, a.entry.values
+    (array([1, 1, 2, 3, 4]), array([0, 1, 0, 0, 0]))
+    >>> a.values, a.present.values
+    (array([10, -1, 20, -1, 40]), array([ True, False,  True, False,  True]))
+    """
+    _check_choice("join", join, ("inner", "outer", "left"))
+    _check_choice("repeats", repeats, ("pair", "broadcast"))
+    if not sources:
+        raise ArgumentError("There is nothing to align; pass Datasets or DataArrays.")
+    name = _labels(sources[0], dim, "Source 0")[0]
+    labels = [_labels(source, name, f"Source {number}") for number, source in enumerate(sources)]
+    joint = join_ids([ids for _, _, ids in labels], join, broadcast=repeats == "broadcast")
+    if isinstance(fillvalue, Mapping):
+        known = {own for s in sources for own in (*s.coords, *(s if isinstance(s, xr.Dataset) else [s.name]))}
+        if strangers := [own for own in fillvalue if own not in known]:
+            raise UnknownNameError(f"fillvalue names {strangers}, which no source has.")
+    results = []
+    for source, (_, axis, ids), rows in zip(sources, labels, joint.rows, strict=True):
+        is_array = isinstance(source, xr.DataArray)
+        dataset = source.to_dataset(name=_VALUES) if is_array else source
+        marks = _earlier_marks(dataset, axis, ids, entry, present)
+        if isinstance(fillvalue, Mapping):
+            fills = {**fillvalue, _VALUES: fillvalue.get(source.name) if is_array else None}
+        else:
+            fills = dict.fromkeys(dataset.data_vars, fillvalue)
+        result = take_rows(dataset, axis, rows, fills)
+        # The sources must agree on the dimension and its labels, or xarray would align them again.
+        own = {
+            name: xr.Variable(axis, joint.ids, dataset[name].attrs),
+            entry: xr.Variable(axis, joint.entries),
+        }
+        if join != "inner" and not marks:
+            own[present] = xr.Variable(axis, rows >= 0)
+        result = result.assign_coords(own)
+        if axis != name:
+            result = result.swap_dims({axis: name})
+        results.append(result[_VALUES] if is_array else result)
+        if is_array:
+            results[-1].name = source.name
+    return tuple(results)
+
+
+def _earlier_marks(dataset: xr.Dataset, axis: str, ids: Array, entry: str, present: str) -> bool:
+    """Whether an earlier alignment has marked gaps. Other variables with our names are refused."""
+
+    def is_ours(name: str) -> bool:
+        if name not in dataset.coords or dataset[name].dims != (axis,):
+            return False
+        values = dataset[name].values
+        return bool(values.dtype == bool) if name == present else np.array_equal(values, entry_numbers(ids))
+
+    for option, name in (("entry", entry), ("present", present)):
+        if entry == present or ((name in dataset.variables or name in dataset.dims) and not is_ours(name)):
+            raise ArgumentError(f"The name {name!r} is in use; pass another as {option}.")
+    return present in dataset.coords

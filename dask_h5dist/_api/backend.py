@@ -1,0 +1,118 @@
+"""The engine behind ``xarray.open_dataset(path, engine="h5dist")``.
+
+xarray imports every installed engine whenever any file is opened, so the rest of the package is
+imported only when this one is used.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import xarray as xr
+from xarray.backends import BackendEntrypoint
+
+
+class H5DistBackend(BackendEntrypoint):
+    """Opens stores, netCDF-4 and plain HDF5 files lazily, decoding chunks on all cores.
+
+    Besides xarray's own arguments it takes `group`, `decomp_threads` as for `read`, and `dim`, `ids`,
+    `extra_dims`, `rows`, `roi`, `flags`, `fields`, `unwritten` and `fillvalue` as for `open_dataset`.
+    With ``chunks={}`` a store has one block per partition.
+
+    Examples
+    --------
+    >>> import xarray as xr
+    >>> _ = h5d.store(np.arange(6), "run", ids=np.arange(10, 16), dim="trainId", partition_size=4)
+    >>> ds = xr.open_dataset("run", engine="h5dist", chunks={})
+    >>> ds["data"].chunks, int(ds["data"].sel(trainId=15))
+    (((4, 2),), 5)
+    """
+
+    description = "Open dask_h5dist stores, netCDF-4 and HDF5 files with parallel decompression"
+    supports_groups = True
+
+    def guess_can_open(self, filename_or_obj: Any) -> bool:
+        """Never: the netCDF engines claim every HDF5 file first, so this one has to be named."""
+        return False
+
+    def open_dataset(
+        self,
+        filename_or_obj: Any,
+        *,
+        drop_variables: str | Iterable[str] | None = None,
+        mask_and_scale: Any = True,
+        decode_times: Any = True,
+        decode_timedelta: Any = None,
+        concat_characters: Any = None,
+        decode_coords: Any = True,
+        use_cftime: Any = None,
+        group: str | None = None,
+        dim: str | None = None,
+        ids: Any = None,
+        extra_dims: Any = None,
+        rows: Any = None,
+        roi: Any = (),
+        flags: bool = False,
+        fields: bool = False,
+        unwritten: str = "raise",
+        fillvalue: Any = None,
+        decomp_threads: int | None = None,
+        _phony: Any = None,
+    ) -> xr.Dataset:
+        """Open one group, or a whole store. Call it through `xarray.open_dataset`."""
+        from dask_h5dist._api.attributes import decode_attrs
+        from dask_h5dist._xarray.conventions import PhonyNames
+        from dask_h5dist._xarray.decode import backend_dataset
+        from dask_h5dist._xarray.opening import Options, open_catalogue
+
+        as_netcdf = dim is None and ids is None and extra_dims is None
+        options = Options(
+            decode_attrs=decode_attrs,
+            name=group,
+            dim=dim,
+            ids=ids,
+            extra_dims=extra_dims,
+            rows=rows,
+            roi=roi,
+            flags=flags,
+            fields=fields,
+            drop_variables=drop_variables,
+            unwritten=unwritten,
+            fillvalue=fillvalue,
+            phony=(_phony or PhonyNames()) if as_netcdf else None,
+        )
+        catalogue = open_catalogue(filename_or_obj, options)
+        decoders = {
+            "mask_and_scale": mask_and_scale,
+            "decode_times": decode_times,
+            "decode_timedelta": decode_timedelta,
+            # A store holds strings as strings, so its single bytes are not the letters of words.
+            "concat_characters": not catalogue.is_store if concat_characters is None else concat_characters,
+            "decode_coords": decode_coords,
+            "use_cftime": use_cftime,
+        }
+        return backend_dataset(catalogue, decomp_threads, decoders, filename_or_obj)
+
+    def open_groups_as_dict(
+        self, filename_or_obj: Any, *, group: str | None = None, **options: Any
+    ) -> dict[str, xr.Dataset]:
+        """Open a group and all below it. Call it through `xarray.open_groups`."""
+        from dask_h5dist._storage.inputs import list_inputs
+        from dask_h5dist._xarray.conventions import PhonyNames
+        from dask_h5dist._xarray.decode import split_by_group
+        from dask_h5dist._xarray.ordinary import group_paths
+
+        first, base = list_inputs(filename_or_obj)[0], (group or "").strip("/")
+        if hasattr(first, "manifest"):
+            groups = split_by_group(self.open_dataset(filename_or_obj, group=group, **options), base)
+        else:
+            phony = PhonyNames()
+            groups = {
+                path: self.open_dataset(filename_or_obj, group=f"{base}/{path}", _phony=phony, **options)
+                for path in group_paths(first, base)
+            }
+        # As in xarray's own engines, paths are relative if a group was asked for.
+        return {(path or "." if group else f"/{path}"): dataset for path, dataset in groups.items()}
+
+    def open_datatree(self, filename_or_obj: Any, **options: Any) -> xr.DataTree:
+        """Open a group and all below it as a tree. Call it through `xarray.open_datatree`."""
+        return xr.DataTree.from_dict(self.open_groups_as_dict(filename_or_obj, **options))

@@ -1,0 +1,1 @@
+"""Between xarray objects and stores or ordinary files."""

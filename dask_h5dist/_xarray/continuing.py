@@ -1,0 +1,120 @@
+"""Appending or resuming with an xarray object: its axes are matched to the store's by name."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import xarray as xr
+
+from dask_h5dist._format.manifest import Manifest, Plan
+from dask_h5dist._format.master import Master
+from dask_h5dist._graphs.table import Table
+from dask_h5dist._storage.annex import ROOT, read_all_attrs
+from dask_h5dist._storage.locate import destination
+from dask_h5dist._storage.staging import plans
+from dask_h5dist._xarray.encode import xarray_table
+from dask_h5dist._xarray.structure import Structure, meaning_difference, own_name
+from dask_h5dist.errors import ArgumentError
+
+
+def continuing_table(
+    source: xr.Dataset | xr.DataArray, path: Any, mode: str, *, ids: Any, dim: str | None
+) -> Table:
+    """The table of an object, laid out as the store or unfinished job at `path` is."""
+    location, _, master = destination(path)
+    revision = None if master is None else master.manifest.revision
+    waiting = [plan for _, plan in plans(location) if plan.base == revision] if mode == "resume" else []
+    targets: list[Manifest | Plan] = [*waiting, *([master.manifest] if master else [])]
+    problem = None
+    for target in targets:
+        own = target.schema.dim
+        table = xarray_table(source, ids=ids, dim=own if dim is None and own in source.dims else dim)
+        problem = _difference(table, target)
+        if problem is None and master and mode == "append":
+            problem = _attrs_difference(table, master)
+        if problem is None:
+            return _laid_out_as(table, target)
+    if problem:
+        raise ArgumentError(
+            f"Cannot {'append to' if mode == 'append' else mode} {location}: it has {problem}. "
+            "Make the source match it, or choose another path."
+        )
+    return xarray_table(source, ids=ids, dim=dim)
+
+
+def _stored_dims(target: Manifest | Plan) -> dict[str, tuple[str, ...]]:
+    return {name: v.dims for name, v in {**target.schema.variables, **target.schema.statics}.items()}
+
+
+def _difference(table: Table, target: Manifest | Plan) -> str | None:
+    """The first way in which the structures disagree, to follow the words "it has"."""
+    stored, given = Structure.from_extra(target.extra), Structure.from_extra(table.extra)
+    if stored is None or given is None:
+        return None  # Plain arrays have no names to go by, so their axes match by position.
+    if table.dim != target.schema.dim:
+        return f"its rows along {target.schema.dim!r}, not {table.dim!r}"
+    if set(stored.roles) != set(given.roles):
+        return (
+            f"the variables {sorted(map(own_name, stored.roles))}, not {sorted(map(own_name, given.roles))}"
+        )
+    if stored.levels != given.levels:
+        return f"the MultiIndex levels {stored.levels}, not {given.levels}"
+    for name, dims in _stored_dims(target).items():
+        rowwise = name in target.schema.variables
+        if sorted(dims) != sorted(table.dims[name]) or rowwise != (name in table.columns):
+            old = (table.dim,) * rowwise + dims
+            new = (table.dim,) * (name in table.columns) + table.dims[name]
+            return f"{own_name(name)!r} with the dimensions {old}, not {new}"
+    for name, role in stored.roles.items():
+        if role.coord != given.roles[name].coord:
+            return f"{own_name(name)!r} as a {'coordinate' if role.coord else 'data variable'}"
+        if role.times != given.roles[name].times and _has_values(table, name):
+            return f"the times of {own_name(name)!r} in {role.times}, not {given.roles[name].times}"
+    return None
+
+
+def _has_values(table: Table, name: str) -> bool:
+    return bool({**table.columns, **table.statics, table.dim: table.ids}[name].size)
+
+
+def _attrs_difference(table: Table, master: Master) -> str | None:
+    """New attributes replace the old, so some of them would change the meaning of the stored rows."""
+    stored = read_all_attrs(master.path)
+    for name, attrs in table.attrs.items():
+        old = stored.get(name, {})
+        # What the source leaves out, the store keeps.
+        if name != ROOT and (problem := meaning_difference(old, {**old, **attrs})):
+            return f"{own_name(name)!r} with {problem}"
+    return None
+
+
+def _laid_out_as(table: Table, target: Manifest | Plan) -> Table:
+    stored, given = Structure.from_extra(target.extra), Structure.from_extra(table.extra)
+    assert given is not None
+    # The store's own note says which attributes were added for netCDF, so no others may arrive.
+    attrs = {
+        owner: {key: value for key, value in attrs.items() if key not in given.added.get(owner, ())}
+        for owner, attrs in table.attrs.items()
+    }
+    if stored is None:
+        return replace(table, attrs=attrs)
+    dims = _stored_dims(target)
+
+    def transposed(arrays: Mapping[str, Any], lead: int) -> dict[str, Any]:
+        return {
+            name: array
+            if table.dims[name] == dims[name]
+            else array.transpose(
+                [*range(lead), *(lead + axis for axis in _order(table.dims[name], dims[name]))]
+            )
+            for name, array in arrays.items()
+        }
+
+    columns, statics = transposed(table.columns, 1), transposed(table.statics, 0)
+    return replace(table, columns=columns, statics=statics, dims=dims, attrs=attrs)
+
+
+def _order(given: tuple[str, ...], wanted: tuple[str, ...]) -> list[int]:
+    """The axis of `given` for each name in `wanted`. Repeated names keep their order."""
+    axes = {name: iter([axis for axis, other in enumerate(given) if other == name]) for name in given}
+    return [next(axes[name]) for name in wanted]

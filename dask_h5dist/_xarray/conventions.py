@@ -1,0 +1,161 @@
+"""How netCDF-4 writes dimensions and attributes in HDF5. Plain HDF5 files may follow any part of it."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import h5py
+import numpy as np
+
+from dask_h5dist._storage.attrs import foreign_attrs
+from dask_h5dist._storage.files import H5PY_ERRORS
+from dask_h5dist._storage.netcdf import BARE_DIMENSION
+
+_FILTERS = {"szip": "szip", "307": "bzip2", "32001": "blosc", "32015": "zstd"}
+
+
+@dataclass(frozen=True, slots=True)
+class Dimension:
+    name: str
+    path: str  # Of its scale.
+    size: int
+    unlimited: bool
+    bare: bool  # Whether the scale only marks the dimension, and holds no coordinate.
+
+
+def members(group: Any, kind: type) -> dict[str, Any]:
+    """The datasets or the groups that are in a group itself, rather than linked to from it."""
+    found = {name: group[name] for name in group if isinstance(group.get(name, getlink=True), h5py.HardLink)}
+    return {name: node for name, node in found.items() if isinstance(node, kind)}
+
+
+def lineage(group: Any) -> list[Any]:
+    """The groups from the root down to this one."""
+    parts = [part for part in group.name.split("/") if part]
+    return [group.file["/" + "/".join(parts[:depth])] for depth in range(len(parts) + 1)]
+
+
+def is_scale(dataset: Any) -> bool:
+    return bool(dataset.shape) and bool(h5py.h5ds.is_scale(dataset.id))
+
+
+def is_bare(dataset: Any) -> bool:
+    name = dataset.attrs.get("NAME") if is_scale(dataset) else None
+    return isinstance(name, bytes) and name.startswith(BARE_DIMENSION.encode())
+
+
+class Scales:
+    """The dimensions of one open file."""
+
+    def __init__(self, group: Any) -> None:
+        self._file = group.file
+        # Finding a scale's name from a reference searches the whole file, so those in view are listed first.
+        self._known: dict[Any, Dimension] = {}
+        self._numbered: dict[int, Dimension] = {}
+        for ancestor in lineage(group):
+            for dataset in filter(is_scale, members(ancestor, h5py.Dataset).values()):
+                dimension = self.dimension(dataset)
+                if "_Netcdf4Dimid" in dataset.attrs:
+                    self._numbered[int(np.ravel(dataset.attrs["_Netcdf4Dimid"])[0])] = dimension
+
+    def dimension(self, scale: Any) -> Dimension:
+        if scale.id not in self._known:
+            size, unlimited = scale.shape[0], scale.maxshape[0] is None
+            # An unlimited dimension is as long as the longest variable that has it.
+            for reference, axis in scale.attrs.get("REFERENCE_LIST", ()) if unlimited else ():
+                try:
+                    size = max(size, self._file[reference].shape[axis])
+                except H5PY_ERRORS:
+                    continue  # Deleting a dataset leaves its references behind.
+            name = scale.name.rpartition("/")[2]
+            self._known[scale.id] = Dimension(name, scale.name, size, unlimited, is_bare(scale))
+        return self._known[scale.id]
+
+    def of(self, dataset: Any) -> list[Dimension | None]:
+        """The dimension of each axis; None where it has no scale, or one of another length."""
+        shape = dataset.shape or ()
+        found: list[Dimension | None] = [None] * len(shape)
+        if is_scale(dataset):
+            numbers = np.ravel(dataset.attrs.get("_Netcdf4Coordinates", [])).tolist()
+            if len(numbers) == len(shape) > 1:
+                found = [self._numbered.get(number) for number in numbers]
+            elif len(shape) == 1:
+                found = [self.dimension(dataset)]
+        elif "DIMENSION_LIST" in dataset.attrs:
+            for axis, references in zip(range(len(shape)), dataset.attrs["DIMENSION_LIST"], strict=False):
+                try:
+                    found[axis] = self.dimension(self._file[references[-1]])  # netCDF takes the last.
+                except (*H5PY_ERRORS, AttributeError):
+                    continue  # No scale, or a deleted one.
+        return [
+            d if d and (d.size == size or (d.unlimited and d.size > size)) else None
+            for d, size in zip(found, shape, strict=True)
+        ]
+
+
+class PhonyNames:
+    """netCDF's names for axes without a scale. Their numbers run on from group to group."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._groups: dict[str, dict[int, list[str]]] = {}
+
+    def by_length(self, group: Any, scales: Scales) -> dict[int, list[str]]:
+        """The names for axes of each length. A dataset takes them in order."""
+        for ancestor in lineage(group):
+            if ancestor.name not in self._groups:
+                self._groups[ancestor.name] = self._invent(ancestor, scales)
+        return self._groups[group.name]
+
+    def _invent(self, group: Any, scales: Scales) -> dict[int, list[str]]:
+        names: dict[int, list[str]] = {}
+        needed: Counter[int] = Counter()
+        for dataset in members(group, h5py.Dataset).values():
+            if is_scale(dataset):
+                dimension = scales.dimension(dataset)
+                if not dimension.unlimited:
+                    names.setdefault(dimension.size, []).append(dimension.name)
+            elif not any(scales.of(dataset)):
+                needed |= Counter(dataset.shape or ())
+        for size, count in needed.items():
+            while len(names.setdefault(size, [])) < count:
+                names[size].append(f"phony_dim_{self._count}")
+                self._count += 1
+        return names
+
+
+def netcdf_attrs(node: Any) -> dict[str, Any]:
+    """Attributes as netCDF readers give them: text decoded, and a single value without its array."""
+    attrs = {}
+    for name, value in foreign_attrs(node).items():
+        # These two must keep the type of the values that they stand for.
+        is_value = name in ("_FillValue", "missing_value")
+        if isinstance(value, h5py.Empty):
+            value = (b"" if is_value else "") if value.dtype.kind == "S" else np.array([], value.dtype)
+        elif isinstance(value, np.ndarray | np.bytes_) and h5py.check_string_dtype(value.dtype):
+            wide = node.attrs.get_id(name).dtype.itemsize > 1
+            decodes = wide or (value.size == 1 and not is_value)
+            value = [_text(item) if decodes else item for item in np.ravel(value).tolist()]
+        attrs[name] = value[0] if isinstance(value, np.ndarray | list) and len(value) == 1 else value
+    return attrs
+
+
+def _text(item: Any) -> Any:
+    return item.decode(errors="surrogateescape") if isinstance(item, bytes) else item
+
+
+def netcdf_encoding(dataset: Any) -> dict[str, Any]:
+    """How a dataset is stored, in the words that `to_netcdf` takes."""
+    filters = {_FILTERS.get(name) for name in dataset._filters}
+    encoding = {
+        "contiguous": dataset.chunks is None,
+        "chunksizes": dataset.chunks,
+        "zlib": dataset.compression == "gzip",
+        **{name: name in filters for name in _FILTERS.values()},
+        "shuffle": dataset.shuffle,
+        "fletcher32": dataset.fletcher32,
+        "complevel": dataset.compression_opts if dataset.compression == "gzip" else 0,
+    }
+    if dataset.compression == "lzf":
+        encoding |= {"compression": "lzf", "compression_opts": None}
+    return encoding

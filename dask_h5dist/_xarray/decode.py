@@ -1,0 +1,114 @@
+"""A catalogue as an xarray Dataset."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import xarray as xr
+from xarray.conventions import decode_cf_variables
+
+from dask_h5dist._xarray.catalogue import Catalogue
+from dask_h5dist._xarray.lazy import in_blocks, lazily_indexed, loaded, versioned
+from dask_h5dist._xarray.structure import INDEX_ATTRS
+from dask_h5dist.errors import ArgumentError, H5DistError, UnknownNameError
+
+
+def dask_dataset(catalogue: Catalogue, chunks: Any, decode_cf: bool | None) -> xr.Dataset:
+    """Indexes are read now, as are the small coordinates of a store; the rest are Dask arrays."""
+    if isinstance(chunks, Mapping):
+        if strangers := [dim for dim in chunks if dim not in catalogue.sizes]:
+            raise UnknownNameError(f"chunks names {strangers}; expected some of {list(catalogue.sizes)}.")
+    elif not isinstance(chunks, int | str | None):
+        raise ArgumentError(f"chunks={chunks!r}; expected a size, 'auto', or a mapping of them by dimension.")
+    eager = catalogue.indexed.union(*catalogue.levels.values())
+    variables = {}
+    for name, entry in catalogue.entries.items():
+        small = entry.coord and catalogue.is_store and catalogue.dim not in entry.dims
+        variables[name] = loaded(entry) if name in eager or small or entry.zone else in_blocks(entry, chunks)
+    variables |= catalogue.labels
+    attrs, listed = dict(catalogue.attrs), set[Any]()
+    if catalogue.is_netcdf if decode_cf is None else decode_cf:
+        # xarray would compute strings at once to find their width, which it does on seeing this.
+        for variable in variables.values():
+            if variable.chunks is not None and variable.encoding.get("dtype") is str:
+                del variable.encoding["dtype"]
+        try:
+            variables, attrs, listed = _decoded(variables, attrs, {"concat_characters": catalogue.is_netcdf})
+        except (ValueError, TypeError, OverflowError, AttributeError) as error:
+            if isinstance(error, H5DistError):
+                raise
+            raise ArgumentError(
+                f"The CF attributes in {catalogue.where} cannot be applied; "
+                f"open it with decode_cf=False. {error}"
+            ) from error
+    dataset = _assemble(catalogue, variables, attrs, listed)
+    for name in catalogue.indexed:
+        if name in dataset.coords and dataset[name].ndim == 1 and not dataset[name].dtype.names:
+            dataset = _with_index(dataset, [name])
+    return dataset
+
+
+def backend_dataset(
+    catalogue: Catalogue, threads: int | None, decoders: Mapping[str, Any], path: Any
+) -> xr.Dataset:
+    """Lazily indexed variables, with CF decoding. xarray itself indexes the coordinates of dimensions."""
+    eager = {name for levels in catalogue.levels.values() for name in levels}
+    variables = {
+        name: loaded(entry) if name in eager or entry.zone else lazily_indexed(entry, threads)
+        for name, entry in catalogue.entries.items()
+    }
+    variables, attrs, listed = _decoded({**variables, **catalogue.labels}, dict(catalogue.attrs), decoders)
+    files = {piece.path for entry in catalogue.entries.values() for piece in entry.view.source.pieces}
+    is_file = isinstance(path, str | os.PathLike) and os.path.isfile(path)
+    if not is_file or files - {catalogue.where}:
+        variables = {name: versioned(variable) for name, variable in variables.items()}
+    dataset = _assemble(catalogue, variables, attrs, listed)
+    for name in catalogue.indexed:
+        if name in dataset.coords and dataset[name].ndim == 1 and name not in dataset.dims:
+            dataset = _with_index(dataset, [name])
+    dataset.encoding["unlimited_dims"] = set(catalogue.unlimited)
+    return dataset
+
+
+def _decoded(
+    variables: dict[str, xr.Variable], attrs: dict[str, Any], decoders: Mapping[str, Any]
+) -> tuple[Any, Any, set[Any]]:
+    """Variables, attributes, and the names that CF lists as coordinates."""
+    # xarray's decoders cannot ask a pandas type what kind it is, and have nothing to do for one.
+    zoned = {name: v for name, v in variables.items() if hasattr(v.dtype, "tz")}
+    plain: Any = {name: v for name, v in variables.items() if name not in zoned}
+    decoded, rest, listed = decode_cf_variables(plain, attrs, **decoders)
+    return {name: zoned[name] if name in zoned else decoded[name] for name in variables}, rest, listed
+
+
+def _assemble(
+    catalogue: Catalogue, variables: Mapping[str, xr.Variable], attrs: dict[str, Any], listed: set[Any]
+) -> xr.Dataset:
+    names = {*listed, *catalogue.labels, *(name for name, entry in catalogue.entries.items() if entry.coord)}
+    index_attrs = {name: v.attrs.pop(INDEX_ATTRS) for name, v in variables.items() if INDEX_ATTRS in v.attrs}
+    coords = {name: v for name, v in variables.items() if name in names or v.dims == (name,)}
+    data = {name: v for name, v in variables.items() if name not in coords}
+    dataset = xr.Dataset(data, xr.Coordinates(coords, indexes={}), attrs)
+    for dim, levels in catalogue.levels.items():
+        if all(level in coords and coords[level].dims == (dim,) for level in levels):
+            dataset = _with_index(dataset, levels)
+            dataset[dim].attrs.update(index_attrs.get(levels[0], {}))
+    return dataset
+
+
+def _with_index(dataset: xr.Dataset, names: list[str]) -> xr.Dataset:
+    kind = xr.indexes.PandasIndex if len(names) == 1 and names[0] in dataset.dims else None
+    indexed = dataset.set_xindex(names, kind)
+    for name in names:
+        indexed[name].attrs.update(dataset[name].attrs)
+    return indexed
+
+
+def split_by_group(dataset: xr.Dataset, base: str) -> dict[str, xr.Dataset]:
+    """Variables whose names are paths, sorted into the groups below `base`."""
+    nested = [str(name) for name in dataset.variables if "/" in str(name)]
+    groups = {"": dataset.drop_vars(nested)}
+    for name in nested:
+        path, _, own = name.removeprefix(f"{base}/").rpartition("/")
+        groups[path] = groups.get(path, xr.Dataset()).assign({own: dataset.variables[name]})
+    return groups

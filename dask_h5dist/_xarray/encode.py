@@ -1,0 +1,181 @@
+"""An xarray object as the table that a store is made from."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from dask_h5dist._format.design import default_partition_size
+from dask_h5dist._format.names import PRIVATE, check_name, free_name
+from dask_h5dist._format.values import plain_array, same_values
+from dask_h5dist._graphs.table import Table, is_lazy
+from dask_h5dist._storage.annex import ROOT
+from dask_h5dist._xarray.structure import (
+    INDEX_ATTRS,
+    NON_COORDINATE,
+    Role,
+    Structure,
+    first_dimension,
+    own_name,
+)
+from dask_h5dist._xarray.times import calendar_of, encode_dates, encode_zoned
+from dask_h5dist.errors import ArgumentError, UnknownNameError, UnsupportedError
+
+
+def xarray_table(source: xr.Dataset | xr.DataArray, *, ids: Any, dim: str | None) -> Table:
+    """Variables with `dim` become columns, its coordinate the IDs, and the others statics."""
+    dim = _row_dimension(source, dim)
+    array, name = None, None
+    if isinstance(source, xr.DataArray):
+        array, name = _array_names(source)
+        source = source.to_dataset(name=array)
+    dataset = source if ids is None else _with_ids(source, ids, dim)
+    indexed, levels = _indexes(dataset)
+    variables = _stored_variables(dataset, dim, levels)
+    block = default_partition_size(sum(_row_bytes(v, dim) for v in variables.values() if dim in v.dims))
+    columns, statics, dims, roles = {}, {}, {}, {}
+    attrs: dict[str, dict[str, Any]] = {ROOT: dict(dataset.attrs)}
+    added: dict[str, dict[str, str]] = {}
+    for stored, variable in variables.items():
+        own = own_name(stored)
+        if dim in variable.dims and own not in dataset.xindexes and not _is_array(variable):
+            variable = variable.chunk({dim: block})  # A file opened without Dask may not fit in memory.
+        data, times, added[stored] = _values(variable, repr(own))
+        if clash := added[stored].keys() & variable.attrs:
+            raise ArgumentError(f"{own!r} holds dates and has the attribute {min(clash)!r}; remove that.")
+        axis = variable.dims.index(dim) if dim in variable.dims else 0
+        if dim in variable.dims:
+            columns[stored] = np.moveaxis(data, axis, 0) if axis else data
+        else:
+            statics[stored] = data
+        dims[stored] = tuple(str(other) for other in variable.dims if other != dim)
+        roles[stored], attrs[stored] = Role(own in dataset.coords, axis, times), dict(variable.attrs)
+    for stacked, names in levels.items():
+        if dataset[stacked].attrs:
+            attrs[names[0]][INDEX_ATTRS] = dict(dataset[stacked].attrs)
+    for owner, text in _coordinate_lists(variables, roles, attrs).items():
+        added.setdefault(owner, {})["coordinates"] = text
+    structure = Structure(roles, indexed, levels, {k: v for k, v in added.items() if v}, array, name)
+    labels = columns.pop(dim, None)
+    attrs = {owner: {**given, **added.get(owner, {})} for owner, given in attrs.items()}
+    return Table(columns, labels, dim, None, statics, dims, attrs, structure.to_extra())
+
+
+def _row_dimension(source: xr.Dataset | xr.DataArray, dim: Any) -> str:
+    if not source.dims:
+        raise ArgumentError("The source has no dimension to partition along; add one with expand_dims().")
+    for name in source.dims:
+        check_name(name, "A dimension", nested=False)
+    if dim is not None and dim not in list(source.dims):
+        raise UnknownNameError(f"The source has no dimension {dim!r}; expected one of {list(source.dims)}.")
+    return str(first_dimension(source) if dim is None else dim)
+
+
+def _array_names(array: xr.DataArray) -> tuple[str, Any]:
+    """The variable that will hold a DataArray's values, and its name as JSON."""
+    name = array.name.item() if isinstance(array.name, np.generic) else array.name
+    if not isinstance(name, str | int | float | None):
+        raise ArgumentError(f"The DataArray is called {name!r}; rename it to a string, a number or None.")
+    taken = {str(other) for other in (*array.coords, *array.dims)}
+    usable = isinstance(name, str) and name not in {*taken, "", ".", "..", PRIVATE} and "/" not in name
+    return str(name) if usable else free_name("data", taken), name
+
+
+def _with_ids(dataset: xr.Dataset, ids: Any, dim: str) -> xr.Dataset:
+    if isinstance(ids, str):
+        if ids not in dataset.variables or dataset[ids].dims != (dim,):
+            names = [name for name, variable in dataset.variables.items() if variable.dims == (dim,)]
+            raise UnknownNameError(f"ids={ids!r} is no variable along {dim!r}; expected one of {names}.")
+        ids = dataset[ids].variable
+    values = plain_array(ids, "ids")
+    if values.shape != (dataset.sizes[dim],):
+        raise ArgumentError(f"ids has shape {values.shape}; the source has {dataset.sizes[dim]} rows.")
+    if dim not in dataset.variables:
+        return dataset.assign_coords({dim: values})
+    if not same_values(values, dataset[dim].values):
+        raise ArgumentError(
+            f"The source has its own labels {dim!r}, which ids would replace; leave ids out, or drop them."
+        )
+    return dataset
+
+
+def _indexes(dataset: xr.Dataset) -> tuple[list[str], dict[str, list[str]]]:
+    indexed, levels = [], {}
+    for index, coords in dataset.xindexes.group_by_index():
+        if isinstance(index, xr.indexes.PandasMultiIndex):
+            levels[str(index.dim)] = [str(name) for name in coords if name != index.dim]
+        else:
+            plain = isinstance(index, xr.indexes.PandasIndex)
+            indexed += [str(name) for name, coord in coords.items() if plain or coord.dims == (name,)]
+    return indexed, levels
+
+
+def _stored_variables(dataset: xr.Dataset, dim: str, levels: Mapping[str, Any]) -> dict[str, xr.Variable]:
+    variables = {}
+    for key, variable in dataset.variables.items():
+        name = check_name(key, "A variable")
+        if name.startswith(NON_COORDINATE):
+            raise ArgumentError(f"netCDF reserves the name {name!r}; rename the variable.")
+        if variable.dims.count(dim) > 1:
+            raise ArgumentError(f"{name!r} has the dimension {dim!r} twice; rename one of its axes.")
+        if name not in levels:
+            namesake = name in dataset.dims and variable.dims != (name,)
+            variables[NON_COORDINATE + name if namesake else name] = variable
+    return variables
+
+
+def _row_bytes(variable: xr.Variable, dim: str) -> int:
+    cells = math.prod(size for name, size in zip(variable.dims, variable.shape, strict=True) if name != dim)
+    return cells * int(getattr(variable.dtype, "itemsize", 8))
+
+
+def _is_array(variable: xr.Variable) -> bool:
+    """Whether taking a variable's data reads no file."""
+    return (
+        variable.chunks is not None or bool(variable._in_memory) or not isinstance(variable.dtype, np.dtype)
+    )
+
+
+def _values(variable: xr.Variable, what: str) -> tuple[Any, dict[str, Any] | None, dict[str, str]]:
+    """The array to store, how to get times back from it, and attributes that it needs."""
+    data: Any = variable.data
+    if isinstance(variable.dtype, pd.DatetimeTZDtype):
+        return *encode_zoned(data, what), {}
+    if isinstance(variable.dtype, pd.StringDtype):
+        data = np.asarray(data, object)
+    elif not isinstance(variable.dtype, np.dtype):
+        raise UnsupportedError(
+            f"{what} has the pandas dtype {variable.dtype}, which HDF5 cannot hold; "
+            "convert it to numbers or strings with astype."
+        )
+    elif not is_lazy(data) and not isinstance(data, np.ndarray | np.generic):
+        raise UnsupportedError(f"{what} holds a {type(data).__name__}; expected a NumPy or Dask array.")
+    # Looking into a Dask array computes a block, so we do it only for one that was decoded as times.
+    may_be_dates = data.dtype == object and data.size and (not is_lazy(data) or "units" in variable.encoding)
+    if may_be_dates and (calendar := calendar_of(np.asarray(data[(slice(1),) * data.ndim or ...]).flat[0])):
+        counts, attrs = encode_dates(data, calendar, what)
+        return counts, calendar, attrs
+    return data, None, {}
+
+
+def _coordinate_lists(
+    variables: Mapping[str, xr.Variable], roles: Mapping[str, Role], attrs: Mapping[str, Mapping[str, Any]]
+) -> dict[str, str]:
+    """CF's attribute `coordinates` by owner, from which netCDF readers tell coordinates from data."""
+    coords = {
+        own_name(name): set(variable.dims)
+        for name, variable in variables.items()
+        if roles[name].coord and variable.dims != (name,) and name.split() == [name]
+    }
+    lists = {
+        name: [coord for coord, dims in coords.items() if dims <= set(variable.dims)]
+        for name, variable in variables.items()
+        if not roles[name].coord and "coordinates" not in attrs[name]
+    }
+    if "coordinates" not in attrs[ROOT]:
+        listed = {coord for names in lists.values() for coord in names}
+        lists[ROOT] = [coord for coord in coords if coord not in listed]
+    return {owner: " ".join(names) for owner, names in lists.items() if names}

@@ -1,0 +1,53 @@
+"""Several stores or files as one catalogue, joined along their rows."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from dask_h5dist._format.values import same_values
+from dask_h5dist._graphs.view import View
+from dask_h5dist._storage.inputs import concatenate
+from dask_h5dist._xarray.catalogue import Catalogue, Entry
+from dask_h5dist._xarray.structure import meaning_difference
+from dask_h5dist.errors import ArgumentError
+
+
+def joined(catalogues: Sequence[Catalogue]) -> Catalogue:
+    """Variables without rows must be equal in all of them. Attributes are those of the first."""
+    first, *others = catalogues
+    if not others:
+        return first
+    for other in others:
+        if problem := _difference(first, other):
+            raise ArgumentError(
+                f"{first.where} cannot be joined with {other.where}: it has {problem}. Leave variables out "
+                "with drop_variables, or combine the files with xarray.open_mfdataset(engine='h5dist')."
+            )
+    entries, labels = dict(first.entries), [catalogue.where for catalogue in catalogues]
+    for name, entry in first.entries.items():
+        if first.dim in entry.dims:
+            source = concatenate([catalogue.entries[name].view.source for catalogue in catalogues], labels)
+            entries[name] = replace(entry, view=View.of(source))
+    return replace(first, entries=entries)
+
+
+def _difference(first: Catalogue, other: Catalogue) -> str | None:
+    if first.dim is None or first.dim != other.dim:
+        return f"its rows along {first.dim!r}, not {other.dim!r}" if first.dim else "no rows"
+    if first.entries.keys() != other.entries.keys():
+        return f"the variables {list(first.entries)}, not {list(other.entries)}"
+    for name, entry in first.entries.items():
+        if problem := _entry_difference(entry, other.entries[name], first.dim):
+            return f"{name!r} with {problem}"
+    return None
+
+
+def _entry_difference(a: Entry, b: Entry, dim: str) -> str | None:
+    if a.dims != b.dims:
+        return f"the dimensions {a.dims}, not {b.dims}"
+    if dim in a.dims[1:]:
+        return f"{dim!r} on another axis than 0"
+    if (a.zone, getattr(a.to_objects, "keywords", None)) != (b.zone, getattr(b.to_objects, "keywords", None)):
+        return "another calendar or time zone"
+    if dim not in a.dims and not same_values(a.view.read(), b.view.read()):
+        return f"other values, and without the dimension {dim!r}"
+    return meaning_difference(a.attrs, b.attrs)

@@ -1,0 +1,137 @@
+"""Finding rows by ID. IDs are compared exactly, never by way of floats, and may repeat."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_h5dist._format.dtypes import Array, DType, is_text
+from dask_h5dist._format.values import exact_cast, plain_array
+from dask_h5dist.errors import ArgumentError, UnsupportedError
+
+
+def comparable(arrays: Sequence[Array], what: str) -> list[Array]:
+    """The arrays in one type that changes no value. Empty ones have no say in it."""
+    typed = [array for array in arrays if array.size] or list(arrays[:1])
+    kinds = {array.dtype.kind for array in typed}
+    if "O" in kinds or "T" in kinds:
+        candidates: list[DType] = [np.dtype(object)] if all(is_text(array.dtype) for array in typed) else []
+    elif len(kinds) == 1:
+        candidates = [np.result_type(*typed)]
+    elif kinds <= set("iuf"):
+        integers = [array.dtype for array in typed if array.dtype.kind != "f"]
+        candidates = [*integers, np.dtype("i8"), np.dtype("u8"), np.dtype("f8"), np.dtype(object)]
+    else:
+        candidates = []
+    for dtype in candidates:
+        try:
+            # Python compares its own numbers exactly, whatever their types.
+            return [a.astype(object) if dtype.kind == "O" else exact_cast(a, dtype, what) for a in arrays]
+        except UnsupportedError:
+            continue
+    raise UnsupportedError(
+        f"{what} have the dtypes {[str(array.dtype) for array in typed]}, which cannot be compared exactly; "
+        "cast them to one."
+    )
+
+
+def as_ids(values: Any, like: Array) -> Array:
+    """What a caller has typed as an array, with text and datetimes read as times if the IDs are times."""
+    array = np.atleast_1d(plain_array(values, "ids"))
+    if array.ndim != 1 or (array.dtype.kind == "b" and like.dtype.kind != "b"):
+        raise ArgumentError(f"ids={values!r:.80}; expected an ID, a list of IDs or a slice.")
+    if like.dtype.kind in "mM" and is_text(array.dtype):
+        try:
+            return np.array([_time(item, like.dtype) for item in array.tolist()])
+        except ValueError as error:
+            raise ArgumentError(f"ids={values!r:.80}; expected times. {error}") from None
+    return array
+
+
+def _time(item: Any, dtype: DType) -> Any:
+    return item.to_numpy() if hasattr(item, "to_numpy") else dtype.type(item)
+
+
+def _codes(arrays: Sequence[Array], what: str) -> tuple[Array, list[Array]]:
+    """The distinct IDs in order, and each array as positions among them."""
+    try:
+        distinct, codes = np.unique(np.concatenate(comparable(arrays, what)), return_inverse=True)
+    except TypeError as error:
+        if isinstance(error, UnsupportedError):
+            raise
+        raise UnsupportedError(f"{what} cannot be compared: {error}. Cast them to one type.") from None
+    return distinct, np.split(codes, np.cumsum([len(array) for array in arrays])[:-1])
+
+
+def _counting(counts: Array) -> Array:
+    """0, 1, ... up to each count in turn."""
+    numbers: Array = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    return numbers
+
+
+class _Groups:
+    """The rows of each ID."""
+
+    def __init__(self, codes: Array, distinct: int) -> None:
+        self.counts = np.bincount(codes, minlength=distinct)
+        self._order, self._starts = np.argsort(codes, kind="stable"), np.cumsum(self.counts) - self.counts
+
+    def rows(self, codes: Array, entries: Array) -> Array:
+        """The row of each pair of ID and entry; -1 where there is none."""
+        rows, present = np.full(len(codes), -1), entries < self.counts[codes]
+        rows[present] = self._order[(self._starts[codes] + entries)[present]]
+        return rows
+
+    def entries(self) -> Array:
+        """For each row, how many earlier rows have its ID."""
+        entries = np.empty(len(self._order), np.int64)
+        entries[self._order] = _counting(self.counts)
+        return entries
+
+
+def entry_numbers(ids: Array) -> Array:
+    distinct, (codes,) = _codes([ids], "The IDs")
+    return _Groups(codes, len(distinct)).entries()
+
+
+def rows_of(ids: Array, wanted: Array) -> tuple[Array, Array]:
+    """Every row of each wanted ID in turn, and the wanted IDs that no row has."""
+    distinct, (own, asked) = _codes([ids, wanted], "The IDs and those asked for")
+    groups = _Groups(own, len(distinct))
+    counts = groups.counts[asked]
+    return groups.rows(np.repeat(asked, counts), _counting(counts)), wanted[counts == 0]
+
+
+def rows_between(ids: Array, span: slice) -> Array:
+    """The rows whose IDs lie in a range that includes both ends."""
+    if span.step is not None:
+        raise ArgumentError(f"ids={span} has a step; pass the IDs as a list.")
+    inside = np.ones(len(ids), bool)
+    for end, holds in ((span.start, np.greater_equal), (span.stop, np.less_equal)):
+        if end is not None:
+            inside &= holds(*comparable([ids, as_ids([end], ids)], "The IDs and the ends of the range"))
+    return np.flatnonzero(inside)
+
+
+class Join(NamedTuple):
+    ids: Array
+    entries: Array
+    rows: list[Array]  # For each source, its row for every pair of ID and entry; -1 where it has none.
+
+
+def join_ids(arrays: Sequence[Array], join: str, *, broadcast: bool) -> Join:
+    """With `broadcast`, a source that has an ID once serves all its entries with that row."""
+    distinct, codes = _codes(arrays, "The IDs")
+    groups = [_Groups(own, len(distinct)) for own in codes]
+    counts = np.stack([group.counts for group in groups])
+    most = counts.max(axis=0)
+    if broadcast:
+        counts = np.where(counts == 1, most, counts)
+    if join == "left":
+        times = np.where(groups[0].counts == 1, counts[0], 1)[codes[0]]
+        result, entries = np.repeat(codes[0], times), np.repeat(groups[0].entries(), times) + _counting(times)
+    else:
+        times = most if join == "outer" else counts.min(axis=0)
+        result, entries = np.repeat(np.arange(len(distinct)), times), _counting(times)
+    rows = [g.rows(result, np.where(broadcast & (g.counts[result] == 1), 0, entries)) for g in groups]
+    return Join(distinct[result], entries, rows)

@@ -1,0 +1,237 @@
+"""The catalogue of a group in a netCDF-4 or plain HDF5 file."""
+
+import math
+import posixpath
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from dask_h5dist._format.dtypes import Array, blank
+from dask_h5dist._format.names import PRIVATE, free_name
+from dask_h5dist._format.pieces import Box, Source
+from dask_h5dist._graphs.view import View
+from dask_h5dist._storage.files import open_ordinary
+from dask_h5dist._storage.links import locate_node
+from dask_h5dist._storage.ordinary import dataset_names, ordinary_source
+from dask_h5dist._xarray.catalogue import Catalogue, Entry
+from dask_h5dist._xarray.conventions import (
+    Dimension,
+    PhonyNames,
+    Scales,
+    is_bare,
+    members,
+    netcdf_attrs,
+    netcdf_encoding,
+)
+from dask_h5dist._xarray.structure import own_name
+from dask_h5dist.errors import ArgumentError, UnknownNameError
+
+DEFAULT_DIM = "sample"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Found:
+    """A dataset whose axes may have no names yet."""
+
+    source: Source
+    scales: list[Dimension | None]  # For every axis of the source.
+    labels: list[str]  # HDF5's own names for axes; empty where there is none.
+    attrs: dict[str, Any]
+    encoding: dict[str, Any]
+
+
+def group_paths(path: Path, name: str) -> list[str]:
+    """A group and all below it, parents first, relative to that group."""
+    home, inner = locate_node(path, name)
+
+    def walk(group: Any, prefix: str, above: tuple[Any, ...]) -> list[str]:
+        children = members(group, h5py.Group)
+        below = [(n, g) for n, g in children.items() if n != PRIVATE and g.id not in above]
+        return [prefix, *(p for n, g in below for p in walk(g, posixpath.join(prefix, n), (*above, g.id)))]
+
+    with open_ordinary(home) as file:
+        if not isinstance(group := file.get(inner), h5py.Group):
+            raise UnknownNameError(f"{path} has no group {name!r}; see `h5dist info`.")
+        return walk(group, "", (group.id,))
+
+
+def file_catalogue(
+    path: Path, name: str | None, dropped: frozenset[str], phony: PhonyNames | None, rows: int | None
+) -> Catalogue:
+    """The datasets of a group, or one dataset with its coordinates.
+
+    Axes without a scale get netCDF's names if `phony` is given, and otherwise ours. In that case the
+    datasets with `rows` rows, by default as many as the largest has, share the dimension of the rows.
+    """
+    home, inner = locate_node(path, name or "/")
+    with open_ordinary(home) as file:
+        node = file.get(inner.encode(errors="surrogateescape"))
+        if not isinstance(node, h5py.Group | h5py.Dataset):
+            raise UnknownNameError(
+                f"{path} has no dataset or group {name!r}; expected one of {dataset_names(file)[:30]}."
+            )
+        alone = isinstance(node, h5py.Dataset)
+        group = file[posixpath.dirname(f"/{inner}")] if alone else node
+        scales, lone = Scales(group), own_name(posixpath.basename((name or "").rstrip("/")))
+        places = {lone: inner} if alone else _places(group)
+        found = _find_all(home, places, dropped, file, scales)
+        if alone and found:
+            places = _coordinate_places(found[lone], group)
+            found |= _find_all(home, places, dropped | {lone}, file, scales)
+        if not places and not alone and phony is None and (below := dataset_names(group)):
+            if len(below) == 1:
+                return file_catalogue(home, f"{inner}/{below[0]}", dropped, phony, rows)
+            raise ArgumentError(f"{path} has its datasets in groups: {below[:30]}; name a dataset or group.")
+        attrs = {} if alone else netcdf_attrs(group)
+        spare = None if phony is None else phony.by_length(group, scales)
+    dim, dims = _name_axes(found, spare, rows)
+    listed = {word for item in (*found.values(), None) for word in _listed(item.attrs if item else attrs)}
+    entries = {}
+    for own, item in found.items():
+        # The engine leaves CF's list of coordinates to xarray, where the caller can turn it off.
+        coord = dims[own] == (own,) or (phony is None and own in listed and not (alone and own == lone))
+        text = h5py.check_string_dtype(item.source.dtype)
+        to_objects = _decode_text if text and text.length is None else None
+        entries[own] = Entry(
+            View.of(item.source), dims[own], item.attrs, item.encoding, coord, to_objects=to_objects
+        )
+    used = [scale for item in found.values() for scale in item.scales if scale]
+    catalogue = Catalogue(
+        str(path),
+        entries,
+        dim,
+        attrs,
+        indexed=frozenset(own for own in entries if dims[own] == (own,)),
+        unlimited=frozenset(scale.name for scale in used if scale.unlimited),
+        array_name={lone: lone} if alone else {},
+        is_netcdf=bool(used),
+    )
+    return catalogue.about([lone]) if alone and found else catalogue
+
+
+def _places(group: Any) -> dict[str, str]:
+    return {own_name(name): posixpath.join(group.name, name) for name in _variables_and_links(group)}
+
+
+def _variables_and_links(group: Any) -> list[str]:
+    groups = {*members(group, h5py.Group), *members(group, h5py.Datatype)}
+    return [name for name in group if name not in groups]
+
+
+def _listed(attrs: Mapping[str, Any]) -> list[str]:
+    text = attrs.get("coordinates")
+    return text.split() if isinstance(text, str) else []
+
+
+def _coordinate_places(item: _Found, group: Any) -> dict[str, str]:
+    places = {name: posixpath.join(group.name, name) for name in _listed(item.attrs) if name in group}
+    return places | {scale.name: scale.path for scale in item.scales if scale}
+
+
+def _find_all(
+    path: Path, places: Mapping[str, str], dropped: frozenset[str], file: Any, scales: Scales
+) -> dict[str, _Found]:
+    found = {}
+    for name, place in places.items():
+        if name in dropped:
+            continue
+        home, inner = locate_node(path, place)
+        with open_ordinary(home) as other:
+            dataset = (file if home == path else other).get(inner.encode(errors="surrogateescape"))
+            if isinstance(dataset, h5py.Dataset) and not is_bare(dataset):
+                own = scales if home == path else Scales(dataset.parent)
+                found[name] = _find(ordinary_source(home, inner), dataset, own)
+    return found
+
+
+def _find(source: Source, dataset: Any, scales: Scales) -> _Found:
+    found, labels = scales.of(dataset), []
+    if "DIMENSION_LABELS" in dataset.attrs:
+        labels = [axis.label for axis in dataset.dims]
+    # An array type gives the source axes that the dataset lacks.
+    found += [None] * (len(source.shape) - len(found))
+    labels += [""] * (len(source.shape) - len(labels))
+    shape = tuple(scale.size if scale else size for scale, size in zip(found, source.shape, strict=True))
+    if shape != source.shape:
+        fill = blank(source.dtype) if source.dtype.hasobject else np.array(dataset.fillvalue, source.dtype)
+        source = _padded(source, shape, fill)
+    attrs, encoding = netcdf_attrs(dataset), netcdf_encoding(dataset)
+    text = h5py.check_string_dtype(source.dtype)
+    is_str = text is not None and text.length is None and text.encoding == "utf-8"
+    encoding |= {"dtype": str if is_str else source.dtype, "original_shape": shape}
+    if source.dtype.kind in "mM":  # One of our datasets, which the reader already gives as times.
+        attrs = {key: value for key, value in attrs.items() if key not in ("units", "calendar", "dtype")}
+    return _Found(source, found, labels, attrs, {**encoding, "source": dataset.file.filename})
+
+
+def _padded(source: Source, shape: tuple[int, ...], fill: Array) -> Source:
+    """A variable that is shorter than its unlimited dimensions reads as its fill value beyond its end."""
+    rest = tuple(map(range, source.shape[1:]))
+    pieces = [
+        p._replace(
+            box=p.box
+            or Box((range(p.start, p.stop), *rest), (range(p.offset, p.offset + p.stop - p.start), *rest))
+        )
+        for p in source.pieces
+        if all(source.shape)
+    ]
+    gaps = [(0, shape[0], fill), *source.gaps]
+    return Source(shape, source.dtype, pieces, gaps=gaps, overlaps=source.overlaps, chunks=source.chunks)
+
+
+def _decode_text(raw: Array) -> Array:
+    items = [item.decode(errors="surrogateescape") if isinstance(item, bytes) else item for item in raw.flat]
+    return np.array(items, object).reshape(raw.shape)
+
+
+def _name_axes(
+    found: Mapping[str, _Found], phony: Mapping[int, list[str]] | None, rows: int | None
+) -> tuple[str | None, dict[str, tuple[str, ...]]]:
+    """The dimension of the rows, and the dimensions of every dataset."""
+    sizes = {s.name: s.size for item in reversed(found.values()) for s in item.scales if s}
+    arrays = [name for name, item in found.items() if item.source.shape]
+    fitting = [name for name in arrays if found[name].source.shape[0] == rows] or arrays
+    main = max(fitting, key=lambda name: math.prod(found[name].source.shape), default=None)
+    named = {}
+    for name, item in found.items():
+        dims: list[str] = []
+        seen: Counter[int] = Counter()
+        for axis, (size, scale) in enumerate(zip(item.source.shape, item.scales, strict=True)):
+            if scale and sizes[scale.name] == size:
+                dims.append(scale.name)
+                continue
+            is_row = main is not None and size == found[main].source.shape[0]
+            if phony is None:
+                ours = f"dim_{axis - 1}" if axis else DEFAULT_DIM if is_row else ""
+                offers = [item.labels[axis], ours]
+            else:
+                offers = phony.get(size, [])[seen[size] :][:1]
+                seen[size] += 1
+            dims.append(
+                _first_free(offers, f"{name}_dim_{axis}", size, dims, sizes, found if phony is None else {})
+            )
+        named[name] = tuple(dims)
+    return main and named[main][0], named
+
+
+def _first_free(
+    offers: list[str],
+    fallback: str,
+    size: int,
+    own: list[str],
+    sizes: dict[str, int],
+    nodes: Mapping[str, _Found],
+) -> str:
+    """The first offer that suits an axis of this size. A dataset of that name must be its coordinate."""
+    for name in offers:
+        suits = name not in nodes or nodes[name].source.shape == (size,)
+        if name and name not in own and suits and sizes.setdefault(name, size) == size:
+            return name
+    name = free_name(fallback, {*sizes, *nodes})
+    sizes[name] = size
+    return name

@@ -1,0 +1,71 @@
+"""The catalogue of a store or merged file."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, TypeAlias
+
+from dask_h5dist._format.master import Master
+from dask_h5dist._graphs.view import View
+from dask_h5dist._storage.annex import ROOT, read_all_attrs
+from dask_h5dist._xarray.catalogue import Catalogue, Entry
+from dask_h5dist._xarray.structure import Role, Structure, own_name
+from dask_h5dist._xarray.times import decode_dates
+from dask_h5dist.errors import UnknownNameError
+
+DecodeAttrs: TypeAlias = Callable[[Mapping[str, Any]], dict[str, Any]]
+
+
+def store_catalogue(master: Master, name: str | None, decode_attrs: DecodeAttrs) -> Catalogue:
+    """With `name`, only that variable or group of variables, and its coordinates."""
+    schema = master.manifest.schema
+    noted = Structure.from_extra(master.manifest.extra)
+    structure = noted or Structure({})
+    dims: dict[str, tuple[str, ...]] = {schema.dim: (schema.dim,)} if schema.ids else {}
+    dims |= {stored: (schema.dim, *variable.dims) for stored, variable in schema.variables.items()}
+    dims |= {stored: variable.dims for stored, variable in schema.statics.items()}
+    attrs = {
+        owner: _without(decode_attrs(found), structure.added.get(owner, {}))
+        for owner, found in read_all_attrs(master.path).items()
+    }
+    entries, indexed = {}, set(structure.indexed)
+    for stored in dict.fromkeys([*(stored for stored in structure.roles if stored in dims), *dims]):
+        role = structure.roles.get(stored) or Role(coord=dims[stored] == (stored,))
+        if role.coord and stored not in structure.roles:
+            indexed.add(stored)
+        times = role.times or {}
+        entries[own_name(stored)] = Entry(
+            View.of(master.source(stored)),
+            dims[stored],
+            attrs.get(stored, {}),
+            coord=role.coord,
+            axis=role.axis,
+            to_objects=partial(decode_dates, calendar=times) if "calendar" in times else None,
+            zone=times.get("zone"),
+        )
+    catalogue = Catalogue(
+        str(master.path),
+        entries,
+        schema.dim,
+        attrs[ROOT],
+        indexed=frozenset(indexed),
+        levels=structure.levels,
+        array_name={} if structure.array is None else {structure.array: structure.name},
+        is_store=True,
+        is_dataset=noted is not None and noted.array is None,
+    )
+    return catalogue if name is None or not name.strip("/") else catalogue.about(_named(catalogue, name))
+
+
+def _without(attrs: dict[str, Any], added: Mapping[str, str]) -> dict[str, Any]:
+    return {k: v for k, v in attrs.items() if not (isinstance(v, str) and added.get(k) == v)}
+
+
+def _named(catalogue: Catalogue, name: str) -> list[str]:
+    path = name.strip("/")
+    names = [own for own in catalogue.entries if own == path or own.startswith(f"{path}/")]
+    names = names or [own for own, alias in catalogue.array_name.items() if alias == name]
+    if not names:
+        raise UnknownNameError(
+            f"{catalogue.where} has no variable {name!r}; expected one of {list(catalogue.entries)}."
+        )
+    return names
