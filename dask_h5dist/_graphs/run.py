@@ -18,6 +18,8 @@ from dask_h5dist.errors import ArgumentError
 
 _T = TypeVar("_T")
 
+_SPARE_THREADS = 4
+
 
 def _is_watched() -> bool:
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
@@ -36,6 +38,12 @@ def client_of(scheduler: Any) -> Any:
     """The `distributed.Client` that would run a graph, or None for a local scheduler."""
     owner = getattr(resolve_scheduler(scheduler), "__self__", None)
     return owner if hasattr(owner, "scheduler_info") else None
+
+
+def default_threads() -> int:
+    """A few more than the cores, so that these stay busy while some tasks wait in fsync."""
+    cores: int = dask.system.CPU_COUNT
+    return cores + min(_SPARE_THREADS, -(-cores // 2))
 
 
 def run(lazy: Any, label: str, *, progress: bool | None = None, scheduler: Any = None) -> Any:
@@ -59,7 +67,7 @@ def run(lazy: Any, label: str, *, progress: bool | None = None, scheduler: Any =
             stack.enter_context(TqdmCallback(desc=label, unit="task", tqdm_class=tqdm))
         if get is dask.threaded.get and dask.config.get("pool", None) is None:
             # Dask's shared pool would let the siblings of a failed task go on writing.
-            threads = dask.config.get("num_workers", None) or dask.system.CPU_COUNT
+            threads = dask.config.get("num_workers", None) or default_threads()
             options["pool"] = stack.enter_context(ThreadPoolExecutor(threads, "h5dist"))
         return dask.compute(lazy, scheduler=get if client is None else client, **options)[0]
 

@@ -201,7 +201,8 @@ def test_inputs_are_left_closed_and_unchanged(tmp_path, client):
     assert h5d.load(path).min().compute() == -1
 
 
-def test_without_the_plugin_package(tmp_path):
+def test_without_the_plugin_package(tmp_path, monkeypatch):
+    monkeypatch.delenv("HDF5_PLUGIN_PATH", raising=False)  # Importing netCDF4 points it at its own plugins.
     write(write(tmp_path / "f.h5", name="blosc", **hdf5plugin.Blosc()), name="bz", **hdf5plugin.BZip2())
     code = """
     sys.modules["hdf5plugin"] = None
