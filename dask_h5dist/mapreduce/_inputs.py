@@ -1,0 +1,98 @@
+"""The arrays given to one call: matching their shapes, and choosing blocks within the limit."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from dask_h5dist._graphs.aligned import (
+    Shape,
+    cell_bytes,
+    check_unknown_blocks,
+    common_chunks,
+    comparable,
+    fit,
+    is_unknown,
+    parse_distaxes,
+    stored_grain,
+)
+from dask_h5dist._graphs.blocks import Chunks
+from dask_h5dist._graphs.budget import limit_in_bytes
+from dask_h5dist.errors import ArgumentError
+from dask_h5dist.structured import Structured
+from dask_h5dist.structured._tree import Attrs, as_leaf, list_shapes
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """How to regroup flat arrays: for each argument, None or a structure's paths, axes and attributes."""
+
+    arguments: tuple[tuple[list[str], int, Attrs] | None, ...]
+
+    def regroup(self, arrays: Sequence[Any]) -> list[Any]:
+        rest = iter(arrays)
+        return [
+            next(rest) if tree is None else Structured._of({path: next(rest) for path in tree[0]}, *tree[1:])
+            for tree in self.arguments
+        ]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Inputs:
+    arrays: list[Any]  # Structures are given by their leaves.
+    layout: Layout
+    shape: Shape  # Of the frame: the leading axes, up to the last that may be split.
+    axes: tuple[int, ...]  # Those that may be split.
+    limit: int
+
+    @classmethod
+    def parse(cls, given: Sequence[Any], distaxes: Any, memory_limit: Any) -> Self:
+        if not given:
+            raise ArgumentError("No array was given; expected at least one.")
+        named = {f"array {number}": value for number, value in enumerate(given, 1)}
+        named = {n: v if isinstance(v, Structured) else as_leaf(v, n.capitalize()) for n, v in named.items()}
+        shapes = {name: value.shape for name, value in named.items()}
+        axes = parse_distaxes(distaxes, min(map(len, shapes.values())))
+        # NumPy would match unequal shapes from the back, so matching them from the front must be asked for.
+        ndim = None if isinstance(distaxes, str) else max(axes, default=-1) + 1
+        if len({comparable(shape[:ndim]) for shape in shapes.values()}) > 1:
+            raise ArgumentError(
+                f"The arrays differ in shape: {list_shapes(shapes)}. Pass distaxes=0 for arrays that share "
+                "only their rows, and pass by keyword what every call should get whole."
+            )
+        arrays: dict[str, Any] = {}
+        trees = []
+        for name, value in named.items():
+            is_tree = isinstance(value, Structured)
+            arrays |= (
+                {f"{path} of {name}": a for path, a in value.leaves.items()} if is_tree else {name: value}
+            )
+            trees.append((list(value.leaves), value.ndim, value._attrs) if is_tree else None)
+        shape = shapes["array 1"][:ndim]
+        check_unknown_blocks(arrays, len(shape))
+        return cls(list(arrays.values()), Layout(tuple(trees)), shape, axes, limit_in_bytes(memory_limit))
+
+    @property
+    def cell(self) -> int:
+        return sum(cell_bytes(array, len(self.shape)) for array in self.arrays)
+
+    def blocks(self, why_whole: str = "") -> Chunks:
+        """The arrays' own blocks, aligned, and cut where they are over the limit."""
+        return self._checked(common_chunks(self.arrays, len(self.shape), self.axes, self.limit), why_whole)
+
+    def slabs(self) -> Chunks:
+        """Blocks as large as the limit allows."""
+        if is_unknown(self.shape):
+            raise ArgumentError(f"Cannot cut arrays of shape {self.shape}; call compute_chunk_sizes() first.")
+        whole, grain = tuple((size,) for size in self.shape), stored_grain(self.arrays, len(self.shape))
+        return self._checked(fit(whole, grain, self.axes, self.cell, self.limit))
+
+    def _checked(self, chunks: Chunks, why_whole: str = "") -> Chunks:
+        largest = tuple(map(max, chunks))
+        if (least := self.cell * math.prod(largest)) > self.limit:
+            remedy = ", or add to distaxes" if math.prod(largest) > 1 and not why_whole else ""
+            raise ArgumentError(
+                f"memory_limit comes to {self.limit:,} bytes, but the smallest piece of the arrays, of shape "
+                f"{largest}, takes {least:,}{why_whole}. Raise the limit, or pass fewer fields{remedy}."
+            )
+        return chunks

@@ -1,0 +1,78 @@
+"""Leaves as a record array, as xarray objects, and as a table to store."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.base import tokenize
+
+from dask_h5dist._format.dtypes import Array, DType
+from dask_h5dist._format.names import free_name
+from dask_h5dist._graphs.aligned import common_chunks, each_block, extract, in_blocks, is_unknown
+from dask_h5dist._graphs.table import Table, is_lazy
+from dask_h5dist.errors import ArgumentError, UnsupportedError
+from dask_h5dist.structured._tree import Attrs, Leaves, shared_ndim
+
+NDIM_NOTE = "structured_ndim"  # In a store's manifest.
+
+
+def _pack(leaves: Leaves, ndim: int, dtype: DType) -> Array:
+    shared_ndim(leaves, ndim)
+    records = np.empty(next(iter(leaves.values())).shape[:ndim], dtype)
+    for path, values in leaves.items():
+        field: Any = records
+        for name in path.split("/"):
+            field = field[name]
+        field[...] = values
+    return records
+
+
+def _pack_block(paths: list[str], dtype: DType, shape: Array, *blocks: Any) -> dict[str, Array]:
+    return {"": _pack(dict(zip(paths, blocks, strict=True)), len(shape), dtype)}
+
+
+def to_records(leaves: Leaves, ndim: int, dtype: DType) -> Any:
+    arrays = list(leaves.values())
+    if not any(map(is_lazy, arrays)):
+        return _pack(leaves, ndim, dtype)
+    chunks = common_chunks(arrays, ndim, range(ndim))
+    arrays = [in_blocks(array, chunks) for array in arrays]
+    name = f"h5dist-records-{tokenize(list(leaves), ndim, [array.name for array in arrays])}"
+    packed = each_block(partial(_pack_block, list(leaves), dtype), arrays, chunks, name)
+    return extract(packed, "", chunks, (), dtype)
+
+
+def to_dataset(leaves: Leaves, ndim: int, attrs: Attrs, dims: str | Sequence[str] | None) -> Any:
+    import xarray
+
+    shared = [f"dim_{n}" for n in range(ndim)] if dims is None else [dims] if isinstance(dims, str) else dims
+    if len(shared) != ndim or len(set(shared)) != ndim:
+        raise ArgumentError(f"dims={dims!r}; expected {ndim} distinct names, one for each axis.")
+    if any(is_unknown(leaf.shape) for leaf in leaves.values()):
+        raise ArgumentError("xarray needs the structure's length; call compute_chunk_sizes() first.")
+    variables = {}
+    for path, leaf in leaves.items():
+        own = [f"{path.replace('/', '_')}_dim_{axis}" for axis in range(ndim, leaf.ndim)]
+        variables[path] = xarray.Variable([*shared, *own], leaf, attrs.get(path))
+    return xarray.Dataset(variables, attrs=attrs.get(""))
+
+
+def to_table(leaves: Leaves, ndim: int, attrs: Attrs) -> Table:
+    arrays = list(leaves.values())
+    if ndim and any(is_lazy(array) and array.npartitions > array.numblocks[0] for array in arrays):
+        # A partition is whole rows, and just joining the blocks across them could give any size.
+        chunks = common_chunks(arrays, ndim, [0])
+        leaves = {path: in_blocks(leaf, chunks) if is_lazy(leaf) else leaf for path, leaf in leaves.items()}
+    dim = free_name("sample", {path.split("/")[0] for path in leaves})
+    return Table(leaves, dim=dim, attrs=attrs, extra={NDIM_NOTE: ndim})
+
+
+def with_known_sizes(leaves: Leaves) -> Leaves:
+    if da.array_expr_enabled():
+        raise UnsupportedError(
+            "Dask cannot count blocks with array.query-planning on; index with mask.compute() instead."
+        )
+    # Dask's method changes the array that it is called on.
+    return {path: leaf.copy().compute_chunk_sizes() for path, leaf in leaves.items()}

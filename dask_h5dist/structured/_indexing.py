@@ -1,0 +1,154 @@
+"""Indexing every leaf alike, so that the fields keep the same cells."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.base import tokenize
+
+from dask_h5dist._format.dtypes import Array
+from dask_h5dist._graphs.aligned import (
+    Shape,
+    check_unknown_blocks,
+    common_chunks,
+    comparable,
+    in_blocks,
+    is_unknown,
+)
+from dask_h5dist._graphs.blocks import Chunks, map_recipes
+from dask_h5dist._graphs.load import index_loaded, view_of
+from dask_h5dist._graphs.table import is_lazy
+from dask_h5dist._graphs.view import View
+from dask_h5dist.errors import H5DistError, SelectionError
+from dask_h5dist.structured._tree import Leaves
+
+
+def index_array(array: Any, key: tuple[Any, ...]) -> Any:
+    """`array[key]`, as a narrow read where the array is still in its file."""
+    if not is_lazy(array):
+        return array[(*key, ...)]  # With the ellipsis a lone cell stays an array.
+    narrow = index_loaded(array, key)
+    return array[key] if narrow is None else narrow
+
+
+def _parse(item: Any) -> Any:
+    if isinstance(item, list | tuple | range):
+        item = np.asarray(item, None if len(item) else int)
+    if isinstance(item, np.ndarray) or is_lazy(item):
+        sound = item.dtype.kind in "iu" or (item.dtype == bool and item.ndim > 0)
+    else:
+        sound = item is None or item is Ellipsis or isinstance(item, slice | np.integer) or type(item) is int
+    if not sound:
+        raise SelectionError(
+            f"Cannot index a structure with {item!r:.80}; expected names, integers, slices or a mask."
+        )
+    return int(item) if isinstance(item, np.ndarray) and not item.ndim else item
+
+
+def _is_mask(item: Any) -> bool:
+    return bool(getattr(item, "dtype", None) == np.dtype(bool))
+
+
+def _axes_taken(item: Any) -> int:
+    return 0 if item is None or item is Ellipsis else item.ndim if _is_mask(item) else 1
+
+
+def _without_ellipsis(key: Any, shape: Shape) -> tuple[Any, ...]:
+    """An ellipsis stands for axes of the structure, not for those that a field has beyond them."""
+    items = [_parse(item) for item in (key if isinstance(key, tuple) else (key,))]
+    gaps = [position for position, item in enumerate(items) if item is Ellipsis]
+    spare = len(shape) - sum(map(_axes_taken, items))
+    if spare < 0 or len(gaps) > 1:
+        raise SelectionError(
+            f"The index {key!r:.80} has too many entries for a structure of shape {shape}; "
+            "to index the further axes of a field, select the field first."
+        )
+    if gaps:
+        items[gaps[0] : gaps[0] + 1] = [slice(None)] * spare
+    return tuple(items)
+
+
+def index_leaves(leaves: Leaves, shape: Shape, key: Any) -> Leaves:
+    try:
+        items = _without_ellipsis(key, shape)
+        if any(map(is_lazy, [*items, *leaves.values()])):
+            return _index_lazy(leaves, shape, items)
+        return {path: index_array(leaf, items) for path, leaf in leaves.items()}
+    except (IndexError, ValueError, TypeError, NotImplementedError) as error:
+        if isinstance(error, H5DistError):
+            raise
+        planning = " (Dask's array.query-planning limits indexing)" if da.array_expr_enabled() else ""
+        raise SelectionError(
+            f"Cannot index a structure of shape {shape} with {key!r:.80}{planning}: {error}"
+        ) from error
+
+
+def _index_lazy(leaves: Leaves, shape: Shape, items: tuple[Any, ...]) -> Leaves:
+    ndim, arrays = len(shape), list(leaves.values())
+    alone = all(isinstance(item, slice) and item == slice(None) for item in items[1:])
+    if items and alone and _is_mask(items[0]) and (is_lazy(items[0]) or items[0].ndim > 1):
+        return _masked(leaves, shape, items[0])
+    if any(map(is_lazy, items)) or not all(map(is_lazy, arrays)):
+        # Lengths that are unknown must be the same block by block, and NumPy orders axes unlike Dask.
+        chunks = common_chunks(arrays, ndim, range(ndim))
+        leaves = {path: in_blocks(leaf, chunks) for path, leaf in leaves.items()}
+    return {path: index_array(leaf, items) for path, leaf in leaves.items()}
+
+
+def _masked(leaves: Leaves, shape: Shape, mask: Any) -> Leaves:
+    if comparable(mask.shape) != comparable(shape[: mask.ndim]):
+        advice = " Call compute_chunk_sizes()." if is_unknown((*mask.shape, *shape)) else ""
+        raise SelectionError(f"The mask has shape {mask.shape}; expected {shape[: mask.ndim]}.{advice}")
+    check_unknown_blocks({**leaves, "the mask": mask}, len(shape))
+    # Only slabs of whole rows give the cells in NumPy's order.
+    chunks = common_chunks(list(leaves.values()), len(shape), [0, *range(mask.ndim, len(shape))])
+    counts: tuple[Any, ...] = (math.nan,) * len(chunks[0])
+    if not is_lazy(mask):
+        counts = tuple(int(part.sum()) for part in np.split(mask, np.cumsum(chunks[0][:-1], dtype=int)))
+    mask = in_blocks(mask, chunks[: mask.ndim])
+    return {path: _mask_leaf(in_blocks(leaf, chunks), mask, counts) for path, leaf in leaves.items()}
+
+
+def _mask_leaf(leaf: Any, mask: Any, counts: tuple[Any, ...]) -> Any:
+    name, chunks = f"h5dist-mask-{tokenize(leaf.name, mask.name)}", (counts, *leaf.chunks[mask.ndim :])
+    if (view := view_of(leaf)) is not None and mask.ndim == 1:
+        return map_recipes(
+            _read_rows, partial(_block_view, view, _edges(leaf.chunks)), chunks, leaf.dtype, name, [mask]
+        )
+    axes = tuple(range(leaf.ndim))
+    return da.blockwise(
+        _take_cells,
+        (0, *axes[mask.ndim :]),
+        leaf,
+        axes,
+        mask,
+        axes[: mask.ndim],
+        name=name,
+        align_arrays=False,
+        adjust_chunks={0: counts},
+        dtype=leaf.dtype,
+        meta=np.empty((0,) * len(chunks), leaf.dtype),
+    )
+
+
+def _edges(chunks: Chunks) -> list[list[int]]:
+    return [list(accumulate(sizes, initial=0)) for sizes in chunks]
+
+
+def _block_view(view: View, edges: Sequence[Sequence[int]], position: tuple[int, ...]) -> View:
+    return view.select(tuple(slice(*at[n : n + 2]) for at, n in zip(edges, position, strict=True))).narrowed()
+
+
+def _read_rows(view: View, mask: Array) -> Array:
+    """Chunks without a chosen row are never read."""
+    return view.select(mask).read()
+
+
+def _take_cells(block: Any, mask: Any) -> Any:
+    while isinstance(mask, list):  # Dask wraps a block once for each axis that the output lacks.
+        block, mask = block[0], mask[0]
+    return block[mask]
