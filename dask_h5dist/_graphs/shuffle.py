@@ -1,0 +1,114 @@
+"""The shuffle graph: runs, one barrier, groups of outputs, and a last task that commits them."""
+
+import operator
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from dask.task_spec import List, Task, TaskRef
+
+from dask_h5dist._format.manifest import new_id
+from dask_h5dist._graphs.blocks import lazy_result
+from dask_h5dist._graphs.run import literal, run, run_each
+from dask_h5dist._storage.leftovers import remove
+from dask_h5dist._storage.shuffling.buckets import Group
+from dask_h5dist._storage.shuffling.job import Shuffle
+from dask_h5dist._storage.shuffling.outputs import Begun
+from dask_h5dist._storage.shuffling.peers import Peers
+from dask_h5dist.errors import H5DistError
+
+
+def _after(step: Callable[[], Any], _: object) -> Any:
+    return step()
+
+
+def _barrier(_: object) -> None:
+    """Stands between the passes, so that the edges are runs plus groups and not their product."""
+
+
+def _pending(job: Shuffle, begun: Begun, groups: Sequence[Group], **options: Any) -> list[Group]:
+    if not begun.resumed:
+        return list(groups)
+    found = run_each(Group.pending, groups, "check", **options)
+    return job.groups(begun, {number for numbers in found for number in numbers})
+
+
+def shuffle_graph(job: Shuffle, *, compute: bool, progress: bool | None, scheduler: Any) -> Any:
+    """The output's path, or a Dask collection that gives it."""
+    begun = job.output.begin(job.order, tidy=compute)
+    groups = _pending(job, begun, job.groups(begun, begun.targets), progress=progress, scheduler=scheduler)
+    scatter, barrier, gather, last = (
+        f"h5dist-shuffle-{step}-{new_id()}" for step in ("scatter", "barrier", "gather", "finish")
+    )
+    if groups:
+        job.make_scratch(tidy=compute)
+    runs = [
+        Task((scatter, n), operator.call, literal(job.run(n)))
+        for n in range(job.order.schedule.runs if groups else 0)
+    ]
+    writes = [Task((gather, group.index), _after, literal(group), TaskRef(barrier)) for group in groups]
+    tasks = [
+        *runs,
+        Task(barrier, _barrier, List(*(task.ref() for task in runs))),
+        *writes,
+        Task(last, _after, literal(job.finish(begun)), List(*(task.ref() for task in writes))),
+    ]
+    lazy = lazy_result(last, {task.key: task for task in tasks})
+    return run(lazy, "shuffle", progress=progress, scheduler=scheduler) if compute else lazy
+
+
+def _take_part(job: Shuffle, peers: Peers, begun: Begun, **options: Any) -> None:
+    """Write this peer's share of both passes."""
+    runs = {f"{n}.run": n for n in range(job.order.schedule.runs)}
+    every = job.groups(begun, begun.targets)
+    mine = _pending(job, begun, [group for group in every if peers.owner(group.index) == peers.me], **options)
+    if mine or not all(target.is_written() for target in begun.targets.values()):
+        share = [job.run(n) for n in runs.values() if peers.owner(n) == peers.me]
+        run_each(operator.call, share, "scatter", **options)
+    if mine:
+        folder = job.scratch.folder
+        peers.wait(lambda: {peers.owner(runs[name]) for name in runs.keys() - os.listdir(folder)})
+        run_each(operator.call, mine, "gather", **options)
+
+
+def _lead(job: Shuffle, peers: Peers, **options: Any) -> Begun:
+    """Begin the job, do a share of it, and wait until every output is written."""
+    begun = job.output.begin(job.order, tidy=True)
+    _take_part(job, peers, begun, **options)
+    waiting = dict(begun.targets)
+
+    def late() -> set[int]:
+        for number in [n for n, target in waiting.items() if target.is_written()]:
+            del waiting[number]
+        return {peers.owner(number // job.order.schedule.grouped) for number in waiting}
+
+    peers.wait(late)
+    return begun
+
+
+def _follow(job: Shuffle, peers: Peers, **options: Any) -> None:
+    output, order = job.output, job.order
+    peers.wait(lambda: () if output.can_join(order) else (0,))
+    try:
+        _take_part(job, peers, output.begin(order, tidy=False), **options)
+    except (H5DistError, FileNotFoundError):
+        # On a resume the others may need nothing more of this peer, and finish under its feet.
+        if not output.is_finished(order):
+            raise
+    peers.wait(lambda: () if output.is_finished(order) else (0,))
+
+
+def shuffle_with_peers(job: Shuffle, me: int, count: int, timeout: float, **options: Any) -> Path:
+    """Do one share of a shuffle, and return when all of it is done. Peer 0 begins and commits it."""
+    output, peers = job.output, Peers(job.scratch.folder, me, count, timeout)
+    if output.is_finished(job.order):
+        return output.path if me else job.finish(output.begin(job.order, tidy=True))()
+    job.make_scratch(tidy=me == 0)
+    with peers.alive():
+        if me == 0:
+            job.finish(_lead(job, peers, **options))()
+        else:
+            _follow(job, peers, **options)
+    remove(output.scratch)  # Again, in case a last sign of life got in the way.
+    return output.path

@@ -1,0 +1,172 @@
+"""The form in which the rows of a dataset travel, and reading them into it."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import h5py
+import numpy as np
+
+from dask_h5dist._codecs.buffers import Bytes
+from dask_h5dist._codecs.encode import encode_array
+from dask_h5dist._codecs.pipeline import Pipeline, same_coding
+from dask_h5dist._format.dtypes import Array, DType, holds_bytes, is_text, to_stored
+from dask_h5dist._format.pieces import Piece, Source
+from dask_h5dist._format.selection import Pick, Selection
+from dask_h5dist._format.values import WRITTEN
+from dask_h5dist._storage.checks import checked_chunks
+from dask_h5dist._storage.chunks import neighbours, read_stored
+from dask_h5dist._storage.opening import Opened, blaming, open_piece
+from dask_h5dist._storage.reader import piece_flags, read_source, refuse_unwritten
+
+# A row of bytes for each row; or, where sizes vary, a row of objects that each hold bytes.
+Packed: TypeAlias = Array
+
+_OBJECT_BYTES = 256  # What Python needs around each chunk or string, on the way in and out.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Column:
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]  # Of one row.
+    # The values as they are in memory, each string or ragged array by itself, each row as a finished
+    # chunk, or the flags of a store as bytes of a fixed width.
+    form: Literal["values", "cells", "chunks", "flags"]
+    pipeline: Pipeline = ()  # Of its chunks.
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.form in ("values", "flags")
+
+    @property
+    def width(self) -> int:
+        """The bytes or objects in a packed row."""
+        if self.form == "chunks":
+            return 1
+        return math.prod(self.shape) * (self.dtype.itemsize if self.is_fixed else 1)
+
+    @property
+    def weight(self) -> int:
+        """The memory that a row takes, but for the contents of its cells."""
+        size = math.prod(self.shape) * self.dtype.itemsize
+        return size if self.is_fixed else size + self.width * _OBJECT_BYTES
+
+    def empty(self, rows: int) -> Packed:
+        return np.empty((rows, self.width), np.uint8 if self.is_fixed else object)
+
+    def unpack(self, packed: Packed) -> Array:
+        """The values of packed rows that are not chunks."""
+        shape = (len(packed), *self.shape)
+        if self.is_fixed:
+            return packed.reshape(-1).view(self.dtype).reshape(shape)
+        values, base = np.empty(packed.size, object), ragged_base(self.dtype)
+        for position, cell in enumerate(packed.flat):
+            if base is not None:
+                values[position] = np.frombuffer(cell, base)
+            else:
+                values[position] = bytes(cell) if holds_bytes(self.dtype) else str(cell, "utf-8")
+        return values.astype(self.dtype, copy=False).reshape(shape)
+
+
+def ragged_base(dtype: DType) -> DType | None:
+    """The type of the items, if each cell is an array of its own length."""
+    base = h5py.check_vlen_dtype(dtype) if dtype.kind == "O" else None
+    return base if isinstance(base, np.dtype) and base.kind in "iuf" else None
+
+
+def plain_column(name: str, source: Source) -> Column:
+    return Column(name, source.dtype, source.shape[1:], "cells" if source.dtype.kind in "OT" else "values")
+
+
+def can_be_chunks(column: Column) -> bool:
+    return column.form == "values" and not is_text(column.dtype) and column.width > 0
+
+
+def _has_row_chunks(opened: Opened, column: Column) -> bool:
+    layout = opened.layout
+    return (
+        layout.reason is None
+        and layout.contiguous is None
+        and layout.chunks == (1, *column.shape)
+        and layout.shape[1:] == column.shape
+        and opened.piece.contract.dtype == column.dtype
+    )
+
+
+def row_pipeline(column: Column, source: Source) -> Pipeline | None:
+    """The pipeline of the first input, if that has one row per chunk."""
+    if source.boxed or not source.pieces or not can_be_chunks(column):
+        return None
+    with open_piece(source.pieces[0]) as opened:
+        return opened.layout.pipeline if opened and _has_row_chunks(opened, column) else None
+
+
+def _unchecked_chunks(opened: Opened, table: Array) -> Iterator[tuple[int, Bytes, int]]:
+    table = table[:, np.argsort(table[1])]
+    for low, high in neighbours(table, table.shape[1]):
+        yield from read_stored(opened, opened.descriptor, table[:, low:high])
+
+
+def _copy_chunks(piece: Piece, rows: range, column: Column, out: Array) -> Array:
+    """Put into `out` those of the rows that a piece holds as usable chunks; return their places there."""
+    pick = Pick.of(rows).clip(piece.start, piece.stop, piece.offset)
+    with open_piece(piece) as opened:
+        refuse_unwritten(piece, opened, (pick,))
+        assert opened is not None
+        layout, shift = opened.layout, piece.start - piece.offset - rows.start
+        if not _has_row_chunks(opened, column) or not same_coding(layout.pipeline, column.pipeline):
+            return np.empty(0, np.int64)
+        table = layout.locate(np.arange(pick.source[0], pick.source[-1] + 1))[1]
+        table = table[:, table[3] == 0]  # The others skip a filter.
+        read = _unchecked_chunks if layout.crcs is None else checked_chunks
+        with blaming(piece):
+            for number, data, _ in read(opened, table) if table.size else ():
+                out[number + shift] = data.tobytes()
+    places: Array = table[0] + shift
+    return places
+
+
+def read_rows(source: Source, rows: range, out: Array | None = None) -> Array:
+    rest = Selection.everything(source.shape)
+    return read_source(source, Selection((rows, *rest.indices[1:]), rest.dropped), out=out)
+
+
+def _read_chunks(column: Column, source: Source, rows: range) -> Packed:
+    packed, missing = column.empty(len(rows)), np.ones(len(rows), bool)
+    chunks = packed[:, 0]
+    for piece in () if source.boxed else source.touching(Pick.of(rows)):
+        missing[_copy_chunks(piece, rows, column, chunks)] = False
+    edges = np.flatnonzero(np.diff(missing, prepend=False, append=False)).reshape(-1, 2)
+    for start, stop in edges.tolist():
+        values = to_stored(read_rows(source, rows[start:stop]))
+        for place, coded in enumerate(encode_array(values, (1, *column.shape), column.pipeline), start):
+            chunks[place] = b"".join(coded.parts)
+    return packed
+
+
+def _read_flags(column: Column, source: Source, rows: range) -> Array:
+    flags = np.full(len(rows), WRITTEN, column.dtype)
+    for piece in source.touching(Pick.of(rows)):
+        if not piece.box and (words := piece_flags(piece)) is not None:
+            start, stop = max(piece.start, rows.start), min(piece.stop, rows.stop)
+            words = words[start - piece.start : stop - piece.start]
+            flags[start - rows.start : stop - rows.start] = np.strings.encode(words, "utf-8")
+    return flags
+
+
+def _cell_bytes(cell: Any) -> bytes:
+    return cell if isinstance(cell, bytes) else cell.encode() if isinstance(cell, str) else cell.tobytes()
+
+
+def read_packed(column: Column, source: Source, rows: range) -> Packed:
+    if column.form == "chunks":
+        return _read_chunks(column, source, rows)
+    values = _read_flags(column, source, rows) if column.form == "flags" else read_rows(source, rows)
+    if column.is_fixed:
+        # As bytes, since NumPy does not copy the padding of records.
+        return values.reshape(-1).view(np.uint8).reshape(len(rows), column.width)
+    packed = column.empty(len(rows))
+    packed.reshape(-1)[:] = [_cell_bytes(cell) for cell in values.flat]
+    return packed

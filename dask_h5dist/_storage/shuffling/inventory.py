@@ -1,0 +1,178 @@
+"""Which datasets of the inputs are row-aligned, and each of those as one array."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+from dask_h5dist._format.dtypes import DType, holds_bytes
+from dask_h5dist._format.master import Master
+from dask_h5dist._format.names import PRIVATE
+from dask_h5dist._format.pieces import Source
+from dask_h5dist._storage.files import open_ordinary
+from dask_h5dist._storage.inputs import concatenate, source_of
+from dask_h5dist._storage.ordinary import ordinary_source
+from dask_h5dist._storage.shuffling.listing import path_of
+from dask_h5dist.errors import ArgumentError, UnknownNameError
+
+N_EXAMPLES = "n_examples"
+
+_Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Inventory:
+    entries: Sequence[Path | Master]
+    counts: list[int]  # The rows of each entry.
+    sources: dict[str, Source]
+    ids: str | None  # Which of the sources is the IDs of the stores.
+    others: list[str]  # What is not row-aligned.
+
+    @property
+    def rows(self) -> int:
+        return sum(self.counts)
+
+
+class _Contents(NamedTuple):
+    shapes: dict[str, _Shape]  # Empty for what cannot have rows.
+    rows: int | None  # Where the input declares them.
+
+
+def _is_bare_dimension(dataset: Any) -> bool:
+    name = dataset.attrs.get("NAME") if h5py.h5a.exists(dataset.id, b"NAME") else None
+    return isinstance(name, bytes) and name.startswith(b"This is a netCDF dimension")
+
+
+def _file_contents(path: Path) -> _Contents:
+    shapes: dict[str, _Shape] = {}
+    links: list[tuple[bytes, int]] = []
+    indirect = []
+    with open_ordinary(path) as file:
+        file.id.links.visit(lambda raw, info: links.append((raw, info.type)), info=True)
+        for raw, kind in links:
+            name = raw.decode(errors="surrogateescape")
+            if name.split("/")[0] == PRIVATE:
+                continue
+            if kind != h5py.h5l.TYPE_HARD:
+                indirect.append(name)
+            elif isinstance(node := file[raw], h5py.Dataset) and not _is_bare_dimension(node):
+                shapes[name] = node.shape or ()
+        declared = np.asarray(file.attrs.get(N_EXAMPLES, ""))
+    for name in indirect:
+        try:
+            shapes[name] = ordinary_source(path, name).shape
+        except UnknownNameError:  # It leads to a group, or nowhere.
+            shapes[name] = ()
+    return _Contents(
+        shapes, int(declared.item()) if declared.size == 1 and declared.dtype.kind in "iu" else None
+    )
+
+
+def _store_contents(master: Master) -> _Contents:
+    schema, rows = master.manifest.schema, master.manifest.rows
+    shapes = {name: (rows, *variable.shape) for name, variable in schema.variables.items()}
+    if schema.ids:
+        shapes[schema.dim] = (rows,)
+    return _Contents(shapes | dict.fromkeys(schema.statics, ()), rows)
+
+
+def _leader(contents: Sequence[_Contents], path: Path) -> str:
+    """The dataset whose length is the number of rows in every input."""
+    shapes, declared = next(
+        (c for c in contents if any(s[:1] > (0,) for s in c.shapes.values())), contents[0]
+    )
+    arrays = {name: shape for name, shape in shapes.items() if shape}
+    if not arrays:
+        raise ArgumentError(f"{path} holds no dataset with rows; leave it out.")
+    if "data" in arrays:
+        return "data"
+    lengths = Counter(shape[0] for shape in arrays.values())
+    largest = max(arrays.values(), key=math.prod)
+
+    def likelihood(name: str) -> tuple[bool, int, int]:
+        shape = arrays[name]
+        signs = (
+            shape[0] == largest[0],
+            lengths[shape[0]] == max(lengths.values()),
+            any(other.shapes.get(name, shape)[:1] != shape[:1] for other in contents),
+        )
+        return shape[0] == declared, sum(signs), math.prod(shape)
+
+    return max(arrays, key=likelihood)
+
+
+def _is_aligned(name: str, contents: Sequence[_Contents], counts: Sequence[int]) -> bool:
+    shapes = [content.shapes.get(name) for content in contents]
+    fits = sum(bool(shape and shape[0] == count) for shape, count in zip(shapes, counts, strict=True))
+    # A table that every file repeats may be as long as a few of them by chance.
+    return fits > 0 and not (len(set(shapes)) == 1 and 2 * fits < len(counts))
+
+
+def _object_kind(dtype: DType) -> object:
+    """What NumPy overlooks in comparing two object types."""
+    base = h5py.check_vlen_dtype(dtype) if dtype.kind == "O" else None
+    return str(base) if isinstance(base, np.dtype) else holds_bytes(dtype)
+
+
+def _joined(name: str, entries: Sequence[Path | Master]) -> Source:
+    sources = [source_of(entry, name) for entry in entries]
+    labels = [f"{name!r} in {path_of(entry)}" for entry in entries]
+    for source, label in zip(sources, labels, strict=True):
+        if _object_kind(source.dtype) != _object_kind(sources[0].dtype):
+            raise ArgumentError(f"{label} holds another type of values than {labels[0]}; convert one.")
+    return concatenate(sources, labels)
+
+
+def _check_length(name: str, leader: str, shapes: Mapping[str, _Shape], path: Path) -> None:
+    if not (shape := shapes.get(name)):
+        raise ArgumentError(
+            f"{path} has no rows of {name!r}, which other inputs have; leave the file out, "
+            "or name the datasets that you want."
+        )
+    if shape[0] != shapes[leader][0]:
+        raise ArgumentError(
+            f"{path} has {shape[0]} rows of {name!r} and {shapes[leader][0]} of {leader!r}; repair the file, "
+            "or name the datasets that you want."
+        )
+
+
+def _ids_name(entry: Path | Master) -> str | None:
+    return entry.manifest.schema.dim if isinstance(entry, Master) and entry.manifest.schema.ids else None
+
+
+def parse_names(names: Any, what: str) -> list[str] | None:
+    if names is None:
+        return None
+    given = [names] if isinstance(names, str) else names
+    if not isinstance(given, list | tuple) or not given or not all(isinstance(name, str) for name in given):
+        raise ArgumentError(f"{what}={names!r:.80}; expected the name of a dataset, or a list of them.")
+    return list(dict.fromkeys(name.removeprefix("/") for name in given))
+
+
+def take_inventory(entries: Sequence[Path | Master], names: Sequence[str] | None = None) -> Inventory:
+    """Match the inputs with each other, or raise naming the one that does not fit."""
+    contents = [_store_contents(e) if isinstance(e, Master) else _file_contents(e) for e in entries]
+    every = list(dict.fromkeys(name for content in contents for name in content.shapes))
+    if unknown := [name for name in names or () if name not in every]:
+        raise UnknownNameError(
+            f"{path_of(entries[0])} has no dataset {unknown[0]!r}; expected some of {every[:30]}."
+        )
+    leader = names[0] if names else _leader(contents, path_of(entries[0]))
+    for entry, content in zip(entries, contents, strict=True):
+        _check_length(leader, leader, content.shapes, path_of(entry))
+    counts = [content.shapes[leader][0] for content in contents]
+    aligned = list(names or (name for name in every if _is_aligned(name, contents, counts)))
+    for entry, content in zip(entries, contents, strict=True):
+        for name in aligned:
+            _check_length(name, leader, content.shapes, path_of(entry))
+    others = [] if names else [name for name in every if name not in aligned]
+    labels = set(map(_ids_name, entries))
+    ids = labels.pop() if len(labels) == 1 else None
+    if ids:
+        aligned = [*(name for name in aligned if name != ids), ids]
+    return Inventory(entries, counts, {name: _joined(name, entries) for name in aligned}, ids, others)

@@ -1,0 +1,226 @@
+"""Planning a shuffle: everything that can be refused is refused here, before anything is written."""
+
+import hashlib
+import os
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dask_h5dist._codecs.pipeline import parse_compression
+from dask_h5dist._format.manifest import check_partition_count
+from dask_h5dist._format.master import Master
+from dask_h5dist._format.names import free_name
+from dask_h5dist._format.permutation import Permutation
+from dask_h5dist._format.pieces import Source
+from dask_h5dist._format.schedule import COPIES, DEFAULT_MEMORY, Schedule
+from dask_h5dist._format.values import UNWRITTEN, WRITTEN
+from dask_h5dist._storage.checks import count_flags
+from dask_h5dist._storage.leftovers import remove, sweep
+from dask_h5dist._storage.publish import make_folder
+from dask_h5dist._storage.reader import piece_flags
+from dask_h5dist._storage.shuffling.buckets import Group
+from dask_h5dist._storage.shuffling.columns import Column
+from dask_h5dist._storage.shuffling.extras import copy_parameters, gather_extras
+from dask_h5dist._storage.shuffling.inventory import Inventory, take_inventory
+from dask_h5dist._storage.shuffling.listing import Listing, find_inputs, path_of
+from dask_h5dist._storage.shuffling.marks import make_token
+from dask_h5dist._storage.shuffling.outputs import Begun, Order, Output
+from dask_h5dist._storage.shuffling.runs import Run, Scratch, Version, version
+from dask_h5dist._storage.shuffling.shards import ShardOutput
+from dask_h5dist._storage.shuffling.stores import StoreOutput
+from dask_h5dist.errors import ArgumentError, UnwrittenError
+
+_REVISION = 1  # Of the permutation and the scratch files. Progress of another revision is not reused.
+_BOOKKEEPING_BYTES = 24  # Per row and copy: its destination and its place in the sorted order.
+_FILE_OVERHEAD = 16 << 10
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Finish:
+    """The last step of a shuffle."""
+
+    commit: Callable[[], object]
+    parameters: Path | None
+    scratch: Path
+    path: Path
+
+    def __call__(self) -> Path:
+        copy_parameters(self.parameters, self.scratch.parent)
+        self.commit()
+        remove(self.scratch)
+        return self.path
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Shuffle:
+    output: Output
+    order: Order
+    scratch: Scratch
+    sources: Sequence[Source]  # One for each column.
+    versions: Mapping[str, Version]
+
+    def make_scratch(self, *, tidy: bool) -> None:
+        """With `tidy`, remove what other jobs, or this one under another memory limit, have left."""
+        runs = self.scratch.folder
+        make_folder(runs)
+        for keep in (runs.parent, runs) if tidy else ():
+            for path in keep.parent.iterdir():
+                if path != keep and path.is_dir():
+                    remove(path)
+            sweep(keep)
+
+    def run(self, index: int) -> Run:
+        sources = [source.narrowed(self.order.schedule.run(index)) for source in self.sources]
+        paths = {piece.path for source in sources for piece in source.pieces}
+        return Run(self.scratch, index, sources, {path: self.versions[path] for path in sorted(paths)})
+
+    def groups(self, begun: Begun, wanted: Collection[int]) -> list[Group]:
+        """The tasks that write these outputs."""
+        schedule = self.order.schedule
+        shares = ([n for n in schedule.group(index) if n in wanted] for index in range(schedule.groups))
+        return [
+            Group(self.scratch, index, [(n, begun.targets[n]) for n in share])
+            for index, share in enumerate(shares)
+            if share
+        ]
+
+    def finish(self, begun: Begun) -> Finish:
+        return Finish(begun.commit, self.order.extras.parameters, self.output.scratch, self.output.path)
+
+
+def _digest(*state: object) -> str:
+    return hashlib.sha256(repr(state).encode()).hexdigest()[:32]
+
+
+def _refuse_overlap(output: Output, listing: Listing, paths: Collection[str]) -> None:
+    searched = any(output.folder.is_relative_to(root) for root in listing.roots)
+    files = (
+        path for path in map(Path, paths) if output.owns(path) or (searched and path.parent == output.folder)
+    )
+    clash = output.folder if output.folder in listing.roots else next(files, None)
+    if clash:
+        raise ArgumentError(
+            f"The output {output.path} would replace or mix with the input {clash}; a shuffle never changes "
+            "its inputs, so choose a folder of its own."
+        )
+
+
+def _flags_column(inventory: Inventory, source: Source) -> Column | None:
+    """The flags, if any row of a store has a mark."""
+    words: set[str] = set()
+    for piece in source.pieces:
+        if not piece.box and (flags := piece_flags(piece)) is not None and len(flags):
+            words.update(count_flags(flags))
+            if UNWRITTEN in words:
+                raise UnwrittenError(
+                    f"{piece.path} (rows {piece.start}:{piece.stop}) has unwritten rows; finish the job that "
+                    "writes it, for example with store(..., mode='resume')."
+                )
+    if words <= {WRITTEN}:
+        return None
+    width = max(len(word.encode()) for word in {WRITTEN, *words})
+    name = free_name("flags", {name.split("/")[0] for name in inventory.sources})
+    return Column(name, np.dtype(f"S{width}"), (), "flags")
+
+
+def _cell_bytes(columns: Sequence[Column], sources: Sequence[Source]) -> int:
+    """At most what the strings of a row take on average. HDF5 never compresses them, so files bound it."""
+    rows: dict[str, int] = {}
+    for column, source in zip(columns, sources, strict=True):
+        for piece in source.pieces if column.form == "cells" else ():
+            rows[piece.path] = max(1, piece.shape[0])
+    most = 0
+    for path, count in rows.items():
+        with suppress(OSError):  # Reading it will say what is wrong.
+            most = max(most, (os.path.getsize(path) - _FILE_OVERHEAD) // count)
+    return most
+
+
+def _schedule(
+    columns: Sequence[Column], sources: Sequence[Source], partitions: int | None, memory: int | None
+) -> Schedule:
+    rows, files = sources[0].shape[0], max(1, len(sources[0].pieces))
+    outputs = min(files, rows) if partitions is None else partitions
+    if outputs > rows:
+        raise ArgumentError(f"{outputs} outputs cannot be filled with {rows} rows; ask for at most {rows}.")
+    check_partition_count(outputs)
+    fixed = _BOOKKEEPING_BYTES + sum(column.weight for column in columns)
+    if memory is not None and memory < COPIES * fixed:
+        raise ArgumentError(
+            f"memory_limit={memory:,} bytes is too little for one row; it needs {COPIES * fixed:,}."
+        )
+    return Schedule.fitting(
+        rows, files, outputs, fixed + _cell_bytes(columns, sources), memory or DEFAULT_MEMORY
+    )
+
+
+def _open_output(out: Any, layout: str, compression: Any, first: Path | Master | None) -> Output:
+    if layout == "shards":
+        if compression not in ("keep", "gzip"):
+            raise ArgumentError(f"compression={compression!r}; shards are always 'gzip'.")
+        return ShardOutput(out)
+    if layout != "store":
+        raise ArgumentError(f"layout={layout!r}; expected 'store' or 'shards'.")
+    if compression == "keep":
+        compression = first.manifest.schema.compression if isinstance(first, Master) else "gzip"
+    return StoreOutput(out, parse_compression(compression))
+
+
+def plan_shuffle(
+    inputs: Any,
+    out: Any,
+    *,
+    seed: int,
+    partitions: int | None,
+    layout: str,
+    memory: int | None,
+    names: Sequence[str] | None,
+    compression: Any,
+    overwrite: bool,
+) -> Shuffle:
+    listing = find_inputs(inputs, _open_output(out, layout, compression, None).folder)
+    output = _open_output(out, layout, compression, listing.entries[0])
+    # Noted before their contents are, so that no change can fall between the two unseen.
+    versions = {str(path): version(str(path)) for path in map(path_of, listing.entries)}
+    _refuse_overlap(output, listing, versions)
+    inventory = take_inventory(listing.entries, names)
+    if not inventory.rows:
+        raise ArgumentError(f"{path_of(listing.entries[0])} and any other inputs have no rows to shuffle.")
+    paths = dict.fromkeys(piece.path for source in inventory.sources.values() for piece in source.pieces)
+    versions |= {path: version(path) for path in paths if path not in versions}
+    _refuse_overlap(output, listing, paths)
+
+    travelling = {n: s for n, s in inventory.sources.items() if output.plain or n != inventory.ids}
+    if not travelling:
+        raise ArgumentError(f"variables={names} names only the IDs; a store needs a variable too.")
+    columns = [output.column(name, source) for name, source in travelling.items()]
+    sources = list(travelling.values())
+    flagged = sources[0]  # The IDs come last, and have no flags.
+    if flags := _flags_column(inventory, flagged):
+        columns, sources = [*columns, flags], [*sources, flagged]
+    schedule = _schedule(columns, sources, partitions, memory)
+    extras = gather_extras(listing, inventory, output.folder, plain=output.plain)
+
+    homes = {*listing.roots, *(path_of(entry).parent for entry in listing.entries)}
+    identity = (
+        _REVISION,
+        seed,
+        layout,
+        compression,
+        schedule.outputs,
+        list(travelling),
+        list(versions.items()),
+    )
+    token = make_token(_digest(*identity), nested=not homes.isdisjoint(output.folder.parents))
+    permutation = Permutation(inventory.rows, (seed,))
+    order = Order(token, inventory, extras, columns, permutation, schedule, overwrite)
+    output.check(order)
+    for message in extras.warnings:
+        warnings.warn(message, stacklevel=3)
+    scratch = Scratch(output.scratch / token / _digest(schedule), schedule, permutation, columns)
+    return Shuffle(output, order, scratch, sources, versions)

@@ -1,0 +1,117 @@
+"""The stores and files that hold training data, in an order that the file system has no say in."""
+
+import glob
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dask_h5dist._format.master import Master
+from dask_h5dist._format.names import natural_key
+from dask_h5dist._storage.inputs import SUFFIXES, list_inputs
+from dask_h5dist._storage.locate import absolute, find_master, is_hdf5
+from dask_h5dist._storage.shuffling.marks import UNFINISHED, holds_nested_output
+from dask_h5dist.errors import ArgumentError, NotFoundError, UnwrittenError
+
+
+@dataclass(slots=True)
+class Listing:
+    entries: list[Path | Master] = field(default_factory=list)
+    roots: list[Path] = field(default_factory=list)  # The folders that were searched.
+    skipped: list[Path] = field(default_factory=list)  # Folders with an earlier shuffle of these inputs.
+
+
+def path_of(entry: Path | Master) -> Path:
+    return entry.path if isinstance(entry, Master) else entry
+
+
+def _is_data(path: Path) -> bool:
+    return not path.is_dir() and (path.suffix.lower() in SUFFIXES or (path.is_file() and is_hdf5(path)))
+
+
+class _Search:
+    def __init__(self, output: Path | None) -> None:
+        self.listing, self._output = Listing(), output
+        # Each with the path that led to it, which links do not change, to sort by.
+        self.found: list[tuple[Path, Path | Master]] = []
+        self._seen: set[Path] = set()
+
+    def add(self, given: Any) -> None:
+        real, path = absolute(given), Path(os.path.abspath(os.path.expanduser(os.fsdecode(given))))
+        if real.is_dir():
+            self.listing.roots.append(real)
+            self._walk(real, path)
+        elif real.exists() or find_master(real):
+            self.found += [(path, entry) for entry in list_inputs(real)]
+        else:
+            self._match(path)
+
+    def _walk(self, folder: Path, shown: Path) -> None:
+        if folder in self._seen:  # Reached again through a link.
+            return
+        self._seen.add(folder)
+        names = sorted((name for name in os.listdir(folder) if not name.startswith(".")), key=natural_key)
+        if UNFINISHED in names:
+            raise UnwrittenError(f"The shuffle into {folder} is unfinished; run the same call again.")
+        if files := {absolute(folder / name): shown / name for name in names if _is_data(folder / name)}:
+            self.found += [(files.get(path_of(entry), shown), entry) for entry in list_inputs(folder)]
+            if find_master(folder):
+                return
+        for name in (name for name in names if (folder / name).is_dir()):
+            below = absolute(folder / name)
+            if not holds_nested_output(below):
+                self._walk(below, shown / name)
+            elif below != self._output:
+                self.listing.skipped.append(below)
+
+    def _match(self, pattern: Path) -> None:
+        head = next(folder for folder in pattern.parents if folder.is_dir())
+        self.listing.roots.append(absolute(head))
+        names = glob.glob(str(pattern.relative_to(head)), root_dir=head, recursive=True)
+        paths = [head / name for name in sorted(names, key=natural_key)]
+        if (output := self._output) and output.is_dir() and holds_nested_output(output):
+            paths = [path for path in paths if output not in (absolute(path), absolute(path.parent))]
+        if pattern.name == "**":  # It matches every folder, and all that is in them too.
+            paths = [path for path in paths if _is_data(path)]
+        for path in paths:
+            if path.is_dir():
+                self._walk(absolute(path), path)
+            elif path.exists():
+                self.found += [(path, entry) for entry in list_inputs(path)]
+            else:
+                raise NotFoundError(f"{path} is a link to a file that is missing; restore it or remove it.")
+
+
+def _refuse_repeats(entries: list[Path | Master]) -> None:
+    seen: set[Path] = set()
+    for entry in entries:
+        names = entry.manifest.files if isinstance(entry, Master) and len(entries) > 1 else ()
+        paths = {path_of(entry), *(path_of(entry).with_name(name) for name in names if name)}
+        if again := seen.intersection(paths):
+            raise ArgumentError(
+                f"{min(again)} is among the inputs twice, by itself, through a link or as part of a store, "
+                "which would repeat its rows; give it once."
+            )
+        seen |= paths
+
+
+def find_inputs(given: Any, output: Path | None = None) -> Listing:
+    """Search folders recursively, and put all that is found in the natural order of its paths.
+
+    A list is sorted too, since it has often come from the file system. `output` is the folder that
+    the caller is about to write to.
+    """
+    items = list(given) if isinstance(given, list | tuple | set | frozenset) else [given]
+    if not items:
+        raise ArgumentError("The list of files is empty; expected at least one path.")
+    search = _Search(output)
+    for item in items:
+        before = len(search.found)
+        search.add(item)
+        if len(search.found) == before:
+            others = " that is not among the other inputs" if before else ""
+            raise NotFoundError(f"No store or HDF5 file{others} is at {absolute(item)}; check the path.")
+    listing = search.listing
+    listing.entries = [entry for _, entry in sorted(search.found, key=lambda pair: natural_key(str(pair[0])))]
+    _refuse_repeats(listing.entries)
+    return listing

@@ -1,0 +1,49 @@
+"""How the output of a shuffle says which job made it."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from dask_h5dist._storage.files import H5PY_ERRORS, is_exhaustion, open_own
+from dask_h5dist._storage.locate import find_master
+from dask_h5dist._storage.records import read_record
+
+SHARD_NAME = re.compile(r"data-[0-9]{5,}\.h5")
+SHARD_RECORD = "_h5dist_shuffle"
+# Shards get their names one by one. Meanwhile this text file makes any reader of `*.h5` fail.
+UNFINISHED = "UNFINISHED-shuffle.h5"
+
+_PREFIX, _NESTED = "shuffle-", "-nested"
+
+
+def make_token(digest: str, *, nested: bool) -> str:
+    """`nested` marks an output that lies among its own inputs, so that it is not taken for more of them."""
+    return _PREFIX + digest + (_NESTED if nested else "")
+
+
+def is_shuffle(token: str) -> bool:
+    return token.startswith(_PREFIX)
+
+
+def shard_record(path: Path) -> dict[str, Any]:
+    """The `token` and `index` of a shard; empty if it is absent, unreadable or not ours."""
+    try:
+        with open_own(path) as file:
+            return read_record(file, SHARD_RECORD, path) or {}
+    except H5PY_ERRORS as error:
+        if is_exhaustion(error):
+            raise
+        return {}
+
+
+def holds_nested_output(folder: Path) -> bool:
+    try:
+        token = (folder / UNFINISHED).read_text(errors="replace").partition("\n")[0]
+    except FileNotFoundError:
+        if shards := [name for name in os.listdir(folder) if SHARD_NAME.fullmatch(name)]:
+            records = (shard_record(folder / name) for name in sorted(shards)[:2])  # One may be damaged.
+            token = next(filter(None, records), {}).get("token", "")
+        else:
+            token = master.manifest.token if (master := find_master(folder)) else ""
+    return is_shuffle(token) and token.endswith(_NESTED)

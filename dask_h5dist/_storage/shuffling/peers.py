@@ -1,0 +1,77 @@
+"""Waiting for processes that share nothing with this one but the file system."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from dask_h5dist.errors import H5DistError
+
+_LONGEST_PAUSE = 2.0
+
+
+class PeerTimeoutError(H5DistError, TimeoutError):
+    """A process that shares a job has stopped, or has never started."""
+
+
+@dataclass(frozen=True, slots=True)
+class Peers:
+    """Each peer rewrites a file of its own while it lives, so a slow one is not taken for dead."""
+
+    folder: Path
+    me: int
+    count: int
+    timeout: float
+
+    def owner(self, task: int) -> int:
+        return task % self.count
+
+    def _pulse(self, peer: int) -> Path:
+        return self.folder / f"{peer}-of-{self.count}.alive"
+
+    def _last_beat(self, peer: int) -> bytes:
+        # Contents, not times: clocks differ between machines, and NFS caches what `stat` says.
+        with suppress(OSError):
+            return self._pulse(peer).read_bytes()
+        return b""
+
+    @contextmanager
+    def alive(self) -> Iterator[None]:
+        stop = threading.Event()
+
+        def beat() -> None:
+            while True:
+                with suppress(OSError):  # The folder goes when the job is done.
+                    self._pulse(self.me).write_bytes(os.urandom(8))
+                if stop.wait(min(self.timeout / 8, _LONGEST_PAUSE)):
+                    return
+
+        thread = threading.Thread(target=beat, name="h5dist-pulse", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()
+
+    def wait(self, awaited: Callable[[], Collection[int]]) -> None:
+        """Return once `awaited` names no peer."""
+        heard: dict[int, tuple[bytes, float]] = {}
+        pause = 0.01
+        while late := awaited():
+            now = time.monotonic()
+            for peer in late:
+                beat = self._last_beat(peer)
+                if peer not in heard or (beat and beat != heard[peer][0]):
+                    heard[peer] = beat, now
+            if silent := [str(peer) for peer in sorted(late) if now - heard[peer][1] > self.timeout]:
+                raise PeerTimeoutError(
+                    f"Timed out after {self.timeout:g} s without a sign of worker {', '.join(silent)} "
+                    f"of {self.count}: it has died, has not started, or was given other arguments. "
+                    "Start all the workers again; finished work is kept."
+                )
+            time.sleep(pause)
+            pause = min(1.3 * pause, _LONGEST_PAUSE, self.timeout / 4)

@@ -1,0 +1,168 @@
+"""The first pass, and its scratch files.
+
+A run's file holds a segment for each column and bucket: the run's rows that belong there, in their final
+order. An index at its start has the offset, size and CRC-32 of each. Where sizes vary, a segment begins
+with them. The files are not synced, since most never need to reach the disk; the checksums show if a
+crash has spoilt one.
+"""
+
+import os
+import struct
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from isal import isal_zlib
+
+from dask_h5dist._format.dtypes import Array
+from dask_h5dist._format.permutation import Permutation
+from dask_h5dist._format.pieces import Source
+from dask_h5dist._format.schedule import Schedule
+from dask_h5dist._storage.files import flush_own_writes, is_exhaustion, signature
+from dask_h5dist._storage.leftovers import remove, temporary_name
+from dask_h5dist._storage.publish import writing
+from dask_h5dist._storage.shuffling.columns import Column, Packed, read_packed
+from dask_h5dist.errors import ConflictError, DamagedError
+
+Version = tuple[int, ...] | None
+
+_ENTRY = struct.Struct("<QQQ")
+_SIZE = np.dtype("<u8")
+
+
+def version(path: str) -> Version:
+    """Changes when a file does, even if its modification time is put back."""
+    try:
+        flush_own_writes(os.stat(path))
+        status = os.stat(path)
+    except FileNotFoundError:
+        return None
+    return (*signature(status), status.st_ctime_ns)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Scratch:
+    """What every task of a shuffle knows."""
+
+    folder: Path
+    schedule: Schedule
+    permutation: Permutation
+    columns: Sequence[Column]
+
+    def path(self, run: int) -> str:
+        return f"{self.folder}/{run}.run"
+
+    @property
+    def entries(self) -> int:
+        return len(self.columns) * self.schedule.buckets
+
+    def read(self, run: int, column: int, bucket: int, rows: int) -> Packed:
+        """The rows that a run has for a bucket."""
+        path, kind = self.path(run), self.columns[column]
+        try:
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                data = _read_segment(descriptor, column * self.schedule.buckets + bucket)
+            finally:
+                os.close(descriptor)
+            return _split(data, kind, rows)
+        except (OSError, ValueError) as error:
+            if is_exhaustion(error):
+                raise
+            raise DamagedError(
+                f"The scratch file {path} is missing or damaged. Every worker must see the same file "
+                "system; run the same call again to make it anew."
+            ) from error
+
+
+def _checksum(data: Any, entry: int) -> int:
+    # Started from the entry's number, so that neither zeros nor another segment pass.
+    return isal_zlib.crc32(data, (entry + 1) & 0xFFFFFFFF)
+
+
+def _read_segment(descriptor: int, entry: int) -> bytes:
+    fields = os.pread(descriptor, _ENTRY.size, entry * _ENTRY.size)
+    offset, size, crc = _ENTRY.unpack(fields.ljust(_ENTRY.size, b"\0"))
+    if offset + size > os.fstat(descriptor).st_size:
+        raise ValueError("it is cut short")
+    data = os.pread(descriptor, size, offset)
+    while len(data) < size and (more := os.pread(descriptor, size - len(data), offset + len(data))):
+        data += more
+    if _checksum(data, entry) != crc:
+        raise ValueError("a checksum is wrong")
+    return data
+
+
+def _join(packed: Packed, column: Column) -> Any:
+    if column.is_fixed:
+        return packed.reshape(-1).data
+    cells = packed.reshape(-1).tolist()
+    return b"".join([np.fromiter(map(len, cells), _SIZE, len(cells)).tobytes(), *cells])
+
+
+def _split(data: bytes, column: Column, rows: int) -> Packed:
+    if column.is_fixed:
+        return np.frombuffer(data, np.uint8).reshape(rows, column.width)
+    sizes, memory = np.frombuffer(data, _SIZE, rows * column.width), memoryview(data)
+    spans = pairwise(accumulate(sizes.tolist(), initial=sizes.nbytes))
+    cells = np.fromiter((memory[start:stop] for start, stop in spans), object, len(sizes))
+    return cells.reshape(rows, column.width)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Run:
+    """A task of the first pass. It knows only the files that hold its rows."""
+
+    scratch: Scratch
+    index: int
+    sources: Sequence[Source]  # One for each column.
+    versions: Mapping[str, Version]
+
+    def __call__(self) -> None:
+        path = Path(self.scratch.path(self.index))
+        if self._is_sound(path):
+            return
+        temporary = temporary_name(path)
+        try:
+            with writing(path), open(temporary, "xb", buffering=1 << 16) as file:
+                self._write(file)
+            if changed := [name for name, known in self.versions.items() if version(name) != known]:
+                raise ConflictError(f"{changed[0]} changed while it was being shuffled; run the call again.")
+            with writing(path):
+                os.replace(temporary, path)
+        finally:
+            remove(temporary)
+
+    def _write(self, file: BinaryIO) -> None:
+        scratch, schedule = self.scratch, self.scratch.schedule
+        rows = schedule.run(self.index)
+        destinations = scratch.permutation.destinations(rows)
+        order = np.argsort(destinations)
+        cuts = destinations[order].searchsorted(schedule.bucket_starts(np.arange(schedule.buckets + 1)))
+        buckets = np.flatnonzero(np.diff(cuts))
+        shares = list(zip(buckets.tolist(), cuts[buckets].tolist(), cuts[buckets + 1].tolist(), strict=True))
+        index: Array = np.zeros((scratch.entries, 3), _SIZE)
+        offset = file.seek(index.nbytes)
+        for number, (column, source) in enumerate(zip(scratch.columns, self.sources, strict=True)):
+            packed = read_packed(column, source, rows)
+            for bucket, start, stop in shares:
+                data = _join(packed.take(order[start:stop], axis=0), column)
+                entry = number * schedule.buckets + bucket
+                index[entry] = offset, len(data), _checksum(data, entry)
+                offset += file.write(data)
+            del packed, data
+        file.seek(0)
+        file.write(index.data)
+
+    def _is_sound(self, path: Path) -> bool:
+        """Whether an earlier try has left this run whole."""
+        with suppress(FileNotFoundError, ValueError), open(path, "rb") as file:
+            index = np.frombuffer(file.read(self.scratch.entries * _ENTRY.size), _SIZE)
+            used = np.flatnonzero(index.reshape(self.scratch.entries, 3).any(axis=1)).tolist()
+            size = index.nbytes + sum(len(_read_segment(file.fileno(), entry)) for entry in used)
+            return bool(used) and size == os.fstat(file.fileno()).st_size
+        return False

@@ -1,0 +1,175 @@
+"""A store as the output of a shuffle. It is begun, resumed and replaced as by any other job."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from dask_h5dist._codecs.pipeline import LZF, pipeline_for, same_coding
+from dask_h5dist._format import design
+from dask_h5dist._format.dtypes import OBJECT_BYTES, DType, check_dtype, holds_bytes
+from dask_h5dist._format.master import Master
+from dask_h5dist._format.names import check_name, free_name
+from dask_h5dist._format.pieces import Source
+from dask_h5dist._storage import staging
+from dask_h5dist._storage.annex import Annex
+from dask_h5dist._storage.checks import Depth, examine
+from dask_h5dist._storage.jobs import Request, start_job
+from dask_h5dist._storage.leftovers import is_abandoned
+from dask_h5dist._storage.locate import absolute, destination
+from dask_h5dist._storage.master import read_master
+from dask_h5dist._storage.partition import Precoded
+from dask_h5dist._storage.reader import read_source
+from dask_h5dist._storage.records import stamp_of
+from dask_h5dist._storage.shuffling.buckets import Buckets, Target
+from dask_h5dist._storage.shuffling.columns import (
+    Column,
+    can_be_chunks,
+    plain_column,
+    ragged_base,
+    row_pipeline,
+)
+from dask_h5dist._storage.shuffling.marks import is_shuffle
+from dask_h5dist._storage.shuffling.outputs import Begun, Order
+from dask_h5dist._storage.slots import Slot
+from dask_h5dist.errors import ExistsError, UnsupportedError
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Partition:
+    slot: Slot
+    depth: Depth
+
+    def is_written(self) -> bool:
+        return stamp_of(self.slot.path).get("tag") == self.slot.header.tag
+
+    def is_sound(self) -> bool:
+        return self.slot.path.exists() and examine(self.slot.pieces(), self.depth).done
+
+    def write(self, buckets: Buckets, rows: range) -> None:
+        schema, flags = self.slot.header.schema, None
+        blocks: dict[str, Any] = {}
+        for number, column in enumerate(buckets.columns):
+            if column.form == "flags":
+                flags = buckets.values(number, rows)
+                continue
+            chunks = schema.variables[column.name].chunks
+            if column.form == "chunks" or (can_be_chunks(column) and len(rows) > chunks[0]):
+                pipeline = pipeline_for(schema.compression, column.dtype.itemsize)
+                blocks[column.name] = Precoded(buckets.coded(number, rows, chunks, pipeline))
+            else:
+                blocks[column.name] = buckets.values(number, rows)
+        self.slot.write(blocks, flags=flags)
+
+
+def _store_dtype(dtype: DType) -> DType:
+    return OBJECT_BYTES if holds_bytes(dtype) else dtype
+
+
+def _request(order: Order, compression: str | None) -> Request:
+    inventory, extras = order.inventory, order.extras
+    first = inventory.entries[0]
+    model = first.manifest.schema if isinstance(first, Master) else None
+    columns = [column for column in order.columns if column.form != "flags"]
+    dims: Mapping[str, tuple[str, ...]] = (
+        {name: v.dims for name, v in {**model.variables, **model.statics}.items()} if model else {}
+    )
+    names = {column.name.split("/")[0] for column in columns}
+    lengths = [len(order.schedule.output(index)) for index in range(order.schedule.outputs)]
+    ids = None
+    if inventory.ids:
+        ids = read_source(inventory.sources[inventory.ids])[order.permutation.sources(range(inventory.rows))]
+    schema = design.design_schema(
+        {c.name: design.Column(_store_dtype(c.dtype), c.shape, dims.get(c.name)) for c in columns},
+        bounds=list(accumulate(lengths, initial=0)),
+        dim=inventory.ids or free_name(model.dim if model else "sample", names),
+        compression=compression,
+        chunks={column.name: 1 for column in columns if column.form == "chunks"} or None,
+        ids=inventory.sources[inventory.ids].dtype if inventory.ids else None,
+        statics={n: design.Column(v.dtype, v.shape, dims.get(n)) for n, v in extras.statics.items()},
+        fillvalue={
+            c.name: variable.fillvalue
+            for c in columns
+            if model and (variable := model.variables.get(c.name)) and variable.dtype == c.dtype
+        },
+    )
+    # An adaptor's notes describe all the variables of a store, or none.
+    whole = set(dims) == {*schema.variables, *schema.statics}
+    extra = first.manifest.extra if whole and isinstance(first, Master) else {}
+    return Request(schema, list(lengths), Annex(extras.attrs, ids, extras.statics), order.token, extra)
+
+
+class StoreOutput:
+    plain = False
+
+    def __init__(self, out: Any, compression: str | None) -> None:
+        self._given = absolute(out)
+        self._master, self._template, _ = destination(self._given)
+        self._compression, self.folder = compression, self._master.parent
+        self.path = self.folder if self._given == self.folder else self._master
+        self.scratch = self._master.with_name(f".{self._master.name}.shuffling")
+
+    def owns(self, path: Path) -> bool:
+        return path == self._master or (
+            path.parent == self.folder and bool(self._template.rows_of(path.name))
+        )
+
+    def column(self, name: str, source: Source) -> Column:
+        column = plain_column(check_name(name, "A dataset"), source)
+        if ragged_base(column.dtype) is not None:
+            raise UnsupportedError(
+                f"{name!r} holds arrays of differing lengths, which a store cannot; use layout='shards', "
+                "or name the datasets that you want."
+            )
+        check_dtype(column.dtype, repr(name))
+        found, wanted = row_pipeline(column, source), pipeline_for(self._compression, column.dtype.itemsize)
+        # A chunk that LZF cannot shrink needs a filter mask, and those do not travel.
+        if found and same_coding(found, wanted) and all(step.id != LZF for step in wanted):
+            return replace(column, form="chunks", pipeline=wanted)
+        return column
+
+    def _current(self) -> Master | None:
+        return read_master(self._master) if self._master.exists() else None
+
+    def _plans(self, order: Order, old: Master | None) -> list[Path]:
+        """Of tries of this job to replace the store."""
+        base = old and old.manifest.revision
+        return [
+            path
+            for path, plan in staging.plans(self._master)
+            if (plan.token, plan.base) == (order.token, base)
+        ]
+
+    def check(self, order: Order) -> None:
+        old = self._current()
+        if order.overwrite or old is None or old.manifest.token == order.token:
+            return
+        if old.manifest.sealed or not is_shuffle(old.manifest.token):
+            raise ExistsError(
+                f"The store {self._master} is not a shuffle of these inputs with these arguments; "
+                "choose another path, or replace it with overwrite=True."
+            )
+
+    def can_join(self, order: Order) -> bool:
+        old = self._current()
+        live = [path for path in self._plans(order, old) if not is_abandoned(path)]
+        return bool(live or (old and old.manifest.token == order.token))
+
+    def begin(self, order: Order, *, tidy: bool) -> Begun:
+        old = self._current()
+        ours = bool(old and old.manifest.token == order.token)
+        # A resume would accept the partitions of any job of the same shape, so the token is checked here.
+        mode = "resume" if ours or self._plans(order, old) else "w" if old or order.overwrite else "w-"
+        job = start_job(self._given, mode, _request(order, self._compression), tidy=tidy)
+        depth: Depth = "metadata" if ours and old and old.manifest.sealed else "checksums"
+        targets: dict[int, Target] = {block: _Partition(slot, depth) for block, slot in job.slots.items()}
+        return Begun(targets, partial(job.finish, {}), job.resumed)
+
+    def is_finished(self, order: Order) -> bool:
+        old = self._current()
+        if old is None or old.manifest.token != order.token:
+            return False
+        settled = old.manifest.sealed and old.manifest.retired is None
+        return settled and all(old.partition_path(index).exists() for index in range(old.count))

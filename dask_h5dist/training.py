@@ -1,0 +1,245 @@
+"""Feeding a training loop from a store or a folder of HDF5 files. Nothing here imports torch.
+
+Examples
+--------
+>>> from dask_h5dist import training
+>>> _ = h5d.store({"x": np.ones((10, 3), "f4"), "y": np.arange(10)}, "set")
+>>> [batch["x"].shape for batch in training.batches("set", 4, epoch=0)]
+[(4, 3), (4, 3), (2, 3)]
+"""
+
+import math
+import operator
+from collections.abc import Generator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import dask.system
+import numpy as np
+
+from dask_h5dist._format.counts import parse_count
+from dask_h5dist._format.design import Column
+from dask_h5dist._format.dtypes import Array, allocate
+from dask_h5dist._format.epochs import Epoch, block_bounds, share
+from dask_h5dist._format.pieces import Source
+from dask_h5dist._format.selection import Selection
+from dask_h5dist._graphs.shuffle_sizes import parse_size
+from dask_h5dist._storage.reader import read_source
+from dask_h5dist._storage.shuffling.columns import read_rows
+from dask_h5dist._storage.shuffling.inventory import parse_names, take_inventory
+from dask_h5dist._storage.shuffling.listing import find_inputs
+from dask_h5dist.errors import ArgumentError, SelectionError
+
+__all__ = ["Samples", "batches"]
+
+_MAX_THREADS = 4  # A machine usually runs several ranks or loader workers.
+
+
+def _native(values: Array) -> Array:
+    """torch takes no other byte order."""
+    return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("="))
+
+
+class Samples:
+    """A map-style dataset: the rows of a store or of HDF5 files, by number.
+
+    It holds paths and no open files, so it can be pickled, and used after a fork, as the workers of a
+    ``torch.utils.data.DataLoader`` do. Strings come as Python's own, in lists where a row has several,
+    which torch can collate.
+
+    Parameters
+    ----------
+    path : path or list of paths
+        Anything that `shuffle` takes as input, with its rows in the same order.
+    name : str or list of str, optional
+        With one name a sample is an array, and with a list it is a dict of them. By default it is the
+        only row-aligned dataset, or a dict of all. A store's IDs come only if named, by its `dim`.
+
+    Attributes
+    ----------
+    names : tuple of str
+        The datasets that make up a sample.
+
+    Examples
+    --------
+    >>> from dask_h5dist.training import Samples
+    >>> _ = h5d.store({"x": np.arange(8).reshape(4, 2), "y": np.arange(4)}, "set")
+    >>> samples = Samples("set")
+    >>> len(samples), samples[-1]
+    (4, {'x': array([6, 7]), 'y': np.int64(3)})
+    >>> Samples("set", "x").__getitems__([2, 0])
+    [array([4, 5]), array([0, 1])]
+    """
+
+    def __init__(self, path: Any, name: str | Sequence[str] | None = None) -> None:
+        names = parse_names(name, "name")
+        inventory = take_inventory(find_inputs(path).entries, names)
+        self.names = tuple(names or (n for n in inventory.sources if n != inventory.ids))
+        self._sources = {n: inventory.sources[n] for n in self.names}
+        self._lone = isinstance(name, str) or (name is None and len(self.names) == 1)
+        self._rows = inventory.rows
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def __repr__(self) -> str:
+        return f"<Samples: {self._rows} rows of {', '.join(self.names)}>"
+
+    def __getitem__(self, index: Any) -> Any:
+        """One sample; or for a slice, mask or list of numbers, those samples stacked."""
+        try:
+            number = operator.index(index)
+        except TypeError:
+            return self._shaped(self._read(index))
+        return self.__getitems__([number])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        """A list of samples, read with one visit to each file."""
+        if np.ndim(indices) != 1:
+            raise SelectionError(f"Cannot take the samples {indices!r:.80}; expected a list of numbers.")
+        columns = [
+            v.tolist() if v.dtype.kind in "SUT" or v.dtype == object else v
+            for v in self._read(indices).values()
+        ]
+        return [self._shaped(dict(zip(self.names, row, strict=True))) for row in zip(*columns, strict=True)]
+
+    def _read(self, rows: Any) -> dict[str, Array]:
+        return {
+            name: _native(read_source(source, Selection.parse(source.shape, rows)))
+            for name, source in self._sources.items()
+        }
+
+    def _shaped(self, columns: Mapping[str, Any]) -> Any:
+        return columns[self.names[0]] if self._lone else columns
+
+
+def _row_bytes(source: Source) -> int:
+    return Column(source.dtype, source.shape[1:]).row_bytes
+
+
+def _epoch(samples: Samples, seed: int, epoch: int, mixed_rows: int) -> Epoch:
+    largest = max(samples._sources.values(), key=_row_bytes)
+    files = sorted({0, len(samples), *(piece.start for piece in largest.pieces)})
+    chunk_rows = largest.chunks[0] if largest.chunks else 1
+    return Epoch(block_bounds(files, chunk_rows, max(1, _row_bytes(largest)), mixed_rows), seed, epoch)
+
+
+def _stream(
+    samples: Samples, epoch: Epoch, windows: Sequence[range], batch_size: int, skip: int, threads: int
+) -> Generator[Any, None, None]:
+    """Hand out one window while the next is read. `skip` rows of the first are left out."""
+    sources = samples._sources
+    buffers = [
+        {name: allocate((len(window), *source.shape[1:]), source.dtype) for name, source in sources.items()}
+        for window in windows[:2]
+    ]
+    pool = ThreadPoolExecutor(threads, "h5dist-prefetch")
+
+    def fetch(number: int) -> list[Future[Array]]:
+        reads, at = [], 0
+        for block in epoch.blocks(windows[number]) if number < len(windows) else ():
+            for name, buffer in buffers[number % 2].items():
+                reads.append(pool.submit(read_rows, sources[name], block, buffer[at : at + len(block)]))
+            at += len(block)
+        return reads
+
+    try:
+        reads = fetch(0)
+        for number, window in enumerate(windows):
+            current, reads = reads, fetch(number + 1)
+            for read in current:
+                read.result()
+            order = epoch.order(window)
+            for start in range(0 if number else skip, len(window), batch_size):
+                rows = order[start : start + batch_size]
+                yield samples._shaped({n: _native(b.take(rows, 0)) for n, b in buffers[number % 2].items()})
+    finally:
+        # Not waited for: the garbage collector may close a generator from one of those very threads.
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def batches(
+    path: Any,
+    batch_size: int,
+    *,
+    name: str | Sequence[str] | None = None,
+    seed: int = 0,
+    epoch: int = 0,
+    rank: int = 0,
+    world_size: int = 1,
+    start: int = 0,
+    equal_batches: bool = False,
+    drop_last: bool = False,
+    buffer_size: int | str = "64 MiB",
+    threads: int | None = None,
+) -> Generator[Any, None, None]:
+    """One rank's batches for one epoch, read in blocks and mixed in a buffer.
+
+    Over all ranks each row comes once. Blocks of about 1 MiB are taken in a random order, and their rows
+    are mixed within the buffer while threads fill the next one. Neighbouring rows thus come near each
+    other, so `shuffle` sorted data first.
+
+    Parameters
+    ----------
+    path : path, list of paths, or Samples
+        As for `Samples`. Passing a `Samples` saves looking at every file again in each epoch.
+    batch_size : int
+        Rows per batch. A rank's last batch may have fewer.
+    name : str or list of str, optional
+        As for `Samples`.
+    seed, epoch : int
+        They choose the order, and must be the same on all ranks.
+    rank, world_size : int
+        Which of how many readers this is. Their numbers of rows differ by at most one.
+    start : int
+        How many of this rank's batches to skip, without reading them. The rest are exactly those of an
+        uninterrupted epoch with the same data and arguments.
+    equal_batches : bool
+        Give all ranks the same number and sizes of batches, by leaving out fewer than `world_size` rows.
+    drop_last : bool
+        Leave out a last batch that is short.
+    buffer_size : int or str
+        The bytes of rows that are mixed together. Twice as much memory is used.
+    threads : int, optional
+        Threads that read ahead; by default one per core, up to 4. The order does not depend on it.
+
+    Returns
+    -------
+    generator
+        Of arrays, or dicts of arrays, which are the caller's to keep.
+
+    Examples
+    --------
+    >>> from dask_h5dist.training import batches
+    >>> _ = h5d.store(np.arange(10), "set")
+    >>> list(batches("set", 2, rank=0, world_size=2))
+    [array([8, 2]), array([4, 0]), array([3])]
+    >>> list(batches("set", 2, rank=0, world_size=2, start=2))
+    [array([3])]
+    """
+    size, ranks = parse_count(batch_size, "batch_size", 1), parse_count(world_size, "world_size", 1)
+    rank, start = parse_count(rank, "rank", 0, ranks), parse_count(start, "start")
+    seed, epoch = parse_count(seed, "seed"), parse_count(epoch, "epoch")
+    memory = parse_size(buffer_size, "buffer_size")
+    threads = (
+        min(dask.system.cpu_count(), _MAX_THREADS) if threads is None else parse_count(threads, "threads", 1)
+    )
+    if isinstance(path, Samples) and name is not None:
+        raise ArgumentError(f"name={name!r} cannot change a Samples; give it to Samples instead.")
+    samples = path if isinstance(path, Samples) else Samples(path, name)
+
+    mine = share(len(samples), rank, ranks, equal=equal_batches)
+    if drop_last:
+        mine = mine[: len(mine) // size * size]
+    if start > (count := math.ceil(len(mine) / size)):
+        raise ArgumentError(
+            f"start={start}, but rank {rank} has {count} batches in an epoch; it counts batches."
+        )
+    # The 8 bytes are a row's place in the order.
+    step = size * max(1, memory // (size * (8 + sum(map(_row_bytes, samples._sources.values())))))
+    first, skip = divmod(start * size, step)
+    windows = (
+        [mine[low : low + step] for low in range(first * step, len(mine), step)] if start < count else []
+    )
+    sequence = _epoch(samples, seed, epoch, min(step, len(samples) // ranks))
+    return _stream(samples, sequence, windows, size, skip, threads)

@@ -1,0 +1,196 @@
+"""Kills, resumption, and processes that share a shuffle."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import h5py
+import pytest
+from click.testing import CliRunner
+
+import dask_h5dist as h5d
+from dask_h5dist._cli import main
+from dask_h5dist._storage.shuffling import runs
+from tests.shuffle.folders import hidden, read_shards, snapshot
+from tests.support import assert_same, run_python
+
+OPTIONS = {"partitions": 3, "memory_limit": 6000, "variables": ["data", "row"], "scheduler": "sync"}
+
+# Forks one shuffle for each step that changes a name on disk, and kills it just before that step.
+KILLS = """
+    import itertools, json, shutil, signal
+    options = json.loads(sys.argv[1])
+    h5d.shuffle("in", "warm", **options)
+    for step in itertools.count():
+        if os.path.exists("old"):
+            shutil.copytree("old", f"out{step}")
+        if not os.fork():
+            steps = itertools.count()
+            def watch(event, args):
+                if event in ("os.rename", "os.link", "os.remove") and ".claims" not in str(args[1]):
+                    if os.path.lexists(args[0]) and next(steps) == step:
+                        os.kill(os.getpid(), signal.SIGKILL)
+            sys.addaudithook(watch)
+            h5d.shuffle("in", f"out{step}", **options)
+            os._exit(0)
+        status = os.waitstatus_to_exitcode(os.wait()[1])
+        if status != -signal.SIGKILL:
+            print(step)
+            sys.exit(status)
+"""
+
+
+def rows_if_readable(out, layout):
+    try:
+        return (read_shards(out, "row") if layout == "shards" else h5d.read(out, "row")).tolist()
+    except (OSError, ValueError):
+        return None
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_killed_at_every_step(zoo, layout, overwrite):
+    options = {**OPTIONS, "layout": layout, "overwrite": overwrite}
+    old = h5d.permutation(40, 9).tolist() if overwrite else None
+    if overwrite:
+        h5d.shuffle("in", "old", **{**options, "seed": 9, "partitions": 4})
+    steps = int(run_python(KILLS, json.dumps(options)).stdout)
+    assert steps >= 8
+    new = h5d.permutation(40).tolist()
+    for step in range(steps):
+        out = Path(f"out{step}")
+        found = rows_if_readable(out, layout)
+        assert found in (old, new) or (found is None and (out / "UNFINISHED-shuffle.h5").exists())
+        h5d.shuffle("in", out, **options)
+        assert_same(h5d.read(out, "data"), zoo["data"][new])
+        assert len(os.listdir(out)) == 3 + (layout == "store"), os.listdir(out)
+
+
+def interrupted(layout, **options):
+    """Do the first pass, and write one output."""
+    lazy = h5d.shuffle("in", "out", **{**OPTIONS, **options}, layout=layout, compute=False)
+    tasks = {key: task for key, task in lazy.dask.items() if isinstance(key, tuple)}
+    for key, task in tasks.items():
+        if "scatter" in key[0] or key[1] == 0:
+            task(dict.fromkeys(task.dependencies))
+    return sorted(Path("out").rglob("*.run"))
+
+
+def test_finished_work_is_kept_and_damaged_scratch_is_not(zoo, layout, monkeypatch):
+    files = interrupted(layout)
+    assert len(files) >= 3
+    (first,) = [
+        path.stat().st_ino for path in Path("out").rglob("*") if path.suffix == ".part" or "0-0" in path.name
+    ]
+    files[0].write_bytes(bytes(files[0].stat().st_size))
+    os.truncate(files[1], files[1].stat().st_size - 1)
+    files[2].write_bytes(files[2].read_bytes()[:-1] + b"\xaa")
+    reads, read = [], runs.read_packed
+    monkeypatch.setattr(runs, "read_packed", lambda *args: reads.append(args[2]) or read(*args))
+    out = h5d.shuffle("in", "out", **OPTIONS, layout=layout)
+    assert len(set(reads)) == 3
+    assert min(out.glob("*.h5")).stat().st_ino == first
+    assert_same(h5d.read(out, "data"), zoo["data"][h5d.permutation(40)])
+
+
+@pytest.mark.parametrize("change", ["seed", "input", "limit"])
+def test_progress_of_another_job_is_not_reused(zoo, layout, change):
+    interrupted(layout)
+    options = {**OPTIONS, **{"seed": {"seed": 1}, "limit": {"memory_limit": 3000}}.get(change, {})}
+    if change == "input":
+        status = os.stat("in/part3.h5")
+        with h5py.File("in/part3.h5", "r+") as file:
+            file["row"][:] = zoo["row"][20:] = -zoo["row"][20:]
+        os.utime("in/part3.h5", ns=(status.st_atime_ns, status.st_mtime_ns))
+    out = h5d.shuffle("in", "out", **options, layout=layout)
+    assert_same(h5d.read(out, "row"), zoo["row"][h5d.permutation(40, options.get("seed", 0))])
+    assert not hidden(out)
+
+
+def test_an_input_that_changes_meanwhile_is_noticed(zoo):
+    lazy = h5d.shuffle("in", "out", compute=False)
+    with h5py.File("in/part0.h5", "r+") as file:
+        file["row"][0] = 99
+    with pytest.raises(h5d.ConflictError, match=r"part0\.h5 changed"):
+        lazy.compute(scheduler="sync")
+
+
+def test_a_lost_output_file_is_made_again(zoo, layout):
+    out = h5d.shuffle("in", "out", layout=layout)
+    min(out.glob("*.h5")).unlink()
+    os.truncate(sorted(out.glob("*.h5"))[1], 500)
+    assert_same(h5d.read(h5d.shuffle("in", "out", layout=layout), "row"), h5d.permutation(40))
+
+
+def test_a_full_disk_is_named_and_the_call_resumes(zoo):
+    result = run_python("""
+        import resource
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, resource.RLIM_INFINITY))
+        try:
+            h5d.shuffle("in", "out", layout="shards")
+        except h5d.WriteError as error:
+            print(error, os.listdir("out"))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+        h5d.shuffle("in", "out", layout="shards")
+    """)
+    assert "File too large" in result.stdout and "['.shuffling']" in result.stdout
+    assert_same(read_shards(Path("out"), "row"), h5d.permutation(40))
+
+
+def h5dist(*args):
+    return CliRunner().invoke(main, ["shuffle", *map(str, args)])
+
+
+def test_the_command(zoo):
+    result = h5dist("in", "out", 3, "--seed", 4, "--multi_modal")
+    assert (result.exit_code, result.output) == (0, f"Shuffled into {Path('out').resolve()}, 3 shards.\n")
+    assert_same(read_shards(Path("out"), "img_path"), zoo["img_path"][h5d.permutation(40, 4)])
+    result = h5dist("in", "out", 3)
+    assert result.exit_code == 1 and result.output.count("\n") == 1 and "--overwrite" in result.output
+    assert h5dist("in", "store", 2, "--layout", "store", "--variable", "row").exit_code == 0
+    assert list(h5d.Store("store").variables) == ["row"]
+
+
+def test_unrelated_processes_give_the_same_output(zoo, layout):
+    args = ["in", "out", "5", "--layout", layout, "--memory-limit", "12kB", "--num_parallel", "3"]
+    alone = h5dist(*args, "--worker_id", 0, "--timeout", 0.2)
+    assert alone.exit_code == 1 and "without a sign of worker 1" in alone.output
+    assert rows_if_readable(Path("out"), layout) is None
+    command = [sys.executable, "-m", "dask_h5dist", "shuffle", *args, "--timeout", "100", "--worker_id"]
+    peers = [subprocess.Popen([*command, worker], stdout=subprocess.DEVNULL) for worker in "02"]
+    try:
+        assert h5dist(*args, "--worker_id", 1, "--timeout", 100).exit_code == 0
+        assert [peer.wait(100) for peer in peers] == [0, 0]
+    finally:
+        for peer in peers:
+            peer.kill()
+    for name, values in zoo.items():
+        assert_same(h5d.read("out", name), values[h5d.permutation(40)])
+    assert not hidden(Path("out"))
+    before = snapshot("out")
+    assert [h5dist(*args, "--worker_id", worker).exit_code for worker in range(3)] == [0, 0, 0]
+    assert snapshot("out") == before
+    if layout == "shards":
+        shutil.rmtree("out")
+        h5dist("in", "out", 5)
+        assert {p: v[1] for p, v in snapshot("out").items()} == {p: v[1] for p, v in before.items()}
+
+
+def test_a_killed_peer_is_reported(zoo):
+    options = {"layout": "shards", "memory_limit": 12_000, "num_parallel": 2}
+    killed = run_python(
+        f"""
+        from dask_h5dist._storage.shuffling.peers import Peers
+        wait = Peers.wait
+        Peers.wait = lambda self, late: os.kill(os.getpid(), 9) if late() else wait(self, late)
+        h5d.shuffle("in", "out", worker_id=1, **{options})
+        """,
+        check=False,
+    )
+    assert killed.returncode == -9
+    with pytest.raises(TimeoutError, match="worker 1 of 2: it has died"):
+        h5d.shuffle("in", "out", timeout=0.2, **options)
+    assert not list(Path("out").glob("*.h5"))
+    assert_same(read_shards(h5d.shuffle("in", "out", layout="shards"), "row"), h5d.permutation(40))
