@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import h5py
+import numpy as np
 
 from dask_h5dist._format.master import Master
 from dask_h5dist._format.names import PRIVATE
@@ -41,6 +42,11 @@ def _is_within(name: str, group: str) -> bool:
     return not group or name == group or name.startswith(f"{group}/")
 
 
+def _storable(value: Any) -> Any:
+    """An attribute without a value, as netCDF writes for an empty string, becomes an empty array."""
+    return np.empty(0, value.dtype) if isinstance(value, h5py.Empty) else value
+
+
 @dataclass(slots=True)
 class _Walk:
     """A tour of an ordinary file. It follows links, as h5py's indexing would."""
@@ -60,7 +66,7 @@ class _Walk:
             identity = (home, h5py.h5o.get_info(node.id).addr)
             if identity in above:
                 return
-            self.attrs[name] = foreign_attrs(node)
+            self.attrs[name] = {key: _storable(value) for key, value in foreign_attrs(node).items()}
             if isinstance(node, h5py.Dataset):
                 self.shapes[name] = node.shape
                 if node.is_scale:

@@ -85,15 +85,19 @@ def _combine(op: Any, kind: DType, nested: Any, **_: Any) -> Any:
 
 def _finish(op: Any, kind: DType, nested: Any, **_: Any) -> Any:
     result = _combine(op, kind, nested)
-    if not isinstance(result, _Nothing):
-        return result
-    if not math.prod(result.shape):
-        return np.empty(result.shape, kind)
+    if isinstance(result, _Nothing):
+        result = _of_nothing(op, kind, result.shape)
+    return result if kind.hasobject else result[()]  # A lone number is a scalar, as from Dask's own sums.
+
+
+def _of_nothing(op: Any, kind: DType, shape: tuple[int, ...]) -> Array:
+    if not math.prod(shape):
+        return np.empty(shape, kind)
     if getattr(op, "identity", None) is None:
         raise ArgumentError(
             f"The arrays are empty, and {getattr(op, '__name__', op)} of nothing has no value."
         )
-    return np.asarray(op.reduce(np.empty((0, *result.shape), kind), axis=0), kind)
+    return np.asarray(op.reduce(np.empty((0, *shape), kind), axis=0), kind)
 
 
 def _unchanged(block: Any, **_: Any) -> Any:

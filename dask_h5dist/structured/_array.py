@@ -329,7 +329,8 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ArgumentError("A structure cannot become a record array without a copy.")
-        return np.asarray(self.to_records(), dtype)
+        records = self.to_records()
+        return np.asarray(records.compute() if is_lazy(records) else records, dtype)
 
     def to_xarray(self, dims: str | Sequence[str] | None = None) -> Any:
         """An ``xarray.Dataset`` with a variable for each field, named by its path, and as lazy.

@@ -114,8 +114,9 @@ def _masked(leaves: Leaves, shape: Shape, mask: Any) -> Leaves:
 
 
 def _mask_leaf(leaf: Any, mask: Any, counts: tuple[Any, ...]) -> Any:
-    name, chunks = f"h5dist-mask-{tokenize(leaf.name, mask.name)}", (counts, *leaf.chunks[mask.ndim :])
+    chunks = (counts, *leaf.chunks[mask.ndim :])
     if (view := view_of(leaf)) is not None and mask.ndim == 1:
+        name = f"h5dist-mask-{tokenize(leaf.name, mask.name)}"
         return map_recipes(
             _read_rows, partial(_block_view, view, _edges(leaf.chunks)), chunks, leaf.dtype, name, [mask]
         )
@@ -127,7 +128,7 @@ def _mask_leaf(leaf: Any, mask: Any, counts: tuple[Any, ...]) -> Any:
         axes,
         mask,
         axes[: mask.ndim],
-        name=name,
+        token="h5dist-mask",
         align_arrays=False,
         adjust_chunks={0: counts},
         dtype=leaf.dtype,

@@ -67,7 +67,8 @@ def call_ufunc(ufunc: Any, options: dict[str, Any], *values: Any) -> Any:
             f"{ufunc.__name__} takes no {list(options)} on lazy fields; use astype() first."
         )
     # Dask would apply dtype= after the ufunc, by when the narrower type has overflowed.
-    return da.elemwise(partial(ufunc, **options), *values)
+    elemwise = da.elemwise if da.array_expr_enabled() else da.core.elemwise
+    return elemwise(partial(ufunc, **options), *values)
 
 
 def _reduction(name: str) -> Callable[..., Any]:

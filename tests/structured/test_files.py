@@ -95,6 +95,15 @@ def test_a_stored_structure_comes_back(step, fields, tmp_path, distaxes):
     assert_same(structured.open(tmp_path / "late").sample, [110, 111])
 
 
+def test_attributes_of_other_tools_can_be_stored(step, tmp_path):
+    with h5py.File(step, "a") as file:
+        file["fields"].attrs.update(comment=h5py.Empty("S1"), axes=["z", "y"], metric=np.eye(2))
+    h5d.store(structured.open(step, "fields"), tmp_path / "run")
+    attrs = structured.open(tmp_path / "run").attrs
+    assert attrs["comment"].size == 0 and list(attrs["axes"]) == ["z", "y"]
+    assert_same(attrs["metric"], np.eye(2))
+
+
 def test_order_and_shared_axes_are_stored(tmp_path):
     s = structured.Structured({"z": np.ones((4, 3)), "a": np.ones((4, 2))}, ndim=1)
     h5d.store(s, tmp_path / "run")
@@ -145,6 +154,9 @@ def test_with_query_planning(step, tmp_path, monkeypatch):
         same(s[s.rho > 4].compute().rho, rho[rho > 4])
         same(s[s.rho[:, 0, 0] > 4].compute().rho, rho[rho[:, 0, 0] > 4])
         same(np.asarray(s)["rho"], rho)
+        same(np.add(s[["rho"]], 2**15 - 1, dtype="i4").compute().rho, rho.astype("i4") + 2**15 - 1)
+        h5d.store(structured.open(sys.argv[1], "fields", 1, chunks=2), "whole")
+        same(h5d.read("whole", "rho"), rho)
         same(mr.reduce(s, np.maximum, 1, memory_limit=200).compute().rho, rho.max(1))
         same(mr.accumulate(lambda b: np.bincount(b.ravel(), minlength=9), np.add, s.rho).compute(),
              np.bincount(rho.ravel()))

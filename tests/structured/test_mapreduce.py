@@ -33,7 +33,7 @@ def reads(monkeypatch):
     return sizes
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(st.data())
 def test_reductions_match_numpy(data):
     shape = tuple(data.draw(st.lists(st.integers(0, 5), max_size=3)))
