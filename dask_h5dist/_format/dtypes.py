@@ -25,6 +25,11 @@ def holds_bytes(dtype: DType) -> bool:
     return dtype.kind == "O" and "vlen" in (dtype.metadata or {})
 
 
+def memory_itemsize(dtype: DType) -> int:
+    """Bytes a cell takes in memory, for sizing blocks. For Python objects it is a guess at one string."""
+    return max(dtype.itemsize, 64 if dtype.hasobject else 0)
+
+
 def check_dtype(dtype: DType, what: str) -> None:
     """Refuse a type that would not come back as it went in."""
     if dtype.kind == "O":

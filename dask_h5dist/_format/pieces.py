@@ -105,5 +105,11 @@ class Source:
         """The same array with only the pieces that these rows need, small enough to travel with a task."""
         pieces = list(self.touching(Pick.of(rows)))
         return Source(
-            self.shape, self.dtype, pieces, gaps=self.gaps, overlaps=self.overlaps, default=self.default
+            self.shape,
+            self.dtype,
+            pieces,
+            gaps=self.gaps,
+            overlaps=self.overlaps,
+            default=self.default,
+            chunks=self.chunks,
         )

@@ -14,15 +14,13 @@ import dask.array as da
 import numpy as np
 from dask.utils import parse_bytes
 
-from dask_h5dist._format.dtypes import DType
+from dask_h5dist._format.dtypes import DType, memory_itemsize
 from dask_h5dist._graphs.blocks import Chunks, map_recipes
 from dask_h5dist._graphs.load import block_shape, reblock, view_of
 from dask_h5dist._graphs.table import is_lazy
 from dask_h5dist.errors import ArgumentError
 
 Shape: TypeAlias = tuple[Any, ...]  # An unknown length is NaN.
-
-_OBJECT_BYTES = 64  # A guess at one string.
 
 
 def usual_block_bytes() -> int:
@@ -58,7 +56,7 @@ def parse_distaxes(distaxes: Any, ndim: int) -> tuple[int, ...]:
 
 def cell_bytes(array: Any, ndim: int) -> int:
     """What an array holds for each cell of a frame of `ndim` axes."""
-    itemsize = max(array.dtype.itemsize, _OBJECT_BYTES if array.dtype.hasobject else 0)
+    itemsize = memory_itemsize(array.dtype)
     return int(itemsize * math.prod(array.shape[ndim:]))
 
 

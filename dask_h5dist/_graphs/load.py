@@ -10,13 +10,11 @@ import numpy as np
 from dask.array.core import normalize_chunks
 from dask.utils import parse_bytes
 
-from dask_h5dist._format.dtypes import Array
+from dask_h5dist._format.dtypes import Array, memory_itemsize
 from dask_h5dist._format.selection import Index, Selection
 from dask_h5dist._graphs.blocks import Chunks, map_recipes
 from dask_h5dist._graphs.view import View
 from dask_h5dist.errors import ArgumentError, SelectionError
-
-_OBJECT_BYTES = 64  # A guess at one string, for sizing blocks.
 
 
 def _cut(index: Index, bounds: Any) -> tuple[int, ...]:
@@ -61,7 +59,7 @@ def default_chunks(view: View) -> Chunks:
     if source.bounds is not None:
         edges = [source.bounds, *((0, size) for size in source.shape[1:])]
     else:
-        itemsize = _OBJECT_BYTES if source.dtype.hasobject else source.dtype.itemsize
+        itemsize = memory_itemsize(source.dtype)
         limit = parse_bytes(dask.config.get("array.chunk-size"))
         block = block_shape(source.shape, source.chunks, itemsize, limit)
         edges = [[*range(0, size, step), size] for size, step in zip(source.shape, block, strict=True)]
@@ -85,7 +83,7 @@ def _parse_chunks(view: View, chunks: Any) -> Chunks:
     if isinstance(chunks, dict):
         chunks = tuple(chunks.get(axis, chunks.get(axis - len(default), d)) for axis, d in enumerate(default))
     try:
-        dtype = np.dtype(f"V{_OBJECT_BYTES}") if view.dtype.hasobject else view.dtype
+        dtype = np.dtype(f"V{memory_itemsize(view.dtype)}")
         parsed: Chunks = normalize_chunks(chunks, view.shape, dtype=dtype, previous_chunks=previous)
         if any(size < 0 for sizes in parsed for size in sizes) or tuple(map(sum, parsed)) != view.shape:
             raise ValueError("sizes must be positive")
@@ -119,35 +117,31 @@ def as_dask(view: View, chunks: Any = None, *, source_token: str | None = None) 
     array = map_recipes(_read_block, _Blocks(view, parsed), parsed, view.dtype, name)
     if not da.array_expr_enabled():
         array = FileArray(array.dask, array.name, array.chunks, meta=array._meta)
-    _origins.note(array, view, source_token)
+    array.__dict__["_h5dist"] = (array.name, view, source_token)
     return array
 
 
-class _Origins:
-    """Which view a loaded array stands for. It is kept on the array, so it lives as long."""
-
-    def note(self, array: Any, view: View, source_token: str) -> None:
-        array.__dict__["_h5dist"] = (array.name, view, source_token)
-
-    def find(self, array: Any) -> tuple[View, str] | None:
-        name, view, source_token = getattr(array, "__dict__", {}).get("_h5dist", (None, None, None))
-        # Assigning to items of a Dask array changes it in place, and its name with it.
-        return (view, source_token) if name is not None and name == array.name else None
-
-
-_origins = _Origins()
+def _origin(array: Any) -> tuple[View, str] | None:
+    """The view that a loaded array stands for, and the token of its source."""
+    name, view, source_token = getattr(array, "__dict__", {}).get("_h5dist", (None, None, None))
+    # Assigning to items of a Dask array changes it in place, and its name with it.
+    return (view, source_token) if name is not None and name == array.name else None
 
 
 def view_of(array: Any) -> View | None:
     """The view behind an array that is still just as it was loaded, else None."""
-    origin = _origins.find(array)
+    origin = _origin(array)
     return origin and origin[0]
 
 
 def reblock(array: Any, chunks: Any) -> Any:
     """Like `rechunk`, but a loaded array is read in the new blocks instead of being read whole and cut."""
-    origin = _origins.find(array)
-    return array.rechunk(chunks) if origin is None else as_dask(origin[0], chunks, source_token=origin[1])
+    origin = _origin(array)
+    if origin is None:
+        return array.rechunk(chunks)
+    if isinstance(chunks, dict):  # The axes that it leaves out keep the blocks that they have now.
+        chunks = tuple(chunks.get(axis, sizes) for axis, sizes in enumerate(array.chunks))
+    return as_dask(origin[0], chunks, source_token=origin[1])
 
 
 def _is_simple(item: Any) -> bool:
@@ -156,7 +150,7 @@ def _is_simple(item: Any) -> bool:
 
 def index_loaded(array: Any, key: Any) -> Any | None:
     """`array[key]` as a narrower read, or None where Dask must do the indexing."""
-    origin = _origins.find(array)
+    origin = _origin(array)
     keys = key if isinstance(key, tuple) else (key,)
     listed = [item for item in keys if not _is_simple(item)]
     if (

@@ -146,3 +146,12 @@ def test_few_descriptors(tmp_path):
 def test_importing_is_light():
     code = "import sys, dask_h5dist; print([m for m in ('dask', 'h5py', 'xarray') if m in sys.modules])"
     assert run_python("os.execv(sys.executable, [sys.executable, '-c', sys.argv[1]])", code).stdout == "[]\n"
+
+
+@pytest.mark.parametrize("chunks", [(3, 2, 5), (3, 7, 5), (23, 2, 2)])
+@pytest.mark.parametrize("partition_size", [None, 4])
+def test_loaded_blocks_can_be_stored_again(paths, tmp_path, chunks, partition_size):
+    x = h5d.load(paths[0], chunks=chunks)[1:]
+    copy = h5d.store(x, tmp_path / "s", partition_size=partition_size)[:]
+    assert_same(copy.compute(), X[1:])
+    assert copy.chunks[0] == ((4, 4, 4, 4, 4, 2) if partition_size else x.chunks[0])
