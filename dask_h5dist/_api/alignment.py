@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from dask_h5dist._format.dtypes import Array
-from dask_h5dist._xarray.gaps import take_rows
+from dask_h5dist._xarray.gaps import compact, take_rows
 from dask_h5dist._xarray.matching import as_ids, entry_numbers, join_ids, rows_between, rows_of
 from dask_h5dist._xarray.structure import first_dimension
 from dask_h5dist.errors import ArgumentError, UnknownNameError
@@ -73,14 +73,14 @@ def select_ids(
     _check_choice("missing", missing, ("raise", "drop"))
     name, axis, own = _labels(source, dim, "The source")
     if isinstance(ids, slice):
-        return source.isel({axis: rows_between(own, ids)})
+        return source.isel({axis: compact(rows_between(own, ids))})
     rows, absent = rows_of(own, as_ids(sorted(ids) if isinstance(ids, set | frozenset) else ids, own))
     if len(absent) and missing == "raise":
         shown = ", ".join(map(str, absent[:10])) + (
             f" and {len(absent) - 10} more" if len(absent) > 10 else ""
         )
         raise UnknownNameError(f"No row has the {name} {shown}; pass missing='drop' to take those there are.")
-    return source.isel({axis: rows})
+    return source.isel({axis: compact(rows)})
 
 
 def align_ids(

@@ -62,7 +62,8 @@ class H5DistBackend(BackendEntrypoint):
         from dask_h5dist._api.attributes import decode_attrs
         from dask_h5dist._xarray.conventions import PhonyNames
         from dask_h5dist._xarray.decode import backend_dataset
-        from dask_h5dist._xarray.opening import Options, open_catalogue
+        from dask_h5dist._xarray.opening import open_catalogue
+        from dask_h5dist._xarray.options import Options
 
         as_netcdf = dim is None and ids is None and extra_dims is None
         options = Options(

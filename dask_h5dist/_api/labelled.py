@@ -8,7 +8,8 @@ import xarray as xr
 from dask_h5dist._api.attributes import decode_attrs
 from dask_h5dist._api.reading import PathArg, Unwritten
 from dask_h5dist._xarray.decode import dask_dataset
-from dask_h5dist._xarray.opening import Options, open_catalogue
+from dask_h5dist._xarray.opening import open_catalogue
+from dask_h5dist._xarray.options import Options
 
 
 def open_dataset(

@@ -10,6 +10,9 @@ import xarray as xr
 from dask_h5dist._format.dtypes import Array, DType
 from dask_h5dist._graphs.view import View
 
+# xarray has no unit coarser than seconds. A span of months or years has no length in them.
+_COARSE = {"M": ("Y", "M", "W", "D", "h", "m"), "m": ("W", "D", "h", "m")}
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Entry:
@@ -53,6 +56,8 @@ class Entry:
         """The variable's values, from what the view reads."""
         for name in self.member:
             stored = stored[name]
+        if stored.dtype.kind in "mM" and np.datetime_data(stored.dtype)[0] in _COARSE[stored.dtype.kind]:
+            return stored.astype(f"{stored.dtype.kind}8[s]")
         return stored if self.to_objects is None else self.to_objects(stored)
 
     def select(self, keys: Mapping[str, Any]) -> Self:
@@ -79,6 +84,7 @@ class Catalogue:
     is_store: bool = False
     is_dataset: bool = False  # Whether it was stored from a Dataset, and so must come back as it was.
     is_netcdf: bool = False
+    names_axes: bool = False  # Whether its author chose the names of the dimensions.
 
     @property
     def data(self) -> dict[str, Entry]:

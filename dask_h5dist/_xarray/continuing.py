@@ -49,8 +49,10 @@ def _stored_dims(target: Manifest | Plan) -> dict[str, tuple[str, ...]]:
 def _difference(table: Table, target: Manifest | Plan) -> str | None:
     """The first way in which the structures disagree, to follow the words "it has"."""
     stored, given = Structure.from_extra(target.extra), Structure.from_extra(table.extra)
-    if stored is None or given is None:
-        return None  # Plain arrays have no names to go by, so their axes match by position.
+    assert given is not None
+    if stored is None:
+        dated = [own_name(name) for name, role in given.roles.items() if role.times]
+        return f"no calendar or time zone for {dated[0]!r}" if dated else None
     if table.dim != target.schema.dim:
         return f"its rows along {target.schema.dim!r}, not {table.dim!r}"
     if set(stored.roles) != set(given.roles):
@@ -74,7 +76,7 @@ def _difference(table: Table, target: Manifest | Plan) -> str | None:
 
 
 def _has_values(table: Table, name: str) -> bool:
-    return bool({**table.columns, **table.statics, table.dim: table.ids}[name].size)
+    return bool({**table.columns, **table.statics}.get(name, table.ids).size)
 
 
 def _attrs_difference(table: Table, master: Master) -> str | None:
@@ -89,16 +91,20 @@ def _attrs_difference(table: Table, master: Master) -> str | None:
 
 
 def _laid_out_as(table: Table, target: Manifest | Plan) -> Table:
-    stored, given = Structure.from_extra(target.extra), Structure.from_extra(table.extra)
+    given = Structure.from_extra(table.extra)
     assert given is not None
     # The store's own note says which attributes were added for netCDF, so no others may arrive.
     attrs = {
         owner: {key: value for key, value in attrs.items() if key not in given.added.get(owner, ())}
         for owner, attrs in table.attrs.items()
     }
-    if stored is None:
-        return replace(table, attrs=attrs)
-    dims = _stored_dims(target)
+    # Only a store of plain arrays can have other names by now, and its axes match by position.
+    dims = dict(table.dims)
+    dims |= {
+        name: own
+        for name, own in _stored_dims(target).items()
+        if name in dims and sorted(own) == sorted(dims[name])
+    }
 
     def transposed(arrays: Mapping[str, Any], lead: int) -> dict[str, Any]:
         return {

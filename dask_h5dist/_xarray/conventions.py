@@ -154,8 +154,9 @@ def netcdf_encoding(dataset: Any) -> dict[str, Any]:
         **{name: name in filters for name in _FILTERS.values()},
         "shuffle": dataset.shuffle,
         "fletcher32": dataset.fletcher32,
-        "complevel": dataset.compression_opts if dataset.compression == "gzip" else 0,
     }
+    if dataset.compression == "gzip":
+        encoding["complevel"] = dataset.compression_opts
     if dataset.compression == "lzf":
         encoding |= {"compression": "lzf", "compression_opts": None}
     return encoding

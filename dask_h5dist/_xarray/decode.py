@@ -1,9 +1,11 @@
 """A catalogue as an xarray Dataset."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import xarray as xr
 from xarray.conventions import decode_cf_variables
 
@@ -28,24 +30,48 @@ def dask_dataset(catalogue: Catalogue, chunks: Any, decode_cf: bool | None) -> x
     variables |= catalogue.labels
     attrs, listed = dict(catalogue.attrs), set[Any]()
     if catalogue.is_netcdf if decode_cf is None else decode_cf:
-        # xarray would compute strings at once to find their width, which it does on seeing this.
-        for variable in variables.values():
-            if variable.chunks is not None and variable.encoding.get("dtype") is str:
-                del variable.encoding["dtype"]
-        try:
-            variables, attrs, listed = _decoded(variables, attrs, {"concat_characters": catalogue.is_netcdf})
-        except (ValueError, TypeError, OverflowError, AttributeError) as error:
-            if isinstance(error, H5DistError):
-                raise
-            raise ArgumentError(
-                f"The CF attributes in {catalogue.where} cannot be applied; "
-                f"open it with decode_cf=False. {error}"
-            ) from error
+        variables, attrs, listed = _decoded_blocks(catalogue, variables, asked=decode_cf is not None)
     dataset = _assemble(catalogue, variables, attrs, listed)
     for name in catalogue.indexed:
         if name in dataset.coords and dataset[name].ndim == 1 and not dataset[name].dtype.names:
             dataset = _with_index(dataset, [name])
     return dataset
+
+
+def _decoded_blocks(
+    catalogue: Catalogue, variables: dict[str, xr.Variable], *, asked: bool
+) -> tuple[Any, Any, set[Any]]:
+    """CF decoding that nobody `asked` for must not keep a file from opening, so it does what it can."""
+    for variable in variables.values():
+        if variable.chunks is not None and variable.encoding.get("dtype") is str:
+            del variable.encoding["dtype"]  # On seeing this, xarray computes the strings to find their width.
+    common: dict[str, Any] = {"concat_characters": catalogue.is_netcdf}
+    ids = variables.get(catalogue.dim or "")
+    if (
+        ids is not None
+        and ids.dtype.kind in "iu"
+        and not ids.attrs.keys() & {"scale_factor", "add_offset", "units"}
+    ):
+        common["mask_and_scale"] = {catalogue.dim: False}  # Masking would round the IDs to floats.
+    problem = ""
+    for decoders in ({}, {"decode_times": False}):
+        copies = {name: variable.copy(deep=False) for name, variable in variables.items()}
+        try:
+            result = _decoded(copies, dict(catalogue.attrs), {**common, **decoders})
+        except (ValueError, TypeError, OverflowError, AttributeError) as error:
+            if isinstance(error, H5DistError):
+                raise
+            problem = str(error).partition(". ")[0]
+            if asked:
+                raise ArgumentError(
+                    f"The CF attributes in {catalogue.where} do not apply: {problem}. Pass decode_cf=False."
+                ) from error
+        else:
+            if problem:
+                warnings.warn(f"The times in {catalogue.where} are left as numbers: {problem}.", stacklevel=4)
+            return result
+    warnings.warn(f"The CF attributes in {catalogue.where} are not applied: {problem}.", stacklevel=4)
+    return variables, dict(catalogue.attrs), set()
 
 
 def backend_dataset(
@@ -88,7 +114,7 @@ def _assemble(
     index_attrs = {name: v.attrs.pop(INDEX_ATTRS) for name, v in variables.items() if INDEX_ATTRS in v.attrs}
     coords = {name: v for name, v in variables.items() if name in names or v.dims == (name,)}
     data = {name: v for name, v in variables.items() if name not in coords}
-    dataset = xr.Dataset(data, xr.Coordinates(coords, indexes={}), attrs)
+    dataset = xr.Dataset(data, _unindexed(coords), attrs)
     for dim, levels in catalogue.levels.items():
         if all(level in coords and coords[level].dims == (dim,) for level in levels):
             dataset = _with_index(dataset, levels)
@@ -96,7 +122,16 @@ def _assemble(
     return dataset
 
 
+def _unindexed(coords: Mapping[str, xr.Variable]) -> xr.Coordinates:
+    return xr.Coordinates(coords, indexes={})
+
+
 def _with_index(dataset: xr.Dataset, names: list[str]) -> xr.Dataset:
+    for name in names:
+        variable = dataset.variables[name]
+        if isinstance(variable.dtype, np.dtype) and not variable.dtype.isnative:
+            native = variable.astype(variable.dtype.newbyteorder())  # pandas can look up no other values.
+            dataset = dataset.assign_coords(_unindexed({name: native}))
     kind = xr.indexes.PandasIndex if len(names) == 1 and names[0] in dataset.dims else None
     indexed = dataset.set_xindex(names, kind)
     for name in names:

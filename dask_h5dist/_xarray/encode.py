@@ -154,7 +154,8 @@ def _values(variable: xr.Variable, what: str) -> tuple[Any, dict[str, Any] | Non
     elif not is_lazy(data) and not isinstance(data, np.ndarray | np.generic):
         raise UnsupportedError(f"{what} holds a {type(data).__name__}; expected a NumPy or Dask array.")
     # Looking into a Dask array computes a block, so we do it only for one that was decoded as times.
-    may_be_dates = data.dtype == object and data.size and (not is_lazy(data) or "units" in variable.encoding)
+    hinted = not is_lazy(data) or variable.encoding.keys() & {"units", "calendar"}
+    may_be_dates = data.dtype == object and data.size and hinted
     if may_be_dates and (calendar := calendar_of(np.asarray(data[(slice(1),) * data.ndim or ...]).flat[0])):
         counts, attrs = encode_dates(data, calendar, what)
         return counts, calendar, attrs

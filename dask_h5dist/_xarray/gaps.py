@@ -13,6 +13,13 @@ from dask_h5dist._graphs.table import is_lazy
 from dask_h5dist.errors import UnsupportedError
 
 
+def compact(rows: Array) -> slice | Array:
+    """Consecutive rows as a slice, which Dask passes on to the reader; for a list it reads whole blocks."""
+    if (np.diff(rows) != 1).any():
+        return rows
+    return slice(int(rows[0]), int(rows[-1]) + 1) if len(rows) else slice(0)
+
+
 def _fill(dtype: DType, value: Any) -> Array:
     if (given := parse_fillvalue(value, dtype)) is not None:
         return given
@@ -28,7 +35,7 @@ def _filled(block: Array, present: Array, fill: Array) -> Array:
 def _take(variable: xr.Variable, dim: str, rows: Array, value: Any, name: Any) -> xr.Variable:
     present = rows >= 0
     if present.all():
-        return variable.isel({dim: rows}).to_base_variable()
+        return variable.to_base_variable().isel({dim: compact(rows)})
     if not isinstance(variable.dtype, np.dtype):
         raise UnsupportedError(f"{name!r} has the pandas dtype {variable.dtype}; convert it with astype.")
     fill, axis = _fill(variable.dtype, value), variable.dims.index(dim)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import dask.array as da
 import numpy as np
 import xarray as xr
 from dask.base import tokenize
@@ -12,7 +13,7 @@ from xarray.backends import BackendArray
 from xarray.core import indexing
 
 from dask_h5dist._format.dtypes import Array
-from dask_h5dist._format.selection import Selection, as_key, outer
+from dask_h5dist._format.selection import Selection, as_key, expand_key, outer
 from dask_h5dist._graphs.load import as_dask, default_chunks
 from dask_h5dist._graphs.parallel import read_view
 from dask_h5dist._xarray.catalogue import Entry
@@ -24,63 +25,73 @@ def _variable(entry: Entry, data: Any, **encoding: Any) -> xr.Variable:
     return xr.Variable(dims, data, dict(entry.attrs), {**entry.encoding, **encoding})
 
 
-def _ordered(entry: Entry, data: Any) -> Any:
-    return data.transpose(entry.order) if entry.axis else data
-
-
 def loaded(entry: Entry) -> xr.Variable:
-    values = _ordered(entry, entry.pick(read_view(entry.view)))
+    values = entry.pick(read_view(entry.view)).transpose(entry.order)
     return _variable(entry, decode_zoned(values, entry.zone) if entry.zone and values.ndim == 1 else values)
+
+
+class _Cells:
+    """An entry as an array that reads just the cells asked for. Each axis is indexed on its own."""
+
+    def __init__(self, entry: Entry, threads: int | None) -> None:
+        self._entry, self._threads = replace(entry, attrs={}, encoding={}), threads
+        self.shape, self.dtype = tuple(entry.shape[axis] for axis in entry.order), entry.dtype
+        self.ndim = len(self.shape)
+        self.version = entry.view.token(entry.view.source_token())
+
+    def __getitem__(self, key: Any) -> Array:
+        entry, threads, rank = self._entry, self._threads, len(self._entry.view.shape)
+        if threads is None:  # Elsewhere than in the main thread, Dask is using the other cores.
+            threads = -1 if threading.current_thread() is threading.main_thread() else 1
+        key = expand_key(key, self.ndim)
+        stored = tuple(key[entry.order.index(axis)] for axis in range(self.ndim))
+        chosen = Selection.everything(entry.shape).select(stored)
+        keys = tuple(map(as_key, chosen.indices))
+        values = entry.pick(read_view(entry.view.select(keys[:rank]), decomp_threads=threads))
+        if keys[rank:]:
+            values = values[outer((*[slice(None)] * rank, *keys[rank:]), values.shape)]
+        kept = tuple(0 if chosen.dropped[axis] else slice(None) for axis in entry.order)
+        return values.transpose(entry.order)[(*kept, ...)]
 
 
 def in_blocks(entry: Entry, chunks: Any) -> xr.Variable:
     """`chunks` is None, a size for every axis, or a mapping of sizes by dimension."""
     if isinstance(chunks, Mapping):
         chunks = {axis: chunks[dim] for axis, dim in enumerate(entry.view_dims) if dim in chunks}
-    array = as_dask(entry.view, chunks if entry.view.shape else None)
-    for name in entry.member:
-        array = array[name]
-    if entry.to_objects is not None:
-        array = array.map_blocks(entry.to_objects, dtype=object, meta=np.empty((0,) * array.ndim, object))
-    return _variable(entry, _ordered(entry, array))
+    cells, rank = _Cells(entry, 1), len(entry.view.shape)
+    if chunks is None or not rank:
+        sizes = default_chunks(entry.view)
+    else:
+        sizes = as_dask(entry.view, chunks, source_token=cells.version).chunks
+    sizes += tuple((size,) for size in entry.shape[rank:])
+    sizes = tuple(sizes[axis] for axis in entry.order)
+    name = f"h5dist-open-{tokenize(cells.version, sizes, entry.order, entry.member, entry.to_objects)}"
+    # Not the array of `as_dask`: xarray refuses to compute a subclass together with plain Dask arrays.
+    # With `from_array`, Dask passes slices on to the reader.
+    meta = np.empty((0,) * cells.ndim, cells.dtype)
+    return _variable(entry, da.from_array(cells, sizes, name=name, meta=meta))
 
 
 class _Reader(BackendArray):
-    """Reads just the cells that xarray asks for."""
-
-    def __init__(self, entry: Entry, threads: int | None) -> None:
-        self._entry, self._threads = replace(entry, attrs={}, encoding={}), threads
-        self.shape, self.dtype = tuple(entry.shape[axis] for axis in entry.order), entry.dtype
-        self._version = entry.view.source_token()  # Read by nothing, but part of every Dask token.
+    def __init__(self, cells: _Cells) -> None:
+        self._cells, self.shape, self.dtype = cells, cells.shape, cells.dtype
 
     def __getitem__(self, key: Any) -> Any:
-        return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._read)
-
-    def _read(self, key: tuple[Any, ...]) -> Array:
-        entry, threads, rank = self._entry, self._threads, len(self._entry.view.shape)
-        if threads is None:  # Elsewhere than in the main thread, Dask is using the other cores.
-            threads = -1 if threading.current_thread() is threading.main_thread() else 1
-        stored = [key[entry.order.index(axis)] for axis in range(len(key))]
-        chosen = Selection.everything(entry.shape).select(tuple(stored))
-        keys = tuple(map(as_key, chosen.indices))
-        values = entry.pick(read_view(entry.view.select(keys[:rank]), decomp_threads=threads))
-        if keys[rank:]:
-            values = values[outer((*[slice(None)] * rank, *keys[rank:]), values.shape)]
-        kept = tuple(0 if chosen.dropped[axis] else slice(None) for axis in entry.order)
-        result: Array = _ordered(entry, values)[(*kept, ...)]
-        return result
+        support = indexing.IndexingSupport.OUTER
+        return indexing.explicit_indexing_adapter(key, self.shape, support, self._cells.__getitem__)
 
 
 def lazily_indexed(entry: Entry, threads: int | None) -> xr.Variable:
-    source, encoding = entry.view.source, {}
+    source = entry.view.source
+    encoding: dict[str, Any] = {}
     if source.bounds is not None and entry.view.shape:
         encoding["preferred_chunks"] = dict(zip(entry.view_dims, default_chunks(entry.view), strict=True))
     elif source.chunks and entry.encoding.get("chunksizes"):
-        stored = (source.chunks[axis] for axis in entry.view.selection.kept)
+        stored = [source.chunks[axis] for axis in entry.view.selection.kept]
         encoding["preferred_chunks"] = dict(zip(entry.view_dims, stored, strict=True))
     if entry.dtype.kind == "T":
         encoding["dtype"] = entry.dtype  # Otherwise CF decoding loads the strings and makes objects of them.
-    return _variable(entry, indexing.LazilyIndexedArray(_Reader(entry, threads)), **encoding)
+    return _variable(entry, indexing.LazilyIndexedArray(_Reader(_Cells(entry, threads))), **encoding)
 
 
 class Versioned(xr.Variable):
@@ -114,4 +125,5 @@ class Versioned(xr.Variable):
 def versioned(variable: xr.Variable) -> xr.Variable:
     if variable._in_memory:
         return variable
-    return Versioned(variable.dims, variable._data, variable.attrs, variable.encoding, fastpath=True)
+    result: xr.Variable = Versioned(variable.dims, variable._data, variable.attrs, variable.encoding)
+    return result

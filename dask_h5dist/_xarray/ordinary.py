@@ -76,6 +76,8 @@ def file_catalogue(
                 f"{path} has no dataset or group {name!r}; expected one of {dataset_names(file)[:30]}."
             )
         alone = isinstance(node, h5py.Dataset)
+        if alone and is_bare(node):
+            raise UnknownNameError(f"{name!r} in {path} is a dimension without values; name a variable.")
         group = file[posixpath.dirname(f"/{inner}")] if alone else node
         scales, lone = Scales(group), own_name(posixpath.basename((name or "").rstrip("/")))
         places = {lone: inner} if alone else _places(group)
@@ -83,7 +85,7 @@ def file_catalogue(
         if alone and found:
             places = _coordinate_places(found[lone], group)
             found |= _find_all(home, places, dropped | {lone}, file, scales)
-        if not places and not alone and phony is None and (below := dataset_names(group)):
+        if not places and not alone and phony is None and (below := _datasets_below(group)):
             if len(below) == 1:
                 return file_catalogue(home, f"{inner}/{below[0]}", dropped, phony, rows)
             raise ArgumentError(f"{path} has its datasets in groups: {below[:30]}; name a dataset or group.")
@@ -110,17 +112,20 @@ def file_catalogue(
         unlimited=frozenset(scale.name for scale in used if scale.unlimited),
         array_name={lone: lone} if alone else {},
         is_netcdf=bool(used),
+        names_axes=bool(used),
     )
     return catalogue.about([lone]) if alone and found else catalogue
 
 
 def _places(group: Any) -> dict[str, str]:
-    return {own_name(name): posixpath.join(group.name, name) for name in _variables_and_links(group)}
+    """The paths of a group's variables, and of links that may lead to some."""
+    bare = [name for name, dataset in members(group, h5py.Dataset).items() if is_bare(dataset)]
+    others = {*bare, *members(group, h5py.Group), *members(group, h5py.Datatype)}
+    return {own_name(name): posixpath.join(group.name, name) for name in group if name not in others}
 
 
-def _variables_and_links(group: Any) -> list[str]:
-    groups = {*members(group, h5py.Group), *members(group, h5py.Datatype)}
-    return [name for name in group if name not in groups]
+def _datasets_below(group: Any) -> list[str]:
+    return [name for name in dataset_names(group) if not is_bare(group[name])]
 
 
 def _listed(attrs: Mapping[str, Any]) -> list[str]:
@@ -193,7 +198,7 @@ def _name_axes(
     found: Mapping[str, _Found], phony: Mapping[int, list[str]] | None, rows: int | None
 ) -> tuple[str | None, dict[str, tuple[str, ...]]]:
     """The dimension of the rows, and the dimensions of every dataset."""
-    sizes = {s.name: s.size for item in reversed(found.values()) for s in item.scales if s}
+    sizes = {s.name: s.size for item in found.values() for s in item.scales if s}
     arrays = [name for name, item in found.items() if item.source.shape]
     fitting = [name for name in arrays if found[name].source.shape[0] == rows] or arrays
     main = max(fitting, key=lambda name: math.prod(found[name].source.shape), default=None)

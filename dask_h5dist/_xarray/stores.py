@@ -37,6 +37,7 @@ def store_catalogue(master: Master, name: str | None, decode_attrs: DecodeAttrs)
             View.of(master.source(stored)),
             dims[stored],
             attrs.get(stored, {}),
+            {"calendar": times["calendar"]} if "calendar" in times else {},
             coord=role.coord,
             axis=role.axis,
             to_objects=partial(decode_dates, calendar=times) if "calendar" in times else None,
@@ -51,6 +52,7 @@ def store_catalogue(master: Master, name: str | None, decode_attrs: DecodeAttrs)
         levels=structure.levels,
         array_name={} if structure.array is None else {structure.array: structure.name},
         is_store=True,
+        names_axes=noted is not None,
         is_dataset=noted is not None and noted.array is None,
     )
     return catalogue if name is None or not name.strip("/") else catalogue.about(_named(catalogue, name))
