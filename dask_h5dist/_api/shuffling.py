@@ -108,9 +108,10 @@ def shuffle(
         compression=compression,
         overwrite=bool(overwrite),
     )
-    if count > 1:
-        return shuffle_with_peers(job, me, count, timeout, progress=progress, scheduler=scheduler)
-    return shuffle_graph(job, compute=compute, progress=progress, scheduler=scheduler)
+    with job.naming_files():
+        if count > 1:
+            return shuffle_with_peers(job, me, count, timeout, progress=progress, scheduler=scheduler)
+        return shuffle_graph(job, compute=compute, progress=progress, scheduler=scheduler)
 
 
 def permutation(length: int, seed: int = 0, *, rows: Any = None) -> Array:

@@ -63,9 +63,10 @@ def _take_part(job: Shuffle, peers: Peers, begun: Begun, **options: Any) -> None
     runs = {f"{n}.run": n for n in range(job.order.schedule.runs)}
     every = job.groups(begun, begun.targets)
     mine = _pending(job, begun, [group for group in every if peers.owner(group.index) == peers.me], **options)
-    if mine or not all(target.is_written() for target in begun.targets.values()):
-        share = [job.run(n) for n in runs.values() if peers.owner(n) == peers.me]
-        run_each(operator.call, share, "scatter", **options)
+    # Even with no output of its own left to write: another peer may need these runs.
+    run_each(
+        operator.call, [job.run(n) for n in runs.values() if peers.owner(n) == peers.me], "scatter", **options
+    )
     if mine:
         folder = job.scratch.folder
         peers.wait(lambda: {peers.owner(runs[name]) for name in runs.keys() - os.listdir(folder)})

@@ -52,12 +52,12 @@ def rows_if_readable(out, layout):
 
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_killed_at_every_step(zoo, layout, overwrite):
-    options = {**OPTIONS, "layout": layout, "overwrite": overwrite}
+    options = {**OPTIONS, "layout": layout, "overwrite": overwrite, "partitions": 2, "memory_limit": 12_000}
     old = h5d.permutation(40, 9).tolist() if overwrite else None
     if overwrite:
-        h5d.shuffle("in", "old", **{**options, "seed": 9, "partitions": 4})
+        h5d.shuffle("in", "old", **{**options, "seed": 9, "partitions": 3})
     steps = int(run_python(KILLS, json.dumps(options)).stdout)
-    assert steps >= 8
+    assert steps >= 6
     new = h5d.permutation(40).tolist()
     for step in range(steps):
         out = Path(f"out{step}")
@@ -65,7 +65,7 @@ def test_killed_at_every_step(zoo, layout, overwrite):
         assert found in (old, new) or (found is None and (out / "UNFINISHED-shuffle.h5").exists())
         h5d.shuffle("in", out, **options)
         assert_same(h5d.read(out, "data"), zoo["data"][new])
-        assert len(os.listdir(out)) == 3 + (layout == "store"), os.listdir(out)
+        assert len(os.listdir(out)) == 2 + (layout == "store"), os.listdir(out)
 
 
 def interrupted(layout, **options):

@@ -13,7 +13,7 @@ import pytest
 import xarray as xr
 
 import dask_h5dist as h5d
-from tests.shuffle.folders import hidden, read_shards, snapshot, write_file, write_zoo
+from tests.shuffle.folders import hidden, read_shards, snapshot, write_file
 from tests.support import assert_same, flip_byte, run_python, stored_chunks
 
 pytestmark = pytest.mark.filterwarnings("error:The shuffle leaves out")
@@ -58,7 +58,7 @@ def test_sorted_classes_mix_alike_with_one_and_two_workers():
 
 def test_tasks_do_not_grow_with_the_job():
     sizes = []
-    for count in (64, 256):
+    for count in (64, 192):
         for index in range(count):
             write_file(Path(f"in{count:03}/{index:03}.h5"), x=np.zeros(2))
         tasks = h5d.shuffle(f"in{count:03}", f"out{count:03}", layout="shards", compute=False).dask
@@ -119,6 +119,8 @@ def test_corruption_raises_in_the_shuffle_or_on_reading(zoo):
         h5d.shuffle("store", "never", layout="shards")
     assert not list(Path("never").glob("*.h5"))
     flip_byte("in/part2.h5")
+    with pytest.raises(h5d.DamagedError, match="part2"):
+        h5d.shuffle("in", "decoded")
     out = h5d.shuffle("in", "out", layout="shards")
     with pytest.raises(h5d.DamagedError):
         h5d.read(out, "data")
@@ -221,9 +223,9 @@ def test_links_virtual_datasets_and_several_stores(layout):
 
 
 def test_memory_stays_within_the_limit(layout):
-    limit, values = 4 << 20, np.random.default_rng(0).integers(0, 256, (2560, 16384), "u1")
-    h5d.store(values, "in", chunks=16, compression=None)
-    h5d.shuffle(h5d.store(values[:200], "small").path, "warm", layout=layout, scheduler="sync")
+    limit, values = 4 << 20, np.random.default_rng(0).integers(0, 256, (640, 65536), "u1")
+    h5d.store(values, "in", chunks=4, compression=None)
+    h5d.shuffle(h5d.store(values[:40], "small").path, "warm", layout=layout, scheduler="sync")
     tracemalloc.start()
     try:
         h5d.shuffle("in", "out", partitions=1, layout=layout, memory_limit=limit, scheduler="sync")
@@ -235,12 +237,14 @@ def test_memory_stays_within_the_limit(layout):
 
 
 def test_300_files_with_64_descriptors():
-    columns = write_zoo(Path("in"), [1] * 300)
+    values = np.arange(600).reshape(300, 1, 2)
+    for index, rows in enumerate(values):
+        write_file(Path(f"in/{index}.h5"), data=rows)
     run_python("""
         import resource
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-        h5d.shuffle("in", "store", variables="data", memory_limit=1200)
+        h5d.shuffle("in", "store", memory_limit=3600)
         h5d.shuffle("store", "shards", layout="shards", partitions=70)
     """)
     order = h5d.permutation(300)
-    assert_same(read_shards(Path("shards"), "data"), columns["data"][order][order])
+    assert_same(read_shards(Path("shards"), "data"), values[order, 0][order])

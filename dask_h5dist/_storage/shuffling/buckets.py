@@ -2,15 +2,25 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Protocol
 
 import numpy as np
 
+from dask_h5dist._codecs.buffers import as_bytes
+from dask_h5dist._codecs.decode import Decoder
 from dask_h5dist._codecs.encode import Coded, encode_array
-from dask_h5dist._codecs.pipeline import Pipeline
-from dask_h5dist._format.dtypes import Array, to_stored
+from dask_h5dist._codecs.pipeline import CodecError, Pipeline, same_coding
+from dask_h5dist._format.dtypes import Array, from_stored, stored_dtype, to_stored
 from dask_h5dist._storage.shuffling.columns import Packed
 from dask_h5dist._storage.shuffling.runs import Scratch
+from dask_h5dist.errors import DamagedError
+
+
+class CorruptRowError(DamagedError):
+    """Found in the second pass, whose tasks know a row's number but not its file."""
+
+    place: tuple[int, int]  # Its column, and its row in the inputs.
 
 
 class Buckets:
@@ -55,6 +65,8 @@ class Buckets:
 
     def values(self, column: int, rows: range) -> Array:
         spans, kind = list(self.spans(rows)), self.columns[column]
+        if kind.form == "chunks":
+            return self._decoded(column, rows)
         if len(spans) == 1:
             return kind.unpack(self._packed(column, *spans[0]))
         packed = kind.empty(len(rows))
@@ -62,12 +74,35 @@ class Buckets:
             packed[span.start - rows.start : span.stop - rows.start] = self._packed(column, part, span)
         return kind.unpack(packed)
 
+    def row_chunks(self, column: int, rows: range) -> Iterator[list[memoryview]]:
+        """The rows of a column that travels as chunks, a bucket at a time."""
+        for part, span in self.spans(rows):
+            yield self._packed(column, part, span)[:, 0].tolist()
+
+    def _decoded(self, column: int, rows: range) -> Array:
+        kind = self.columns[column]
+        stored = np.empty((len(rows), *kind.shape), stored_dtype(kind.dtype))
+        cells = as_bytes(stored).reshape(len(rows), -1)
+        decode = Decoder(kind.pipeline, cells.shape[1])
+        for row, chunk, out in zip(
+            rows, chain.from_iterable(self.row_chunks(column, rows)), cells, strict=True
+        ):
+            try:
+                decode(np.frombuffer(chunk, np.uint8), 0, out)
+            except CodecError as error:
+                origin = int(self._scratch.permutation.sources(range(row, row + 1))[0])
+                damage = CorruptRowError(
+                    f"Row {origin} of {kind.name!r} in the inputs is corrupt: {error}. Restore its file."
+                )
+                damage.place = column, origin
+                raise damage from error
+        return from_stored(stored, kind.dtype)
+
     def coded(self, column: int, rows: range, chunks: tuple[int, ...], pipeline: Pipeline) -> Iterator[Coded]:
         """The chunks of a dataset of these rows, in C order."""
-        if self.columns[column].form == "chunks":
-            for part, span in self.spans(rows):
-                for chunk in self._packed(column, part, span)[:, 0].tolist():
-                    yield Coded([chunk])
+        kind = self.columns[column]
+        if kind.form == "chunks" and chunks == (1, *kind.shape) and same_coding(kind.pipeline, pipeline):
+            yield from (Coded([chunk]) for chunk in chain.from_iterable(self.row_chunks(column, rows)))
         else:
             for start in range(0, len(rows), chunks[0]):
                 band = rows[start : start + chunks[0]]

@@ -9,8 +9,8 @@ import h5py
 import numpy as np
 
 from dask_h5dist._codecs.buffers import Bytes
-from dask_h5dist._codecs.encode import encode_array
-from dask_h5dist._codecs.pipeline import Pipeline, same_coding
+from dask_h5dist._codecs.encode import can_encode, encode_array
+from dask_h5dist._codecs.pipeline import LZF, SHUFFLE, Pipeline, same_coding
 from dask_h5dist._format.dtypes import Array, DType, holds_bytes, is_text, to_stored
 from dask_h5dist._format.pieces import Piece, Source
 from dask_h5dist._format.selection import Pick, Selection
@@ -95,12 +95,15 @@ def _has_row_chunks(opened: Opened, column: Column) -> bool:
     )
 
 
-def row_pipeline(column: Column, source: Source) -> Pipeline | None:
-    """The pipeline of the first input, if that has one row per chunk."""
+def row_pipeline(column: Column, source: Source) -> Pipeline:
+    """The pipeline of the first input, if that has one row per chunk and other inputs can be coded alike."""
     if source.boxed or not source.pieces or not can_be_chunks(column):
-        return None
+        return ()
     with open_piece(source.pieces[0]) as opened:
-        return opened.layout.pipeline if opened and _has_row_chunks(opened, column) else None
+        pipeline = opened.layout.pipeline if opened and _has_row_chunks(opened, column) else ()
+    # A chunk that LZF cannot shrink needs a filter mask, and those do not travel.
+    odd = (s.id == LZF or (s.id == SHUFFLE and s.values != (column.dtype.itemsize,)) for s in pipeline)
+    return pipeline if can_encode(pipeline) and not any(odd) else ()
 
 
 def _unchecked_chunks(opened: Opened, table: Array) -> Iterator[tuple[int, Bytes, int]]:

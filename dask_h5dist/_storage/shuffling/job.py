@@ -3,8 +3,8 @@
 import hashlib
 import os
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,8 +23,8 @@ from dask_h5dist._storage.checks import count_flags
 from dask_h5dist._storage.leftovers import remove, sweep
 from dask_h5dist._storage.publish import make_folder
 from dask_h5dist._storage.reader import piece_flags
-from dask_h5dist._storage.shuffling.buckets import Group
-from dask_h5dist._storage.shuffling.columns import Column
+from dask_h5dist._storage.shuffling.buckets import CorruptRowError, Group
+from dask_h5dist._storage.shuffling.columns import Column, read_rows
 from dask_h5dist._storage.shuffling.extras import copy_parameters, gather_extras
 from dask_h5dist._storage.shuffling.inventory import Inventory, take_inventory
 from dask_h5dist._storage.shuffling.listing import Listing, find_inputs, path_of
@@ -88,6 +88,16 @@ class Shuffle:
             for index, share in enumerate(shares)
             if share
         ]
+
+    @contextmanager
+    def naming_files(self) -> Iterator[None]:
+        """Read a corrupt row again from its file, for the reader's error, which names that."""
+        try:
+            yield
+        except CorruptRowError as error:
+            column, row = error.place
+            read_rows(self.sources[column], range(row, row + 1))
+            raise
 
     def finish(self, begun: Begun) -> Finish:
         return Finish(begun.commit, self.order.extras.parameters, self.output.scratch, self.output.path)

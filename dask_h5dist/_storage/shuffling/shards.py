@@ -1,31 +1,18 @@
 """Shards as Cerebras Model Zoo reads them. They wait in the scratch folder until all are written."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import h5py
-import numpy as np
-
-from dask_h5dist._codecs.encode import can_encode
-from dask_h5dist._codecs.pipeline import DEFLATE, FLETCHER32, SHUFFLE, Filter, Pipeline
+from dask_h5dist._codecs.pipeline import DEFLATE, FLETCHER32, SHUFFLE, Pipeline
 from dask_h5dist._format.chunking import MAX_CHUNK_BYTES
-from dask_h5dist._format.dtypes import DType, check_dtype, dtype_to_json, holds_bytes, is_text, stored_dtype
+from dask_h5dist._format.dtypes import check_dtype
 from dask_h5dist._format.pieces import Source
-from dask_h5dist._format.values import encode_text
-from dask_h5dist._storage.annex import ROOT
-from dask_h5dist._storage.attrs import write_attrs
-from dask_h5dist._storage.datasets import create_dataset, write_coded, write_text
 from dask_h5dist._storage.leftovers import sweep
 from dask_h5dist._storage.locate import absolute
-from dask_h5dist._storage.netcdf import describe_times
-from dask_h5dist._storage.ordinary import DTYPE_RECORD
-from dask_h5dist._storage.output import CHECKSUMMED, NewFile
 from dask_h5dist._storage.publish import replacing, sync, writing
-from dask_h5dist._storage.records import write_record
-from dask_h5dist._storage.shuffling.buckets import Buckets, Target
+from dask_h5dist._storage.shuffling.buckets import Target
 from dask_h5dist._storage.shuffling.columns import (
     Column,
     can_be_chunks,
@@ -33,80 +20,16 @@ from dask_h5dist._storage.shuffling.columns import (
     ragged_base,
     row_pipeline,
 )
-from dask_h5dist._storage.shuffling.inventory import N_EXAMPLES
-from dask_h5dist._storage.shuffling.marks import SHARD_NAME, SHARD_RECORD, UNFINISHED, shard_record
+from dask_h5dist._storage.shuffling.marks import SHARD_NAME, UNFINISHED, shard_record
 from dask_h5dist._storage.shuffling.outputs import Begun, Order
+from dask_h5dist._storage.shuffling.shard import GZIP, Shard
 from dask_h5dist.errors import ConflictError, ExistsError, UnsupportedError
 
-_GZIP = (Filter(DEFLATE, (1,)),)
-_SMALL_CHUNK_BYTES = 16 << 10  # For labels and paths, where a chunk per sample would be mostly overhead.
 
-
-def _is_standard(pipeline: Pipeline, itemsize: int) -> bool:
+def _is_standard(pipeline: Pipeline) -> bool:
     """Whether it is gzip, with no filter that some HDF5 lacks."""
-    others = {Filter(SHUFFLE, (itemsize,)), Filter(FLETCHER32)}
-    return can_encode(pipeline) and [step.id for step in pipeline if step not in others] == [DEFLATE]
-
-
-def _dtype_note(dtype: DType) -> Any:
-    """What our reader must be told, where h5py would read another type."""
-    changes = not holds_bytes(dtype) if is_text(dtype) else stored_dtype(dtype) != dtype
-    return dtype_to_json(dtype) if changes else None
-
-
-def _write_cells(file: NewFile, buckets: Buckets, number: int, rows: range) -> Any:
-    column = buckets.columns[number]
-    shape, dtype = (len(rows), *column.shape), column.dtype
-    if ragged := ragged_base(dtype) is not None:
-        dataset = file.h5.create_dataset(column.name, shape, dtype).id
-    else:
-        # h5py reads UTF-8 strings as bytes, yet they must be labelled UTF-8 again.
-        kind = np.dtype("O") if h5py.check_vlen_dtype(dtype) is str else dtype
-        dataset = create_dataset(file.h5, column.name, shape, kind)
-    for _, span in buckets.spans(rows) if all(shape) else ():
-        values = buckets.values(number, span)
-        raw = values if ragged else encode_text(values, dtype, repr(column.name))
-        write_text(dataset, raw, span.start - rows.start)
-    return dataset
-
-
-def _write_column(file: NewFile, buckets: Buckets, number: int, rows: range) -> Any:
-    column = buckets.columns[number]
-    if is_text(column.dtype):
-        return _write_cells(file, buckets, number, rows)
-    shape, pipeline = (len(rows), *column.shape), column.pipeline or _GZIP
-    step = 1 if column.form == "chunks" else _SMALL_CHUNK_BYTES // max(1, column.width)
-    chunks = (max(1, min(step, len(rows))), *column.shape)
-    dataset = create_dataset(file.h5, column.name, shape, column.dtype, chunks, pipeline)
-    if all(shape):
-        write_coded(file, dataset, shape, chunks, buckets.coded(number, rows, chunks, pipeline))
-    return dataset
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class _Shard:
-    staged: Path
-    final: Path
-    record: Mapping[str, Any]
-    attrs: Mapping[str, Mapping[str, Any]]
-
-    def is_written(self) -> bool:
-        # In the order in which it moves, since a peer may be moving it.
-        return any(shard_record(path) == self.record for path in (self.staged, self.final))
-
-    def is_sound(self) -> bool:
-        return self.is_written()
-
-    def write(self, buckets: Buckets, rows: range) -> None:
-        with replacing(self.staged) as temporary, NewFile(temporary, self.final, libver=CHECKSUMMED) as file:
-            write_attrs(file.h5, {**self.attrs.get(ROOT, {}), N_EXAMPLES: np.int64(len(rows))}, None)
-            write_record(file.h5, SHARD_RECORD, self.record)
-            for number, column in enumerate(buckets.columns):
-                dataset = h5py.Dataset(_write_column(file, buckets, number, rows))
-                write_attrs(dataset, self.attrs.get(column.name, {}), None)
-                describe_times(dataset, column.dtype)
-                if note := _dtype_note(column.dtype):
-                    write_record(dataset, DTYPE_RECORD, note)
+    others = (SHUFFLE, FLETCHER32)
+    return [step.id for step in pipeline if step.id not in others] == [DEFLATE]
 
 
 def _shard_name(index: int, count: int) -> str:
@@ -183,10 +106,10 @@ class ShardOutput:
         if column.width > MAX_CHUNK_BYTES:
             raise UnsupportedError(f"A row of {name!r} is over 1 GiB, too much for one chunk; use a store.")
         pipeline = row_pipeline(column, source)
-        if pipeline and _is_standard(pipeline, column.dtype.itemsize):
+        if _is_standard(pipeline):
             return replace(column, form="chunks", pipeline=pipeline)
         is_sample = name == "data" or (column.shape and column.dtype.kind != "S")
-        return replace(column, form="chunks", pipeline=_GZIP) if is_sample else column
+        return replace(column, form="chunks", pipeline=GZIP) if is_sample else column
 
     def check(self, order: Order) -> None:
         names = _shards_in(self.folder)
@@ -209,7 +132,7 @@ class ShardOutput:
     def begin(self, order: Order, *, tidy: bool) -> Begun:
         count, work = order.schedule.outputs, self.scratch / order.token
         targets: dict[int, Target] = {
-            index: _Shard(
+            index: Shard(
                 _staged(work, index),
                 self.folder / _shard_name(index, count),
                 {"token": order.token, "index": index},

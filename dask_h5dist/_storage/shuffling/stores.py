@@ -7,7 +7,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from dask_h5dist._codecs.pipeline import LZF, pipeline_for, same_coding
+from dask_h5dist._codecs.pipeline import pipeline_for, same_coding
 from dask_h5dist._format import design
 from dask_h5dist._format.dtypes import OBJECT_BYTES, DType, check_dtype, holds_bytes
 from dask_h5dist._format.master import Master
@@ -56,12 +56,16 @@ class _Partition:
                 flags = buckets.values(number, rows)
                 continue
             chunks = schema.variables[column.name].chunks
-            if column.form == "chunks" or (can_be_chunks(column) and len(rows) > chunks[0]):
+            if (column.form == "chunks" or can_be_chunks(column)) and len(rows) >= chunks[0]:
                 pipeline = pipeline_for(schema.compression, column.dtype.itemsize)
                 blocks[column.name] = Precoded(buckets.coded(number, rows, chunks, pipeline))
             else:
                 blocks[column.name] = buckets.values(number, rows)
         self.slot.write(blocks, flags=flags)
+
+
+def _is_moved(column: Column, compression: str | None) -> bool:
+    return same_coding(column.pipeline, pipeline_for(compression, column.dtype.itemsize))
 
 
 def _store_dtype(dtype: DType) -> DType:
@@ -86,7 +90,7 @@ def _request(order: Order, compression: str | None) -> Request:
         bounds=list(accumulate(lengths, initial=0)),
         dim=inventory.ids or free_name(model.dim if model else "sample", names),
         compression=compression,
-        chunks={column.name: 1 for column in columns if column.form == "chunks"} or None,
+        chunks={column.name: 1 for column in columns if _is_moved(column, compression)} or None,
         ids=inventory.sources[inventory.ids].dtype if inventory.ids else None,
         statics={n: design.Column(v.dtype, v.shape, dims.get(n)) for n, v in extras.statics.items()},
         fillvalue={
@@ -124,11 +128,9 @@ class StoreOutput:
                 "or name the datasets that you want."
             )
         check_dtype(column.dtype, repr(name))
-        found, wanted = row_pipeline(column, source), pipeline_for(self._compression, column.dtype.itemsize)
-        # A chunk that LZF cannot shrink needs a filter mask, and those do not travel.
-        if found and same_coding(found, wanted) and all(step.id != LZF for step in wanted):
-            return replace(column, form="chunks", pipeline=wanted)
-        return column
+        # Even rows that must be coded anew stay compressed until the second pass.
+        pipeline = row_pipeline(column, source)
+        return replace(column, form="chunks", pipeline=pipeline) if pipeline else column
 
     def _current(self) -> Master | None:
         return read_master(self._master) if self._master.exists() else None
