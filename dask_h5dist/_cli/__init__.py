@@ -4,7 +4,6 @@ They import nothing heavy until they run, so that `h5dist --help` is quick.
 """
 
 import importlib
-import importlib.util
 
 import click
 
@@ -36,5 +35,4 @@ def main() -> None:
 
 
 for _name in _MODULES:
-    if importlib.util.find_spec(f"{__name__}.{_name}"):
-        main.add_command(importlib.import_module(f"{__name__}.{_name}").command, _name)
+    main.add_command(importlib.import_module(f"{__name__}.{_name}").command, _name)

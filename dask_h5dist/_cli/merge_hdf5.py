@@ -21,10 +21,8 @@ def command(
 
     Rows flagged "initialized" are refused. If the merge is interrupted, the same command finishes it.
     """
-    import dask
-
     from dask_h5dist.skerch import DistributedHDF5Tensor
 
-    with dask.config.set(scheduler=scheduler):
-        merged = DistributedHDF5Tensor.merge(in_path, out_path, "lzf", ok_flag, delete_subfiles)
+    # With either option, the cluster is Dask's default scheduler by now.
+    merged = DistributedHDF5Tensor.merge(in_path, out_path, "lzf", ok_flag, delete_subfiles)
     say(f"Merged into {merged}.")

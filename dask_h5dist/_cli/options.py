@@ -58,7 +58,7 @@ def _local_cluster(workers: int) -> Iterator[Any]:
             # A failed task is reported once, by the command, and not by the worker as well.
             silence_logs=logging.CRITICAL,
         ) as cluster,
-        Client(cluster) as client,
+        Client(cluster, set_as_default=False) as client,
     ):
         yield client
 
@@ -67,7 +67,8 @@ def _remote_cluster(address: str) -> Any:
     from distributed import Client
 
     try:
-        return Client(address, timeout=_CONNECT_SECONDS)
+        # A client that fails to connect would otherwise stay the default, and hang all later work.
+        return Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
         raise click.ClickException(
             f"No Dask scheduler answers at {address} ({error}); expected an address such as tcp://host:8786."
@@ -82,11 +83,13 @@ def connected(address: str | None, workers: int | None) -> Iterator[Any]:
     if address is None and workers is None:
         yield None
         return
+    import dask
     from distributed import KilledWorker
 
     with _local_cluster(workers or 1) if address is None else _remote_cluster(address) as client:
         try:
-            yield client
+            with dask.config.set(scheduler=client):
+                yield client
         except KilledWorker as error:
             raise click.ClickException(
                 f"Workers kept dying in the task {error.task}; give them more memory, and run it again."

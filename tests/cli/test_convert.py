@@ -1,0 +1,77 @@
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import xarray as xr
+
+import dask_h5dist as h5d
+from tests.support import assert_same
+
+
+def plain(path, values, **attrs):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("scan/counts", data=values, compression="gzip").attrs.update(attrs)
+        file.attrs.update(site="here", name=path)
+
+
+@pytest.mark.parametrize("merged", [False, True])
+def test_a_store_keeps_everything(h5dist, values, merged):
+    coords = {"t": np.arange(10).astype("M8[s]"), "x": ["a", "b", "c"], "late": ("t", np.arange(10) > 4)}
+    variables = {"v": (("x", "t"), values.T, {"units": "V"}), "note": ("t", list("abcdefghij")), "gain": 2.5}
+    dataset = xr.Dataset(variables, coords, {"setup": {"depth": 1}})
+    h5d.store(dataset, "run", dim="t", partition_size=4).set_flags([3], "saturated")
+    h5dist("convert", h5d.merge("run", "run.h5") if merged else "run", "new", "--compression", "zstd")
+    xr.testing.assert_identical(h5d.open_dataset("new").compute(), dataset)
+    store = h5d.Store("new")
+    assert (store.compression, len(store.partitions), store.flags()[3]) == ("zstd", 3, "saturated")
+    one = h5d.convert("run", "one", "v")
+    assert list(one.variables) == ["v"] and h5d.read("one", "x").tolist() == ["a", "b", "c"]
+    assert_same(one.ids, store.ids)
+
+
+def test_stores_are_joined_and_repartitioned(run, values):
+    h5d.store(values[:2], "more", ids=[1, 2], dim="train", flags="late", attrs={"unit": "mm"})
+    store = h5d.convert(["run", "more"], "run", partition_size=6, mode="w")
+    assert_same(h5d.read("run"), np.concatenate([values, values[:2]]))
+    assert (store.ids[-3:].tolist(), store.flags()[-3:].tolist()) == ([109, 1, 2], ["OK", "late", "late"])
+    assert (len(store.partitions), store.attrs) == (2, {"unit": "mm"})
+    h5d.store(values, "bare")
+    with pytest.raises(h5d.ArgumentError, match="no IDs"):
+        h5d.convert(["run", "bare"], "new")
+
+
+def test_files_are_joined_in_natural_order(h5dist, values):
+    plain("s10.h5", values[:3], units="mm")
+    plain("s2.h5", values, units="mm")
+    result = h5dist("convert", "s*.h5", "new")
+    assert result.stderr.startswith("Warning: ") and "['name']" in result.stderr
+    assert_same(h5d.read("new"), np.concatenate([values, values[:3]]))
+    with h5py.File(h5d.Store("new").master) as file:
+        assert (file.attrs["site"], file["data"].attrs["units"]) == ("here", "mm")
+
+
+def test_strings_stay_as_h5py_reads_them():
+    plain("text.h5", np.array(["é", "b"], h5py.string_dtype()), empty=h5py.Empty("f4"))
+    with pytest.warns(UserWarning, match="'empty' is left out"):
+        h5d.convert("text.h5", "new")
+    assert h5d.read("new").tolist() == ["é".encode(), b"b"]
+
+
+def test_what_cannot_be_converted_is_refused_before_writing(values):
+    plain("a.h5", values, scale_factor=1.0)
+    plain("b.h5", values, scale_factor=2.0)
+    with h5py.File("odd.h5", "w") as file:
+        file["one"] = 1
+        file.create_dataset("ragged", (2,), h5py.vlen_dtype("i4"))
+    h5d.create("empty", (4,), "f4", partition_size=2)
+    for source, name, error, words in [
+        (["a.h5", "b.h5"], None, h5d.ArgumentError, "scale_factor"),
+        ("odd.h5", "one", h5d.ArgumentError, "scalar"),
+        ("odd.h5", "ragged", h5d.UnsupportedError, "'ragged' in"),
+        ("odd.h5", None, h5d.ArgumentError, "choose one"),
+        ("empty", None, h5d.UnwrittenError, "rows 0:2"),
+    ]:
+        with pytest.raises(error, match=words):
+            h5d.convert(source, "new", name)
+    assert not Path("new").exists()
