@@ -5,13 +5,12 @@ from typing import Any
 import click
 
 import dask_h5dist as h5d
-from dask_h5dist._cli.options import Shape, codec_of, compression_option, scheduler_options
+from dask_h5dist._cli.options import chunks_option, codec_of, compression_option, scheduler_options
 from dask_h5dist._cli.output import say, summary
 
 
 @click.command("convert")
-@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
-@click.argument("out")
+@click.argument("paths", metavar="INPUT... OUT", nargs=-1, required=True)
 @click.option("--name", metavar="NAME", help="The dataset or variable to take, where there are several.")
 @click.option("--source", metavar="NAME", help="The source to take from a European XFEL run.")
 @click.option("--key", metavar="NAME", help="The key of that source, such as image.data.")
@@ -21,7 +20,7 @@ from dask_h5dist._cli.output import say, summary
     metavar="ROWS",
     help="Rows per partition.  [default: a store's own; for a file about 32 MiB]",
 )
-@click.option("--chunks", type=Shape(), help="HDF5 chunks.  [default: about 1 MiB]")
+@chunks_option
 @compression_option
 @click.option(
     "--mode",
@@ -32,8 +31,7 @@ from dask_h5dist._cli.output import say, summary
 )
 @scheduler_options
 def command(
-    inputs: tuple[str, ...],
-    out: str,
+    paths: tuple[str, ...],
     name: str | None,
     source: str | None,
     key: str | None,
@@ -48,6 +46,9 @@ def command(
     """
     from dask_h5dist import xfel
 
+    *inputs, out = paths
+    if not inputs:
+        raise click.UsageError("Give the input, and then the path of the new store.")
     options["compression"] = codec_of(compression)
     if (source is None) != (key is None) or (source is not None and name is not None):
         raise click.UsageError("Give --source and --key together, and without --name.")

@@ -1,11 +1,12 @@
 """`h5dist create`."""
 
+from contextlib import suppress
 from typing import Any
 
 import click
 
 import dask_h5dist as h5d
-from dask_h5dist._cli.options import Shape, codec_of, compression_option
+from dask_h5dist._cli.options import Shape, chunks_option, codec_of, compression_option
 from dask_h5dist._cli.output import say, summary
 
 
@@ -33,7 +34,7 @@ def _attrs(pairs: tuple[str, ...]) -> dict[str, str]:
 @click.option("--dtype", required=True, help="A NumPy type, such as float32.")
 @click.option("--partition-size", type=int, required=True, metavar="ROWS", help="Rows per partition.")
 @click.option("--dim", metavar="NAME", help="The name of axis 0.  [default: sample]")
-@click.option("--chunks", type=Shape(), help="HDF5 chunks.  [default: about 1 MiB]")
+@chunks_option
 @click.option("--fillvalue", metavar="VALUE", help="What unwritten cells read as, where that is allowed.")
 @click.option("--attr", "attrs", multiple=True, metavar="NAME=TEXT", help="An attribute; may be repeated.")
 @compression_option
@@ -45,6 +46,10 @@ def command(
     PATH is a folder, or a template such as 'dir/name_{}.h5'. Each job then fills a partition with
     Store(PATH).write(index, block), and needs no scheduler. An existing store is refused.
     """
+    with suppress(h5d.NotFoundError, h5d.FormatError):  # The core's refusal names modes that we lack.
+        raise h5d.ExistsError(
+            f"A store is already at {h5d.Store(path).path}; remove it, or choose another path."
+        )
     store = h5d.create(
         path,
         dtype=dtype,

@@ -37,9 +37,17 @@ class Shape(click.ParamType):  # type: ignore[type-arg, unused-ignore]
         if isinstance(value, tuple):
             return value
         parts = [part.strip() for part in value.strip("()[] ").removesuffix(",").split(",")]
-        if not all(part.isdecimal() for part in parts):
+        if not all(part.isdecimal() and len(part) < 19 for part in parts):
             self.fail(f"{value!r}; expected lengths separated by commas, such as 100,200.", param, ctx)
         return tuple(map(int, parts))
+
+
+chunks_option = click.option(
+    "--chunks",
+    type=Shape(),
+    callback=lambda _ctx, _param, sizes: sizes[0] if sizes and len(sizes) == 1 else sizes,
+    help="HDF5 chunks; one number counts whole rows.  [default: about 1 MiB]",
+)
 
 
 @contextmanager

@@ -11,10 +11,11 @@ import numpy as np
 from dask_h5dist._format.dtypes import Array
 from dask_h5dist._format.manifest import Manifest, new_id
 from dask_h5dist._format.master import Master, lone_source
-from dask_h5dist._format.names import MASTER_SUFFIX, Template
+from dask_h5dist._format.names import MASTER_SUFFIX, PRIVATE, Template
 from dask_h5dist._format.rebuilding import check_order, infer_manifest
 from dask_h5dist._format.values import exact_cast, same_values
 from dask_h5dist._storage.annex import IN_PARTITION, Annex, annex_of, read_annex
+from dask_h5dist._storage.files import open_own
 from dask_h5dist._storage.locate import absolute, find_master, new_location
 from dask_h5dist._storage.master import publish_master, read_master
 from dask_h5dist._storage.publish import writing
@@ -159,9 +160,13 @@ def _surviving_manifest(path: Path) -> Manifest | None:
         master = read_master(path)
     except DamagedError:
         return salvaged_manifest(path)
-    if master is None:
-        raise ExistsError(f"{path} is a sound HDF5 file but no master; move it away, and repair again.")
-    return master.manifest
+    if master is not None:
+        return master.manifest
+    with open_own(path) as file:
+        is_ours = file.id.links.exists(PRIVATE.encode())
+    if not is_ours:
+        raise ExistsError(f"{path} is an HDF5 file but no master; move it away, and repair again.")
+    return salvaged_manifest(path)
 
 
 def repair_master(given: Any, rows: int | None, ids: Any) -> tuple[Path, list[str]]:

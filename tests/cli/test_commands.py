@@ -58,6 +58,8 @@ def test_demo_replaces_nothing(h5dist, run):
         ("create new --shape 4 --dtype i4 --partition-size 2 --fillvalue nan", 1, "nan"),
         ("create new --shape 4 --dtype i4 --partition-size 2 --attr unit", 2, "NAME=TEXT"),
         ("create new --dtype i4", 2, "--shape"),
+        ("create run --shape 4 --dtype i4 --partition-size 2", 1, "remove it"),
+        ("convert run", 2, "new store"),
         ("merg", 2, "No such command"),
         ("--nothing", 2, "No such option"),
     ],
@@ -144,8 +146,9 @@ def test_create_then_watch_until_done(h5dist, monkeypatch):
     line = (
         "create job --shape 6,2 --dtype f4 --partition-size 2 --fillvalue nan --attr a=b=c --compression none"
     )
-    h5dist(*line.split())
+    h5dist(*line.split(), "--chunks", 1)
     store = h5d.Store("job")
+    assert store.variables["data"].chunks == (1, 2)
     assert (store.attrs, store.compression) == ({"a": "b=c"}, None)
     assert np.isnan(h5d.read("job", unwritten="allow")).all()
     assert "[0-2]" in h5dist("status", "job").stdout

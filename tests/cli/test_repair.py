@@ -4,6 +4,7 @@ from pathlib import Path
 
 import dask
 import dask.array as da
+import h5py
 import numpy as np
 import pytest
 import xarray as xr
@@ -172,3 +173,18 @@ def test_a_merged_file_without_partitions_is_not_touched(run):
     with pytest.raises(h5d.DamagedError, match="merged file"):
         h5d.repair(merged)
     assert merged.read_bytes() == broken
+
+
+def test_a_master_whose_own_group_is_corrupt_is_rebuilt_and_another_file_is_not(run):
+    master = run.master
+    with h5py.File(master) as file:
+        header = h5py.h5o.get_info(file["_h5dist"].id).addr
+    raw = bytearray(master.read_bytes())
+    raw[header + 12] ^= 0x55
+    master.write_bytes(raw)
+    with pytest.warns(UserWarning, match="kept as"):
+        assert h5d.repair("run").verify() == []
+    with h5py.File(master, "w") as file:
+        file["mine"] = 1
+    with pytest.raises(h5d.ExistsError, match="no master"):
+        h5d.repair("run")
