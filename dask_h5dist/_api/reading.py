@@ -37,7 +37,8 @@ def load(
     name : str, optional
         The variable or dataset. It may be left out where there is only one.
     rows : slice, mask or integers, optional
-        The rows to take, in any order.
+        The rows to take, in any order. Each block reads its own rows, so a permutation of many small
+        rows decodes chunks repeatedly: `shuffle` is made for that.
     roi : tuple, optional
         Indices for the other axes. Each applies to its own axis, as in h5py.
     chunks : optional

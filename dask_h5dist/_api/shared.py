@@ -43,4 +43,8 @@ def allocate_shared(shape: int | Sequence[int], dtype: Any) -> Array:
     >>> h5d.read("run", out=out, read_procs=2)
     array([0., 1., 2., 3.])
     """
-    return shared_array(parse_shape(shape), np.dtype(dtype))
+    try:
+        kind = np.dtype(dtype)
+    except (TypeError, ValueError):
+        raise ArgumentError(f"dtype={dtype!r}; expected a NumPy type.") from None
+    return shared_array(parse_shape(shape), kind)

@@ -13,6 +13,7 @@ DType: TypeAlias = np.dtype[Any]
 # h5py marks variable-length types with this metadata, and reads their strings as bytes.
 OBJECT_BYTES: DType = np.dtype("O", metadata={"vlen": bytes})
 
+_MAX_DESCRIPTION = 64_000
 _EXPECTED = "numbers, bool, datetime64, timedelta64, bytes, strings, or records of fixed-size fields"
 
 
@@ -36,9 +37,20 @@ def check_dtype(dtype: DType, what: str) -> None:
         marks: Any = dtype.metadata or {}
         sound = "ref" not in marks and marks.get("vlen", str) in (str, bytes)
     else:
-        sound = is_text(dtype) or _is_fixed(dtype)
+        sound = dtype.kind == "U" or dtype == np.dtype("T") or _is_fixed(dtype)
+    if sound and _description_bytes(dtype) > _MAX_DESCRIPTION:
+        raise UnsupportedError(f"{what} has more fields than an HDF5 type can hold; store them as variables.")
     if not sound:
         raise UnsupportedError(f"{what} has dtype {dtype}, which cannot be stored; expected {_EXPECTED}.")
+
+
+def _description_bytes(dtype: DType) -> int:
+    """An upper estimate of the room that the type takes in an object header."""
+    fields = (
+        len(name.encode(errors="replace")) + _description_bytes(dtype[name].base)
+        for name in dtype.names or ()
+    )
+    return (80 if dtype.kind in "bc" else 40) + sum(fields)
 
 
 def _is_fixed(dtype: DType) -> bool:

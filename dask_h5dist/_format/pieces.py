@@ -20,6 +20,8 @@ class Contract:
     flags: str | None = None  # The dataset of flags beside it, if any.
     master: str | None = None  # The store it belongs to, if any.
     sealed: bool = True  # Whether an absent file is lost, rather than unwritten.
+    # Other files from which HDF5 itself reads the dataset, each with its version when it was checked.
+    needs: tuple[tuple[str, object], ...] = ()
 
 
 class Box(NamedTuple):

@@ -55,7 +55,8 @@ def encode_text(values: Array, dtype: DType, what: str) -> Array:
         if not isinstance(item, kind):
             raise UnsupportedError(
                 f"{what} holds {item!r:.60} ({type(item).__name__}); "
-                f"expected {kind.__name__} in every cell of an object array."
+                f"expected {kind.__name__} in every cell of an object array. A lazy array of bytes "
+                "objects must declare the dtype h5py.string_dtype()."
             )
         try:
             raw = item.encode() if isinstance(item, str) else item

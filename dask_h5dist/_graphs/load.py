@@ -177,7 +177,17 @@ def _drops(item: Any) -> bool:
     return isinstance(item, int | np.integer) or (isinstance(item, np.ndarray) and not item.ndim)
 
 
-class FileArray(da.Array):  # type: ignore[misc]
+class _EqualToBase(type):
+    """xarray computes arrays together only if the set of their types has one member."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is da.Array
+
+    def __hash__(cls) -> int:
+        return hash(da.Array)
+
+
+class FileArray(da.Array, metaclass=_EqualToBase):  # type: ignore[misc]
     """A Dask array whose indexing narrows what is read from the files.
 
     Dask's own optimiser reads whole blocks for lists, negative steps and chained slices.

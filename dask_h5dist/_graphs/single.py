@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
@@ -41,7 +41,9 @@ class _Orders:
     values: Array | None
 
     def __call__(self, position: tuple[int, ...]) -> Order:
-        keys = tuple(slice(edges[n], edges[n + 1]) for edges, n in zip(self.edges, position, strict=True))
+        keys: Any = tuple(
+            slice(edges[n], edges[n + 1]) for edges, n in zip(self.edges, position, strict=True)
+        )
         window = tuple(cells[key] for cells, key in zip(self.window, keys, strict=True))
         return Order(
             self.target, window, self.work, None if self.values is None else self.values[(*keys, ...)]
@@ -123,6 +125,8 @@ def write_single(
         window = tuple(map(range, target.shape))
     else:
         target = existing_target(path, name, group)
+        if target.dtype.kind == dtype.kind == "O":  # HDF5 takes both str and bytes.
+            target = replace(target, dtype=dtype)
         array, window = _placed(array, target, region)
     blocks = _blocks(array)
     if target.chunks and all(cells.step == 1 for cells in window):
@@ -138,7 +142,7 @@ def write_single(
     spills = map_recipes(
         spill, orders, tuple((1,) * len(sizes) for sizes in blocks), np.dtype(object), key, lazy
     )
-    assembly = Assembly(target, work, region is not None, overwrite, attrs)
+    assembly = Assembly(target, work, overwrite, attrs)
     last = Task(
         f"assemble-{key}", list if here else assembly, List(*map(TaskRef, flatten(spills.__dask_keys__())))
     )

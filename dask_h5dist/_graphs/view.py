@@ -10,7 +10,7 @@ from dask_h5dist._format.dtypes import Array, DType, dtype_to_json
 from dask_h5dist._format.pieces import Source
 from dask_h5dist._format.selection import Pick, Selection, as_array, as_key
 from dask_h5dist._format.values import parse_fillvalue
-from dask_h5dist._storage.files import version_of
+from dask_h5dist._storage.files import versions_of
 from dask_h5dist._storage.flags import unwritten_rows
 from dask_h5dist._storage.reader import Filling, piece_flags, read_source
 from dask_h5dist.errors import ArgumentError, SelectionError
@@ -70,7 +70,10 @@ class View:
             )
             for p in pieces
         ]
-        versions = [version_of(path) for path in dict.fromkeys(piece.path for piece in pieces)]
+        needs = {id(piece.contract.needs): piece.contract.needs for piece in pieces}.values()
+        versions = versions_of(
+            [*(piece.path for piece in pieces), *(path for some in needs for path, _ in some)]
+        )
         options = (
             self.filling is None,
             None if fill is None else repr(fill.tolist()),

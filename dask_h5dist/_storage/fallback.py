@@ -42,7 +42,7 @@ def _open_dataset(opened: Opened) -> Iterator[Any]:
         if dataset.get_create_plist().get_external_count():
             dataset = _with_external_storage(file, name, dataset, os.path.dirname(piece.path))
         elif dataset.get_create_plist().get_layout() == h5py.h5d.VIRTUAL:
-            check_sources(Path(piece.path), h5py.Dataset(dataset))
+            check_sources(Path(piece.path), h5py.Dataset(dataset), piece.contract.needs)
         if describe(dataset).shape != piece.shape:
             raise ValueError(f"{piece.contract.dataset!r} no longer has shape {piece.shape}")
         missing = missing_filters(dataset)

@@ -3,7 +3,7 @@
 import errno
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -96,9 +96,14 @@ def open_descriptor(descriptor: int) -> Iterator[Any]:
     with h5py_lock, io.FileIO(descriptor, closefd=False) as raw:
         try:
             file = h5py.File(raw, "r")
-        except OSError:
+        except OSError as error:
             # Newer files are marked while open for writing, and then only that handle can read them.
             held = held_open(os.fstat(descriptor))
+            if held is None and "open for write" in str(error):
+                raise OSError(
+                    "another process has it open for writing (wait for it), or was killed while it had "
+                    "(run `h5clear -s` on it)"
+                ) from error
             if held is None:
                 raise
             file = h5py.File(held.reopen())
@@ -136,6 +141,10 @@ def open_ordinary(path: Path) -> Iterator[Any]:
         if isinstance(error, H5DistError) or is_exhaustion(error):
             raise
         raise DamagedError(f"{path} cannot be read as HDF5: {error}. Restore the file.") from error
+
+
+def versions_of(paths: Iterable[str | Path]) -> tuple[tuple[str, object], ...]:
+    return tuple((path, version_of(path)) for path in dict.fromkeys(map(str, paths)))
 
 
 def version_of(path: str) -> object:

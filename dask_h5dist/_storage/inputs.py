@@ -12,26 +12,37 @@ from dask_h5dist._format.dtypes import DType
 from dask_h5dist._format.master import Master
 from dask_h5dist._format.names import natural_key
 from dask_h5dist._format.pieces import Piece, Source
+from dask_h5dist._storage.links import anchored
 from dask_h5dist._storage.locate import absolute, find_master, is_hdf5
 from dask_h5dist._storage.ordinary import ordinary_source
 from dask_h5dist._storage.records import stamp_of
 from dask_h5dist.errors import ArgumentError, DamagedError, NotFoundError
 
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".nc", ".nc4", ".nxs", ".nx5", ".mat", ".cxi", ".h5ad")
+_COPIES = ("~", ".bak", ".old", ".orig", ".part", ".tmp")  # Their rows would come twice.
 
 
 def _in_folder(folder: Path) -> list[str]:
     """The HDF5 files of a folder. One that only has such a suffix counts, so that its damage shows."""
-    paths = [folder / name for name in os.listdir(folder) if not name.startswith(".")]
     paths = [
-        p for p in paths if (p.suffix.lower() in SUFFIXES and not p.is_dir()) or (p.is_file() and is_hdf5(p))
+        folder / name
+        for name in os.listdir(folder)
+        if not name.startswith(".") and not name.endswith(_COPIES)
     ]
-    if any("template" in stamp_of(path) for path in paths[:1] + paths[-1:]):
+    return [
+        str(p)
+        for p in paths
+        if (p.suffix.lower() in SUFFIXES and not p.is_dir()) or (p.is_file() and is_hdf5(p))
+    ]
+
+
+def _refuse_partitions(found: list[Path | Master], path: Path) -> None:
+    """Only the master knows which partitions there should be."""
+    if any(isinstance(entry, Path) and "template" in stamp_of(entry) for entry in (found[0], found[-1])):
         raise DamagedError(
-            f"{folder} holds partitions but no master, so lost rows would go unnoticed. If a job is writing "
-            "them, finish it; otherwise rebuild the master with `h5dist repair`."
+            f"{path} gives partitions without their master, so lost rows would go unnoticed. Open the store "
+            "itself, and if its master is lost, rebuild it with `h5dist repair`."
         )
-    return [str(path) for path in paths]
 
 
 def list_inputs(given: Any) -> list[Path | Master]:
@@ -44,7 +55,7 @@ def list_inputs(given: Any) -> list[Path | Master]:
         return [master]
     path = absolute(given)
     if path.is_file():
-        return [path]
+        return [anchored(os.path.expanduser(os.fsdecode(given)).rstrip("/"))]
     if path.is_dir():
         names = _in_folder(path)
     else:
@@ -59,10 +70,11 @@ def list_inputs(given: Any) -> list[Path | Master]:
         if master := find_master(name):
             found.append(master)
         elif os.path.isfile(name):
-            found.append(absolute(name))
+            found.append(anchored(name))
     if not found:
         raise NotFoundError(f"{path} matches only folders, and none of them is a store.")
-    return _refuse_repeats(found)
+    _refuse_partitions(_refuse_repeats(found), path)
+    return found
 
 
 def _pattern(text: str) -> str:
@@ -74,7 +86,7 @@ def _pattern(text: str) -> str:
 
 
 def _refuse_repeats(inputs: list[Path | Master]) -> list[Path | Master]:
-    paths = {entry.path if isinstance(entry, Master) else entry for entry in inputs}
+    paths = {entry.path if isinstance(entry, Master) else entry.resolve() for entry in inputs}
     for master in inputs:
         if isinstance(master, Master) and len(inputs) > 1:
             for name in master.manifest.files:
@@ -97,10 +109,25 @@ def source_of(entry: Path | Master, name: str | None) -> Source:
     return entry.source(name)
 
 
+def _meaning(dtype: DType) -> object:
+    """What NumPy leaves out when it compares types: an enum's members, and what objects stand for."""
+    if dtype.names:
+        return [_meaning(dtype[name].base) for name in dtype.names]
+    marks = dict(dtype.metadata or {})
+    marks.pop("h5py_encoding", None)
+    return {"vlen": bytes} if marks.get("vlen") is str else marks
+
+
 def _common_dtype(a: DType, b: DType) -> DType | None:
-    if a == b or a == b.newbyteorder():
+    if _meaning(a) != _meaning(b):
+        return None
+    if a == b or (b.kind != "T" and a == b.newbyteorder()):
         return a
     return np.promote_types(a, b) if a.kind == b.kind and a.kind in "SU" else None
+
+
+def _shown(dtype: DType) -> str:
+    return f"{dtype} {dict(dtype.metadata)}" if dtype.metadata else str(dtype)
 
 
 def _moved(piece: Piece, rows: int) -> Piece:
@@ -127,8 +154,8 @@ def concatenate(sources: Sequence[Source], labels: Sequence[object]) -> Source:
         common = _common_dtype(dtype, source.dtype)
         if not source.shape or source.shape[1:] != first.shape[1:] or common is None:
             raise ArgumentError(
-                f"{label} has shape {source.shape} and dtype {source.dtype}, so it cannot be joined "
-                f"on axis 0 with {labels[0]}, which has {first.shape} and {first.dtype}."
+                f"{label} has shape {source.shape} and dtype {_shown(source.dtype)}, so it cannot be joined "
+                f"on axis 0 with {labels[0]}, which has {first.shape} and {_shown(first.dtype)}."
             )
         dtype, start = common, bounds[-1]
         pieces += [_moved(piece, start) for piece in source.pieces if piece.stop > piece.start]

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import h5py
 
@@ -11,6 +12,19 @@ from dask_h5dist.errors import DamagedError
 _MAX_LINKS = 16  # HDF5's own limit.
 
 
+def anchored(path: str | Path) -> Path:
+    """An absolute path whose last part stays a link if it is one: HDF5 looks for other files beside that."""
+    folder, name = os.path.split(path)
+    return Path(os.path.realpath(folder), name)
+
+
+def raw_files(path: Path, dataset: Any) -> list[Path]:
+    """The files of a dataset's external storage. `dataset` is a low-level ID."""
+    properties = dataset.get_create_plist()
+    count = properties.get_external_count()
+    return [path.parent / os.fsdecode(properties.get_external(n)[0]) for n in range(count)]
+
+
 def referenced_file(referrer: Path, name: str, prefix_variable: str) -> Path:
     """Where a file named inside another is, or should be.
 
@@ -18,11 +32,12 @@ def referenced_file(referrer: Path, name: str, prefix_variable: str) -> Path:
     """
     folder = referrer.parent
     if os.path.isabs(name) and os.path.isfile(name):
-        return Path(os.path.realpath(name))
+        return anchored(name)
     short = os.path.basename(name) if os.path.isabs(name) else name
     prefixes = os.environ.get(prefix_variable, "").replace("${ORIGIN}", f"{folder}/").split(os.pathsep)
     places = [Path(prefix, short) for prefix in prefixes if prefix] + [folder / short]
-    return Path(os.path.realpath(next((place for place in places if place.is_file()), folder / name)))
+    places.append(referrer.resolve().parent / short)
+    return anchored(next((place for place in places if place.is_file()), folder / name))
 
 
 def locate_node(path: Path, name: str) -> tuple[Path, str]:

@@ -8,9 +8,9 @@ import h5py
 from dask_h5dist._format.dtypes import dtype_from_json
 from dask_h5dist._format.names import PRIVATE
 from dask_h5dist._format.pieces import Contract, Piece, Source
-from dask_h5dist._storage.files import open_ordinary
+from dask_h5dist._storage.files import open_ordinary, versions_of
 from dask_h5dist._storage.layout import describe
-from dask_h5dist._storage.links import locate_node
+from dask_h5dist._storage.links import locate_node, raw_files
 from dask_h5dist._storage.records import read_record, read_stamp
 from dask_h5dist._storage.skerch import has_flags
 from dask_h5dist._storage.virtual import virtual_source
@@ -64,7 +64,7 @@ def contract_of(file: Any, dataset: Any, path: Path, name: str) -> Contract:
         return Contract(name, dtype_from_json(variable["dtype"]), encoded=True, flags=schema["flags"])
     if noted := read_record(dataset, DTYPE_RECORD, path):
         return Contract(name, dtype_from_json(noted), encoded=True)
-    return Contract(name, dataset.dtype.base)
+    return Contract(name, dataset.dtype.base, needs=versions_of(raw_files(path, dataset.id)))
 
 
 def ordinary_source(path: Path, name: str | None) -> Source:

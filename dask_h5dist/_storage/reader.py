@@ -1,5 +1,6 @@
 """The one reader: a selection of a source, piece by piece, into an array."""
 
+import math
 import os
 import threading
 from collections.abc import Callable, Generator, Iterator
@@ -10,7 +11,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from dask_h5dist._format.dtypes import Array, allocate, blank, from_stored, is_text
+from dask_h5dist._format.dtypes import Array, allocate, blank, from_stored, is_text, memory_itemsize
 from dask_h5dist._format.names import PRIVATE
 from dask_h5dist._format.pieces import Piece, Source
 from dask_h5dist._format.selection import Pick, Selection, as_array, as_key, outer, scatter
@@ -18,12 +19,15 @@ from dask_h5dist._format.values import UNWRITTEN, decode_text
 from dask_h5dist._storage.chunks import Batch, ChunkReader
 from dask_h5dist._storage.datasets import text_crcs, text_crcs_name
 from dask_h5dist._storage.fallback import read_with_h5py
+from dask_h5dist._storage.files import h5py_lock
 from dask_h5dist._storage.flags import same_flag
 from dask_h5dist._storage.opening import Opened, blaming, open_piece
 from dask_h5dist.errors import UnwrittenError
 
 _Job: TypeAlias = Callable[[], None]
 _Picks: TypeAlias = tuple[Pick, ...]
+
+_SLAB_BYTES = 4 << 20
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -56,7 +60,9 @@ def read_source(
     picks = tuple(Pick.of(index) for index in selection.indices)
     for start, stop, fill in source.gaps:
         selection.with_axes(out)[as_key(picks[0].clip(start, stop).target)] = fill
-    if out.nbytes < 1 << 20 or source.overlaps:  # Of overlapping boxes the later must win.
+    # Of overlapping boxes the later must win. And within a callback of h5py's, as in `visititems`, this
+    # thread holds the lock that the others would wait for.
+    if out.nbytes < 1 << 20 or source.overlaps or h5py_lock._is_owned():
         threads = 1
     with closing(_jobs(source, picks, selection.with_axes(out), filling)) as jobs:
         _run(jobs, threads)
@@ -106,13 +112,27 @@ def _jobs(source: Source, picks: _Picks, out: Array, filling: Filling | None) ->
                 with blaming(piece):
                     for batch in ChunkReader(opened, out).batches(local, filling.value if filling else None):
                         yield partial(_run_batch, piece, batch, os.dup(opened.descriptor))
+            elif inner is local:
+                for slab in _slabs(opened, local):
+                    scatter(out, slab, read_opened(opened, slab, filling))
             else:
-                values = read_opened(opened, inner, filling)
-                if inner is not local:
-                    values = values.reshape([len(np.unique(as_array(pick.source))) for pick in local])
-                    repeats = (np.unique(as_array(pick.source), return_inverse=True)[1] for pick in local)
-                    values = values[np.ix_(*repeats)]
-                scatter(out, local, values)
+                distinct = [np.unique(as_array(pick.source), return_inverse=True) for pick in local]
+                values = read_opened(opened, inner, filling).reshape([len(cells) for cells, _ in distinct])
+                scatter(out, local, values[np.ix_(*(repeats for _, repeats in distinct))])
+
+
+def _slabs(opened: Opened, picks: _Picks) -> Iterator[_Picks]:
+    """The picks in bands of whole chunks, so that a copy on the way to the result stays small."""
+    if not picks:
+        yield picks
+        return
+    layout, rows = opened.layout, picks[0]
+    row_bytes = memory_itemsize(layout.dtype) * math.prod(len(pick.source) for pick in picks[1:])
+    stored, count = layout.chunks[0] if layout.chunks else 1, max(1, _SLAB_BYTES // row_bytes)
+    while len(rows.source):
+        stop = (int(rows.source[min(count, len(rows.source)) - 1]) // stored + 1) * stored
+        yield rows.clip(0, stop), *picks[1:]
+        rows = rows.clip(stop, layout.shape[0], stop)
 
 
 def _run_batch(piece: Piece, batch: Batch, descriptor: int) -> None:

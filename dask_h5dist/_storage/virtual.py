@@ -15,9 +15,9 @@ import numpy as np
 from dask_h5dist._format.dtypes import Array, DType
 from dask_h5dist._format.pieces import Box, Contract, Piece, Source
 from dask_h5dist._format.selection import Index, as_array
-from dask_h5dist._storage.files import open_ordinary
+from dask_h5dist._storage.files import open_ordinary, versions_of
 from dask_h5dist._storage.layout import Layout, describe
-from dask_h5dist._storage.links import locate_node, referenced_file
+from dask_h5dist._storage.links import locate_node, raw_files, referenced_file
 from dask_h5dist._storage.skerch import has_flags
 from dask_h5dist.errors import DamagedError, FormatError
 
@@ -81,6 +81,7 @@ def _numbered(text: str, number: object) -> str:
 class _Resolver:
     def __init__(self) -> None:
         self.origins: dict[tuple[Path, str], _Origin] = {}
+        self.files: list[Path] = []
 
     def origin(self, home: Path, file_name: str, name: str, depth: int) -> _Origin:
         path = home if file_name == "." else referenced_file(home, file_name, "HDF5_VDS_PREFIX")
@@ -95,6 +96,7 @@ class _Resolver:
                     raise DamagedError(f"{name!r} in {path}, {lost}")
                 if dataset.is_virtual:
                     self.mappings(place, dataset, depth + 1)
+                self.files += [place, *raw_files(place, dataset.id)]
                 flagged = inner == "data" and has_flags(file) and len(file["flags"]) == 1
                 self.origins[path, name] = _Origin(place, inner, describe(dataset.id), flagged)
         return self.origins[path, name]
@@ -206,11 +208,11 @@ def _overlap(regions: list[tuple[Index, ...]]) -> bool:
     return False
 
 
-def check_sources(path: Path, dataset: Any) -> None:
+def check_sources(path: Path, dataset: Any, needs: tuple[tuple[str, object], ...]) -> None:
     """Raise where HDF5, reading this virtual dataset itself, would silently give fill values."""
-    resolver = _Resolver()
-    resolver.mappings(path, dataset)
-    files = len({origin.path for origin in resolver.origins.values()})
+    if not needs or versions_of(name for name, _ in needs) != needs:
+        _Resolver().mappings(path, dataset)
+    files = len(needs)
     if files > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2 > 0:
         raise FormatError(
             f"Only HDF5 can read {dataset.name!r} in {path}, and it would need {files} files open at once, "
@@ -220,11 +222,12 @@ def check_sources(path: Path, dataset: Any) -> None:
 
 def virtual_source(path: Path, name: str, file: Any) -> Source:
     """The virtual dataset `name` of an open file."""
-    dataset = file[name]
-    mappings = _Resolver().mappings(path, dataset)
+    dataset, resolver = file[name], _Resolver()
+    mappings = resolver.mappings(path, dataset)
+    needs = versions_of(resolver.files)
     shape, dtype = describe(dataset.id).shape, dataset.dtype.base
     if dataset.dtype.subdtype or not all(_is_simple(mapping, dtype) for mapping in mappings) or not shape:
-        piece = Piece(str(path), Contract(name, dtype), shape, 0, shape[0] if shape else 1)
+        piece = Piece(str(path), Contract(name, dtype, needs=needs), shape, 0, shape[0] if shape else 1)
         return Source(shape, dtype, [piece])
     flagged = name == "data" and has_flags(file)  # The layout of skerch up to 0.11.
     placed = [
@@ -236,8 +239,9 @@ def virtual_source(path: Path, name: str, file: Any) -> Source:
     )
     pieces = []
     for origin, region, window in placed:
+        flags = "flags" if flagged and origin.flagged else None
         contract = Contract(
-            origin.name, origin.layout.dtype, flags="flags" if flagged and origin.flagged else None
+            origin.name, origin.layout.dtype, flags=flags, needs=needs if origin.layout.by_path else ()
         )
         start, stop, box = int(region[0][0]), int(region[0][-1]) + 1, None if as_rows else Box(region, window)
         pieces.append(
@@ -246,9 +250,11 @@ def virtual_source(path: Path, name: str, file: Any) -> Source:
     if as_rows:
         pieces.sort(key=lambda piece: piece.start)
     covered = not overlaps and sum(math.prod(map(len, region)) for _, region, _ in placed) == math.prod(shape)
-    fill: Array = np.array(
-        b"" if dtype.kind == "O" and dataset.fillvalue is None else dataset.fillvalue, dtype
-    )
+    fill: Array = np.empty((), dtype)
+    fill[()] = dataset.fillvalue
+    if dtype.kind == "O" and fill.item() is None:
+        items = h5py.check_vlen_dtype(dtype)
+        fill[()] = b"" if items in (str, bytes) else np.empty(0, items)
     chunks = placed[0][0].layout.chunks if placed and len(placed[0][0].layout.chunks) == len(shape) else None
     gaps = [] if covered else [(0, shape[0], fill)]
     return Source(shape, dtype, pieces, gaps=gaps, overlaps=overlaps, chunks=chunks)

@@ -155,3 +155,11 @@ def test_loaded_blocks_can_be_stored_again(paths, tmp_path, chunks, partition_si
     copy = h5d.store(x, tmp_path / "s", partition_size=partition_size)[:]
     assert_same(copy.compute(), X[1:])
     assert copy.chunks[0] == ((4, 4, 4, 4, 4, 2) if partition_size else x.chunks[0])
+
+
+def test_xarray_computes_it_with_other_dask_arrays(paths):
+    xr, dims = pytest.importorskip("xarray"), ("a", "b", "c")
+    ds = xr.Dataset({"ours": (dims, h5d.load(paths[0])), "plain": (dims, da.from_array(X))})
+    assert_same(ds.compute().ours.values, X)
+    assert_same(xr.apply_ufunc(np.add, ds.plain, ds.ours, dask="parallelized").values, 2 * X)
+    assert ds.persist().ours.equals(ds.plain)

@@ -72,6 +72,8 @@ def test_types_come_back(tmp_path, name):
         np.ma.masked_equal([1, 2], 2),
         np.zeros(2, [("a", "O")]),
         np.zeros(2, "V4"),
+        np.zeros(2, [(f"f{n}", "f4") for n in range(2000)]),
+        np.array(["a", None], np.dtypes.StringDType(na_object=None)),
     ],
 )
 def test_other_types_are_refused_before_any_file(tmp_path, values, lazy):

@@ -254,3 +254,44 @@ def test_after_fork(tmp_path):
         assert os.waitpid(pid, 0)[1] == 0
     """
     run_python(code, cwd=tmp_path)
+
+
+def test_reading_within_a_callback_of_h5py(tmp_path):
+    path, sums = write(tmp_path / "f.h5", np.ones((64, 10_000)), chunks=(1, 10_000), compression="gzip"), []
+    with h5py.File(path) as file:
+        file.visit(lambda name: sums.append(h5d.read(path, name, decomp_threads=4).sum()))
+    assert sums == [640_000]
+
+
+def test_backups_and_bare_partitions_are_not_joined(tmp_path):
+    for name in ("a1.h5", "a1.h5.bak", "a2.h5", "a2.h5~"):
+        write(tmp_path / name)
+    assert len(h5d.load(tmp_path)) == 120
+    with pytest.raises(h5d.DamagedError, match="without their master"):
+        h5d.load(h5d.store(X, tmp_path / "s", partition_size=20).path / "s_0*.h5")
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        (h5py.enum_dtype({"A": 0, "B": 1}), h5py.enum_dtype({"A": 1, "B": 0})),
+        (h5py.string_dtype(), h5py.vlen_dtype("i4")),
+    ],
+)
+def test_types_that_only_look_alike_are_not_joined(tmp_path, a, b):
+    paths = [write(tmp_path / f"{n}.h5", None, shape=(2,), dtype=dtype) for n, dtype in enumerate((a, b))]
+    with pytest.raises(h5d.ArgumentError, match="cannot be joined"):
+        h5d.load(paths)
+
+
+def test_slow_path_reads_in_slabs(tmp_path):
+    import tracemalloc
+
+    values = np.arange(12_000_000, dtype="i4").reshape(-1, 1000)
+    path, out = write(tmp_path / "f.h5", values, chunks=(70, 1000), scaleoffset=0), np.empty_like(values)
+    tracemalloc.start()
+    h5d.read(path, rows=slice(None, None, -1), out=out)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < values.nbytes / 2
+    assert (out[::-1] == values).all()

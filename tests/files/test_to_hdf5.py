@@ -122,3 +122,28 @@ def test_scratch_of_a_dump_lies_beside_its_file(tmp_path):
     with dask.config.set(scheduler="sync"):
         h5d.objects.dump({"x": x}, tmp_path / "é" / "o.h5")
     assert seen
+
+
+def test_several_lazy_writes_to_one_file(tmp_path, scheduler):
+    x, path = da.from_array(X, chunks=9), tmp_path / "f.h5"
+    dask.compute(*(h5d.to_hdf5(x // n, path, str(n), compute=False) for n in (1, 2, 3)), scheduler=scheduler)
+    for n in (1, 2, 3):
+        assert_same(h5d.read(path, str(n)), X // n)
+
+
+def test_regions_keep_fill_values_and_text(tmp_path):
+    path, terminated = tmp_path / "f.h5", h5py.h5t.C_S1.copy()
+    terminated.set_size(3)
+    with h5py.File(path, "w") as file:
+        file.create_dataset("x", (6,), "f8", chunks=(4,), maxshape=(None,), fillvalue=-1)
+        file["words"] = ["é", "b"]
+        h5py.h5d.create(file.id, b"c", terminated, h5py.h5s.create_simple((1,)))
+    h5d.to_hdf5(np.ones(6), path, "x", region=...)
+    h5d.to_hdf5(h5d.load(path, "words")[::-1], path, "words", region=...)
+    h5d.to_hdf5(np.array([b"ab"]), path, "c", region=...)
+    with pytest.raises(h5d.UnsupportedError, match="abc"):
+        h5d.to_hdf5(np.array([b"abc"]), path, "c", region=...)
+    with h5py.File(path, "r+") as file:
+        file["x"].resize((8,))
+        assert file["x"][5:].tolist() == [1, -1, -1]
+        assert (file["words"].asstr()[:].tolist(), file["c"][0]) == (["b", "é"], b"ab")

@@ -1,3 +1,5 @@
+import os
+
 import h5py
 import numpy as np
 import pytest
@@ -95,3 +97,27 @@ def test_more_sources_than_descriptors(tmp_path):
     assert h5d.read("v.h5").tolist() == list(range(100))
     """
     run_python(code, cwd=tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["rows", "clamped"])
+def test_names_follow_the_sources(tmp_path, kind):
+    path, _ = build(tmp_path, kind)
+    before = h5d.load(path).name
+    with h5py.File(tmp_path / "1%.h5", "r+") as file:
+        file["x"][0] = 9
+    os.utime(tmp_path / "1%.h5", (1, 1))
+    assert h5d.load(path).name != before
+
+
+def test_sources_are_looked_for_beside_a_link_first(tmp_path):
+    for folder in ("blobs", "view"):
+        (tmp_path / folder).mkdir()
+    path, whole = build(tmp_path / "blobs", "rows")
+    (tmp_path / "view" / "v.h5").symlink_to(path)
+    assert_same(h5d.read(tmp_path / "view" / "v.h5"), whole)
+    with h5py.File(tmp_path / "view" / "0%.h5", "w") as file:
+        file["x"] = np.full((4, 6), 77, "i2")
+    with h5py.File(tmp_path / "view" / "v.h5") as file:
+        expected = file["v"][...]
+    assert 77 in expected
+    assert_same(h5d.read(tmp_path / "view" / "v.h5"), expected)

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,16 +57,13 @@ def _room(target: Target, spills: Sequence[Spill]) -> int:
 class Assembly:
     target: Target
     work: Path
-    is_region: bool
     overwrite: bool
     attrs: Mapping[str, Any]
 
     def __call__(self, spills: Sequence[Spill], group: Any = None) -> Path:
         path = self.target.path
         with writing(path):
-            if group is None and not os.path.lexists(path):
-                self._new_file(spills)
-            else:
+            if group is not None or os.path.lexists(path) or not self._new_file(spills):
                 self._in_place(spills, group)
         remove(self.work)
         sweep(self.work.parent)
@@ -82,25 +80,25 @@ class Assembly:
             write_record(dataset, DTYPE_RECORD, dtype_to_json(dtype))
         return dataset
 
-    def _new_file(self, spills: Sequence[Spill]) -> None:
+    def _new_file(self, spills: Sequence[Spill]) -> bool:
+        """False if another writer has made the file meanwhile."""
         path = self.target.path
-        with (
-            replacing(path, lambda: not os.path.lexists(path)) as temporary,
-            NewFile(temporary, path) as file,
-        ):
-            dataset = self._create(file.h5, self.target.name)
-            _fill(
-                dataset,
-                self.target,
-                spills,
-                lambda origin, chunk: file.write_chunk(dataset.id, origin, chunk),
-            )
+        try:
+            with (
+                replacing(path, lambda: not os.path.lexists(path)) as temporary,
+                NewFile(temporary, path) as file,
+            ):
+                dataset = self._create(file.h5, self.target.name)
+                _fill(dataset, self.target, spills, partial(file.write_chunk, dataset.id))
+        except ConflictError:
+            return False
+        return True
 
     def _in_place(self, spills: Sequence[Spill], group: Any) -> None:
         target = self.target
         with open_for_update(target.path, group) as root:
             require_room(root.file, _room(target, spills))
-            if self.is_region:
+            if target.exists:
                 now = existing_target(target.path, target.name, root)
                 if (now.shape, now.dtype, now.chunks, now.pipeline) != (
                     target.shape,
@@ -115,8 +113,8 @@ class Assembly:
             else:
                 check_vacant(root, target.path, target.name, self.overwrite)
                 dataset = self._create(root, None)  # Nameless until it is whole.
-            _fill(dataset, target, spills, lambda origin, chunk: _put(dataset, origin, chunk))
-            if not self.is_region:
+            _fill(dataset, target, spills, partial(_put, dataset))
+            if not target.exists:
                 root.file.flush()
                 if self.overwrite and target.name in root:
                     del root[target.name]

@@ -74,8 +74,10 @@ def _parts(
         keys: Any = tuple(key for _, _, key in cell)
         cells = tuple(whole[key] for whole, key in zip(window, keys, strict=True))
         sides = zip(cells, target.chunks, target.shape, strict=True)
+        # An existing dataset may grow, and then the padding of an edge chunk must be its fill value.
         if all(
-            side.start % size == 0 and side.stop == min(side.start + size, end) for side, size, end in sides
+            len(side) == size or (not target.exists and side.start % size == 0 and side.stop == end)
+            for side, size, end in sides
         ):
             yield cells, next(encode_array(to_stored(values[keys]), target.chunks, target.pipeline)), True
         else:

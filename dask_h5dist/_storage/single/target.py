@@ -2,6 +2,7 @@
 
 import errno
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,20 +10,29 @@ from pathlib import Path
 from typing import Any
 
 import h5py
+import numpy as np
 
 from dask_h5dist._codecs.encode import can_encode
 from dask_h5dist._codecs.pipeline import Pipeline
 from dask_h5dist._format.dtypes import OBJECT_BYTES, DType, is_text
 from dask_h5dist._storage.files import h5py_lock, held_open, open_ordinary
-from dask_h5dist._storage.layout import describe
+from dask_h5dist._storage.layout import describe, same_in_memory
 from dask_h5dist._storage.links import locate_node
 from dask_h5dist._storage.locate import absolute, is_hdf5
 from dask_h5dist._storage.ordinary import contract_of
 from dask_h5dist._storage.output import path_of
 from dask_h5dist._storage.records import read_stamp
-from dask_h5dist.errors import ArgumentError, ExistsError, FormatError, NotFoundError, UnknownNameError
+from dask_h5dist.errors import (
+    ArgumentError,
+    ConflictError,
+    ExistsError,
+    FormatError,
+    NotFoundError,
+    UnknownNameError,
+)
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, 524)
+_PATIENCE = 30  # Seconds.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -33,6 +43,7 @@ class Target:
     dtype: DType
     chunks: tuple[int, ...]  # Empty where h5py must do the coding.
     pipeline: Pipeline
+    exists: bool = False
 
 
 def resolve(file: Any, name: str) -> tuple[Path, str, Any]:
@@ -59,19 +70,31 @@ def open_for_update(path: Path, group: Any) -> Iterator[Any]:
     if group is not None:
         yield group
         return
-    with h5py_lock:
-        held = held_open(os.stat(path))
-        if held is not None:
-            file = h5py.File(held.reopen())
-        else:
-            try:
-                file = h5py.File(path, "r+", rdcc_nbytes=0)
-            except OSError as error:
-                if error.errno not in _NO_LOCKS:
-                    raise
-                file = h5py.File(path, "r+", rdcc_nbytes=0, locking=False)
+    deadline = time.monotonic() + _PATIENCE
+    while True:
+        try:
+            file = _open_writable(path)
+            break
+        except BlockingIOError:  # Perhaps another of our tasks, adding another dataset.
+            if time.monotonic() > deadline:
+                raise ConflictError(
+                    f"Another process keeps {path} open; close it there, and write again."
+                ) from None
+            time.sleep(0.05)
     with file:
         yield file
+
+
+def _open_writable(path: Path) -> Any:
+    with h5py_lock:
+        if (held := held_open(os.stat(path))) is not None:
+            return h5py.File(held.reopen())
+        try:
+            return h5py.File(path, "r+", rdcc_nbytes=0)
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            return h5py.File(path, "r+", rdcc_nbytes=0, locking=False)
 
 
 @contextmanager
@@ -127,8 +150,15 @@ def existing_target(path: Path, name: str, group: Any) -> Target:
         layout, merged = describe(dataset.id), read_stamp(root.file, path)
         dtype = contract_of(root.file, dataset, path, dataset.name).dtype
         if dtype.kind == "O" and h5py.check_string_dtype(dataset.dtype) and not merged:
-            dtype = OBJECT_BYTES if dataset.dtype.metadata["vlen"] is bytes else type(dtype)()
+            dtype = OBJECT_BYTES if dataset.dtype.metadata["vlen"] is bytes else np.dtype("O")
         elif layout.by_path or dataset.dtype.hasobject or dataset.dtype.subdtype or dataset.shape is None:
             raise ArgumentError(f"region= cannot write to {name!r} in {path}: {layout.reason}.")
+        elif not same_in_memory(kind := dataset.id.get_type(), dataset.dtype):
+            if dtype.kind != "S" or dtype.itemsize < 2:
+                raise ArgumentError(
+                    f"region= cannot write to {name!r} in {path}: HDF5 might alter the values."
+                )
+            if kind.get_strpad() == h5py.h5t.STR_NULLTERM:  # The last byte is not for text.
+                dtype = np.dtype(f"S{dtype.itemsize - 1}")
         direct = layout.reason is None and can_encode(layout.pipeline) and not is_text(dtype)
-        return Target(path, name, layout.shape, dtype, layout.chunks if direct else (), layout.pipeline)
+        return Target(path, name, layout.shape, dtype, layout.chunks if direct else (), layout.pipeline, True)
