@@ -15,8 +15,9 @@ from dask_h5dist._objects import (
     scalars,
     tensors,
 )
+from dask_h5dist._objects.read import read_value
 from dask_h5dist._objects.strategies import add_builtin
-from dask_h5dist._objects.walk import read_value, write_value
+from dask_h5dist._objects.write import write_value
 
 __all__ = ["read_value", "write_value"]
 

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from dask_h5dist._objects import dtypes
 from dask_h5dist._objects.datasets import read_array, read_whole, write_array
 from dask_h5dist._objects.nodes import child
+from dask_h5dist._objects.read import read_eagerly
 from dask_h5dist._objects.scalars import read_bytes, read_text, write_bytes, write_text
 from dask_h5dist._objects.strategies import Builtin
-from dask_h5dist._objects.walk import read_eagerly, write_member
+from dask_h5dist._objects.write import write_member
 
 # Distinct types can share a dtype, as int64 and longlong do on Linux.
 SCALAR_TYPES: dict[str, type] = {cls.__name__: cls for cls in np.sctypeDict.values() if cls is not np.object_}

@@ -64,6 +64,10 @@ def is_plain(cls: type) -> bool:
     return written_in_python and not issubclass(cls, enum.Enum)
 
 
+def can_register(cls: type) -> bool:
+    return is_plain(cls) or is_named_tuple(cls) or issubclass(cls, enum.Enum)
+
+
 def _slots(cls: type) -> dict[str, types.MemberDescriptorType]:
     return {
         name: member

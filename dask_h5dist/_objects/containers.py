@@ -8,8 +8,10 @@ import h5py
 
 from dask_h5dist._objects import members, packing
 from dask_h5dist._objects.nodes import child
+from dask_h5dist._objects.read import read_value
 from dask_h5dist._objects.strategies import Builtin
-from dask_h5dist._objects.walk import read_value, reading, write_member, writing
+from dask_h5dist._objects.walk import reading, writing
+from dask_h5dist._objects.write import write_member
 
 
 def read_items(group: h5py.Group) -> list[Any]:

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import h5py
-import numpy as np
 
 from dask_h5dist._format.chunking import TARGET_BYTES
-from dask_h5dist._format.values import exact_cast, plain_array
-from dask_h5dist._objects import datasets, dtypes, members, strategies, tensors
+from dask_h5dist._objects import datasets, members, roots, strategies, tensors
+from dask_h5dist._objects.fitting import checked_rows
 from dask_h5dist._objects.nodes import (
     COMMITTED,
+    JOINED,
     LEGACY_STRATEGY,
     MAX_DEPTH,
     STRATEGY,
@@ -21,19 +21,12 @@ from dask_h5dist._objects.nodes import (
     text_attribute,
     where,
 )
-from dask_h5dist._objects.roots import copy_attribute, move, scratch_group
+from dask_h5dist._objects.read import check_versions, explaining_damage, strategy_of
 from dask_h5dist._objects.selecting import column_of, has_rows, is_observable
-from dask_h5dist._objects.walk import (
-    Writing,
-    check_versions,
-    explaining_damage,
-    mark,
-    strategy_of,
-    using,
-    write_node,
-)
+from dask_h5dist._objects.walk import Writing, using
+from dask_h5dist._objects.write import mark, write_node
 from dask_h5dist._storage.room import require_room
-from dask_h5dist.errors import ArgumentError, UnsupportedError
+from dask_h5dist.errors import ArgumentError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,55 +64,6 @@ class _Column:
         return size + size // 16 + 2 * TARGET_BYTES
 
 
-def _from_list(rows: Any, dataset: "h5py.Dataset | None", what: str) -> Any:
-    """Python numbers have no width, so they take the column's if that changes none of them."""
-    array = plain_array(rows, what)
-    if dataset is None:
-        return array
-    dtype = datasets.dtype_of(dataset)
-    if array.shape == (0,):
-        return np.empty((0, *dataset.shape[1:]), dtype)
-    same_kind = array.dtype.kind.replace("u", "i") == dtype.kind.replace("u", "i")
-    return exact_cast(array, dtype, what) if same_kind else array
-
-
-def _with_rows(column: _Column, rows: Any) -> _Column:
-    """Check the rows that were given for a column."""
-    dataset, what = column.dataset, f"The rows for {column.label!r}"
-    if tensors.is_tensor(rows):
-        rows, narrow = tensors.to_numpy(rows)
-        column = dataclasses.replace(column, strategy="torch", torch_dtype=narrow)
-    elif getattr(strategies.for_value(rows), "name", None) == "dask":
-        column = dataclasses.replace(column, strategy="dask")
-    else:
-        rows = _from_list(rows, dataset, what) if isinstance(rows, list | tuple) else plain_array(rows, what)
-    if not rows.shape or any(np.isnan(length) for length in rows.shape):
-        raise ArgumentError(
-            f"{what} have shape {rows.shape}. Give an array of known shape, even for one row."
-        )
-    if not dtypes.is_storable(rows.dtype):
-        raise UnsupportedError(f"{what} have dtype {rows.dtype}. Convert them to one of fixed size.")
-    if dataset is not None:
-        _check_fit(dataset, rows, column.torch_dtype, what)
-    return dataclasses.replace(column, rows=rows)
-
-
-def _check_fit(dataset: h5py.Dataset, rows: Any, torch_dtype: str | None, what: str) -> None:
-    if rows.shape[1:] != dataset.shape[1:]:
-        raise ArgumentError(
-            f"{what} have shape {rows.shape}, but each row of the column has shape {dataset.shape[1:]}. "
-            "Rows are never broadcast; stack them along a first axis."
-        )
-    dtype, narrow = datasets.dtype_of(dataset), text_attribute(dataset, tensors.TORCH_DTYPE)
-    # The width of a string array is an accident of its longest item.
-    is_shorter_text = rows.dtype.kind == dtype.kind in "SU" and rows.dtype.itemsize <= dtype.itemsize
-    if torch_dtype != narrow or not (np.can_cast(rows.dtype, dtype, "equiv") or is_shorter_text):
-        raise UnsupportedError(
-            f"{what} have dtype {torch_dtype or rows.dtype}, but the column has {narrow or dtype}. "
-            "Rows are never cast; convert them yourself."
-        )
-
-
 def _new_path(group: h5py.Group, key: Any, position: int) -> str:
     if type(key) is not str:
         raise ArgumentError(f"A new column of {where(group)} needs a string as its name, not {key!r}.")
@@ -133,6 +77,11 @@ def _new_path(group: h5py.Group, key: Any, position: int) -> str:
 
 def _plan(group: Any, given: Mapping[Any, Any], depth: int = 0) -> Iterator[_Column]:
     """Yield the columns that were given, and the other observables of their groups."""
+    if members.is_packed_dict(roots.unwrap(group)):
+        raise ArgumentError(
+            f"{where(group)} is a large dict that was packed into one dataset, so it has no columns. "
+            "Dump it with an empty array for each of them."
+        )
     if not members.has_members(group) or depth > MAX_DEPTH:
         raise ArgumentError(
             f"{where(group)} is no dict or object with a node per member, so it has no columns."
@@ -140,8 +89,12 @@ def _plan(group: Any, given: Mapping[Any, Any], depth: int = 0) -> Iterator[_Col
     check_versions(group, strategy_of(group))
     paths = members.listing(group)
     for key, path in paths.items():
-        if key not in given and is_observable(node := column_of(child(group, path))):
+        if key in given:
+            continue
+        if is_observable(node := column_of(child(group, path))):
             yield _Column(group, key, path, node)
+        elif JOINED in node.attrs:
+            yield from _plan(node, {}, depth + 1)
     for key, rows in given.items():
         node = column_of(child(group, paths[key])) if key in paths else None
         if isinstance(rows, Mapping):
@@ -156,7 +109,8 @@ def _plan(group: Any, given: Mapping[Any, Any], depth: int = 0) -> Iterator[_Col
             datasets.require_sound(node)
         else:
             raise ArgumentError(f"{where(node)} is not an array with rows, so it cannot be extended.")
-        yield _with_rows(_Column(group, key, paths[key], node), rows)
+        what = f"The rows for {_Column(group, key, paths[key], node).label!r}"
+        yield _Column(group, key, paths[key], node, *checked_rows(rows, node, what))
 
 
 def _check_alignment(group: h5py.Group, columns: list[_Column]) -> None:
@@ -180,8 +134,8 @@ def _put(undo: contextlib.ExitStack, scratch: h5py.Group, name: str, group: h5py
         undo.callback(group.pop, members.PRIVATE, None)
     parent, target = members.parent_for(group, path)
     if target in parent:
-        move(undo, parent, target, scratch, f"{name}.old")
-    move(undo, scratch, name, parent, target)
+        roots.move(undo, parent, target, scratch, f"{name}.old")
+    roots.move(undo, scratch, name, parent, target)
 
 
 def _make_growable(column: _Column, scratch: h5py.Group, name: str) -> h5py.Dataset:
@@ -197,7 +151,7 @@ def _make_growable(column: _Column, scratch: h5py.Group, name: str) -> h5py.Data
         for slab in datasets.slabs(old, column.length):
             datasets.append_stored(dataset, slab)
         for attribute in old.attrs:
-            copy_attribute(old, dataset, attribute)
+            roots.copy_attribute(old, dataset, attribute)
         strategy = text_attribute(old, STRATEGY) or text_attribute(old, LEGACY_STRATEGY) or "numpy"
     mark(dataset, strategies.named(strategy) or strategy_of(dataset))
     return dataset
@@ -209,6 +163,17 @@ def _list_new_keys(undo: contextlib.ExitStack, scratch: h5py.Group, columns: lis
         keys = [*members.listing(group), *(column.key for column in new if column.group == group)]
         write_node(scratch, f"keys{number}", keys, Writing())
         _put(undo, scratch, f"keys{number}", group, members.KEYS)
+
+
+def _join(undo: contextlib.ExitStack, columns: list[_Column]) -> None:
+    """Mark the members whose columns grow with those of a group above, so that none is left behind later."""
+    holders = {column.group.name.rstrip("/") + "/": column.group for column in columns}
+    for group in holders.values():
+        while any(f"{group.name}/".startswith(name) and group != top for name, top in holders.items()):
+            if JOINED not in group.attrs:
+                group.attrs[JOINED] = True
+                undo.callback(group.attrs.__delitem__, JOINED)
+            group = group.parent
 
 
 def _roll_back(dataset: h5py.Dataset, length: int) -> None:
@@ -234,7 +199,7 @@ def _apply(group: h5py.Group, columns: list[_Column]) -> None:
     growing = [(column.dataset, column.rows) for column in columns if column.can_grow and len(column.rows)]
     aside = [column for column in columns if not column.can_grow]
     with (
-        scratch_group(group) if aside else contextlib.nullcontext() as scratch,
+        roots.scratch_group(group) if aside else contextlib.nullcontext() as scratch,
         contextlib.ExitStack() as undo,
     ):
         for number, column in enumerate(aside):
@@ -243,6 +208,7 @@ def _apply(group: h5py.Group, columns: list[_Column]) -> None:
         for number, column in enumerate(aside):
             _put(undo, scratch, str(number), column.group, column.path)
         _list_new_keys(undo, scratch, aside)
+        _join(undo, columns)
         for dataset, _ in growing:
             del dataset.attrs[COMMITTED]
         group.file.flush()
@@ -251,6 +217,11 @@ def _apply(group: h5py.Group, columns: list[_Column]) -> None:
 
 def extend_group(group: h5py.Group, given: Mapping[Any, Any]) -> None:
     """Check all rows, then append them."""
+    if JOINED in group.attrs:
+        raise ArgumentError(
+            f"The columns of {where(group)} share their rows with those of a group above it. "
+            "Extend that one, and give this member's rows as a mapping."
+        )
     with using(Writing(place=f"the rows for {where(group)}")):
         with explaining_damage(group):
             columns = list(_plan(group, given))

@@ -9,18 +9,11 @@ import h5py
 
 from dask_h5dist._objects import classes, members
 from dask_h5dist._objects.nodes import CLASS, CLASS_VERSION, Node, child, text_attribute, where
+from dask_h5dist._objects.read import blaming, incompatible, read_eagerly
 from dask_h5dist._objects.strategies import Builtin
 from dask_h5dist._objects.versions import same_series
-from dask_h5dist._objects.walk import (
-    blaming,
-    incompatible,
-    read_eagerly,
-    reading,
-    unsupported,
-    using,
-    write_member,
-    writing,
-)
+from dask_h5dist._objects.walk import reading, unsupported, using, writing
+from dask_h5dist._objects.write import write_member
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 
 
@@ -73,7 +66,8 @@ def write_attributes(group: h5py.Group, instance: object) -> None:
     state = classes.state_of(instance)
     if not all(type(name) is str for name in state):
         raise unsupported("the names of its attributes must be strings.")
-    observables = {*getattr(type(instance), "h5_observables", ()), *writing().observables}
+    declared = getattr(type(instance), "h5_observables", ())
+    observables = {*([declared] if isinstance(declared, str) else declared), *writing().observables}
     members.write_members(group, state, attributes=True, observables=observables)
 
 

@@ -6,10 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import h5py
+import numpy as np
 
 from dask_h5dist._objects.nodes import child
+from dask_h5dist._objects.read import read_eagerly, read_value
 from dask_h5dist._objects.strategies import Builtin
-from dask_h5dist._objects.walk import read_eagerly, read_value, unsupported, write_member
+from dask_h5dist._objects.walk import unsupported
+from dask_h5dist._objects.write import write_member
 
 # The rest of an encoding describes the file that the variable came from.
 _KEPT_ENCODING = ("_FillValue", "add_offset", "calendar", "dtype", "missing_value", "scale_factor", "units")
@@ -48,6 +51,8 @@ class Variable(_XarrayBacked):
         if value.attrs:
             write_member(node, "attrs", dict(value.attrs), ".attrs")
         if encoding := {key: item for key, item in value.encoding.items() if key in _KEPT_ENCODING}:
+            if isinstance(encoding.get("dtype"), type):
+                encoding["dtype"] = np.dtype(encoding["dtype"])
             write_member(node, "encoding", encoding, ".encoding")
 
     def read(self, node: h5py.Group) -> Any:

@@ -13,10 +13,11 @@ from dask_h5dist._objects.datasets import read_array
 from dask_h5dist._objects.instances import read_attributes, read_instance, resolve_class
 from dask_h5dist._objects.nodes import LEGACY_STRATEGY, Node, child, text_attribute, where
 from dask_h5dist._objects.pickled import require_permission, unpickle
+from dask_h5dist._objects.read import blaming, incompatible, read_value
 from dask_h5dist._objects.scalars import read_bytes
 from dask_h5dist._objects.strategies import Builtin, ReadOnly
 from dask_h5dist._objects.versions import not_from_the_future
-from dask_h5dist._objects.walk import UNMARKED, blaming, incompatible, read_value, reading
+from dask_h5dist._objects.walk import UNMARKED, reading
 from dask_h5dist.errors import FormatError, UnsupportedError
 
 _METADATA = "H5Data_metadata"

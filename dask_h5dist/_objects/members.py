@@ -19,8 +19,10 @@ from dask_h5dist._objects.nodes import (
     text_attribute,
     where,
 )
+from dask_h5dist._objects.read import read_eagerly, read_value
 from dask_h5dist._objects.scalars import fits_hdf5_string
-from dask_h5dist._objects.walk import read_eagerly, read_value, reading, unsupported, write_member
+from dask_h5dist._objects.walk import reading, unsupported
+from dask_h5dist._objects.write import write_member
 from dask_h5dist.errors import UnknownNameError
 
 KEYS = ".keys"
@@ -88,6 +90,10 @@ def has_members(node: Any) -> bool:
     if STRATEGY in node.attrs:
         return KEYS in node
     return text_attribute(node, LEGACY_STRATEGY) in (None, "h5able", "dict")
+
+
+def is_packed_dict(node: Any) -> bool:
+    return isinstance(node, h5py.Dataset) and text_attribute(node, STRATEGY) in DICT_STRATEGIES
 
 
 def listing(group: h5py.Group) -> dict[Any, str]:

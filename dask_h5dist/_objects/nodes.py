@@ -15,6 +15,10 @@ CLASS_VERSION = "h5dist_class_version"
 # On the top of a dump: tells it from a later one in the same place.
 DUMP_ID = "h5dist_dump_id"
 OBSERVABLE = "h5dist_observable"
+# On a member whose observables have been extended together with those of a group above it.
+JOINED = "h5dist_joined"
+# On the top of a dump: the children that an overridden `to_h5` wrote, which no list of keys mentions.
+EXTRAS = "h5dist_extras"
 # Present only while rows are being appended: how many of them are known to be complete.
 COMMITTED = "h5dist_committed_rows"
 LEGACY_STRATEGY = "H5Data_strategy"

@@ -1,5 +1,6 @@
 """Containers in a single dataset. A node per item costs a thousand times more than an array element."""
 
+import datetime as dt
 import itertools
 import json
 import math
@@ -10,19 +11,27 @@ from typing import Any
 import h5py
 import numpy as np
 
+from dask_h5dist._objects import scalars
 from dask_h5dist._objects.arrays import SCALAR_TYPES
-from dask_h5dist._objects.datasets import create_checked, read_whole
-from dask_h5dist._objects.nodes import MAX_DEPTH, require_own_data
+from dask_h5dist._objects.datasets import create_checked, read_array, read_whole
+from dask_h5dist._objects.nodes import MAX_DEPTH
 from dask_h5dist._objects.scalars import fits_hdf5_string, read_text, write_text
+from dask_h5dist._objects.strategies import claims_any
 from dask_h5dist._objects.walk import writing
 
 ITEMS = "items"
 # Plain data stays a browsable tree up to this many values.
 JSON_ABOVE = 256
+# Packing copies its items, which pays only for arrays that take less time than their nodes would.
+_SMALL_ARRAY_BYTES = 2**14
+_ARRAYS = "numpy.ndarray"
 
 _PYTHON_NUMBERS: dict[type, str] = {bool: "?", int: "i8", float: "f8", complex: "c16"}
 _NUMPY_NUMBERS = {cls: name for name, cls in SCALAR_TYPES.items() if np.dtype(cls).kind in "biufc"}
 _SEQUENCES: dict[str, type] = {cls.__name__: cls for cls in (list, tuple, set, frozenset)}
+_TEXTUAL = {each.types[0]: each for each in scalars.STRATEGIES if isinstance(each, scalars.Textual)}
+# Long doubles have padding, and differ between machines.
+_PORTABLE_NUMBERS = {cls: name for cls, name in _NUMPY_NUMBERS.items() if np.dtype(cls).char not in "gG"}
 
 
 def _only_type(items: Collection[Any]) -> type | None:
@@ -34,15 +43,30 @@ def _levels_left() -> int:
     return MAX_DEPTH - len(writing().ancestors) + 1
 
 
+def _are_small_arrays_of_one_kind(arrays: Collection[Any]) -> bool:
+    first = next(iter(arrays))
+    if not first.size or not 0 < first.ndim < 32 or first.nbytes > _SMALL_ARRAY_BYTES:
+        return False
+    dtype = first.dtype
+    return dtype.kind in "biufc" and all(
+        array.shape == first.shape and array.dtype == dtype and not array.dtype.metadata for array in arrays
+    )
+
+
 def write_uniform(group: h5py.Group, name: str, items: Collection[Any]) -> bool:
     """Store items of one type, or equally long rows of numbers, as an array. Tell whether they are such."""
     cls, shape, label = _only_type(items), [len(items)], ""
+    if claims_any(items):
+        return False
     if cls in (list, tuple) and len(lengths := set(map(len, items))) == 1 and _levels_left() > 1:
         shape.append(lengths.pop())
         items, label = list(itertools.chain.from_iterable(items)), f"{cls.__name__} of "
         cls = _only_type(items)
-    if cls is None or _levels_left() < 1:
+    if cls is None or _levels_left() < 1 or (label and claims_any(items)):
         return False
+    if cls is np.ndarray and not label and len(items) > JSON_ABOVE and _are_small_arrays_of_one_kind(items):
+        create_checked(group, name, np.array(items, next(iter(items)).dtype)).attrs[ITEMS] = _ARRAYS
+        return True
     if cls is str and not label and fits_hdf5_string("".join(items)):
         node = group.create_dataset(name, data=list(items), dtype=h5py.string_dtype())
         node.attrs[ITEMS] = "str"
@@ -71,7 +95,7 @@ class _JsonEncoder:
     def encode(self, value: Any, levels_left: int) -> Any:
         cls = type(value)
         self.count += 1
-        if levels_left < 0:
+        if levels_left < 0 or claims_any((value,)):
             raise _NotPlainError
         if value is None or cls is bool or cls is str:
             return value
@@ -88,7 +112,21 @@ class _JsonEncoder:
         if cls in _SEQUENCES.values():
             items = [self.encode(item, levels_left - 1) for item in value]
             return items if cls is list else {cls.__name__: items}
+        if cls in _TEXTUAL:
+            return {_TEXTUAL[cls].name: _TEXTUAL[cls].show(value)}
+        # ISO 8601 has no place for the fold, nor for the name of a zone.
+        if cls is dt.datetime and not value.fold and (value.tzinfo is None or value.tzinfo is dt.UTC):
+            return {"datetime": value.isoformat()}
+        if cls in _PORTABLE_NUMBERS:
+            little = np.array(value, value.dtype.newbyteorder("<"))
+            return {"numpy": [_PORTABLE_NUMBERS[cls], little.tobytes().hex()]}
         raise _NotPlainError
+
+
+def _numpy_number(content: list[str]) -> Any:
+    cls = SCALAR_TYPES[content[0]]
+    (value,) = np.frombuffer(bytes.fromhex(content[1]), np.dtype(cls).newbyteorder("<"))
+    return value if type(value) is cls else cls(value)
 
 
 _FROM_JSON: dict[str, Callable[[Any], Any]] = {
@@ -98,6 +136,9 @@ _FROM_JSON: dict[str, Callable[[Any], Any]] = {
     "complex": lambda parts: complex(*parts),
     "bytes": bytes.fromhex,
     "dict": dict,
+    **{strategy.name: strategy.parse for strategy in _TEXTUAL.values()},
+    "datetime": dt.datetime.fromisoformat,
+    "numpy": _numpy_number,
 }
 
 
@@ -126,8 +167,11 @@ def read_packed(node: h5py.Dataset) -> Any:
     if label == "json":
         return json.loads(read_text(node), object_hook=_unwrap)
     if label == "str":
-        require_own_data(node)
         return node.asstr()[...].tolist()
+    if label == _ARRAYS:
+        stacked = read_array(node)
+        # Copies, so that one item that is kept does not keep all the others in memory.
+        return [stacked[index].copy() for index in range(len(stacked))]
     row_type, _, item_type = label.rpartition(" of ")
     array = read_whole(node)
     if item_type.startswith("numpy."):

@@ -1,6 +1,7 @@
 """An object in a group of the caller's: putting it there all or not at all, and reading it from there."""
 
 import contextlib
+import json
 import uuid
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +13,7 @@ from dask_h5dist._objects.legacy import is_pickle
 from dask_h5dist._objects.nodes import (
     CLASS,
     DUMP_ID,
+    EXTRAS,
     SCRATCH,
     STRATEGY,
     Node,
@@ -21,15 +23,10 @@ from dask_h5dist._objects.nodes import (
     text_attribute,
     where,
 )
+from dask_h5dist._objects.read import check_versions, read_value, strategy_of
 from dask_h5dist._objects.strategies import Builtin, ReadOnly
-from dask_h5dist._objects.walk import (
-    Writing,
-    check_versions,
-    mark,
-    read_value,
-    strategy_of,
-    write_node,
-)
+from dask_h5dist._objects.walk import Writing
+from dask_h5dist._objects.write import mark, write_node
 from dask_h5dist.errors import ExistsError
 
 VALUE = "value"
@@ -54,14 +51,15 @@ def is_object(group: h5py.Group) -> bool:
     return any(is_marked(node) or is_pickle(node) for node in children.values())
 
 
+def _unlisted(group: h5py.Group) -> set[str]:
+    """The children of an object that are none of its members."""
+    paths = members.listing(group).values() if members.KEYS in group else [VALUE]
+    return set(group) - {members.KEYS, *(path.partition("/")[0] for path in paths)}
+
+
 def is_whole_object(group: h5py.Group) -> bool:
     """Whether a group holds an object that we wrote, and nothing that was put beside it."""
-    if STRATEGY not in group.attrs:
-        return False
-    paths = members.listing(group).values() if members.KEYS in group else [VALUE]
-    others = set(group) - {members.KEYS, *(path.partition("/")[0] for path in paths)}
-    # An overridden `to_h5` may have written children that no list of keys mentions.
-    return not others or CLASS in group.attrs
+    return STRATEGY in group.attrs and _unlisted(group) <= set(json.loads(group.attrs.get(EXTRAS, "[]")))
 
 
 def dump_id(node: Node) -> str | None:
@@ -120,6 +118,8 @@ def write_root(group: h5py.Group, value: Any, state: Writing, *, overwrite: bool
         else:
             mark(new, Wrapper())
         new.attrs[DUMP_ID] = uuid.uuid4().hex
+        if CLASS in new.attrs and (extras := _unlisted(new)):
+            new.attrs[EXTRAS] = json.dumps(sorted(extras))
         if overwrite:
             for name in old_children:
                 move(undo, group, name, old, name)

@@ -14,7 +14,7 @@ import h5py
 import numpy as np
 
 from dask_h5dist._objects.datasets import create_checked
-from dask_h5dist._objects.nodes import require_own_data, text_attribute, where
+from dask_h5dist._objects.nodes import text_attribute, where
 from dask_h5dist._objects.strategies import Builtin
 from dask_h5dist._objects.walk import unsupported
 from dask_h5dist.errors import UnsupportedError
@@ -33,7 +33,6 @@ def write_bytes(group: h5py.Group, name: str, data: bytes | bytearray) -> h5py.D
 
 
 def read_bytes(node: h5py.Dataset) -> bytes:
-    require_own_data(node)
     if node.dtype != np.uint8:
         raise TypeError(f"expected bytes, found {node.dtype}")
     return bytes(node[...].tobytes())
@@ -104,13 +103,13 @@ class Textual(Builtin):
         parse: Callable[[str], Any] | None = None,
     ) -> None:
         self.name, self.types = name, (cls,)
-        self._show, self._parse = show, parse or cls
+        self.show, self.parse = show, parse or cls
 
     def write(self, group: h5py.Group, name: str, value: Any) -> None:
-        write_text(group, name, self._show(value))
+        write_text(group, name, self.show(value))
 
     def read(self, node: h5py.Dataset) -> Any:
-        return self._parse(read_text(node))
+        return self.parse(read_text(node))
 
 
 class Clock(Builtin):

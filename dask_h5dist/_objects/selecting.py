@@ -22,6 +22,7 @@ from dask_h5dist._objects.nodes import (
 from dask_h5dist.errors import ArgumentError, SelectionError
 
 _ARRAY_STRATEGIES = ("numpy", "torch", "dask")
+_ARRAYS_IN_PARTS = ("numpy_masked", "numpy_objects")
 
 
 def is_observable(node: Node) -> bool:
@@ -57,7 +58,7 @@ def _observables(node: Node, owner: str, depth: int = 0) -> Iterator[tuple[str, 
 def parse_fields(node: Node, fields: Any) -> tuple[Any, ...] | None:
     if fields is None:
         return None
-    if not members.has_members(node) and text_attribute(node, STRATEGY) not in members.DICT_STRATEGIES:
+    if not members.has_members(node) and not members.is_packed_dict(node):
         raise ArgumentError(f"{where(node)} is no dict or object, so it has no fields. Leave fields= out.")
     try:
         return (fields,) if isinstance(fields, str) else tuple(dict.fromkeys(fields))
@@ -75,6 +76,12 @@ def plan_rows(top: Node, fields: tuple[Any, ...] | None, rows: Any) -> dict[str,
     columns = [found for node in chosen for found in _observables(node, top.name)]
     if not columns and next(_observables(top, top.name), None) is None:
         columns = [(top.name, node) for node in chosen if has_rows(node)]
+        for node in chosen:
+            if text_attribute(node, STRATEGY) in _ARRAYS_IN_PARTS:
+                raise SelectionError(
+                    f"{where(node)} is an array with a mask or of objects, from which rows= cannot select. "
+                    "Leave it out with fields=."
+                )
     if not columns:
         raise ArgumentError(
             f"Nothing that is being loaded from {where(top)} is an observable. Leave rows= out."

@@ -1,7 +1,7 @@
 """The interface of a strategy, and the registry that picks one for a value or a node."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import h5py
@@ -169,6 +169,11 @@ def unregister_strategy(name: str) -> None:
 def named(name: str) -> Strategy | None:
     """Return the strategy of that name, if there is one."""
     return _builtin.get(name) or _custom.get(name)
+
+
+def claims_any(values: Iterable[object]) -> bool:
+    """Whether a strategy of the user's applies to one of the values, which then needs its own node."""
+    return bool(_custom) and any(strategy.applies(value) for value in values for strategy in _custom.values())
 
 
 def for_value(value: object) -> Strategy | None:

@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 
 from dask_h5dist._objects.datasets import read_array, read_whole, write_array
 from dask_h5dist._objects.nodes import child, text_attribute, where
+from dask_h5dist._objects.read import read_eagerly
 from dask_h5dist._objects.strategies import Builtin
-from dask_h5dist._objects.walk import read_eagerly, unsupported, write_member
+from dask_h5dist._objects.walk import unsupported
+from dask_h5dist._objects.write import write_member
 from dask_h5dist.errors import UnsupportedError
 
 # Present where NumPy lacks the tensor's dtype and the data was widened, which changes no value.

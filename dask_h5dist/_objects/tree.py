@@ -18,9 +18,9 @@ from dask_h5dist._objects.nodes import (
     text_attribute,
 )
 from dask_h5dist._objects.packing import ITEMS
+from dask_h5dist._objects.read import explaining_damage, read_value
 from dask_h5dist._objects.scalars import STRATEGIES as SCALARS
 from dask_h5dist._objects.selecting import has_rows, is_observable
-from dask_h5dist._objects.walk import explaining_damage, read_value
 from dask_h5dist.errors import H5DistError
 
 _MAX_CHILDREN = 50

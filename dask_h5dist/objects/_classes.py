@@ -1,7 +1,6 @@
 """The two ways to make a class storable: the mixin `H5able` and `register`."""
 
 import dataclasses
-import enum
 from collections.abc import Iterable
 from typing import Any, ClassVar, Self, TypeVar, cast
 
@@ -50,7 +49,7 @@ def register(cls: C, *, name: str | None = None, aliases: Iterable[str] = ()) ->
     """
     if not isinstance(cls, type):
         raise ArgumentError(f"Only classes can be registered, not {cls!r:.80}. Pass type(value).")
-    if not (classes.is_plain(cls) or classes.is_named_tuple(cls) or issubclass(cls, enum.Enum)):
+    if not classes.can_register(cls):
         raise ArgumentError(
             f"Instances of {cls.__name__} have contents besides their attributes. "
             "Store them with a strategy of their own: see objects.register_strategy."

@@ -1,13 +1,17 @@
 """The public functions: dump, load, extend and describe."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
+
+import h5py
 
 from dask_h5dist._objects import classes, roots, tree
 from dask_h5dist._objects.extending import extend_group
 from dask_h5dist._objects.nodes import where
+from dask_h5dist._objects.read import explaining_damage, read_node
 from dask_h5dist._objects.selecting import parse_fields, plan_rows
-from dask_h5dist._objects.walk import Reading, Writing, explaining_damage, read_node, reading, using
+from dask_h5dist._objects.walk import Reading, Writing, reading, using, writing
 from dask_h5dist.errors import ArgumentError, FormatError, NotFoundError, UnknownNameError
 from dask_h5dist.objects import _files
 from dask_h5dist.objects._dask import open_lazily
@@ -57,6 +61,13 @@ def dump(
     dump_as(obj, file_or_group, observables, allow_pickle=allow_pickle, overwrite=overwrite, in_hook=False)
 
 
+def _is_below(hook_group: "h5py.Group | None", group: h5py.Group) -> bool:
+    """Whether an overridden `to_h5` or `from_h5` is handling one of its parts, and not some other object."""
+    if hook_group is None or group.file != hook_group.file:
+        return False
+    return bool(group.name.startswith(hook_group.name.rstrip("/") + "/"))
+
+
 def dump_as(
     obj: Any,
     target: Target,
@@ -73,6 +84,17 @@ def dump_as(
         raise UnknownNameError(f"observables= names {unknown}, which the {type(obj).__name__} does not have.")
     state = Writing(allow_pickle=allow_pickle, observables=names, in_hook=in_hook)
     with _files.for_dumping(target, overwrite=overwrite) as group:
+        if _is_below((outer := writing()).hook_group, group):
+            assert outer.hook_group is not None
+            # An override may hand its own instance on, to the inherited method with another group.
+            is_own = in_hook and outer.ancestors[-1] == id(obj)
+            state = dataclasses.replace(
+                state,
+                allow_pickle=allow_pickle or outer.allow_pickle,
+                is_attribute=outer.is_attribute,
+                place=outer.place + group.name.removeprefix(outer.hook_group.name).replace("/", "."),
+                ancestors=outer.ancestors[:-1] if is_own else outer.ancestors,
+            )
         roots.write_root(group, obj, state, overwrite=overwrite)
 
 
@@ -125,7 +147,11 @@ def load_as(
     """Load an object. `cls` is the class whose `from_h5` is the caller, if any."""
     with _files.for_reading(target) as group:
         # The depth carries over from a surrounding load, so that hooks cannot follow links in a circle.
-        depth = reading().depth
+        outer = reading()
+        depth, inherited = outer.depth, {}
+        if _is_below(outer.hook_group, group):
+            strict, allow_pickle = strict and outer.strict, allow_pickle or outer.allow_pickle
+            lazy, inherited = lazy or outer.lazy, dict(outer.rows)
         with using(Reading(strict, allow_pickle)), explaining_damage(group):
             if not roots.is_object(group):
                 raise FormatError(
@@ -134,7 +160,7 @@ def load_as(
                 )
             node = roots.unwrap(group)
             fields = parse_fields(node, fields)
-            selection = plan_rows(node, fields, rows)
+            selection = plan_rows(node, fields, rows) | inherited
         state = Reading(strict, allow_pickle, lazy, open_lazily, selection, depth, fields, cls)
         value = read_node(node, state)
         if cls is not None and not isinstance(value, cls):

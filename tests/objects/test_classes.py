@@ -11,7 +11,7 @@ import pytest
 
 from dask_h5dist import objects
 from dask_h5dist._objects import classes
-from dask_h5dist.errors import ArgumentError, FormatError, UnknownNameError, UnsupportedError
+from dask_h5dist.errors import ArgumentError, ExistsError, FormatError, UnknownNameError, UnsupportedError
 from tests.objects.checks import assert_same, round_trip
 
 
@@ -267,3 +267,71 @@ def test_library_versions(group, numpy, layout, compatible):
     if not compatible:
         with pytest.raises(FormatError, match="incompatible version"):
             objects.load(group)
+
+
+class Outer(objects.H5able):
+    """Stores its part through that part's own methods."""
+
+    def to_h5(self, group):
+        self.part.to_h5(group.create_group("part"))
+
+    @classmethod
+    def from_h5(cls, group, strict=True):
+        outer = cls()
+        outer.part = Run.from_h5(group["part"])
+        return outer
+
+
+def test_options_reach_the_parts_that_an_override_handles(path, monkeypatch):
+    monkeypatch.setattr(Run, "h5_observables", ("energy",))
+    outer = Outer()
+    outer.part = Run(energy=np.arange(4), code=print)
+    with pytest.raises(UnsupportedError, match=r"obj\[0\]\.part\.code"):
+        objects.dump([outer], path)
+    objects.dump([outer], path, allow_pickle=True)
+    (loaded,) = objects.load(path, allow_pickle=True, rows=[-1], lazy=True)
+    assert (loaded.part.energy.compute().tolist(), loaded.part.code) == ([3], print)
+    outer.part = Run(back=outer)
+    with pytest.raises(UnsupportedError, match=r"obj\.part\.back: it contains itself"):
+        objects.dump(outer, path)
+
+
+def test_an_override_may_store_itself_in_a_subgroup(path):
+    class Boxed(Run):
+        def to_h5(self, group):
+            super().to_h5(group.create_group("box"))
+
+        @classmethod
+        def from_h5(cls, group, strict=True):
+            return super().from_h5(group["box"], strict)
+
+    for number in range(2):  # What the override wrote does not keep the file from being replaced.
+        assert vars(round_trip(Boxed(a=number), path)) == {"a": number}
+
+
+def test_data_beside_an_instance_is_not_replaced(path):
+    Run(a=1).to_h5(path)
+    with h5py.File(path, "r+") as file:
+        file["precious"] = 1
+    with pytest.raises(ExistsError, match="overwrite=True"):
+        Run(a=2).to_h5(path)
+
+
+@pytest.mark.parametrize(
+    "value", [[0.5, 0.5], [(0.5,), (0.5,)], [0.5, [None] * 300]], ids=["flat", "rows", "JSON"]
+)
+def test_packing_does_not_bypass_a_strategy(value, path):
+    @objects.register_strategy
+    class Halves(objects.Strategy):
+        name = "half"
+
+        def applies(self, value):
+            return type(value) is float
+
+        def write(self, group, name, value):
+            group[name] = value
+
+        def read(self, node):
+            return "half"
+
+    assert repr(round_trip(value, path)) == repr(value).replace("0.5", "'half'")

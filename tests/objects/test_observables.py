@@ -45,6 +45,11 @@ BAD_ROWS = {
     "scalar": {"step": 4},
     "ragged": {"field": [[1.0, 2.0], [3.0]]},
     "masked": {"step": np.ma.array([1, 2], mask=[True, False])},
+    "masked row in a list": {"field": [np.ma.array([1, 2], "f4", mask=[True, False])] * 2},
+    "wider arrays in a list": {"field": [np.ones(2)] * 2},
+    "bool among ints": {"step": [True, 2]},
+    "int that a float rounds": {"late": [2**53 + 1, *[0.5] * 5]},
+    "mixed units": {"late": [np.timedelta64(1, "s"), np.timedelta64(1, "ms")] * 3},
     "unequal counts": {"step": [4]},
     "late column": {"late": [1, 2]},
     "not an array": {"beta": [1.0, 2.0]},
@@ -192,3 +197,62 @@ def test_bad_selections(path):
 def test_bad_declarations(path, value, error):
     with pytest.raises(error, match="'b'"):
         objects.dump(value, path, observables=["a", "b"])
+
+
+def test_lists_of_arrays_and_of_mixed_numbers(group):
+    objects.extend(group, {"field": list(FIELD[:3]), "e": [0, np.float64(0.5), float("inf")], "s": ["a"] * 3})
+    assert_same(
+        objects.load(group, fields=["field", "e"]), {"e": np.array([0, 0.5, np.inf]), "field": FIELD[:3]}
+    )
+    with pytest.raises(UnsupportedError, match="wide enough"):
+        objects.extend(group, {"field": FIELD[3:4], "e": [1.0], "s": ["abc"]})
+
+
+def test_columns_that_grew_together_stay_together(group):
+    objects.dump({"step": STEP[:0], "state": {"fields": {}}, "slow": {}}, group)
+    objects.extend(group["slow"], {"step": STEP[:2]})
+    objects.extend(group, {"step": STEP[:2], "state": {"fields": {"phi": FIELD[:2]}}})
+    with pytest.raises(ArgumentError, match=r"different lengths.*phi"):
+        objects.extend(group, {"step": STEP[2:]})
+    with pytest.raises(ArgumentError, match="group above"):
+        objects.extend(group["state/fields"], {"phi": FIELD[2:]})
+    objects.extend(group, {"step": STEP[2:], "state": {"fields": {"phi": FIELD[2:]}}})
+    expected = {"step": STEP, "state": {"fields": {"phi": FIELD}}, "slow": {"step": STEP[:2]}}
+    assert_same(objects.load(group), expected)
+
+
+def test_siblings_that_grew_together_stay_free(group):
+    objects.dump({"a": {}, "ab": {}}, group)
+    objects.extend(group, {"a": {"x": [1]}, "ab": {"x": [1]}})
+    objects.extend(group["ab"], {"x": [2]})
+    assert objects.load(group, rows=-1) == {"a": {"x": [1]}, "ab": {"x": [2]}}
+
+
+def test_one_observable_may_be_declared_by_its_bare_name(path):
+    class Run(objects.H5able):
+        h5_observables = "step"
+
+    run = Run()
+    run.step, run.s = STEP, STEP
+    run.to_h5(path)
+    assert_same(vars(Run.from_h5(path, rows=1)), {"step": STEP[1:2], "s": STEP})
+
+
+@pytest.mark.parametrize("other", [np.ma.array(STEP), STEP.astype(object)], ids=["masked", "objects"])
+def test_rows_never_leave_an_array_member_whole(path, other):
+    objects.dump({"step": STEP, "other": other}, path)
+    with pytest.raises(SelectionError, match=r"'/other'.*fields="):
+        objects.load(path, rows=[0])
+
+
+def test_a_packed_dict_tells_how_to_get_columns(path):
+    objects.dump(dict.fromkeys(range(300)), path)
+    with pytest.raises(ArgumentError, match="empty array"):
+        objects.extend(path, {"step": [0]})
+    objects.dump({**dict.fromkeys(range(257)), "step": STEP[:0]}, path)
+    objects.extend(path, {"step": [0]})
+
+
+def test_a_row_may_be_any_sequence(group):
+    objects.extend(group, {"pairs": [range(2), (2, 3)]})
+    assert objects.load(group)["pairs"].tolist() == [[0, 1], [2, 3]]

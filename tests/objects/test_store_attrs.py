@@ -1,4 +1,6 @@
+import collections
 import dataclasses
+import types
 
 import dask.array as da
 import numpy as np
@@ -49,3 +51,10 @@ def test_unsupported_value_is_refused_before_writing(tmp_path, value):
     with pytest.raises(h5d.UnsupportedError, match=r"attrs\['config'\]\['x'\]"):
         h5d.store(np.arange(4), tmp_path / "run", attrs={"config": {"x": value}})
     assert list(tmp_path.iterdir()) == []
+
+
+def test_any_mapping_is_kept_as_a_dict(tmp_path):
+    attrs = {"config": types.MappingProxyType({"counts": collections.Counter("aab")})}
+    assert_same(
+        h5d.store(np.arange(4), tmp_path / "run", attrs=attrs).attrs, {"config": {"counts": {"a": 2, "b": 1}}}
+    )

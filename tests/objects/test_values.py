@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 from dask_h5dist import objects
+from dask_h5dist._objects import packing
 from dask_h5dist.errors import DamagedError, FormatError, UnsupportedError
 from tests.objects.checks import assert_same, round_trip
 
@@ -237,3 +238,46 @@ def test_links_are_not_followed(group):
         objects.load(group, fields=["a"])
     with pytest.raises(FormatError, match="contains itself"):
         objects.load(group, fields=["b"])
+
+
+@pytest.mark.parametrize(
+    "item",
+    [
+        dt.datetime(2024, 1, 1, 0, 0, 0, 1),
+        dt.datetime(2024, 1, 1, tzinfo=dt.UTC),
+        [dt.date.max, dt.timedelta.min, *VALUES["paths"], *VALUES["library"]],
+        {"loss": np.float32("nan"), "step": np.longlong(3), "ok": np.True_, "z": np.complex64(1j)},
+        np.arange(6, dtype=">i2").reshape(2, 3),
+    ],
+    ids=["naive times", "UTC", "text forms", "NumPy numbers", "arrays"],
+)
+def test_long_lists_of_other_types_are_packed(item, group):
+    objects.dump([item] * 300, group)
+    assert isinstance(group["value"], h5py.Dataset)
+    assert_same(objects.load(group), [item] * 300)
+
+
+@pytest.mark.parametrize("odd", [*VALUES["times"][:4:2], np.ones(2, "f4"), np.ones(1)], ids=repr)
+def test_packing_never_changes_an_odd_item(odd, path, monkeypatch):
+    monkeypatch.setattr(packing, "JSON_ABOVE", 1)
+    value = [np.ones(2) if isinstance(odd, np.ndarray) else dt.datetime.min, odd]
+    assert_same(round_trip(value, path), value)
+
+
+def test_packed_arrays_load_lazily(path):
+    loaded = round_trip([np.full(2, n) for n in range(257)], path, lazy=True)
+    assert loaded[7].compute().tolist() == [7, 7]
+
+
+def test_advice_fits_the_unsupported_value(path):
+    with pytest.raises(UnsupportedError, match=r"defaultdict\. Convert it"):
+        objects.dump(defaultdict(list), path)
+
+
+def test_a_scalar_in_another_file_is_refused(group):
+    objects.dump({"a": 1}, group)
+    attrs, layout = dict(group["a"].attrs), h5py.VirtualLayout((), "i8")
+    del group["a"]
+    group.create_virtual_dataset("a", layout).attrs.update(attrs)
+    with pytest.raises(FormatError, match="other files"):
+        objects.load(group)

@@ -55,3 +55,7 @@ def test_unsupported_parts_are_named(path):
         objects.dump(DATASET.assign(v=DATASET["v"].assign_attrs(f=print)), path)
     with pytest.raises(UnsupportedError, match="Categorical"):
         objects.dump(xr.Dataset({"c": ("x", pd.Categorical(["a"]))}), path)
+
+
+def test_an_encoding_may_give_its_dtype_as_a_type(path):
+    assert round_trip(xr.Variable("x", [1.0], encoding={"dtype": np.int16}), path).encoding == {"dtype": "i2"}

@@ -1,0 +1,102 @@
+"""Whether rows fit a column as they are: nothing is cast, rounded, unmasked or broadcast."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+from dask_h5dist._format.dtypes import Array
+from dask_h5dist._format.values import exact_cast, plain_array
+from dask_h5dist._objects import datasets, dtypes, strategies, tensors
+from dask_h5dist._objects.nodes import text_attribute
+from dask_h5dist.errors import ArgumentError, UnsupportedError
+
+
+class Rows(NamedTuple):
+    """A NumPy or Dask array, and what a column that begins with it is marked as."""
+
+    array: Any
+    strategy: str = "numpy"
+    torch_dtype: str | None = None
+
+
+def _leaves(rows: Any) -> Iterator[Any]:
+    for item in rows:
+        if isinstance(item, list | tuple):
+            yield from _leaves(item)
+        else:
+            yield item
+
+
+def _survives(item: Any, stacked: Array, what: str) -> bool:
+    """Whether an item of a list is still what it was, now that NumPy has given all of them one dtype."""
+    if stacked.dtype.kind in "OSU":
+        return stacked.dtype.kind != "S" or np.asarray(item).dtype.kind == "S"
+    if hasattr(item, "dtype"):
+        return bool(np.can_cast(plain_array(item, what).dtype, stacked.dtype, "equiv"))
+    if isinstance(item, bool):
+        return stacked.dtype.kind == "b"
+    if not isinstance(item, int):
+        return True
+    return bool(stacked.dtype.type(item).item() == item)
+
+
+def _from_list(rows: Any, dataset: "h5py.Dataset | None", what: str) -> Array:
+    """Python numbers have no width, so they take the column's if that changes none of them."""
+    array, leaves = plain_array(rows, what), list(_leaves(rows))
+    for item in leaves:
+        if not _survives(item, array, what):
+            raise UnsupportedError(
+                f"{what} mix types, so {item!r:.60} would be cast to {array.dtype}. Give them all one type."
+            )
+    if dataset is None or any(hasattr(item, "dtype") for item in leaves):
+        return array
+    dtype = datasets.dtype_of(dataset)
+    if array.shape == (0,):
+        return np.empty((0, *dataset.shape[1:]), dtype)
+    same_kind = array.dtype.kind.replace("u", "i") == dtype.kind.replace("u", "i")
+    return exact_cast(array, dtype, what) if same_kind and dtype.kind in "iufc" else array
+
+
+def _check_fit(dataset: h5py.Dataset, rows: Rows, what: str) -> None:
+    shape, given = rows.array.shape, rows.array.dtype
+    if shape[1:] != dataset.shape[1:]:
+        raise ArgumentError(
+            f"{what} have shape {shape}, but each row of the column has shape {dataset.shape[1:]}. "
+            "Rows are never broadcast; stack them along a first axis."
+        )
+    dtype, narrow = datasets.dtype_of(dataset), text_attribute(dataset, tensors.TORCH_DTYPE)
+    # The width of a string array is an accident of its longest item.
+    is_text = given.kind == dtype.kind in "SU"
+    if is_text and given.itemsize > dtype.itemsize:
+        raise UnsupportedError(
+            f"{what} have dtype {given}, but the column has the fixed width {dtype}. "
+            "Begin a column of text with an array whose dtype is wide enough for every row."
+        )
+    if rows.torch_dtype != narrow or not (is_text or np.can_cast(given, dtype, "equiv")):
+        raise UnsupportedError(
+            f"{what} have dtype {rows.torch_dtype or given}, but the column has {narrow or dtype}. "
+            "Rows are never cast; convert them yourself."
+        )
+
+
+def checked_rows(given: Any, dataset: "h5py.Dataset | None", what: str) -> Rows:
+    """The rows that were given for a column, which is None if it does not exist yet."""
+    if tensors.is_tensor(given):
+        array, narrow = tensors.to_numpy(given)
+        rows = Rows(array, "torch", narrow)
+    elif getattr(strategies.for_value(given), "name", None) == "dask":
+        rows = Rows(given, "dask")
+    elif isinstance(given, list | tuple):
+        rows = Rows(_from_list(given, dataset, what))
+    else:
+        rows = Rows(plain_array(given, what))
+    shape, dtype = rows.array.shape, rows.array.dtype
+    if not shape or any(np.isnan(length) for length in shape):
+        raise ArgumentError(f"{what} have shape {shape}. Give an array of known shape, even for one row.")
+    if not dtypes.is_storable(dtype):
+        raise UnsupportedError(f"{what} have dtype {dtype}. Convert them to one of fixed size.")
+    if dataset is not None:
+        _check_fit(dataset, rows, what)
+    return rows

@@ -1,0 +1,157 @@
+"""Read one value: check the marks of its node, and tell damage from a failure of the user's code."""
+
+import contextlib
+import dataclasses
+import json
+import struct
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import h5py
+
+from dask_h5dist._objects import strategies
+from dask_h5dist._objects.nodes import (
+    MAX_DEPTH,
+    STRATEGY,
+    VERSIONS,
+    Node,
+    require_own_data,
+    text_attribute,
+    where,
+)
+from dask_h5dist._objects.strategies import Builtin, Strategy
+from dask_h5dist._objects.versions import VersionWarning
+from dask_h5dist._objects.walk import (
+    FORMAT,
+    FORMAT_KEY,
+    UNMARKED,
+    Reading,
+    reading,
+    using,
+)
+from dask_h5dist.errors import (
+    DamagedError,
+    FormatError,
+    H5DistError,
+)
+
+
+def read_value(node: Node) -> Any:
+    """Read the value that `write_value` stored in a node.
+
+    This is how a strategy or an overridden `from_h5` reads the parts of its value. The options of the
+    surrounding `load` apply.
+
+    Parameters
+    ----------
+    node : h5py.Group or h5py.Dataset
+
+    Returns
+    -------
+    object
+
+    Examples
+    --------
+    >>> import h5py
+    >>> from dask_h5dist import objects
+    >>> with h5py.File("run.h5", "w") as file:
+    ...     objects.write_value(file, "seeds", {1, 2})
+    ...     objects.read_value(file["seeds"])
+    {1, 2}
+    """
+    outer = reading()
+    return read_node(
+        node, dataclasses.replace(outer, depth=outer.depth + 1, fields=None, cls=None, hook_group=None)
+    )
+
+
+def read_eagerly(node: Node) -> Any:
+    """Read a part that is of no use as a Dask array, whatever `lazy` says."""
+    with using(dataclasses.replace(reading(), lazy=False)):
+        return read_value(node)
+
+
+def read_node(node: Node, state: Reading) -> Any:
+    """Check the marks of a node and read its value."""
+    # The outermost `read_value` starts at depth 1.
+    if state.depth > MAX_DEPTH + 1:
+        raise FormatError(f"{where(node)} is nested more than {MAX_DEPTH} levels deep, or contains itself.")
+    with using(state), explaining_damage(node):
+        strategy = strategy_of(node)
+        check_versions(node, strategy)
+        if isinstance(strategy, Builtin):
+            if isinstance(node, h5py.Dataset):
+                require_own_data(node)
+            return strategy.read(node)
+        with blaming(f"Strategy {strategy.name!r}", node):
+            return strategy.read(node)
+
+
+def strategy_of(node: Node) -> Strategy:
+    name = text_attribute(node, STRATEGY) or UNMARKED
+    strategy = strategies.named(name)
+    if strategy is None:
+        raise FormatError(
+            f"{where(node)} was written by the strategy {name!r}, which is not registered. "
+            "Import the module that registers it, or leave the member out with fields=."
+        )
+    return strategy
+
+
+def check_versions(node: Node, strategy: Strategy) -> None:
+    if strategy.name == UNMARKED:
+        return
+    stored = json.loads(node.attrs[VERSIONS])
+    written = stored.pop(FORMAT_KEY)
+    if written > FORMAT:
+        incompatible(node, f"object format {written}", f"format {FORMAT}")
+    if not strategy.compatible(stored):
+        incompatible(node, f"strategy {strategy.name!r} at {stored}", str(dict(strategy.metadata())))
+
+
+def incompatible(node: Node, written: str, present: str) -> None:
+    """Raise or warn, as `strict` says, about a node of another version."""
+    message = (
+        f"{where(node)} is of an incompatible version: it was written with {written}; here is {present}."
+    )
+    if reading().strict:
+        raise FormatError(f"{message} Use a matching version, or pass strict=False to try anyway.")
+    warnings.warn(message, VersionWarning, stacklevel=2)
+
+
+# What h5py, NumPy and the standard library raise when a node does not hold what its marks promise.
+_MISMATCHES = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    OSError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+    struct.error,
+)
+
+
+@contextlib.contextmanager
+def explaining_damage(node: Node) -> Iterator[None]:
+    """Report a failure to make sense of `node` as damage."""
+    try:
+        yield
+    except H5DistError:
+        raise
+    except _MISMATCHES as error:
+        raise DamagedError(
+            f"{where(node)} is damaged ({type(error).__name__}: {error}). Restore the file from a copy."
+        ) from error
+
+
+@contextlib.contextmanager
+def blaming(code: str, node: Node) -> Iterator[None]:
+    """Report a failure of the user's code as such, since the file may well be sound."""
+    try:
+        yield
+    except H5DistError:
+        raise
+    except _MISMATCHES as error:
+        raise FormatError(f"{code} could not read {where(node)}: {type(error).__name__}: {error}") from error
