@@ -26,7 +26,8 @@ def _train_problems(file: RunFile) -> Iterator[tuple[int, str]]:
 
 
 def _index_problems(file: RunFile, source: str, group: str) -> Iterator[tuple[int, str]]:
-    first, count = read_index(file, source, group)
+    index = read_index(file, source, group)
+    first, count = index.first, index.count
     top = f"{file.sources[source].section}/{file.sources[source].stored}/{group}".rstrip("/")
     used = np.flatnonzero(count)
     for slot, step in zip(used[1:], first[used[1:]] - (first + count)[used[:-1]], strict=True):
@@ -40,14 +41,15 @@ def _index_problems(file: RunFile, source: str, group: str) -> Iterator[tuple[in
             yield int(slot), f"its rows lie outside {top}/{name}, which has {length}"
 
 
-def _missing_sequences(files: Sequence[RunFile]) -> Iterator[str]:
+def absent_sequences(files: Sequence[RunFile]) -> Iterator[str]:
+    """The paths of the sequence files between those that were opened."""
     for (stem, low), (other, high) in pairwise(sorted(sequence_of(file.path) for file in files)):
         for number in range(low + 1, high) if stem == other else ():
-            yield f"{stem}-S{number:05}.h5: this sequence file is not among those opened"
+            yield f"{stem}-S{number:05}.h5"
 
 
 def problems(files: Sequence[RunFile]) -> Iterator[str]:
-    yield from _missing_sequences(files)
+    yield from (f"{path}: this sequence file is not among those opened" for path in absent_sequences(files))
     for file in files:
         found = list(_train_problems(file))
         for source, listing in file.sources.items():

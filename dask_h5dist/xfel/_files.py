@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,7 +35,7 @@ class Listing(NamedTuple):
     stored: str  # Its name within the file.
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class RunFile:
     """`slots`, `train_ids` and `valid` have an entry for each slot of the index that is not padding."""
 
@@ -51,10 +52,28 @@ class RunFile:
         """The slots up to the last train, which every index of the file must have."""
         return int(self.slots[-1]) + 1 if len(self.slots) else 0
 
+    @cached_property
+    def lowest(self) -> int:
+        return int(self.train_ids.min()) if len(self.train_ids) else 0
+
+    @cached_property
+    def highest(self) -> int:
+        return int(self.train_ids.max(initial=0))
+
     @property
     def holes(self) -> Array:
         """The slots between trains that have no ID."""
         return np.setdiff1d(np.arange(self.length), self.slots, assume_unique=True)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Index:
+    """The ID, first row and number of rows of every slot up to the last train, holes included."""
+
+    name: str
+    train_ids: Array
+    first: Array
+    count: Array
 
 
 def text(value: Any) -> str:
@@ -144,21 +163,24 @@ def open_node(path: Path, name: str) -> Iterator[Any]:
         yield None if inner == "/" else file.get(inner.encode(errors="surrogateescape"))
 
 
-def read_index(file: RunFile, source: str, group: str) -> tuple[Array, Array]:
-    """The first row and the number of rows of every slot up to the last train, holes included."""
-    with open_ordinary(file.path) as handle:
-        padded = handle[_TRAIN_IDS][: file.length]
-    if len(padded) < file.length or not np.array_equal(padded[file.slots].astype(np.uint64), file.train_ids):
+def read_index_at(path: Path, name: str, length: int) -> Index:
+    with open_ordinary(path) as file:
+        train_ids = _column(file, _TRAIN_IDS, length, path).view(np.uint64)
+    with open_node(path, name) as group:
+        if not isinstance(group, h5py.Group):
+            raise DamagedError(f"{path} lists a source but lacks its index {name}. Restore the file.")
+        first = _column(group, "first", length, path)
+        if "count" in group:
+            return Index(name, train_ids, first, _column(group, "count", length, path))
+        last, status = (_column(group, column, length, path) for column in ("last", "status"))
+        return Index(name, train_ids, first, np.where(status != 0, last - first + 1, 0))
+
+
+def read_index(file: RunFile, source: str, group: str) -> Index:
+    index = read_index_at(file.path, f"INDEX/{file.sources[source].stored}/{group}".rstrip("/"), file.length)
+    if not np.array_equal(index.train_ids[file.slots], file.train_ids):
         raise DamagedError(f"The trains of {file.path} have changed since it was opened. Open the run again.")
-    name = f"INDEX/{file.sources[source].stored}/{group}".rstrip("/")
-    with open_node(file.path, name) as index:
-        if not isinstance(index, h5py.Group):
-            raise DamagedError(f"{file.path} lists {source!r} but lacks its index {name}. Restore the file.")
-        first = _column(index, "first", file.length, file.path)
-        if "count" in index:
-            return first, _column(index, "count", file.length, file.path)
-        last, status = (_column(index, column, file.length, file.path) for column in ("last", "status"))
-        return first, np.where(status != 0, last - first + 1, 0)
+    return index
 
 
 def datasets_below(path: Path, name: str, depth: int = 0) -> list[str]:

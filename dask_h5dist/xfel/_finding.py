@@ -14,7 +14,7 @@ from dask_h5dist._storage.files import open_ordinary
 from dask_h5dist.errors import ArgumentError, DamagedError, FormatError, NotFoundError
 from dask_h5dist.xfel._files import RunFile, has_layout, read_run_file
 
-_FILE_NAME = re.compile(r"[A-Z]+-R\d{4,}-\w+-S\d{5}\.h5")
+_FILE_NAME = re.compile(r"[A-Z]+-R(\d{4,})-\w+-S\d{5}\.h5")
 _SEQUENCE = re.compile(r"-S(\d{5})\.h5$")
 
 
@@ -22,6 +22,11 @@ def sequence_of(path: Path) -> tuple[str, int]:
     """What the sequence files of one aggregator have in common, and the number of this one."""
     match = _SEQUENCE.search(str(path))
     return (match.string[: match.start()], int(match[1])) if match else (str(path), 0)
+
+
+def run_numbers(paths: Iterable[Path]) -> list[int]:
+    """The runs that files belong to, as far as their names tell."""
+    return sorted({int(match[1]) for path in paths if (match := _FILE_NAME.fullmatch(path.name))})
 
 
 def _in_folder(folder: Path) -> list[Path]:

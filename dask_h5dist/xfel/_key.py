@@ -18,6 +18,7 @@ from dask_h5dist._storage.annex import ROOT
 from dask_h5dist.xfel import _labels
 from dask_h5dist.xfel._files import CONTROL, text
 from dask_h5dist.xfel._rows import Rows, Share, find_rows, read_attributes
+from dask_h5dist.xfel._stamps import StampedView
 from dask_h5dist.xfel._trains import Trains
 
 
@@ -81,7 +82,7 @@ class KeyData(Trains):
 
     def _view(self, roi: Any) -> View:
         for share in self._rows.shares:
-            share.check_current()
+            share.stamp.check()
         return View.of(self._rows.source, self._rows.positions, roi)
 
     @property
@@ -233,7 +234,13 @@ class KeyData(Trains):
             Or an xarray object that holds it.
         """
         view = self._view(roi)
-        array = as_dask(view, chunks)
+        stamps = {
+            piece.path: share.stamp
+            for share in self._rows.shares
+            if share.data
+            for piece in share.data.pieces
+        }
+        array = as_dask(StampedView(view.source, view.selection, stamps=stamps), chunks)
         if _labels.holds_strings(self.dtype):
             array = array.map_blocks(_labels.decoded, meta=np.empty((0,) * array.ndim, object))
         if not labelled:

@@ -39,6 +39,8 @@ def name_axes(
     elif isinstance(extra_dims, Iterable):
         names = [extra_dims] if isinstance(extra_dims, str) else list(extra_dims)
     else:
+        names = [extra_dims]
+    if not all(isinstance(name, str) for name in names):
         raise ArgumentError(f"extra_dims={extra_dims!r}; expected a list of names.")
     if len(names) not in (len(every), len(kept)) or len({TRAIN_DIM, *names}) <= len(names):
         raise ArgumentError(

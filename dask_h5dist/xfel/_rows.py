@@ -17,6 +17,7 @@ from dask_h5dist._storage.ordinary import ordinary_source
 from dask_h5dist.errors import ArgumentError, DamagedError
 from dask_h5dist.xfel._files import RunFile, open_node, read_index
 from dask_h5dist.xfel._finding import sequence_of
+from dask_h5dist.xfel._stamps import Stamp
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -24,23 +25,12 @@ class Share:
     """What one file holds of a key. `first` and `count` go with the file's `train_ids`."""
 
     file: RunFile
-    version: object  # Of the file when the index was read.
+    stamp: Stamp
     source: str
-    group: str
     name: str
     first: Array
     count: Array
     data: Source | None  # The whole dataset with its padding, if the file has it.
-
-    def check_current(self) -> None:
-        """Rows of a rewritten file must not get the train IDs of the old one."""
-        if version_of(str(self.file.path)) == self.version:
-            return
-        first, count = (column[self.file.slots] for column in read_index(self.file, self.source, self.group))
-        if not (np.array_equal(first, self.first) and np.array_equal(count, self.count)):
-            raise DamagedError(
-                f"The index of {self.name} in {self.file.path} has changed. Open the run again."
-            )
 
 
 class Rows(NamedTuple):
@@ -55,9 +45,9 @@ class Rows(NamedTuple):
 
 def read_share(file: RunFile, source: str, group: str, name: str) -> Share:
     version = version_of(str(file.path))
-    first, count = read_index(file, source, group)
+    index = read_index(file, source, group)
     holes = file.holes
-    if len(orphans := holes[count[holes] != 0]):
+    if len(orphans := holes[index.count[holes] != 0]):
         warnings.warn(
             f"Slot {orphans[0]} of {file.path} has rows of {source!r} but the train ID 0, which marks "
             "padding. They are left out; Run.validate() lists every such slot.",
@@ -66,7 +56,8 @@ def read_share(file: RunFile, source: str, group: str, name: str) -> Share:
     with open_node(file.path, name) as node:
         present = isinstance(node, h5py.Dataset) and bool(node.shape)
     data = ordinary_source(file.path, name) if present else None
-    return Share(file, version, source, group, name, first[file.slots], count[file.slots], data)
+    stamp = Stamp.of(file.path, version, index)
+    return Share(file, stamp, source, name, index.first[file.slots], index.count[file.slots], data)
 
 
 def read_attributes(share: Share, with_parent: bool) -> dict[str, Any]:
@@ -137,6 +128,12 @@ def _row_index(first: Array, count: Array) -> slice | Array:
     return rows
 
 
+def _among(train_ids: Array, trains: Array) -> Array:
+    """`np.isin` for ascending `trains`, at a cost that does not grow with the rest of the run."""
+    found: Array = trains[trains.searchsorted(train_ids).clip(max=len(trains) - 1)] == train_ids
+    return found
+
+
 def find_rows(shares: Sequence[Share], model: Source, trains: Array, with_suspects: bool) -> Rows:
     """One piece for each file, however the trains are scattered, so that no chunk is decoded twice.
 
@@ -144,9 +141,11 @@ def find_rows(shares: Sequence[Share], model: Source, trains: Array, with_suspec
     empty result its shape and type.
     """
     parts, leaders = [], []
-    for share in shares:
+    for share in shares if len(trains) else ():
         file = share.file
-        included = np.isin(file.train_ids, trains) & (file.valid | with_suspects)
+        if file.highest < int(trains[0]) or file.lowest > int(trains[-1]):
+            continue
+        included = _among(file.train_ids, trains) & (file.valid | with_suspects)
         chosen = np.flatnonzero(included & (share.count != 0))
         if len(chosen):
             starts = np.flatnonzero(included & ~np.r_[False, included[:-1]])

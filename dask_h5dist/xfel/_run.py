@@ -9,7 +9,7 @@ import numpy as np
 
 from dask_h5dist._format.dtypes import Array
 from dask_h5dist.errors import ArgumentError, SelectionError, UnknownNameError
-from dask_h5dist.xfel._checks import problems
+from dask_h5dist.xfel._checks import absent_sequences, problems
 from dask_h5dist.xfel._files import AUXILIARY, CONTROL, INSTRUMENT, RunFile
 from dask_h5dist.xfel._finding import read_files
 from dask_h5dist.xfel._key import KeyData
@@ -154,7 +154,8 @@ class Run(Trains):
         dict
             "files" and "format_versions" are lists. "trains" has "count", "first", "last" and "suspect".
             "sources" gives the "section" and the "keys" of each source, once. "legacy_sources" and
-            "skipped" are as the attributes of those names.
+            "skipped" are as the attributes of those names. "absent_files" lists the sequence files that
+            belong between those opened.
         """
         trains, legacy = self.train_ids, self.legacy_sources
         suspects = _union(file.train_ids[~file.valid] for file in self._files if self.inc_suspect_trains)
@@ -171,6 +172,9 @@ class Run(Trains):
             "sources": {s.source: {"section": s.section, "keys": sorted(s.keys())} for s in sources},
             "legacy_sources": legacy,
             "skipped": {str(path): reason for path, reason in self.skipped.items()},
+            "absent_files": [
+                path for path in absent_sequences(self._files) if Path(path) not in self.skipped
+            ],
         }
 
     def info(self) -> str:
@@ -193,6 +197,7 @@ class Run(Trains):
         }
         lists["legacy names"] = [f"{old} -> {new}" for old, new in summary["legacy_sources"].items()]
         lists["skipped files"] = list(summary["skipped"])
+        lists["absent sequence files"] = summary["absent_files"]
         for title, entries in lists.items():
             if entries:
                 lines += [f"{title}: {len(entries)}", *(f"  {entry}" for entry in entries)]

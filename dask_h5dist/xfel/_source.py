@@ -9,8 +9,9 @@ import h5py
 from dask_h5dist._format.dtypes import Array
 from dask_h5dist._graphs.view import View
 from dask_h5dist._storage.ordinary import ordinary_source
-from dask_h5dist.errors import UnknownNameError
+from dask_h5dist.errors import ArgumentError, UnknownNameError
 from dask_h5dist.xfel._files import CONTROL, RunFile, datasets_below, open_node
+from dask_h5dist.xfel._finding import run_numbers
 from dask_h5dist.xfel._key import KeyData
 from dask_h5dist.xfel._labels import decoded, holds_strings
 from dask_h5dist.xfel._rows import read_share
@@ -111,6 +112,10 @@ class SourceData(Trains):
 
     def run_value(self, key: str) -> Any:
         """What a key of a control source was at the start of the run, according to its first file."""
+        if len(runs := run_numbers(file.path for file in self._files)) > 1:
+            raise ArgumentError(
+                f"{self.source!r} comes from the runs {runs}, which have their own run values. Open only one."
+            )
         name = self._find("RUN", key)
         if name is None:
             hint = suggestion(key, self._datasets("RUN"), f"the group RUN in {self._files[0].path}")

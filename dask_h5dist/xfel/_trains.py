@@ -1,7 +1,6 @@
 """Choosing trains, the same way for a run, a source and a key."""
 
 import copy
-import operator
 import sys
 import warnings
 from bisect import bisect_left
@@ -11,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from dask_h5dist._format.counts import parse_count
 from dask_h5dist._format.dtypes import Array
 from dask_h5dist._format.selection import as_key, parse_index
 from dask_h5dist.errors import ArgumentError, SelectionError
@@ -99,12 +99,6 @@ def choose(train_ids: Array, choice: Any) -> Array:
     return np.unique(train_ids[as_key(positions)])
 
 
-def _positive(value: Any, name: str) -> int:
-    if not isinstance(value, int | np.integer) or value < 1:
-        raise ArgumentError(f"{name}={value!r}; expected a positive integer.")
-    return operator.index(value)
-
-
 class Trains:
     """Something that stands for a choice of trains, and from which fewer can be chosen."""
 
@@ -166,7 +160,7 @@ class Trains:
         if parts is None and trains_per_part is None:
             raise ArgumentError("split_trains needs parts, trains_per_part or both.")
         total = len(self._trains)
-        count = 0 if parts is None else min(_positive(parts, "parts"), total)
+        count = 0 if parts is None else min(parse_count(parts, "parts", 1), total)
         if trains_per_part is not None:
-            count = max(count, -(-total // _positive(trains_per_part, "trains_per_part")))
+            count = max(count, -(-total // parse_count(trains_per_part, "trains_per_part", 1)))
         return (self._only(self._trains[n * total // count : (n + 1) * total // count]) for n in range(count))

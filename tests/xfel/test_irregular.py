@@ -9,7 +9,7 @@ import pytest
 
 import dask_h5dist as h5d
 from dask_h5dist import xfel
-from dask_h5dist.xfel import by_id
+from dask_h5dist.xfel import _rows, by_id
 from tests.support import assert_same, flip_byte, run_python
 from tests.xfel.runs import CAMERA, FRAMES, write_camera
 
@@ -258,8 +258,9 @@ def test_is_run(tmp_path):
         (lambda run: run[CAMERA, "data.frames"][0, 1], h5d.SelectionError, "tuple"),
         (lambda run: run[run[CAMERA, "data.frames"].xarray()], h5d.SelectionError, "mask"),
         (lambda run: run[CAMERA, "data.frames"].xarray(3), h5d.ArgumentError, "list of names"),
+        (lambda run: run[CAMERA, "data.frames"].xarray([3]), h5d.ArgumentError, "list of names"),
         (lambda run: run.split_trains(), h5d.ArgumentError, "parts"),
-        (lambda run: run.split_trains(0), h5d.ArgumentError, "positive"),
+        (lambda run: run.split_trains(0), h5d.ArgumentError, "parts=0.*at least 1"),
         (lambda run: run[CAMERA, "data.frames"].xarray(["x"]), h5d.ArgumentError, "expected 0"),
         (lambda run: run[CAMERA, "data.frames"].ndarray(out=np.empty(3, int)), h5d.ArgumentError, "shape"),
     ],
@@ -268,3 +269,41 @@ def test_bad_input(tmp_path, call, error, message):
     run = xfel.open_run(write_camera(tmp_path / S0, [1, 2]))
     with pytest.raises(error, match=message):
         call(run)
+
+
+def test_a_lazy_array_never_labels_the_rows_of_a_rewritten_file(tmp_path):
+    write_camera(tmp_path / S0, [1, 2])
+    write_camera(tmp_path / S1, [3, 4])
+    lazy = frames(tmp_path).dask_array(labelled=True)
+    write_camera(tmp_path / "new", [3, 4], data=np.arange(20) + 5).replace(tmp_path / S1)
+    assert lazy.values.tolist() == [0, 1, 5, 6]
+    write_camera(tmp_path / "new", [8, 9]).replace(tmp_path / S1)
+    assert lazy.sel(trainId=2).compute() == 1
+    with pytest.raises(h5d.DamagedError, match=r"S00001.*Open the run again"):
+        lazy.sel(trainId=3).compute()
+
+
+def test_choosing_a_train_searches_only_the_files_around_it(tmp_path, monkeypatch):
+    for name, ids in ((S0, [1, 2]), (S1, [4, 3]), (S2, [5, 6])):
+        write_camera(tmp_path / name, ids)
+    searched, among = [], _rows._among
+    monkeypatch.setattr(
+        _rows, "_among", lambda ids, trains: searched.append(ids.tolist()) or among(ids, trains)
+    )
+    assert rows(frames(tmp_path)[by_id[3]]) == [(3, 1)]
+    assert searched == [[4, 3]]
+
+
+def test_info_names_absent_sequence_files(tmp_path):
+    write_camera(tmp_path / S0, [1])
+    write_camera(tmp_path / S2, [3])
+    assert xfel.open_run(tmp_path).info().endswith(f"absent sequence files: 1\n  {tmp_path / S1}")
+
+
+def test_a_run_value_of_several_runs_is_refused(tmp_path):
+    for number in (1, 2):
+        with h5py.File(write_camera(tmp_path / f"RAW-R000{number}-DA01-S00000.h5", [number]), "r+") as file:
+            file[f"RUN/{CAMERA}/gain"] = [number]
+    assert xfel.open_run(tmp_path, include="*R0002*").get_run_value(CAMERA, "gain") == 2
+    with pytest.raises(h5d.ArgumentError, match=r"runs \[1, 2\]"):
+        xfel.open_run(tmp_path).get_run_value(CAMERA, "gain")

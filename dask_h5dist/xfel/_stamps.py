@@ -1,0 +1,54 @@
+"""Noticing that a file was rewritten, so that its rows never get the train IDs of the old one."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from dask_h5dist._format.dtypes import Array
+from dask_h5dist._graphs.view import View
+from dask_h5dist._storage.files import version_of
+from dask_h5dist.errors import DamagedError
+from dask_h5dist.xfel._files import Index, read_index_at
+
+
+def _digest(index: Index) -> bytes:
+    return hashlib.sha256(index.train_ids.tobytes() + index.first.tobytes() + index.count.tobytes()).digest()
+
+
+class Stamp(NamedTuple):
+    """An index as it was read, small enough to travel with every task."""
+
+    path: Path
+    version: object
+    name: str
+    length: int
+    digest: bytes
+
+    @classmethod
+    def of(cls, path: Path, version: object, index: Index) -> Self:
+        return cls(path, version, index.name, len(index.train_ids), _digest(index))
+
+    def check(self) -> None:
+        if version_of(str(self.path)) == self.version:
+            return
+        if _digest(read_index_at(self.path, self.name, self.length)) != self.digest:
+            raise DamagedError(f"The index of {self.path}, {self.name}, has changed. Open the run again.")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class StampedView(View):
+    """A view that is read later. `stamps` has, for the path of each piece, the index that lists its rows."""
+
+    stamps: Mapping[str, Stamp] = field(default_factory=dict)
+
+    def narrowed(self) -> Self:
+        view = View.narrowed(self)
+        return replace(view, stamps={piece.path: self.stamps[piece.path] for piece in view.source.pieces})
+
+    def read(self, out: Array | None = None, threads: int = 1) -> Array:
+        values = View.read(self, out, threads)
+        for stamp in set(self.stamps.values()):
+            stamp.check()
+        return values
