@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from dask_h5dist._format.dtypes import DType
+from dask_h5dist._format.manifest import SKERCH
 from dask_h5dist._format.master import Master
 from dask_h5dist._format.names import natural_key
 from dask_h5dist._format.pieces import Piece, Source
@@ -36,12 +38,20 @@ def _in_folder(folder: Path) -> list[str]:
     ]
 
 
+def _is_partition(entry: Path | Master) -> bool:
+    if isinstance(entry, Path):
+        return "template" in stamp_of(entry)
+    # A part of skerch's looks like its merged file, but is named for its rows.
+    named = re.findall("([0-9]+)-([0-9]+)", entry.path.name) if entry.manifest.store == SKERCH else []
+    return any(len(a) == len(b) and int(b) - int(a) == entry.manifest.rows for a, b in named)
+
+
 def _refuse_partitions(found: list[Path | Master], path: Path) -> None:
     """Only the master knows which partitions there should be."""
-    if any(isinstance(entry, Path) and "template" in stamp_of(entry) for entry in (found[0], found[-1])):
+    if _is_partition(found[0]) or _is_partition(found[-1]):
         raise DamagedError(
             f"{path} gives partitions without their master, so lost rows would go unnoticed. Open the store "
-            "itself, and if its master is lost, rebuild it with `h5dist repair`."
+            "itself, rebuild a lost master with `h5dist repair`, or pass the files as a list."
         )
 
 

@@ -18,7 +18,7 @@ from dask_h5dist._storage.fallback import missing_filters
 from dask_h5dist._storage.files import open_ordinary
 from dask_h5dist._storage.layout import describe, filter_name, survey
 from dask_h5dist._storage.links import locate_node
-from dask_h5dist._storage.ordinary import _only_dataset, dataset_names, ordinary_source
+from dask_h5dist._storage.ordinary import only_dataset, dataset_names, ordinary_source
 from dask_h5dist.errors import H5DistError, UnknownNameError
 
 Reader = Literal["fast", "h5py", "none"]
@@ -133,7 +133,7 @@ def ordinary_attrs(path: Path, name: str | None) -> tuple[dict[str, Any], dict[s
     """The attributes of a file, and of the dataset that `load` takes from it."""
     with open_ordinary(path) as file:
         own = foreign_attrs(file)
-        name = _only_dataset(file, path) if name is None else name
+        name = only_dataset(file, path) if name is None else name
     home, inner = locate_node(path, name)
     with open_ordinary(home) as file:
         return own, foreign_attrs(file[inner.encode(errors="surrogateescape")])

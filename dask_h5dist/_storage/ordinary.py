@@ -39,7 +39,7 @@ def _listing(names: list[str]) -> str:
     return f"{names[:_LISTED]}{more}"
 
 
-def _only_dataset(file: Any, path: Path) -> str:
+def only_dataset(file: Any, path: Path) -> str:
     if stamp := read_stamp(file, path):
         names = list(stamp.get("schema", {}).get("variables", ())) or dataset_names(file)
     elif has_flags(file):
@@ -70,7 +70,7 @@ def contract_of(file: Any, dataset: Any, path: Path, name: str) -> Contract:
 def ordinary_source(path: Path, name: str | None) -> Source:
     if name is None:
         with open_ordinary(path) as file:
-            name = _only_dataset(file, path)
+            name = only_dataset(file, path)
     home, inner = locate_node(path, name)
     with open_ordinary(home) as file:
         dataset = file.get(inner.encode(errors="surrogateescape"))

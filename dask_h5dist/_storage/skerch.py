@@ -59,6 +59,7 @@ def _refuse_cut_merge(path: Path, data: Any, flags: Any) -> None:
     """skerch's merge grows its output part by part, so one that failed leaves a valid, shorter array."""
     planned = data.maxshape[0]
     grown = data.chunks and data.chunks[1:] == data.shape[1:] and flags.chunks == data.chunks[:1]
+    grown = grown and data.compression and data.compression == flags.compression
     if grown and planned and flags.maxshape == (planned,) and (rows := min(len(data), len(flags))) < planned:
         raise DamagedError(
             f"{path} has {rows} of its {planned} rows: a merge by skerch stopped halfway. Merge again, or "

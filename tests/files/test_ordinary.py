@@ -295,3 +295,13 @@ def test_slow_path_reads_in_slabs(tmp_path):
     tracemalloc.stop()
     assert peak < values.nbytes / 2
     assert (out[::-1] == values).all()
+
+
+def test_files_that_resemble_skerchs(tmp_path):
+    for name in ("x_00-05.h5", "x_10-15.h5"):
+        write(tmp_path / name, X[:5], chunks=(5, 10))
+        write(tmp_path / name, [b"OK"] * 5, "flags", chunks=(5,))
+    with pytest.raises(h5d.DamagedError, match="without their master"):
+        h5d.load(tmp_path)
+    path = write(tmp_path / "growing.h5", X[:5], chunks=(5, 10), maxshape=(100, 10))
+    assert_same(h5d.read(write(path, [b"a"] * 5, "flags", chunks=(5,), maxshape=(100,))), X[:5])
