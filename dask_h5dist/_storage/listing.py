@@ -18,7 +18,7 @@ from dask_h5dist._storage.fallback import missing_filters
 from dask_h5dist._storage.files import open_ordinary
 from dask_h5dist._storage.layout import describe, filter_name, survey
 from dask_h5dist._storage.links import locate_node
-from dask_h5dist._storage.ordinary import only_dataset, dataset_names, ordinary_source
+from dask_h5dist._storage.ordinary import dataset_names, only_dataset, ordinary_source
 from dask_h5dist.errors import H5DistError, UnknownNameError
 
 Reader = Literal["fast", "h5py", "none"]
