@@ -2,10 +2,10 @@
 
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,7 +13,9 @@ from dask_h5dist._api.attributes import decode_attrs
 from dask_h5dist._api.display import describe, html_view
 from dask_h5dist._api.records import Partition, Problem, Status, VariableInfo, status_of
 from dask_h5dist._format.dtypes import Array
+from dask_h5dist._format.manifest import SKERCH
 from dask_h5dist._format.master import Master
+from dask_h5dist._format.pieces import Piece
 from dask_h5dist._format.selection import Pick, as_key, parse_index
 from dask_h5dist._format.values import parse_flags
 from dask_h5dist._graphs.load import as_dask, index_loaded
@@ -22,14 +24,16 @@ from dask_h5dist._graphs.table import flatten
 from dask_h5dist._graphs.view import View
 from dask_h5dist._graphs.window import write_window
 from dask_h5dist._storage.annex import ROOT, annex_of, read_all_attrs
-from dask_h5dist._storage.checks import Depth, Finding, examine
+from dask_h5dist._storage.checks import examine
 from dask_h5dist._storage.edits import Edit, Site, apply, check_flaggable, writable
-from dask_h5dist._storage.files import signature_of
+from dask_h5dist._storage.files import Signature, signature_of
 from dask_h5dist._storage.locate import open_master
 from dask_h5dist._storage.master import revision_of
 from dask_h5dist._storage.reader import piece_flags, read_source
 from dask_h5dist._storage.slots import conform
 from dask_h5dist.errors import ArgumentError, DamagedError, SelectionError
+
+_T = TypeVar("_T")
 
 
 class Store:
@@ -58,20 +62,41 @@ class Store:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._known: Master | None = open_master(path)
         self._master = self._known.path
-        self._signature: object = None
+        self._signature: Signature | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_master": self._master, "_known": None, "_signature": None}
 
     def _current(self) -> Master:
-        signature = signature_of(self._master)
-        known = self._known
-        if known is None or (
-            signature != self._signature and revision_of(self._master) != known.manifest.revision
+        signature, known = signature_of(self._master), self._known
+        if (
+            known is None
+            or signature is None
+            or (signature != self._signature and self._is_stale(known, signature))
         ):
             known = self._known = open_master(self._master)
         self._signature = signature
         return known
+
+    def _is_stale(self, known: Master, signature: Signature) -> bool:
+        # Every write touches the master, and reading it anew each time would make filling a store quadratic.
+        if known.manifest.revision == SKERCH and signature[:2] != (self._signature or ())[:2]:
+            return True  # Its masters have no revision.
+        return revision_of(self._master) != known.manifest.revision
+
+    def _steadily(
+        self, look: Callable[[Master], _T], alarming: Callable[[_T], object] = lambda _: False
+    ) -> _T:
+        """Look at one revision of the store, and again if what seemed damage was a writer moving files."""
+        while True:
+            master = self._current()
+            try:
+                found = look(master)
+                if not alarming(found) or self._current().manifest.revision == master.manifest.revision:
+                    return found
+            except DamagedError:
+                if self._current().manifest.revision == master.manifest.revision:
+                    raise
 
     @property
     def master(self) -> Path:
@@ -123,9 +148,7 @@ class Store:
     @property
     def ids(self) -> Array | None:
         """The labels of the rows, or None."""
-        master = self._current()
-        schema = master.manifest.schema
-        return read_source(master.source(schema.dim)) if schema.ids else None
+        return self._steadily(_read_ids)
 
     @property
     def attrs(self) -> dict[str, Any]:
@@ -135,11 +158,7 @@ class Store:
     @property
     def partitions(self) -> tuple[Partition, ...]:
         """The partitions in order. In a merged file they all have its path."""
-        master = self._current()
-        bounds = master.manifest.bounds
-        return tuple(
-            Partition(i, bounds[i], bounds[i + 1], master.partition_path(i)) for i in range(master.count)
-        )
+        return _partitions(self._current())
 
     def __len__(self) -> int:
         return self._current().manifest.rows
@@ -166,23 +185,7 @@ class Store:
         >>> h5d.store(np.arange(2), "run").flags().tolist()
         ['OK', 'OK']
         """
-        master = self._current()
-        pieces = master.pieces(next(iter(master.manifest.schema.variables)))
-        parts: Any = [np.array([], str), *map(piece_flags, pieces)]
-        flags: Array = np.concatenate(parts)
-        return flags
-
-    def _examine(
-        self, depth: Depth, *, progress: bool | None = False, scheduler: Any = None
-    ) -> list[Finding]:
-        master = self._current()
-        columns = [master.pieces(name) for name in master.manifest.schema.variables]
-        partitions = list(zip(*columns, strict=True))
-        if depth == "metadata":  # All of it is h5py's work, which threads cannot share.
-            return [examine(pieces, depth) for pieces in partitions]
-        return run_each(
-            partial(examine, depth=depth), partitions, "verify", progress=progress, scheduler=scheduler
-        )
+        return self._steadily(_read_flags)
 
     def status(self) -> Status:
         """Sort the partitions into done, pending and damaged, and count the flags.
@@ -195,7 +198,7 @@ class Store:
         >>> len(status.done), len(status.pending), status.flags
         (0, 2, {'initialized': 4})
         """
-        return status_of(self.partitions, self._examine("metadata"))
+        return self._steadily(_status, lambda status: status.damaged)
 
     def pending(self) -> list[Partition]:
         """List the partitions that hold an unwritten row, with those too damaged to tell.
@@ -228,25 +231,10 @@ class Store:
         >>> [(problem.kind, problem.start, problem.stop) for problem in s.verify()]
         [('damaged', 2, 4)]
         """
-        problems = []
-        try:
-            annex_of(self._current())
-        except DamagedError as error:
-            problems.append(Problem("damaged", self._master, None, 0, len(self), str(error)))
-        findings = self._examine("values", progress=progress, scheduler=scheduler)
-        for part, finding in zip(self.partitions, findings, strict=True):
-            found: list[tuple[Literal["damaged", "unwritten"], str]] = [
-                ("damaged", text) for text in finding.damage
-            ]
-            if finding.unwritten:
-                where = f"{part.path} (rows {part.start}:{part.stop})"
-                found.append(
-                    ("unwritten", f"{where} has {finding.unwritten} unwritten rows. Finish the job.")
-                )
-            problems += [
-                Problem(kind, part.path, part.index, part.start, part.stop, text) for kind, text in found
-            ]
-        return problems
+        return self._steadily(
+            partial(_problems, progress=progress, scheduler=scheduler),
+            lambda problems: any(problem.kind == "damaged" for problem in problems),
+        )
 
     def write(self, index: int, block: Any, *, flags: Any = "OK") -> None:
         """Write one whole partition. Unrelated processes may do this side by side, with no scheduler.
@@ -293,6 +281,7 @@ class Store:
         ----------
         rows : int, slice, mask or integers
             Rows that hold no data at all are refused, since a flag would make them pass as written.
+            Flagging a partly written row accepts its fill values as data.
         flag : str or sequence of str
             One flag for all, or one for each. "initialized" makes rows unwritten again.
 
@@ -329,6 +318,56 @@ class Store:
         master = writable(self._current())
         values = _by_variable(master, value) if name is None else {name: value}
         write_window(master, key, values, progress=False, scheduler=None)
+
+
+def _read_ids(master: Master) -> Array | None:
+    schema = master.manifest.schema
+    return read_source(master.source(schema.dim)) if schema.ids else None
+
+
+def _read_flags(master: Master) -> Array:
+    pieces = master.pieces(next(iter(master.manifest.schema.variables)))
+    parts: Any = [np.array([], str), *map(piece_flags, pieces)]
+    flags: Array = np.concatenate(parts)
+    return flags
+
+
+def _partitions(master: Master) -> tuple[Partition, ...]:
+    bounds = master.manifest.bounds
+    return tuple(
+        Partition(i, bounds[i], bounds[i + 1], master.partition_path(i)) for i in range(master.count)
+    )
+
+
+def _pieces_by_partition(master: Master) -> list[tuple[Piece, ...]]:
+    return list(zip(*map(master.pieces, master.manifest.schema.variables), strict=True))
+
+
+def _status(master: Master) -> Status:
+    # All of it is h5py's work, which threads cannot share.
+    findings = [examine(pieces, "metadata") for pieces in _pieces_by_partition(master)]
+    return status_of(_partitions(master), findings)
+
+
+def _problems(master: Master, *, progress: bool | None, scheduler: Any) -> list[Problem]:
+    problems = []
+    try:
+        annex_of(master)
+    except DamagedError as error:
+        problems.append(Problem("damaged", master.path, None, 0, master.manifest.rows, str(error)))
+    check = partial(examine, depth="values")
+    findings = run_each(check, _pieces_by_partition(master), "verify", progress=progress, scheduler=scheduler)
+    for part, finding in zip(_partitions(master), findings, strict=True):
+        place = (part.path, part.index, part.start, part.stop)
+        problems += [Problem("damaged", *place, text) for text in finding.damage]
+        if finding.unwritten:
+            where = f"{part.path} (rows {part.start}:{part.stop})"
+            problems.append(
+                Problem(
+                    "unwritten", *place, f"{where} has {finding.unwritten} unwritten rows. Finish the job."
+                )
+            )
+    return problems
 
 
 def _split_key(key: Any) -> tuple[str | None, Any]:

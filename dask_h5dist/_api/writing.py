@@ -124,7 +124,9 @@ def create(
     chunks: Any = None,
     fillvalue: Any = None,
 ) -> Store:
-    """Lay out an empty store for independent writers to fill. An existing store is refused.
+    """Lay out an empty store for independent writers to fill.
+
+    An existing store is refused, unless it is this same layout, left unfinished by a kill.
 
     Parameters
     ----------
@@ -173,7 +175,7 @@ def create(
         fillvalue=fillvalue,
     )
     annex = Annex({ROOT: encode_attrs(attrs)}, table.ids)
-    job = start_job(path, "w-", Request(schema, list(lengths), annex, "", {}))
+    job = start_job(path, "w-", Request(schema, list(lengths), annex, "", {}, placeholders=True))
     # With a file for every partition from the start, an absent one is always a lost one.
     run_each(Slot.lay_out, list(job.slots.values()), "create", progress=False, scheduler="threads")
     return Store(job.finish({}))

@@ -29,6 +29,8 @@ def difference(stored: Schema, given: Schema, *, exact: bool = True) -> str | No
     for name, old, new in pairs:
         if old.shape != new.shape:
             return f"another shape: rows of {name} are {old.shape}, not {new.shape}"
+        if old.dims != new.dims and sorted(old.dims) == sorted(new.dims):
+            return f"its axes in another order: {name} has {old.dims}, not {new.dims}"
         if old.dtype != new.dtype and (exact or not _may_cast(new.dtype, old.dtype)):
             return f"another dtype: {name} is {old.dtype}, not {new.dtype}"
     if stored.ids and given.ids and not _may_cast(given.ids.dtype, stored.ids.dtype):

@@ -124,3 +124,4 @@ class Plan(_Record):
     appends: bool
     token: str
     extra: Mapping[str, Any]
+    mode: str = "w"  # Of the call that began the job.

@@ -8,10 +8,12 @@ from dask.task_spec import List, Task, TaskRef
 from dask_h5dist._format.manifest import new_id
 from dask_h5dist._graphs.blocks import lazy_result
 from dask_h5dist._graphs.run import literal, resolve_scheduler, run
-from dask_h5dist._storage.merging.conclude import Done, abandon, conclude, find_work
+from dask_h5dist._storage.merging.conclude import abandon, conclude, is_outrun
 from dask_h5dist._storage.merging.copy import copy
-from dask_h5dist._storage.merging.job import MergeJob, Part
+from dask_h5dist._storage.merging.job import MergeJob, Part, changed
 from dask_h5dist._storage.merging.plan import begin, lay_out, survey
+from dask_h5dist._storage.merging.start import Done, find_work
+from dask_h5dist.errors import DamagedError, WriteError
 
 
 def _graph(job: MergeJob, parts: list[Part]) -> Any:
@@ -48,6 +50,9 @@ def merge_store(
         return _graph(job, parts)
     try:
         return run(_graph(job, parts), "merge", progress=progress, scheduler=scheduler)
-    except BaseException:
+    except BaseException as error:
+        lost_race = isinstance(error, DamagedError | WriteError) and is_outrun(job)
         abandon(job)
+        if lost_race:
+            raise changed(job) from error
         raise

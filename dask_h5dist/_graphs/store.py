@@ -26,6 +26,7 @@ from dask_h5dist._storage.checks import examine
 from dask_h5dist._storage.jobs import Finish, Job, Request, start_job
 from dask_h5dist._storage.locate import find_master
 from dask_h5dist._storage.slots import Slot
+from dask_h5dist._storage.staging import running
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 
 # Beside the variables' names, which cannot be empty or start with a slash.
@@ -128,7 +129,8 @@ def _request(
         statics={n: Column(dtypes[n], a.shape, table.dims.get(n)) for n, a in table.statics.items()},
     )
     annex = Annex(table.attrs, None if is_lazy(table.ids) else table.ids, table.statics)
-    token = tokenize({name: _fingerprint(a) for name, a in {**table.columns, _IDS: table.ids}.items()})
+    arrays = {**table.columns, _IDS: table.ids, _FLAGS: table.flags}
+    token = tokenize({name: _fingerprint(array) for name, array in arrays.items()})
     return Request(schema, lengths, annex, token, table.extra)
 
 
@@ -189,8 +191,14 @@ def store_table(
     if not compute:
         return lazy
     try:
-        return run(lazy, "store", progress=progress, scheduler=scheduler)
-    except (ArgumentError, UnsupportedError):
-        if mode == "append":
+        with running(job.finish.job):
+            return run(lazy, "store", progress=progress, scheduler=scheduler)
+    except Exception as error:
+        # If a worker dies after the commit, Dask computes the source again, which may be the store that has
+        # just been replaced. Reporting that would invite the caller to apply the change twice.
+        if job.finish.committed:
+            return then(job.finish({}))
+        if mode == "append" and isinstance(error, ArgumentError | UnsupportedError):
             job.finish.abandon()
+        job.drop_if_outrun()
         raise

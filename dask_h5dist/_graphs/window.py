@@ -1,11 +1,12 @@
-"""Writing a window of a store: one task per partition prepares it, and a last one publishes them all.
+"""Writing a window of a store: one task per partition drafts it, and then the caller publishes them all.
 
-Nothing is published until every value has been computed and checked. So a value may be read from the
-window's own store, a refused value changes nothing, and a retried task does not apply itself twice.
+Nothing is published until the graph has ended. So a value may be read from the window's own store, a refused
+value changes nothing, and a task that Dask runs again never sees the result of its first run.
 """
 
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,11 @@ from dask_h5dist._format.selection import Pick, Selection, as_key
 from dask_h5dist._format.values import exact_cast
 from dask_h5dist._graphs.blocks import block_keys, lazy_result, map_recipes
 from dask_h5dist._graphs.load import reblock
-from dask_h5dist._graphs.run import run
+from dask_h5dist._graphs.run import run, run_each
 from dask_h5dist._graphs.table import is_lazy
-from dask_h5dist._storage.edits import Edit, Site, prepare, publish_prepared
-from dask_h5dist._storage.files import Signature
+from dask_h5dist._storage.edits import Draft, Edit, Site, prepare, publish, reapply
 from dask_h5dist._storage.leftovers import remove, temporary_name
+from dask_h5dist._storage.publish import writing
 from dask_h5dist.errors import ArgumentError, SelectionError
 
 
@@ -32,7 +33,7 @@ from dask_h5dist.errors import ArgumentError, SelectionError
 class _Order:
     site: Site
     windows: dict[str, tuple[slice, ...]]
-    temporary: Path
+    folder: Path  # For the drafts. It is the caller's, so that they outlive a worker.
     lazy: tuple[str, ...]
     eager: dict[str, Array]
 
@@ -45,15 +46,7 @@ class _Orders:
         return self.orders[position[0]]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class _Prepared:
-    site: Site
-    windows: dict[str, tuple[slice, ...]]
-    temporary: Path
-    base: Signature | None
-
-
-def _prepare(order: _Order, *blocks: Any) -> _Prepared:
+def _prepare(order: _Order, *blocks: Any) -> Draft:
     values = dict(order.eager)
     for name, block in zip(order.lazy, blocks, strict=True):
         what = f"The value for {name!r}"
@@ -61,13 +54,25 @@ def _prepare(order: _Order, *blocks: Any) -> _Prepared:
         expected = tuple(len(range(key.start, key.stop, key.step)) for key in order.windows[name])
         if values[name].shape != expected:
             raise ArgumentError(f"{what} has a block of shape {values[name].shape}; expected {expected}.")
-    base = prepare(order.site, Edit(order.windows, values), order.temporary)
-    return _Prepared(order.site, order.windows, order.temporary, base)
+    # A name for each try: a worker that was given up for dead may still be writing.
+    return prepare(order.site, Edit(order.windows, values), order.folder / new_id())
 
 
-def _publish(prepared: list[_Prepared]) -> None:
-    for entry in prepared:
-        publish_prepared(entry.site, entry.windows, entry.temporary, entry.base)
+def _publish(drafts: list[Draft], scheduler: Any) -> None:
+    moved = [replace(draft, file=temporary_name(draft.site.path)) for draft in drafts]
+    try:
+        for draft, beside in zip(drafts, moved, strict=True):
+            with writing(draft.site.path):
+                os.rename(draft.file, beside.file)
+        if losers := [draft for draft in moved if not publish(draft)]:
+            run_each(reapply, losers, "write", progress=False, scheduler=scheduler)
+    except Exception as error:
+        if len(drafts) > 1:
+            error.add_note("The window's other partitions may have been written.")
+        raise
+    finally:
+        for draft in moved:
+            remove(draft.file)
 
 
 def _fitted(value: Any, selection: Selection, dtype: Any, name: str) -> Any:
@@ -109,6 +114,7 @@ def write_window(
     if any(axes[0] != rows for axes in picks.values()):
         raise SelectionError(f"{key!r:.80} selects different rows of {list(picks)}; write them one by one.")
     lazy, orders, lengths = tuple(name for name, value in fitted.items() if is_lazy(value)), [], []
+    folder = temporary_name(master.path)
     first, last = np.searchsorted(bounds, (rows.source[0], rows.source[-1]), "right") - 1
     for index in range(first, last + 1):
         inside = rows.clip(bounds[index], bounds[index + 1])
@@ -118,20 +124,17 @@ def write_window(
                 n: tuple(as_key(p.source) for p in (inside, *axes[1:])) for n, axes in picks.items()
             }
             eager = {name: value[as_key(inside.target)] for name, value in fitted.items() if name not in lazy}
-            orders.append(_Order(site, windows, temporary_name(site.path), lazy, eager))
+            orders.append(_Order(site, windows, folder, lazy, eager))
             lengths.append(len(inside.source))
     arrays = [reblock(fitted[name], (tuple(lengths), *fitted[name].shape[1:])) for name in lazy]
     chunks = ((1,) * len(orders), *[(1,)] * (max((array.ndim for array in arrays), default=1) - 1))
     name = f"h5dist-window-{new_id()}"
     prepared = map_recipes(_prepare, _Orders(orders), chunks, np.dtype(object), name, arrays)
-    task = Task(f"publish-{name}", _publish, List(*map(TaskRef, block_keys(prepared))))
+    task = Task(f"gather-{name}", list, List(*map(TaskRef, block_keys(prepared))))
+    graph = lazy_result(task.key, {task.key: task}, [prepared])
     try:
-        run(
-            lazy_result(task.key, {task.key: task}, [prepared]),
-            "write",
-            progress=progress,
-            scheduler=scheduler,
-        )
+        with writing(master.path):
+            folder.mkdir()
+        _publish(run(graph, "write", progress=progress, scheduler=scheduler), scheduler)
     finally:
-        for order in orders:
-            remove(order.temporary)
+        remove(folder)

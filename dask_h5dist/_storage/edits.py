@@ -1,9 +1,9 @@
 """Changing one partition: read it, apply the edit, and publish it unless somebody else was first."""
 
-import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -21,12 +21,13 @@ from dask_h5dist._storage.locate import open_master
 from dask_h5dist._storage.master import refuse_merging, revision_of
 from dask_h5dist._storage.opening import open_piece
 from dask_h5dist._storage.partition import Rows, write_partition
-from dask_h5dist._storage.publish import back_off, install, make_durable, touch, writing
+from dask_h5dist._storage.publish import back_off, install, make_durable, mark_changed, writing
 from dask_h5dist._storage.reader import Filling, piece_flags, read_opened, read_source, stored_cells
 from dask_h5dist._storage.staging import settle
 from dask_h5dist.errors import ArgumentError, ConflictError, DamagedError, UnwrittenError
 
 _ATTEMPTS = 12
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -148,15 +149,44 @@ def _refuse_empty(site: Site, rows: Array) -> None:
         )
 
 
+def _following(site: Site, step: Callable[[Site], _T]) -> tuple[Site, _T]:
+    """Do a step that reads the store. What looks like damage may only be a newer master."""
+    while True:
+        try:
+            return site, step(site)
+        except DamagedError:
+            if revision_of(site.master) == site.revision:
+                raise
+        site = _refreshed(site)
+
+
 def check_flaggable(site: Site, edit: Edit) -> None:
     """Raise now what setting these flags would raise."""
-    flags = piece_flags(site.pieces[0])
-    if flags is not None and (flags[edit.rows] == UNWRITTEN).any():
-        _edited(site, edit)
+
+    def check(site: Site) -> None:
+        flags = piece_flags(site.pieces[0])
+        if flags is not None and (flags[edit.rows] == UNWRITTEN).any():
+            _edited(site, edit)
+
+    _following(site, check)
 
 
-def prepare(site: Site, edit: Edit, temporary: Path) -> Signature | None:
-    """Write the edited partition, durably, under a temporary name; return the version it builds on."""
+@dataclass(frozen=True, slots=True, eq=False)
+class Draft:
+    """An edited partition, durable under a temporary name, and the version that it builds on."""
+
+    site: Site
+    windows: Mapping[str, tuple[slice, ...]]
+    file: Path
+    base: Signature | None
+
+
+def prepare(site: Site, edit: Edit, file: Path) -> Draft:
+    site, base = _following(site, lambda site: _write_draft(site, edit, file))
+    return Draft(site, edit.windows, file, base)
+
+
+def _write_draft(site: Site, edit: Edit, temporary: Path) -> Signature | None:
     # Taken first: if the file changes while we read it, publishing fails.
     base = signature_of(site.path)
     rows, header, piece = _edited(site, edit), site.header, site.pieces[0]
@@ -165,20 +195,22 @@ def prepare(site: Site, edit: Edit, temporary: Path) -> Signature | None:
         rows = replace(rows, ids=read_source(site.ids, selection))
     if site.index == 0 and header.store != SKERCH:
         rows = replace(rows, annex=read_annex(site.master, header.store, header.schema))
-    remove(temporary)  # From an earlier try of the same task.
     write_partition(temporary, site.path, header, rows)
     with writing(site.path):
         make_durable(temporary)
     return base
 
 
-def _install(site: Site, temporary: Path, base: Signature | None) -> bool:
-    def valid() -> bool:
-        return signature_of(site.path) == base and revision_of(site.master) == site.revision
+def publish(draft: Draft) -> bool:
+    """Make a draft the partition. If another writer was first, the draft stays and this returns False."""
+    site = draft.site
 
-    if not install(temporary, site.path, valid):
+    def valid() -> bool:
+        return signature_of(site.path) == draft.base and revision_of(site.master) == site.revision
+
+    if not install(draft.file, site.path, valid):
         return False
-    touch(site.master)  # xarray tells versions of a file apart by this time alone.
+    mark_changed(site.master)  # xarray tells versions of a file apart by this time alone.
     return True
 
 
@@ -196,11 +228,8 @@ def apply(site: Site, edit: Edit) -> None:
     for attempt in range(_ATTEMPTS):
         temporary = temporary_name(site.path)
         try:
-            if _install(site, temporary, prepare(site, edit, temporary)):
+            if publish(prepare(site, edit, temporary)):
                 return
-        except DamagedError:
-            if revision_of(site.master) == site.revision:
-                raise
         finally:
             remove(temporary)
         back_off(attempt + 2)
@@ -208,24 +237,16 @@ def apply(site: Site, edit: Edit) -> None:
     raise ConflictError(f"Other writers kept changing {site.path}; this write was not kept. Repeat it.")
 
 
-def publish_prepared(
-    site: Site, windows: Mapping[str, tuple[slice, ...]], temporary: Path, base: Signature | None
-) -> None:
-    """Publish what `prepare` wrote for these windows."""
-    if not os.path.lexists(temporary):
-        raise ConflictError(
-            f"The write to {site.path} was interrupted, and may not have been kept; check it."
-        )
-    if _install(site, temporary, base):
-        return
+def reapply(draft: Draft) -> None:
+    """Apply the windows of a draft that lost a race on top of the winner's partition."""
     values = {}
-    for piece in site.pieces:
-        if window := windows.get(piece.contract.dataset):
-            with open_piece(piece._replace(path=str(temporary))) as opened:
+    for piece in draft.site.pieces:
+        if window := draft.windows.get(piece.contract.dataset):
+            contract = replace(piece.contract, sealed=True)
+            with open_piece(piece._replace(path=str(draft.file), contract=contract)) as opened:
                 assert opened is not None
                 picks = tuple(
                     Pick.of(range(size)[key]) for key, size in zip(window, piece.shape, strict=True)
                 )
                 values[piece.contract.dataset] = read_opened(opened, picks)
-    remove(temporary)
-    apply(_refreshed(site), Edit(windows, values))
+    apply(_refreshed(draft.site), Edit(draft.windows, values))

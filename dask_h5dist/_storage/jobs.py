@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -17,9 +18,18 @@ from dask_h5dist._format.schema import Schema
 from dask_h5dist._format.values import exact_cast, same_values
 from dask_h5dist._storage import staging
 from dask_h5dist._storage.annex import Annex, annex_of, read_annex
-from dask_h5dist._storage.leftovers import sweep
+from dask_h5dist._storage.leftovers import remove, sweep
 from dask_h5dist._storage.locate import destination
-from dask_h5dist._storage.master import amend_master, publish_master, read_master, refuse_merging
+from dask_h5dist._storage.master import (
+    Bookmark,
+    amend_master,
+    building_on,
+    publish_master,
+    read_master,
+    refuse_borrowed,
+    refuse_merging,
+    revision_of,
+)
 from dask_h5dist._storage.publish import make_folder
 from dask_h5dist._storage.slots import UNKNOWN, Slot
 from dask_h5dist.errors import ArgumentError, ConflictError, ExistsError
@@ -36,6 +46,7 @@ class Request:
     annex: Annex
     token: str
     extra: Mapping[str, Any]
+    placeholders: bool = False  # Whether the job only lays the store out, for others to fill.
 
     @property
     def known(self) -> list[int] | None:
@@ -54,11 +65,18 @@ class Finish:
 
     def __call__(self, counts: Mapping[int, int]) -> Path:
         if self.plan:
-            staging.commit(self.master, self.plan, self.job, counts)
+            with staging.running(self.job):
+                staging.commit(self.master, self.plan, self.job, counts)
         else:
             _seal(self.master, self.store)
-        sweep(self.master.parent)
+            staging.discard_stale(self.master)
+            sweep(self.master.parent)
         return self.master
+
+    @property
+    def committed(self) -> bool:
+        """Whether a staged job has become the store, so that only tidying is left."""
+        return self.plan is not None and staging.is_committed(self.master, self.job)
 
     def abandon(self) -> None:
         """Drop a staged job that can never succeed."""
@@ -71,6 +89,22 @@ class Job:
     slots: Mapping[int, Slot]  # By block. Blocks known to be empty have none.
     finish: Finish
     resumed: bool = False  # Whether some slots may be filled already.
+
+    def drop_if_outrun(self) -> None:
+        """Remove the files of a staged job, not committed, that another writer has made pointless."""
+        if (path := self.finish.plan) is None:
+            return
+        plan = staging.read_plan(path)
+        if plan and plan.base == revision_of(self.finish.master):
+            return
+        # Without its plan the job is either discarded, or another process has taken it over.
+        if plan is None and any(
+            other.job == self.finish.job for _, other in staging.plans(self.finish.master)
+        ):
+            return
+        if not self.finish.committed:
+            for file in (*(slot.path for slot in self.slots.values()), path):
+                remove(file)
 
 
 def _seal(path: Path, store: str) -> None:
@@ -100,16 +134,16 @@ def start_job(given: Any, mode: str, request: Request, *, tidy: bool = True) -> 
         raise ArgumentError(f"mode={mode!r}; expected one of {MODES}.")
     check_partition_count(len(request.lengths))
     path, template, old = destination(given)
+    if old and (job := _cut_short(old, mode, request)):
+        return job
     if old and mode == "w-":
         raise ExistsError(
             f"A store is already at {path}; use mode='w', 'resume' or 'append', or another path."
         )
     if old:
         refuse_merging(old)
-    for plan_path, plan in staging.plans(path) if old else ():
-        # The same call, killed after its commit: doing it again would add the rows twice.
-        if old and old.manifest.jobs[-1:] == [plan.job] and mode != "w" and plan.token == request.token:
-            return Job({}, Finish(path, plan.store, plan_path, plan.job))
+    if old and mode == "w":
+        _refuse_replacing(old)
     if tidy:
         sweep(path.parent)
     old = old and staging.settle(old)
@@ -121,24 +155,51 @@ def start_job(given: Any, mode: str, request: Request, *, tidy: bool = True) -> 
             f"{path.parent} holds partitions whose master is lost; rebuild it with `h5dist repair`, "
             "or replace them with mode='w'."
         )
-    store, start = new_id(), 0
+    store, start, base = new_id(), 0, None if old is None else old.manifest.revision
     appends = mode == "append" and old is not None
     if old is not None and appends:
-        store, start, request = old.manifest.store, old.manifest.rows, _continuing(old, request)
+        with building_on(path, base):
+            store, start, request = old.manifest.store, old.manifest.rows, _continuing(old, request)
     if request.known is not None:
         bounds = list(accumulate(request.known, initial=start))
-        staging.check_names_free(path, staging.usual_names(template, bounds), own)
+        with building_on(path, base) if old else nullcontext():
+            staging.check_names_free(path, staging.usual_names(template, bounds), own)
     make_folder(path.parent)
     if tidy:
         staging.discard_stale(path, superseded=True)
-    if old is None and not own and request.known is not None:
+    # Even the first append is all or nothing, so that the same call can follow a kill.
+    if old is None and not own and request.known is not None and mode != "append":
         return _in_place(_begin(path, template, store, request), request)
-    base = None if old is None else old.manifest.revision
     lengths, token = request.lengths, request.token
     plan = Plan(
-        new_id(), store, template, request.schema, lengths, base, start, appends, token, request.extra
+        new_id(), store, template, request.schema, lengths, base, start, appends, token, request.extra, mode
     )
     return _staged(path, staging.write_plan(path, plan, request.annex), plan, request.annex.ids)
+
+
+def _cut_short(old: Master, mode: str, request: Request) -> Job | None:
+    """What is left of this very call, if it was killed after it had made or changed the master."""
+    manifest = old.manifest
+    if request.placeholders and not manifest.sealed and not manifest.token:
+        kept = annex_of(old)
+        same = manifest.schema.to_json() == request.schema.to_json()
+        if same and _store_difference(old, request, kept) is None:
+            return _in_place(old, request)
+    # Doing a committed append again would add its rows twice. An overwrite may as well start afresh.
+    for path, plan in staging.plans(old.path) if mode != "w" else ():
+        same = plan.token == request.token and mode in (plan.mode, "resume")
+        if same and manifest.jobs[-1:] == [plan.job] and not staging.is_live(path, plan):
+            return Job({}, Finish(old.path, plan.store, path, plan.job))
+    return None
+
+
+def _refuse_replacing(old: Master) -> None:
+    if old.manifest.merged and old.path.name != old.manifest.template.master:
+        raise ExistsError(
+            f"{old.path} is a merged file, and a store is a folder or template; remove the file, or choose "
+            "another path."
+        )
+    refuse_borrowed(old)
 
 
 def _begin(path: Path, template: Template, store: str, request: Request) -> Master:
@@ -169,13 +230,12 @@ def _in_place(master: Master, request: Request, *, resumed: bool = False) -> Job
         blocks = [int(tag.partition(":")[2]) for tag in manifest.tags]
     else:
         blocks = [block for block, rows in enumerate(request.lengths) if rows]
-    slots = {}
+    slots, bookmark = {}, Bookmark.of(master)
     for index, (block, (start, stop)) in enumerate(zip(blocks, pairwise(manifest.bounds), strict=True)):
         own_ids = None if ids is None else ids[start:stop]
         first = index == 0 and manifest.store != SKERCH
-        slots[block] = Slot(
-            block, master.header(index), master.partition_path(index), master.path, None, own_ids, first
-        )
+        header, path = master.header(index), master.partition_path(index)
+        slots[block] = Slot(block, header, path, master.path, None, own_ids, first, bookmark=bookmark)
     return Job(slots, Finish(master.path, manifest.store), resumed)
 
 
@@ -192,7 +252,8 @@ def _staged(master: Path, path: Path, plan: Plan, ids: Array | None, *, resumed:
         )
         own_ids = ids[starts[block] : starts[block + 1]] if known and ids is not None else None
         target = master.with_name(plan.template.staged(plan.job, block))
-        slots[block] = Slot(block, header, target, master, path, own_ids, not slots and not plan.start)
+        first = not slots and not plan.start
+        slots[block] = Slot(block, header, target, master, path, own_ids, first, holds_ids=ids is None)
     return Job(slots, Finish(master, plan.store, path, plan.job), resumed)
 
 
@@ -223,14 +284,17 @@ def _continuing(old: Master, request: Request) -> Request:
     return replace(request, schema=schema, annex=Annex(attrs, ids, kept.statics), extra=manifest.extra)
 
 
-def _ids_difference(stored: Array | None, request: Request) -> str | None:
-    given = request.annex.ids
-    return (
-        "other IDs" if given is not None and stored is not None and not same_values(stored, given) else None
-    )
+def _annex_difference(stored: Annex, request: Request) -> str | None:
+    given = request.annex
+    if given.ids is not None and stored.ids is not None and not same_values(stored.ids, given.ids):
+        return "other IDs"
+    for name, values in given.statics.items():
+        if name not in stored.statics or not same_values(values, stored.statics[name]):
+            return f"other values of {name!r}"
+    return None
 
 
-def _store_difference(old: Master, request: Request, ids: Array | None) -> str | None:
+def _store_difference(old: Master, request: Request, annex: Annex) -> str | None:
     manifest, known = old.manifest, request.known
     if problem := difference(manifest.schema, request.schema):
         return problem
@@ -240,7 +304,7 @@ def _store_difference(old: Master, request: Request, ids: Array | None) -> str |
         return f"another shape: {manifest.rows} rows, not {sum(known)}"
     if known is not None and known != (stored := [stop - start for start, stop in pairwise(manifest.bounds)]):
         return f"another partitioning: lengths {stored!s:.60}, not {known!s:.60}"
-    return _ids_difference(ids, request)
+    return _annex_difference(annex, request)
 
 
 def _warn_if_other(token: str, request: Request, path: Path) -> None:
@@ -261,21 +325,20 @@ def _resume(path: Path, old: Master | None, request: Request) -> Job | None:
     for plan_path, plan in waiting:
         if old is not None and plan.token != request.token == old.manifest.token:
             break  # The caller means the store itself, not the job that was to change it.
-        ids = read_annex(plan_path, plan.store, plan.schema).ids
-        problem = difference(plan.schema, request.schema, exact=not plan.appends) or _ids_difference(
-            ids, request
-        )
+        annex = read_annex(plan_path, plan.store, plan.schema)
+        problem = difference(plan.schema, request.schema, exact=not plan.appends)
+        problem = problem or _annex_difference(annex, request)
         problem = problem or ("another partitioning" if plan.lengths != request.lengths else None)
         if problem is None:
             _warn_if_other(plan.token, request, path)
-            return _staged(path, staging.adopt(plan_path, path), plan, ids, resumed=True)
+            return _staged(path, staging.adopt(plan_path, path), plan, annex.ids, resumed=True)
     if old is not None:
-        ids = annex_of(old).ids
-        if (problem := _store_difference(old, request, ids)) is None:
+        annex = annex_of(old)
+        if (problem := _store_difference(old, request, annex)) is None:
             _warn_if_other(old.manifest.token, request, path)
             if old.manifest.merged:
                 return Job({}, Finish(path, old.manifest.store))
-            return _in_place(old, replace(request, annex=Annex(ids=ids)), resumed=True)
+            return _in_place(old, replace(request, annex=annex), resumed=True)
     if problem:
         raise ArgumentError(f"Cannot resume {path}: it has {problem}. Give the same source, or use mode='w'.")
     return None

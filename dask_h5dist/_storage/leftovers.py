@@ -28,31 +28,55 @@ def _machine() -> str:
     return hashlib.sha256(f"{socket.gethostname()} {namespace}".encode()).hexdigest()[:8]
 
 
+def temporary_prefix(target: Path) -> str:
+    """How every temporary name for `target` starts."""
+    stem = os.fsencode(target.name)[:190].decode(errors="ignore")
+    return f".{stem}.h5dist-"
+
+
 def temporary_name(target: Path, suffix: str = "tmp") -> Path:
     """A unique hidden name beside `target`, owned by this process."""
-    stem = os.fsdecode(os.fsencode(target.name)[:190]).encode(errors="ignore").decode()
-    return target.with_name(f".{stem}.h5dist-{_machine()}-{os.getpid()}-{secrets.token_hex(6)}.{suffix}")
+    owner = f"{_machine()}-{os.getpid()}"
+    return target.with_name(f"{temporary_prefix(target)}{owner}-{secrets.token_hex(6)}.{suffix}")
 
 
-def is_mine(path: Path) -> bool:
+def is_temporary(path: Path) -> bool:
+    return bool(_OWNED.fullmatch(path.name))
+
+
+def _local_owner(path: Path) -> int | None:
     match = _OWNED.fullmatch(path.name)
-    return bool(match and match[1] == _machine() and int(match[2]) == os.getpid())
+    return int(match[2]) if match and match[1] == _machine() else None
+
+
+def _is_running(process: int) -> bool:
+    try:
+        os.kill(process, 0)  # Signal 0 only asks whether the process exists.
+    except ProcessLookupError:
+        return False
+    except OSError:
+        return True
+    try:
+        # A killed process exists until it is waited for, and in a container perhaps nobody waits.
+        return not Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].startswith(b" Z")
+    except OSError:
+        return True
+
+
+def is_in_use(path: Path) -> bool:
+    """Whether the maker of this temporary name is another process, and one that we can see running."""
+    owner = _local_owner(path)
+    return owner is not None and owner != os.getpid() and _is_running(owner)
 
 
 def is_abandoned(path: Path) -> bool:
     """Whether this is one of our temporary names, and the process that made it is gone."""
-    match = _OWNED.fullmatch(path.name)
-    if not match:
-        return False
+    if (owner := _local_owner(path)) is not None:
+        return not _is_running(owner)
     try:
-        if match[1] != _machine():
-            return time.time() - path.lstat().st_mtime > FOREIGN_SECONDS
-        os.kill(int(match[2]), 0)  # Signal 0 only asks whether the process exists.
-    except ProcessLookupError:
-        return True
+        return is_temporary(path) and time.time() - path.lstat().st_mtime > FOREIGN_SECONDS
     except OSError:
-        pass
-    return False
+        return False
 
 
 def remove(path: Path) -> None:

@@ -1,9 +1,12 @@
 """Writing and reading the master."""
 
+import mmap
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -21,7 +24,7 @@ from dask_h5dist._storage.output import NewFile
 from dask_h5dist._storage.publish import replacing, writing
 from dask_h5dist._storage.records import read_record, stamp_of, write_record
 from dask_h5dist._storage.skerch import skerch_manifest
-from dask_h5dist.errors import ConflictError, DamagedError, H5DistError
+from dask_h5dist.errors import ConflictError, DamagedError, ExistsError, H5DistError
 
 
 def write_manifest(file: Any, manifest: Manifest) -> None:
@@ -93,6 +96,33 @@ def revision_of(path: Path) -> str | None:
     return stamp_of(path).get("revision", SKERCH) if os.path.lexists(path) else None
 
 
+class Bookmark(NamedTuple):
+    """Where a master's bytes spell its revision, which no master of another store and no merge repeats.
+
+    Finding it still there takes one small read, where opening the file would take h5py's lock.
+    """
+
+    offset: int
+    text: bytes
+
+    @classmethod
+    def of(cls, master: Master) -> "Bookmark | None":
+        text = f'"revision":"{master.manifest.revision}"'.encode()
+        with (
+            suppress(OSError, ValueError),
+            open(master.path, "rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+        ):
+            if (offset := data.find(text)) >= 0:
+                return cls(offset, text)
+        return None
+
+    def is_in(self, path: Path) -> bool:
+        with suppress(OSError), open(path, "rb", buffering=0) as file:
+            return os.pread(file.fileno(), len(self.text), self.offset) == self.text
+        return False
+
+
 def read_master(path: Path) -> Master | None:
     """The store or merged file at `path`; None if it is some other HDF5 file."""
     try:
@@ -109,6 +139,31 @@ def read_master(path: Path) -> Master | None:
             "rebuild it with `h5dist repair`."
         ) from error
     return None if manifest is None else Master(path, manifest)
+
+
+def outrun(path: Path) -> ConflictError:
+    return ConflictError(
+        f"Another writer changed the store {path} while this job ran, so none of it was kept. Run it again."
+    )
+
+
+@contextmanager
+def building_on(path: Path, revision: str | None) -> Iterator[None]:
+    """What looks like damage, or a file in the way, is a lost race if the master has moved on."""
+    try:
+        yield
+    except (ConflictError, DamagedError, ExistsError) as error:
+        if revision_of(path) == revision:
+            raise
+        raise outrun(path) from error
+
+
+def refuse_borrowed(master: Master) -> None:
+    """A copy of a master beside the original names the same partitions, and must not delete them."""
+    original = master.path.with_name(master.manifest.template.master)
+    stamp = {} if original == master.path else stamp_of(original)
+    if stamp.get("tag") == master.manifest.store and not stamp.get("merged"):
+        raise ExistsError(f"The partitions of {master.path} belong to {original}; give that path instead.")
 
 
 def refuse_merging(master: Master) -> None:

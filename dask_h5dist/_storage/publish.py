@@ -7,8 +7,10 @@ rename then fails, or comes too late to, and then its check sees the new file. A
 is evicted like any other, so it blocks nobody.
 """
 
+import errno
 import os
 import random
+import stat
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -38,6 +40,10 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        # Some network and FUSE file systems have no fsync for folders.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise
     finally:
         os.close(descriptor)
 
@@ -59,6 +65,12 @@ def touch(path: Path) -> None:
     except PermissionError:
         with suppress(PermissionError):
             os.utime(path)
+
+
+def mark_changed(path: Path) -> None:
+    """Touch a file after a write that has been kept, and so must not be reported as failed."""
+    with suppress(OSError):
+        touch(path)
 
 
 def back_off(attempt: int) -> None:
@@ -98,8 +110,10 @@ def _swap(temporary: Path, target: Path, valid: Callable[[], bool]) -> bool:
                 os.rename(claim, target)
                 return True
         finally:
-            with suppress(FileNotFoundError):
-                os.rename(claim, temporary)
+            # Even after success: renaming one link of a file onto another does nothing.
+            if os.path.lexists(claim):
+                with suppress(FileNotFoundError):
+                    os.rename(claim, temporary)
             with suppress(OSError):
                 os.rmdir(claims)
         back_off(attempt)
@@ -135,5 +149,6 @@ def replacing(target: Path, valid: Callable[[], bool] | None = None) -> Iterator
                 f"Another writer changed {target} or its store first; this write was not kept. "
                 "Open the store again and repeat it."
             )
-    finally:
+    except BaseException:
         remove(temporary)
+        raise

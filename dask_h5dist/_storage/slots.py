@@ -8,16 +8,18 @@ from typing import Any
 
 from dask_h5dist._format.dtypes import Array
 from dask_h5dist._format.manifest import Header
-from dask_h5dist._format.master import variable_contract
+from dask_h5dist._format.master import lone_source, variable_contract
 from dask_h5dist._format.pieces import Piece
 from dask_h5dist._format.schema import Schema
 from dask_h5dist._format.values import UNWRITTEN, WRITTEN, exact_cast, parse_flags, same_values
 from dask_h5dist._storage.annex import read_annex
 from dask_h5dist._storage.flags import same_flag
+from dask_h5dist._storage.master import Bookmark, outrun
 from dask_h5dist._storage.partition import Precoded, Rows, write_partition
-from dask_h5dist._storage.publish import replacing, touch
+from dask_h5dist._storage.publish import mark_changed, replacing
 from dask_h5dist._storage.records import stamp_of
-from dask_h5dist.errors import ArgumentError, ConflictError
+from dask_h5dist._storage.staging import is_committed
+from dask_h5dist.errors import ArgumentError, ConflictError, DamagedError
 
 UNKNOWN = -1
 
@@ -52,6 +54,8 @@ class Slot:
     plan: Path | None  # Of a staged job.
     ids: Array | None
     first: bool  # Whether it keeps the copy of the annex.
+    holds_ids: bool = False  # Whether the partition is the only place where its IDs are.
+    bookmark: Bookmark | None = None  # In the master that the job began with.
 
     def write(self, blocks: Mapping[str, Any], ids: Any = None, flags: Any = None) -> int:
         """Write and publish the partition; return its number of rows."""
@@ -65,7 +69,14 @@ class Slot:
                 raise ArgumentError(f"{what} has other IDs than the store {self.master}.")
         if rows:
             words = same_flag(WRITTEN, rows) if flags is None else parse_flags(flags, rows)
-            self._publish(Rows(columns, words, self.ids if ids is None else ids), replaces=True)
+            try:
+                self._publish(Rows(columns, words, self.ids if ids is None else ids), replaces=True)
+            except (ConflictError, DamagedError) as error:
+                if self.plan is None or self.plan.exists():
+                    raise
+                # Dask runs a task again if its worker dies, even after the job was committed.
+                if not is_committed(self.master, self.header.tag.partition(":")[0]):
+                    raise outrun(self.master) from error
         return rows
 
     def lay_out(self) -> None:
@@ -84,17 +95,20 @@ class Slot:
         def valid() -> bool:
             if self.plan:
                 return self.plan.exists()
-            if not os.path.lexists(self.path):
-                return True
-            # A task can outlive its job, and must not then replace a partition of a newer store.
-            stamp = stamp_of(self.master)
-            ours = stamp.get("tag", "") == (header.store if header.tag or stamp else "")
-            return replaces and ours and not stamp.get("merging") and not stamp.get("merged")
+            return self._store_is_open() and (replaces or not os.path.lexists(self.path))
 
         with replacing(self.path, valid) as temporary:
             write_partition(temporary, self.path, header, rows)
-        if not self.plan:
-            touch(self.master)  # xarray tells versions of a file apart by this time alone.
+        # By this time alone xarray tells versions of a master apart, and other machines that a plan is alive.
+        mark_changed(self.plan or self.master)
+
+    def _store_is_open(self) -> bool:
+        """A task can outlive its job, and must not then put a partition into a newer or merged store."""
+        if self.bookmark and self.bookmark.is_in(self.master):
+            return True
+        stamp = stamp_of(self.master)
+        ours = stamp.get("tag", "") == (self.header.store if self.header.tag or stamp else "")
+        return ours and not stamp.get("merging") and not stamp.get("merged")
 
     def pieces(self) -> list[Piece]:
         """The partition's piece of every variable, for checking an earlier try; empty if it has no length."""
@@ -103,7 +117,7 @@ class Slot:
         if not rows:
             return []
         start = header.start or 0
-        return [
+        pieces = [
             Piece(
                 str(self.path),
                 variable_contract(header.schema, name, header.store, self.master, sealed=True),
@@ -114,3 +128,6 @@ class Slot:
             )
             for name, variable in header.schema.variables.items()
         ]
+        if self.holds_ids and header.schema.ids:
+            pieces += lone_source(self.path, header.tag, header.schema.dim, header.schema.ids, (rows,)).pieces
+        return pieces

@@ -7,8 +7,8 @@ store. The master names existing files at every step, so a kill at any point lea
 
 import errno
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -20,16 +20,47 @@ from dask_h5dist._format.manifest import Manifest, Plan, check_partition_count
 from dask_h5dist._format.master import Master, lone_source
 from dask_h5dist._format.names import PRIVATE, Template
 from dask_h5dist._storage.annex import Annex, annex_of, read_annex, write_annex
-from dask_h5dist._storage.files import H5PY_ERRORS, open_own
-from dask_h5dist._storage.leftovers import is_abandoned, is_mine, remove, temporary_name
-from dask_h5dist._storage.master import amend_master, publish_master, read_master, revision_of
+from dask_h5dist._storage.files import H5PY_ERRORS, is_exhaustion, open_own
+from dask_h5dist._storage.leftovers import (
+    is_abandoned,
+    is_in_use,
+    remove,
+    sweep,
+    temporary_name,
+    temporary_prefix,
+)
+from dask_h5dist._storage.master import (
+    amend_master,
+    building_on,
+    outrun,
+    publish_master,
+    read_master,
+    revision_of,
+)
 from dask_h5dist._storage.output import NewFile
-from dask_h5dist._storage.publish import install, replacing, sync, writing
+from dask_h5dist._storage.publish import evict_claims, install, replacing, sync, writing
 from dask_h5dist._storage.reader import read_source
 from dask_h5dist._storage.records import read_record, stamp_of, write_record
 from dask_h5dist.errors import ArgumentError, ConflictError, ExistsError
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
+
+# The jobs under way in this process. The name of a plan only says which process owns it, not which thread.
+_running: list[str] = []
+
+
+@contextmanager
+def running(job: str) -> Iterator[None]:
+    _running.append(job)
+    try:
+        yield
+    finally:
+        _running.remove(job)
+
+
+def is_live(path: Path, plan: Plan) -> bool:
+    """Whether we can see that somebody is still at work on a job."""
+    return plan.job in _running or is_in_use(path)
 
 
 def write_plan(master: Path, plan: Plan, annex: Annex) -> Path:
@@ -45,16 +76,18 @@ def read_plan(path: Path) -> Plan | None:
     try:
         with open_own(path) as file:
             return Plan.from_json(read_record(file[PRIVATE], "plan", path))
-    except H5PY_ERRORS:
+    except H5PY_ERRORS as error:
+        if is_exhaustion(error):
+            raise
         return None
 
 
 def plans(master: Path) -> list[tuple[Path, Plan]]:
     """The unfinished jobs on a store, newest first."""
-    found = []
+    found, prefix = [], temporary_prefix(master)
     with suppress(FileNotFoundError):
         for name in os.listdir(master.parent):
-            if name.startswith(f".{master.name}.h5dist-") and name.endswith(".plan"):
+            if name.startswith(prefix) and name.endswith(".plan"):
                 path = master.with_name(name)
                 with suppress(FileNotFoundError):
                     if plan := read_plan(path):
@@ -82,20 +115,33 @@ def discard(path: Path, plan: Plan, master: Path) -> None:
     remove(path)
 
 
-def discard_stale(master: Path, *, superseded: bool = False) -> None:
+def discard_stale(master: Path, *, superseded: bool = False, keep: Path | None = None) -> None:
     """Remove jobs that can no longer be committed, and with `superseded` all that nobody is running."""
     for path, plan in plans(master):
-        dead = is_abandoned(path)
-        if (dead and superseded) or ((dead or is_mine(path)) and plan.base != revision_of(master)):
+        if path == keep or is_live(path, plan):
+            continue
+        if plan.base != revision_of(master) or (superseded and is_abandoned(path)):
             discard(path, plan, master)
+
+
+def is_committed(master: Path, job: str) -> bool:
+    current = read_master(master) if master.exists() else None
+    return current is not None and job in current.manifest.jobs
+
+
+def merged_in_place(master: Master) -> bool:
+    merged = master.manifest.merged
+    return merged is not None and merged["source"] == master.path.name
 
 
 def own_files(master: Master | None, path: Path, template: Template) -> list[str]:
     """The partitions that replacing the store at `path` may delete."""
     if master and not master.manifest.merged:
         return master.manifest.files
+    if master and not merged_in_place(master):
+        return []  # Those it lists are still the store's that it was made from.
     if master:
-        # Merged in place: its partitions may be gone, and their names in other use.
+        # Its partitions may be gone, and their names in other use.
         pairs = zip(master.manifest.files, master.manifest.tags, strict=True)
         return [name for name, tag in pairs if tag and stamp_of(path.with_name(name)).get("tag") == tag]
     names = (
@@ -137,18 +183,22 @@ def commit(master: Path, plan_path: Path, job: str, counts: Mapping[int, int]) -
     current = read_master(master) if master.exists() else None
     plan = read_plan(plan_path)
     if not (current and job in current.manifest.jobs):
-        if plan is None or plan.base != (current and current.manifest.revision):
-            if plan:
+        if plan is None:
+            raise outrun(master)
+        try:
+            if plan.base != (current and current.manifest.revision):
+                raise outrun(master)
+            with building_on(master, plan.base):
+                current = _switch(master, plan_path, plan, current, counts)
+        except ConflictError:
+            if revision_of(master) != plan.base:
                 discard(plan_path, plan, master)
-            raise ConflictError(
-                f"Another writer changed the store {master} while this job ran, so none of it was kept. "
-                "Run it again."
-            )
-        current = _switch(master, plan_path, plan, current, counts)
+            raise
     settle(current)
-    if plan:
+    discard_stale(master, keep=plan_path)
+    sweep(master.parent)
+    if plan:  # Last of all: while it is there, the same call again knows that its rows are in.
         discard(plan_path, plan, master)
-    discard_stale(master)
 
 
 def _switch(path: Path, plan_path: Path, plan: Plan, old: Master | None, counts: Mapping[int, int]) -> Master:
@@ -232,6 +282,7 @@ def _settle(master: Master) -> Master:
     if revision_of(path) != manifest.revision:
         raise ConflictError(f"Another writer changed the store {path}.")
     for name in set(manifest.retired or ()).difference(files):
+        evict_claims(path.with_name(name))  # Or a late writer could bring the file back.
         remove(path.with_name(name))
     if files == manifest.files:
         return amend_master(master, retired=None)

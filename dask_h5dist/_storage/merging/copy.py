@@ -12,14 +12,12 @@ from dask_h5dist._codecs.buffers import scratch
 from dask_h5dist._codecs.encode import Coded
 from dask_h5dist._storage.checks import checked_chunks
 from dask_h5dist._storage.files import read_exactly
-from dask_h5dist._storage.merging.job import MergeJob, Part
-from dask_h5dist._storage.merging.plan import changed
+from dask_h5dist._storage.merging.job import MergeJob, Part, changed
 from dask_h5dist._storage.merging.shares import recode, share_of
 from dask_h5dist._storage.opening import open_piece
 from dask_h5dist._storage.output import start_writeback, write_all
 from dask_h5dist._storage.publish import sync, writing
-from dask_h5dist._storage.records import stamp_of
-from dask_h5dist.errors import ConflictError, WriteError
+from dask_h5dist.errors import ConflictError, H5DistError, WriteError
 
 _WRITEBACK_BYTES = 4 << 20
 
@@ -78,9 +76,8 @@ def _transfer(job: MergeJob, part: Part) -> int:
         if written:
             os.fsync(descriptor)
         for offset, size, crc in written if job.deletes else ():
-            start_writeback(
-                descriptor, offset, offset + size
-            )  # Clean pages are dropped: we check the disk's copy.
+            # Clean pages are dropped, so we check the disk's copy.
+            start_writeback(descriptor, offset, offset + size)
             read_exactly(descriptor, data := scratch("stored", size), offset)
             if Coded([data]).crc != crc:
                 raise WriteError(
@@ -101,18 +98,30 @@ def copy(job: MergeJob, part: Part, _laid_out: object) -> int:
 
     A merge that deletes leaves a marker instead, and frees the partitions that nobody needs any more.
     """
-    if not job.file.exists() and stamp_of(job.out).get("merged") == job.id:
+    if not job.file.exists() and job.published:
         return 0
-    marker = job.marker(part.index)
     with writing(job.out):
         if not job.deletes:
             return _transfer(job, part)
-        if not marker.exists():
-            _transfer(job, part)
-            marker.touch()
-        sync(job.work)
-        for path, readers in part.releases:
-            if all(job.marker(reader).exists() for reader in readers):
-                with suppress(FileNotFoundError):
-                    os.unlink(path)
+        try:
+            _move(job, part)
+        except OSError:
+            if not job.published:  # Otherwise another run of the same merge has finished it.
+                raise
     return 0
+
+
+def _move(job: MergeJob, part: Part) -> None:
+    marker = job.marker(part.index)
+    if not marker.exists():
+        try:
+            _transfer(job, part)
+        except H5DistError:
+            if not marker.exists():  # Otherwise another run of this task was quicker, and freed the source.
+                raise
+        marker.touch()
+    free = [path for path, readers in part.releases if all(job.marker(n).exists() for n in readers)]
+    sync(job.work)  # Only now, so that the markers of the other tasks are durable too.
+    for path in free:
+        with suppress(FileNotFoundError):
+            os.unlink(path)

@@ -15,6 +15,8 @@ from dask_h5dist._format.pieces import Piece, Source
 from dask_h5dist._format.schema import Schema
 from dask_h5dist._storage.datasets import is_chunked
 from dask_h5dist._storage.files import signature_of
+from dask_h5dist._storage.records import stamp_of
+from dask_h5dist.errors import ConflictError
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -33,6 +35,10 @@ class MergeJob:
     @property
     def in_place(self) -> bool:
         return self.out == self.master
+
+    @property
+    def published(self) -> bool:
+        return bool(stamp_of(self.out).get("merged") == self.id)
 
     @property
     def laid_out(self) -> Path:
@@ -63,6 +69,12 @@ class MergeJob:
                 found[name] = (first, math.prod(grid[1:]))
                 first += math.prod(grid)
         return found
+
+
+def changed(job: MergeJob) -> ConflictError:
+    return ConflictError(
+        f"The store {job.master} was written to, or merged by another call, during the merge; merge it again."
+    )
 
 
 class Release(NamedTuple):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import numpy as np
 from dask_h5dist._codecs.encode import chunk_origins
 from dask_h5dist._codecs.pipeline import pipeline_for
 from dask_h5dist._format.dtypes import Array, is_text
-from dask_h5dist._format.manifest import SKERCH, Merged, Merging, new_id
+from dask_h5dist._format.manifest import SKERCH, Merged, new_id
 from dask_h5dist._format.master import Master
 from dask_h5dist._format.selection import Selection
 from dask_h5dist._format.values import UNWRITTEN, encode_text
@@ -22,16 +22,16 @@ from dask_h5dist._storage.datasets import create_dataset, text_crcs, write_text,
 from dask_h5dist._storage.flags import create_flags, write_flags
 from dask_h5dist._storage.leftovers import remove, temporary_name
 from dask_h5dist._storage.locate import open_master
-from dask_h5dist._storage.master import publish_master, write_manifest
-from dask_h5dist._storage.merging.job import MergeJob, Part, fingerprint
+from dask_h5dist._storage.master import write_manifest
+from dask_h5dist._storage.merging.freezing import NOTE, first_seen, freeze
+from dask_h5dist._storage.merging.job import MergeJob, Part, changed, fingerprint
 from dask_h5dist._storage.merging.shares import recode, share_of
 from dask_h5dist._storage.netcdf import name_dimensions
 from dask_h5dist._storage.opening import open_piece
 from dask_h5dist._storage.output import NewFile
-from dask_h5dist._storage.publish import evict_claims, make_folder, sync, writing
+from dask_h5dist._storage.publish import make_folder, sync, writing
 from dask_h5dist._storage.reader import piece_flags, read_source
-from dask_h5dist._storage.records import stamp_of
-from dask_h5dist.errors import ConflictError, FlagError, UnwrittenError
+from dask_h5dist.errors import FlagError, UnwrittenError, WriteError
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -41,28 +41,24 @@ class Survey:
 
 
 def is_planned(job: MergeJob) -> bool:
-    return job.laid_out.exists() or stamp_of(job.out).get("merged") == job.id
-
-
-def changed(job: MergeJob) -> ConflictError:
-    return ConflictError(f"The store {job.master} was written to during the merge; merge it again.")
+    return job.laid_out.exists() or job.published
 
 
 def begin(job: MergeJob) -> str:
     """Make the work folder; return the fingerprint of the partitions before anything reads them."""
     if is_planned(job):
         return ""
-    make_folder(job.work)
-    note = job.work / "fingerprint"
-    if not note.exists():  # A step that is run again must not forget what the first run saw.
+    # A step that is run again must not forget what the first run saw.
+    if (seen := first_seen(job.work)) is None:
         master = open_master(job.master)
         if master.manifest.revision != job.revision:
             raise changed(job)
+        make_folder(job.work)
+        seen, draft = fingerprint(master), temporary_name(job.work / NOTE)
         with writing(job.out):
-            draft = temporary_name(note)
-            draft.write_text(fingerprint(master))
-            os.replace(draft, note)
-    return note.read_text()
+            draft.write_text(seen)
+            os.replace(draft, job.work / NOTE)
+    return seen
 
 
 def check_flags(path: str | Path, start: int, flags: Array, required: str | None) -> dict[str, int]:
@@ -150,65 +146,62 @@ def _write_skeleton(path: Path, job: MergeJob, master: Master, seen: str, survey
                 write_flags(dataset, flags, piece.start)
         write_annex(file, schema, annex_of(master))
         name_dimensions(file.h5, schema)
-        merged = Merged(job=job.id, source=os.path.relpath(job.master, job.out.parent), fingerprint=seen)
+        source, earlier = os.path.relpath(job.master, job.out.parent), master.manifest.merged
+        if earlier and job.in_place:
+            source = earlier["source"]  # Changing its codec does not make a file the owner of partitions.
+        merged = Merged(job=job.id, source=source, fingerprint=seen)
         store = new_id() if master.manifest.store == SKERCH else master.manifest.store
         manifest = replace(master.manifest, store=store, schema=schema, sealed=True, retired=None)
         write_manifest(file.h5, manifest.revised(merging=None, merged=merged))
     return np.array(table, np.int64).reshape(-1, 2)
 
 
-def lay_out(job: MergeJob, seen: str, surveys: Sequence[Survey]) -> None:
+def _check_skeleton(path: Path, job: MergeJob, table: Array) -> None:
+    """Read back all but the chunks, and see that HDF5 will look for those where we are going to put them."""
+    output, chunked = open_master(path), job.chunked()
+    annex_of(output)
+    for name in job.schema.variables if output.count else ():
+        whole = output.pieces(name, range(1))[0]._replace(stop=job.rows)
+        if name not in chunked:
+            check_piece(whole, "values")
+            continue
+        with open_piece(whole) as opened:
+            assert opened is not None
+            first, per_band = chunked[name]
+            count = -(-job.rows // job.schema.variables[name].chunks[0]) * per_band
+            if not np.array_equal(opened.layout.table[1:3].T, table[first : first + count]):
+                raise WriteError(
+                    f"The layout of {job.out} does not read back; check the disk and merge again."
+                )
+
+
+def lay_out(job: MergeJob, seen: str, surveys: Sequence[Survey | None]) -> None:
     """Write all of the output but its chunks. A merge that deletes then closes the store to writers."""
-    if stamp_of(job.out).get("merged") == job.id:
+    if job.published:
         return
     master = open_master(job.master)
     if not job.laid_out.exists():
+        measured = [entry for entry in surveys if entry]
+        if master.manifest.revision != job.revision or not seen or len(measured) < len(surveys):
+            raise changed(job)
         draft = temporary_name(job.laid_out)
         try:
-            make_folder(draft)
-            table = _write_skeleton(draft / job.file.name, job, master, seen, surveys)
+            with writing(job.out):
+                draft.mkdir()
+            table = _write_skeleton(draft / job.file.name, job, master, seen, measured)
+            if job.deletes:
+                _check_skeleton(draft / job.file.name, job, table)
             with writing(job.out):
                 (draft / job.table.name).write_bytes(table.tobytes())
                 for path in (draft / job.file.name, draft / job.table.name, draft):
                     sync(path)
-                with suppress(*(OSError,) if job.laid_out.exists() else ()):
+                try:
                     os.rename(draft, job.laid_out)
+                except OSError:
+                    if not job.laid_out.exists():  # Or another run of this step was quicker.
+                        raise
                 sync(job.work)
         finally:
             remove(draft)
     if job.deletes:
         freeze(job, master)
-
-
-def freeze(job: MergeJob, master: Master) -> None:
-    """Close the store to writers, and prove that none has changed it since the merge began."""
-    merging, folder = master.manifest.merging, master.path.parent
-    if not merging or merging["job"] != job.id:
-        if master.manifest.revision != job.revision:
-            raise changed(job)
-        merging = Merging(
-            job=job.id,
-            out=os.path.relpath(job.out, folder),
-            work=os.path.relpath(job.work, folder),
-            compression=job.schema.compression,
-            deletes=job.deletes,
-        )
-        manifest = master.manifest.revised(merging=merging)
-        master = publish_master(master.path, manifest, annex_of(master), job.revision)
-    proof = job.work / "frozen"
-    if proof.exists():
-        return
-    for index in range(master.count):
-        evict_claims(master.partition_path(index))
-    if fingerprint(master) != (job.work / "fingerprint").read_text():
-        thaw(master)
-        raise changed(job)
-    with writing(job.out):
-        proof.touch()
-        sync(job.work)
-
-
-def thaw(master: Master) -> Master:
-    """Open a store to writers again. Only while no partition has been deleted."""
-    manifest = master.manifest
-    return publish_master(master.path, manifest.revised(merging=None), annex_of(master), manifest.revision)

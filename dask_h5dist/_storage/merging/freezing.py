@@ -1,0 +1,106 @@
+"""Closing a store to writers before its partitions are deleted or its master replaced, and reopening it.
+
+The work folder holds a note of the partitions as the merge first saw them. Freezing renames that note, and
+giving the merge up unlinks it. Only one of the two can succeed, so a folder that may hold the only copy of
+some rows is never removed, whatever runs beside us.
+"""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from dask_h5dist._format.manifest import Merging
+from dask_h5dist._format.master import Master
+from dask_h5dist._storage.annex import annex_of
+from dask_h5dist._storage.leftovers import is_temporary, remove
+from dask_h5dist._storage.master import publish_master
+from dask_h5dist._storage.merging.job import MergeJob, changed, fingerprint
+from dask_h5dist._storage.publish import evict_claims, sync, writing
+from dask_h5dist.errors import DamagedError
+
+NOTE, FROZEN = "fingerprint", "frozen"
+
+
+def lasting_work(out: Path, job: str) -> Path:
+    """The work folder of a merge that deletes. It is neither hidden nor swept away."""
+    stem = os.fsencode(out.name)[:200].decode(errors="ignore")
+    return out.with_name(f"{stem}.{job}.merging")
+
+
+def lasting_works(out: Path) -> list[Path]:
+    """The work folders of all merges into `out` that delete."""
+    found = (re.fullmatch(r".*\.([0-9a-f]{16})\.merging", name, re.DOTALL) for name in os.listdir(out.parent))
+    return [work for match in found if match and (work := lasting_work(out, match[1])).name == match[0]]
+
+
+def work_of(master: Master, merging: Merging) -> Path:
+    """The work folder that a master names. We will remove it, so the name must be one of ours."""
+    work, out = (
+        Path(os.path.realpath(master.path.parent / name)) for name in (merging["work"], merging["out"])
+    )
+    if not (work == lasting_work(out, merging["job"]) if merging["deletes"] else is_temporary(work)):
+        raise DamagedError(
+            f"{master.path} names {work} as the folder of a merge, which it is not; restore it."
+        )
+    return work
+
+
+def first_seen(work: Path) -> str | None:
+    """The fingerprint of the partitions when the merge began; None if it has been given up."""
+    for name in (NOTE, FROZEN):
+        with suppress(FileNotFoundError):
+            return (work / name).read_text()
+    return None
+
+
+def is_frozen(work: Path) -> bool:
+    return (work / FROZEN).exists()
+
+
+def give_up(work: Path, *, deletes: bool) -> bool:
+    """Stop a merge for good and remove its folder. False if it may have deleted a partition already."""
+    with writing(work):
+        (work / NOTE).unlink(missing_ok=True)
+    if deletes and is_frozen(work):
+        return False
+    remove(work)
+    return True
+
+
+def freeze(job: MergeJob, master: Master) -> None:
+    """Close the store to writers, and prove that none has changed it since the merge began."""
+    merging, folder = master.manifest.merging, master.path.parent
+    if not merging or merging["job"] != job.id:
+        if master.manifest.revision != job.revision:
+            raise changed(job)
+        merging = Merging(
+            job=job.id,
+            out=os.path.relpath(job.out, folder),
+            work=os.path.relpath(job.work, folder),
+            compression=job.schema.compression,
+            deletes=job.deletes,
+        )
+        # Sealed, or a deleted partition would pass for an unwritten one.
+        manifest = master.manifest.revised(merging=merging, sealed=True)
+        master = publish_master(master.path, manifest, annex_of(master), job.revision)
+    if not is_frozen(job.work):
+        for index in range(master.count):
+            evict_claims(master.partition_path(index))
+        if fingerprint(master) == first_seen(job.work):
+            with writing(job.out), suppress(FileNotFoundError):
+                os.rename(job.work / NOTE, job.work / FROZEN)
+        if not is_frozen(job.work) and thaw(master):
+            raise changed(job)
+    with writing(job.out):
+        sync(job.work)
+
+
+def thaw(master: Master) -> Master | None:
+    """Give up a store's merge and open it to writers again. None if that is too late."""
+    manifest = master.manifest
+    assert manifest.merging
+    # The output goes first, so that a task still at work cannot publish it over later writes.
+    if not give_up(work_of(master, manifest.merging), deletes=manifest.merging["deletes"]):
+        return None
+    return publish_master(master.path, manifest.revised(merging=None), annex_of(master), manifest.revision)

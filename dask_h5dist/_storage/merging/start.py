@@ -1,0 +1,144 @@
+"""Finding what is left to do for a call to merge, which may have been made, and killed, before."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dask_h5dist._codecs.pipeline import parse_compression
+from dask_h5dist._format.manifest import Merging, new_id
+from dask_h5dist._format.master import Master
+from dask_h5dist._storage.annex import annex_of
+from dask_h5dist._storage.checks import check_piece
+from dask_h5dist._storage.leftovers import sweep, temporary_name
+from dask_h5dist._storage.locate import absolute, find_master, open_master
+from dask_h5dist._storage.master import read_master, refuse_borrowed
+from dask_h5dist._storage.merging.conclude import tidy
+from dask_h5dist._storage.merging.freezing import first_seen, is_frozen, lasting_work, thaw, work_of
+from dask_h5dist._storage.merging.job import MergeJob, Part, fingerprint, output_schema, split
+from dask_h5dist._storage.merging.plan import check_flags
+from dask_h5dist._storage.publish import writing
+from dask_h5dist._storage.reader import piece_flags
+from dask_h5dist._storage.staging import own_files, settle
+from dask_h5dist.errors import ArgumentError, ConflictError, DamagedError, ExistsError, H5DistError
+
+
+class Done(NamedTuple):
+    """The merged file is there already; at most some partitions remain to be deleted."""
+
+    out: Path
+    source: Path  # Where the master is, or was.
+    leftovers: list[Path]
+
+    def __call__(self) -> Path:
+        if self.leftovers:  # The file may have come to harm since it was made.
+            result = open_master(self.out)
+            annex_of(result)
+            for name in result.manifest.schema.variables:
+                for piece in result.pieces(name):
+                    check_piece(piece, "values")
+        for path in self.leftovers:
+            with writing(path), suppress(FileNotFoundError):
+                os.unlink(path)
+        tidy(self.out, self.source)
+        return self.out
+
+
+def _merged_file(out: Path) -> Master | None:
+    with suppress(H5DistError):
+        if out.is_file() and (master := read_master(out)) and master.manifest.merged:
+            return master
+    return None
+
+
+def _require(result: Master, flag: str | None) -> None:
+    for piece in result.pieces(next(iter(result.manifest.schema.variables))):
+        if (flags := piece_flags(piece)) is not None:
+            check_flags(piece.path, piece.start, flags, flag)
+
+
+def _source_of(result: Master, given: Any) -> Path | None:
+    """The master that a merged file was made from, if `given` stands for it."""
+    assert result.manifest.merged
+    source = absolute(result.path.parent / result.manifest.merged["source"])
+    names = (source, source.parent, source.with_name(result.manifest.template.text))
+    return source if absolute(given) in names else None
+
+
+def _made_from(result: Master | None, seen: str | None) -> bool:
+    return bool(result and result.manifest.merged and result.manifest.merged["fingerprint"] == seen)
+
+
+def _begun(master: Master, merging: Merging, require_flag: str | None, *, overwrite: bool) -> MergeJob | None:
+    """The deleting merge that a master records; None if it deleted nothing and cannot go on."""
+    out, work = absolute(master.path.parent / merging["out"]), work_of(master, merging)
+    result, seen = _merged_file(out), first_seen(work)
+    schema, rows = output_schema(master, merging["compression"]), master.manifest.rows
+    overwrite = overwrite or _made_from(result, seen)
+    job = MergeJob(merging["job"], master.path, "", out, work, schema, rows, None, True, overwrite)
+    published = job.published
+    if published or (job.file.exists() and (seen == fingerprint(master) or is_frozen(work))):
+        if require_flag is not None:
+            _require(open_master(out if published else job.file), require_flag)
+        return job
+    if is_frozen(work) or not all(master.partition_path(index).exists() for index in range(master.count)):
+        raise DamagedError(f"{job.file}, which holds the rows merged so far, is missing; restore it.")
+    return None
+
+
+def find_work(
+    given: Any, out: Any, *, require_flag: str | None, deletes: bool, compression: Any, overwrite: bool
+) -> Done | tuple[MergeJob, list[Part]]:
+    """What remains to be done for this call."""
+    codec = None if compression == "keep" else parse_compression(compression)
+    target = None if out is None else absolute(out)
+    result = _merged_file(target) if target else None
+    master = find_master(given)
+    if master is None and result and deletes and (source := _source_of(result, given)):
+        _require(result, require_flag)
+        return Done(result.path, source, [])
+    master = settle(master or open_master(given))
+    manifest, target = master.manifest, target or master.path
+    codec = manifest.schema.compression if compression == "keep" else codec
+    if manifest.merged and target == master.path and codec == manifest.schema.compression:
+        _require(master, require_flag)
+        names = own_files(master, target, manifest.template) if deletes else []
+        if names:
+            refuse_borrowed(master)
+        return Done(target, target, [target.with_name(name) for name in names])
+    if manifest.merged and deletes:
+        raise ArgumentError(f"{master.path} is merged already, so delete_partitions has nothing to delete.")
+    if deletes:
+        refuse_borrowed(master)
+    if merging := manifest.merging:
+        if merging["deletes"]:
+            begun = absolute(master.path.parent / merging["out"])
+            if not deletes or begun != target or (compression != "keep" and codec != merging["compression"]):
+                raise ConflictError(
+                    f"A merge of {master.path} into {begun} with delete_partitions=True and "
+                    f"compression={merging['compression']!r} has begun; finish the merge with that call."
+                )
+            if job := _begun(master, merging, require_flag, overwrite=overwrite):
+                return job, split(master, job)
+        if (thawed := thaw(master)) is None:
+            raise ConflictError(f"Another call is merging {master.path}; let it finish the merge.")
+        master, manifest = thawed, thawed.manifest
+    if target != master.path:
+        if target.is_dir() or (target.parent == master.path.parent and target.name in manifest.files):
+            raise ArgumentError(
+                f"out={str(target)!r} is a folder or a partition; expected the name of a new file."
+            )
+        current = result is not None and _made_from(result, fingerprint(master))
+        if result and current and not (overwrite or deletes) and result.manifest.schema.compression == codec:
+            _require(result, require_flag)
+            return Done(target, master.path, [])
+        overwrite = overwrite or (current and deletes)
+        if os.path.lexists(target) and not overwrite:
+            raise ExistsError(f"{target} exists; pass overwrite=True to replace it, or choose another name.")
+    sweep(target.parent)
+    job_id, schema, rows = new_id(), output_schema(master, codec), manifest.rows
+    work = lasting_work(target, job_id) if deletes else temporary_name(target)
+    job = MergeJob(
+        job_id, master.path, manifest.revision, target, work, schema, rows, require_flag, deletes, overwrite
+    )
+    return job, split(master, job)
