@@ -1,0 +1,239 @@
+"""Every way of writing, with what must be true wherever it is killed. The soak in ci/ uses them too."""
+
+import os
+from contextlib import suppress
+
+import dask.array as da
+import h5py
+import numpy as np
+
+import dask_h5dist as h5d
+from tests.faults.steps import names_in
+from tests.support import assert_same
+
+
+class Protocol:
+    """`prepare` a folder, kill `call`, `inspect` what is left, go on with `again`, and see it `finished`."""
+
+    def __init__(self, partitions=2, size=3, width=2):
+        self.count, self.size = partitions, size
+        self.x = np.random.default_rng(0).integers(1, 1000, (partitions * size, width))
+        self.ids = np.arange(len(self.x)) + 100
+        self.result, self.result_ids = self.x, self.ids
+
+    def store(self, folder, values, ids, **options):
+        # Chunks of two rows straddle partitions of an odd size.
+        source = da.from_array(values, chunks=(self.size, -1)) if isinstance(values, np.ndarray) else values
+        return h5d.store(source, folder / "s", ids=ids, chunks=2, **options)
+
+    def create(self, folder):
+        return h5d.create(folder / "s", self.x.shape, self.x.dtype, partition_size=self.size, ids=self.ids)
+
+    def prepare(self, folder):
+        self.store(folder, self.x, self.ids)
+
+    def call(self, folder):
+        raise NotImplementedError
+
+    def again(self, folder):
+        self.call(folder)
+
+    def inspect(self, folder):
+        """Check all that can be read, and return how far the call has come. That never goes down."""
+        if not (folder / "s" / "s_ALL.h5").exists():
+            return 0
+        s = h5d.Store(folder / "s")
+        written = s.flags() == "OK"
+        assert_same(h5d.read(s.path, unwritten="drop"), self.result[written])
+        assert_same(s.ids, self.result_ids)
+        return int(written.sum())
+
+    def finished(self, folder):
+        s = h5d.Store(folder / "s")
+        assert_same(h5d.read(s.path), self.result)
+        assert_same(s.ids, self.result_ids)
+        with h5py.File(s.master) as file:
+            assert_same(file["data"][:], self.result)
+        files = [s.master, *(partition.path for partition in s.partitions)]
+        assert names_in(folder) == sorted({"s", *(f"s/{path.name}" for path in files)})
+        assert all(path.suffix == ".h5" for path in files)
+
+
+class Resume(Protocol):
+    def prepare(self, folder):
+        pass
+
+    def call(self, folder):
+        self.store(folder, self.x, self.ids, mode="resume")
+
+    def again(self, folder):
+        kept = {path: path.stat().st_mtime_ns for path in folder.glob("s/s_*-*") if path.is_file()}
+        self.call(folder)
+        times = {path.stat().st_mtime_ns for path in folder.glob("s/*.h5")}
+        assert times >= set(kept.values()), "A finished partition was written again."
+
+
+class UnknownLengths(Resume):
+    def __init__(self, *shape):
+        super().__init__(*shape)
+        self.mask = self.ids % 3 > 0
+        self.result, self.result_ids = self.x[self.mask], self.ids[self.mask]
+
+    def call(self, folder):
+        x, ids, mask = (da.from_array(a, chunks={0: self.size}) for a in (self.x, self.ids, self.mask))
+        self.store(folder, x[mask], ids[mask], mode="resume")
+
+
+class CreateAndWrite(Protocol):
+    def prepare(self, folder):
+        pass
+
+    def call(self, folder):
+        with suppress(h5d.ExistsError):
+            self.create(folder)
+        assert len(list(folder.glob("s/*.h5"))) == self.count + 1
+        s = h5d.Store(folder / "s")
+        for partition in s.pending():
+            s.write(partition.index, self.x[partition.start : partition.stop])
+
+    def again(self, folder):
+        self.call(folder)
+        # Independent writers do not list the folder, so the next job on the store clears up after them.
+        self.store(folder, self.x, self.ids, mode="resume")
+
+
+class Window(Protocol):
+    def __init__(self, *shape):
+        super().__init__(*shape)
+        self.result = self.x.copy()
+        self.result[1:, 0] *= -1
+
+    def call(self, folder):
+        h5d.Store(folder / "s")[1:, 0] = da.from_array(self.result[1:, 0], chunks=2)
+
+    def again(self, folder):
+        self.call(folder)
+        self.store(folder, self.x, self.ids, mode="resume")
+
+    def inspect(self, folder):
+        parts = (np.split(a, self.count) for a in (h5d.read(folder / "s"), self.x, self.result))
+        states = [
+            ((found == old).all(), (found == new).all()) for found, old, new in zip(*parts, strict=True)
+        ]
+        assert all(map(any, states))
+        return sum(new for _, new in states)
+
+
+class SetFlags(Window):
+    def __init__(self, *shape):
+        Protocol.__init__(self, *shape)
+
+    def call(self, folder):
+        h5d.Store(folder / "s").set_flags(slice(None, None, self.size), "bad")
+
+    def inspect(self, folder):
+        assert_same(h5d.read(folder / "s"), self.x)
+        flags = h5d.Store(folder / "s").flags().reshape(self.count, -1)
+        assert (flags[:, 1:] == "OK").all()
+        return int((flags[:, 0] == "bad").sum())
+
+    def finished(self, folder):
+        super().finished(folder)
+        assert self.inspect(folder) == self.count
+
+
+class Overwrite(Protocol):
+    """The new store is shorter, so some names are reused and some retired."""
+
+    def __init__(self, *shape):
+        super().__init__(*shape)
+        self.result, self.result_ids = -self.x[:-1], -self.ids[:-1]
+
+    def call(self, folder):
+        self.store(folder, self.result, self.result_ids, mode="w")
+
+    def inspect(self, folder):
+        s = h5d.Store(folder / "s")
+        new = len(s) == len(self.result)
+        assert_same(h5d.read(s.path), self.result if new else self.x)
+        assert_same(s.ids, self.result_ids if new else self.ids)
+        return int(new)
+
+
+class Append(Overwrite):
+    def __init__(self, *shape):
+        super().__init__(*shape)
+        self.added = self.result, self.result_ids
+        self.result, self.result_ids = (
+            np.vstack([self.x, self.result]),
+            np.hstack([self.ids, self.result_ids]),
+        )
+
+    def call(self, folder):
+        self.store(folder, *self.added, mode="append")
+
+    def has_returned(self, folder):
+        """Removing its plan is an append's last act. After that the same call means more rows."""
+        return self.inspect(folder) and not any(name.endswith(".plan") for name in os.listdir(folder / "s"))
+
+
+class Merge(Protocol):
+    out, deletes = "m.h5", False
+
+    def call(self, folder):
+        return h5d.merge(folder / "s", self.out and folder / self.out, delete_partitions=self.deletes)
+
+    def target(self, folder):
+        return folder / (self.out or "s/s_ALL.h5")
+
+    def inspect(self, folder):
+        merged = self.target(folder).exists() and h5d.Store(self.target(folder)).merged
+        if merged:
+            assert_same(h5d.read(self.target(folder)), self.x)
+        if (folder / "s" / "s_ALL.h5").exists() or not (merged and self.deletes):
+            try:
+                assert_same(h5d.read(folder / "s", unwritten="allow"), self.x)
+            except h5d.DamagedError as error:
+                assert self.deletes and "finish the merge" in str(error)
+        return int(merged)
+
+    def finished(self, folder):
+        with h5py.File(self.target(folder)) as file:
+            assert not file["data"].is_virtual
+            assert_same(file["data"][:], self.x)
+            assert_same(file["sample"][:], self.ids)
+        if not self.deletes:
+            assert len(list(folder.glob("s/s_*-*.h5"))) == self.count
+        others = [name for name in names_in(folder) if self.deletes or not name.startswith("s/s_0")]
+        master = [] if self.deletes else ["s/s_ALL.h5"]
+        assert others == sorted({"s", self.out or "s/s_ALL.h5", *master})
+
+
+class MergeInPlace(Merge):
+    out = None
+
+
+class DeletingMerge(Merge):
+    deletes = True
+
+
+class DeletingMergeInPlace(Merge):
+    out, deletes = None, True
+
+
+PROTOCOLS = {
+    kind.__name__: kind
+    for kind in (
+        Resume,
+        UnknownLengths,
+        CreateAndWrite,
+        Window,
+        SetFlags,
+        Overwrite,
+        Append,
+        Merge,
+        MergeInPlace,
+        DeletingMerge,
+        DeletingMergeInPlace,
+    )
+}

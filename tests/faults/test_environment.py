@@ -1,0 +1,56 @@
+"""File systems that are full, have no locks or refuse things."""
+
+import errno
+import os
+import stat
+
+import h5py
+import pytest
+
+import dask_h5dist as h5d
+from tests.faults.children import use_without_locks, with_size_limit
+from tests.faults.protocols import Append, DeletingMerge, Merge, MergeInPlace, Overwrite, Resume, Window
+from tests.support import assert_same
+
+
+@pytest.mark.parametrize("kind", [Resume, Window, Overwrite, Append, Merge, MergeInPlace, DeletingMerge])
+def test_file_size_limit(tmp_path, forker, kind):
+    protocol = kind(2, 3, 8000)
+    protocol.prepare(tmp_path)
+    error = forker.value(with_size_limit, 25_000, protocol, tmp_path)
+    assert isinstance(error, h5d.WriteError) and error.errno == errno.EFBIG
+    assert "File too large" in str(error) and (f"{tmp_path}/s/s_" in str(error) or "m.h5" in str(error))
+    assert protocol.inspect(tmp_path) == 0
+    protocol.again(tmp_path)
+    protocol.finished(tmp_path)
+
+
+@pytest.mark.parametrize("number", [37, 524])
+def test_locks_are_never_needed(tmp_path, forker, number):
+    assert forker.value(use_without_locks, number, tmp_path) == [9, 1, 2, 3, 0, 1]
+
+
+def test_files_that_the_caller_holds_open(tmp_path):
+    protocol = Window()
+    protocol.prepare(tmp_path)
+    s = h5d.Store(tmp_path / "s")
+    for partition in s.partitions:
+        partition.path.chmod(0o444)
+    with h5py.File(s.master, "r+"), h5py.File(s.partitions[0].path) as old:
+        assert_same(h5d.read(s.path), protocol.x)
+        protocol.call(tmp_path)
+        assert_same(h5d.read(h5d.merge(s.path, tmp_path / "m.h5")), protocol.result)
+        assert_same(old["data"][:], protocol.x[:3])
+
+
+def test_folders_without_fsync(tmp_path, monkeypatch):
+    def fsync(descriptor, original=os.fsync):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+        original(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    protocol = DeletingMerge()
+    protocol.prepare(tmp_path)
+    protocol.call(tmp_path)
+    protocol.finished(tmp_path)
