@@ -38,6 +38,11 @@ def test_a_misfit_is_named(zoo, odd, name):
     assert_refused(h5d.ArgumentError, name, "in", "out")
 
 
+def test_a_link_to_another_input_is_a_repeat(zoo):
+    os.symlink("part1.h5", "in/latest.h5")
+    assert_refused(h5d.ArgumentError, r"part1\.h5 is among the inputs twice", "in", "out")
+
+
 def test_other_units_are_a_misfit(zoo):
     with h5py.File("in/part2.h5", "r+") as file:
         file["row"].attrs["scale_factor"] = 2
@@ -52,6 +57,7 @@ def test_unreadable_inputs(zoo, layout):
     h5d.create("store", (4,), "i4", partition_size=2).write(0, np.ones(2, "i4"))
     assert_refused(h5d.UnwrittenError, "store_02-04", "store", "out", layout=layout)
     assert_refused(h5d.ArgumentError, "twice", "store/*.h5", "out", layout=layout)
+    assert_refused(h5d.DamagedError, "without their master", "store/*-02.h5", "out", layout=layout)
     os.remove("store/store_00-02.h5")
     assert_refused(h5d.DamagedError, "store_00-02", "store", "out", layout=layout)
     os.truncate("in/part2.h5", 900)

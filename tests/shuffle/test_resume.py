@@ -1,10 +1,10 @@
 """Kills, resumption, and processes that share a shuffle."""
 
-import json
+import itertools
 import os
+import resource
 import shutil
-import subprocess
-import sys
+import signal
 from pathlib import Path
 
 import h5py
@@ -14,33 +14,11 @@ from click.testing import CliRunner
 import dask_h5dist as h5d
 from dask_h5dist._cli import main
 from dask_h5dist._storage.shuffling import runs
+from tests.shuffle import children
 from tests.shuffle.folders import hidden, read_shards, snapshot
-from tests.support import assert_same, run_python
+from tests.support import assert_same
 
 OPTIONS = {"partitions": 3, "memory_limit": 6000, "variables": ["data", "row"], "scheduler": "sync"}
-
-# Forks one shuffle for each step that changes a name on disk, and kills it just before that step.
-KILLS = """
-    import itertools, json, shutil, signal
-    options = json.loads(sys.argv[1])
-    h5d.shuffle("in", "warm", **options)
-    for step in itertools.count():
-        if os.path.exists("old"):
-            shutil.copytree("old", f"out{step}")
-        if not os.fork():
-            steps = itertools.count()
-            def watch(event, args):
-                if event in ("os.rename", "os.link", "os.remove") and ".claims" not in str(args[1]):
-                    if os.path.lexists(args[0]) and next(steps) == step:
-                        os.kill(os.getpid(), signal.SIGKILL)
-            sys.addaudithook(watch)
-            h5d.shuffle("in", f"out{step}", **options)
-            os._exit(0)
-        status = os.waitstatus_to_exitcode(os.wait()[1])
-        if status != -signal.SIGKILL:
-            print(step)
-            sys.exit(status)
-"""
 
 
 def rows_if_readable(out, layout):
@@ -51,21 +29,26 @@ def rows_if_readable(out, layout):
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
-def test_killed_at_every_step(zoo, layout, overwrite):
+def test_killed_at_every_step(zoo, layout, overwrite, forker):
     options = {**OPTIONS, "layout": layout, "overwrite": overwrite, "partitions": 2, "memory_limit": 12_000}
     old = h5d.permutation(40, 9).tolist() if overwrite else None
     if overwrite:
         h5d.shuffle("in", "old", **{**options, "seed": 9, "partitions": 3})
-    steps = int(run_python(KILLS, json.dumps(options)).stdout)
-    assert steps >= 6
     new = h5d.permutation(40).tolist()
-    for step in range(steps):
+    for step in itertools.count():
         out = Path(f"out{step}")
+        if overwrite:
+            shutil.copytree("old", out)
+        code, outcome = forker.run(children.killed_at, Path.cwd(), step, out, options)
+        if code == 0:
+            break
+        assert code == -signal.SIGKILL, outcome
         found = rows_if_readable(out, layout)
         assert found in (old, new) or (found is None and (out / "UNFINISHED-shuffle.h5").exists())
         h5d.shuffle("in", out, **options)
         assert_same(h5d.read(out, "data"), zoo["data"][new])
         assert len(os.listdir(out)) == 2 + (layout == "store"), os.listdir(out)
+    assert step >= 6
 
 
 def interrupted(layout, **options):
@@ -124,19 +107,13 @@ def test_a_lost_output_file_is_made_again(zoo, layout):
     assert_same(h5d.read(h5d.shuffle("in", "out", layout=layout), "row"), h5d.permutation(40))
 
 
-def test_a_full_disk_is_named_and_the_call_resumes(zoo):
-    result = run_python("""
-        import resource
-        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, resource.RLIM_INFINITY))
-        try:
-            h5d.shuffle("in", "out", layout="shards")
-        except h5d.WriteError as error:
-            print(error, os.listdir("out"))
-        resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
-        h5d.shuffle("in", "out", layout="shards")
-    """)
-    assert "File too large" in result.stdout and "['.shuffling']" in result.stdout
-    assert_same(read_shards(Path("out"), "row"), h5d.permutation(40))
+def test_a_full_disk_is_named_and_the_call_resumes(zoo, forker):
+    for limit, name in ((1000, ".run"), (3000, "data-0")):
+        options = {"layout": "shards", "memory_limit": 12_000, "partitions": 1}
+        said = forker.value(children.limited, Path.cwd(), resource.RLIMIT_FSIZE, limit, "in", "out", options)
+        assert "File too large" in said and name in said
+        assert os.listdir("out") == [".shuffling"]
+    assert_same(read_shards(h5d.shuffle("in", "out", **options), "row"), h5d.permutation(40))
 
 
 def h5dist(*args):
@@ -153,19 +130,14 @@ def test_the_command(zoo):
     assert list(h5d.Store("store").variables) == ["row"]
 
 
-def test_unrelated_processes_give_the_same_output(zoo, layout):
+def test_unrelated_processes_give_the_same_output(zoo, layout, forker):
     args = ["in", "out", "5", "--layout", layout, "--memory-limit", "12kB", "--num_parallel", "3"]
     alone = h5dist(*args, "--worker_id", 0, "--timeout", 0.2)
     assert alone.exit_code == 1 and "without a sign of worker 1" in alone.output
     assert rows_if_readable(Path("out"), layout) is None
-    command = [sys.executable, "-m", "dask_h5dist", "shuffle", *args, "--timeout", "100", "--worker_id"]
-    peers = [subprocess.Popen([*command, worker], stdout=subprocess.DEVNULL) for worker in "02"]
-    try:
-        assert h5dist(*args, "--worker_id", 1, "--timeout", 100).exit_code == 0
-        assert [peer.wait(100) for peer in peers] == [0, 0]
-    finally:
-        for peer in peers:
-            peer.kill()
+    calls = [(children.command, Path.cwd(), *args, "--timeout", 100, "--worker_id", n) for n in (2, 1, 0)]
+    results = forker.together(*calls)
+    assert [outcome[0] for _, outcome in results] == [0, 0, 0], results
     for name, values in zoo.items():
         assert_same(h5d.read("out", name), values[h5d.permutation(40)])
     assert not hidden(Path("out"))
@@ -178,18 +150,9 @@ def test_unrelated_processes_give_the_same_output(zoo, layout):
         assert {p: v[1] for p, v in snapshot("out").items()} == {p: v[1] for p, v in before.items()}
 
 
-def test_a_killed_peer_is_reported(zoo):
+def test_a_killed_peer_is_reported(zoo, forker):
     options = {"layout": "shards", "memory_limit": 12_000, "num_parallel": 2}
-    killed = run_python(
-        f"""
-        from dask_h5dist._storage.shuffling.peers import Peers
-        wait = Peers.wait
-        Peers.wait = lambda self, late: os.kill(os.getpid(), 9) if late() else wait(self, late)
-        h5d.shuffle("in", "out", worker_id=1, **{options})
-        """,
-        check=False,
-    )
-    assert killed.returncode == -9
+    assert forker.run(children.killed_waiting, Path.cwd(), {**options, "worker_id": 1})[0] == -signal.SIGKILL
     with pytest.raises(TimeoutError, match="worker 1 of 2: it has died"):
         h5d.shuffle("in", "out", timeout=0.2, **options)
     assert not list(Path("out").glob("*.h5"))

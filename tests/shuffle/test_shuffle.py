@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import resource
 import tracemalloc
 from pathlib import Path
 
@@ -13,8 +14,9 @@ import pytest
 import xarray as xr
 
 import dask_h5dist as h5d
+from tests.shuffle import children
 from tests.shuffle.folders import hidden, read_shards, snapshot, write_file
-from tests.support import assert_same, flip_byte, run_python, stored_chunks
+from tests.support import assert_same, flip_byte, stored_chunks
 
 pytestmark = pytest.mark.filterwarnings("error:The shuffle leaves out")
 
@@ -204,6 +206,7 @@ def test_listing_order_does_not_matter():
     for index, name in enumerate(names):
         write_file(Path(name), x=np.arange(4 * index, 4 * index + 4))
     write_file(Path("in/3.h5"), x=np.arange(0))
+    write_file(Path("in/copies/2.h5.bak"), x=np.arange(4))
     for number, inputs in enumerate(["in", "in/**/*.h5", "in/**", names[::-1]]):
         assert_shuffled(h5d.shuffle(inputs, f"out{number}"), {"x": np.arange(12)})
 
@@ -236,15 +239,12 @@ def test_memory_stays_within_the_limit(layout):
     assert_shuffled("out", {"data": values})
 
 
-def test_300_files_with_64_descriptors():
+def test_300_files_with_64_descriptors(forker):
     values = np.arange(600).reshape(300, 1, 2)
     for index, rows in enumerate(values):
         write_file(Path(f"in/{index}.h5"), data=rows)
-    run_python("""
-        import resource
-        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-        h5d.shuffle("in", "store", memory_limit=3600)
-        h5d.shuffle("store", "shards", layout="shards", partitions=70)
-    """)
+    limits = (children.limited, Path.cwd(), resource.RLIMIT_NOFILE, 64)
+    assert forker.value(*limits, "in", "store", {"memory_limit": 3600, "partitions": 70}) is None
+    assert forker.value(*limits, "store", "shards", {"layout": "shards"}) is None
     order = h5d.permutation(300)
     assert_same(read_shards(Path("shards"), "data"), values[order, 0][order])

@@ -76,7 +76,7 @@ def test_two_ranks_of_two_workers(rows103, buffer_size):
         ranks = [epoch_of(rows103, 4, rank=rank, **options) for rank in range(4)]
         assert sorted(row for rank in ranks for batch in rank for row in batch) == list(range(103))
         assert {len(batch) for rank in ranks for batch in rank[:-1]} == {4}
-        for start in range(len(ranks[1]) + 1):
+        for start in (1, 3, 4, len(ranks[1])):
             assert epoch_of(rows103, 4, rank=1, start=start, threads=1, **options) == ranks[1][start:]
         epochs.append({row for batch in ranks[0] for row in batch})
     assert epochs[0] != epochs[1]

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from dask_h5dist._format.dtypes import DType, holds_bytes
 from dask_h5dist._format.master import Master
 from dask_h5dist._format.names import PRIVATE
 from dask_h5dist._format.pieces import Source
@@ -113,19 +112,9 @@ def _is_aligned(name: str, contents: Sequence[_Contents], counts: Sequence[int])
     return fits > 0 and not (len(set(shapes)) == 1 and 2 * fits < len(counts))
 
 
-def _object_kind(dtype: DType) -> object:
-    """What NumPy overlooks in comparing two object types."""
-    base = h5py.check_vlen_dtype(dtype) if dtype.kind == "O" else None
-    return str(base) if isinstance(base, np.dtype) else holds_bytes(dtype)
-
-
 def _joined(name: str, entries: Sequence[Path | Master]) -> Source:
-    sources = [source_of(entry, name) for entry in entries]
     labels = [f"{name!r} in {path_of(entry)}" for entry in entries]
-    for source, label in zip(sources, labels, strict=True):
-        if _object_kind(source.dtype) != _object_kind(sources[0].dtype):
-            raise ArgumentError(f"{label} holds another type of values than {labels[0]}; convert one.")
-    return concatenate(sources, labels)
+    return concatenate([source_of(entry, name) for entry in entries], labels)
 
 
 def _check_length(name: str, leader: str, shapes: Mapping[str, _Shape], path: Path) -> None:

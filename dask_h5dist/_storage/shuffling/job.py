@@ -21,6 +21,7 @@ from dask_h5dist._format.schedule import COPIES, DEFAULT_MEMORY, Schedule
 from dask_h5dist._format.values import UNWRITTEN, WRITTEN
 from dask_h5dist._storage.checks import count_flags
 from dask_h5dist._storage.leftovers import remove, sweep
+from dask_h5dist._storage.locate import absolute
 from dask_h5dist._storage.publish import make_folder
 from dask_h5dist._storage.reader import piece_flags
 from dask_h5dist._storage.shuffling.buckets import CorruptRowError, Group
@@ -109,9 +110,9 @@ def _digest(*state: object) -> str:
 
 def _refuse_overlap(output: Output, listing: Listing, paths: Collection[str]) -> None:
     searched = any(output.folder.is_relative_to(root) for root in listing.roots)
-    files = (
-        path for path in map(Path, paths) if output.owns(path) or (searched and path.parent == output.folder)
-    )
+    # Both a link and the file that it leads to must stay.
+    places = (place for path in paths for place in (Path(path), absolute(path)))
+    files = (path for path in places if output.owns(path) or (searched and path.parent == output.folder))
     clash = output.folder if output.folder in listing.roots else next(files, None)
     if clash:
         raise ArgumentError(
@@ -202,8 +203,9 @@ def plan_shuffle(
     if not inventory.rows:
         raise ArgumentError(f"{path_of(listing.entries[0])} and any other inputs have no rows to shuffle.")
     paths = dict.fromkeys(piece.path for source in inventory.sources.values() for piece in source.pieces)
-    versions |= {path: version(path) for path in paths if path not in versions}
-    _refuse_overlap(output, listing, paths)
+    further = {path: version(path) for path in paths if path not in versions}
+    _refuse_overlap(output, listing, further)
+    versions |= further
 
     travelling = {n: s for n, s in inventory.sources.items() if output.plain or n != inventory.ids}
     if not travelling:

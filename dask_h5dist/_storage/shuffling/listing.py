@@ -8,8 +8,8 @@ from typing import Any
 
 from dask_h5dist._format.master import Master
 from dask_h5dist._format.names import natural_key
-from dask_h5dist._storage.inputs import SUFFIXES, list_inputs
-from dask_h5dist._storage.locate import absolute, find_master, is_hdf5
+from dask_h5dist._storage.inputs import _in_folder, _refuse_partitions, list_inputs
+from dask_h5dist._storage.locate import absolute, find_master
 from dask_h5dist._storage.shuffling.marks import UNFINISHED, holds_nested_output
 from dask_h5dist.errors import ArgumentError, NotFoundError, UnwrittenError
 
@@ -25,10 +25,6 @@ def path_of(entry: Path | Master) -> Path:
     return entry.path if isinstance(entry, Master) else entry
 
 
-def _is_data(path: Path) -> bool:
-    return not path.is_dir() and (path.suffix.lower() in SUFFIXES or (path.is_file() and is_hdf5(path)))
-
-
 class _Search:
     def __init__(self, output: Path | None) -> None:
         self.listing, self._output = Listing(), output
@@ -37,12 +33,16 @@ class _Search:
         self._seen: set[Path] = set()
 
     def add(self, given: Any) -> None:
-        real, path = absolute(given), Path(os.path.abspath(os.path.expanduser(os.fsdecode(given))))
+        real = absolute(given)
+        # Not normalised: ".." after a link does not lead where the text suggests.
+        path = Path(os.path.expanduser(os.fsdecode(given))).absolute()
         if real.is_dir():
             self.listing.roots.append(real)
             self._walk(real, path)
         elif real.exists() or find_master(real):
-            self.found += [(path, entry) for entry in list_inputs(real)]
+            self.found += [(path, entry) for entry in list_inputs(given)]
+        elif path.name == "**":  # Folders are searched recursively anyway.
+            self.add(path.parent)
         else:
             self._match(path)
 
@@ -53,10 +53,10 @@ class _Search:
         names = sorted((name for name in os.listdir(folder) if not name.startswith(".")), key=natural_key)
         if UNFINISHED in names:
             raise UnwrittenError(f"The shuffle into {folder} is unfinished; run the same call again.")
-        if files := {absolute(folder / name): shown / name for name in names if _is_data(folder / name)}:
-            self.found += [(files.get(path_of(entry), shown), entry) for entry in list_inputs(folder)]
-            if find_master(folder):
-                return
+        if master := find_master(folder):
+            self.found.append((shown, master))
+            return
+        self._take([shown / os.path.basename(name) for name in _in_folder(folder)], folder)
         for name in (name for name in names if (folder / name).is_dir()):
             below = absolute(folder / name)
             if not holds_nested_output(below):
@@ -71,22 +71,27 @@ class _Search:
         paths = [head / name for name in sorted(names, key=natural_key)]
         if (output := self._output) and output.is_dir() and holds_nested_output(output):
             paths = [path for path in paths if output not in (absolute(path), absolute(path.parent))]
-        if pattern.name == "**":  # It matches every folder, and all that is in them too.
-            paths = [path for path in paths if _is_data(path)]
-        for path in paths:
-            if path.is_dir():
-                self._walk(absolute(path), path)
-            elif path.exists():
-                self.found += [(path, entry) for entry in list_inputs(path)]
-            else:
+        self._take([path for path in paths if not path.is_dir()], pattern)
+        for path in filter(Path.is_dir, paths):
+            self._walk(absolute(path), path)
+
+    def _take(self, files: list[Path], where: Path) -> None:
+        found = []
+        for path in sorted(files, key=lambda path: natural_key(str(path))):
+            if not path.exists():
                 raise NotFoundError(f"{path} is a link to a file that is missing; restore it or remove it.")
+            found += [(path, entry) for entry in list_inputs(path)]
+        if entries := [entry for _, entry in found]:
+            _refuse_repeats(entries)
+            _refuse_partitions(entries, where)
+        self.found += found
 
 
 def _refuse_repeats(entries: list[Path | Master]) -> None:
     seen: set[Path] = set()
     for entry in entries:
         names = entry.manifest.files if isinstance(entry, Master) and len(entries) > 1 else ()
-        paths = {path_of(entry), *(path_of(entry).with_name(name) for name in names if name)}
+        paths = {absolute(path_of(entry)), *(path_of(entry).with_name(name) for name in names if name)}
         if again := seen.intersection(paths):
             raise ArgumentError(
                 f"{min(again)} is among the inputs twice, by itself, through a link or as part of a store, "
