@@ -149,6 +149,15 @@ def blind_spots(root):
 
     store = stores["mixed flags"]
     strike("text of a flag", store, store[0].partitions[0].path, lambda b: b.replace(b"satur", b"Satur", 1))
+    path = store[0].partitions[0].path
+    heap = path.read_bytes().index(b"GCOL")
+    for at in range(heap, heap + 64):
+        strike(
+            "start of the string heap",
+            store,
+            path,
+            lambda b, at=at: b[:at] + bytes([b[at] ^ 0x55]) + b[at + 1 :],
+        )
     store = stores["uncompressed"]
     merged = h5d.merge(store[0].path)
     with h5py.File(merged) as file:
@@ -165,7 +174,7 @@ def report(title, tally):
     print(f"{title}: {tally.total()}")
     for name in dict.fromkeys(name for name, _ in tally):
         counts = (f"{count} {outcome}" for (other, outcome), count in sorted(tally.items()) if other == name)
-        print(f"  {name:24}{', '.join(counts)}", flush=True)
+        print(f"  {name:26}{', '.join(counts)}", flush=True)
     return any(outcome.isupper() for _, outcome in tally)
 
 

@@ -1,5 +1,6 @@
 """Real child processes at a few milliseconds each: one warm process, without threads, forks them all."""
 
+import gc
 import os
 import pickle
 import subprocess
@@ -65,14 +66,16 @@ def _serve():
     import dask
 
     import tests.faults.children  # noqa: F401
-    from tests.faults.protocols import DeletingMerge
+    from tests.faults.protocols import PROTOCOLS
 
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     dask.config.set(scheduler="sync")
-    with tempfile.TemporaryDirectory() as folder:  # Whatever is imported on first use is imported now.
-        DeletingMerge().prepare(Path(folder))
-        DeletingMerge().call(Path(folder))
+    for kind in PROTOCOLS.values():  # Whatever is imported or cached on first use is there from now on.
+        with tempfile.TemporaryDirectory() as folder:
+            kind().prepare(Path(folder))
+            kind().call(Path(folder))
+    gc.disable()  # A collection would make each child copy all its pages.
     while sys.stdin.buffer.peek(1):
         children = [_fork(*call) for call in pickle.load(sys.stdin.buffer)]
         pickle.dump([_wait(*child) for child in children], replies)

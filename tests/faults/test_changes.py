@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import dask_h5dist as h5d
+from dask_h5dist._format.compare import difference
+from dask_h5dist._format.design import Column, design_schema
 from tests.faults.protocols import Append, Overwrite
 from tests.faults.sources import Counted
 from tests.faults.steps import before_steps, names_in
@@ -156,3 +158,11 @@ def test_file_system_without_hard_links(tmp_path, monkeypatch, kind):
     s[-1] = protocol.result[-1]
     assert protocol.inspect(tmp_path)
     assert len(os.listdir(s.path)) == len(s.partitions) + 1
+
+
+def test_axes_in_another_order_are_a_difference():
+    def schema(*dims):
+        return design_schema({"a": Column(X.dtype, (2, 2), dims)}, bounds=None, dim="t", compression=None)
+
+    assert difference(schema("x", "y"), schema("x", "y")) is None
+    assert "another order" in difference(schema("x", "y"), schema("y", "x"))
