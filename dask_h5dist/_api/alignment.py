@@ -7,10 +7,11 @@ import numpy as np
 import xarray as xr
 
 from dask_h5dist._format.dtypes import Array
-from dask_h5dist._xarray.gaps import compact, take_rows
+from dask_h5dist._xarray.gaps import row_index, take_rows
 from dask_h5dist._xarray.matching import as_ids, entry_numbers, join_ids, rows_between, rows_of
 from dask_h5dist._xarray.structure import first_dimension
-from dask_h5dist.errors import ArgumentError, UnknownNameError
+from dask_h5dist._xarray.times import decode_zoned, in_utc
+from dask_h5dist.errors import ArgumentError, UnknownNameError, UnsupportedError
 
 Labelled = TypeVar("Labelled", xr.Dataset, xr.DataArray)
 
@@ -36,7 +37,11 @@ def _labels(source: Any, name: Any, what: str) -> tuple[Any, str, Array]:
             f"{name!r} is a MultiIndex; pass one of its levels {list(index.index.names)} as dim."
         )
     coord = source.coords[name]
-    return name, str(coord.dims[0]), coord.values
+    return name, str(coord.dims[0]), in_utc(coord.data, zone) if (zone := _zone(coord)) else coord.values
+
+
+def _zone(coord: xr.DataArray) -> Any:
+    return getattr(coord.dtype, "tz", None)
 
 
 def select_ids(
@@ -72,15 +77,16 @@ def select_ids(
     """
     _check_choice("missing", missing, ("raise", "drop"))
     name, axis, own = _labels(source, dim, "The source")
+    zone = _zone(source[name])
     if isinstance(ids, slice):
-        return source.isel({axis: compact(rows_between(own, ids))})
-    rows, absent = rows_of(own, as_ids(sorted(ids) if isinstance(ids, set | frozenset) else ids, own))
+        return source.isel({axis: row_index(rows_between(own, ids, zone), source)})
+    rows, absent = rows_of(own, as_ids(sorted(ids) if isinstance(ids, set | frozenset) else ids, own, zone))
     if len(absent) and missing == "raise":
         shown = ", ".join(map(str, absent[:10])) + (
             f" and {len(absent) - 10} more" if len(absent) > 10 else ""
         )
         raise UnknownNameError(f"No row has the {name} {shown}; pass missing='drop' to take those there are.")
-    return source.isel({axis: compact(rows)})
+    return source.isel({axis: row_index(rows, source)})
 
 
 def align_ids(
@@ -136,7 +142,11 @@ def align_ids(
         raise ArgumentError("There is nothing to align; pass Datasets or DataArrays.")
     name = _labels(sources[0], dim, "Source 0")[0]
     labels = [_labels(source, name, f"Source {number}") for number, source in enumerate(sources)]
+    zones = [_zone(source[name]) for source in sources]
+    if any(zones) and not all(zones):
+        raise UnsupportedError(f"Only some sources have a time zone for {name!r}; give all one, or none.")
     joint = join_ids([ids for _, _, ids in labels], join, broadcast=repeats == "broadcast")
+    joint_ids = decode_zoned(joint.ids, zones[0]) if zones[0] else joint.ids
     if isinstance(fillvalue, Mapping):
         known = {own for s in sources for own in (*s.coords, *(s if isinstance(s, xr.Dataset) else [s.name]))}
         if strangers := [own for own in fillvalue if own not in known]:
@@ -150,10 +160,10 @@ def align_ids(
             fills = {**fillvalue, _VALUES: fillvalue.get(source.name) if is_array else None}
         else:
             fills = dict.fromkeys(dataset.data_vars, fillvalue)
-        result = take_rows(dataset, axis, rows, fills)
+        result = take_rows(dataset, axis, rows, fills, name)
         # The sources must agree on the dimension and its labels, or xarray would align them again.
         own = {
-            name: xr.Variable(axis, joint.ids, dataset[name].attrs),
+            name: xr.Variable(axis, joint_ids, dataset[name].attrs),
             entry: xr.Variable(axis, joint.entries),
         }
         if join != "inner" and not marks:

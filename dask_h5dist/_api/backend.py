@@ -97,13 +97,14 @@ class H5DistBackend(BackendEntrypoint):
         self, filename_or_obj: Any, *, group: str | None = None, **options: Any
     ) -> dict[str, xr.Dataset]:
         """Open a group and all below it. Call it through `xarray.open_groups`."""
+        from dask_h5dist._format.master import Master
         from dask_h5dist._storage.inputs import list_inputs
         from dask_h5dist._xarray.conventions import PhonyNames
         from dask_h5dist._xarray.decode import split_by_group
         from dask_h5dist._xarray.ordinary import group_paths
 
         first, base = list_inputs(filename_or_obj)[0], (group or "").strip("/")
-        if hasattr(first, "manifest"):
+        if isinstance(first, Master):
             groups = split_by_group(self.open_dataset(filename_or_obj, group=group, **options), base)
         else:
             phony = PhonyNames()

@@ -45,6 +45,7 @@ def open_dataset(
         say which dimension is the rows.
     ids : array or str, optional
         A label for each row, or the name of the dataset or field that holds them. They replace stored IDs.
+        A name without a leading slash is first looked for in and beside what is opened.
     extra_dims : sequence or mapping of str, optional
         Names for the other axes that `roi` leaves, or new names by old. Axes that the file does not name
         are "dim_0", "dim_1" and so on.

@@ -18,9 +18,15 @@ from dask_h5dist._format.dtypes import DType, memory_itemsize
 from dask_h5dist._graphs.blocks import Chunks, map_recipes
 from dask_h5dist._graphs.load import block_shape, reblock, view_of
 from dask_h5dist._graphs.table import is_lazy
-from dask_h5dist.errors import ArgumentError
+from dask_h5dist.errors import ArgumentError, UnsupportedError
 
 Shape: TypeAlias = tuple[Any, ...]  # An unknown length is NaN.
+
+
+def refuse_under_planning(what: str, remedy: str) -> None:
+    """For what Dask's planner lacks. Its own errors there are bare, or come only when computing."""
+    if da.array_expr_enabled():
+        raise UnsupportedError(f"Dask cannot {what} with array.query-planning on; turn it off, or {remedy}.")
 
 
 def usual_block_bytes() -> int:

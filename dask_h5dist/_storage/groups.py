@@ -16,9 +16,8 @@ from dask_h5dist._storage.attrs import foreign_attrs
 from dask_h5dist._storage.files import open_ordinary
 from dask_h5dist._storage.inputs import concatenate, list_inputs, source_of
 from dask_h5dist._storage.links import locate_node
+from dask_h5dist._storage.netcdf import is_bare
 from dask_h5dist.errors import ArgumentError, UnknownNameError
-
-_NETCDF_PLACEHOLDER = "This is a netCDF dimension but not a netCDF variable"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -70,7 +69,7 @@ class _Walk:
             if isinstance(node, h5py.Dataset):
                 self.shapes[name] = node.shape
                 if node.is_scale:
-                    self.scales[name] = _NETCDF_PLACEHOLDER not in str(node.attrs.get("NAME"))
+                    self.scales[name] = not is_bare(node)
                 return
             members = [m if isinstance(m, str) else m.decode(errors="surrogateescape") for m in node]
         for member in members if descend else ():
@@ -132,6 +131,12 @@ def open_group(given: Any, group: str, names: Sequence[str] | None) -> Group:
             raise UnknownNameError(
                 f"{labels[0]} has no dataset at or below '/{_join(group, name)}'; "
                 "h5d.list_datasets() shows what it holds."
+            )
+    for entry, label in zip(inputs[1:], labels[1:], strict=True):
+        if odd := sorted(set(found).symmetric_difference(_fields(entry, group, wanted)[0])):
+            raise ArgumentError(
+                f"{labels[0]} cannot be joined with {label}: only one of them has {odd!s:.400}. "
+                "Choose the fields that all have with names=[...]."
             )
     sources = {
         name: concatenate([source_of(entry, _join(group, name)) for entry in inputs], labels)

@@ -20,6 +20,16 @@ _CF_UNITS = {
 }
 
 
+def is_scale(dataset: Any) -> bool:
+    return bool(dataset.shape) and bool(h5py.h5ds.is_scale(dataset.id))
+
+
+def is_bare(dataset: Any) -> bool:
+    """Whether a dataset only marks a dimension, and holds no values."""
+    name = dataset.attrs.get("NAME") if is_scale(dataset) else None
+    return isinstance(name, bytes) and name.startswith(BARE_DIMENSION.encode())
+
+
 def describe_times(dataset: Any, dtype: np.dtype[Any]) -> None:
     """Say in CF's terms what the integers of a time type count, where CF has a word for it."""
     if dtype.kind not in "mM" or any(name in dataset.attrs for name in ("units", "calendar", "dtype")):

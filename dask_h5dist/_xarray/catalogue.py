@@ -52,6 +52,11 @@ class Entry:
         order = list(range(1, len(self.dims)))
         return [*order[: self.axis], 0, *order[self.axis :]] if self.dims else []
 
+    @property
+    def is_as_stored(self) -> bool:
+        """Whether the variable is just what the view reads."""
+        return not (self.axis or self.member or self.to_objects) and self.dtype == self.view.dtype
+
     def pick(self, stored: Array) -> Array:
         """The variable's values, from what the view reads."""
         for name in self.member:

@@ -9,7 +9,7 @@ import numpy as np
 
 from dask_h5dist._storage.attrs import foreign_attrs
 from dask_h5dist._storage.files import H5PY_ERRORS
-from dask_h5dist._storage.netcdf import BARE_DIMENSION
+from dask_h5dist._storage.netcdf import is_bare, is_scale
 
 _FILTERS = {"szip": "szip", "307": "bzip2", "32001": "blosc", "32015": "zstd"}
 
@@ -33,15 +33,6 @@ def lineage(group: Any) -> list[Any]:
     """The groups from the root down to this one."""
     parts = [part for part in group.name.split("/") if part]
     return [group.file["/" + "/".join(parts[:depth])] for depth in range(len(parts) + 1)]
-
-
-def is_scale(dataset: Any) -> bool:
-    return bool(dataset.shape) and bool(h5py.h5ds.is_scale(dataset.id))
-
-
-def is_bare(dataset: Any) -> bool:
-    name = dataset.attrs.get("NAME") if is_scale(dataset) else None
-    return isinstance(name, bytes) and name.startswith(BARE_DIMENSION.encode())
 
 
 class Scales:

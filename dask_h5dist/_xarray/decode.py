@@ -9,6 +9,7 @@ import numpy as np
 import xarray as xr
 from xarray.conventions import decode_cf_variables
 
+from dask_h5dist._graphs.aligned import refuse_under_planning
 from dask_h5dist._xarray.catalogue import Catalogue
 from dask_h5dist._xarray.lazy import in_blocks, lazily_indexed, loaded, versioned
 from dask_h5dist._xarray.structure import INDEX_ATTRS
@@ -17,6 +18,8 @@ from dask_h5dist.errors import ArgumentError, H5DistError, UnknownNameError
 
 def dask_dataset(catalogue: Catalogue, chunks: Any, decode_cf: bool | None) -> xr.Dataset:
     """Indexes are read now, as are the small coordinates of a store; the rest are Dask arrays."""
+    # There, `.values` of a lazy variable is an array of Dask arrays, and a list index fails.
+    refuse_under_planning("serve xarray", "use xarray.open_dataset(path, engine='h5dist') without chunks")
     if isinstance(chunks, Mapping):
         if strangers := [dim for dim in chunks if dim not in catalogue.sizes]:
             raise UnknownNameError(f"chunks names {strangers}; expected some of {list(catalogue.sizes)}.")
@@ -142,8 +145,9 @@ def _with_index(dataset: xr.Dataset, names: list[str]) -> xr.Dataset:
 def split_by_group(dataset: xr.Dataset, base: str) -> dict[str, xr.Dataset]:
     """Variables whose names are paths, sorted into the groups below `base`."""
     nested = [str(name) for name in dataset.variables if "/" in str(name)]
-    groups = {"": dataset.drop_vars(nested)}
+    groups: dict[str, dict[str, xr.Variable]] = {}
     for name in nested:
         path, _, own = name.removeprefix(f"{base}/").rpartition("/")
-        groups[path] = groups.get(path, xr.Dataset()).assign({own: dataset.variables[name]})
-    return groups
+        groups.setdefault(path, {})[own] = dataset.variables[name]
+    top = dataset.drop_vars(nested).assign(groups.pop("", {}))
+    return {"": top, **{path: xr.Dataset(variables) for path, variables in groups.items()}}

@@ -48,7 +48,9 @@ def xarray_table(source: xr.Dataset | xr.DataArray, *, ids: Any, dim: str | None
             raise ArgumentError(f"{own!r} holds dates and has the attribute {min(clash)!r}; remove that.")
         axis = variable.dims.index(dim) if dim in variable.dims else 0
         if dim in variable.dims:
-            columns[stored] = np.moveaxis(data, axis, 0) if axis else data
+            columns[stored] = (
+                data.transpose([axis, *(n for n in range(data.ndim) if n != axis)]) if axis else data
+            )
         else:
             statics[stored] = data
         dims[stored] = tuple(str(other) for other in variable.dims if other != dim)

@@ -6,16 +6,20 @@ from typing import Any
 import dask.array as da
 import numpy as np
 import xarray as xr
+from dask.base import is_dask_collection
 
 from dask_h5dist._format.dtypes import Array, DType, blank
 from dask_h5dist._format.values import parse_fillvalue
+from dask_h5dist._graphs.aligned import refuse_under_planning
 from dask_h5dist._graphs.table import is_lazy
 from dask_h5dist.errors import UnsupportedError
 
 
-def compact(rows: Array) -> slice | Array:
-    """Consecutive rows as a slice, which Dask passes on to the reader; for a list it reads whole blocks."""
+def row_index(rows: Array, source: Any) -> slice | Array:
+    """Consecutive rows as a slice, which copies nothing and which Dask passes on to any reader."""
     if (np.diff(rows) != 1).any():
+        if is_dask_collection(source):
+            refuse_under_planning("take a list of rows", "call load() first")
         return rows
     return slice(int(rows[0]), int(rows[-1]) + 1) if len(rows) else slice(0)
 
@@ -35,7 +39,7 @@ def _filled(block: Array, present: Array, fill: Array) -> Array:
 def _take(variable: xr.Variable, dim: str, rows: Array, value: Any, name: Any) -> xr.Variable:
     present = rows >= 0
     if present.all():
-        return variable.to_base_variable().isel({dim: compact(rows)})
+        return variable.to_base_variable().isel({dim: row_index(rows, variable)})
     if not isinstance(variable.dtype, np.dtype):
         raise UnsupportedError(f"{name!r} has the pandas dtype {variable.dtype}; convert it with astype.")
     fill, axis = _fill(variable.dtype, value), variable.dims.index(dim)
@@ -48,7 +52,7 @@ def _take(variable: xr.Variable, dim: str, rows: Array, value: Any, name: Any) -
     else:
         # A gap borrows the row before it, so that nothing is read that would not be anyway.
         before = np.maximum.accumulate(np.where(present, np.arange(len(rows)), present.argmax()))
-        data = variable.to_base_variable().isel({dim: rows[before]}).data
+        data = variable.to_base_variable().isel({dim: row_index(rows[before], variable)}).data
         mask = present.reshape([-1 if other == axis else 1 for other in range(len(shape))])
         if is_lazy(data):
             blocks = da.from_array(mask, [sizes if n == axis else 1 for n, sizes in enumerate(data.chunks)])
@@ -58,14 +62,17 @@ def _take(variable: xr.Variable, dim: str, rows: Array, value: Any, name: Any) -
     return xr.Variable(variable.dims, data, variable.attrs)
 
 
-def take_rows(dataset: xr.Dataset, dim: str, rows: Array, fills: Mapping[Any, Any]) -> xr.Dataset:
-    """These rows, with a fill value where the row is -1. Indexes along `dim` become plain coordinates."""
+def take_rows(dataset: xr.Dataset, dim: str, rows: Array, fills: Mapping[Any, Any], ids: Any) -> xr.Dataset:
+    """These rows, with a fill value where the row is -1.
+
+    The coordinate `ids` is left out, and other indexes along `dim` become plain coordinates.
+    """
     along = {name: variable for name, variable in dataset.variables.items() if dim in variable.dims}
     stacked = isinstance(dataset.xindexes.get(dim), xr.indexes.PandasMultiIndex)
     taken = {
         name: _take(variable, dim, rows, fills.get(name), name)
         for name, variable in along.items()
-        if not (stacked and name == dim)
+        if name != ids and not (stacked and name == dim)
     }
     coords = xr.Coordinates({name: v for name, v in taken.items() if name in dataset.coords}, indexes={})
     result = dataset.drop_vars(along).assign_coords(coords)

@@ -33,11 +33,11 @@ def loaded(entry: Entry) -> xr.Variable:
 class _Cells:
     """An entry as an array that reads just the cells asked for. Each axis is indexed on its own."""
 
-    def __init__(self, entry: Entry, threads: int | None) -> None:
+    def __init__(self, entry: Entry, threads: int | None, version: str) -> None:
         self._entry, self._threads = replace(entry, attrs={}, encoding={}), threads
         self.shape, self.dtype = tuple(entry.shape[axis] for axis in entry.order), entry.dtype
         self.ndim = len(self.shape)
-        self.version = entry.view.token(entry.view.source_token())
+        self._version = version  # Part of what Dask hashes, so that keys change with the files.
 
     def __getitem__(self, key: Any) -> Array:
         entry, threads, rank = self._entry, self._threads, len(self._entry.view.shape)
@@ -58,16 +58,14 @@ def in_blocks(entry: Entry, chunks: Any) -> xr.Variable:
     """`chunks` is None, a size for every axis, or a mapping of sizes by dimension."""
     if isinstance(chunks, Mapping):
         chunks = {axis: chunks[dim] for axis, dim in enumerate(entry.view_dims) if dim in chunks}
-    cells, rank = _Cells(entry, 1), len(entry.view.shape)
-    if chunks is None or not rank:
-        sizes = default_chunks(entry.view)
-    else:
-        sizes = as_dask(entry.view, chunks, source_token=cells.version).chunks
-    sizes += tuple((size,) for size in entry.shape[rank:])
+    rank = len(entry.view.shape)
+    stored = as_dask(entry.view, chunks if rank else None)
+    if entry.is_as_stored:
+        return _variable(entry, stored)
+    # Transposing or converting `stored` would read whole blocks; `from_array` passes slices on to the reader.
+    cells, sizes = _Cells(entry, 1, stored.name), (*stored.chunks, *((size,) for size in entry.shape[rank:]))
     sizes = tuple(sizes[axis] for axis in entry.order)
-    name = f"h5dist-open-{tokenize(cells.version, sizes, entry.order, entry.member, entry.to_objects)}"
-    # Not the array of `as_dask`: xarray refuses to compute a subclass together with plain Dask arrays.
-    # With `from_array`, Dask passes slices on to the reader.
+    name = f"h5dist-open-{tokenize(stored.name, entry.order, entry.member, entry.to_objects)}"
     meta = np.empty((0,) * cells.ndim, cells.dtype)
     return _variable(entry, da.from_array(cells, sizes, name=name, meta=meta))
 
@@ -91,7 +89,8 @@ def lazily_indexed(entry: Entry, threads: int | None) -> xr.Variable:
         encoding["preferred_chunks"] = dict(zip(entry.view_dims, stored, strict=True))
     if entry.dtype.kind == "T":
         encoding["dtype"] = entry.dtype  # Otherwise CF decoding loads the strings and makes objects of them.
-    return _variable(entry, indexing.LazilyIndexedArray(_Reader(_Cells(entry, threads))), **encoding)
+    cells = _Cells(entry, threads, entry.view.token(entry.view.source_token()))
+    return _variable(entry, indexing.LazilyIndexedArray(_Reader(cells)), **encoding)
 
 
 class Versioned(xr.Variable):

@@ -7,6 +7,7 @@ import numpy as np
 
 from dask_h5dist._format.dtypes import Array, DType, is_text
 from dask_h5dist._format.values import exact_cast, plain_array
+from dask_h5dist._xarray.times import in_utc
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 
 
@@ -35,8 +36,10 @@ def comparable(arrays: Sequence[Array], what: str) -> list[Array]:
     )
 
 
-def as_ids(values: Any, like: Array) -> Array:
+def as_ids(values: Any, like: Array, zone: Any) -> Array:
     """What a caller has typed as an array, with text and datetimes read as times if the IDs are times."""
+    if zone:
+        values = in_utc(values, zone)
     array = np.atleast_1d(plain_array(values, "ids"))
     if array.ndim != 1 or (array.dtype.kind == "b" and like.dtype.kind != "b"):
         raise ArgumentError(f"ids={values!r:.80}; expected an ID, a list of IDs or a slice.")
@@ -102,14 +105,14 @@ def rows_of(ids: Array, wanted: Array) -> tuple[Array, Array]:
     return groups.rows(np.repeat(asked, counts), _counting(counts)), wanted[counts == 0]
 
 
-def rows_between(ids: Array, span: slice) -> Array:
+def rows_between(ids: Array, span: slice, zone: Any) -> Array:
     """The rows whose IDs lie in a range that includes both ends."""
     if span.step is not None:
         raise ArgumentError(f"ids={span} has a step; pass the IDs as a list.")
     inside = np.ones(len(ids), bool)
     for end, holds in ((span.start, np.greater_equal), (span.stop, np.less_equal)):
         if end is not None:
-            inside &= holds(*comparable([ids, as_ids([end], ids)], "The IDs and the ends of the range"))
+            inside &= holds(*comparable([ids, as_ids([end], ids, zone)], "The IDs and the ends of the range"))
     return np.flatnonzero(inside)
 
 

@@ -71,9 +71,10 @@ def _given_ids(path: Any, options: Options) -> xr.Variable | None:
 
 
 def _id_entry(path: Any, options: Options) -> Entry:
-    """`ids` names a dataset by its path, a dataset beside those being opened, or a field of a record."""
+    """`ids` names a dataset in or beside what is opened, else one from the root, or a field of a record."""
     name, base = options.ids, (options.name or "").strip("/")
-    for place in dict.fromkeys([name, f"{base}/{name}", f"{base.rpartition('/')[0]}/{name}"]):
+    nearby = [] if name.startswith("/") else [base, base.rpartition("/")[0]]
+    for place in dict.fromkeys([*(f"{group}/{name}" for group in nearby if group), name]):
         try:
             found = _describe(path, replace(options, name=place), frozenset(), None)
         except UnknownNameError:

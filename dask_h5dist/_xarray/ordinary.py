@@ -17,13 +17,13 @@ from dask_h5dist._format.pieces import Box, Source
 from dask_h5dist._graphs.view import View
 from dask_h5dist._storage.files import open_ordinary
 from dask_h5dist._storage.links import locate_node
+from dask_h5dist._storage.netcdf import is_bare
 from dask_h5dist._storage.ordinary import dataset_names, ordinary_source
 from dask_h5dist._xarray.catalogue import Catalogue, Entry
 from dask_h5dist._xarray.conventions import (
     Dimension,
     PhonyNames,
     Scales,
-    is_bare,
     members,
     netcdf_attrs,
     netcdf_encoding,
@@ -31,7 +31,7 @@ from dask_h5dist._xarray.conventions import (
 from dask_h5dist._xarray.structure import own_name
 from dask_h5dist.errors import ArgumentError, UnknownNameError
 
-DEFAULT_DIM = "sample"
+_DEFAULT_DIM = "sample"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -212,7 +212,7 @@ def _name_axes(
                 continue
             is_row = main is not None and size == found[main].source.shape[0]
             if phony is None:
-                ours = f"dim_{axis - 1}" if axis else DEFAULT_DIM if is_row else ""
+                ours = f"dim_{axis - 1}" if axis else _DEFAULT_DIM if is_row else ""
                 offers = [item.labels[axis], ours]
             else:
                 offers = phony.get(size, [])[seen[size] :][:1]

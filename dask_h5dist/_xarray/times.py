@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from dask_h5dist._format.dtypes import Array
 from dask_h5dist._graphs.table import is_lazy
-from dask_h5dist.errors import UnsupportedError
+from dask_h5dist.errors import ArgumentError, UnsupportedError
 
 _UNITS = "microseconds since 1970-01-01"  # cftime's resolution; int64 holds 292,000 years of it.
 
@@ -63,5 +64,21 @@ def encode_zoned(times: Any, what: str) -> tuple[Array, dict[str, str]]:
     return index.tz_convert(None).to_numpy(), {"zone": zone}
 
 
-def decode_zoned(times: Array, zone: str) -> Any:
+def in_utc(times: Any, zone: Any) -> Array:
+    """One time or several, without a zone. Those that had none are taken to be in `zone`.
+
+    NumPy's own times are taken as UTC, since that is what xarray's `values` and scalars hold.
+    """
+    times = times.data if isinstance(times, xr.DataArray) else times
+    try:
+        times = times if np.ndim(times) else np.atleast_1d(times)
+        index = pd.DatetimeIndex(times)
+        if not index.tz:
+            index = index.tz_localize("UTC" if np.asarray(times).dtype.kind == "M" else zone)
+    except (ValueError, TypeError) as error:
+        raise ArgumentError(f"ids={times!r:.80}; expected times in one zone. {error}") from None
+    return np.asarray(index.tz_convert(None))
+
+
+def decode_zoned(times: Array, zone: Any) -> Any:
     return pd.DatetimeIndex(times).tz_localize("UTC").tz_convert(zone)

@@ -1,12 +1,11 @@
-"""The tasks of a map or a reduction, and the tree that combines partial results."""
+"""The tasks of a map or a reduction, one for each block."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import dask.array as da
 import numpy as np
 from dask.base import tokenize
 
@@ -15,10 +14,10 @@ from dask_h5dist._graphs.aligned import Shape, each_block, extract, in_blocks, p
 from dask_h5dist._graphs.blocks import Chunks
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 from dask_h5dist.mapreduce._calls import LONE, Call, Form, result_forms
+from dask_h5dist.mapreduce._combining import Nothing, combined
 from dask_h5dist.mapreduce._inputs import Inputs
 from dask_h5dist.structured import Structured
-
-_FAN_IN = 8
+from dask_h5dist.structured._tree import check_lengths_known
 
 
 def _run(task: Callable[..., Any], label: str, inputs: Inputs, chunks: Chunks) -> Any:
@@ -44,85 +43,12 @@ def _map_block(call: Call, forms: Mapping[str, Form], expected: Array, *blocks: 
 
 
 def mapped(call: Call, inputs: Inputs, meta: Any) -> Any:
+    check_lengths_known(inputs.arrays, "join mapped blocks")
     chunks = inputs.blocks()
     forms = result_forms(call, inputs, chunks, meta, keeps_frame=True)
     results = _run(partial(_map_block, call, forms), "map", inputs, chunks)
     arrays = {path: extract(results, path, chunks, form.beyond, form.dtype) for path, form in forms.items()}
     return _gathered(arrays, len(chunks))
-
-
-def _partials(nested: Any) -> Iterator[Array]:
-    if isinstance(nested, list):
-        for item in nested:
-            yield from _partials(item)
-    elif not isinstance(nested, _Nothing):
-        yield nested
-
-
-@dataclass(frozen=True, slots=True)
-class _Nothing:
-    """The partial result of an empty block. Not every operation has an identity to stand for it."""
-
-    shape: tuple[int, ...]
-
-
-def _first(nested: Any) -> Any:
-    return _first(nested[0]) if isinstance(nested, list) else nested
-
-
-def _combine(op: Any, kind: DType, nested: Any, **_: Any) -> Any:
-    parts = list(_partials(nested))
-    while len(parts) > 1:  # In pairs, so that rounding errors grow with the logarithm of their number.
-        pairs = [np.asarray(op(a, b)) for a, b in zip(parts[::2], parts[1::2], strict=False)]
-        if pairs[0].shape != parts[0].shape or not (kind.hasobject or np.can_cast(pairs[0].dtype, kind)):
-            raise ArgumentError(
-                f"op turned two partial results of shape {parts[0].shape} and dtype {kind} into "
-                f"{pairs[0].shape} and {pairs[0].dtype}; it must keep both."
-            )
-        parts = [*(pair.astype(kind, copy=False) for pair in pairs), *parts[2 * len(pairs) :]]
-    return parts[0] if parts else _first(nested)
-
-
-def _finish(op: Any, kind: DType, nested: Any, **_: Any) -> Any:
-    result = _combine(op, kind, nested)
-    if isinstance(result, _Nothing):
-        result = _of_nothing(op, kind, result.shape)
-    return result if kind.hasobject else result[()]  # A lone number is a scalar, as from Dask's own sums.
-
-
-def _of_nothing(op: Any, kind: DType, shape: tuple[int, ...]) -> Array:
-    if not math.prod(shape):
-        return np.empty(shape, kind)
-    if getattr(op, "identity", None) is None:
-        raise ArgumentError(
-            f"The arrays are empty, and {getattr(op, '__name__', op)} of nothing has no value."
-        )
-    return np.asarray(op.reduce(np.empty((0, *shape), kind), axis=0), kind)
-
-
-def _unchanged(block: Any, **_: Any) -> Any:
-    return block
-
-
-def _tree(results: Any, path: str, chunks: Chunks, axes: tuple[int, ...], form: Form, op: Any) -> Any:
-    """Combine the partial results over `axes` of the frame. They lack those axes from the start."""
-    ones = tuple((1,) * len(sizes) if axis in axes else sizes for axis, sizes in enumerate(chunks))
-    parts = extract(results, path, ones, form.beyond, form.dtype)
-    meta, finish = np.empty((0,) * (parts.ndim - len(axes)), form.dtype), partial(_finish, op, form.dtype)
-    if not axes:
-        return parts.map_blocks(finish, dtype=form.dtype, meta=meta)
-    return da.reduction(
-        parts,
-        _unchanged,
-        finish,
-        combine=partial(_combine, op, form.dtype),
-        axis=axes,
-        dtype=form.dtype,
-        split_every=_FAN_IN,
-        concatenate=False,
-        name="h5dist-reduce",
-        meta=meta,
-    )
 
 
 def _check_ufunc(op: Any) -> None:
@@ -166,14 +92,14 @@ class _ReduceBlock:
     def __call__(self, expected: Array, *blocks: Any) -> dict[str, Any]:
         shape = self.call.block_shape(expected, blocks)
         if not math.prod(shape):
-            return {p: _Nothing(_without((*shape, *f.beyond), self.axes)) for p, f in self.forms.items()}
+            return {p: Nothing(_without((*shape, *f.beyond), self.axes)) for p, f in self.forms.items()}
         results = self.call.conform(self.call(blocks), self.forms, None if self.axes is None else shape)
         return {path: self._reduce(values) for path, values in results.items()}
 
     def _reduce(self, values: Array) -> Any:
         shape = _without(values.shape, self.axes)
         if not values.size:
-            return _Nothing(shape)
+            return Nothing(shape)
         values = values if values.ndim or self.axes is not None else values[None]
         return np.asarray(self.op.reduce(values, self.axes, self.dtype, keepdims=True)).reshape(shape)
 
@@ -196,7 +122,7 @@ def reduced(call: Call, inputs: Inputs, meta: Any, op: Any, axis: Any, dtype: An
         chunks = inputs.blocks(f", since {op.__name__} depends on the order and needs its axis whole")
     results = _run(_ReduceBlock(call, forms, op, axes, dtype), "partial", inputs, chunks)
     arrays = {
-        path: _tree(results, path, chunks, split, Form(kinds[path], _without(form.beyond, axes, ndim)), op)
+        path: combined(results, path, chunks, split, Form(kinds[path], _without(form.beyond, axes, ndim)), op)
         for path, form in forms.items()
     }
     return _gathered(arrays, ndim - len(split))
@@ -206,7 +132,7 @@ def _accumulate_block(
     call: Call, forms: Mapping[str, Form], kinds: Mapping[str, DType], expected: Array, *blocks: Any
 ) -> dict[str, Any]:
     if not math.prod(call.block_shape(expected, blocks)):
-        return {path: _Nothing(form.beyond) for path, form in forms.items()}
+        return {path: Nothing(form.beyond) for path, form in forms.items()}
     # A copy, since a view would keep its whole block in memory.
     return {path: part.astype(kinds[path]) for path, part in call.conform(call(blocks), forms, ()).items()}
 
@@ -228,6 +154,6 @@ def accumulated(call: Call, inputs: Inputs, meta: Any, op: Any) -> Any:
     results = _run(partial(_accumulate_block, call, forms, kinds), "partial", inputs, chunks)
     every = tuple(range(len(chunks)))
     arrays = {
-        p: _tree(results, p, chunks, every, Form(kinds[p], form.beyond), op) for p, form in forms.items()
+        p: combined(results, p, chunks, every, Form(kinds[p], form.beyond), op) for p, form in forms.items()
     }
     return _gathered(arrays, 0)

@@ -174,7 +174,9 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
         return path.strip("/")
 
     def __contains__(self, path: object) -> bool:
-        return isinstance(path, str) and bool(below(self._leaves, path.strip("/")))
+        if not isinstance(path, str):
+            return False
+        return path.strip("/") in self._leaves or bool(below(self._leaves, path.strip("/")))
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str):
@@ -191,8 +193,8 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
         return self._of(leaves, self._ndim + leaves[path].ndim - self._leaves[path].ndim, self._attrs)
 
     def __getattr__(self, name: str) -> Any:
-        # Dask takes an attribute called "dask" for the graph.
-        if name.startswith("_") or name == "dask":
+        # Dask takes an attribute called "dask" for the graph, and one called "expr" for its plan.
+        if name.startswith("_") or name in ("dask", "expr"):
             raise AttributeError(name)
         if name not in self:
             raise AttributeError(f"The structure has no field or attribute {name!r}; it has {self.keys()}.")

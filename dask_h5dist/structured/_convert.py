@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import dask.array as da
 import numpy as np
 from dask.base import tokenize
 
@@ -12,8 +11,8 @@ from dask_h5dist._format.dtypes import Array, DType
 from dask_h5dist._format.names import free_name
 from dask_h5dist._graphs.aligned import common_chunks, each_block, extract, in_blocks, is_unknown
 from dask_h5dist._graphs.table import Table, is_lazy
-from dask_h5dist.errors import ArgumentError, UnsupportedError
-from dask_h5dist.structured._tree import Attrs, Leaves, shared_ndim
+from dask_h5dist.errors import ArgumentError
+from dask_h5dist.structured._tree import Attrs, Leaves, check_lengths_known, shared_ndim
 
 NDIM_NOTE = "structured_ndim"  # In a store's manifest.
 
@@ -37,6 +36,7 @@ def to_records(leaves: Leaves, ndim: int, dtype: DType) -> Any:
     arrays = list(leaves.values())
     if not any(map(is_lazy, arrays)):
         return _pack(leaves, ndim, dtype)
+    check_lengths_known(arrays, "make records")
     chunks = common_chunks(arrays, ndim, range(ndim))
     arrays = [in_blocks(array, chunks) for array in arrays]
     name = f"h5dist-records-{tokenize(list(leaves), ndim, [array.name for array in arrays])}"
@@ -70,9 +70,6 @@ def to_table(leaves: Leaves, ndim: int, attrs: Attrs) -> Table:
 
 
 def with_known_sizes(leaves: Leaves) -> Leaves:
-    if da.array_expr_enabled():
-        raise UnsupportedError(
-            "Dask cannot count blocks with array.query-planning on; index with mask.compute() instead."
-        )
+    check_lengths_known(leaves.values(), "count blocks")
     # Dask's method changes the array that it is called on.
     return {path: leaf.copy().compute_chunk_sizes() for path, leaf in leaves.items()}

@@ -18,6 +18,7 @@ from dask_h5dist._graphs.aligned import (
     comparable,
     in_blocks,
     is_unknown,
+    refuse_under_planning,
 )
 from dask_h5dist._graphs.blocks import Chunks, map_recipes
 from dask_h5dist._graphs.load import index_loaded, view_of
@@ -31,8 +32,13 @@ def index_array(array: Any, key: tuple[Any, ...]) -> Any:
     """`array[key]`, as a narrow read where the array is still in its file."""
     if not is_lazy(array):
         return array[(*key, ...)]  # With the ellipsis a lone cell stays an array.
-    narrow = index_loaded(array, key)
-    return array[key] if narrow is None else narrow
+    if (narrow := index_loaded(array, key)) is not None:
+        return narrow
+    if any(isinstance(item, np.ndarray) for item in key):
+        refuse_under_planning(
+            "index with a list or a NumPy mask", "index what open() gives, before other work"
+        )
+    return array[key]
 
 
 def _parse(item: Any) -> Any:

@@ -8,10 +8,10 @@ import dask.array as da
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from dask_h5dist._graphs.aligned import is_unknown, parse_axes
+from dask_h5dist._graphs.aligned import is_unknown, parse_axes, refuse_under_planning
 from dask_h5dist._graphs.table import is_lazy
 from dask_h5dist.errors import ArgumentError, UnsupportedError
-from dask_h5dist.structured._tree import Leaves
+from dask_h5dist.structured._tree import Leaves, check_lengths_known
 
 
 class Operand(NamedTuple):
@@ -43,6 +43,7 @@ def call_leafwise(func: Callable[..., Any], operands: Sequence[Operand]) -> Leav
     results = {}
     for path in paths:
         values = [operand.value[path] if operand.is_tree else operand.value for operand in operands]
+        check_lengths_known(filter(is_lazy, values), "do arithmetic on arrays")
         further = [v.ndim - o.ndim if o.is_tree else 0 for v, o in zip(values, operands, strict=True)]
         if len({*further, 0}) > 2:
             raise ArgumentError(f"The field {path!r} has another number of axes in each structure.")
@@ -99,6 +100,10 @@ class Leafwise(NDArrayOperatorsMixin):
 
     def _reduced(self, name: str, axis: Any, options: dict[str, Any]) -> Self:
         axes = None if axis is None else parse_axes(axis, self._ndim, "axis")
+        if name in ("min", "max"):
+            check_lengths_known(self._leaves.values(), f"take the {name} of arrays")
+        elif name in ("std", "var") and any(map(is_lazy, self._leaves.values())):
+            refuse_under_planning(f"take the {name}", "call compute() first")
         leaves = {path: getattr(leaf, name)(axis=axes, **options) for path, leaf in self._leaves.items()}
         if options.get("keepdims"):
             return self._derived(leaves, self._ndim)

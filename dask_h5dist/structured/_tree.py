@@ -1,13 +1,19 @@
 """Leaves by their paths: checking them, and going between flat and nested."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from dask_h5dist._format.dtypes import DType
-from dask_h5dist._graphs.aligned import Shape, check_unknown_blocks, comparable
+from dask_h5dist._graphs.aligned import (
+    Shape,
+    check_unknown_blocks,
+    comparable,
+    is_unknown,
+    refuse_under_planning,
+)
 from dask_h5dist._graphs.table import is_lazy
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 
@@ -35,6 +41,12 @@ def as_leaf(value: Any, what: str) -> Any:
         return np.asarray(value)
     except ValueError as error:
         raise ArgumentError(f"{what} is not an array: {error}") from error
+
+
+def check_lengths_known(arrays: Iterable[Any], what: str) -> None:
+    """Where Dask's planner needs them to be."""
+    if any(is_unknown(array.shape) for array in arrays):
+        refuse_under_planning(f"{what} of unknown length", "index with mask.compute() instead")
 
 
 def check_paths(paths: list[str]) -> None:

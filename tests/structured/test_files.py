@@ -142,6 +142,16 @@ def test_damage_and_unwritten_rows_raise(step, tmp_path):
     assert structured.open(tmp_path / "run", unwritten="drop").compute().a.tolist() == [1, 1]
 
 
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_joining_drops_no_field(order, tmp_path):
+    h5d.store({"x": np.ones(2)}, tmp_path / "a")
+    h5d.store({"x": np.ones(2), "y": np.ones(2)}, tmp_path / "b")
+    paths = [tmp_path / name for name in order]
+    with pytest.raises(h5d.ArgumentError, match=r"only one of them has \['y'\]"):
+        structured.open(paths)
+    assert structured.open(paths, names="x").shape == (4,)
+
+
 def test_with_query_planning(step, tmp_path, monkeypatch):
     monkeypatch.setenv("DASK_ARRAY__QUERY_PLANNING", "True")
     code = """
@@ -163,5 +173,15 @@ def test_with_query_planning(step, tmp_path, monkeypatch):
         same(np.concatenate([a.compute() for a, in mr.fragments(s.rho, memory_limit=200)]), rho)
         h5d.store(mr.map(lambda b, c: {"sum": b.rho + c}, s, rho, memory_limit=2000), "run")
         same(structured.open("run")["sum"].compute(), 2 * rho)
+        same(mr.reduce(s.rho, np.add, memory_limit=48).compute(), rho.sum())
+        masked = s[s.rho[:, 0, 0] > 4]
+        same(mr.reduce(masked.rho, np.maximum).compute(), rho[rho[:, 0, 0] > 4].max())
+        import pytest
+        for refused in (
+            s.std, masked.max, masked.to_records, masked.compute_chunk_sizes, lambda: masked * 2,
+            lambda: (s * 2)[[3, 0]], lambda: mr.map(np.negative, masked.rho),
+        ):
+            with pytest.raises(h5d.UnsupportedError, match="query-planning"):
+                refused()
     """
     run_python(code, step, cwd=tmp_path)

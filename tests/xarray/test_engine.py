@@ -49,8 +49,11 @@ def assert_like_h5netcdf(path, **options):
         assert list(found.variables) == list(expected.variables)
         for name, variable in expected.variables.items():
             assert (found[name].dtype, found[name].chunks) == (variable.dtype, variable.chunks)
+            encoding = dict(variable.encoding)
+            if "shuffle" in encoding:
+                encoding.setdefault("zlib", False)  # Older xarray leaves out a false one.
             for key in ("dtype", "chunksizes", "preferred_chunks", "zlib", "complevel", "shuffle", "units"):
-                assert found[name].encoding.get(key) == variable.encoding.get(key)
+                assert found[name].encoding.get(key) == encoding.get(key)
         xr.testing.assert_identical(found, expected)
 
 
@@ -115,7 +118,15 @@ def test_indexing_a_transposed_variable(run, tmp_path):
     assert xr.open_dataarray(tmp_path / "a", engine="h5dist", chunks={}).chunks == ((3,), (4, 2), (3,))
 
 
-@pytest.mark.parametrize("name", ["run", "run/run_ALL.h5", "run/run_{}.h5"])
+NEEDS_A_FILE = pytest.mark.xfail(
+    xr.__version__.startswith("2026.1."),
+    reason="With chunks, this xarray asks for the path's modification time itself.",
+    raises=FileNotFoundError,
+    strict=True,
+)
+
+
+@pytest.mark.parametrize("name", ["run", "run/run_ALL.h5", pytest.param("run/run_{}.h5", marks=NEEDS_A_FILE)])
 def test_a_rewritten_store_never_yields_old_values(name, tmp_path):
     def current():
         for path in (store.master, store.master.parent):

@@ -1,5 +1,6 @@
 """Selection and alignment by ID."""
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dask_h5dist as h5d
+from tests.support import run_python
 
 BIG = 2**63 + 1
 
@@ -116,3 +118,52 @@ def test_align_on_a_level():
 def test_align_refusals(other, options, message):
     with pytest.raises(h5d.H5DistError, match=message):
         h5d.align_ids(labelled([1, 2]), other, **{"join": "outer", **options})
+
+
+def test_a_list_of_ids_decodes_only_its_chunks(tmp_path, decodes):
+    h5d.store(np.arange(8), tmp_path / "a", ids=np.arange(8) + 10, partition_size=8, chunks=(1,))
+    array = h5d.open_dataarray(tmp_path / "a")
+    decodes.clear()
+    assert h5d.select_ids(array, [16, 11]).values.tolist() == [6, 1]
+    assert array.sel(sample=[12, 17]).values.tolist() == [2, 7]
+    assert len(decodes) == 4
+
+
+def test_ids_with_a_time_zone():
+    days = pd.date_range("2020-01-01", periods=3, tz="Europe/Paris")
+    source = xr.DataArray([1, 2, 3], {"day": days})
+    for ids in (days[1], [days[1].tz_convert("UTC")], "2020-01-02", source.day[1], slice(days[1], days[1])):
+        assert h5d.select_ids(source, ids).values.tolist() == [2]
+    other = xr.DataArray([7], {"day": days[1:2].tz_convert("Asia/Tokyo")})
+    a, b = h5d.align_ids(source, other, join="outer")
+    assert a.indexes["day"].equals(days) and a.day.dtype == b.day.dtype == days.dtype
+    assert (a + b).values.tolist() == [1, 9, 3]
+    with pytest.raises(h5d.UnsupportedError, match="time zone"):
+        h5d.align_ids(source, xr.DataArray([1], {"day": days[:1].tz_convert(None)}), join="inner")
+    with pytest.raises(h5d.ArgumentError, match="expected times"):
+        h5d.select_ids(source, "noon at last")
+
+
+def test_ids_by_name_are_the_nearest(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["train"], file["motor/train"], file["motor/x"] = [1, 2], [8, 9], [0.5, 1.5]
+    for name in ("motor", "motor/x"):
+        for ids, expected in (("train", [8, 9]), ("/train", [1, 2]), ("motor/train", [8, 9])):
+            assert h5d.open_dataset(tmp_path / "a.h5", name, ids=ids).sample.values.tolist() == expected
+
+
+def test_with_query_planning(tmp_path, monkeypatch):
+    monkeypatch.setenv("DASK_ARRAY__QUERY_PLANNING", "True")
+    code = """
+        class Legacy:  # An import hook from before find_spec, which Python 3.11 still allows.
+            def find_module(self, name, path=None): ...
+        sys.meta_path.insert(1, Legacy())
+        import pytest, xarray as xr
+        lazy = xr.DataArray(da.ones((2, 3), chunks=1), {"t": [5, 6, 7]}, ("x", "t"))
+        lazy.h5dist.store("run", dim="t")
+        assert h5d.select_ids(xr.open_dataarray("run", engine="h5dist"), [7, 5], dim="t").values.sum() == 4
+        for refused in (lambda: h5d.open_dataset("run"), lambda: h5d.select_ids(lazy, [7, 5], dim="t")):
+            with pytest.raises(h5d.UnsupportedError, match="query-planning"):
+                refused()
+    """
+    run_python(code, cwd=tmp_path)
