@@ -83,7 +83,8 @@ class Status:
 
 
 def status_of(partitions: Sequence[Partition], findings: Sequence[Finding]) -> Status:
-    done, pending, damaged, flags = [], [], [], Counter[str]()
+    done, pending, damaged = (list[Partition]() for _ in range(3))
+    flags = Counter[str]()
     for partition, finding in zip(partitions, findings, strict=True):
         (damaged if finding.damage else pending if finding.unwritten else done).append(partition)
         flags.update(finding.flags)

@@ -247,12 +247,12 @@ def _link(master: Master, staged: str, name: str) -> bool:
             try:
                 os.link(path.with_name(staged), temporary)
             except OSError as error:
-                if error.errno in _NO_HARD_LINKS or (
-                    error.errno == errno.ENOENT and revision_of(path) == revision
-                ):
+                if error.errno == errno.ENOENT and revision_of(path) != revision:
+                    raise ConflictError(f"Another writer changed the store {path}.") from error
+                # A staged file that is simply lost keeps its name, and shows as damage.
+                if error.errno in (*_NO_HARD_LINKS, errno.ENOENT):
                     return False
-                if error.errno != errno.ENOENT:
-                    raise
+                raise
         if not install(temporary, path.with_name(name), lambda: revision_of(path) == revision):
             raise ConflictError(f"Another writer changed the store {path}.")
     finally:

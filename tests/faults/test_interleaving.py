@@ -95,3 +95,16 @@ def test_stalled_merge_cannot_publish_over_a_later_write(tmp_path):
     with before_steps(rival), pytest.raises(h5d.ConflictError):
         h5d.merge(s.path)
     assert_same(h5d.read(s.path), [[-1, -1], [2, 3]])
+
+
+def test_append_whose_files_a_rival_settles_first(tmp_path):
+    s, seen = h5d.store(X, tmp_path / "s"), []
+
+    def rival(name, _):
+        if name == "link" and not seen:
+            seen.append(name)
+            s[3] = -1
+
+    with before_steps(rival):
+        h5d.store(X, s.path, mode="append")
+    assert_same(h5d.read(s.path), [[0, 1], [2, 3], [0, 1], [-1, -1]])
