@@ -50,12 +50,12 @@ def _codec(compression: Any) -> Any:
 
 
 def _split(basepath_fmt: PathArg) -> tuple[str, Template]:
-    """The folder and template of a new dataset, which must not exist yet."""
+    """The folder and template of a new dataset. Only one whose layout is unfinished may exist."""
     absolute(basepath_fmt)
     folder, name = os.path.split(os.fsdecode(basepath_fmt))
     template = Template(name)
     path, _, existing = destination(basepath_fmt)
-    if existing:
+    if existing and (existing.manifest.sealed or existing.manifest.token):
         raise ExistsError(
             f"A dataset is already at {path}, and is never wiped; remove it, or choose another path."
         )
@@ -113,7 +113,7 @@ class DistributedHDF5Tensor:
         dtype: Any,
         compression: Any = "lzf",
     ) -> _Layout:
-        """Lay out an empty dataset. An existing one is refused.
+        """Lay out an empty dataset. An existing one is refused, unless a kill left it half laid out.
 
         Parameters
         ----------

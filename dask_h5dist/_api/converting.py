@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +25,14 @@ from dask_h5dist._graphs.view import View
 from dask_h5dist._storage.annex import ROOT, annex_of, read_all_attrs
 from dask_h5dist._storage.inputs import concatenate, list_inputs, open_source
 from dask_h5dist._storage.listing import ordinary_attrs
+from dask_h5dist._storage.locate import destination
 from dask_h5dist._storage.reader import piece_flags
+from dask_h5dist._xarray.structure import Structure
 from dask_h5dist.errors import ArgumentError, H5DistError, UnwrittenError
 
 _MAX_BAND_BYTES = 256 << 20
 # They say what the stored numbers mean, so files that disagree on them cannot be one array.
-_MEANING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "units", "calendar")
+_MEANING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned", "units", "calendar")
 
 _Attrs = Mapping[str, Mapping[str, Any]]
 
@@ -81,6 +83,36 @@ def _shared(attrs: Sequence[_Attrs]) -> _Attrs:
     return shared
 
 
+def _times_difference(one: Master, other: Master, names: Iterable[str]) -> str | None:
+    """Times with a zone are stored in UTC, so that local times without one must not follow them."""
+    structures = [Structure.from_extra(master.manifest.extra) for master in (one, other)]
+    own, others = ({n for n, role in s.roles.items() if role.times} if s else set() for s in structures)
+    name = min((own ^ others).intersection(names), default=None)
+    return name and f"{name!r} {'with' if name in own else 'without'} a time zone or calendar"
+
+
+def _check_append(table: Table, masters: Sequence[Master], path: PathArg) -> None:
+    """The rows of a store share its attributes, so the new ones must mean what the old ones do."""
+    master = destination(path)[2]
+    if master is None:
+        return
+    schema, kept = master.manifest.schema, annex_of(master).attrs
+    owners = [(name, name) for name in table.columns if name in schema.variables]
+    if schema.ids and table.dim and table.ids is not None:
+        owners.append((schema.dim, table.dim))
+    if masters and (problem := _times_difference(master, masters[0], dict(owners))):
+        raise ArgumentError(f"Cannot append {masters[0].path} to {master.path}: it has {problem}.")
+    for stored, given in owners:
+        old, new = kept.get(stored, {}), table.attrs.get(given, {})
+        for key in _MEANING:
+            if (key in old) != (key in new) or (key in old and not _same(old[key], new[key])):
+                raise ArgumentError(
+                    f"Cannot append to {master.path}: the attribute {key!r} of {stored!r} is "
+                    f"{old.get(key, 'absent')} there and {new.get(key, 'absent')} in the input. Convert it "
+                    "to a store of its own, or decode it with xarray and append the result."
+                )
+
+
 def _storable(attrs: _Attrs) -> _Attrs:
     encoded: dict[str, dict[str, Any]] = {owner: {} for owner in attrs}
     for owner, own in attrs.items():
@@ -97,6 +129,9 @@ def _of_stores(masters: Sequence[Master], name: str | None) -> tuple[Table, Sour
     schema, statics = first.schema, annexes[0].statics
     for master, annex in zip(masters[1:], annexes[1:], strict=True):
         problem = difference(master.manifest.schema, schema, exact=False)
+        problem = problem or _times_difference(master, masters[0], (*schema.variables, schema.dim))
+        if schema.ids and master.manifest.schema.dim != schema.dim:
+            problem = problem or f"IDs called {master.manifest.schema.dim!r}, not {schema.dim!r}"
         if set(annex.statics) != set(statics) or not all(
             _same(annex.statics[n], statics[n]) for n in statics
         ):
@@ -141,6 +176,9 @@ def _of_dataset(given: Any, inputs: Sequence[Path | Master], name: str | None) -
     if not source.shape:
         raise ArgumentError(f"{what} is a scalar; expected an array whose axis 0 is the rows.")
     check_dtype(source.dtype, what)
+    labelled = [entry for entry in inputs if isinstance(entry, Master) and entry.manifest.schema.ids]
+    if labelled and not all(isinstance(entry, Master) for entry in inputs):
+        warnings.warn(f"The IDs of {labelled[0].path} are left out, as other inputs have none.", stacklevel=3)
     attrs = _storable(_shared([_attrs_of(entry, name) for entry in inputs]))
     return Table({"data": as_dask(View.of(source))}, flags=_flags(source), attrs=attrs), source
 
@@ -169,7 +207,9 @@ def convert(
 
     Stores and merged files keep all their variables, IDs, flags and attributes. A dataset of any other
     file becomes the variable "data", with its attributes and those of its file. Of several inputs,
-    attributes that differ are left out with a warning. Unwritten rows are refused.
+    attributes that differ are left out with a warning. Those that give the values their meaning, such as
+    ``scale_factor`` and ``units``, must agree, also with a store that is appended to. Unwritten rows are
+    refused.
 
     Parameters
     ----------
@@ -207,6 +247,8 @@ def convert(
         table, leading = _of_stores(masters, name)
     else:
         table, leading = _of_dataset(source, inputs, name)
+    if mode == "append":
+        _check_append(table, masters, path)
     if partition_size is None and leading.bounds is None:
         partition_size = _partition_size(leading)
     return store_table(

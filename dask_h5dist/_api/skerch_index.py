@@ -42,8 +42,14 @@ class IndexFile:
             raise ArgumentError(f"{self.filename} is from skerch 0.11 or older; load a part to write to it.")
         return Store(self.filename)
 
+    def keys(self) -> tuple[str, str]:
+        return "data", "flags"
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
     def __getitem__(self, name: str) -> "IndexData | IndexFlags":
-        if name not in ("data", "flags"):
+        if name not in self:
             raise UnknownNameError(f"{self.filename} has no dataset {name!r}; expected 'data' or 'flags'.")
         return IndexData(self, self.source) if name == "data" else IndexFlags(self)
 

@@ -13,6 +13,10 @@ from dask_h5dist._cli.output import say, summary
 def _fillvalue(text: str | None, dtype: str) -> Any:
     if text is None or dtype.lstrip("<>|=")[:1] in ("U", "T", "O"):
         return text
+    if dtype.lstrip("<>|=")[:1] == "S":
+        return text.encode()
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
     for number in (int, float, complex):
         try:
             return number(text)
@@ -44,18 +48,22 @@ def command(
     """Lay out an empty store for independent writers.
 
     PATH is a folder, or a template such as 'dir/name_{}.h5'. Each job then fills a partition with
-    Store(PATH).write(index, block), and needs no scheduler. An existing store is refused.
+    Store(PATH).write(index, block), and needs no scheduler. An existing store is refused; if the command
+    is interrupted, the same command finishes it.
     """
-    with suppress(h5d.NotFoundError, h5d.FormatError):  # The core's refusal names modes that we lack.
-        raise h5d.ExistsError(
-            f"A store is already at {h5d.Store(path).path}; remove it, or choose another path."
+    try:
+        store = h5d.create(
+            path,
+            dtype=dtype,
+            fillvalue=_fillvalue(fillvalue, dtype),
+            attrs=_attrs(attrs),
+            compression=codec_of(compression),
+            **options,
         )
-    store = h5d.create(
-        path,
-        dtype=dtype,
-        fillvalue=_fillvalue(fillvalue, dtype),
-        attrs=_attrs(attrs),
-        compression=codec_of(compression),
-        **options,
-    )
+    except h5d.ExistsError as error:
+        with suppress(h5d.NotFoundError, h5d.FormatError):  # The core's refusal names modes that we lack.
+            raise h5d.ExistsError(
+                f"A store is already at {h5d.Store(path).path}; remove it, or choose another path."
+            ) from error
+        raise
     say(f"Created {summary(store)}.")

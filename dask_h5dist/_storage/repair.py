@@ -62,16 +62,17 @@ def _length(path: Path, remains: Remains, rows: int | None) -> int:
                 f"rows={rows}, but the partitions of {path} show that it had at least {seen}."
             )
         return rows
-    if recorded >= last.stop or seen > last.stop:
+    if recorded >= last.stop:
         return seen
     if first.start == 0 and first.job == last.job:
         with suppress(DamagedError):
             copy = read_annex(path.with_name(first.name), first.header.tag, first.header.schema, IN_PARTITION)
-            if copy.origin.get("blocks") == last.block + 1:
+            later = sum(start >= last.stop for start, _ in remains.unreadable)
+            if copy.origin.get("blocks") == last.block + 1 + later:
                 return seen
     raise DamagedError(
         f"The last rows of {path} came from a source of unknown length, so nothing shows whether a partition "
-        f"after {last.name} is lost. State the length: rows={seen} if none is."
+        f"after row {seen} is lost. State the length: rows={seen} if none is."
     )
 
 

@@ -191,3 +191,22 @@ def test_the_commands_of_skerch(h5dist):
     with h5py.File("lo.h5") as file:
         assert_same(file["data"], np.full((4, 5), 1j, "c8"))
     assert not list(Path("op").glob("left*"))
+
+
+def test_an_interrupted_create_is_finished_by_the_same_command(h5dist, monkeypatch):
+    def fail(*_):
+        raise OSError("no space left")
+
+    args = ("create", "new", "--shape", "4,2", "--dtype", "f4", "--partition-size", 2)
+    with monkeypatch.context() as patch:
+        patch.setattr("dask_h5dist._storage.slots.Slot.lay_out", fail)
+        h5dist(*args, code=1)
+    h5dist(*args)
+    assert all(partition.path.exists() for partition in h5d.Store("new").partitions)
+    assert "remove it" in h5dist(*args, code=1).stderr
+
+
+@pytest.mark.parametrize(("dtype", "text", "value"), [("S3", "12", b"12"), ("bool", "True", True)])
+def test_create_takes_a_fill_value_of_bytes_or_bool(h5dist, dtype, text, value):
+    h5dist("create", "new", "--shape", 2, "--dtype", dtype, "--partition-size", 2, "--fillvalue", text)
+    assert h5d.read("new", unwritten="allow").tolist() == [value] * 2

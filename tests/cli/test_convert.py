@@ -2,6 +2,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 
@@ -75,3 +76,44 @@ def test_what_cannot_be_converted_is_refused_before_writing(values):
         with pytest.raises(error, match=words):
             h5d.convert(source, "new", name)
     assert not Path("new").exists()
+
+
+@pytest.mark.parametrize("attrs", [{"scale_factor": 2.0}, {}, {"scale_factor": 1.0, "_Unsigned": "true"}])
+def test_an_append_cannot_change_what_the_values_mean(values, attrs):
+    plain("a.h5", values, scale_factor=1.0, _FillValue=np.nan)
+    plain("b.h5", values, _FillValue=np.nan, **attrs)
+    for _ in range(2):
+        h5d.convert("a.h5", "new", mode="append")
+    with pytest.raises(h5d.ArgumentError, match=r"Cannot append.*(scale_factor|_Unsigned)"):
+        h5d.convert("b.h5", "new", mode="append")
+    assert_same(h5d.read("new"), np.concatenate([values, values]))
+
+
+def test_an_append_cannot_change_what_the_ids_mean():
+    for unit in ("s", "ms"):
+        h5d.store(xr.Dataset({"v": ("t", [1.0, 2.0])}, {"t": ("t", [0, 1], {"units": unit})}), unit)
+    with pytest.raises(h5d.ArgumentError, match="'units' of 't' is s there and ms"):
+        h5d.convert("ms", "s", mode="append")
+
+
+def test_ids_are_neither_mixed_nor_dropped_silently(run, values):
+    h5d.store(values, "other", ids=np.arange(10), dim="pulse")
+    with pytest.raises(h5d.ArgumentError, match="IDs called 'pulse', not 'train'"):
+        h5d.convert(["run", "other"], "new")
+    with h5py.File("a.h5", "w") as file:
+        file["data"] = values
+        file.attrs["unit"] = "mm"
+    with pytest.warns(UserWarning, match="IDs of .* are left out"):
+        assert h5d.convert(["run", "a.h5"], "new").ids is None
+
+
+def test_times_with_and_without_a_zone_are_not_mixed():
+    for path, zone in (("zoned", "Asia/Tokyo"), ("local", None)):
+        h5d.store(
+            xr.Dataset({"v": ("t", [1.0, 2.0])}, {"t": pd.date_range("2020", periods=2, tz=zone)}), path
+        )
+    with pytest.raises(h5d.ArgumentError, match="'t' without a time zone"):
+        h5d.convert(["zoned", "local"], "new")
+    with pytest.raises(h5d.ArgumentError, match="'t' with a time zone"):
+        h5d.convert("local", "zoned", mode="append")
+    assert len(h5d.convert(["zoned", "zoned"], "new")) == 4

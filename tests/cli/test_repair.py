@@ -188,3 +188,34 @@ def test_a_master_whose_own_group_is_corrupt_is_rebuilt_and_another_file_is_not(
         file["mine"] = 1
     with pytest.raises(h5d.ExistsError, match="no master"):
         h5d.repair("run")
+
+
+@pytest.mark.parametrize("lost", [[1], [2], [3], [4], [2, 3], [1, 2, 3]])
+def test_a_repaired_store_is_resumed_after_appends(lost):
+    values, ids = np.arange(48.0).reshape(16, 3), np.arange(100, 116)
+    h5d.store(values[:10], "run", ids=ids[:10], partition_size=4)
+    store = h5d.store(values[10:], "run", ids=ids[10:], partition_size=3, mode="append")
+    names = sorted(Path("run").iterdir())
+    lose(store, *lost)
+    assert [partition.index for partition in h5d.repair("run", ids=ids).status().damaged] == lost
+    for part in (np.s_[:10], np.s_[10:]):  # Neither source alone is the store's.
+        with pytest.raises(h5d.ArgumentError, match="another shape"):
+            h5d.store(values[part], "run", ids=ids[part], mode="resume")
+    store = h5d.store(da.from_array(values, ((4, 4, 2, 3, 3), 3)), "run", ids=ids, mode="resume")
+    assert (store.verify(), sorted(Path("run").iterdir())) == ([], names)
+    lose(h5d.store(values[:1], "run", ids=[7], mode="append"))
+    assert h5d.repair("run").ids.tolist() == [*ids, 7]
+    assert_same(h5d.read("run"), np.concatenate([values, values[:1]]))
+
+
+def test_a_cut_partition_does_not_show_where_a_source_of_unknown_length_ended():
+    x = da.arange(12, chunks=4)
+    store = h5d.store(x[x % 3 > 0], "run")
+    store.partitions[2].path.write_bytes(b"")
+    lose(store)
+    store = h5d.repair("run")
+    assert damage(store) == [(5, 8)]
+    store.partitions[1].path.write_bytes(b"")
+    lose(store, 2)
+    with pytest.raises(h5d.DamagedError, match="unknown length"):
+        h5d.repair("run")

@@ -104,3 +104,25 @@ def test_the_layout_of_old_releases(last, shape):
     os.unlink("d/old_0000000000.h5")
     with pytest.raises(h5d.DamagedError, match="missing"):
         h5d.read("d/old_ALL.h5", unwritten="allow")
+
+
+def test_an_interrupted_create_is_finished_by_the_same_call(monkeypatch):
+    def fail(*_):
+        raise OSError("no space left")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="no space"):
+        patch.setattr("dask_h5dist._storage.slots.Slot.lay_out", fail)
+        Tensor.create("d/x_{}.h5", (4, 3), 2, "f4")
+    with pytest.raises(h5d.ExistsError):
+        Tensor.create("d/x_{}.h5", (6, 3), 2, "f4")
+    index, parts, _ = Tensor.create("d/x_{}.h5", (4, 3), 2, "f4")
+    assert all(map(os.path.exists, parts))
+    with pytest.raises(h5d.ExistsError, match="never wiped"):
+        Tensor.create("d/x_{}.h5", (4, 3), 2, "f4")
+    assert len(h5d.Store(index).pending()) == 2
+
+
+def test_an_index_lists_its_datasets(values):
+    file = Tensor.load(h5d.store(values, "d/x_{}.h5").master)[2]
+    assert list(file) == list(file.keys()) == ["data", "flags"]
+    assert "data" in file and "other" not in file
