@@ -9,6 +9,7 @@ __all__ = [
     "FormatError",
     "H5DistError",
     "NotFoundError",
+    "PeerTimeoutError",
     "SelectionError",
     "UnknownNameError",
     "UnsupportedError",
@@ -75,6 +76,10 @@ class FormatError(H5DistError, OSError, ValueError):
 
 class ConflictError(H5DistError, RuntimeError):
     """Another writer changed the same thing first. Nothing of the losing write was kept."""
+
+
+class PeerTimeoutError(H5DistError, TimeoutError):
+    """A process that shares a job has stopped, or has never started."""
 
 
 class WriteError(H5DistError, OSError):

@@ -88,10 +88,11 @@ class Samples:
     def __getitem__(self, index: Any) -> Any:
         """One sample; or for a slice, mask or list of numbers, those samples stacked."""
         try:
-            number = operator.index(index)
+            # A tensor of one item converts to an integer whatever its rank.
+            number = None if getattr(index, "ndim", 0) else operator.index(index)
         except TypeError:
-            return self._shaped(self._read(index))
-        return self.__getitems__([number])[0]
+            number = None
+        return self._shaped(self._read(index)) if number is None else self.__getitems__([number])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """A list of samples, read with one visit to each file."""
@@ -199,7 +200,8 @@ def batches(
     drop_last : bool
         Leave out a last batch that is short.
     buffer_size : int or str
-        The bytes of rows that are mixed together. Twice as much memory is used.
+        The bytes of rows that are mixed together. Twice as much memory is used. Like the data and
+        `name`, it must be the same on all ranks; `batch_size` need not.
     threads : int, optional
         Threads that read ahead; by default one per core, up to 4. The order does not depend on it.
 
@@ -236,10 +238,12 @@ def batches(
             f"start={start}, but rank {rank} has {count} batches in an epoch; it counts batches."
         )
     # The 8 bytes are a row's place in the order.
-    step = size * max(1, memory // (size * (8 + sum(map(_row_bytes, samples._sources.values())))))
+    fitting = memory // (8 + sum(map(_row_bytes, samples._sources.values())))
+    step = size * max(1, fitting // size)
     first, skip = divmod(start * size, step)
     windows = (
         [mine[low : low + step] for low in range(first * step, len(mine), step)] if start < count else []
     )
-    sequence = _epoch(samples, seed, epoch, min(step, len(samples) // ranks))
+    # The ranks share out one sequence, which so must not depend on the batch size of any.
+    sequence = _epoch(samples, seed, epoch, min(fitting, len(samples) // ranks))
     return _stream(samples, sequence, windows, size, skip, threads)

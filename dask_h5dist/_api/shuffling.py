@@ -67,7 +67,7 @@ def shuffle(
         Share the work among `num_parallel` unrelated processes, which make the same call with each
         `worker_id` from 0. Each returns when the whole output is finished.
     timeout : float
-        Seconds without a sign of life from another of those processes before `TimeoutError` is raised.
+        Seconds without a sign of life from another of those processes before `PeerTimeoutError`.
     compute, progress, scheduler
         As for `store`.
 

@@ -10,12 +10,18 @@ import numpy as np
 
 from dask_h5dist._codecs.encode import Coded, chunk_origins, encode_array
 from dask_h5dist._codecs.pipeline import FLETCHER32, SHUFFLE, Pipeline, pipeline_for
+from dask_h5dist._format.chunking import chunk_grid
 from dask_h5dist._format.dtypes import Array, DType, holds_bytes, is_text, stored_dtype, to_stored
 from dask_h5dist._format.names import PRIVATE
 from dask_h5dist._format.values import encode_text
-from dask_h5dist._storage.output import NewFile
+from dask_h5dist._storage.output import NewFile, SmallChunk
 
 CHUNK_CRCS = "_h5dist_crc32"
+
+_MANY_CHUNKS = 16
+_SMALL_CHUNK_BYTES = 32 << 10  # Up to here a copy costs less than a system call.
+_BATCH_BYTES = 512 << 10
+_BATCH_CHUNKS = 512
 
 
 def file_dtype(dtype: DType) -> DType:
@@ -98,10 +104,20 @@ def write_coded(
     file: NewFile, dataset: Any, shape: tuple[int, ...], chunks: tuple[int, ...], coded: Iterable[Coded]
 ) -> Array:
     """Write every chunk of a dataset, in C order; return the CRC-32 of each as stored."""
-    crcs = []
+    small = _SMALL_CHUNK_BYTES if math.prod(chunk_grid(shape, chunks)) >= _MANY_CHUNKS else 0
+    crcs, batch, held = [], list[SmallChunk](), 0
     for origin, chunk in zip(chunk_origins(shape, chunks), coded, strict=True):
-        file.write_chunk(dataset, origin, chunk)
         crcs.append(chunk.crc)
+        size = chunk.size
+        if size <= small:
+            batch.append((origin, b"".join(chunk.parts), chunk.mask))  # The parts may be scratch memory.
+            held += size
+        if size > small or held >= _BATCH_BYTES or len(batch) == _BATCH_CHUNKS:
+            file.write_small_chunks(dataset, batch)
+            batch, held = [], 0
+        if size > small:
+            file.write_chunk(dataset, origin, chunk)
+    file.write_small_chunks(dataset, batch)
     return np.array(crcs, np.uint32)
 
 

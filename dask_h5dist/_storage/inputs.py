@@ -24,7 +24,7 @@ SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".nc", ".nc4", ".nxs", ".nx5", ".mat
 _COPIES = ("~", ".bak", ".old", ".orig", ".part", ".tmp")  # Their rows would come twice.
 
 
-def _in_folder(folder: Path) -> list[str]:
+def files_in_folder(folder: Path) -> list[str]:
     """The HDF5 files of a folder. One that only has such a suffix counts, so that its damage shows."""
     paths = [
         folder / name
@@ -46,7 +46,7 @@ def _is_partition(entry: Path | Master) -> bool:
     return any(len(a) == len(b) and int(b) - int(a) == entry.manifest.rows for a, b in named)
 
 
-def _refuse_partitions(found: list[Path | Master], path: Path) -> None:
+def refuse_partitions(found: list[Path | Master], path: Path) -> None:
     """Only the master knows which partitions there should be."""
     if _is_partition(found[0]) or _is_partition(found[-1]):
         raise DamagedError(
@@ -67,7 +67,7 @@ def list_inputs(given: Any) -> list[Path | Master]:
     if path.is_file():
         return [anchored(os.path.expanduser(os.fsdecode(given)).rstrip("/"))]
     if path.is_dir():
-        names = _in_folder(path)
+        names = files_in_folder(path)
     else:
         # Only here is the text a pattern: a name that exists is always taken literally.
         names = glob.glob(_pattern(os.path.expanduser(os.fsdecode(given))), recursive=True)
@@ -83,7 +83,7 @@ def list_inputs(given: Any) -> list[Path | Master]:
             found.append(anchored(name))
     if not found:
         raise NotFoundError(f"{path} matches only folders, and none of them is a store.")
-    _refuse_partitions(_refuse_repeats(found), path)
+    refuse_partitions(_refuse_repeats(found), path)
     return found
 
 

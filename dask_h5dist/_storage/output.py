@@ -5,20 +5,24 @@ import mmap
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import h5py
 import numpy as np
 
 from dask_h5dist._codecs.encode import Coded
+from dask_h5dist._storage.files import h5py_lock
 from dask_h5dist._storage.publish import writing
 
 # The 1.8 format checksums object headers. The 1.10 format also checksums the chunk index, but marks a
 # file that is open for writing, so it suits only files that nobody is expected to edit.
 EDITABLE = ("v108", "v110")
 CHECKSUMMED = ("v110", "v110")
+
+SmallChunk: TypeAlias = tuple[tuple[int, ...], bytes, int]  # Its origin, bytes and filter mask.
 
 _MAX_PARTS = 512  # Below any system's limit on the buffers of one call.
 _WRITEBACK_BYTES = 2 << 20
@@ -153,8 +157,24 @@ class NewFile:
         offset = self.reserve(dataset, origin, size, chunk.mask)
         with writing(self._name):
             write_all(self._sink.fileno(), chunk.parts, offset)
-        if offset + size - self._sent >= _WRITEBACK_BYTES:
+        self._send(offset + size)
+
+    def write_small_chunks(self, dataset: Any, chunks: Sequence[SmallChunk]) -> None:
+        """Add chunks that cost mostly calls: they share one turn of h5py's lock, and neighbours one write."""
+        if not chunks:
+            return
+        with h5py_lock:
+            offsets = [self.reserve(dataset, origin, len(data), mask) for origin, data, mask in chunks]
+        parts = [data for _, data, _ in chunks]
+        breaks = (n for n in range(1, len(parts)) if offsets[n] != offsets[n - 1] + len(parts[n - 1]))
+        with writing(self._name):
+            for low, high in pairwise([0, *breaks, len(parts)]):
+                write_all(self._sink.fileno(), parts[low:high], offsets[low])
+        self._send(offsets[-1] + len(parts[-1]))
+
+    def _send(self, written: int) -> None:
+        if written - self._sent >= _WRITEBACK_BYTES:
             # Whole pages only: writing to a page that is on its way out may have to wait.
-            stop = (offset + size) // _WRITEBACK_BYTES * _WRITEBACK_BYTES
+            stop = written // _WRITEBACK_BYTES * _WRITEBACK_BYTES
             start_writeback(self._sink.fileno(), self._sent, stop)
             self._sent = stop

@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 
 from dask_h5dist._codecs.encode import Coded
-from dask_h5dist._codecs.pipeline import pipeline_for
+from dask_h5dist._codecs.pipeline import Pipeline, pipeline_for
 from dask_h5dist._format.dtypes import Array, is_text
 from dask_h5dist._format.manifest import Header
 from dask_h5dist._format.names import PRIVATE
@@ -23,9 +23,10 @@ from dask_h5dist._storage.records import write_record
 
 
 class Precoded(NamedTuple):
-    """A variable's chunks in C order, already in the schema's chunk shape and pipeline."""
+    """A variable's chunks in C order, already in the schema's chunk shape."""
 
     chunks: Iterable[Coded]
+    pipeline: Pipeline | None = None  # If not the schema's. It must hold a checksum.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -77,7 +78,7 @@ def _write_column(
     if isinstance(values, np.ndarray):
         dataset, crcs = write_array(file, name, values, dtype, chunks, compression, fill)
     else:
-        pipeline = pipeline_for(compression, dtype.itemsize)
+        pipeline = (values and values.pipeline) or pipeline_for(compression, dtype.itemsize)
         dataset = create_dataset(file.h5, name, shape, dtype, chunks, pipeline, fill)
         if values is not None:
             crcs = write_coded(file, dataset, shape, chunks, values.chunks)

@@ -153,7 +153,8 @@ def test_unrelated_processes_give_the_same_output(zoo, layout, forker):
 def test_a_killed_peer_is_reported(zoo, forker):
     options = {"layout": "shards", "memory_limit": 12_000, "num_parallel": 2}
     assert forker.run(children.killed_waiting, Path.cwd(), {**options, "worker_id": 1})[0] == -signal.SIGKILL
-    with pytest.raises(TimeoutError, match="worker 1 of 2: it has died"):
+    with pytest.raises(h5d.PeerTimeoutError, match="worker 1 of 2: it has died") as caught:
         h5d.shuffle("in", "out", timeout=0.2, **options)
+    assert isinstance(caught.value, TimeoutError)
     assert not list(Path("out").glob("*.h5"))
     assert_same(read_shards(h5d.shuffle("in", "out", layout="shards"), "row"), h5d.permutation(40))

@@ -89,10 +89,39 @@ def test_compressed_rows_move_undecoded(decodes):
     h5d.store(values, "store", chunks=1, partition_size=4)
     h5d.shuffle("in", "shards", layout="shards", memory_limit=3000)
     h5d.shuffle("store", "again", partitions=1)
+    h5d.shuffle("in", "plain", memory_limit=3000)
     assert not decodes
     chunks = stored_chunks("in/a.h5")
     assert stored_chunks("shards/data-00000.h5") == [chunks[row] for row in h5d.permutation(10)]
+    assert stored_chunks(h5d.Store("plain").partitions[0].path) == stored_chunks("shards/data-00000.h5")
     assert_shuffled("again", {"data": values})
+
+
+def test_a_store_of_moved_rows_is_like_any_other(zoo):
+    store = h5d.Store(h5d.shuffle("in", "out", partitions=2, variables="data"))
+    values = zoo["data"][h5d.permutation(40)]
+    assert store.verify() == []
+    with h5py.File(store.master) as file:
+        assert_same(file["data"][:], values)
+    assert_same(h5d.read(h5d.merge("out", "copy.h5")), values)
+    store.set_flags([25], "odd")
+    store[3:5] = values[3:5] = -1
+    h5d.store(values[:2], "out", mode="append")
+    values = np.concatenate([values, values[:2]])
+    assert_shuffled(h5d.shuffle("out", "again"), {"data": values})  # From partitions of both codings.
+    with h5py.File(h5d.merge("out", delete_partitions=True)) as file:
+        assert_same(file["data"][:], values)
+
+
+@pytest.mark.parametrize("compression", ["gzip", "lzf"])
+def test_small_chunks_are_written_together_among_large_ones(compression):
+    values = np.repeat(np.arange(40, dtype="u1"), 40_000).reshape(40, -1)
+    values[[0, 17, 18]] = np.random.default_rng(0).integers(0, 256, (3, 40_000))
+    for name, array in {"mixed": values, "many": values[0, :4400].reshape(-1, 4)}.items():
+        store = h5d.store(array, name, chunks=1, partition_size=len(array), compression=compression)
+        assert store.verify() == []
+        with h5py.File(store.partitions[0].path) as file:
+            assert_same(file["data"][:], array)
 
 
 def test_files_of_other_codings_join_the_moved_rows(layout):
@@ -122,10 +151,12 @@ def test_corruption_raises_in_the_shuffle_or_on_reading(zoo):
     assert not list(Path("never").glob("*.h5"))
     flip_byte("in/part2.h5")
     with pytest.raises(h5d.DamagedError, match="part2"):
-        h5d.shuffle("in", "decoded")
-    out = h5d.shuffle("in", "out", layout="shards")
-    with pytest.raises(h5d.DamagedError):
-        h5d.read(out, "data")
+        h5d.shuffle("in", "decoded", compression="zstd")
+    for layout in ("shards", "store"):
+        out = h5d.shuffle("in", f"moved-{layout}", layout=layout)
+        with pytest.raises(h5d.DamagedError):
+            h5d.read(out, "data")
+    assert h5d.Store(out).verify()
 
 
 @pytest.mark.parametrize("limit", [None, 20_000])

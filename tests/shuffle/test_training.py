@@ -60,6 +60,7 @@ def test_in_a_data_loader_with_forked_workers(zoo):
     write_file(Path("big.h5"), x=np.arange(4, dtype=">f4"))
     assert next(iter(data.DataLoader(Samples("big.h5"), 4))).tolist() == [0, 1, 2, 3]
     samples = Samples("in")
+    assert samples[pytest.importorskip("torch").tensor([3])]["row"].tolist() == [3]
     samples[0]  # So that the workers inherit whatever a read leaves behind.
     found = list(data.DataLoader(samples, 16, shuffle=True, num_workers=2, multiprocessing_context="fork"))
     rows = np.concatenate([batch["row"] for batch in found])
@@ -80,6 +81,13 @@ def test_two_ranks_of_two_workers(rows103, buffer_size):
             assert epoch_of(rows103, 4, rank=1, start=start, threads=1, **options) == ranks[1][start:]
         epochs.append({row for batch in ranks[0] for row in batch})
     assert epochs[0] != epochs[1]
+
+
+def test_ranks_may_differ_in_batch_size():
+    h5d.store(np.arange(1000), "set")
+    options = {"world_size": 2, "buffer_size": 16 * 130}
+    found = [batch for n, size in enumerate((10, 70)) for batch in batches("set", size, rank=n, **options)]
+    assert sorted(np.concatenate(found)) == list(range(1000))
 
 
 def test_equal_batches(rows103):

@@ -8,7 +8,7 @@ from typing import Any
 
 from dask_h5dist._format.master import Master
 from dask_h5dist._format.names import natural_key
-from dask_h5dist._storage.inputs import _in_folder, _refuse_partitions, list_inputs
+from dask_h5dist._storage.inputs import files_in_folder, list_inputs, refuse_partitions
 from dask_h5dist._storage.locate import absolute, find_master
 from dask_h5dist._storage.shuffling.marks import UNFINISHED, holds_nested_output
 from dask_h5dist.errors import ArgumentError, NotFoundError, UnwrittenError
@@ -56,7 +56,7 @@ class _Search:
         if master := find_master(folder):
             self.found.append((shown, master))
             return
-        self._take([shown / os.path.basename(name) for name in _in_folder(folder)], folder)
+        self._take([shown / os.path.basename(name) for name in files_in_folder(folder)], folder)
         for name in (name for name in names if (folder / name).is_dir()):
             below = absolute(folder / name)
             if not holds_nested_output(below):
@@ -83,7 +83,7 @@ class _Search:
             found += [(path, entry) for entry in list_inputs(path)]
         if entries := [entry for _, entry in found]:
             _refuse_repeats(entries)
-            _refuse_partitions(entries, where)
+            refuse_partitions(entries, where)
         self.found += found
 
 

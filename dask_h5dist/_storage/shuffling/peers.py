@@ -8,13 +8,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from dask_h5dist.errors import H5DistError
+from dask_h5dist.errors import PeerTimeoutError
 
 _LONGEST_PAUSE = 2.0
-
-
-class PeerTimeoutError(H5DistError, TimeoutError):
-    """A process that shares a job has stopped, or has never started."""
 
 
 @dataclass(frozen=True, slots=True)

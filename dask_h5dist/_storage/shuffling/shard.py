@@ -1,8 +1,7 @@
 """Writing one shard."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -15,22 +14,18 @@ from dask_h5dist._format.values import encode_text
 from dask_h5dist._storage.annex import ROOT
 from dask_h5dist._storage.attrs import write_attrs
 from dask_h5dist._storage.datasets import create_dataset, write_coded, write_text
-from dask_h5dist._storage.files import h5py_lock
 from dask_h5dist._storage.netcdf import describe_times
 from dask_h5dist._storage.ordinary import DTYPE_RECORD
-from dask_h5dist._storage.output import CHECKSUMMED, NewFile, start_writeback, write_all
+from dask_h5dist._storage.output import CHECKSUMMED, NewFile
 from dask_h5dist._storage.publish import replacing, writing
 from dask_h5dist._storage.records import write_record
 from dask_h5dist._storage.shuffling.buckets import Buckets
-from dask_h5dist._storage.shuffling.columns import (
-    ragged_base,
-)
+from dask_h5dist._storage.shuffling.columns import ragged_base
 from dask_h5dist._storage.shuffling.inventory import N_EXAMPLES
 from dask_h5dist._storage.shuffling.marks import SHARD_RECORD, shard_record
 
 GZIP = (Filter(DEFLATE, (1,)),)
 _SMALL_CHUNK_BYTES = 16 << 10  # For labels and paths, where a chunk per sample would be mostly overhead.
-_BATCH_ROWS = 512
 
 
 def _dtype_note(dtype: DType) -> Any:
@@ -55,25 +50,7 @@ def _write_cells(file: NewFile, buckets: Buckets, number: int, rows: range) -> A
     return dataset
 
 
-def _write_samples(file: NewFile, descriptor: int, dataset: Any, batches: Iterable[list[memoryview]]) -> None:
-    """Write a chunk per row. Chunks this small cost mostly calls, so neighbours share theirs."""
-    zeros, row = (0,) * (dataset.rank - 1), 0
-    for batch in batches:
-        for first in range(0, len(batch), _BATCH_ROWS):
-            chunks = batch[first : first + _BATCH_ROWS]
-            with h5py_lock:
-                offsets = [
-                    file.reserve(dataset, (n, *zeros), len(chunk), 0) for n, chunk in enumerate(chunks, row)
-                ]
-            row += len(chunks)
-            breaks = (n for n in range(1, len(chunks)) if offsets[n] != offsets[n - 1] + len(chunks[n - 1]))
-            for low, high in pairwise([0, *breaks, len(chunks)]):
-                write_all(descriptor, chunks[low:high], offsets[low])
-            start_writeback(descriptor, offsets[0], max(offsets))
-        del batch, chunks  # Before the next bucket is read.
-
-
-def _write_column(file: NewFile, descriptor: int, buckets: Buckets, number: int, rows: range) -> Any:
+def _write_column(file: NewFile, buckets: Buckets, number: int, rows: range) -> Any:
     column = buckets.columns[number]
     if is_text(column.dtype):
         return _write_cells(file, buckets, number, rows)
@@ -81,9 +58,7 @@ def _write_column(file: NewFile, descriptor: int, buckets: Buckets, number: int,
     step = 1 if column.form == "chunks" else _SMALL_CHUNK_BYTES // max(1, column.width)
     chunks = (max(1, min(step, len(rows))), *column.shape)
     dataset = create_dataset(file.h5, column.name, shape, column.dtype, chunks, pipeline)
-    if column.form == "chunks":
-        _write_samples(file, descriptor, dataset, buckets.row_chunks(number, rows))
-    elif all(shape):
+    if all(shape):
         write_coded(file, dataset, shape, chunks, buckets.coded(number, rows, chunks, pipeline))
     return dataset
 
@@ -107,12 +82,11 @@ class Shard:
             replacing(self.staged) as temporary,
             NewFile(temporary, self.final, libver=CHECKSUMMED) as file,
             writing(self.final),
-            open(temporary, "r+b", buffering=0) as raw,
         ):
             write_attrs(file.h5, {**self.attrs.get(ROOT, {}), N_EXAMPLES: np.int64(len(rows))}, None)
             write_record(file.h5, SHARD_RECORD, self.record)
             for number, column in enumerate(buckets.columns):
-                dataset = h5py.Dataset(_write_column(file, raw.fileno(), buckets, number, rows))
+                dataset = h5py.Dataset(_write_column(file, buckets, number, rows))
                 write_attrs(dataset, self.attrs.get(column.name, {}), None)
                 describe_times(dataset, column.dtype)
                 if note := _dtype_note(column.dtype):

@@ -7,7 +7,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from dask_h5dist._codecs.pipeline import pipeline_for, same_coding
+from dask_h5dist._codecs.pipeline import DEFLATE, Pipeline, pipeline_for, same_coding
 from dask_h5dist._format import design
 from dask_h5dist._format.dtypes import OBJECT_BYTES, DType, check_dtype, holds_bytes
 from dask_h5dist._format.master import Master
@@ -57,15 +57,22 @@ class _Partition:
                 continue
             chunks = schema.variables[column.name].chunks
             if (column.form == "chunks" or can_be_chunks(column)) and len(rows) >= chunks[0]:
-                pipeline = pipeline_for(schema.compression, column.dtype.itemsize)
-                blocks[column.name] = Precoded(buckets.coded(number, rows, chunks, pipeline))
+                pipeline = _pipeline(column, schema.compression)
+                blocks[column.name] = Precoded(buckets.coded(number, rows, chunks, pipeline), pipeline)
             else:
                 blocks[column.name] = buckets.values(number, rows)
         self.slot.write(blocks, flags=flags)
 
 
+def _pipeline(column: Column, compression: str | None) -> Pipeline:
+    """The store's own; but gzip rows need no byte shuffle, since readers go by each file's pipeline."""
+    if compression == "gzip" and [step.id for step in column.pipeline] == [DEFLATE]:
+        return column.pipeline
+    return pipeline_for(compression, column.dtype.itemsize)
+
+
 def _is_moved(column: Column, compression: str | None) -> bool:
-    return same_coding(column.pipeline, pipeline_for(compression, column.dtype.itemsize))
+    return same_coding(column.pipeline, _pipeline(column, compression))
 
 
 def _store_dtype(dtype: DType) -> DType:
