@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import dask
+import hdf5plugin  # noqa: F401 - before netCDF4, which would offer h5py plugins built for another HDF5
 import pytest
 from hypothesis import HealthCheck, settings
 

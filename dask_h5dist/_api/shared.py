@@ -1,5 +1,6 @@
 """`allocate_shared`."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -16,8 +17,10 @@ def parse_shape(shape: Any) -> tuple[int, ...]:
         sizes = tuple(map(operator.index, shape if np.ndim(shape) else (shape,)))
     except (TypeError, ValueError):
         sizes = (-1,)
-    if any(size < 0 for size in sizes):
-        raise ArgumentError(f"shape={shape!r}; expected integers that are not negative.")
+    if any(size < 0 for size in sizes) or math.prod(size or 1 for size in sizes) >= 1 << 60:
+        raise ArgumentError(
+            f"shape={shape!r}; expected integers that are not negative, and under 2**60 cells."
+        )
     return sizes
 
 

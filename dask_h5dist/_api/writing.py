@@ -92,7 +92,7 @@ def store(
     >>> len(h5d.store(frames[:3], "run", ids=[108, 109, 110], mode="append"))
     11
     """
-    table = table_of(source, ids=ids, dim=dim, flags=flags)
+    table = table_of(source, ids=ids, dim=dim, flags=flags, path=path, mode=mode)
     owners = {**table.attrs, ROOT: {**table.attrs.get(ROOT, {}), **encode_attrs(attrs)}}
     table = replace(
         table, attrs={name: encode_attrs(a, f"{name}.attrs".lstrip(".")) for name, a in owners.items()}

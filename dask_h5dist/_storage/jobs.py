@@ -138,7 +138,8 @@ def start_job(given: Any, mode: str, request: Request, *, tidy: bool = True) -> 
         return job
     if old and mode == "w-":
         raise ExistsError(
-            f"A store is already at {path}; use mode='w', 'resume' or 'append', or another path."
+            f"A store is already at {path}; choose another path, or write to it with store() and "
+            "mode='w', 'resume' or 'append'."
         )
     if old:
         refuse_merging(old)
@@ -153,7 +154,7 @@ def start_job(given: Any, mode: str, request: Request, *, tidy: bool = True) -> 
     if own and old is None and mode != "w":
         raise ExistsError(
             f"{path.parent} holds partitions whose master is lost; rebuild it with `h5dist repair`, "
-            "or replace them with mode='w'."
+            "or replace them with store(..., mode='w')."
         )
     store, start, base = new_id(), 0, None if old is None else old.manifest.revision
     appends = mode == "append" and old is not None

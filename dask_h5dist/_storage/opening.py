@@ -86,6 +86,16 @@ def _contents(descriptor: int, piece: Piece) -> Contents:
     if not in_flux and (known := cache.get(key)):
         return known
     lasting = not in_flux and _has_settled(status)
+    with files.h5py_lock:
+        # Another thread may have listed the same chunks while this one waited for the lock.
+        contents = (cache.get(key) if lasting else None) or _read_contents(descriptor, piece)
+        if lasting and not contents.layout.by_path:
+            cache.put(key, contents)
+    return contents
+
+
+def _read_contents(descriptor: int, piece: Piece) -> Contents:
+    contract = piece.contract
     with files.open_descriptor(descriptor) as file:
         stamp = read_stamp(file, piece.path)
         tag = stamp.get("tag", "")
@@ -99,10 +109,7 @@ def _contents(descriptor: int, piece: Piece) -> Contents:
         empty = not (layout.table.size or layout.by_path or dataset.get_storage_size())
         flags = None if contract.flags is None else read_flags(file, contract.flags, stamp)
     unwritten = None if flags is None else unwritten_rows(flags)
-    contents = Contents(layout, tag, flags, unwritten, bool(stamp.get("partial")), empty)
-    if lasting and not layout.by_path:
-        cache.put(key, contents)
-    return contents
+    return Contents(layout, tag, flags, unwritten, bool(stamp.get("partial")), empty)
 
 
 def _check_tag(piece: Piece, tag: str) -> None:

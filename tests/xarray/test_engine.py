@@ -118,15 +118,7 @@ def test_indexing_a_transposed_variable(run, tmp_path):
     assert xr.open_dataarray(tmp_path / "a", engine="h5dist", chunks={}).chunks == ((3,), (4, 2), (3,))
 
 
-NEEDS_A_FILE = pytest.mark.xfail(
-    xr.__version__.startswith("2026.1."),
-    reason="With chunks, this xarray asks for the path's modification time itself.",
-    raises=FileNotFoundError,
-    strict=True,
-)
-
-
-@pytest.mark.parametrize("name", ["run", "run/run_ALL.h5", pytest.param("run/run_{}.h5", marks=NEEDS_A_FILE)])
+@pytest.mark.parametrize("name", ["run", "run/run_ALL.h5", "run/run_{}.h5"])
 def test_a_rewritten_store_never_yields_old_values(name, tmp_path):
     def current():
         for path in (store.master, store.master.parent):
