@@ -14,6 +14,7 @@ import pytest
 import xarray as xr
 
 import dask_h5dist as h5d
+from dask_h5dist._storage.shuffling.runs import Scratch
 from tests.shuffle import children
 from tests.shuffle.folders import hidden, read_shards, snapshot, write_file
 from tests.support import assert_same, flip_byte, stored_chunks
@@ -268,6 +269,16 @@ def test_memory_stays_within_the_limit(layout):
         tracemalloc.stop()
     assert values.nbytes == 10 * limit and peak < limit + (1 << 20)  # One chunk of the output beside it.
     assert_shuffled("out", {"data": values})
+
+
+def test_compressed_buckets_are_read_together(monkeypatch):
+    values = np.repeat(np.arange(120, dtype="i4"), 1000).reshape(120, -1)
+    write_file(Path("in.h5"), data=values)
+    reads, original = [], Scratch.read
+    monkeypatch.setattr(Scratch, "read", lambda *args: reads.append(args) or original(*args))
+    out = h5d.shuffle("in.h5", "out", layout="shards", memory_limit=130_000)
+    assert len(reads) == reads[0][0].schedule.runs == reads[0][0].schedule.buckets == 12
+    assert_shuffled(out, {"data": values})
 
 
 def test_300_files_with_64_descriptors(forker):

@@ -12,7 +12,8 @@ from dask_h5dist._codecs.decode import Decoder
 from dask_h5dist._codecs.encode import Coded, encode_array
 from dask_h5dist._codecs.pipeline import CodecError, Pipeline, same_coding
 from dask_h5dist._format.dtypes import Array, from_stored, stored_dtype, to_stored
-from dask_h5dist._storage.shuffling.columns import Packed
+from dask_h5dist._format.schedule import COPIES
+from dask_h5dist._storage.shuffling.columns import OBJECT_OVERHEAD, Packed
 from dask_h5dist._storage.shuffling.runs import Scratch
 from dask_h5dist.errors import DamagedError
 
@@ -24,33 +25,53 @@ class CorruptRowError(DamagedError):
 
 
 class Buckets:
-    """The rows of one group of outputs. It keeps one bucket of each column, so read each in order."""
+    """The rows of one group of outputs. It keeps one stretch of each column, so read each in order."""
 
     def __init__(self, scratch: Scratch, group: int) -> None:
         split = scratch.schedule.split
         self.columns, self._scratch, self._first = scratch.columns, scratch, group * split
         self._starts = scratch.schedule.bucket_starts(np.arange(self._first, self._first + split + 1))
-        self._held: dict[int, tuple[int, Packed]] = {}
-        self._origins: tuple[int, list[tuple[int, Array]]] = (-1, [])
+        self._held: dict[int, tuple[range, Packed]] = {}
+        self._costs: dict[int, Array] = {}
+        self._origins: tuple[range, list[tuple[int, Array]]] = (range(0), [])
 
-    def _places(self, part: int) -> list[tuple[int, Array]]:
-        """Each run that has rows for a bucket, and where in the bucket they go."""
-        if self._origins[0] != part:
-            rows = range(*self._starts[part : part + 2].tolist())
+    def _places(self, rows: range) -> list[tuple[int, Array]]:
+        """Each run that has some of these rows, and where among them they go."""
+        if self._origins[0] != rows:
             runs = self._scratch.permutation.sources(rows) // self._scratch.schedule.run_rows
             order = np.argsort(runs, kind="stable")
             found, firsts = np.unique(runs[order], return_index=True)
-            self._origins = part, list(zip(found.tolist(), np.split(order, firsts[1:]), strict=False))
+            self._origins = rows, list(zip(found.tolist(), np.split(order, firsts[1:]), strict=False))
         return self._origins[1]
 
-    def _bucket(self, column: int, part: int) -> Packed:
-        if self._held.get(column, (-1,))[0] != part:
+    def _reach(self, column: int, part: int) -> int:
+        """How many buckets to read together from this one on.
+
+        They are sized for several copies of raw rows. Chunks are held once and compressed, so more fit, and
+        scratch reads are that much fewer.
+        """
+        kind, lengths = self.columns[column], np.diff(self._starts)
+        if kind.form != "chunks" or len(lengths) == 1:
+            return 1
+        if column not in self._costs:
+            sizes = self._scratch.sizes(column, range(self._first, self._first + len(lengths)))
+            self._costs[column] = sizes.astype(float) + lengths * OBJECT_OVERHEAD
+        room = (COPIES - 1) * kind.weight * int(lengths.max())
+        return max(1, int(self._costs[column][part:].cumsum().searchsorted(room, "right")))
+
+    def _stretch(self, column: int, part: int) -> tuple[range, Packed]:
+        """Some buckets, this one among them, and their rows."""
+        if part not in self._held.get(column, (range(0),))[0]:
             self._held.pop(column, None)
-            packed = self.columns[column].empty(int(self._starts[part + 1] - self._starts[part]))
-            for run, places in self._places(part):
-                packed[places] = self._scratch.read(run, column, self._first + part, len(places))
-            self._held[column] = part, packed
-        return self._held[column][1]
+            parts = range(part, part + self._reach(column, part))
+            starts = self._starts[part : parts.stop + 1]
+            rows, bounds = range(int(starts[0]), int(starts[-1])), starts - starts[0]
+            packed = self.columns[column].empty(len(rows))
+            for run, places in self._places(rows):
+                counts = np.diff(places.searchsorted(bounds)).tolist() if len(parts) > 1 else [len(places)]
+                packed[places] = self._scratch.read(run, column, self._first + part, counts)
+            self._held[column] = parts, packed
+        return self._held[column]
 
     def spans(self, rows: range) -> Iterator[tuple[int, range]]:
         """The buckets that these rows lie in, and the rows in each."""
@@ -60,8 +81,9 @@ class Buckets:
             yield part, range(max(start, rows.start), min(stop, rows.stop))
 
     def _packed(self, column: int, part: int, rows: range) -> Packed:
-        start = rows.start - int(self._starts[part])
-        return self._bucket(column, part)[start : start + len(rows)]
+        parts, packed = self._stretch(column, part)
+        start = rows.start - int(self._starts[parts.start])
+        return packed[start : start + len(rows)]
 
     def values(self, column: int, rows: range) -> Array:
         spans, kind = list(self.spans(rows)), self.columns[column]

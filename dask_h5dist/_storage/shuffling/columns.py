@@ -23,7 +23,7 @@ from dask_h5dist._storage.reader import piece_flags, read_source, refuse_unwritt
 # A row of bytes for each row; or, where sizes vary, a row of objects that each hold bytes.
 Packed: TypeAlias = Array
 
-_OBJECT_BYTES = 256  # What Python needs around each chunk or string, on the way in and out.
+OBJECT_OVERHEAD = 256  # What Python needs around each chunk or string, on the way in and out.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -51,7 +51,7 @@ class Column:
     def weight(self) -> int:
         """The memory that a row takes, but for the contents of its cells."""
         size = math.prod(self.shape) * self.dtype.itemsize
-        return size if self.is_fixed else size + self.width * _OBJECT_BYTES
+        return size if self.is_fixed else size + self.width * OBJECT_OVERHEAD
 
     def empty(self, rows: int) -> Packed:
         return np.empty((rows, self.width), np.uint8 if self.is_fixed else object)

@@ -8,8 +8,8 @@ crash has spoilt one.
 
 import os
 import struct
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -60,16 +60,31 @@ class Scratch:
     def entries(self) -> int:
         return len(self.columns) * self.schedule.buckets
 
-    def read(self, run: int, column: int, bucket: int, rows: int) -> Packed:
-        """The rows that a run has for a bucket."""
-        path, kind = self.path(run), self.columns[column]
+    def sizes(self, column: int, buckets: range) -> Array:
+        """The bytes that all the runs together have for each of these buckets."""
+        total = np.zeros(len(buckets), _SIZE)
+        for run in range(self.schedule.runs):
+            with self._opened(run) as descriptor:
+                index = _read_index(descriptor, column * self.schedule.buckets + buckets.start, len(buckets))
+            total += np.frombuffer(index, _SIZE)[1::3]
+        return total
+
+    def read(self, run: int, column: int, first: int, counts: Sequence[int]) -> Packed:
+        """The rows that a run has for the buckets from `first` on, given how many are for each."""
+        with self._opened(run) as descriptor:
+            segments = _read_segments(descriptor, column * self.schedule.buckets + first, len(counts))
+            parts = [_split(data, self.columns[column], n) for data, n in zip(segments, counts, strict=True)]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    @contextmanager
+    def _opened(self, run: int) -> Iterator[int]:
+        path = self.path(run)
         try:
             descriptor = os.open(path, os.O_RDONLY)
             try:
-                data = _read_segment(descriptor, column * self.schedule.buckets + bucket)
+                yield descriptor
             finally:
                 os.close(descriptor)
-            return _split(data, kind, rows)
         except (OSError, ValueError) as error:
             if is_exhaustion(error):
                 raise
@@ -84,17 +99,29 @@ def _checksum(data: Any, entry: int) -> int:
     return isal_zlib.crc32(data, (entry + 1) & 0xFFFFFFFF)
 
 
-def _read_segment(descriptor: int, entry: int) -> bytes:
-    fields = os.pread(descriptor, _ENTRY.size, entry * _ENTRY.size)
-    offset, size, crc = _ENTRY.unpack(fields.ljust(_ENTRY.size, b"\0"))
-    if offset + size > os.fstat(descriptor).st_size:
+def _read_index(descriptor: int, first: int, count: int) -> bytes:
+    fields = os.pread(descriptor, count * _ENTRY.size, first * _ENTRY.size)
+    if len(fields) < count * _ENTRY.size:
+        raise ValueError("its index is cut short")
+    return fields
+
+
+def _read_segments(descriptor: int, first: int, count: int) -> list[memoryview]:
+    """Neighbours in the index are neighbours in the file, so one read serves. Unused ones are empty."""
+    entries = list(_ENTRY.iter_unpack(_read_index(descriptor, first, count)))
+    start = next((offset for offset, size, _ in entries if size), 0)
+    ends = list(accumulate((size for _, size, _ in entries), initial=0))
+    size = ends[-1]
+    if start + size > os.fstat(descriptor).st_size:
         raise ValueError("it is cut short")
-    data = os.pread(descriptor, size, offset)
-    while len(data) < size and (more := os.pread(descriptor, size - len(data), offset + len(data))):
+    data = os.pread(descriptor, size, start)
+    while len(data) < size and (more := os.pread(descriptor, size - len(data), start + len(data))):
         data += more
-    if _checksum(data, entry) != crc:
-        raise ValueError("a checksum is wrong")
-    return data
+    segments = [memoryview(data)[low:high] for low, high in pairwise(ends)]
+    for entry, (fields, segment) in enumerate(zip(entries, segments, strict=True), first):
+        if any(fields) and _checksum(segment, entry) != fields[2]:
+            raise ValueError("a checksum is wrong")
+    return segments
 
 
 def _join(packed: Packed, column: Column) -> Any:
@@ -104,12 +131,12 @@ def _join(packed: Packed, column: Column) -> Any:
     return b"".join([np.fromiter(map(len, cells), _SIZE, len(cells)).tobytes(), *cells])
 
 
-def _split(data: bytes, column: Column, rows: int) -> Packed:
+def _split(data: memoryview, column: Column, rows: int) -> Packed:
     if column.is_fixed:
         return np.frombuffer(data, np.uint8).reshape(rows, column.width)
-    sizes, memory = np.frombuffer(data, _SIZE, rows * column.width), memoryview(data)
+    sizes = np.frombuffer(data, _SIZE, rows * column.width)
     spans = pairwise(accumulate(sizes.tolist(), initial=sizes.nbytes))
-    cells = np.fromiter((memory[start:stop] for start, stop in spans), object, len(sizes))
+    cells = np.fromiter((data[start:stop] for start, stop in spans), object, len(sizes))
     return cells.reshape(rows, column.width)
 
 
@@ -128,7 +155,7 @@ class Run:
             return
         temporary = temporary_name(path)
         try:
-            with writing(path), open(temporary, "xb", buffering=1 << 16) as file:
+            with writing(path), open(temporary, "xb", buffering=1 << 18) as file:
                 self._write(file)
             if changed := [name for name, known in self.versions.items() if version(name) != known]:
                 raise ConflictError(f"{changed[0]} changed while it was being shuffled; run the call again.")
@@ -163,6 +190,6 @@ class Run:
         with suppress(FileNotFoundError, ValueError), open(path, "rb") as file:
             index = np.frombuffer(file.read(self.scratch.entries * _ENTRY.size), _SIZE)
             used = np.flatnonzero(index.reshape(self.scratch.entries, 3).any(axis=1)).tolist()
-            size = index.nbytes + sum(len(_read_segment(file.fileno(), entry)) for entry in used)
+            size = index.nbytes + sum(len(_read_segments(file.fileno(), entry, 1)[0]) for entry in used)
             return bool(used) and size == os.fstat(file.fileno()).st_size
         return False
