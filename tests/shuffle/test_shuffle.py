@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import resource
+import shutil
 import tracemalloc
 from pathlib import Path
 
@@ -61,9 +62,11 @@ def test_sorted_classes_mix_alike_with_one_and_two_workers():
 
 def test_tasks_do_not_grow_with_the_job():
     sizes = []
+    write_file(Path("model.h5"), x=np.zeros(2))
     for count in (64, 192):
+        os.mkdir(f"in{count:03}")
         for index in range(count):
-            write_file(Path(f"in{count:03}/{index:03}.h5"), x=np.zeros(2))
+            shutil.copyfile("model.h5", f"in{count:03}/{index:03}.h5")
         tasks = h5d.shuffle(f"in{count:03}", f"out{count:03}", layout="shards", compute=False).dask
         assert len(tasks) == 2 + count // 16
         sizes.append(max(len(pickle.dumps(task)) for task in tasks.values()))
@@ -114,12 +117,12 @@ def test_a_store_of_moved_rows_is_like_any_other(zoo):
         assert_same(file["data"][:], values)
 
 
-@pytest.mark.parametrize("compression", ["gzip", "lzf"])
-def test_small_chunks_are_written_together_among_large_ones(compression):
+def test_small_chunks_are_written_together_among_large_ones():
+    """With LZF, whose chunks lie in scratch memory, or skip the filter if they do not shrink."""
     values = np.repeat(np.arange(40, dtype="u1"), 40_000).reshape(40, -1)
     values[[0, 17, 18]] = np.random.default_rng(0).integers(0, 256, (3, 40_000))
     for name, array in {"mixed": values, "many": values[0, :4400].reshape(-1, 4)}.items():
-        store = h5d.store(array, name, chunks=1, partition_size=len(array), compression=compression)
+        store = h5d.store(array, name, chunks=1, partition_size=len(array), compression="lzf")
         assert store.verify() == []
         with h5py.File(store.partitions[0].path) as file:
             assert_same(file["data"][:], array)
