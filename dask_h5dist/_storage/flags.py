@@ -3,6 +3,7 @@
 Where all rows have one flag, it is the dataset's fill value and takes no space or time per row.
 """
 
+import zlib
 from typing import Any
 
 import h5py
@@ -25,6 +26,19 @@ def same_flag(word: str, rows: int) -> Array:
     return np.broadcast_to(np.array(word), (rows,))
 
 
+def _crc(flags: Array) -> int:
+    return zlib.crc32("\0".join(flags.tolist()).encode())
+
+
+def flag_notes(flags: Array) -> dict[str, Any]:
+    """What a partition's header says of its flags, since HDF5's heap of strings has no checksum.
+
+    Marks on written rows get none, so that other tools may edit them.
+    """
+    word = uniform_flag(flags)
+    return {"flag": word, "flags_crc": _crc(flags) if word is None and UNWRITTEN in flags else None}
+
+
 def create_flags(group: Any, name: str, rows: int, uniform: str | None) -> Any:
     return create_dataset(
         group, name, (rows,), _TEXT, fill=None if uniform is None else np.array(uniform, _TEXT)
@@ -40,16 +54,16 @@ def read_flags(file: Any, name: str, stamp: dict[str, Any]) -> Array:
     (rows,) = dataset.shape
     allocated = dataset.get_storage_size() > 0
     if not allocated and stamp.get("flag"):
-        # The header repeats the fill value, and has a checksum, which HDF5's heap of strings lacks.
         return same_flag(stamp["flag"], rows)
     if not rows:
         return np.array([], str)
     raw = h5py.Dataset(dataset)[: rows if allocated else 1].tolist()
     # HDF5 gives an empty string for a flag that was never set.
     words = {word: word.decode(errors="replace") or UNWRITTEN for word in set(raw)}
-    if len(words) == 1:
-        return same_flag(words[raw[0]], rows)
-    return np.array([words[word] for word in raw])
+    flags = same_flag(words[raw[0]], rows) if len(words) == 1 else np.array([words[word] for word in raw])
+    if (expected := stamp.get("flags_crc")) is not None and expected != _crc(flags):
+        raise ValueError("the checksum of its flags is wrong")
+    return flags
 
 
 def unwritten_rows(flags: Array) -> Array | None:

@@ -16,7 +16,7 @@ from dask_h5dist._format.names import PRIVATE
 from dask_h5dist._format.schema import Variable
 from dask_h5dist._storage.annex import IN_PARTITION, Annex, write_annex
 from dask_h5dist._storage.datasets import CHUNK_CRCS, create_dataset, write_array, write_coded
-from dask_h5dist._storage.flags import create_flags, uniform_flag, write_flags
+from dask_h5dist._storage.flags import create_flags, flag_notes, write_flags
 from dask_h5dist._storage.output import CHECKSUMMED, EDITABLE, NewFile
 from dask_h5dist._storage.reader import stored_cells_name
 from dask_h5dist._storage.records import write_record
@@ -51,14 +51,14 @@ def _chunks(header: Header, variable: Variable) -> tuple[int, ...]:
 
 def write_partition(temporary: Path, target: Path, header: Header, rows: Rows) -> None:
     """Write a partition under a temporary name. The arrays must already have the schema's types."""
-    schema, flag = header.schema, uniform_flag(rows.flags)
+    schema, notes = header.schema, flag_notes(rows.flags)
     # Placeholders are what skerch's writers edit in place.
     with NewFile(temporary, target, libver=CHECKSUMMED if rows.columns else EDITABLE) as file:
-        write_record(file.h5, PRIVATE, header.to_json() | {"flag": flag, "partial": bool(rows.stored)})
+        write_record(file.h5, PRIVATE, header.to_json() | notes | {"partial": bool(rows.stored)})
         for name, variable in schema.variables.items():
             _write_column(file, header, name, variable, rows.columns.get(name))
-        flags = create_flags(file.h5, schema.flags, header.rows, flag)
-        if flag is None:
+        flags = create_flags(file.h5, schema.flags, header.rows, notes["flag"])
+        if notes["flag"] is None:
             write_flags(flags, rows.flags)
         if schema.ids and rows.ids is not None:
             write_array(file, schema.dim, rows.ids, schema.ids.dtype, _chunks(header, schema.ids), "gzip")

@@ -137,3 +137,11 @@ def test_lost_or_cut_master(tmp_path):
     s.master.unlink()
     with pytest.raises(h5d.DamagedError, match="repair"):
         h5d.load(s.path)
+
+
+def test_corrupt_flag_does_not_make_a_row_written(tmp_path):
+    s = h5d.store(X[:2], tmp_path / "s", flags=["OK", "initialized"])
+    path = s.partitions[0].path
+    path.write_bytes(path.read_bytes().replace(b"initialized", b"initialised"))
+    with pytest.raises(h5d.DamagedError, match="checksum of its flags"):
+        h5d.read(s.path)
