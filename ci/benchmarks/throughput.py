@@ -4,6 +4,7 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from statistics import median
 from typing import NamedTuple
 
 import dask
@@ -58,8 +59,11 @@ def measure(peer, x, expected, path, client=None):
     )
 
 
-def codec_limit(values):
-    """MiB/s of bare ISA-L deflate and libdeflate inflate on all cores, of bytes that are already shuffled."""
+def against_codec(values, x, path):
+    """Our speed over that of bare ISA-L deflate, and of libdeflate inflate, on all cores and shuffled bytes.
+
+    The two take turns, since a shared machine's speed drifts. Each ratio comes with the bare MiB/s.
+    """
     chunks = (
         values.reshape(ROWS // CHUNK_ROWS, -1).view("u1").reshape(ROWS // CHUNK_ROWS, -1, values.itemsize)
     )
@@ -75,10 +79,18 @@ def codec_limit(values):
         for chunk in coded[core::CORES]:
             imagecodecs.deflate_decode(chunk, out=out)
 
-    with ThreadPoolExecutor(CORES) as pool:
-        return [
-            TOTAL / timed(lambda job=job: list(pool.map(job, range(CORES))))[0] for job in (deflate, inflate)
+    def turns(bare, *ours):
+        pairs = [
+            (timed(lambda: list(pool.map(bare, range(CORES))), runs=1)[0], timed(*ours, runs=1)[0])
+            for _ in range(9)
         ]
+        return median(limit / own for limit, own in pairs), TOTAL / median(limit for limit, _ in pairs)
+
+    with ThreadPoolExecutor(CORES) as pool:
+        store = turns(deflate, partial(PEERS[OURS].store, x, path), partial(clear, path))
+        load = turns(inflate, lambda: PEERS[OURS].load(path, x).max().compute())
+    clear(path)
+    return {"store / bare deflate": store, "load / bare inflate": load}
 
 
 def report(title, results):
@@ -108,14 +120,8 @@ def judge(results, limits):
             at_least(f"{name}: load / Dask + h5py", ours.warm / plain.warm, 3),
             at_least(f"{name}: load / Zarr defaults", ours.warm / zarr.warm, 1.2),
         ]
-        if name in limits:
-            deflate, inflate = limits[name]
-            rows.append(
-                at_least(f"{name}: store / bare deflate ({deflate:,.0f} MiB/s)", ours.store / deflate, 0.75)
-            )
-            rows.append(
-                at_least(f"{name}: load / bare inflate ({inflate:,.0f} MiB/s)", ours.warm / inflate, 0.75)
-            )
+        for label, (ratio, bare) in limits.get(name, {}).items():
+            rows.append(at_least(f"{name}: {label} ({bare:,.0f} MiB/s)", ratio, 0.75))
     targets("Targets for gzip, on threads", rows)
 
 
@@ -151,7 +157,7 @@ def main(chart=None):
             for label, peer in PEERS.items():
                 threads[name, label] = measure(peer, x, values.max(), folder / "x")
                 if label == OURS and name != "noise":
-                    limits[name] = codec_limit(values)
+                    limits[name] = against_codec(values, x, folder / "x")
         report("On threads", threads)
         judge(threads, limits)
         with local_client() as client:

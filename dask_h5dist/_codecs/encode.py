@@ -11,7 +11,7 @@ import numpy as np
 from isal import isal_zlib
 
 from dask_h5dist._codecs.buffers import Bytes, as_bytes, scratch
-from dask_h5dist._codecs.deflate import deflate
+from dask_h5dist._codecs.deflate import Deflater
 from dask_h5dist._codecs.pipeline import DEFLATE, FLETCHER32, LZF, SHUFFLE, ZSTD, Pipeline
 from dask_h5dist._codecs.shuffle import shuffle
 
@@ -39,8 +39,8 @@ def can_encode(pipeline: Pipeline) -> bool:
     return set(ids) <= {SHUFFLE, DEFLATE, ZSTD, LZF, FLETCHER32} and len(set(ids)) == len(ids)
 
 
-def encode(data: Bytes, pipeline: Pipeline) -> Coded:
-    """Run one chunk through a pipeline."""
+def encode(data: Bytes, pipeline: Pipeline, deflater: Deflater | None = None) -> Coded:
+    """Run one chunk through a pipeline. The chunks of one array may share a `deflater`."""
     parts: list[Any] = [data]
     mask, planes = 0, 1
     for position, step in enumerate(pipeline):
@@ -49,7 +49,7 @@ def encode(data: Bytes, pipeline: Pipeline) -> Coded:
             planes = step.values[0]
             parts = [shuffle(data, planes, scratch("planes", len(data)))]
         elif step.id == DEFLATE:
-            parts = deflate(data, planes)
+            parts = (deflater or Deflater())(data, planes)
         elif step.id == ZSTD:
             parts = [imagecodecs.zstd_encode(data, level=1, out=scratch("coded", len(data) * 9 // 8 + 1024))]
         elif step.id == LZF:
@@ -70,7 +70,7 @@ def chunk_origins(shape: tuple[int, ...], chunks: tuple[int, ...]) -> Iterator[t
 
 def encode_array(array: np.ndarray[Any, Any], chunks: tuple[int, ...], pipeline: Pipeline) -> Iterator[Coded]:
     """Code every chunk of an array, in the order of `chunk_origins`. Edge chunks are padded with zeros."""
-    size = math.prod(chunks) * array.itemsize
+    size, deflater = math.prod(chunks) * array.itemsize, Deflater()
     for origin in chunk_origins(array.shape, chunks):
         part = array[tuple(slice(start, start + step) for start, step in zip(origin, chunks, strict=True))]
         if part.shape == chunks and part.flags.c_contiguous:
@@ -80,4 +80,4 @@ def encode_array(array: np.ndarray[Any, Any], chunks: tuple[int, ...], pipeline:
             if part.shape != chunks or array.dtype.names:
                 data[:] = 0
             data.view(array.dtype).reshape(chunks)[tuple(map(slice, part.shape))] = part
-        yield encode(data, pipeline)
+        yield encode(data, pipeline, deflater)

@@ -14,11 +14,10 @@ from dask.task_spec import DataNode, List, Task, TaskRef
 
 from dask_h5dist._format.manifest import new_id
 from dask_h5dist._graphs.blocks import lazy_result
+from dask_h5dist._storage.pacing import PacedPool
 from dask_h5dist.errors import ArgumentError
 
 _T = TypeVar("_T")
-
-_SPARE_THREADS = 4
 
 
 def _is_watched() -> bool:
@@ -38,12 +37,6 @@ def client_of(scheduler: Any) -> Any:
     """The `distributed.Client` that would run a graph, or None for a local scheduler."""
     owner = getattr(resolve_scheduler(scheduler), "__self__", None)
     return owner if hasattr(owner, "scheduler_info") else None
-
-
-def default_threads() -> int:
-    """A few more than the cores, so that these stay busy while some tasks wait in fsync."""
-    cores: int = dask.system.CPU_COUNT
-    return cores + min(_SPARE_THREADS, -(-cores // 2))
 
 
 def run(lazy: Any, label: str, *, progress: bool | None = None, scheduler: Any = None) -> Any:
@@ -67,8 +60,9 @@ def run(lazy: Any, label: str, *, progress: bool | None = None, scheduler: Any =
             stack.enter_context(TqdmCallback(desc=label, unit="task", tqdm_class=tqdm))
         if get is dask.threaded.get and dask.config.get("pool", None) is None:
             # Dask's shared pool would let the siblings of a failed task go on writing.
-            threads = dask.config.get("num_workers", None) or default_threads()
-            options["pool"] = stack.enter_context(ThreadPoolExecutor(threads, "h5dist"))
+            threads = dask.config.get("num_workers", None)
+            pool = ThreadPoolExecutor(threads, "h5dist") if threads else PacedPool(dask.system.CPU_COUNT)
+            options["pool"] = stack.enter_context(pool)
         return dask.compute(lazy, scheduler=get if client is None else client, **options)[0]
 
 

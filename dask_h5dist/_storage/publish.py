@@ -17,6 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dask_h5dist._storage.leftovers import CLAIMS_SUFFIX, remove, temporary_name
+from dask_h5dist._storage.pacing import step_aside
 from dask_h5dist.errors import ConflictError, H5DistError, WriteError
 
 _ATTEMPTS = 50
@@ -122,6 +123,7 @@ def _swap(temporary: Path, target: Path, valid: Callable[[], bool]) -> bool:
 
 def make_durable(temporary: Path) -> None:
     touch(temporary)
+    step_aside()
     sync(temporary)
 
 

@@ -9,7 +9,7 @@ from isal import isal_zlib
 
 from dask_h5dist._codecs import shuffle
 from dask_h5dist._codecs.decode import Decoder
-from dask_h5dist._codecs.encode import encode
+from dask_h5dist._codecs.encode import encode, encode_array
 from dask_h5dist._codecs.pipeline import CodecError, pipeline_for
 from dask_h5dist._format.chunking import choose_chunks
 
@@ -75,3 +75,16 @@ def test_even_partitions_get_chunks_that_a_merge_can_copy(size, count, row):
     chunks = choose_chunks((row,), 1, [*range(0, size * count + 1, size), size * count + 1])
     assert size % chunks[0] == 0 or size * row > 2**20
     assert min(2**16 - row, size * row / 16) <= chunks[0] * chunks[1] <= 2**21
+
+
+def test_planes_that_change_along_the_array():
+    kinds = [[255, 255], [0, 0], [40, 255], [255, 3]] * 5
+    values = np.stack([planes(n, kind, 100_000).view("u2") for n, kind in enumerate(kinds)])
+    for first in (0, 2):
+        coded = encode_array(values[first:], (1, 100_000), pipeline_for("gzip", 2))
+        for row, chunk in zip(values[first:], coded, strict=True):
+            shuffled = row.view("u1").reshape(-1, 2).T.tobytes()
+            assert zlib.decompress(b"".join(chunk.parts)) == shuffled
+            assert (
+                chunk.size < 1.1 * len(isal_zlib.compress(shuffled, 1)) + 64
+            )  # For a second stream's framing.

@@ -16,6 +16,7 @@ from dask_h5dist._storage.merging.job import MergeJob, Part, changed
 from dask_h5dist._storage.merging.shares import recode, share_of
 from dask_h5dist._storage.opening import open_piece
 from dask_h5dist._storage.output import start_writeback, write_all
+from dask_h5dist._storage.pacing import step_aside
 from dask_h5dist._storage.publish import sync, writing
 from dask_h5dist.errors import ConflictError, H5DistError, WriteError
 
@@ -74,6 +75,7 @@ def _transfer(job: MergeJob, part: Part) -> int:
                 start_writeback(descriptor, sent, offset + size)
                 sent = offset + size
         if written:
+            step_aside()
             os.fsync(descriptor)
         for offset, size, crc in written if job.deletes else ():
             # Clean pages are dropped, so we check the disk's copy.
