@@ -19,6 +19,8 @@ _STORED, _NEAR, _FAR = 0, 9, 15
 _LEVEL, _MEMORY_LEVEL = 1, 9
 _HEADER = b"\x78\x01"
 _LAST_BLOCK = b"\x01\x00\x00\xff\xff"
+_EMPTY_STORED = b"\x00\x00\x00\xff\xff"
+_EMPTY_FIXED_AND_STORED = b"\x02" + _EMPTY_STORED  # Ten bits and three, so six bytes in all.
 _STORED_BYTES = 0xFFFF
 _MIN_PLANE = 48 << 10  # Below this the probes cost too large a share.
 _SAMPLE = 36 << 10  # A little over deflate's reach, so that distant repeats show.
@@ -82,3 +84,20 @@ class Deflater:
                 block = stretch[at : at + _STORED_BYTES]
                 parts += [struct.pack("<BHH", 0, len(block), len(block) ^ 0xFFFF), block]
         return [*parts, _LAST_BLOCK + struct.pack(">I", isal_zlib.adler32(data.data))]
+
+
+def with_room(size: int) -> int:
+    """A size to which `padded` can bring another coding of the same bytes.
+
+    ISA-L's output varies a little with the thread and the processor that make it.
+    """
+    return size + size // 200 + 64
+
+
+def padded(stream: bytes, size: int) -> bytes:
+    """A zlib stream grown to `size` by empty blocks; unchanged if that would take under 20 bytes."""
+    if size - len(stream) < 20:
+        return stream
+    fives, rest = divmod(size - len(stream), 5)
+    blocks = _EMPTY_STORED * (fives - rest) + _EMPTY_FIXED_AND_STORED * rest
+    return stream[:2] + blocks + stream[2:]

@@ -9,6 +9,7 @@ from isal import isal_zlib
 
 from dask_h5dist._codecs import shuffle
 from dask_h5dist._codecs.decode import Decoder
+from dask_h5dist._codecs.deflate import padded
 from dask_h5dist._codecs.encode import encode, encode_array
 from dask_h5dist._codecs.pipeline import CodecError, pipeline_for
 from dask_h5dist._format.chunking import choose_chunks
@@ -88,3 +89,13 @@ def test_planes_that_change_along_the_array():
             assert (
                 chunk.size < 1.1 * len(isal_zlib.compress(shuffled, 1)) + 64
             )  # For a second stream's framing.
+
+
+@pytest.mark.parametrize("extra", range(20, 32))
+def test_padding_keeps_a_stream_valid(extra):
+    data = planes(0, [7], 500)
+    stream = isal_zlib.compress(data.data, 1)
+    grown, out = padded(stream, len(stream) + extra), np.empty_like(data)
+    assert (len(grown), zlib.decompress(grown)) == (len(stream) + extra, data.tobytes())
+    Decoder(pipeline_for("gzip", 1), len(data))(np.frombuffer(grown, "u1"), 0, out)
+    assert (out == data).all()

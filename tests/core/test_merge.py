@@ -1,3 +1,4 @@
+import itertools
 import os
 import shutil
 
@@ -99,3 +100,18 @@ def test_merged_file_can_be_recoded_and_its_partitions_freed_later(tmp_path):
     assert stored_chunks(h5d.merge(s.path, tmp_path / "copy.h5")) == stored_chunks(s.master)
     assert_same(h5d.read(h5d.merge(s.path, compression="zstd")), X)
     assert s.compression == "zstd"
+
+
+def test_deleting_merge_needs_no_repeatable_codec(tmp_path, monkeypatch):
+    from dask_h5dist._codecs import deflate
+
+    s = h5d.store(X, tmp_path / "s", partition_size=50, chunks=7)
+    growth, original = itertools.cycle([20, 31, 27]), deflate.Deflater.__call__
+
+    def erratic(self, data, planes):
+        stream = b"".join(original(self, data, planes))
+        return [deflate.padded(stream, len(stream) + next(growth))]
+
+    monkeypatch.setattr(deflate.Deflater, "__call__", erratic)
+    with h5py.File(h5d.merge(s.path, delete_partitions=True)) as file:
+        assert_same(file["data"][:], X)

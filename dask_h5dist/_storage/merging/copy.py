@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_h5dist._codecs.buffers import scratch
+from dask_h5dist._codecs.deflate import padded
 from dask_h5dist._codecs.encode import Coded
 from dask_h5dist._storage.checks import checked_chunks
 from dask_h5dist._storage.files import read_exactly
@@ -48,15 +49,17 @@ def _share(job: MergeJob, part: Part, stack: ExitStack) -> Iterator[_Placed]:
             for number, data, mask in checked_chunks(opened, share.copied):
                 offset, size = places[number - share.copied[0, 0]]
                 yield _Placed(offset, size, Coded([data], mask))
-        if job.deletes:
+        if not job.spills:
             for (offset, size), chunk in zip(
                 places[copied:], recode(job, part, name, share.recoded), strict=True
             ):
-                yield _Placed(offset, size, chunk)
+                yield _Placed(
+                    offset, size, Coded([padded(b"".join(chunk.parts), size)]) if job.pads else chunk
+                )
         else:
             for offset, size in places[copied:]:
                 spill = spill or stack.enter_context(open(job.spill(part.index), "rb"))  # noqa: SIM115
-                yield _Placed(offset, size, Coded([spill.read(size)]))
+                yield _Placed(offset, size, Coded([spill.read(int.from_bytes(spill.read(8)))]))
 
 
 def _transfer(job: MergeJob, part: Part) -> int:
@@ -124,6 +127,6 @@ def _move(job: MergeJob, part: Part) -> None:
         marker.touch()
     free = [path for path, readers in part.releases if all(job.marker(n).exists() for n in readers)]
     sync(job.work)  # Only now, so that the markers of the other tasks are durable too.
-    for path in free:
+    for path in (*free, job.spill(part.index)):
         with suppress(FileNotFoundError):
             os.unlink(path)

@@ -41,6 +41,18 @@ class MergeJob:
         return bool(stamp_of(self.out).get("merged") == self.id)
 
     @property
+    def spills(self) -> bool:
+        """Whether chunks that are coded again wait in scratch files, or are coded twice to save the space.
+
+        LZF's output is not repeatable, and cannot be padded to a planned size as gzip's can.
+        """
+        return not self.deletes or self.schema.compression == "lzf"
+
+    @property
+    def pads(self) -> bool:
+        return not self.spills and self.schema.compression == "gzip"
+
+    @property
     def laid_out(self) -> Path:
         """The folder that appears, whole, once the output has been laid out."""
         return self.work / "laid-out"

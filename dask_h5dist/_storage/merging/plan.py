@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from dask_h5dist._codecs.deflate import with_room
 from dask_h5dist._codecs.encode import chunk_origins
 from dask_h5dist._codecs.pipeline import pipeline_for
 from dask_h5dist._format.dtypes import Array, is_text
@@ -101,14 +102,15 @@ def survey(job: MergeJob, part: Part, _begun: object) -> Survey | None:
                 check_piece(piece, "checksums")  # Damage must show while all partitions are still there.
             measured = share.copied[2:].T.tolist()
             for chunk in recode(job, part, name, share.recoded):
-                measured.append((chunk.size, chunk.mask))
-                # Where disk space is the point, coding twice beats keeping a second copy.
-                if not job.deletes:
+                measured.append((with_room(chunk.size) if job.pads else chunk.size, chunk.mask))
+                if job.spills:
                     spill = spill or stack.enter_context(open(draft, "wb"))
-                    spill.writelines(chunk.parts)
+                    spill.writelines([chunk.size.to_bytes(8), *chunk.parts])
             chunks[name] = np.array(measured, np.int64).reshape(-1, 2)
         if spill:
             spill.close()
+            if job.deletes:  # Such a merge is resumed, not begun again.
+                sync(draft)
             os.replace(draft, job.spill(part.index))
     return Survey(chunks, next(iter(counts)) if len(counts) == 1 else None)
 
