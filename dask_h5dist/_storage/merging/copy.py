@@ -127,6 +127,6 @@ def _move(job: MergeJob, part: Part) -> None:
         marker.touch()
     free = [path for path, readers in part.releases if all(job.marker(n).exists() for n in readers)]
     sync(job.work)  # Only now, so that the markers of the other tasks are durable too.
-    for path in (*free, job.spill(part.index)):
+    for path in (*free, str(job.spill(part.index))):
         with suppress(FileNotFoundError):
             os.unlink(path)
