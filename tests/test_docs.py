@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from dask_h5dist._objects import strategies
+
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [
@@ -20,6 +22,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     if "import torch" in text or "from torch" in text:
         pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(strategies, "_custom", strategies._custom.copy())  # A page may register its own.
     monkeypatch.setitem(sys.modules, module.__name__, module)
     for block in BLOCK.finditer(text):
         padding = "\n" * text.count("\n", 0, block.start(1))  # So that a failure shows the page's line.
