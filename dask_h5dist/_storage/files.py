@@ -4,7 +4,7 @@ import errno
 import io
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -79,14 +79,6 @@ def flush_own_writes(status: os.stat_result) -> bool:
 
 
 @contextmanager
-def _closing(file: Any) -> Iterator[Any]:
-    try:
-        yield file
-    finally:
-        file.close()
-
-
-@contextmanager
 def open_descriptor(descriptor: int) -> Iterator[Any]:
     """The file behind a descriptor, even if its name has since been given to another.
 
@@ -107,7 +99,7 @@ def open_descriptor(descriptor: int) -> Iterator[Any]:
             if held is None:
                 raise
             file = h5py.File(held.reopen())
-        with _closing(file):
+        with closing(file):
             yield file
 
 
@@ -127,7 +119,7 @@ def open_by_path(path: str | Path) -> Iterator[Any]:
         held = held_open(os.stat(path))
         # HDF5 refuses to open one file under two locking settings.
         file = h5py.File(path, "r", locking=False) if held is None else h5py.File(held.reopen())
-        with _closing(file):
+        with closing(file):
             yield file
 
 
