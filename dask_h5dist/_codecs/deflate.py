@@ -2,21 +2,28 @@
 
 The low bytes of floats are noise. Storing them spares the writer the attempt and the reader the Huffman
 decoding. The low bytes of detector counts shrink, but have no repeats to find, and a short window codes
-them nearly twice as fast. The file does not grow either way.
+them nearly twice as fast. Those of rounded values repeat from afar, and a closer search for such repeats
+costs 2% and makes them a tenth quicker to read. The file does not grow in any of these ways.
 """
 
 import struct
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
+import imagecodecs
 from isal import isal_zlib
 
 from dask_h5dist._codecs.buffers import Bytes
 
-# How a plane is coded: the bits of its window.
-_STORED, _NEAR, _FAR = 0, 9, 15
 
-_LEVEL, _MEMORY_LEVEL = 1, 9
+class _Coding(NamedTuple):
+    level: int
+    window: int  # In bits.
+
+
+_STORED, _NEAR, _FAR, _THOROUGH = _Coding(0, 0), _Coding(1, 9), _Coding(1, 15), _Coding(2, 15)
+
+_MEMORY_LEVEL = 9
 _HEADER = b"\x78\x01"
 _LAST_BLOCK = b"\x01\x00\x00\xff\xff"
 _EMPTY_STORED = b"\x00\x00\x00\xff\xff"
@@ -27,63 +34,73 @@ _SAMPLE = 36 << 10  # A little over deflate's reach, so that distant repeats sho
 _PROBE_EVERY = 16  # Chunks.
 
 
-def _size(sample: Any, window: int) -> int:
-    return len(isal_zlib.compress(sample, _LEVEL, -window))
+def _deflate(data: Any, coding: _Coding) -> bytes:
+    return isal_zlib.compress(data, coding.level, -coding.window)
 
 
 def _shrinks_in_spots(plane: Bytes) -> bool:
     spots = plane[: len(plane) // 8 * 8].reshape(8, -1)[:, :256].tobytes()
-    return _size(spots, _FAR) < 0.99 * len(spots)
+    return len(_deflate(spots, _FAR)) < 0.99 * len(spots)
 
 
-def _probe(plane: Bytes) -> int:
+def _probe(plane: Bytes) -> _Coding:
     sample = plane[(len(plane) - _SAMPLE) // 2 :][:_SAMPLE]
-    far = _size(sample, _FAR)
+    far = len(_deflate(sample, _FAR))
     if far >= 0.99 * _SAMPLE:
         return _FAR if _shrinks_in_spots(plane) else _STORED
     # A sample that all but vanishes says little about the rest, and such planes are quick anyway.
-    return _NEAR if far > _SAMPLE // 3 and _size(sample, _NEAR) <= far else _FAR
+    if far <= _SAMPLE // 3:
+        return _FAR
+    near = len(_deflate(sample, _NEAR))
+    return _NEAR if near <= far else _THOROUGH if near > 1.03 * far else _FAR
 
 
 class Deflater:
     """Codes the chunks of one array in turn, keeping what it has learnt of their planes for a while."""
 
     def __init__(self) -> None:
-        self._windows: list[int] = []
+        self._codings: list[_Coding] = []
         self._count = 0
 
-    def _choose(self, planes: Bytes) -> list[int]:
-        if self._count % _PROBE_EVERY == 0 or len(self._windows) != len(planes):
-            self._windows = list(map(_probe, planes))
-        else:
+    def _choose(self, planes: Bytes) -> list[_Coding]:
+        if self._count % _PROBE_EVERY == 0 or len(self._codings) != len(planes):
+            self._codings = list(map(_probe, planes))
+            if _THOROUGH in self._codings:  # One run for both kinds saves starting another.
+                self._codings = [_THOROUGH if coding == _FAR else coding for coding in self._codings]
+        elif _STORED in self._codings:
             # Storing a plane that would shrink is the one costly mistake, so that is checked every time.
-            self._windows = [
-                _FAR if window == _STORED and _shrinks_in_spots(plane) else window
-                for window, plane in zip(self._windows, planes, strict=True)
+            self._codings = [
+                _FAR if coding == _STORED and _shrinks_in_spots(plane) else coding
+                for coding, plane in zip(self._codings, planes, strict=True)
             ]
         self._count += 1
-        return self._windows
+        return self._codings
 
     def __call__(self, data: Bytes, planes: int) -> list[Any]:
         """The parts of a zlib stream. Stored parts are views of `data`."""
         size = len(data) // planes
-        plain = size < _MIN_PLANE or len(data) % planes
-        if plain or set(windows := self._choose(data.reshape(planes, size))) == {_FAR}:
-            return [isal_zlib.compress(data.data, _LEVEL)]
+        if size < _MIN_PLANE or len(data) % planes:
+            return [isal_zlib.compress(data.data, _FAR.level)]
+        # libdeflate's Adler-32 takes half the time of ISA-L's.
+        checksum = struct.pack(">I", imagecodecs.deflate_adler32(data))
         parts: list[Any] = [_HEADER]
         start = 0
-        for window, run in groupby(windows):
+        for coding, run in groupby(self._choose(data.reshape(planes, size))):
             stretch = data[start : start + size * len(list(run))]
             start += len(stretch)
-            if window != _STORED:
+            if coding == _STORED:
+                for at in range(0, len(stretch), _STORED_BYTES):
+                    block = stretch[at : at + _STORED_BYTES]
+                    parts += [struct.pack("<BHH", 0, len(block), len(block) ^ 0xFFFF), block]
+            elif start == len(data):
+                return [*parts, _deflate(stretch.data, coding), checksum]
+            else:
                 # A full flush ends on a byte boundary without marking the last block.
-                stream = isal_zlib.compressobj(_LEVEL, isal_zlib.DEFLATED, -window, _MEMORY_LEVEL)
+                stream = isal_zlib.compressobj(
+                    coding.level, isal_zlib.DEFLATED, -coding.window, _MEMORY_LEVEL
+                )
                 parts += [stream.compress(stretch.data), stream.flush(isal_zlib.Z_FULL_FLUSH)]
-                continue
-            for at in range(0, len(stretch), _STORED_BYTES):
-                block = stretch[at : at + _STORED_BYTES]
-                parts += [struct.pack("<BHH", 0, len(block), len(block) ^ 0xFFFF), block]
-        return [*parts, _LAST_BLOCK + struct.pack(">I", isal_zlib.adler32(data.data))]
+        return [*parts, _LAST_BLOCK + checksum]
 
 
 def with_room(size: int) -> int:

@@ -68,16 +68,25 @@ def chunk_origins(shape: tuple[int, ...], chunks: tuple[int, ...]) -> Iterator[t
     return itertools.product(*(range(0, size, step) for size, step in zip(shape, chunks, strict=True)))
 
 
-def encode_array(array: np.ndarray[Any, Any], chunks: tuple[int, ...], pipeline: Pipeline) -> Iterator[Coded]:
-    """Code every chunk of an array, in the order of `chunk_origins`. Edge chunks are padded with zeros."""
-    size, deflater = math.prod(chunks) * array.itemsize, Deflater()
-    for origin in chunk_origins(array.shape, chunks):
-        part = array[tuple(slice(start, start + step) for start, step in zip(origin, chunks, strict=True))]
+def _chunk_bytes(array: np.ndarray[Any, Any], chunks: tuple[int, ...]) -> Iterator[Bytes]:
+    size, done = math.prod(chunks) * array.itemsize, 0
+    if array.flags.c_contiguous and chunks[1:] == array.shape[1:]:
+        done = len(array) // chunks[0] * chunks[0]
+        yield from as_bytes(array[:done]).reshape(-1, size)
+    rest = array[done:]
+    for origin in chunk_origins(rest.shape, chunks):
+        part = rest[tuple(slice(start, start + step) for start, step in zip(origin, chunks, strict=True))]
         if part.shape == chunks and part.flags.c_contiguous:
-            data = as_bytes(part)
+            yield as_bytes(part)
         else:
             data = scratch("padded", size)
             if part.shape != chunks or array.dtype.names:
                 data[:] = 0
             data.view(array.dtype).reshape(chunks)[tuple(map(slice, part.shape))] = part
-        yield encode(data, pipeline, deflater)
+            yield data
+
+
+def encode_array(array: np.ndarray[Any, Any], chunks: tuple[int, ...], pipeline: Pipeline) -> Iterator[Coded]:
+    """Code every chunk of an array, in the order of `chunk_origins`. Edge chunks are padded with zeros."""
+    deflater = Deflater()
+    return (encode(data, pipeline, deflater) for data in _chunk_bytes(array, chunks))

@@ -99,3 +99,22 @@ def test_padding_keeps_a_stream_valid(extra):
     assert (len(grown), zlib.decompress(grown)) == (len(stream) + extra, data.tobytes())
     Decoder(pipeline_for("gzip", 1), len(data))(np.frombuffer(grown, "u1"), 0, out)
     assert (out == data).all()
+
+
+def test_rounded_values_get_the_closer_search():
+    walk = np.random.default_rng(0).normal(0, 0.01, (1, 1 << 18)).cumsum(1).round(2).astype("f4")
+    (chunk,) = encode_array(walk, walk.shape, pipeline_for("gzip", 4))
+    shuffled = walk.view("u1").reshape(-1, 4).T.tobytes()
+    assert zlib.decompress(b"".join(chunk.parts)) == shuffled
+    assert chunk.size < 0.995 * len(isal_zlib.compress(shuffled, 1))
+
+
+@pytest.mark.parametrize("lost", [1, 4, 5, 20, 40])
+def test_cut_stream_of_a_large_chunk_is_refused(lost):
+    data, pipeline = planes(0, [3, 0], 200_000), pipeline_for("gzip", 2)
+    stored, out = np.frombuffer(b"".join(encode(data, pipeline).parts), "u1"), np.empty_like(data)
+    decode = Decoder(pipeline, len(data))
+    decode(stored, 0, out)  # Leaves the lost bytes in scratch memory.
+    assert (out == data).all()
+    with pytest.raises(CodecError):
+        decode(stored[:-lost], 0, out)
