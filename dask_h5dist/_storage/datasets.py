@@ -10,17 +10,15 @@ import numpy as np
 
 from dask_h5dist._codecs.encode import Coded, chunk_origins, encode_array
 from dask_h5dist._codecs.pipeline import FLETCHER32, SHUFFLE, Pipeline, pipeline_for
-from dask_h5dist._format.chunking import chunk_grid
 from dask_h5dist._format.dtypes import Array, DType, holds_bytes, is_text, stored_dtype, to_stored
 from dask_h5dist._format.names import PRIVATE
 from dask_h5dist._format.values import encode_text
-from dask_h5dist._storage.output import NewFile, SmallChunk
+from dask_h5dist._storage.output import TRACKED, NewFile
 
 CHUNK_CRCS = "_h5dist_crc32"
 
-_MANY_CHUNKS = 16
 _SMALL_CHUNK_BYTES = 32 << 10  # Up to here a copy costs less than a system call.
-_BATCH_BYTES = 512 << 10
+_BATCH_BYTES = 2 << 20
 _BATCH_CHUNKS = 512
 
 
@@ -58,8 +56,9 @@ def creation_list(fill: Array | None) -> Any:
 
 def new_dataset(group: Any, name: str | None, dtype: DType, space: Any, properties: Any) -> Any:
     """Create a dataset and any groups above it, or with no name an unlinked one; return its low-level ID."""
-    if group.file.id.get_create_plist().get_attr_creation_order():
-        properties.set_attr_creation_order(h5py.h5p.CRT_ORDER_TRACKED | h5py.h5p.CRT_ORDER_INDEXED)
+    file = group.id if isinstance(group, h5py.File) else h5py.h5i.get_file_id(group.id)
+    if file.get_create_plist().get_attr_creation_order():
+        properties.set_attr_creation_order(TRACKED)
     links = h5py.h5p.create(h5py.h5p.LINK_CREATE)
     links.set_create_intermediate_group(True)
     links.set_char_encoding(h5py.h5t.CSET_UTF8)
@@ -104,20 +103,20 @@ def write_coded(
     file: NewFile, dataset: Any, shape: tuple[int, ...], chunks: tuple[int, ...], coded: Iterable[Coded]
 ) -> Array:
     """Write every chunk of a dataset, in C order; return the CRC-32 of each as stored."""
-    small = _SMALL_CHUNK_BYTES if math.prod(chunk_grid(shape, chunks)) >= _MANY_CHUNKS else 0
-    crcs, batch, held = [], list[SmallChunk](), 0
+    crcs, batch, held = [], list[tuple[tuple[int, ...], Coded]](), 0
     for origin, chunk in zip(chunk_origins(shape, chunks), coded, strict=True):
         crcs.append(chunk.crc)
-        size = chunk.size
-        if size <= small:
-            batch.append((origin, b"".join(chunk.parts), chunk.mask))  # The parts may be scratch memory.
-            held += size
-        if size > small or held >= _BATCH_BYTES or len(batch) == _BATCH_CHUNKS:
-            file.write_small_chunks(dataset, batch)
+        size, lasting = chunk.size, all(type(part) is bytes for part in chunk.parts)
+        if not lasting and size <= _SMALL_CHUNK_BYTES:
+            chunk, lasting = Coded([b"".join(chunk.parts)], chunk.mask), True
+        batch.append((origin, chunk))
+        held += size
+        # Coding a chunk empties the processor's caches, so the calls to HDF5 are cheaper side by side.
+        if not lasting or held >= _BATCH_BYTES or len(batch) == _BATCH_CHUNKS:
+            file.write_chunks(dataset, batch)
             batch, held = [], 0
-        if size > small:
-            file.write_chunk(dataset, origin, chunk)
-    file.write_small_chunks(dataset, batch)
+    if batch:
+        file.write_chunks(dataset, batch)
     return np.array(crcs, np.uint32)
 
 

@@ -78,6 +78,13 @@ def flush_own_writes(status: os.stat_result) -> bool:
         return True
 
 
+def access_through(stream: Any) -> Any:
+    """A file access list for a Python file object. It costs far less than `h5py.File`'s own preparations."""
+    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    access.set_fileobj_driver(h5py.h5fd.fileobj_driver, stream)
+    return access
+
+
 @contextmanager
 def open_descriptor(descriptor: int) -> Iterator[Any]:
     """The file behind a descriptor, even if its name has since been given to another.
@@ -87,7 +94,7 @@ def open_descriptor(descriptor: int) -> Iterator[Any]:
     """
     with h5py_lock, io.FileIO(descriptor, closefd=False) as raw:
         try:
-            file = h5py.File(raw, "r")
+            file = h5py.File(h5py.h5f.open(b"descriptor", h5py.h5f.ACC_RDONLY, fapl=access_through(raw)))
         except OSError as error:
             # Newer files are marked while open for writing, and then only that handle can read them.
             held = held_open(os.fstat(descriptor))

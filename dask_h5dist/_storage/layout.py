@@ -62,9 +62,9 @@ def same_in_memory(kind: Any, dtype: DType) -> bool:
     return not dtype.hasobject and bool(kind == h5py.h5t.py_create(dtype, logical=True))
 
 
-def describe(dataset: Any) -> Layout:
-    """All of a layout but its chunks' places. `dataset` is a low-level ID."""
-    kind, properties = dataset.get_type(), dataset.get_create_plist()
+def describe(dataset: Any, properties: Any = None) -> Layout:
+    """All of a layout but its chunks' places, from a low-level ID and, if at hand, its creation list."""
+    kind, properties = dataset.get_type(), properties or dataset.get_create_plist()
     dtype, storage, shape = kind.dtype, properties.get_layout(), dataset.shape
     chunks = properties.get_chunk() if storage == h5py.h5d.CHUNKED else ()
     pipeline = read_pipeline(properties)
@@ -92,9 +92,9 @@ def filter_name(properties: Any, number: int) -> str:
     return str(name.split(";")[0] or "unnamed")
 
 
-def survey(dataset: Any, *, ours: bool) -> Layout:
+def survey(dataset: Any, properties: Any, *, ours: bool) -> Layout:
     """The whole layout of a dataset, listing its chunks once."""
-    layout = describe(dataset)
+    layout = describe(dataset, properties)
     if layout.reason or not all(layout.shape):
         return layout
     if not layout.chunks:

@@ -53,7 +53,7 @@ def _coding(path: Path, name: str) -> Coding:
     with open_ordinary(path) as file:
         dataset = h5py.h5d.open(file.id, name.encode(errors="surrogateescape"))
         properties, chunks = dataset.get_create_plist(), describe(dataset).chunks or None
-        layout = survey(dataset, ours=False)
+        layout = survey(dataset, dataset.get_create_plist(), ours=False)
         filters = tuple(_FILTER_NAMES.get(f.id) or filter_name(properties, f.id) for f in layout.pipeline)
         if layout.reason is None:
             return Coding(chunks, filters, "fast", "chunks decoded in parallel" if chunks else "contiguous")

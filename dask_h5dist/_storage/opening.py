@@ -101,11 +101,12 @@ def _read_contents(descriptor: int, piece: Piece) -> Contents:
         tag = stamp.get("tag", "")
         _check_tag(piece, tag)
         dataset = h5py.h5d.open(file.id, contract.dataset.encode(errors="surrogateescape"))
-        if dataset.get_create_plist().get_layout() == h5py.h5d.VIRTUAL:
+        properties = dataset.get_create_plist()
+        if properties.get_layout() == h5py.h5d.VIRTUAL:
             # Even its shape may depend on other files, which HDF5 must not look for through a descriptor.
             layout = Layout(piece.shape, contract.dtype, reason="virtual dataset", by_path=True)
         else:
-            layout = survey(dataset, ours=bool(tag))
+            layout = survey(dataset, properties, ours=bool(tag))
         empty = not (layout.table.size or layout.by_path or dataset.get_storage_size())
         flags = None if contract.flags is None else read_flags(file, contract.flags, stamp)
     unwritten = None if flags is None else unwritten_rows(flags)

@@ -8,13 +8,13 @@ from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import h5py
 import numpy as np
 
 from dask_h5dist._codecs.encode import Coded
-from dask_h5dist._storage.files import h5py_lock
+from dask_h5dist._storage.files import access_through, h5py_lock
 from dask_h5dist._storage.publish import writing
 
 # The 1.8 format checksums object headers. The 1.10 format also checksums the chunk index, but marks a
@@ -22,19 +22,11 @@ from dask_h5dist._storage.publish import writing
 EDITABLE = ("v108", "v110")
 CHECKSUMMED = ("v110", "v110")
 
-SmallChunk: TypeAlias = tuple[tuple[int, ...], bytes, int]  # Its origin, bytes and filter mask.
+TRACKED = h5py.h5p.CRT_ORDER_TRACKED | h5py.h5p.CRT_ORDER_INDEXED
 
 _MAX_PARTS = 512  # Below any system's limit on the buffers of one call.
 _WRITEBACK_BYTES = 2 << 20
-
-
-# HDF5 knows a file object by its repr, not its path. By HDF5's number of each open new file:
-_paths: dict[Any, Path] = {}
-
-
-def path_of(file: Any) -> Path:
-    """Where an open h5py file lies, also if it is a `NewFile`'s."""
-    return _paths.get(file.id.fileno) or Path(file.filename)
+_LIBVERS = {"v108": h5py.h5f.LIBVER_V18, "v110": h5py.h5f.LIBVER_V110}
 
 
 def write_all(descriptor: int, parts: Sequence[Any], offset: int) -> None:
@@ -56,35 +48,77 @@ def start_writeback(descriptor: int, start: int, stop: int) -> None:
             os.posix_fadvise(descriptor, start, stop - start, os.POSIX_FADV_DONTNEED)
 
 
-class _Sink(io.FileIO):
+class Writeback:
+    """Follows the writes to a file, and starts those that are behind it on their way to the disk."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor, self._sent, self._end = descriptor, 0, 0
+
+    def wrote(self, start: int, stop: int) -> None:
+        if not self._sent <= start <= self._end + _WRITEBACK_BYTES:
+            self._sent = start
+        self._end = stop
+        # Whole pages only: writing to a page that is on its way out may have to wait.
+        if (edge := stop // _WRITEBACK_BYTES * _WRITEBACK_BYTES) > self._sent:
+            start_writeback(self._descriptor, self._sent, edge)
+            self._sent = edge
+
+
+class _Sink:
     """The file as HDF5 sees it.
 
     It keeps errors from HDF5, which ignores some failed writes and crashes after others. And it skips
-    the placeholder bytes of a reserved chunk, noting where they would have gone.
+    the placeholder bytes of a reserved chunk, noting where they would have gone. It keeps its own position,
+    since each system call would hand the interpreter to another thread.
     """
 
     error: OSError | None = None
     placeholder: tuple[int, int] | None = None  # Address and size.
     reserved_at: int | None = None
 
-    def write(self, data: Any) -> int:
-        size, position = len(data), self.tell()
-        if self.placeholder and size == self.placeholder[1] and _address(data) == self.placeholder[0]:
-            self.reserved_at = position
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor, self._position = descriptor, 0
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> None:
+        self._position = offset if whence == os.SEEK_SET else os.lseek(self._descriptor, offset, whence)
+
+    def tell(self) -> int:
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        return os.preadv(self._descriptor, [buffer], self._position)
+
+    def write(self, data: Any) -> None:
+        if self.placeholder and len(data) == self.placeholder[1] and _address(data) == self.placeholder[0]:
+            self.reserved_at = self._position
         elif self.error is None:
             try:
-                write_all(self.fileno(), [memoryview(data)], position)
+                write_all(self._descriptor, [memoryview(data)], self._position)
             except OSError as error:
                 self.error = error
-        self.seek(position + size)
-        return size
 
-    def truncate(self, size: int | None = None) -> int:
+    def truncate(self, size: int) -> None:
         try:
-            return super().truncate(size)
+            os.ftruncate(self._descriptor, size)
         except OSError as error:
             self.error = self.error or error
-            return size or 0
+
+    def flush(self) -> None:
+        """Nothing is held back."""
+
+
+def _open(path: Path, sink: _Sink, libver: tuple[str, str], *, existing: bool) -> Any:
+    access = access_through(sink)
+    access.set_libver_bounds(*(_LIBVERS[bound] for bound in libver))
+    access.set_cache(0, 1, 0, 0.75)  # With a chunk cache, HDF5 would write where it ignores errors.
+    if existing:
+        return h5py.File(h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDWR, fapl=access))
+    creation = h5py.h5p.create(h5py.h5p.FILE_CREATE)
+    creation.set_obj_track_times(False)
+    if libver == EDITABLE:  # netCDF can only add to files that track creation order.
+        creation.set_link_creation_order(TRACKED)
+        creation.set_attr_creation_order(TRACKED)
+    return h5py.File(h5py.h5f.create(os.fsencode(path), h5py.h5f.ACC_TRUNC, fcpl=creation, fapl=access))
 
 
 def _address(buffer: Any) -> int:
@@ -107,31 +141,24 @@ class NewFile:
     ) -> None:
         self._name = name or path
         with writing(self._name):
-            self._sink = _Sink(path, "r+" if existing else "x+")
+            self._file = io.FileIO(path, "r+" if existing else "x+")
+        self._sink, self._writeback = _Sink(self._file.fileno()), Writeback(self._file.fileno())
         try:
-            # netCDF can only add to files that track creation order.
-            mode = "r+" if existing else "w"
-            self.h5 = h5py.File(
-                self._sink, mode, libver=libver, track_order=libver == EDITABLE, rdcc_nbytes=0
-            )
+            self.h5 = _open(path, self._sink, libver, existing=existing)
         except BaseException:
-            self._sink.close()
+            self._file.close()
             raise
         self._zeros, self._zeros_at = memoryview(b""), 0
-        self._sent = 0
-        self._number = self.h5.id.fileno
-        _paths[self._number] = path
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        del _paths[self._number]
         try:
             self.h5.close()
         finally:
             with writing(self._name):
-                self._sink.close()
+                self._file.close()
                 # Whatever else went wrong after a lost write is only its consequence.
                 if self._sink.error and (error is None or isinstance(error, Exception)):
                     raise self._sink.error
@@ -151,30 +178,20 @@ class NewFile:
             return int(dataset.get_chunk_info_by_coord(origin).byte_offset)
         return sink.reserved_at
 
-    def write_chunk(self, dataset: Any, origin: tuple[int, ...], chunk: Coded) -> None:
-        """Add a coded chunk to a dataset, given by its low-level ID. The bytes move outside h5py's lock."""
-        size = chunk.size
-        offset = self.reserve(dataset, origin, size, chunk.mask)
-        with writing(self._name):
-            write_all(self._sink.fileno(), chunk.parts, offset)
-        self._send(offset + size)
+    def write_chunks(self, dataset: Any, chunks: Sequence[tuple[tuple[int, ...], Coded]]) -> None:
+        """Add coded chunks, each with its origin, to a dataset given by its low-level ID.
 
-    def write_small_chunks(self, dataset: Any, chunks: Sequence[SmallChunk]) -> None:
-        """Add chunks that cost mostly calls: they share one turn of h5py's lock, and neighbours one write."""
-        if not chunks:
-            return
+        They share one turn of h5py's lock, and their bytes move outside it, neighbours in one write.
+        """
+        sizes = [chunk.size for _, chunk in chunks]
         with h5py_lock:
-            offsets = [self.reserve(dataset, origin, len(data), mask) for origin, data, mask in chunks]
-        parts = [data for _, data, _ in chunks]
-        breaks = (n for n in range(1, len(parts)) if offsets[n] != offsets[n - 1] + len(parts[n - 1]))
+            offsets = [
+                self.reserve(dataset, origin, size, chunk.mask)
+                for (origin, chunk), size in zip(chunks, sizes, strict=True)
+            ]
+        breaks = (n for n in range(1, len(chunks)) if offsets[n] != offsets[n - 1] + sizes[n - 1])
         with writing(self._name):
-            for low, high in pairwise([0, *breaks, len(parts)]):
-                write_all(self._sink.fileno(), parts[low:high], offsets[low])
-        self._send(offsets[-1] + len(parts[-1]))
-
-    def _send(self, written: int) -> None:
-        if written - self._sent >= _WRITEBACK_BYTES:
-            # Whole pages only: writing to a page that is on its way out may have to wait.
-            stop = written // _WRITEBACK_BYTES * _WRITEBACK_BYTES
-            start_writeback(self._sink.fileno(), self._sent, stop)
-            self._sent = stop
+            for low, high in pairwise([0, *breaks, len(chunks)]):
+                parts = [part for _, chunk in chunks[low:high] for part in chunk.parts]
+                write_all(self._file.fileno(), parts, offsets[low])
+                self._writeback.wrote(offsets[low], offsets[high - 1] + sizes[high - 1])

@@ -55,16 +55,17 @@ def write_partitions(path, blocks):
 
 def killed_while_writing(count, protocol, folder):
     """Die halfway through the `count`th partition, after its first chunk."""
-    original, files = NewFile.write_chunk, []
+    original, files = NewFile.write_chunks, []
 
-    def write_chunk(file, *args):
-        original(file, *args)
+    def write_chunks(file, dataset, chunks):
+        original(file, dataset, chunks[:1])
         if "ALL" not in file.h5.filename and file not in files:
             files.append(file)
         if len(files) == count:
             die()
+        original(file, dataset, chunks[1:])
 
-    NewFile.write_chunk = write_chunk
+    NewFile.write_chunks = write_chunks
     protocol.call(folder)
 
 

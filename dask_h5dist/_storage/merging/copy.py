@@ -16,12 +16,10 @@ from dask_h5dist._storage.files import read_exactly
 from dask_h5dist._storage.merging.job import MergeJob, Part, changed
 from dask_h5dist._storage.merging.shares import recode, share_of
 from dask_h5dist._storage.opening import open_piece
-from dask_h5dist._storage.output import start_writeback, write_all
+from dask_h5dist._storage.output import Writeback, start_writeback, write_all
 from dask_h5dist._storage.pacing import step_aside
 from dask_h5dist._storage.publish import sync, writing
 from dask_h5dist.errors import ConflictError, H5DistError, WriteError
-
-_WRITEBACK_BYTES = 4 << 20
 
 
 class _Placed(NamedTuple):
@@ -66,17 +64,13 @@ def _transfer(job: MergeJob, part: Part) -> int:
     written: list[tuple[int, int, int]] = []
     with ExitStack() as stack:
         descriptor = stack.enter_context(io.FileIO(job.file, "r+")).fileno()
-        sent = None
+        writeback = Writeback(descriptor)
         for offset, size, chunk in _share(job, part, stack):
             if chunk.size != size:
                 raise changed(job) if not job.deletes else _coded_differently(job)
             write_all(descriptor, chunk.parts, offset)
             written.append((offset, size, chunk.crc if job.deletes else 0))
-            if sent is None or not sent <= offset < sent + 2 * _WRITEBACK_BYTES:
-                sent = offset
-            if offset + size - sent >= _WRITEBACK_BYTES:
-                start_writeback(descriptor, sent, offset + size)
-                sent = offset + size
+            writeback.wrote(offset, offset + size)
         if written:
             step_aside()
             os.fsync(descriptor)

@@ -89,7 +89,7 @@ class Assembly:
                 NewFile(temporary, path) as file,
             ):
                 dataset = self._create(file.h5, self.target.name)
-                _fill(dataset, self.target, spills, partial(file.write_chunk, dataset.id))
+                _fill(dataset, self.target, spills, lambda *chunk: file.write_chunks(dataset.id, [chunk]))
         except ConflictError:
             return False
         return True

@@ -20,7 +20,6 @@ from dask_h5dist._storage.layout import describe, same_in_memory
 from dask_h5dist._storage.links import locate_node
 from dask_h5dist._storage.locate import absolute, is_hdf5
 from dask_h5dist._storage.ordinary import contract_of
-from dask_h5dist._storage.output import path_of
 from dask_h5dist._storage.records import read_stamp
 from dask_h5dist.errors import (
     ArgumentError,
@@ -52,7 +51,7 @@ def resolve(file: Any, name: str) -> tuple[Path, str, Any]:
         return absolute(file), "/" + name.lstrip("/"), None
     if not file or file.file.mode != "r+":
         raise ArgumentError(f"{file!r} is closed or read-only; expected a group that is open for writing.")
-    return absolute(path_of(file.file)), name, file
+    return absolute(file.file.filename), name, file
 
 
 def is_held(path: Path) -> bool:
