@@ -11,26 +11,24 @@ import numpy as np
 
 from dask_h5dist._api.attributes import decode_attrs
 from dask_h5dist._api.display import describe, html_view
-from dask_h5dist._api.records import Partition, Problem, Status, VariableInfo, status_of
+from dask_h5dist._api.health import partitions_of, problems_of, status_of
+from dask_h5dist._api.records import Partition, Problem, Status, VariableInfo
 from dask_h5dist._format.dtypes import Array
 from dask_h5dist._format.manifest import SKERCH
 from dask_h5dist._format.master import Master
-from dask_h5dist._format.pieces import Piece
 from dask_h5dist._format.selection import Pick, as_key, parse_index
 from dask_h5dist._format.values import parse_flags
 from dask_h5dist._graphs.load import as_dask, index_loaded
-from dask_h5dist._graphs.run import run_each
 from dask_h5dist._graphs.table import flatten
 from dask_h5dist._graphs.view import View
 from dask_h5dist._graphs.window import write_window
-from dask_h5dist._storage.annex import ROOT, annex_of, read_all_attrs
-from dask_h5dist._storage.checks import examine
+from dask_h5dist._storage.annex import ROOT, read_all_attrs
 from dask_h5dist._storage.edits import Edit, Site, apply, check_flaggable, writable
 from dask_h5dist._storage.files import Signature, signature_of
 from dask_h5dist._storage.locate import open_master
 from dask_h5dist._storage.master import revision_of
 from dask_h5dist._storage.reader import piece_flags, read_source
-from dask_h5dist._storage.slots import conform
+from dask_h5dist._storage.storing.slots import conform
 from dask_h5dist.errors import ArgumentError, DamagedError, SelectionError
 
 _T = TypeVar("_T")
@@ -158,7 +156,7 @@ class Store:
     @property
     def partitions(self) -> tuple[Partition, ...]:
         """The partitions in order. In a merged file they all have its path."""
-        return _partitions(self._current())
+        return partitions_of(self._current())
 
     def __len__(self) -> int:
         return self._current().manifest.rows
@@ -198,7 +196,7 @@ class Store:
         >>> len(status.done), len(status.pending), status.flags
         (0, 2, {'initialized': 4})
         """
-        return self._steadily(_status, lambda status: status.damaged)
+        return self._steadily(status_of, lambda status: status.damaged)
 
     def pending(self) -> list[Partition]:
         """List the partitions that hold an unwritten row, with those too damaged to tell.
@@ -232,7 +230,7 @@ class Store:
         [('damaged', 2, 4)]
         """
         return self._steadily(
-            partial(_problems, progress=progress, scheduler=scheduler),
+            partial(problems_of, progress=progress, scheduler=scheduler),
             lambda problems: any(problem.kind == "damaged" for problem in problems),
         )
 
@@ -330,44 +328,6 @@ def _read_flags(master: Master) -> Array:
     parts: Any = [np.array([], str), *map(piece_flags, pieces)]
     flags: Array = np.concatenate(parts)
     return flags
-
-
-def _partitions(master: Master) -> tuple[Partition, ...]:
-    bounds = master.manifest.bounds
-    return tuple(
-        Partition(i, bounds[i], bounds[i + 1], master.partition_path(i)) for i in range(master.count)
-    )
-
-
-def _pieces_by_partition(master: Master) -> list[tuple[Piece, ...]]:
-    return list(zip(*map(master.pieces, master.manifest.schema.variables), strict=True))
-
-
-def _status(master: Master) -> Status:
-    # All of it is h5py's work, which threads cannot share.
-    findings = [examine(pieces, "metadata") for pieces in _pieces_by_partition(master)]
-    return status_of(_partitions(master), findings)
-
-
-def _problems(master: Master, *, progress: bool | None, scheduler: Any) -> list[Problem]:
-    problems = []
-    try:
-        annex_of(master)
-    except DamagedError as error:
-        problems.append(Problem("damaged", master.path, None, 0, master.manifest.rows, str(error)))
-    check = partial(examine, depth="values")
-    findings = run_each(check, _pieces_by_partition(master), "verify", progress=progress, scheduler=scheduler)
-    for part, finding in zip(_partitions(master), findings, strict=True):
-        place = (part.path, part.index, part.start, part.stop)
-        problems += [Problem("damaged", *place, text) for text in finding.damage]
-        if finding.unwritten:
-            where = f"{part.path} (rows {part.start}:{part.stop})"
-            problems.append(
-                Problem(
-                    "unwritten", *place, f"{where} has {finding.unwritten} unwritten rows. Finish the job."
-                )
-            )
-    return problems
 
 
 def _split_key(key: Any) -> tuple[str | None, Any]:

@@ -1,14 +1,10 @@
 """The frozen records that a `Store` describes itself with."""
 
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-
-from dask_h5dist._storage.checks import Finding
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,12 +76,3 @@ class Status:
     pending: tuple[Partition, ...]
     damaged: tuple[Partition, ...]
     flags: dict[str, int]
-
-
-def status_of(partitions: Sequence[Partition], findings: Sequence[Finding]) -> Status:
-    done, pending, damaged = (list[Partition]() for _ in range(3))
-    flags = Counter[str]()
-    for partition, finding in zip(partitions, findings, strict=True):
-        (damaged if finding.damage else pending if finding.unwritten else done).append(partition)
-        flags.update(finding.flags)
-    return Status(tuple(done), tuple(pending), tuple(damaged), dict(flags))

@@ -21,8 +21,9 @@ from dask_h5dist._graphs.run import run_each
 from dask_h5dist._graphs.store import store_table
 from dask_h5dist._graphs.table import Table, checked
 from dask_h5dist._storage.annex import ROOT, Annex
-from dask_h5dist._storage.jobs import Request, start_job
-from dask_h5dist._storage.slots import Slot
+from dask_h5dist._storage.storing.job import Request
+from dask_h5dist._storage.storing.slots import Slot
+from dask_h5dist._storage.storing.start import start_job
 from dask_h5dist.errors import ArgumentError
 
 Compression: TypeAlias = Literal["gzip", "zstd", "lzf"] | None

@@ -9,28 +9,17 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-import dask
 import dask.array as da
 import numpy as np
-from dask.utils import parse_bytes
 
 from dask_h5dist._format.dtypes import DType, memory_itemsize
+from dask_h5dist._graphs.blocking import block_shape, usual_block_bytes
 from dask_h5dist._graphs.blocks import Chunks, map_recipes
-from dask_h5dist._graphs.load import block_shape, reblock, view_of
+from dask_h5dist._graphs.load import reblock, view_of
 from dask_h5dist._graphs.table import is_lazy
-from dask_h5dist.errors import ArgumentError, UnsupportedError
+from dask_h5dist.errors import ArgumentError
 
 Shape: TypeAlias = tuple[Any, ...]  # An unknown length is NaN.
-
-
-def refuse_under_planning(what: str, remedy: str) -> None:
-    """For what Dask's planner lacks. Its own errors there are bare, or come only when computing."""
-    if da.array_expr_enabled():
-        raise UnsupportedError(f"Dask cannot {what} with array.query-planning on; turn it off, or {remedy}.")
-
-
-def usual_block_bytes() -> int:
-    return int(parse_bytes(dask.config.get("array.chunk-size")))
 
 
 def is_unknown(shape: Iterable[Any]) -> bool:

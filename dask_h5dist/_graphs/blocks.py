@@ -1,6 +1,7 @@
 """Building blocks of our graphs. All use of Dask's less public API is here."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import dask.array as da
@@ -11,6 +12,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.layers import ArrayBlockwiseDep
 
 from dask_h5dist._format.dtypes import DType
+from dask_h5dist.errors import UnsupportedError
 
 Chunks = tuple[tuple[int, ...], ...]
 Recipes = Callable[[tuple[int, ...]], Any]
@@ -100,3 +102,19 @@ def lazy_result(key: str, tasks: Mapping[Any, Any], arrays: Sequence[Any] = ()) 
     for array in arrays:
         graph.update(array.__dask_graph__())
     return Delayed(key, graph)
+
+
+def refuse_under_planning(what: str, remedy: str) -> None:
+    """For what Dask's planner lacks. Its own errors there are bare, or come only when computing."""
+    if da.array_expr_enabled():
+        raise UnsupportedError(f"Dask cannot {what} with array.query-planning on; turn it off, or {remedy}.")
+
+
+class Grid:
+    """Where the blocks of an array lie."""
+
+    def __init__(self, chunks: Chunks) -> None:
+        self._edges = [list(accumulate(sizes, initial=0)) for sizes in chunks]
+
+    def key(self, position: tuple[int, ...]) -> tuple[slice, ...]:
+        return tuple(slice(*edges[n : n + 2]) for edges, n in zip(self._edges, position, strict=True))

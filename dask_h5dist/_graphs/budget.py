@@ -73,13 +73,26 @@ def limit_in_bytes(limit: Any) -> int:
     """A `memory_limit` argument: a size, or a float up to 1, which is a fraction of `thread_memory`."""
     size = 0
     if isinstance(limit, str):
-        with suppress(ValueError, OverflowError):
-            size = parse_bytes(limit) if any(map(str.isdigit, limit)) else 0
+        with suppress(ArgumentError):
+            size = parse_size(limit, "memory_limit")
     elif isinstance(limit, Real) and not isinstance(limit, bool) and 0 < float(limit) < math.inf:
         is_fraction = float(limit) <= 1 and not hasattr(limit, "__index__")
         size = max(1, int(float(limit) * (thread_memory() if is_fraction else 1)))
     if size < 1:
         raise ArgumentError(
             f"memory_limit={limit!r}; expected a size such as '2GB' or 2_000_000, or a fraction such as 0.25."
+        )
+    return size
+
+
+def parse_size(value: Any, name: str) -> int:
+    """A number of bytes, given as a number or as text such as "2 GiB"."""
+    try:
+        size = 0 if isinstance(value, bool) else int(parse_bytes(value) if isinstance(value, str) else value)
+    except (ValueError, TypeError, OverflowError):
+        size = 0
+    if size < 1 or (isinstance(value, str) and not any(map(str.isdigit, value))):
+        raise ArgumentError(
+            f"{name}={value!r}; expected a positive number of bytes, or text such as '2 GiB'."
         )
     return size

@@ -1,109 +1,22 @@
 """Views as Dask arrays."""
 
-import math
-from itertools import accumulate, pairwise
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
-import dask
 import dask.array as da
 import numpy as np
-from dask.array.core import normalize_chunks
-from dask.utils import parse_bytes
 
-from dask_h5dist._format.dtypes import Array, memory_itemsize
-from dask_h5dist._format.selection import Index, Selection
-from dask_h5dist._graphs.blocks import Chunks, map_recipes
+from dask_h5dist._format.dtypes import Array
+from dask_h5dist._format.selection import Selection
+from dask_h5dist._graphs.blocking import cut, parse_blocks
+from dask_h5dist._graphs.blocks import Grid, map_recipes
 from dask_h5dist._graphs.view import View
-from dask_h5dist.errors import ArgumentError, SelectionError
+from dask_h5dist.errors import SelectionError
 
 
-def _cut(index: Index, bounds: Any) -> tuple[int, ...]:
-    """Block sizes for positions on an axis whose stored blocks start at `bounds`."""
-    if len(index) < 2:
-        return (len(index),)
-    edges = np.asarray(bounds, np.int64)
-    backwards = index[0] > index[-1]
-    ascending = index[::-1] if backwards else index
-    if isinstance(ascending, range):
-        below = np.clip(-((ascending.start - edges) // ascending.step), 0, len(ascending))
-    elif (ascending[1:] >= ascending[:-1]).all():
-        below = ascending.searchsorted(edges)
-    else:
-        return _even(len(index), int(np.diff(edges).max()))
-    sizes = np.diff(below)
-    sizes = sizes[sizes > 0]
-    if not isinstance(index, range):  # Repeats must not make a block of any size.
-        longest = int(np.diff(edges).max())
-        sizes = np.array([part for size in sizes.tolist() for part in _even(size, longest)])
-    return tuple((sizes[::-1] if backwards else sizes).tolist())
-
-
-def _even(length: int, size: int) -> tuple[int, ...]:
-    return (size,) * (length // size) + ((length % size,) if length % size else ())
-
-
-def block_shape(
-    shape: tuple[int, ...], stored: tuple[int, ...] | None, itemsize: int, limit: int
-) -> list[int]:
-    """Whole multiples of the stored chunks within `limit` bytes, filling the last axes first."""
-    block = [max(1, min(size, n)) for size, n in zip(stored or (1,) * len(shape), shape, strict=True)]
-    for axis in reversed(range(len(shape))):
-        times = max(1, limit // (itemsize * math.prod(block)))
-        block[axis] = max(1, min(block[axis] * times, shape[axis]))
-    return block
-
-
-def default_chunks(view: View) -> Chunks:
-    """A store's partitions; otherwise multiples of the stored chunks near Dask's configured size."""
-    source, selection = view.source, view.selection
-    if source.bounds is not None:
-        edges = [source.bounds, *((0, size) for size in source.shape[1:])]
-    else:
-        itemsize = memory_itemsize(source.dtype)
-        limit = parse_bytes(dask.config.get("array.chunk-size"))
-        block = block_shape(source.shape, source.chunks, itemsize, limit)
-        edges = [[*range(0, size, step), size] for size, step in zip(source.shape, block, strict=True)]
-        if len(source.pieces) > 1 and not source.boxed:
-            edges[0] = _edges_by_piece(view, block[0])
-    return tuple(_cut(selection.indices[axis], edges[axis]) for axis in selection.kept)
-
-
-def _edges_by_piece(view: View, step: int) -> list[int]:
-    """Each file has its own grid of chunks, so blocks start anew with each."""
-    starts = sorted({0, *(piece.start for piece in view.source.pieces), view.source.shape[0]})
-    return [edge for start, stop in pairwise(starts) for edge in range(start, stop, step)] + starts[-1:]
-
-
-def _parse_chunks(view: View, chunks: Any) -> Chunks:
-    default = default_chunks(view)
-    if chunks is None:
-        return default
-    stored = view.source.chunks
-    previous = stored and tuple(stored[axis] for axis in view.selection.kept)
-    if isinstance(chunks, dict):
-        chunks = tuple(chunks.get(axis, chunks.get(axis - len(default), d)) for axis, d in enumerate(default))
-    try:
-        dtype = np.dtype(f"V{memory_itemsize(view.dtype)}")
-        parsed: Chunks = normalize_chunks(chunks, view.shape, dtype=dtype, previous_chunks=previous)
-        if any(size < 0 for sizes in parsed for size in sizes) or tuple(map(sum, parsed)) != view.shape:
-            raise ValueError("sizes must be positive")
-    except (ValueError, TypeError, ZeroDivisionError, AssertionError) as error:
-        raise ArgumentError(
-            f"chunks={chunks!r} does not suit an array of shape {view.shape}: {error}"
-        ) from error
-    return parsed
-
-
-class _Blocks:
-    """The view of each block."""
-
-    def __init__(self, view: View, chunks: Chunks) -> None:
-        self._view = view
-        self._edges = [list(accumulate(sizes, initial=0)) for sizes in chunks]
-
-    def __call__(self, position: tuple[int, ...]) -> View:
-        key = tuple(slice(edges[n], edges[n + 1]) for edges, n in zip(self._edges, position, strict=True))
-        return self._view.select(key).narrowed()
+def block_view(view: View, grid: Grid, position: tuple[int, ...]) -> View:
+    return view.select(grid.key(position)).narrowed()
 
 
 def _read_block(view: View) -> Array:
@@ -112,9 +25,9 @@ def _read_block(view: View) -> Array:
 
 def as_dask(view: View, chunks: Any = None, *, source_token: str | None = None) -> Any:
     """A lazy array of a view, one task per block."""
-    parsed, source_token = _parse_chunks(view, chunks), source_token or view.source_token()
+    parsed, source_token = parse_blocks(view, chunks), source_token or view.source_token()
     name = f"h5dist-load-{view.token(f'{source_token} {parsed}')}"
-    array = map_recipes(_read_block, _Blocks(view, parsed), parsed, view.dtype, name)
+    array = map_recipes(_read_block, partial(block_view, view, Grid(parsed)), parsed, view.dtype, name)
     if not da.array_expr_enabled():
         array = FileArray(array.dask, array.name, array.chunks, meta=array._meta)
     array.__dict__["_h5dist"] = (array.name, view, source_token)
@@ -165,7 +78,7 @@ def index_loaded(array: Any, key: Any) -> Any | None:
         within = Selection.everything(array.shape).select(plain)
     except SelectionError:
         return None  # Dask either knows this kind of index, or has its own error for it.
-    chunks = tuple(_cut(within.indices[axis], [0, *accumulate(array.chunks[axis])]) for axis in within.kept)
+    chunks = tuple(cut(within.indices[axis], [0, *accumulate(array.chunks[axis])]) for axis in within.kept)
     result = as_dask(view.select(plain).narrowed(), chunks, source_token=source_token)
     if len(plain) == len(keys):
         return result

@@ -19,7 +19,7 @@ from dask_h5dist._format.manifest import new_id
 from dask_h5dist._format.names import check_name
 from dask_h5dist._format.selection import Selection
 from dask_h5dist._format.values import exact_cast
-from dask_h5dist._graphs.blocks import Chunks, lazy_result, map_recipes
+from dask_h5dist._graphs.blocks import Chunks, Grid, lazy_result, map_recipes
 from dask_h5dist._graphs.load import reblock
 from dask_h5dist._graphs.run import resolve_scheduler, run
 from dask_h5dist._graphs.table import checked_array, has_unknown_length, is_lazy
@@ -36,14 +36,12 @@ from dask_h5dist.errors import ArgumentError, SelectionError
 class _Orders:
     target: Target
     window: tuple[range, ...]
-    edges: list[list[int]]
+    grid: Grid
     work: Path
     values: Array | None
 
     def __call__(self, position: tuple[int, ...]) -> Order:
-        keys: Any = tuple(
-            slice(edges[n], edges[n + 1]) for edges, n in zip(self.edges, position, strict=True)
-        )
+        keys: Any = self.grid.key(position)
         window = tuple(cells[key] for cells, key in zip(self.window, keys, strict=True))
         return Order(
             self.target, window, self.work, None if self.values is None else self.values[(*keys, ...)]
@@ -136,8 +134,7 @@ def write_single(
     # A group may belong to a file that lives in memory.
     work = temporary_name(path if group is None or path.is_file() else Path(tempfile.gettempdir(), "h5dist"))
     lazy = [array if blocks == tuple(array.chunks) else reblock(array, blocks)] if is_lazy(array) else []
-    edges = [list(accumulate(sizes, initial=0)) for sizes in blocks]
-    orders = _Orders(target, window, edges, work, None if lazy else array)
+    orders = _Orders(target, window, Grid(blocks), work, None if lazy else array)
     key = f"h5dist-code-{new_id()}"
     spills = map_recipes(
         spill, orders, tuple((1,) * len(sizes) for sizes in blocks), np.dtype(object), key, lazy

@@ -23,10 +23,11 @@ from dask_h5dist._graphs.run import literal, resolve_scheduler, run, run_each
 from dask_h5dist._graphs.table import Table, checked, has_unknown_length, is_lazy
 from dask_h5dist._storage.annex import Annex
 from dask_h5dist._storage.checks import examine
-from dask_h5dist._storage.jobs import Finish, Job, Request, start_job
 from dask_h5dist._storage.locate import find_master
-from dask_h5dist._storage.slots import Slot
-from dask_h5dist._storage.staging import running
+from dask_h5dist._storage.storing.job import Finish, Job, Request
+from dask_h5dist._storage.storing.plans import running
+from dask_h5dist._storage.storing.slots import Slot
+from dask_h5dist._storage.storing.start import start_job
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 
 # Beside the variables' names, which cannot be empty or start with a slash.
@@ -84,12 +85,8 @@ def _lengths(table: Table, partition_size: Any, resumed: Any) -> list[int | None
     if partition_size is None:
         if lazy := [array for array in arrays if is_lazy(array)]:
             # Following the largest variable moves the least data between blocks.
-            return [
-                int(size)
-                for size in max(lazy, key=lambda array: math.prod(array.shape) * array.dtype.itemsize).chunks[
-                    0
-                ]
-            ]
+            largest = max(lazy, key=lambda array: math.prod(array.shape) * array.dtype.itemsize)
+            return [int(size) for size in largest.chunks[0]]
         master = resumed and find_master(resumed)
         if master and master.manifest.rows == rows:  # An array in memory has no partitioning of its own.
             return [int(size) for size in np.diff(master.manifest.bounds)]

@@ -22,19 +22,8 @@ from dask_h5dist._objects.nodes import (
 )
 from dask_h5dist._objects.strategies import Builtin, Strategy
 from dask_h5dist._objects.versions import VersionWarning
-from dask_h5dist._objects.walk import (
-    FORMAT,
-    FORMAT_KEY,
-    UNMARKED,
-    Reading,
-    reading,
-    using,
-)
-from dask_h5dist.errors import (
-    DamagedError,
-    FormatError,
-    H5DistError,
-)
+from dask_h5dist._objects.walk import FORMAT, FORMAT_KEY, UNMARKED, Reading, reading, using
+from dask_h5dist.errors import DamagedError, FormatError, H5DistError
 
 
 def read_value(node: Node) -> Any:

@@ -15,9 +15,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_h5dist.errors import (
-    UnsupportedError,
-)
+from dask_h5dist.errors import UnsupportedError
 
 FORMAT = 1
 FORMAT_KEY = "h5dist_format"

@@ -12,10 +12,7 @@ from dask_h5dist._objects.classes import can_register, qualified_name
 from dask_h5dist._objects.nodes import MAX_DEPTH, STRATEGY, VERSIONS, Node, where
 from dask_h5dist._objects.strategies import Builtin, Strategy
 from dask_h5dist._objects.walk import FORMAT, FORMAT_KEY, PICKLE, Writing, unsupported, using, writing
-from dask_h5dist.errors import (
-    ArgumentError,
-    ExistsError,
-)
+from dask_h5dist.errors import ArgumentError, ExistsError
 
 
 def write_value(group: h5py.Group, name: str, value: Any) -> None:

@@ -23,7 +23,7 @@ from dask_h5dist._storage.opening import open_piece
 from dask_h5dist._storage.partition import Rows, write_partition
 from dask_h5dist._storage.publish import back_off, install, make_durable, mark_changed, writing
 from dask_h5dist._storage.reader import Filling, piece_flags, read_opened, read_source, stored_cells
-from dask_h5dist._storage.staging import settle
+from dask_h5dist._storage.storing.settle import settle
 from dask_h5dist.errors import ArgumentError, ConflictError, DamagedError, UnwrittenError
 
 _ATTEMPTS = 12

@@ -11,7 +11,7 @@ from dask_h5dist._format.master import Master
 from dask_h5dist._graphs.table import Table
 from dask_h5dist._storage.annex import ROOT, read_all_attrs
 from dask_h5dist._storage.locate import destination
-from dask_h5dist._storage.staging import plans
+from dask_h5dist._storage.storing.plans import plans
 from dask_h5dist._xarray.encode import xarray_table
 from dask_h5dist._xarray.structure import Structure, meaning_difference, own_name
 from dask_h5dist.errors import ArgumentError

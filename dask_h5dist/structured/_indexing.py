@@ -1,9 +1,7 @@
 """Indexing every leaf alike, so that the fields keep the same cells."""
 
 import math
-from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import dask.array as da
@@ -18,10 +16,9 @@ from dask_h5dist._graphs.aligned import (
     comparable,
     in_blocks,
     is_unknown,
-    refuse_under_planning,
 )
-from dask_h5dist._graphs.blocks import Chunks, map_recipes
-from dask_h5dist._graphs.load import index_loaded, view_of
+from dask_h5dist._graphs.blocks import Grid, map_recipes, refuse_under_planning
+from dask_h5dist._graphs.load import block_view, index_loaded, view_of
 from dask_h5dist._graphs.table import is_lazy
 from dask_h5dist._graphs.view import View
 from dask_h5dist.errors import H5DistError, SelectionError
@@ -124,7 +121,7 @@ def _mask_leaf(leaf: Any, mask: Any, counts: tuple[Any, ...]) -> Any:
     if (view := view_of(leaf)) is not None and mask.ndim == 1:
         name = f"h5dist-mask-{tokenize(leaf.name, mask.name)}"
         return map_recipes(
-            _read_rows, partial(_block_view, view, _edges(leaf.chunks)), chunks, leaf.dtype, name, [mask]
+            _read_rows, partial(block_view, view, Grid(leaf.chunks)), chunks, leaf.dtype, name, [mask]
         )
     axes = tuple(range(leaf.ndim))
     return da.blockwise(
@@ -140,14 +137,6 @@ def _mask_leaf(leaf: Any, mask: Any, counts: tuple[Any, ...]) -> Any:
         dtype=leaf.dtype,
         meta=np.empty((0,) * len(chunks), leaf.dtype),
     )
-
-
-def _edges(chunks: Chunks) -> list[list[int]]:
-    return [list(accumulate(sizes, initial=0)) for sizes in chunks]
-
-
-def _block_view(view: View, edges: Sequence[Sequence[int]], position: tuple[int, ...]) -> View:
-    return view.select(tuple(slice(*at[n : n + 2]) for at, n in zip(edges, position, strict=True))).narrowed()
 
 
 def _read_rows(view: View, mask: Array) -> Array:

@@ -6,14 +6,8 @@ from typing import Any
 
 from dask_h5dist._api.attributes import decode_attrs
 from dask_h5dist._api.reading import PathArg, Unwritten
-from dask_h5dist._graphs.aligned import (
-    cell_bytes,
-    fit,
-    in_blocks,
-    parse_distaxes,
-    stored_grain,
-    usual_block_bytes,
-)
+from dask_h5dist._graphs.aligned import cell_bytes, fit, in_blocks, parse_distaxes, stored_grain
+from dask_h5dist._graphs.blocking import usual_block_bytes
 from dask_h5dist._graphs.blocks import Chunks
 from dask_h5dist._graphs.load import as_dask, reblock, view_of
 from dask_h5dist._graphs.view import View

@@ -7,13 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dask_h5dist._format.dtypes import DType
-from dask_h5dist._graphs.aligned import (
-    Shape,
-    check_unknown_blocks,
-    comparable,
-    is_unknown,
-    refuse_under_planning,
-)
+from dask_h5dist._graphs.aligned import Shape, check_unknown_blocks, comparable, is_unknown
+from dask_h5dist._graphs.blocks import refuse_under_planning
 from dask_h5dist._graphs.table import is_lazy
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 

@@ -5,7 +5,7 @@ import h5py
 import numpy as np
 
 import dask_h5dist as h5d
-from dask_h5dist._api import handle
+from dask_h5dist._api import health
 from tests.faults.steps import before_steps
 
 X = np.arange(12).reshape(6, 2)
@@ -28,14 +28,14 @@ def test_watcher_sees_whole_partitions_and_true_counts(tmp_path):
 
 
 def test_files_moving_under_a_watcher_are_not_damage(tmp_path, monkeypatch):
-    s, examine = h5d.store(X, tmp_path / "s", partition_size=2), handle.examine
+    s, examine = h5d.store(X, tmp_path / "s", partition_size=2), health.examine
 
     def overtaken(*args, **options):
-        monkeypatch.setattr(handle, "examine", examine)
+        monkeypatch.setattr(health, "examine", examine)
         h5d.store(X[:4], s.path, mode="w")
         return examine(*args, **options)
 
-    monkeypatch.setattr(handle, "examine", overtaken)
+    monkeypatch.setattr(health, "examine", overtaken)
     status = s.status()
     assert (len(status.done), status.damaged, status.flags) == (1, (), {"OK": 4})
 
@@ -46,11 +46,11 @@ class Page(html.parser.HTMLParser):
         self.tags, self.attributes, self.text = set(), [], ""
         self.feed(text)
 
-    def handle_starttag(self, tag, attributes):
+    def health_starttag(self, tag, attributes):
         self.tags.add(tag)
         self.attributes += attributes
 
-    def handle_data(self, data):
+    def health_data(self, data):
         self.text += data
 
 

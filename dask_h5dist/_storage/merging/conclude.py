@@ -22,7 +22,7 @@ from dask_h5dist._storage.merging.freezing import (
 from dask_h5dist._storage.merging.job import MergeJob, changed, fingerprint
 from dask_h5dist._storage.publish import install, make_durable, sync, writing
 from dask_h5dist._storage.records import stamp_of
-from dask_h5dist._storage.staging import discard_stale
+from dask_h5dist._storage.storing.plans import discard_stale
 from dask_h5dist.errors import ExistsError, H5DistError
 
 

@@ -19,7 +19,8 @@ from dask_h5dist._storage.merging.job import MergeJob, Part, fingerprint, output
 from dask_h5dist._storage.merging.plan import check_flags
 from dask_h5dist._storage.publish import writing
 from dask_h5dist._storage.reader import piece_flags
-from dask_h5dist._storage.staging import own_files, settle
+from dask_h5dist._storage.storing.naming import own_files
+from dask_h5dist._storage.storing.settle import settle
 from dask_h5dist.errors import ArgumentError, ConflictError, DamagedError, ExistsError, H5DistError
 
 

@@ -13,10 +13,8 @@ from dask_h5dist._format.dtypes import OBJECT_BYTES, DType, check_dtype, holds_b
 from dask_h5dist._format.master import Master
 from dask_h5dist._format.names import check_name, free_name
 from dask_h5dist._format.pieces import Source
-from dask_h5dist._storage import staging
 from dask_h5dist._storage.annex import Annex
 from dask_h5dist._storage.checks import Depth, examine
-from dask_h5dist._storage.jobs import Request, start_job
 from dask_h5dist._storage.leftovers import is_abandoned
 from dask_h5dist._storage.locate import absolute, destination
 from dask_h5dist._storage.master import read_master
@@ -33,7 +31,10 @@ from dask_h5dist._storage.shuffling.columns import (
 )
 from dask_h5dist._storage.shuffling.marks import is_shuffle
 from dask_h5dist._storage.shuffling.outputs import Begun, Order
-from dask_h5dist._storage.slots import Slot
+from dask_h5dist._storage.storing.job import Request
+from dask_h5dist._storage.storing.plans import plans
+from dask_h5dist._storage.storing.slots import Slot
+from dask_h5dist._storage.storing.start import start_job
 from dask_h5dist.errors import ExistsError, UnsupportedError
 
 
@@ -145,11 +146,7 @@ class StoreOutput:
     def _plans(self, order: Order, old: Master | None) -> list[Path]:
         """Of tries of this job to replace the store."""
         base = old and old.manifest.revision
-        return [
-            path
-            for path, plan in staging.plans(self._master)
-            if (plan.token, plan.base) == (order.token, base)
-        ]
+        return [path for path, plan in plans(self._master) if (plan.token, plan.base) == (order.token, base)]
 
     def check(self, order: Order) -> None:
         old = self._current()

@@ -18,7 +18,7 @@ from dask_h5dist._storage.master import Bookmark, outrun
 from dask_h5dist._storage.partition import Precoded, Rows, write_partition
 from dask_h5dist._storage.publish import mark_changed, replacing
 from dask_h5dist._storage.records import stamp_of
-from dask_h5dist._storage.staging import is_committed
+from dask_h5dist._storage.storing.plans import is_committed
 from dask_h5dist.errors import ArgumentError, ConflictError, DamagedError
 
 UNKNOWN = -1

@@ -1,0 +1,96 @@
+"""Making a staged job the store, with one rename of the master."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+
+from dask_h5dist._format.dtypes import Array
+from dask_h5dist._format.manifest import Manifest, Plan, check_partition_count
+from dask_h5dist._format.master import Master, lone_source
+from dask_h5dist._storage.annex import Annex, read_annex
+from dask_h5dist._storage.leftovers import sweep
+from dask_h5dist._storage.master import building_on, outrun, publish_master, read_master, revision_of
+from dask_h5dist._storage.reader import read_source
+from dask_h5dist._storage.storing.naming import check_names_free, own_files, usual_names
+from dask_h5dist._storage.storing.plans import discard, discard_stale, read_plan
+from dask_h5dist._storage.storing.settle import settle
+from dask_h5dist.errors import ArgumentError, ConflictError
+
+
+def _gather_ids(master: Path, plan: Plan, annex: Annex, lengths: Mapping[int, int]) -> Array | None:
+    variable = plan.schema.ids
+    if variable is None:
+        return None
+    if annex.ids is None:  # They were as lazy as the data, so only the partitions have them.
+        parts = [np.empty(0, variable.dtype)]
+        for block, rows in lengths.items():
+            path, tag = master.with_name(plan.template.staged(plan.job, block)), f"{plan.job}:{block}"
+            parts.append(read_source(lone_source(path, tag, plan.schema.dim, variable, (rows,))))
+        return np.concatenate(parts, dtype=variable.dtype)
+    if len(annex.ids) != sum(lengths.values()):
+        raise ArgumentError(f"ids has {len(annex.ids)} items; the source has {sum(lengths.values())} rows.")
+    return annex.ids
+
+
+def commit(master: Path, plan_path: Path, job: str, counts: Mapping[int, int]) -> None:
+    """Make a staged job the store. `counts` has the rows of each block whose length the plan lacks."""
+    current = read_master(master) if master.exists() else None
+    plan = read_plan(plan_path)
+    if not (current and job in current.manifest.jobs):
+        if plan is None:
+            raise outrun(master)
+        try:
+            if plan.base != (current and current.manifest.revision):
+                raise outrun(master)
+            with building_on(master, plan.base):
+                current = _switch(master, plan_path, plan, current, counts)
+        except ConflictError:
+            if revision_of(master) != plan.base:
+                discard(plan_path, plan, master)
+            raise
+    settle(current)
+    discard_stale(master, keep=plan_path)
+    sweep(master.parent)
+    if plan:  # Last of all: while it is there, the same call again knows that its rows are in.
+        discard(plan_path, plan, master)
+
+
+def _switch(path: Path, plan_path: Path, plan: Plan, old: Master | None, counts: Mapping[int, int]) -> Master:
+    every = ((block, counts[block] if rows is None else rows) for block, rows in enumerate(plan.lengths))
+    lengths = {block: rows for block, rows in every if rows}
+    annex = read_annex(plan_path, plan.store, plan.schema)
+    annex = replace(annex, ids=_gather_ids(path, plan, annex, lengths))
+    bounds = list(accumulate(lengths.values(), initial=plan.start))
+    files = [plan.template.staged(plan.job, block) for block in lengths]
+    tags, jobs = [f"{plan.job}:{block}" for block in lengths], [plan.job]
+    retired = [] if plan.appends else own_files(old, path, plan.template)
+    check_names_free(path, usual_names(plan.template, bounds), retired)
+    if lost := set(files).difference(os.listdir(path.parent)):
+        raise ConflictError(f"{path.with_name(min(lost))} is gone; finish the job with mode='resume'.")
+    if plan.appends and old:
+        kept = old.manifest
+        bounds, files, tags = kept.bounds + bounds[1:], kept.files + files, kept.tags + tags
+        jobs = kept.jobs + jobs
+        check_partition_count(len(files))
+        if plan.schema.ids and annex.ids is not None:
+            ids = [read_source(old.source(plan.schema.dim)), annex.ids]
+            annex = replace(annex, ids=np.concatenate(ids, dtype=plan.schema.ids.dtype))
+    manifest = Manifest(
+        plan.store,
+        plan.template,
+        plan.schema,
+        bounds,
+        files,
+        tags,
+        sealed=True,
+        jobs=jobs,
+        token=plan.token,
+        blocks=0 if plan.appends else len(plan.lengths),
+        extra=plan.extra,
+        retired=retired,
+    )
+    return publish_master(path, manifest, annex, plan.base)

@@ -1,0 +1,139 @@
+"""A write under way: the slots that its tasks fill, and its last step."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
+
+from dask_h5dist._format.dtypes import Array
+from dask_h5dist._format.manifest import SKERCH, Header, Plan
+from dask_h5dist._format.master import Master
+from dask_h5dist._format.schema import Schema
+from dask_h5dist._storage.annex import Annex
+from dask_h5dist._storage.leftovers import remove, sweep
+from dask_h5dist._storage.master import Bookmark, amend_master, read_master, revision_of
+from dask_h5dist._storage.storing.commit import commit
+from dask_h5dist._storage.storing.plans import discard, discard_stale, is_committed, plans, read_plan, running
+from dask_h5dist._storage.storing.slots import UNKNOWN, Slot
+from dask_h5dist.errors import ConflictError
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Request:
+    """What is to be stored, but for the data itself."""
+
+    schema: Schema
+    lengths: list[int | None]  # Rows of each block; None where unknown.
+    annex: Annex
+    token: str
+    extra: Mapping[str, Any]
+    placeholders: bool = False  # Whether the job only lays the store out, for others to fill.
+
+    @property
+    def known(self) -> list[int] | None:
+        """The lengths of the partitions, if all are known."""
+        return None if None in self.lengths else [rows for rows in self.lengths if rows]
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    """The last step of a job. Call it with the rows of each block whose length was unknown."""
+
+    master: Path
+    store: str
+    plan: Path | None = None
+    job: str = ""
+
+    def __call__(self, counts: Mapping[int, int]) -> Path:
+        if self.plan:
+            with running(self.job):
+                commit(self.master, self.plan, self.job, counts)
+        else:
+            _seal(self.master, self.store)
+            discard_stale(self.master)
+            sweep(self.master.parent)
+        return self.master
+
+    @property
+    def committed(self) -> bool:
+        """Whether a staged job has become the store, so that only tidying is left."""
+        return self.plan is not None and is_committed(self.master, self.job)
+
+    def abandon(self) -> None:
+        """Drop a staged job that can never succeed."""
+        if self.plan and (plan := read_plan(self.plan)):
+            discard(self.plan, plan, self.master)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Job:
+    slots: Mapping[int, Slot]  # By block. Blocks known to be empty have none.
+    finish: Finish
+    resumed: bool = False  # Whether some slots may be filled already.
+
+    def drop_if_outrun(self) -> None:
+        """Remove the files of a staged job, not committed, that another writer has made pointless."""
+        if (path := self.finish.plan) is None:
+            return
+        plan = read_plan(path)
+        if plan and plan.base == revision_of(self.finish.master):
+            return
+        # Without its plan the job is either discarded, or another process has taken it over.
+        if plan is None and any(other.job == self.finish.job for _, other in plans(self.finish.master)):
+            return
+        if not self.finish.committed:
+            for file in (*(slot.path for slot in self.slots.values()), path):
+                remove(file)
+
+
+def _seal(path: Path, store: str) -> None:
+    while True:
+        master = read_master(path) if path.exists() else None
+        if master is None or master.manifest.store != store:
+            raise ConflictError(f"The store {path} was replaced or removed while this job wrote to it.")
+        if master.manifest.sealed:
+            return
+        if lost := set(master.manifest.files).difference(os.listdir(path.parent)):
+            raise ConflictError(
+                f"{path.with_name(min(lost))} was written but is not there. Every worker must see the same "
+                "file system; finish the job with mode='resume'."
+            )
+        try:
+            amend_master(master, sealed=True)
+        except ConflictError:
+            continue
+
+
+def in_place(master: Master, request: Request, *, resumed: bool = False) -> Job:
+    manifest, ids = master.manifest, request.annex.ids
+    if request.known is None:
+        blocks = [int(tag.partition(":")[2]) for tag in manifest.tags]
+    else:
+        blocks = [block for block, rows in enumerate(request.lengths) if rows]
+    slots, bookmark = {}, Bookmark.of(master)
+    for index, (block, (start, stop)) in enumerate(zip(blocks, pairwise(manifest.bounds), strict=True)):
+        own_ids = None if ids is None else ids[start:stop]
+        first = index == 0 and manifest.store != SKERCH
+        header, path = master.header(index), master.partition_path(index)
+        slots[block] = Slot(block, header, path, master.path, None, own_ids, first, bookmark=bookmark)
+    return Job(slots, Finish(master.path, manifest.store), resumed)
+
+
+def staged(master: Path, path: Path, plan: Plan, ids: Array | None, *, resumed: bool = False) -> Job:
+    known = None not in plan.lengths
+    starts = list(accumulate((rows or 0 for rows in plan.lengths), initial=0))
+    slots: dict[int, Slot] = {}
+    for block, rows in enumerate(plan.lengths):
+        if rows == 0:
+            continue
+        start, total = (plan.start + starts[block], plan.start + starts[-1]) if known else (None, None)
+        header = Header(
+            plan.store, plan.template, plan.schema, f"{plan.job}:{block}", rows or UNKNOWN, start, total
+        )
+        own_ids = ids[starts[block] : starts[block + 1]] if known and ids is not None else None
+        target = master.with_name(plan.template.staged(plan.job, block))
+        first = not slots and not plan.start
+        slots[block] = Slot(block, header, target, master, path, own_ids, first, holds_ids=ids is None)
+    return Job(slots, Finish(master, plan.store, path, plan.job), resumed)

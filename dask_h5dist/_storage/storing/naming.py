@@ -1,0 +1,39 @@
+"""Which names in a folder a store takes, and which it may free."""
+
+import os
+from itertools import pairwise
+from pathlib import Path
+
+from dask_h5dist._format.master import Master
+from dask_h5dist._format.names import Template
+from dask_h5dist._storage.records import stamp_of
+from dask_h5dist.errors import ExistsError
+
+
+def own_files(master: Master | None, path: Path, template: Template) -> list[str]:
+    """The partitions that replacing the store at `path` may delete."""
+    if master:
+        if not master.manifest.merged:
+            return master.manifest.files
+        if master.manifest.merged["source"] != master.path.name:
+            return []  # Those it lists are still the store's that it was made from.
+        # Its partitions may be gone, and their names in other use.
+        pairs = zip(master.manifest.files, master.manifest.tags, strict=True)
+        return [name for name, tag in pairs if tag and stamp_of(path.with_name(name)).get("tag") == tag]
+    names = (
+        [name for name in os.listdir(path.parent) if template.rows_of(name)] if path.parent.is_dir() else []
+    )
+    return [name for name in names if stamp_of(path.with_name(name)).get("template") == template.text]
+
+
+def usual_names(template: Template, bounds: list[int]) -> list[str]:
+    return [template.partition(start, stop, bounds[-1]) for start, stop in pairwise(bounds)]
+
+
+def check_names_free(path: Path, names: list[str], own: list[str]) -> None:
+    present = set(os.listdir(path.parent)) - set(own) if path.parent.is_dir() else set()
+    if taken := present.intersection(names):
+        raise ExistsError(
+            f"{path.with_name(min(taken))} is in the way and is not part of the store; "
+            "move it, or choose another path."
+        )

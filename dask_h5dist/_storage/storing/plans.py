@@ -1,0 +1,99 @@
+"""The files that record staged jobs: finding, adopting and discarding them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from dask_h5dist._format.manifest import Plan
+from dask_h5dist._format.names import PRIVATE
+from dask_h5dist._storage.annex import Annex, write_annex
+from dask_h5dist._storage.files import H5PY_ERRORS, is_exhaustion, open_own
+from dask_h5dist._storage.leftovers import is_abandoned, is_in_use, remove, temporary_name, temporary_prefix
+from dask_h5dist._storage.master import read_master, revision_of
+from dask_h5dist._storage.output import NewFile
+from dask_h5dist._storage.publish import replacing, writing
+from dask_h5dist._storage.records import read_record, write_record
+
+# The jobs under way in this process. The name of a plan only says which process owns it, not which thread.
+_running: list[str] = []
+
+
+@contextmanager
+def running(job: str) -> Iterator[None]:
+    _running.append(job)
+    try:
+        yield
+    finally:
+        _running.remove(job)
+
+
+def is_live(path: Path, plan: Plan) -> bool:
+    """Whether we can see that somebody is still at work on a job."""
+    return plan.job in _running or is_in_use(path)
+
+
+def write_plan(master: Path, plan: Plan, annex: Annex) -> Path:
+    path = temporary_name(master, "plan")
+    with replacing(path) as temporary, NewFile(temporary, master) as file:
+        write_annex(file, plan.schema, annex)
+        write_record(file.h5[PRIVATE], "stamp", {"tag": plan.store})
+        write_record(file.h5[PRIVATE], "plan", plan.to_json())
+    return path
+
+
+def read_plan(path: Path) -> Plan | None:
+    try:
+        with open_own(path) as file:
+            return Plan.from_json(read_record(file[PRIVATE], "plan", path))
+    except H5PY_ERRORS as error:
+        if is_exhaustion(error):
+            raise
+        return None
+
+
+def plans(master: Path) -> list[tuple[Path, Plan]]:
+    """The unfinished jobs on a store, newest first."""
+    found, prefix = [], temporary_prefix(master)
+    with suppress(FileNotFoundError):
+        for name in os.listdir(master.parent):
+            if name.startswith(prefix) and name.endswith(".plan"):
+                path = master.with_name(name)
+                with suppress(FileNotFoundError):
+                    if plan := read_plan(path):
+                        found.append((path.stat().st_mtime_ns, path, plan))
+    return [(path, plan) for _, path, plan in sorted(found, key=lambda entry: -entry[0])]
+
+
+def adopt(path: Path, master: Path) -> Path:
+    """Take over the plan of a dead job, so that nobody clears it away while we finish it."""
+    if not is_abandoned(path):
+        return path
+    mine = temporary_name(master, "plan")
+    with writing(master):
+        os.rename(path, mine)
+    return mine
+
+
+def discard(path: Path, plan: Plan, master: Path) -> None:
+    """Remove a plan and those of its staged files that the store does not use."""
+    current = read_master(master) if master.exists() else None
+    used = set(current.manifest.files if current else ())
+    for block in range(len(plan.lengths)):
+        if (name := plan.template.staged(plan.job, block)) not in used:
+            remove(path.with_name(name))
+    remove(path)
+
+
+def discard_stale(master: Path, *, superseded: bool = False, keep: Path | None = None) -> None:
+    """Remove jobs that can no longer be committed, and with `superseded` all that nobody is running."""
+    for path, plan in plans(master):
+        if path == keep or is_live(path, plan):
+            continue
+        if plan.base != revision_of(master) or (superseded and is_abandoned(path)):
+            discard(path, plan, master)
+
+
+def is_committed(master: Path, job: str) -> bool:
+    current = read_master(master) if master.exists() else None
+    return current is not None and job in current.manifest.jobs

@@ -1,0 +1,71 @@
+"""What follows a commit: usual names for the partitions, and an end to the replaced ones."""
+
+import errno
+import os
+
+from dask_h5dist._format.master import Master
+from dask_h5dist._storage.annex import annex_of
+from dask_h5dist._storage.leftovers import remove, temporary_name
+from dask_h5dist._storage.master import amend_master, publish_master, read_master, revision_of
+from dask_h5dist._storage.publish import evict_claims, install, sync, writing
+from dask_h5dist._storage.storing.naming import usual_names
+from dask_h5dist.errors import ConflictError
+
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
+
+
+def _link(master: Master, staged: str, name: str) -> bool:
+    """Give a staged file its usual name too. False where the file system has no hard links."""
+    path, revision = master.path, master.manifest.revision
+    temporary = temporary_name(path.with_name(name))
+    try:
+        with writing(path.with_name(name)):
+            try:
+                os.link(path.with_name(staged), temporary)
+            except OSError as error:
+                if error.errno == errno.ENOENT and revision_of(path) != revision:
+                    raise ConflictError(f"Another writer changed the store {path}.") from error
+                # A staged file that is simply lost keeps its name, and shows as damage.
+                if error.errno in (*_NO_HARD_LINKS, errno.ENOENT):
+                    return False
+                raise
+        if not install(temporary, path.with_name(name), lambda: revision_of(path) == revision):
+            raise ConflictError(f"Another writer changed the store {path}.")
+    finally:
+        remove(temporary)
+    return True
+
+
+def settle(master: Master) -> Master:
+    """Finish what follows a commit. Anybody may do it, any number of times."""
+    while master.manifest.retired is not None:
+        try:
+            master = _settle(master)
+        except ConflictError:
+            latest = read_master(master.path)
+            if latest is None or latest.manifest.revision == master.manifest.revision:
+                raise
+            master = latest
+    return master
+
+
+def _settle(master: Master) -> Master:
+    manifest, path = master.manifest, master.path
+    files = list(manifest.files)
+    for index, name in enumerate(usual_names(manifest.template, manifest.bounds)):
+        if files[index].endswith(".part") and _link(master, files[index], name):
+            files[index] = name
+    if revision_of(path) != manifest.revision:
+        raise ConflictError(f"Another writer changed the store {path}.")
+    for name in set(manifest.retired or ()).difference(files):
+        evict_claims(path.with_name(name))  # Or a late writer could bring the file back.
+        remove(path.with_name(name))
+    if files == manifest.files:
+        return amend_master(master, retired=None)
+    settled = publish_master(
+        path, manifest.revised(files=files, retired=None), annex_of(master), manifest.revision
+    )
+    for name in set(manifest.files).difference(files):
+        remove(path.with_name(name))
+    sync(path.parent)
+    return settled

@@ -1,0 +1,137 @@
+"""Starting a write: checking it against what is at the path, and recording it there."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from dask_h5dist._format.compare import appended_schema
+from dask_h5dist._format.manifest import SKERCH, Manifest, Plan, check_partition_count, new_id
+from dask_h5dist._format.master import Master
+from dask_h5dist._format.names import Template
+from dask_h5dist._format.values import exact_cast, same_values
+from dask_h5dist._storage.annex import Annex, annex_of
+from dask_h5dist._storage.leftovers import sweep
+from dask_h5dist._storage.locate import destination
+from dask_h5dist._storage.master import building_on, publish_master, refuse_borrowed, refuse_merging
+from dask_h5dist._storage.publish import make_folder
+from dask_h5dist._storage.storing.job import Job, Request, in_place, staged
+from dask_h5dist._storage.storing.naming import check_names_free, own_files, usual_names
+from dask_h5dist._storage.storing.plans import discard_stale, write_plan
+from dask_h5dist._storage.storing.resume import cut_short, resume
+from dask_h5dist._storage.storing.settle import settle
+from dask_h5dist.errors import ArgumentError, ConflictError, ExistsError
+
+MODES = ("w-", "w", "resume", "append")
+
+
+def start_job(given: Any, mode: str, request: Request, *, tidy: bool = True) -> Job:
+    """Check a request against what is at the path, and record the job there.
+
+    Without `tidy` the staged files of dead jobs are left alone.
+    """
+    if mode not in MODES:
+        raise ArgumentError(f"mode={mode!r}; expected one of {MODES}.")
+    check_partition_count(len(request.lengths))
+    path, template, old = destination(given)
+    if old and (job := cut_short(old, mode, request)):
+        return job
+    if old and mode == "w-":
+        raise ExistsError(
+            f"A store is already at {path}; choose another path, or write to it with store() and "
+            "mode='w', 'resume' or 'append'."
+        )
+    if old:
+        refuse_merging(old)
+    if old and mode == "w":
+        _refuse_replacing(old)
+    if tidy:
+        sweep(path.parent)
+    old = old and settle(old)
+    if mode == "resume" and (job := resume(path, old, request)):
+        return job
+    own = own_files(old, path, template) if old is None or mode == "w" else []
+    if own and old is None and mode != "w":
+        raise ExistsError(
+            f"{path.parent} holds partitions whose master is lost; rebuild it with `h5dist repair`, "
+            "or replace them with store(..., mode='w')."
+        )
+    store, start, base = new_id(), 0, None if old is None else old.manifest.revision
+    appends = mode == "append" and old is not None
+    if old is not None and appends:
+        with building_on(path, base):
+            store, start, request = old.manifest.store, old.manifest.rows, _continuing(old, request)
+    if request.known is not None:
+        bounds = list(accumulate(request.known, initial=start))
+        with building_on(path, base) if old else nullcontext():
+            check_names_free(path, usual_names(template, bounds), own)
+    make_folder(path.parent)
+    if tidy:
+        discard_stale(path, superseded=True)
+    # Even the first append is all or nothing, so that the same call can follow a kill.
+    if old is None and not own and request.known is not None and mode != "append":
+        return in_place(_begin(path, template, store, request), request)
+    lengths, token = request.lengths, request.token
+    plan = Plan(
+        new_id(), store, template, request.schema, lengths, base, start, appends, token, request.extra, mode
+    )
+    return staged(path, write_plan(path, plan, request.annex), plan, request.annex.ids)
+
+
+def _refuse_replacing(old: Master) -> None:
+    if old.manifest.merged and old.path.name != old.manifest.template.master:
+        raise ExistsError(
+            f"{old.path} is a merged file, and a store is a folder or template; remove the file, or choose "
+            "another path."
+        )
+    refuse_borrowed(old)
+
+
+def _begin(path: Path, template: Template, store: str, request: Request) -> Master:
+    """The master comes first, so that a job can be watched and its finished rows read."""
+    bounds, job = list(accumulate(request.known or (), initial=0)), new_id()
+    manifest = Manifest(
+        store,
+        template,
+        request.schema,
+        bounds,
+        usual_names(template, bounds),
+        [f"{job}:{block}" for block, rows in enumerate(request.lengths) if rows],
+        sealed=False,
+        jobs=[job],
+        token=request.token,
+        blocks=len(request.lengths),
+        extra=request.extra,
+    )
+    try:
+        return publish_master(path, manifest, request.annex, None)
+    except ConflictError:
+        raise ExistsError(f"Another writer has just made a store at {path}.") from None
+
+
+def _continuing(old: Master, request: Request) -> Request:
+    """An append's request in the terms of the store."""
+    manifest = old.manifest
+    if manifest.merged or manifest.store == SKERCH:
+        kind = "a merged file" if manifest.merged else "a dataset of skerch's"
+        raise ArgumentError(f"{old.path} is {kind}, which cannot grow; `h5dist convert` makes a store of it.")
+    if not manifest.sealed:
+        raise ArgumentError(
+            f"The job that wrote {old.path} is unfinished; finish it first with mode='resume'."
+        )
+    check_partition_count(old.count + len(request.lengths))
+    schema, kept = appended_schema(manifest.schema, request.schema, old.path), annex_of(old)
+    for name, values in request.annex.statics.items():
+        if name not in kept.statics or not same_values(values, kept.statics[name]):
+            raise ArgumentError(
+                f"{name!r} lacks the dimension {schema.dim!r} and differs from that in {old.path}."
+            )
+    ids = request.annex.ids
+    if schema.ids and ids is not None:
+        ids = exact_cast(ids, schema.ids.dtype, "ids")
+    given = request.annex.attrs
+    attrs = {
+        owner: {**kept.attrs.get(owner, {}), **given.get(owner, {})} for owner in {**kept.attrs, **given}
+    }
+    return replace(request, schema=schema, annex=Annex(attrs, ids, kept.statics), extra=manifest.extra)
