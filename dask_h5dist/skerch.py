@@ -40,7 +40,7 @@ _Layout: TypeAlias = tuple[str, list[str], list[tuple[int, int]]]
 _MaybeLayout: TypeAlias = _Layout | tuple[None, None, None]
 
 
-class DamagedPartError(DamagedError, ValueError):
+class _DamagedPartError(DamagedError, ValueError):
     """Callers of skerch's `merge` catch `ValueError` for an absent part."""
 
 
@@ -246,7 +246,7 @@ class DistributedHDF5Tensor:
                 compression=_codec(compression),
             )
         except DamagedError as error:
-            raise DamagedPartError(str(error)) from error
+            raise _DamagedPartError(str(error)) from error
         except ExistsError as error:
             raise ExistsError(
                 f"{out_path} exists, and is not replaced; remove it, or choose another name."

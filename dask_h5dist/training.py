@@ -24,8 +24,7 @@ from dask_h5dist._format.epochs import Epoch, block_bounds, share
 from dask_h5dist._format.pieces import Source
 from dask_h5dist._format.selection import Selection
 from dask_h5dist._graphs.budget import parse_size
-from dask_h5dist._storage.reader import read_source
-from dask_h5dist._storage.shuffling.columns import read_rows
+from dask_h5dist._storage.reader import read_rows, read_source
 from dask_h5dist._storage.shuffling.inventory import parse_names, take_inventory
 from dask_h5dist._storage.shuffling.listing import find_inputs
 from dask_h5dist.errors import ArgumentError, SelectionError

@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 
 from dask_h5dist._format.dtypes import Array
+from dask_h5dist._format.wording import some
 from dask_h5dist._xarray.gaps import row_index, take_rows
 from dask_h5dist._xarray.matching import as_ids, entry_numbers, join_ids, rows_between, rows_of
 from dask_h5dist._xarray.structure import first_dimension
@@ -82,9 +83,7 @@ def select_ids(
         return source.isel({axis: row_index(rows_between(own, ids, zone), source)})
     rows, absent = rows_of(own, as_ids(sorted(ids) if isinstance(ids, set | frozenset) else ids, own, zone))
     if len(absent) and missing == "raise":
-        shown = ", ".join(map(str, absent[:10])) + (
-            f" and {len(absent) - 10} more" if len(absent) > 10 else ""
-        )
+        shown = some(absent, 10)
         raise UnknownNameError(f"No row has the {name} {shown}; pass missing='drop' to take those there are.")
     return source.isel({axis: row_index(rows, source)})
 

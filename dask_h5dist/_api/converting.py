@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +12,20 @@ from dask_h5dist._api.attributes import encode_attrs
 from dask_h5dist._api.handle import Store
 from dask_h5dist._api.reading import PathArg
 from dask_h5dist._api.writing import Compression, Mode
+from dask_h5dist._format.attributes import Attrs, common_attrs, meaning_difference
 from dask_h5dist._format.compare import difference
 from dask_h5dist._format.design import Column, default_partition_size
 from dask_h5dist._format.dtypes import Array, check_dtype
 from dask_h5dist._format.master import Master
 from dask_h5dist._format.pieces import Source
 from dask_h5dist._format.values import UNWRITTEN, WRITTEN, same_values
+from dask_h5dist._format.wording import some
 from dask_h5dist._graphs.load import as_dask
 from dask_h5dist._graphs.store import store_table
 from dask_h5dist._graphs.table import Table
 from dask_h5dist._graphs.view import View
 from dask_h5dist._storage.annex import ROOT, annex_of, read_all_attrs
-from dask_h5dist._storage.inputs import concatenate, list_inputs, open_source
+from dask_h5dist._storage.inputs import check_dataset_name, concatenate, list_inputs, open_source, path_of
 from dask_h5dist._storage.listing import ordinary_attrs
 from dask_h5dist._storage.locate import destination
 from dask_h5dist._storage.reader import piece_flags
@@ -31,10 +33,6 @@ from dask_h5dist._xarray.structure import Structure
 from dask_h5dist.errors import ArgumentError, H5DistError, UnwrittenError
 
 _MAX_BAND_BYTES = 256 << 20
-# They say what the stored numbers mean, so files that disagree on them cannot be one array.
-_MEANING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned", "units", "calendar")
-
-_Attrs = Mapping[str, Mapping[str, Any]]
 
 
 def _flags(source: Source) -> Array | None:
@@ -59,27 +57,12 @@ def _flags(source: Source) -> Array | None:
     return flags
 
 
-def _same(one: Any, other: Any) -> bool:
-    return same_values(np.asarray(one), np.asarray(other))
-
-
-def _shared(attrs: Sequence[_Attrs]) -> _Attrs:
-    """The attributes on which all inputs agree."""
-    shared: dict[str, dict[str, Any]] = {}
-    dropped = []
-    for owner, key in dict.fromkeys((o, key) for each in attrs for o in each for key in each[o]):
-        values = [each[owner][key] for each in attrs if key in each.get(owner, ())]
-        if len(values) == len(attrs) and all(_same(values[0], value) for value in values[1:]):
-            shared.setdefault(owner, {})[key] = values[0]
-        elif owner != ROOT and key in _MEANING:
-            raise ArgumentError(
-                f"The inputs differ in the attribute {key!r} of {owner!r}, so their values cannot be joined "
-                "as they are; convert them one by one, or decode them with xarray and store the result."
-            )
-        else:
-            dropped.append(key)
+def _shared(inputs: Sequence[Path | Master], attrs: Sequence[Attrs]) -> Attrs:
+    shared, dropped = common_attrs(zip(map(path_of, inputs), attrs, strict=True))
     if dropped:
-        warnings.warn(f"Attributes that differ between the inputs are left out: {dropped}.", stacklevel=4)
+        warnings.warn(
+            f"Attributes that differ between the inputs are left out: {some(dropped)}.", stacklevel=4
+        )
     return shared
 
 
@@ -103,17 +86,14 @@ def _check_append(table: Table, masters: Sequence[Master], path: PathArg) -> Non
     if masters and (problem := _times_difference(master, masters[0], dict(owners))):
         raise ArgumentError(f"Cannot append {masters[0].path} to {master.path}: it has {problem}.")
     for stored, given in owners:
-        old, new = kept.get(stored, {}), table.attrs.get(given, {})
-        for key in _MEANING:
-            if (key in old) != (key in new) or (key in old and not _same(old[key], new[key])):
-                raise ArgumentError(
-                    f"Cannot append to {master.path}: the attribute {key!r} of {stored!r} is "
-                    f"{old.get(key, 'absent')} there and {new.get(key, 'absent')} in the input. Convert it "
-                    "to a store of its own, or decode it with xarray and append the result."
-                )
+        if problem := meaning_difference(kept.get(stored, {}), table.attrs.get(given, {})):
+            raise ArgumentError(
+                f"Cannot append to {master.path}: it has {stored!r} with {problem}. Convert the input to a "
+                "store of its own, or decode it with xarray and append the result."
+            )
 
 
-def _storable(attrs: _Attrs) -> _Attrs:
+def _storable(attrs: Attrs) -> Attrs:
     encoded: dict[str, dict[str, Any]] = {owner: {} for owner in attrs}
     for owner, own in attrs.items():
         for key, value in own.items():
@@ -133,7 +113,7 @@ def _of_stores(masters: Sequence[Master], name: str | None) -> tuple[Table, Sour
         if schema.ids and master.manifest.schema.dim != schema.dim:
             problem = problem or f"IDs called {master.manifest.schema.dim!r}, not {schema.dim!r}"
         if set(annex.statics) != set(statics) or not all(
-            _same(annex.statics[n], statics[n]) for n in statics
+            same_values(annex.statics[n], statics[n]) for n in statics
         ):
             problem = problem or f"other values of the variables without the dimension {schema.dim!r}"
         if problem:
@@ -155,7 +135,7 @@ def _of_stores(masters: Sequence[Master], name: str | None) -> tuple[Table, Sour
         _flags(leading),
         statics,
         {n: v.dims for n, v in {**schema.variables, **schema.statics}.items() if n in owners},
-        _storable(_shared(attrs)),
+        _storable(_shared(masters, attrs)),
         first.extra
         if len(sources) == len(schema.variables) and statics.keys() == schema.statics.keys()
         else {},
@@ -163,7 +143,7 @@ def _of_stores(masters: Sequence[Master], name: str | None) -> tuple[Table, Sour
     return table, leading
 
 
-def _attrs_of(entry: Path | Master, name: str | None) -> _Attrs:
+def _attrs_of(entry: Path | Master, name: str | None) -> Attrs:
     if not isinstance(entry, Master):
         return dict(zip((ROOT, "data"), ordinary_attrs(entry, name), strict=True))
     attrs = read_all_attrs(entry.path)
@@ -172,14 +152,14 @@ def _attrs_of(entry: Path | Master, name: str | None) -> _Attrs:
 
 def _of_dataset(given: Any, inputs: Sequence[Path | Master], name: str | None) -> tuple[Table, Source]:
     source = open_source(given, name)
-    what = f"{'The dataset' if name is None else repr(name)} in {getattr(inputs[0], 'path', inputs[0])}"
+    what = f"{'The dataset' if name is None else repr(name)} in {path_of(inputs[0])}"
     if not source.shape:
         raise ArgumentError(f"{what} is a scalar; expected an array whose axis 0 is the rows.")
     check_dtype(source.dtype, what)
     labelled = [entry for entry in inputs if isinstance(entry, Master) and entry.manifest.schema.ids]
     if labelled and not all(isinstance(entry, Master) for entry in inputs):
         warnings.warn(f"The IDs of {labelled[0].path} are left out, as other inputs have none.", stacklevel=3)
-    attrs = _storable(_shared([_attrs_of(entry, name) for entry in inputs]))
+    attrs = _storable(_shared(inputs, [_attrs_of(entry, name) for entry in inputs]))
     return Table({"data": as_dask(View.of(source))}, flags=_flags(source), attrs=attrs), source
 
 
@@ -239,8 +219,7 @@ def convert(
     >>> len(s.partitions), h5d.read("run")
     (2, array([ 2,  2,  2, 10, 10, 10]))
     """
-    if name is not None and not isinstance(name, str):
-        raise ArgumentError(f"name={name!r}; expected the name of a variable or dataset.")
+    check_dataset_name(name)
     inputs, name = list_inputs(source), name and name.removeprefix("/")
     masters = [entry for entry in inputs if isinstance(entry, Master)]
     if len(masters) == len(inputs) and (name is None or name in masters[0].manifest.schema.variables):

@@ -293,7 +293,7 @@ class Store:
         master = writable(self._current())
         index = parse_index(rows, master.manifest.rows, 0)[0]
         words, pick, bounds = parse_flags(flag, len(index)), Pick.of(index), master.manifest.bounds
-        source, edits = master.source(next(iter(master.manifest.schema.variables))), []
+        source, edits = master.source(master.manifest.schema.first), []
         for piece in source.touching(pick):
             inside = pick.clip(piece.start, piece.stop)
             site = Site.of(master, int(np.searchsorted(bounds, piece.start)))
@@ -324,7 +324,7 @@ def _read_ids(master: Master) -> Array | None:
 
 
 def _read_flags(master: Master) -> Array:
-    pieces = master.pieces(next(iter(master.manifest.schema.variables)))
+    pieces = master.pieces(master.manifest.schema.first)
     parts: Any = [np.array([], str), *map(piece_flags, pieces)]
     flags: Array = np.concatenate(parts)
     return flags

@@ -21,6 +21,10 @@ def scratch(purpose: str, size: int) -> Bytes:
     return buffer[:size]
 
 
+def address(array: np.ndarray[Any, Any]) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
 def as_bytes(array: np.ndarray[Any, Any]) -> Bytes:
     """The memory of a C-contiguous array."""
     return array.reshape(-1).view(np.uint8)

@@ -1,11 +1,11 @@
 """From the arrays of a source to the schema of its store."""
 
 import math
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dask_h5dist._format.chunking import TARGET_BYTES, choose_chunks, fit_chunks, parse_chunks
+from dask_h5dist._format.counts import parse_count
 from dask_h5dist._format.dtypes import DType, is_text
 from dask_h5dist._format.manifest import check_partition_count
 from dask_h5dist._format.names import check_name, free_name
@@ -32,12 +32,7 @@ class Column(NamedTuple):
 
 
 def even_lengths(rows: int, partition_size: Any) -> list[int]:
-    try:
-        size = 0 if isinstance(partition_size, bool) else operator.index(partition_size)
-    except TypeError:
-        size = 0
-    if size < 1:
-        raise ArgumentError(f"partition_size={partition_size!r}; expected a positive number of rows.")
+    size = parse_count(partition_size, "partition_size", 1)
     check_partition_count(-(-rows // size))
     return [min(size, rows - start) for start in range(0, rows, size)]
 

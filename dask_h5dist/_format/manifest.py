@@ -1,5 +1,6 @@
 """The records that describe a store: the master's manifest and each partition's header."""
 
+import hashlib
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -17,6 +18,23 @@ SKERCH = "skerch"  # The store ID of a dataset that skerch laid out. Its partiti
 
 def new_id() -> str:
     return secrets.token_hex(8)
+
+
+def digest(*state: object) -> str:
+    """A name for plain values that is the same in every process."""
+    return hashlib.sha256(repr(state).encode()).hexdigest()[:32]
+
+
+def make_tag(job: str, block: int) -> str:
+    return f"{job}:{block}"
+
+
+def job_of(tag: str) -> str:
+    return tag.partition(":")[0]
+
+
+def block_of(tag: str) -> int:
+    return int(tag.partition(":")[2])
 
 
 def check_partition_count(count: int) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from dask_h5dist.errors import ArgumentError
 
 PRIVATE = "_h5dist"
+DEFAULT_DIM = "sample"
 MASTER_SUFFIX = "_ALL.h5"
 MAX_NAME_DEPTH = 32
 _MAX_TEMPLATE_BYTES = 180  # Leaves room for row numbers and temporary suffixes in 255 bytes.

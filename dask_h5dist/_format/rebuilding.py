@@ -5,7 +5,15 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from dask_h5dist._format.design import even_lengths
-from dask_h5dist._format.manifest import Header, Manifest, check_partition_count, new_id
+from dask_h5dist._format.manifest import (
+    Header,
+    Manifest,
+    block_of,
+    check_partition_count,
+    job_of,
+    make_tag,
+    new_id,
+)
 from dask_h5dist.errors import DamagedError
 
 
@@ -22,11 +30,11 @@ class Survivor(NamedTuple):
 
     @property
     def job(self) -> str:
-        return self.header.tag.partition(":")[0]
+        return job_of(self.header.tag)
 
     @property
     def block(self) -> int:
-        return int(self.header.tag.partition(":")[2])
+        return block_of(self.header.tag)
 
 
 class _Entry(NamedTuple):
@@ -86,7 +94,7 @@ def _lost(
         job, first = (sibling.job, first) if adjoins and first >= 0 else (new_id(), 0)
         for block, rows in enumerate(pairwise(bounds), first):
             name = unreadable.get(rows) or template.partition(*rows, max(high, sibling.header.total or total))
-            yield _Entry(rows[1], name, f"{job}:{block}")
+            yield _Entry(rows[1], name, make_tag(job, block))
 
 
 def infer_manifest(
@@ -109,5 +117,5 @@ def infer_manifest(
         [entry.name for entry in entries],
         [entry.tag for entry in entries],
         sealed=True,
-        jobs=list(dict.fromkeys(entry.tag.partition(":")[0] for entry in entries)),
+        jobs=list(dict.fromkeys(job_of(entry.tag) for entry in entries)),
     )

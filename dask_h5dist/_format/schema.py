@@ -71,6 +71,11 @@ class Schema:
     statics: Mapping[str, Variable] = field(default_factory=dict)
     auto_chunks: bool = True
 
+    @property
+    def first(self) -> str:
+        """A variable to ask for what all of them share, such as flags."""
+        return next(iter(self.variables))
+
     def to_json(self) -> dict[str, Any]:
         return {
             "variables": {name: variable.to_json() for name, variable in self.variables.items()},

@@ -9,7 +9,7 @@ import numpy as np
 from dask.highlevelgraph import MaterializedLayer
 
 from dask_h5dist._format.dtypes import OBJECT_BYTES, Array, DType, check_dtype, holds_bytes, is_text
-from dask_h5dist._format.names import MAX_NAME_DEPTH, check_name
+from dask_h5dist._format.names import DEFAULT_DIM, MAX_NAME_DEPTH, check_name
 from dask_h5dist._format.values import encode_text, parse_flags, plain_array, text_dtype
 from dask_h5dist._graphs.run import run
 from dask_h5dist.errors import ArgumentError, UnsupportedError
@@ -33,6 +33,11 @@ class Table:
 
 def is_lazy(array: Any) -> bool:
     return isinstance(array, da.Array)
+
+
+def bare(array: Any) -> Any:
+    """The data of an xarray variable, as lazy as it is; any other value itself."""
+    return array.data if hasattr(array, "dims") and hasattr(array, "data") else array
 
 
 def has_unknown_length(array: Any) -> bool:
@@ -103,8 +108,7 @@ def _checked_eager(array: Any, what: str) -> tuple[Array, DType]:
 
 def checked_array(array: Any, what: str, scheduler: Any = None) -> tuple[Any, DType]:
     """A Dask or NumPy array that can be stored, and the type to store it as."""
-    if hasattr(array, "dims") and hasattr(array, "data"):  # An xarray variable stays as lazy as it is.
-        array = array.data
+    array = bare(array)
     array, dtype = _checked_lazy(array, what, scheduler) if is_lazy(array) else _checked_eager(array, what)
     if array.ndim > _MAX_AXES:
         raise UnsupportedError(f"{what} has {array.ndim} axes; HDF5 holds at most {_MAX_AXES}.")
@@ -115,7 +119,7 @@ def checked(table: Table, scheduler: Any) -> tuple[Table, dict[str, DType]]:
     """The table with real arrays of equal length, and the type of each. The IDs go by the name of `dim`."""
     if not table.columns:
         raise ArgumentError("The source has no variable with rows; expected at least one array.")
-    dim = check_name("sample" if table.dim is None else table.dim, "dim", nested=False)
+    dim = check_name(DEFAULT_DIM if table.dim is None else table.dim, "dim", nested=False)
     dtypes: dict[str, DType] = {}
 
     def check(name: str, array: Any, what: str, *, eager: bool) -> Any:

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from dask_h5dist._format.dtypes import Array, DType, dtype_to_json
+from dask_h5dist._format.manifest import digest
 from dask_h5dist._format.pieces import Source
 from dask_h5dist._format.selection import Pick, Selection, as_array, as_key
 from dask_h5dist._format.values import parse_fillvalue
@@ -79,10 +80,10 @@ class View:
             None if fill is None else repr(fill.tolist()),
             repr(self.source.gaps),
         )
-        return _digest(self.source.shape, dtype_to_json(self.dtype), places, versions, options)
+        return digest(self.source.shape, dtype_to_json(self.dtype), places, versions, options)
 
     def token(self, source_token: str) -> str:
-        return _digest(
+        return digest(
             source_token, [_bytes(index) for index in self.selection.indices], self.selection.dropped
         )
 
@@ -93,10 +94,6 @@ def _bytes(index: range | Array) -> object:
         if isinstance(index, range)
         else hashlib.sha1(index.tobytes(), usedforsecurity=False).hexdigest()
     )
-
-
-def _digest(*state: object) -> str:
-    return hashlib.sha256(repr(state).encode()).hexdigest()[:32]
 
 
 def _without_unwritten(source: Source, selection: Selection) -> Selection:

@@ -22,7 +22,7 @@ from dask_h5dist._format.values import exact_cast
 from dask_h5dist._graphs.blocks import block_keys, lazy_result, map_recipes
 from dask_h5dist._graphs.load import reblock
 from dask_h5dist._graphs.run import run, run_each
-from dask_h5dist._graphs.table import is_lazy
+from dask_h5dist._graphs.table import bare, is_lazy
 from dask_h5dist._storage.edits import Draft, Edit, Site, prepare, publish, reapply
 from dask_h5dist._storage.leftovers import remove, temporary_name
 from dask_h5dist._storage.publish import writing
@@ -77,8 +77,7 @@ def _publish(drafts: list[Draft], scheduler: Any) -> None:
 
 def _fitted(value: Any, selection: Selection, dtype: Any, name: str) -> Any:
     """The value with one axis per axis of the variable, each running in the file's direction."""
-    if hasattr(value, "dims") and hasattr(value, "data"):
-        value = value.data
+    value = bare(value)
     value = value if is_lazy(value) else exact_cast(value, dtype, f"The value for {name!r}")
     shape, given = selection.shape, value.shape
     while value.ndim > len(shape) and value.shape[0] == 1:

@@ -69,11 +69,6 @@ def child(group: h5py.Group, path: str) -> Any:
     return node
 
 
-def own_children(group: h5py.Group) -> dict[str, Any]:
-    """Return the children that are stored in `group` and not merely linked from it."""
-    return {name: group[name] for name in group if isinstance(group.get(name, getlink=True), h5py.HardLink)}
-
-
 def require_own_data(dataset: h5py.Dataset) -> None:
     """Refuse a dataset whose bytes lie in other files, where HDF5 would read a lost file as zeros."""
     if dataset.is_virtual or dataset.external:

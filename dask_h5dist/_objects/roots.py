@@ -19,7 +19,6 @@ from dask_h5dist._objects.nodes import (
     Node,
     child,
     is_marked,
-    own_children,
     text_attribute,
     where,
 )
@@ -27,6 +26,8 @@ from dask_h5dist._objects.read import check_versions, read_value, strategy_of
 from dask_h5dist._objects.strategies import Builtin, ReadOnly
 from dask_h5dist._objects.walk import Writing
 from dask_h5dist._objects.write import mark, write_node
+from dask_h5dist._storage.datasets import link_list
+from dask_h5dist._storage.links import own_children
 from dask_h5dist.errors import ExistsError
 
 VALUE = "value"
@@ -90,14 +91,8 @@ def scratch_group(group: h5py.Group) -> Iterator[h5py.Group]:
 
 def move(undo: contextlib.ExitStack, source: Any, old: str, target: Any, new: str) -> None:
     """Move a node, and have `undo` move it back."""
-    source.id.links.move(old.encode(), target.id, new.encode(), lcpl=_utf8_names())
-    undo.callback(target.id.links.move, new.encode(), source.id, old.encode(), lcpl=_utf8_names())
-
-
-def _utf8_names() -> Any:
-    properties = h5py.h5p.create(h5py.h5p.LINK_CREATE)
-    properties.set_char_encoding(h5py.h5t.CSET_UTF8)
-    return properties
+    source.id.links.move(old.encode(), target.id, new.encode(), lcpl=link_list())
+    undo.callback(target.id.links.move, new.encode(), source.id, old.encode(), lcpl=link_list())
 
 
 def copy_attribute(source: Node, target: Node, name: str) -> None:

@@ -15,10 +15,10 @@ from dask_h5dist._objects.nodes import (
     STRATEGY,
     Node,
     child,
-    own_children,
     text_attribute,
     where,
 )
+from dask_h5dist._storage.links import own_children
 from dask_h5dist.errors import ArgumentError, SelectionError
 
 _ARRAY_STRATEGIES = ("numpy", "torch", "dask")

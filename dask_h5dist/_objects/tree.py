@@ -14,13 +14,13 @@ from dask_h5dist._objects.nodes import (
     STRATEGY,
     Node,
     child,
-    own_children,
     text_attribute,
 )
 from dask_h5dist._objects.packing import ITEMS
 from dask_h5dist._objects.read import explaining_damage, read_value
 from dask_h5dist._objects.scalars import STRATEGIES as SCALARS
 from dask_h5dist._objects.selecting import has_rows, is_observable
+from dask_h5dist._storage.links import own_children
 from dask_h5dist.errors import H5DistError
 
 _MAX_CHILDREN = 50

@@ -15,11 +15,11 @@ from dask_h5dist._format.names import PRIVATE
 from dask_h5dist._format.schema import Schema
 from dask_h5dist._storage.attrs import foreign_attrs, read_attrs, write_attrs
 from dask_h5dist._storage.datasets import write_array
-from dask_h5dist._storage.files import H5PY_ERRORS, is_exhaustion, open_own
+from dask_h5dist._storage.files import H5PY_ERRORS, is_damage, open_own
 from dask_h5dist._storage.output import NewFile
 from dask_h5dist._storage.reader import read_source
 from dask_h5dist._storage.records import read_record, write_record
-from dask_h5dist.errors import DamagedError, H5DistError
+from dask_h5dist.errors import DamagedError
 
 IN_PARTITION = f"{PRIVATE}/annex/"
 ROOT = ""  # The owner of the store's own attributes.
@@ -61,7 +61,7 @@ def _opened(path: Path, prefix: str) -> Iterator[Any]:
         with open_own(path) as file:
             yield file[prefix or "/"]
     except H5PY_ERRORS as error:
-        if isinstance(error, H5DistError) or is_exhaustion(error):
+        if not is_damage(error):
             raise
         raise DamagedError(f"The attributes in {path} cannot be read: {error}. Restore the file.") from error
 

@@ -15,7 +15,7 @@ from dask_h5dist._format.dtypes import Array
 from dask_h5dist._format.pieces import Piece
 from dask_h5dist._format.selection import Pick
 from dask_h5dist._format.values import UNWRITTEN
-from dask_h5dist._storage.chunks import crc_matches, neighbours, read_stored
+from dask_h5dist._storage.chunks import crc_matches, stored_runs
 from dask_h5dist._storage.flags import uniform_flag
 from dask_h5dist._storage.opening import Opened, blaming, open_piece
 from dask_h5dist._storage.reader import piece_flags, read_opened
@@ -57,10 +57,8 @@ def band_numbers(opened: Opened, start: int, stop: int) -> Array:
 def checked_chunks(opened: Opened, table: Array) -> Iterator[tuple[int, Bytes, int]]:
     """Number, stored bytes and mask of these chunks, in file order, each proven sound."""
     layout = opened.layout
-    table = table[:, np.argsort(table[1])]
-    for low, high in neighbours(table, len(table[0])):
+    for run in stored_runs(opened, table):
         with blaming(opened.piece):
-            run = list(read_stored(opened, opened.descriptor, table[:, low:high]))
             for number, data, mask in run:
                 # A CRC that differs may only mean that another tool rewrote the chunk, so decoding decides.
                 if not crc_matches(opened, number, data):

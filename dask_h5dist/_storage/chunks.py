@@ -16,7 +16,7 @@ from dask_h5dist._format.chunking import chunk_grid
 from dask_h5dist._format.dtypes import Array, from_stored, stored_as_is
 from dask_h5dist._format.selection import Key, Pick, outer
 from dask_h5dist._storage.files import read_exactly
-from dask_h5dist._storage.opening import Opened, skippable_filters
+from dask_h5dist._storage.opening import Opened, blaming, skippable_filters
 
 # Where a chunk goes: a byte offset in the destination, or keys in the chunk and in the destination.
 Place: TypeAlias = int | tuple[tuple[Key, ...], tuple[Key, ...]]
@@ -28,7 +28,7 @@ _BATCH_DECODED = 4 << 20
 _MAX_GAP = 32 << 10
 
 
-def neighbours(table: Array, most: int) -> Iterator[tuple[int, int]]:
+def _neighbours(table: Array, most: int) -> Iterator[tuple[int, int]]:
     """Runs of at most `most` columns of a table, sorted by offset, that are worth one read."""
     starts, stops = table[1], table[1] + table[2]
     gaps = starts[1:] - stops[:-1]
@@ -41,7 +41,7 @@ def neighbours(table: Array, most: int) -> Iterator[tuple[int, int]]:
             low = high
 
 
-def read_stored(opened: Opened, descriptor: int, table: Array) -> Iterator[tuple[int, Bytes, int]]:
+def _read_stored(opened: Opened, descriptor: int, table: Array) -> Iterator[tuple[int, Bytes, int]]:
     """One read for a run of neighbours; yields each chunk's number, stored bytes and filter mask."""
     numbers, offsets, sizes, masks = table.tolist()
     layout, first = opened.layout, offsets[0]
@@ -58,6 +58,15 @@ def read_stored(opened: Opened, descriptor: int, table: Array) -> Iterator[tuple
         if suspicious and not data[-4:].any() and not crc_matches(opened, number, data):
             raise CodecError(f"chunk {number} of {opened.piece.contract.dataset!r} has been zeroed")
         yield number, data, mask
+
+
+def stored_runs(opened: Opened, table: Array) -> Iterator[list[tuple[int, Bytes, int]]]:
+    """These chunks as `_read_stored` gives them, in file order. Each run is valid until the next is read."""
+    table = table[:, np.argsort(table[1])]
+    for low, high in _neighbours(table, table.shape[1]):
+        with blaming(opened.piece):
+            run = list(_read_stored(opened, opened.descriptor, table[:, low:high]))
+        yield run
 
 
 def crc_matches(opened: Opened, number: int, data: Bytes) -> bool:
@@ -87,7 +96,7 @@ class ChunkReader:
         table, places = table[:, order], [places[n] for n in order.tolist()]
         most = max(1, _BATCH_DECODED // layout.chunk_bytes)
         if layout.pipeline:
-            for low, high in neighbours(table, most):
+            for low, high in _neighbours(table, most):
                 yield partial(self._decode, table[:, low:high], places[low:high])
         else:
             for low in range(0, len(places), most):
@@ -166,7 +175,7 @@ class ChunkReader:
         size = self._layout.chunk_bytes
         decode, flat = Decoder(self._layout.pipeline, size), self._flat
         for (number, data, mask), place in zip(
-            read_stored(self._opened, descriptor, table), places, strict=True
+            _read_stored(self._opened, descriptor, table), places, strict=True
         ):
             try:
                 if isinstance(place, int):

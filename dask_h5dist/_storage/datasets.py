@@ -54,18 +54,23 @@ def creation_list(fill: Array | None) -> Any:
     return properties
 
 
+def link_list() -> Any:
+    """For a link with a UTF-8 name, and any groups above it."""
+    links = h5py.h5p.create(h5py.h5p.LINK_CREATE)
+    links.set_create_intermediate_group(True)
+    links.set_char_encoding(h5py.h5t.CSET_UTF8)
+    return links
+
+
 def new_dataset(group: Any, name: str | None, dtype: DType, space: Any, properties: Any) -> Any:
     """Create a dataset and any groups above it, or with no name an unlinked one; return its low-level ID."""
     file = group.id if isinstance(group, h5py.File) else h5py.h5i.get_file_id(group.id)
     if file.get_create_plist().get_attr_creation_order():
         properties.set_attr_creation_order(TRACKED)
-    links = h5py.h5p.create(h5py.h5p.LINK_CREATE)
-    links.set_create_intermediate_group(True)
-    links.set_char_encoding(h5py.h5t.CSET_UTF8)
     kind = h5py.h5t.py_create(file_dtype(dtype), logical=True)
     if name is None:
         return h5py.h5d.create(group.id, None, kind, space, dcpl=properties)
-    return h5py.h5d.create(group.id, name.encode(), kind, space, dcpl=properties, lcpl=links)
+    return h5py.h5d.create(group.id, name.encode(), kind, space, dcpl=properties, lcpl=link_list())
 
 
 def is_chunked(shape: tuple[int, ...], dtype: DType) -> bool:
@@ -115,8 +120,7 @@ def write_coded(
         if not lasting or held >= _BATCH_BYTES or len(batch) == _BATCH_CHUNKS:
             file.write_chunks(dataset, batch)
             batch, held = [], 0
-    if batch:
-        file.write_chunks(dataset, batch)
+    file.write_chunks(dataset, batch)
     return np.array(crcs, np.uint32)
 
 

@@ -11,7 +11,7 @@ from dask_h5dist._format.dtypes import Array, allocate
 from dask_h5dist._format.manifest import SKERCH, Header
 from dask_h5dist._format.master import Master
 from dask_h5dist._format.pieces import Piece, Source
-from dask_h5dist._format.selection import Pick, Selection
+from dask_h5dist._format.selection import Pick
 from dask_h5dist._format.values import UNWRITTEN, WRITTEN
 from dask_h5dist._storage.annex import read_annex
 from dask_h5dist._storage.files import Signature, signature_of
@@ -22,7 +22,7 @@ from dask_h5dist._storage.master import refuse_merging, revision_of
 from dask_h5dist._storage.opening import open_piece
 from dask_h5dist._storage.partition import Rows, write_partition
 from dask_h5dist._storage.publish import back_off, install, make_durable, mark_changed, writing
-from dask_h5dist._storage.reader import Filling, piece_flags, read_opened, read_source, stored_cells
+from dask_h5dist._storage.reader import Filling, piece_flags, read_opened, read_rows, stored_cells
 from dask_h5dist._storage.storing.settle import settle
 from dask_h5dist.errors import ArgumentError, ConflictError, DamagedError, UnwrittenError
 
@@ -191,8 +191,7 @@ def _write_draft(site: Site, edit: Edit, temporary: Path) -> Signature | None:
     base = signature_of(site.path)
     rows, header, piece = _edited(site, edit), site.header, site.pieces[0]
     if site.ids is not None:
-        selection = Selection((range(piece.start, piece.stop),), (False,))
-        rows = replace(rows, ids=read_source(site.ids, selection))
+        rows = replace(rows, ids=read_rows(site.ids, range(piece.start, piece.stop)))
     if site.index == 0 and header.store != SKERCH:
         rows = replace(rows, annex=read_annex(site.master, header.store, header.schema))
     write_partition(temporary, site.path, header, rows)

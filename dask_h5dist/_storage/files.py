@@ -20,6 +20,7 @@ Signature: TypeAlias = tuple[int, int, int]
 
 # What h5py raises on a file that makes no sense.
 H5PY_ERRORS = (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError, IndexError)
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, 524)  # The last is Linux's ENOTSUPP.
 
 __all__ = ["h5py_lock"]
 
@@ -27,6 +28,21 @@ __all__ = ["h5py_lock"]
 def is_exhaustion(error: BaseException) -> bool:
     """Whether the process ran out of something, which says nothing about the file."""
     return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+
+
+def is_damage(error: BaseException) -> bool:
+    """Whether an error in reading speaks against the file, and is not already one of ours."""
+    return not (isinstance(error, H5DistError) or is_exhaustion(error))
+
+
+@contextmanager
+def unless_unreadable() -> Iterator[None]:
+    """Leave the block if its file is absent, damaged or of a newer format."""
+    try:
+        yield
+    except H5PY_ERRORS as error:
+        if is_exhaustion(error):
+            raise
 
 
 def signature(status: os.stat_result) -> Signature:
@@ -119,15 +135,28 @@ def open_own(path: str | Path) -> Iterator[Any]:
             yield file
 
 
+def plain_file(path: str | Path, *, writable: bool = False) -> Any:
+    """A file as h5py opens it by its path. A writer takes HDF5's lock, where the file system has locks."""
+    with h5py_lock:
+        # HDF5 refuses to open one file under two locking settings.
+        if (held := held_open(os.stat(path))) is not None:
+            return h5py.File(held.reopen())
+        if not writable:
+            return h5py.File(path, "r", locking=False)
+        try:
+            # A chunk cache would put off a write until the dataset is dropped, where errors are ignored.
+            return h5py.File(path, "r+", rdcc_nbytes=0)
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            return h5py.File(path, "r+", rdcc_nbytes=0, locking=False)
+
+
 @contextmanager
 def open_by_path(path: str | Path) -> Iterator[Any]:
     """A file in which HDF5 may follow references to others."""
-    with h5py_lock:
-        held = held_open(os.stat(path))
-        # HDF5 refuses to open one file under two locking settings.
-        file = h5py.File(path, "r", locking=False) if held is None else h5py.File(held.reopen())
-        with closing(file):
-            yield file
+    with h5py_lock, closing(plain_file(path)) as file:
+        yield file
 
 
 @contextmanager
@@ -137,7 +166,7 @@ def open_ordinary(path: Path) -> Iterator[Any]:
         with open_by_path(path) as file:
             yield file
     except H5PY_ERRORS as error:
-        if isinstance(error, H5DistError) or is_exhaustion(error):
+        if not is_damage(error):
             raise
         raise DamagedError(f"{path} cannot be read as HDF5: {error}. Restore the file.") from error
 

@@ -14,7 +14,7 @@ from dask_h5dist._format.pieces import Source
 from dask_h5dist._storage.annex import read_all_attrs
 from dask_h5dist._storage.attrs import foreign_attrs
 from dask_h5dist._storage.files import open_ordinary
-from dask_h5dist._storage.inputs import concatenate, list_inputs, source_of
+from dask_h5dist._storage.inputs import concatenate, list_inputs, path_of, source_of
 from dask_h5dist._storage.links import locate_node
 from dask_h5dist._storage.netcdf import is_bare
 from dask_h5dist.errors import ArgumentError, UnknownNameError
@@ -121,7 +121,7 @@ def _fields(
 def open_group(given: Any, group: str, names: Sequence[str] | None) -> Group:
     """Every array below a group, or only those at and below `names`. Several files are joined on axis 0."""
     inputs, group = list_inputs(given), _clean(group)
-    labels = [entry.path if isinstance(entry, Master) else entry for entry in inputs]
+    labels = [path_of(entry) for entry in inputs]
     wanted = [""] if names is None else [_clean(name) for name in names]
     found, attrs = _fields(inputs[0], group, wanted)
     if "" in found:

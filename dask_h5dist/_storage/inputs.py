@@ -24,6 +24,10 @@ SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".nc", ".nc4", ".nxs", ".nx5", ".mat
 _COPIES = ("~", ".bak", ".old", ".orig", ".part", ".tmp")  # Their rows would come twice.
 
 
+def path_of(entry: Path | Master) -> Path:
+    return entry.path if isinstance(entry, Master) else entry
+
+
 def files_in_folder(folder: Path) -> list[str]:
     """The HDF5 files of a folder. One that only has such a suffix counts, so that its damage shows."""
     paths = [
@@ -70,7 +74,7 @@ def list_inputs(given: Any) -> list[Path | Master]:
         names = files_in_folder(path)
     else:
         # Only here is the text a pattern: a name that exists is always taken literally.
-        names = glob.glob(_pattern(os.path.expanduser(os.fsdecode(given))), recursive=True)
+        names = glob.glob(as_pattern(os.path.expanduser(os.fsdecode(given))), recursive=True)
     if not names:
         raise NotFoundError(f"No store or HDF5 file is at {path}; check the path.")
     found: list[Path | Master] = []
@@ -87,7 +91,7 @@ def list_inputs(given: Any) -> list[Path | Master]:
     return found
 
 
-def _pattern(text: str) -> str:
+def as_pattern(text: str) -> str:
     """Escape the leading folders that exist, whose names may contain brackets."""
     head = os.path.dirname(text)
     while head and not os.path.isdir(head):
@@ -185,10 +189,14 @@ def concatenate(sources: Sequence[Source], labels: Sequence[object]) -> Source:
     )
 
 
-def open_source(given: Any, name: str | None = None) -> Source:
-    """One array from anything that `load` accepts."""
+def check_dataset_name(name: Any) -> None:
     if name is not None and not isinstance(name, str):
         raise ArgumentError(f"name={name!r}; expected the name of a variable or dataset.")
+
+
+def open_source(given: Any, name: str | None = None) -> Source:
+    """One array from anything that `load` accepts."""
+    check_dataset_name(name)
     inputs = list_inputs(given)
     sources = [source_of(inputs[0], name)]
     if name is None and len(inputs) > 1 and not isinstance(inputs[0], Master) and not sources[0].gaps:
@@ -197,4 +205,4 @@ def open_source(given: Any, name: str | None = None) -> Source:
             (piece.contract.dataset for piece in sources[0].pieces if piece.path == str(inputs[0])), None
         )
     sources += [source_of(entry, name) for entry in inputs[1:]]
-    return concatenate(sources, [entry.path if isinstance(entry, Master) else entry for entry in inputs])
+    return concatenate(sources, [path_of(entry) for entry in inputs])

@@ -18,6 +18,23 @@ def anchored(path: str | Path) -> Path:
     return Path(os.path.realpath(folder), name)
 
 
+def own_children(group: Any, kind: type = object) -> dict[str, Any]:
+    """The nodes that are in a group itself, rather than linked to from it."""
+    found = {name: group[name] for name in group if isinstance(group.get(name, getlink=True), h5py.HardLink)}
+    return {name: node for name, node in found.items() if isinstance(node, kind)}
+
+
+def links_below(group: Any) -> dict[str, int]:
+    """The path and HDF5's type of every link below a group. Only hard links are followed."""
+    found: dict[str, int] = {}
+
+    def note(name: bytes, info: Any) -> None:
+        found[name.decode(errors="surrogateescape")] = info.type
+
+    group.id.links.visit(note, info=True)
+    return found
+
+
 def raw_files(path: Path, dataset: Any) -> list[Path]:
     """The files of a dataset's external storage. `dataset` is a low-level ID."""
     properties = dataset.get_create_plist()

@@ -17,7 +17,7 @@ from dask_h5dist._storage.datasets import is_chunked
 from dask_h5dist._storage.fallback import missing_filters
 from dask_h5dist._storage.files import open_ordinary
 from dask_h5dist._storage.layout import describe, filter_name, survey
-from dask_h5dist._storage.links import locate_node
+from dask_h5dist._storage.links import links_below, locate_node
 from dask_h5dist._storage.ordinary import dataset_names, only_dataset, ordinary_source
 from dask_h5dist.errors import H5DistError, UnknownNameError
 
@@ -53,7 +53,7 @@ def _coding(path: Path, name: str) -> Coding:
     with open_ordinary(path) as file:
         dataset = h5py.h5d.open(file.id, name.encode(errors="surrogateescape"))
         properties, chunks = dataset.get_create_plist(), describe(dataset).chunks or None
-        layout = survey(dataset, dataset.get_create_plist(), ours=False)
+        layout = survey(dataset, properties, ours=False)
         filters = tuple(_FILTER_NAMES.get(f.id) or filter_name(properties, f.id) for f in layout.pipeline)
         if layout.reason is None:
             return Coding(chunks, filters, "fast", "chunks decoded in parallel" if chunks else "contiguous")
@@ -95,20 +95,10 @@ def _entry(path: Path, name: str) -> Entry | None:
     return Entry(name, source.shape, source.dtype, coding)
 
 
-def _external_links(file: Any) -> list[str]:
-    names = []
-
-    def note(name: bytes, info: Any) -> None:
-        if info.type == h5py.h5l.TYPE_EXTERNAL:
-            names.append(name.decode(errors="surrogateescape"))
-
-    file.id.links.visit(note, info=True)
-    return names
-
-
 def file_entries(path: Path) -> Iterator[Entry]:
     with open_ordinary(path) as file:
-        names = dataset_names(file) + _external_links(file)
+        external = [name for name, kind in links_below(file).items() if kind == h5py.h5l.TYPE_EXTERNAL]
+        names = dataset_names(file) + external
     return filter(None, (_entry(path, name) for name in sorted(names, key=natural_key)))
 
 

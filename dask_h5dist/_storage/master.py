@@ -18,13 +18,13 @@ from dask_h5dist._format.names import PRIVATE
 from dask_h5dist._format.values import UNWRITTEN
 from dask_h5dist._storage.annex import Annex, write_annex
 from dask_h5dist._storage.datasets import create_dataset, creation_list, new_dataset
-from dask_h5dist._storage.files import H5PY_ERRORS, is_exhaustion, open_own
+from dask_h5dist._storage.files import H5PY_ERRORS, is_damage, open_own
 from dask_h5dist._storage.netcdf import name_dimensions
 from dask_h5dist._storage.output import NewFile
 from dask_h5dist._storage.publish import replacing, writing
 from dask_h5dist._storage.records import read_record, stamp_of, write_record
 from dask_h5dist._storage.skerch import skerch_manifest
-from dask_h5dist.errors import ConflictError, DamagedError, ExistsError, H5DistError
+from dask_h5dist.errors import ConflictError, DamagedError, ExistsError
 
 
 def write_manifest(file: Any, manifest: Manifest) -> None:
@@ -132,13 +132,18 @@ def read_master(path: Path) -> Master | None:
             foreign = private is None and PRIVATE not in file.attrs and "data" in file and "flags" in file
         manifest = Manifest.from_json(record) if record else skerch_manifest(path) if foreign else None
     except H5PY_ERRORS as error:
-        if isinstance(error, H5DistError) or is_exhaustion(error):
+        if not is_damage(error):
             raise
         raise DamagedError(
             f"{path} cannot be read as HDF5: {error}. Restore it, or if it is the master of a store, "
             "rebuild it with `h5dist repair`."
         ) from error
     return None if manifest is None else Master(path, manifest)
+
+
+def current_master(path: Path) -> Master | None:
+    """As `read_master`, but None too where no file is."""
+    return read_master(path) if path.exists() else None
 
 
 def outrun(path: Path) -> ConflictError:

@@ -18,7 +18,7 @@ from dask_h5dist._storage import files
 from dask_h5dist._storage.flags import read_flags, unwritten_rows
 from dask_h5dist._storage.layout import Layout, survey
 from dask_h5dist._storage.records import read_stamp, stamp_of
-from dask_h5dist.errors import DamagedError, H5DistError
+from dask_h5dist.errors import DamagedError
 
 _CACHE_BYTES = 64 << 20
 
@@ -170,7 +170,7 @@ def blaming(piece: Piece) -> Iterator[None]:
     try:
         yield
     except (CodecError, *files.H5PY_ERRORS) as error:
-        if isinstance(error, H5DistError) or files.is_exhaustion(error):
+        if not files.is_damage(error):
             raise
         if isinstance(error, FileNotFoundError):
             problem = "is missing"

@@ -13,6 +13,7 @@ from typing import Any, Self
 import h5py
 import numpy as np
 
+from dask_h5dist._codecs.buffers import address
 from dask_h5dist._codecs.encode import Coded
 from dask_h5dist._storage.files import access_through, h5py_lock
 from dask_h5dist._storage.publish import writing
@@ -89,7 +90,8 @@ class _Sink:
         return os.preadv(self._descriptor, [buffer], self._position)
 
     def write(self, data: Any) -> None:
-        if self.placeholder and len(data) == self.placeholder[1] and _address(data) == self.placeholder[0]:
+        start, size = self.placeholder or (0, -1)
+        if len(data) == size and address(np.frombuffer(data, np.uint8)) == start:
             self.reserved_at = self._position
         elif self.error is None:
             try:
@@ -119,10 +121,6 @@ def _open(path: Path, sink: _Sink, libver: tuple[str, str], *, existing: bool) -
         creation.set_link_creation_order(TRACKED)
         creation.set_attr_creation_order(TRACKED)
     return h5py.File(h5py.h5f.create(os.fsencode(path), h5py.h5f.ACC_TRUNC, fcpl=creation, fapl=access))
-
-
-def _address(buffer: Any) -> int:
-    return int(np.frombuffer(buffer, np.uint8).__array_interface__["data"][0])
 
 
 class NewFile:
@@ -168,7 +166,7 @@ class NewFile:
         if size > len(self._zeros):
             # These pages are never touched, so they take no memory.
             self._zeros = memoryview(mmap.mmap(-1, max(2 * size, 4 << 20)))
-            self._zeros_at = _address(self._zeros)
+            self._zeros_at = address(np.asarray(self._zeros))
         sink = self._sink
         sink.placeholder, sink.reserved_at = (self._zeros_at, size), None
         dataset.write_direct_chunk(origin, self._zeros[:size], mask)
@@ -183,6 +181,8 @@ class NewFile:
 
         They share one turn of h5py's lock, and their bytes move outside it, neighbours in one write.
         """
+        if not chunks:
+            return
         sizes = [chunk.size for _, chunk in chunks]
         with h5py_lock:
             offsets = [

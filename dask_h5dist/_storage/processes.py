@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 
+from dask_h5dist._codecs.buffers import address
 from dask_h5dist._format.dtypes import Array, DType
 from dask_h5dist._format.pieces import Source
 from dask_h5dist._format.selection import Selection
@@ -64,10 +65,6 @@ def _memory_of(array: Any) -> _SharedMemory | None:
     return array if isinstance(array, _SharedMemory) else None
 
 
-def _address(array: Array) -> int:
-    return int(array.__array_interface__["data"][0])
-
-
 def _shares(source: Source, selection: Selection, count: int) -> list[tuple[slice, ...]]:
     """Keys that split the result along its first long axis, on chunk boundaries where that is easy."""
     shape = selection.shape
@@ -91,7 +88,7 @@ def read_in_processes(
     assert memory is not None
     for path in {piece.path for piece in source.pieces}:
         version_of(path)  # Flushes what this process has written and the others could not see.
-    origin = _address(np.frombuffer(memory, np.uint8))
+    origin = address(np.frombuffer(memory, np.uint8))
     mine, *others = _shares(source, selection, processes)
     with ExitStack() as stack:
         children = []
@@ -104,7 +101,7 @@ def read_in_processes(
             children.append(child)
         for child, key in zip(children, others, strict=True):
             part, view = selection.select(key), target[key]
-            place = (memory.descriptor, view.shape, view.dtype, _address(view) - origin, view.strides)
+            place = (memory.descriptor, view.shape, view.dtype, address(view) - origin, view.strides)
             request = (source.narrowed(part.indices[0]), part, filling, threads, place)
             assert child.stdin is not None
             with suppress(BrokenPipeError), child.stdin:

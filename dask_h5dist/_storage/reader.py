@@ -69,6 +69,11 @@ def read_source(
     return out
 
 
+def read_rows(source: Source, rows: range, out: Array | None = None) -> Array:
+    rest = Selection.everything(source.shape)
+    return read_source(source, Selection((rows, *rest.indices[1:]), rest.dropped), out=out)
+
+
 def _run(jobs: Iterator[_Job], threads: int) -> None:
     """Run jobs as they are made, so that files are open only while they are being read."""
     lock, errors = threading.Lock(), list[BaseException]()

@@ -10,7 +10,7 @@ import numpy as np
 
 from dask_h5dist._format.manifest import FORMAT_VERSION
 from dask_h5dist._format.names import PRIVATE
-from dask_h5dist._storage.files import H5PY_ERRORS, is_exhaustion, open_own
+from dask_h5dist._storage.files import open_own, unless_unreadable
 from dask_h5dist.errors import FormatError
 
 
@@ -57,10 +57,6 @@ def read_stamp(file: Any, path: str | Path) -> dict[str, Any]:
 
 def stamp_of(path: str | Path) -> dict[str, Any]:
     """The stamp of the file at `path`; empty too if it cannot be read."""
-    try:
-        with open_own(path) as file:
-            return read_stamp(file, path)
-    except H5PY_ERRORS as error:
-        if is_exhaustion(error):
-            raise
-        return {}
+    with unless_unreadable(), open_own(path) as file:
+        return read_stamp(file, path)
+    return {}

@@ -10,7 +10,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from dask_h5dist._format.manifest import SKERCH, Header, Manifest
+from dask_h5dist._format.manifest import SKERCH, Header, Manifest, block_of, job_of
 from dask_h5dist._format.names import Template
 from dask_h5dist._format.rebuilding import Survivor
 from dask_h5dist._storage.files import H5PY_ERRORS, is_exhaustion, open_own
@@ -123,8 +123,8 @@ def remains_of(found: Scan, template: Template) -> Remains:
     committed, tags = {s.job for s in survivors}, {s.header.tag for s in survivors}
     staged = []
     for name, header in found.headers.items():
-        job, _, block = header.tag.partition(":")
-        if name == template.staged(job, int(block)) and header.tag not in tags:
+        job = job_of(header.tag)
+        if name == template.staged(job, block_of(header.tag)) and header.tag not in tags:
             if job in committed and header.start is not None:
                 survivors.append(Survivor(header.start, name, header))
             else:

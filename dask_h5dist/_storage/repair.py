@@ -14,6 +14,7 @@ from dask_h5dist._format.master import Master, lone_source
 from dask_h5dist._format.names import MASTER_SUFFIX, PRIVATE, Template
 from dask_h5dist._format.rebuilding import check_order, infer_manifest
 from dask_h5dist._format.values import exact_cast, same_values
+from dask_h5dist._format.wording import some
 from dask_h5dist._storage.annex import IN_PARTITION, Annex, annex_of, read_annex
 from dask_h5dist._storage.files import open_own
 from dask_h5dist._storage.locate import absolute, find_master, new_location
@@ -23,10 +24,6 @@ from dask_h5dist._storage.reader import read_source
 from dask_h5dist._storage.records import stamp_of
 from dask_h5dist._storage.remains import Remains, nothing_left, remains_of, salvaged_manifest, scan
 from dask_h5dist.errors import ArgumentError, DamagedError, ExistsError, FormatError
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _locate(given: Any) -> tuple[Path, Template]:
@@ -81,11 +78,11 @@ def _inferred(path: Path, template: Template, rows: int | None, notes: list[str]
     check_order(remains.survivors)
     if remains.strangers:
         notes.append(
-            f"Left out, as not the store's or not under their own names: {_some(remains.strangers)}."
+            f"Left out, as not the store's or not under their own names: {some(remains.strangers, 3)}."
         )
     if remains.staged:
         notes.append(
-            f"Left out, as staged by a job that is not known to have finished: {_some(remains.staged)}. "
+            f"Left out, as staged by a job that is not known to have finished: {some(remains.staged, 3)}. "
             "Run that job again."
         )
     return infer_manifest(remains.survivors, _length(path, remains, rows), remains.unreadable)

@@ -10,7 +10,7 @@ import h5py
 
 from dask_h5dist._format.chunking import choose_chunks
 from dask_h5dist._format.manifest import MAX_PARTITIONS, SKERCH, Manifest
-from dask_h5dist._format.names import Template
+from dask_h5dist._format.names import DEFAULT_DIM, Template
 from dask_h5dist._format.schema import Schema, Variable
 from dask_h5dist._storage.files import open_by_path
 from dask_h5dist.errors import DamagedError
@@ -100,7 +100,7 @@ def skerch_manifest(path: Path) -> Manifest | None:
     return Manifest(
         SKERCH,
         _template(path.name),
-        Schema({"data": variable}, "sample", compression),
+        Schema({"data": variable}, DEFAULT_DIM, compression),
         bounds,
         [name for _, _, name in partitions],
         [""] * len(partitions),

@@ -6,6 +6,7 @@ from typing import Any
 
 import xarray as xr
 
+from dask_h5dist._format.attributes import meaning_difference
 from dask_h5dist._format.manifest import Manifest, Plan
 from dask_h5dist._format.master import Master
 from dask_h5dist._graphs.table import Table
@@ -13,7 +14,7 @@ from dask_h5dist._storage.annex import ROOT, read_all_attrs
 from dask_h5dist._storage.locate import destination
 from dask_h5dist._storage.storing.plans import plans
 from dask_h5dist._xarray.encode import xarray_table
-from dask_h5dist._xarray.structure import Structure, meaning_difference, own_name
+from dask_h5dist._xarray.structure import Structure, own_name
 from dask_h5dist.errors import ArgumentError
 
 

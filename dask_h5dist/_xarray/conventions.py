@@ -9,6 +9,7 @@ import numpy as np
 
 from dask_h5dist._storage.attrs import foreign_attrs
 from dask_h5dist._storage.files import H5PY_ERRORS
+from dask_h5dist._storage.links import own_children
 from dask_h5dist._storage.netcdf import is_bare, is_scale
 
 _FILTERS = {"szip": "szip", "307": "bzip2", "32001": "blosc", "32015": "zstd"}
@@ -21,12 +22,6 @@ class Dimension:
     size: int
     unlimited: bool
     bare: bool  # Whether the scale only marks the dimension, and holds no coordinate.
-
-
-def members(group: Any, kind: type) -> dict[str, Any]:
-    """The datasets or the groups that are in a group itself, rather than linked to from it."""
-    found = {name: group[name] for name in group if isinstance(group.get(name, getlink=True), h5py.HardLink)}
-    return {name: node for name, node in found.items() if isinstance(node, kind)}
 
 
 def lineage(group: Any) -> list[Any]:
@@ -44,7 +39,7 @@ class Scales:
         self._known: dict[Any, Dimension] = {}
         self._numbered: dict[int, Dimension] = {}
         for ancestor in lineage(group):
-            for dataset in filter(is_scale, members(ancestor, h5py.Dataset).values()):
+            for dataset in filter(is_scale, own_children(ancestor, h5py.Dataset).values()):
                 dimension = self.dimension(dataset)
                 if "_Netcdf4Dimid" in dataset.attrs:
                     self._numbered[int(np.ravel(dataset.attrs["_Netcdf4Dimid"])[0])] = dimension
@@ -101,7 +96,7 @@ class PhonyNames:
     def _invent(self, group: Any, scales: Scales) -> dict[int, list[str]]:
         names: dict[int, list[str]] = {}
         needed: Counter[int] = Counter()
-        for dataset in members(group, h5py.Dataset).values():
+        for dataset in own_children(group, h5py.Dataset).values():
             if is_scale(dataset):
                 dimension = scales.dimension(dataset)
                 if not dimension.unlimited:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from dask_h5dist._format.attributes import meaning_difference
 from dask_h5dist._format.values import same_values
 from dask_h5dist._graphs.view import View
 from dask_h5dist._storage.inputs import concatenate
 from dask_h5dist._xarray.catalogue import Catalogue, Entry
-from dask_h5dist._xarray.structure import meaning_difference
 from dask_h5dist.errors import ArgumentError
 
 

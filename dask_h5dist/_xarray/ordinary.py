@@ -12,26 +12,17 @@ import h5py
 import numpy as np
 
 from dask_h5dist._format.dtypes import Array, blank
-from dask_h5dist._format.names import PRIVATE, free_name
+from dask_h5dist._format.names import DEFAULT_DIM, PRIVATE, free_name
 from dask_h5dist._format.pieces import Box, Source
 from dask_h5dist._graphs.view import View
 from dask_h5dist._storage.files import open_ordinary
-from dask_h5dist._storage.links import locate_node
+from dask_h5dist._storage.links import locate_node, own_children
 from dask_h5dist._storage.netcdf import is_bare
 from dask_h5dist._storage.ordinary import dataset_names, ordinary_source
 from dask_h5dist._xarray.catalogue import Catalogue, Entry
-from dask_h5dist._xarray.conventions import (
-    Dimension,
-    PhonyNames,
-    Scales,
-    members,
-    netcdf_attrs,
-    netcdf_encoding,
-)
+from dask_h5dist._xarray.conventions import Dimension, PhonyNames, Scales, netcdf_attrs, netcdf_encoding
 from dask_h5dist._xarray.structure import own_name
 from dask_h5dist.errors import ArgumentError, UnknownNameError
-
-_DEFAULT_DIM = "sample"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -50,7 +41,7 @@ def group_paths(path: Path, name: str) -> list[str]:
     home, inner = locate_node(path, name)
 
     def walk(group: Any, prefix: str, above: tuple[Any, ...]) -> list[str]:
-        children = members(group, h5py.Group)
+        children = own_children(group, h5py.Group)
         below = [(n, g) for n, g in children.items() if n != PRIVATE and g.id not in above]
         return [prefix, *(p for n, g in below for p in walk(g, posixpath.join(prefix, n), (*above, g.id)))]
 
@@ -119,8 +110,8 @@ def file_catalogue(
 
 def _places(group: Any) -> dict[str, str]:
     """The paths of a group's variables, and of links that may lead to some."""
-    bare = [name for name, dataset in members(group, h5py.Dataset).items() if is_bare(dataset)]
-    others = {*bare, *members(group, h5py.Group), *members(group, h5py.Datatype)}
+    bare = [name for name, dataset in own_children(group, h5py.Dataset).items() if is_bare(dataset)]
+    others = {*bare, *own_children(group, h5py.Group), *own_children(group, h5py.Datatype)}
     return {own_name(name): posixpath.join(group.name, name) for name in group if name not in others}
 
 
@@ -212,7 +203,7 @@ def _name_axes(
                 continue
             is_row = main is not None and size == found[main].source.shape[0]
             if phony is None:
-                ours = f"dim_{axis - 1}" if axis else _DEFAULT_DIM if is_row else ""
+                ours = f"dim_{axis - 1}" if axis else DEFAULT_DIM if is_row else ""
                 offers = [item.labels[axis], ours]
             else:
                 offers = phony.get(size, [])[seen[size] :][:1]

@@ -47,16 +47,3 @@ def first_dimension(source: Any) -> Any:
     """Axis 0 of a DataArray, or of a Dataset's first data variable that has one. None if there is none."""
     arrays = [*getattr(source, "data_vars", {}).values(), source]
     return next((dim for array in arrays for dim in array.dims), None)
-
-
-def meaning_difference(a: Mapping[str, Any], b: Mapping[str, Any]) -> str | None:
-    """The first attribute that says what a variable's numbers mean, and differs between `a` and `b`."""
-    for key in ("units", "calendar", "scale_factor", "add_offset", "_FillValue", "missing_value"):
-        first, second = (_plain(attrs.get(key)) for attrs in (a, b))
-        if first != second and repr(first) != repr(second):  # The text makes NaN equal to NaN.
-            return f"{key}={first!r}, not {second!r}"
-    return None
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value

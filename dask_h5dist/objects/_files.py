@@ -10,7 +10,8 @@ import h5py
 
 from dask_h5dist._objects import roots
 from dask_h5dist._objects.nodes import where
-from dask_h5dist._storage.files import h5py_lock, held_open
+from dask_h5dist._storage.files import plain_file, version_of
+from dask_h5dist._storage.locate import is_hdf5
 from dask_h5dist._storage.output import NewFile
 from dask_h5dist._storage.publish import make_folder, replacing, writing
 from dask_h5dist.errors import ArgumentError, DamagedError, ExistsError, FormatError, NotFoundError
@@ -36,19 +37,16 @@ def _open(path: Path, *, writable: bool) -> h5py.File:
     # h5py's lock is not kept while the file is in use: a Dask graph run meanwhile would wait forever.
     if not path.is_file():
         raise NotFoundError(f"There is no file at {path}. Create it with objects.dump.")
-    with h5py_lock:
-        # HDF5 refuses to open one file under two locking settings.
-        if (held := held_open(path.stat())) is not None:
-            return h5py.File(held.reopen())
-        if not h5py.is_hdf5(path):
-            raise FormatError(f"{path} is not an HDF5 file.")
-        if writable:
-            with writing(path):
-                return h5py.File(path, "r+", rdcc_nbytes=0)
-        try:
-            return h5py.File(path, "r", locking=False)
-        except OSError as error:
-            raise DamagedError(f"{path} cannot be opened: {error}. Restore it from a copy.") from error
+    version_of(str(path))  # Puts what this process holds back, its signature too, into the file.
+    if not is_hdf5(path):
+        raise FormatError(f"{path} is not an HDF5 file.")
+    if writable:
+        with writing(path):
+            return plain_file(path, writable=True)
+    try:
+        return plain_file(path)
+    except OSError as error:
+        raise DamagedError(f"{path} cannot be opened: {error}. Restore it from a copy.") from error
 
 
 @contextlib.contextmanager

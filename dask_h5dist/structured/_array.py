@@ -12,6 +12,7 @@ from dask.utils import format_bytes
 
 from dask_h5dist._format.dtypes import Array, DType
 from dask_h5dist._graphs.aligned import Shape, is_unknown
+from dask_h5dist._graphs.blocks import refuse_under_planning
 from dask_h5dist._graphs.table import Table, flatten, is_lazy
 from dask_h5dist.errors import ArgumentError, UnknownNameError, UnsupportedError
 from dask_h5dist.structured import _collection, _convert
@@ -196,6 +197,8 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
         # Dask takes an attribute called "dask" for the graph, and one called "expr" for its plan.
         if name.startswith("_") or name in ("dask", "expr"):
             raise AttributeError(name)
+        if name == "to_dask_array":  # Dask's planner asks for this instead of leaving `x * s` to us.
+            refuse_under_planning("combine an array with a structure", "put the structure first")
         if name not in self:
             raise AttributeError(f"The structure has no field or attribute {name!r}; it has {self.keys()}.")
         return self[name]

@@ -8,7 +8,7 @@ import numpy as np
 from dask.base import tokenize
 
 from dask_h5dist._format.dtypes import Array, DType
-from dask_h5dist._format.names import free_name
+from dask_h5dist._format.names import DEFAULT_DIM, free_name
 from dask_h5dist._graphs.aligned import common_chunks, each_block, extract, in_blocks, is_unknown
 from dask_h5dist._graphs.table import Table, is_lazy
 from dask_h5dist.errors import ArgumentError
@@ -65,7 +65,7 @@ def to_table(leaves: Leaves, ndim: int, attrs: Attrs) -> Table:
         # A partition is whole rows, and just joining the blocks across them could give any size.
         chunks = common_chunks(arrays, ndim, [0])
         leaves = {path: in_blocks(leaf, chunks) if is_lazy(leaf) else leaf for path, leaf in leaves.items()}
-    dim = free_name("sample", {path.split("/")[0] for path in leaves})
+    dim = free_name(DEFAULT_DIM, {path.split("/")[0] for path in leaves})
     return Table(leaves, dim=dim, attrs=attrs, extra={NDIM_NOTE: ndim})
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from dask_h5dist._format.dtypes import Array
 from dask_h5dist._storage.files import open_ordinary
-from dask_h5dist._storage.links import locate_node
+from dask_h5dist._storage.links import links_below, locate_node
 from dask_h5dist._storage.ordinary import dataset_names
 from dask_h5dist.errors import DamagedError, FormatError
 
@@ -185,18 +185,12 @@ def read_index(file: RunFile, source: str, group: str) -> Index:
 
 def datasets_below(path: Path, name: str, depth: int = 0) -> list[str]:
     """The paths of the datasets in a group, relative to it. Corrected files link to some of theirs."""
-    links: list[bytes] = []
-
-    def note(link: bytes, info: Any) -> None:
-        if info.type != h5py.h5l.TYPE_HARD:
-            links.append(link)
-
     with open_node(path, name) as node:
         if not isinstance(node, h5py.Group):
             return [] if node is None else [""]
         found = dataset_names(node)
-        node.id.links.visit(note, info=True)
-    for link in map(text, links if depth < _MAX_LINK_DEPTH else ()):
+        links = [link for link, kind in links_below(node).items() if kind != h5py.h5l.TYPE_HARD]
+    for link in links if depth < _MAX_LINK_DEPTH else ():
         try:
             below = datasets_below(path, f"{name}/{link}", depth + 1)
         except DamagedError:

@@ -11,6 +11,7 @@ from typing import Any
 
 from dask_h5dist._format.names import natural_key
 from dask_h5dist._storage.files import open_ordinary
+from dask_h5dist._storage.inputs import as_pattern
 from dask_h5dist.errors import ArgumentError, DamagedError, FormatError, NotFoundError
 from dask_h5dist.xfel._files import RunFile, has_layout, read_run_file
 
@@ -77,7 +78,7 @@ def _expand(given: Any) -> list[Path]:
         return paths
     if os.path.lexists(path):
         return [path]
-    if not (names := sorted(glob.glob(name), key=natural_key)):
+    if not (names := sorted(glob.glob(as_pattern(name)), key=natural_key)):
         raise NotFoundError(f"No run folder or file is at {path}; check the path.")
     return [entry for match in names for entry in _expand(match)]
 

@@ -60,7 +60,7 @@ def _fields(values: Any, dims: list[str], prefix: str = "") -> dict[str, tuple[l
     for field in values.dtype.names:
         column, name = values[field], prefix + field
         axes = dims + [f"{name}_dim_{n}" for n in range(column.ndim - len(dims))]
-        found.update(_fields(column, axes, f"{name}.") if column.dtype.names else {name: (axes, column)})
+        found.update(_fields(column, axes, f"{name}/") if column.dtype.names else {name: (axes, column)})
     return found
 
 

@@ -46,7 +46,7 @@ def test_files_are_joined_in_natural_order(h5dist, values):
     plain("s10.h5", values[:3], units="mm")
     plain("s2.h5", values, units="mm")
     result = h5dist("convert", "s*.h5", "new")
-    assert result.stderr.startswith("Warning: ") and "['name']" in result.stderr
+    assert result.stderr.startswith("Warning: ") and "left out: 'name'." in result.stderr
     assert_same(h5d.read("new"), np.concatenate([values, values[:3]]))
     with h5py.File(h5d.Store("new").master) as file:
         assert (file.attrs["site"], file["data"].attrs["units"]) == ("here", "mm")
@@ -92,7 +92,7 @@ def test_an_append_cannot_change_what_the_values_mean(values, attrs):
 def test_an_append_cannot_change_what_the_ids_mean():
     for unit in ("s", "ms"):
         h5d.store(xr.Dataset({"v": ("t", [1.0, 2.0])}, {"t": ("t", [0, 1], {"units": unit})}), unit)
-    with pytest.raises(h5d.ArgumentError, match="'units' of 't' is s there and ms"):
+    with pytest.raises(h5d.ArgumentError, match="'t' with units='s', not 'ms'"):
         h5d.convert("ms", "s", mode="append")
 
 

@@ -93,6 +93,9 @@ def use_without_locks(number, folder):
         s = h5d.store(h5d.load(folder / "plain.h5"), folder / "s", partition_size=2, scheduler="sync")
         h5d.store(np.arange(2), s.path, mode="append", scheduler="sync")
         s.write(0, [9, 1])
+        h5d.objects.dump({"step": np.arange(2)}, folder / "object.h5")
+        h5d.objects.extend(folder / "object.h5", {"step": [2]})
+        assert h5d.objects.load(folder / "object.h5")["step"].tolist() == [0, 1, 2]
         values = h5d.read(h5d.merge(s.path, delete_partitions=True, scheduler="sync"))
     assert dict(os.environ) == environment
     return values.tolist()

@@ -46,11 +46,11 @@ class Page(html.parser.HTMLParser):
         self.tags, self.attributes, self.text = set(), [], ""
         self.feed(text)
 
-    def health_starttag(self, tag, attributes):
+    def handle_starttag(self, tag, attributes):
         self.tags.add(tag)
         self.attributes += attributes
 
-    def health_data(self, data):
+    def handle_data(self, data):
         self.text += data
 
 

@@ -43,10 +43,11 @@ def test_a_link_to_another_input_is_a_repeat(zoo):
     assert_refused(h5d.ArgumentError, r"part1\.h5 is among the inputs twice", "in", "out")
 
 
-def test_other_units_are_a_misfit(zoo):
+@pytest.mark.parametrize(("name", "value"), [("scale_factor", 2), ("_Unsigned", "true")])
+def test_other_units_are_a_misfit(zoo, name, value):
     with h5py.File("in/part2.h5", "r+") as file:
-        file["row"].attrs["scale_factor"] = 2
-    assert_refused(h5d.ArgumentError, r"'scale_factor' of 'row'.*part2", "in", "out")
+        file["row"].attrs[name] = value
+    assert_refused(h5d.ArgumentError, rf"'{name}' of 'row'.*part2", "in", "out")
 
 
 def test_unreadable_inputs(zoo, layout):

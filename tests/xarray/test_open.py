@@ -152,6 +152,15 @@ def test_netcdf_files_are_decoded_and_never_joined_across_units(tmp_path):
         h5d.open_dataset(tmp_path / "*.nc")
 
 
+def test_signed_and_unsigned_bytes_are_never_joined(tmp_path):
+    for name, attrs in (("a", {"_Unsigned": "true"}), ("b", {})):
+        source = xr.Dataset({"v": ("t", np.array([-1, 2], "i1"), attrs)})
+        source.to_netcdf(tmp_path / f"{name}.nc", engine="h5netcdf")
+    assert h5d.open_dataarray(tmp_path / "a.nc").values.tolist() == [255, 2]
+    with pytest.raises(h5d.ArgumentError, match="'v' with _Unsigned="):
+        h5d.open_dataset(tmp_path / "*.nc")
+
+
 def test_scales_and_labels_of_plain_hdf5(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["entry/frames"], file["axes/y"], file["axes/edges"] = FRAMES, [5, 6, 7], np.arange(6)

@@ -48,6 +48,13 @@ def test_flags_stay_with_their_slots_past_a_zero(tmp_path):
     assert rows(frames(path, inc_suspect_trains=False)) == [(1, 0), (3, 2)]
 
 
+def test_a_glob_below_a_folder_with_brackets(tmp_path):
+    for folder, train in (("r[1]", 5), ("r1", 6)):
+        (tmp_path / folder).mkdir()
+        write_camera(tmp_path / folder / S0, [train])
+    assert rows(frames(tmp_path / "r[1]" / "*.h5")) == [(5, 0)]
+
+
 def test_every_first_is_honoured(tmp_path):
     path = write_camera(tmp_path / S0, [1, 2, 3, 4], [2, 0, 1, 2], [1, 2**64 - 1, 9, 4])
     assert rows(frames(path)) == [(1, 1), (1, 2), (3, 9), (4, 4), (4, 5)]
@@ -216,7 +223,7 @@ def test_nested_and_array_fields(tmp_path):
     data["at"]["x"], data["wave"] = [1, 2], [[1, 2, 3], [4, 5, 6]]
     key = frames(write_camera(tmp_path / S0, [1, 2], data=data))
     for found in (key.xarray(), key.dask_array(labelled=True).compute()):
-        assert_same(found["at.x"], data["at"]["x"])
+        assert_same(found["at/x"], data["at"]["x"])
         assert_same(found["wave"], data["wave"])
 
 

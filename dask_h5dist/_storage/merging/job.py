@@ -1,6 +1,5 @@
 """What the steps of a merge share: its description, its work folder, and each partition's part."""
 
-import hashlib
 import math
 import os
 from bisect import bisect_right
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dask_h5dist._format.chunking import chunk_grid
+from dask_h5dist._format.manifest import digest
 from dask_h5dist._format.master import Master
 from dask_h5dist._format.pieces import Piece, Source
 from dask_h5dist._format.schema import Schema
@@ -140,5 +140,4 @@ def fingerprint(master: Master) -> str:
     """Changes when any partition does."""
     manifest, folder = master.manifest, master.path.parent
     paths = [master.path] if manifest.merged else [os.path.join(folder, name) for name in manifest.files]
-    state = (manifest.store, manifest.jobs, [signature_of(path) for path in paths])
-    return hashlib.sha256(repr(state).encode()).hexdigest()[:32]
+    return digest(manifest.store, manifest.jobs, [signature_of(path) for path in paths])

@@ -15,7 +15,6 @@ from dask_h5dist._codecs.pipeline import pipeline_for
 from dask_h5dist._format.dtypes import Array, is_text
 from dask_h5dist._format.manifest import SKERCH, Merged, new_id
 from dask_h5dist._format.master import Master
-from dask_h5dist._format.selection import Selection
 from dask_h5dist._format.values import UNWRITTEN, encode_text
 from dask_h5dist._storage.annex import annex_of, write_annex
 from dask_h5dist._storage.checks import check_piece, count_flags
@@ -31,7 +30,7 @@ from dask_h5dist._storage.netcdf import name_dimensions
 from dask_h5dist._storage.opening import open_piece
 from dask_h5dist._storage.output import NewFile
 from dask_h5dist._storage.publish import make_folder, sync, writing
-from dask_h5dist._storage.reader import piece_flags, read_source
+from dask_h5dist._storage.reader import piece_flags, read_rows
 from dask_h5dist.errors import FlagError, UnwrittenError, WriteError
 
 
@@ -119,7 +118,7 @@ def _write_strings(file: NewFile, dataset: Any, master: Master, name: str) -> No
     """Strings live in the file's heap, not in chunks, so they cannot be copied later."""
     source, crcs = master.source(name), []
     for piece in source.pieces:
-        values = read_source(source, Selection.parse(source.shape, slice(piece.start, piece.stop)))
+        values = read_rows(source, range(piece.start, piece.stop))
         raw = encode_text(values, source.dtype, repr(name))
         write_text(dataset, raw, piece.start)
         crcs.append(text_crcs(raw))
@@ -143,7 +142,7 @@ def _write_skeleton(path: Path, job: MergeJob, master: Master, seen: str, survey
         words = {entry.flag for entry in surveys}
         uniform = words.pop() if len(words) == 1 else None
         dataset = create_flags(file.h5, schema.flags, job.rows, uniform)
-        for piece in master.pieces(next(iter(schema.variables))) if uniform is None else ():
+        for piece in master.pieces(schema.first) if uniform is None else ():
             if (flags := piece_flags(piece)) is not None:
                 write_flags(dataset, flags, piece.start)
         write_annex(file, schema, annex_of(master))

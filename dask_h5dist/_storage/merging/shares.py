@@ -8,11 +8,10 @@ import numpy as np
 from dask_h5dist._codecs.encode import Coded, encode_array
 from dask_h5dist._codecs.pipeline import pipeline_for, same_coding
 from dask_h5dist._format.dtypes import Array, to_stored
-from dask_h5dist._format.selection import Selection
 from dask_h5dist._storage.checks import band_numbers
 from dask_h5dist._storage.merging.job import MergeJob, Part
 from dask_h5dist._storage.opening import Opened
-from dask_h5dist._storage.reader import read_source
+from dask_h5dist._storage.reader import read_rows
 
 _SLAB_BYTES = 16 << 20
 
@@ -56,5 +55,5 @@ def recode(job: MergeJob, part: Part, name: str, rows: range) -> Iterator[Coded]
         variable.chunks[0] * max(1, _SLAB_BYTES // band_bytes) if source.pieces[0].tag else max(1, len(rows))
     )
     for start in range(rows.start, rows.stop, step):
-        slab = read_source(source, Selection.parse(source.shape, slice(start, min(start + step, rows.stop))))
+        slab = read_rows(source, range(start, min(start + step, rows.stop)))
         yield from encode_array(to_stored(slab), variable.chunks, pipeline)

@@ -53,7 +53,7 @@ def _merged_file(out: Path) -> Master | None:
 
 
 def _require(result: Master, flag: str | None) -> None:
-    for piece in result.pieces(next(iter(result.manifest.schema.variables))):
+    for piece in result.pieces(result.manifest.schema.first):
         if (flags := piece_flags(piece)) is not None:
             check_flags(piece.path, piece.start, flags, flag)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Literal, TypeAlias
 
 import h5py
@@ -13,12 +14,12 @@ from dask_h5dist._codecs.encode import can_encode, encode_array
 from dask_h5dist._codecs.pipeline import LZF, SHUFFLE, Pipeline, same_coding
 from dask_h5dist._format.dtypes import Array, DType, holds_bytes, is_text, to_stored
 from dask_h5dist._format.pieces import Piece, Source
-from dask_h5dist._format.selection import Pick, Selection
+from dask_h5dist._format.selection import Pick
 from dask_h5dist._format.values import WRITTEN
 from dask_h5dist._storage.checks import checked_chunks
-from dask_h5dist._storage.chunks import neighbours, read_stored
-from dask_h5dist._storage.opening import Opened, blaming, open_piece
-from dask_h5dist._storage.reader import piece_flags, read_source, refuse_unwritten
+from dask_h5dist._storage.chunks import stored_runs
+from dask_h5dist._storage.opening import Opened, open_piece
+from dask_h5dist._storage.reader import piece_flags, read_rows, refuse_unwritten
 
 # A row of bytes for each row; or, where sizes vary, a row of objects that each hold bytes.
 Packed: TypeAlias = Array
@@ -107,9 +108,7 @@ def row_pipeline(column: Column, source: Source) -> Pipeline:
 
 
 def _unchecked_chunks(opened: Opened, table: Array) -> Iterator[tuple[int, Bytes, int]]:
-    table = table[:, np.argsort(table[1])]
-    for low, high in neighbours(table, table.shape[1]):
-        yield from read_stored(opened, opened.descriptor, table[:, low:high])
+    return chain.from_iterable(stored_runs(opened, table))
 
 
 def _copy_chunks(piece: Piece, rows: range, column: Column, out: Array) -> Array:
@@ -124,16 +123,10 @@ def _copy_chunks(piece: Piece, rows: range, column: Column, out: Array) -> Array
         table = layout.locate(np.arange(pick.source[0], pick.source[-1] + 1))[1]
         table = table[:, table[3] == 0]  # The others skip a filter.
         read = _unchecked_chunks if layout.crcs is None else checked_chunks
-        with blaming(piece):
-            for number, data, _ in read(opened, table) if table.size else ():
-                out[number + shift] = data.tobytes()
+        for number, data, _ in read(opened, table) if table.size else ():
+            out[number + shift] = data.tobytes()
     places: Array = table[0] + shift
     return places
-
-
-def read_rows(source: Source, rows: range, out: Array | None = None) -> Array:
-    rest = Selection.everything(source.shape)
-    return read_source(source, Selection((rows, *rest.indices[1:]), rest.dropped), out=out)
 
 
 def _read_chunks(column: Column, source: Source, rows: range) -> Packed:

@@ -5,25 +5,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from dask_h5dist._format.attributes import attr_label, common_attrs
 from dask_h5dist._format.dtypes import Array
 from dask_h5dist._format.master import Master
 from dask_h5dist._format.values import same_values
+from dask_h5dist._format.wording import some
 from dask_h5dist._storage.annex import ROOT, read_all_attrs
 from dask_h5dist._storage.attrs import Encoded, foreign_attrs
 from dask_h5dist._storage.files import open_ordinary
+from dask_h5dist._storage.inputs import path_of
 from dask_h5dist._storage.publish import replacing, writing
 from dask_h5dist._storage.reader import read_source
 from dask_h5dist._storage.shuffling.inventory import N_EXAMPLES, Inventory
-from dask_h5dist._storage.shuffling.listing import Listing, path_of
-from dask_h5dist.errors import ArgumentError
+from dask_h5dist._storage.shuffling.listing import Listing
 
 PARAMETERS = "data_params.json"
 
 _Attrs = dict[str, dict[str, Any]]
-_LISTED = 20
-_MEANINGS = ("units", "calendar", "scale_factor", "add_offset", "_FillValue", "missing_value")
 
 
 @dataclass(slots=True)
@@ -35,10 +33,7 @@ class Extras:
 
     def leave_out(self, what: str, names: Sequence[object]) -> None:
         if names:
-            more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
-            self.warnings.append(
-                f"The shuffle leaves out {what}: {', '.join(map(str, names[:_LISTED]))}{more}."
-            )
+            self.warnings.append(f"The shuffle leaves out {what}: {some(names)}.")
 
 
 def _attrs_of(entry: Path | Master, names: Sequence[str]) -> _Attrs:
@@ -53,41 +48,15 @@ def _attrs_of(entry: Path | Master, names: Sequence[str]) -> _Attrs:
     return found
 
 
-def _same(a: Any, b: Any) -> bool:
-    if isinstance(a, np.ndarray | np.generic | float) and isinstance(b, np.ndarray | np.generic | float):
-        a, b = np.asarray(a), np.asarray(b)
-        if not a.dtype.hasobject and not b.dtype.hasobject:
-            return a.dtype.kind == b.dtype.kind and same_values(a, b)
-        return repr(a.tolist()) == repr(b.tolist())
-    return type(a) is type(b) and bool(a == b)
-
-
-def _label(owner: str, name: str) -> str:
-    return f"{name!r} of {owner!r}" if owner else repr(name)
-
-
 def _keep_attrs(extras: Extras, inventory: Inventory, *, plain: bool) -> None:
     names = [*inventory.sources, *extras.statics]
-    common: dict[tuple[str, str], Any] = {}
-    differing: set[tuple[str, str]] = set()
-    for position, entry in enumerate(inventory.entries):
-        own = {(owner, n): v for owner, attrs in _attrs_of(entry, names).items() for n, v in attrs.items()}
-        if position:
-            common, before = {k: v for k, v in common.items() if k in own and _same(v, own[k])}, common
-            differing |= {*before, *own} - set(common)
-            if clash := [(owner, name) for owner, name in differing if owner and name in _MEANINGS]:
-                raise ArgumentError(
-                    f"The attribute {_label(*min(clash))} differs between {path_of(entry)} and "
-                    f"{path_of(inventory.entries[0])}, so their numbers cannot be mixed; convert them first."
-                )
-        else:
-            common = own
-    extras.leave_out("attributes that differ between the inputs", sorted(_label(*key) for key in differing))
-    trees = [key for key, value in common.items() if plain and isinstance(value, Encoded)]
-    extras.leave_out("attributes that only a store can hold", [_label(*key) for key in trees])
-    for (owner, name), value in common.items():
-        if (owner, name) not in trees:
-            extras.attrs.setdefault(owner, {})[name] = value
+    common, differing = common_attrs((path_of(e), _attrs_of(e, names)) for e in inventory.entries)
+    extras.leave_out("attributes that differ between the inputs", differing)
+    trees = [(o, n) for o, own in common.items() for n, v in own.items() if plain and isinstance(v, Encoded)]
+    extras.leave_out("attributes that only a store can hold", [attr_label(*key) for key in trees])
+    for owner, name in trees:
+        del common[owner][name]
+    extras.attrs = {owner: own for owner, own in common.items() if own}
 
 
 def _shared_statics(inventory: Inventory) -> Mapping[str, Array]:
@@ -97,7 +66,7 @@ def _shared_statics(inventory: Inventory) -> Mapping[str, Array]:
     for name in inventory.others if len(masters) == len(inventory.entries) else ():
         if all(name in master.manifest.schema.statics for master in masters):
             values = read_source(masters[0].source(name))
-            if all(_same(values, read_source(master.source(name))) for master in masters[1:]):
+            if all(same_values(values, read_source(master.source(name))) for master in masters[1:]):
                 statics[name] = values
     return statics
 

@@ -14,9 +14,10 @@ from dask_h5dist._format.master import Master
 from dask_h5dist._format.names import PRIVATE
 from dask_h5dist._format.pieces import Source
 from dask_h5dist._storage.files import open_ordinary
-from dask_h5dist._storage.inputs import concatenate, source_of
+from dask_h5dist._storage.inputs import concatenate, path_of, source_of
+from dask_h5dist._storage.links import links_below
+from dask_h5dist._storage.netcdf import is_bare
 from dask_h5dist._storage.ordinary import ordinary_source
-from dask_h5dist._storage.shuffling.listing import path_of
 from dask_h5dist.errors import ArgumentError, UnknownNameError
 
 N_EXAMPLES = "n_examples"
@@ -42,24 +43,18 @@ class _Contents(NamedTuple):
     rows: int | None  # Where the input declares them.
 
 
-def _is_bare_dimension(dataset: Any) -> bool:
-    name = dataset.attrs.get("NAME") if h5py.h5a.exists(dataset.id, b"NAME") else None
-    return isinstance(name, bytes) and name.startswith(b"This is a netCDF dimension")
-
-
 def _file_contents(path: Path) -> _Contents:
     shapes: dict[str, _Shape] = {}
-    links: list[tuple[bytes, int]] = []
     indirect = []
     with open_ordinary(path) as file:
-        file.id.links.visit(lambda raw, info: links.append((raw, info.type)), info=True)
-        for raw, kind in links:
-            name = raw.decode(errors="surrogateescape")
+        for name, kind in links_below(file).items():
             if name.split("/")[0] == PRIVATE:
                 continue
             if kind != h5py.h5l.TYPE_HARD:
                 indirect.append(name)
-            elif isinstance(node := file[raw], h5py.Dataset) and not _is_bare_dimension(node):
+                continue
+            node = file[name.encode(errors="surrogateescape")]
+            if isinstance(node, h5py.Dataset) and not is_bare(node):
                 shapes[name] = node.shape or ()
         declared = np.asarray(file.attrs.get(N_EXAMPLES, ""))
     for name in indirect:

@@ -1,6 +1,5 @@
 """Planning a shuffle: everything that can be refused is refused here, before anything is written."""
 
-import hashlib
 import os
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dask_h5dist._codecs.pipeline import parse_compression
-from dask_h5dist._format.manifest import check_partition_count
+from dask_h5dist._format.manifest import check_partition_count, digest
 from dask_h5dist._format.master import Master
 from dask_h5dist._format.names import free_name
 from dask_h5dist._format.permutation import Permutation
@@ -20,15 +19,16 @@ from dask_h5dist._format.pieces import Source
 from dask_h5dist._format.schedule import COPIES, DEFAULT_MEMORY, Schedule
 from dask_h5dist._format.values import UNWRITTEN, WRITTEN
 from dask_h5dist._storage.checks import count_flags
+from dask_h5dist._storage.inputs import path_of
 from dask_h5dist._storage.leftovers import remove, sweep
 from dask_h5dist._storage.locate import absolute
 from dask_h5dist._storage.publish import make_folder
-from dask_h5dist._storage.reader import piece_flags
+from dask_h5dist._storage.reader import piece_flags, read_rows
 from dask_h5dist._storage.shuffling.buckets import CorruptRowError, Group
-from dask_h5dist._storage.shuffling.columns import Column, read_rows
+from dask_h5dist._storage.shuffling.columns import Column
 from dask_h5dist._storage.shuffling.extras import copy_parameters, gather_extras
 from dask_h5dist._storage.shuffling.inventory import Inventory, take_inventory
-from dask_h5dist._storage.shuffling.listing import Listing, find_inputs, path_of
+from dask_h5dist._storage.shuffling.listing import Listing, find_inputs
 from dask_h5dist._storage.shuffling.marks import make_token
 from dask_h5dist._storage.shuffling.outputs import Begun, Order, Output
 from dask_h5dist._storage.shuffling.runs import Run, Scratch, Version, version
@@ -102,10 +102,6 @@ class Shuffle:
 
     def finish(self, begun: Begun) -> Finish:
         return Finish(begun.commit, self.order.extras.parameters, self.output.scratch, self.output.path)
-
-
-def _digest(*state: object) -> str:
-    return hashlib.sha256(repr(state).encode()).hexdigest()[:32]
 
 
 def _refuse_overlap(output: Output, listing: Listing, paths: Collection[str]) -> None:
@@ -228,11 +224,11 @@ def plan_shuffle(
         list(travelling),
         list(versions.items()),
     )
-    token = make_token(_digest(*identity), nested=not homes.isdisjoint(output.folder.parents))
+    token = make_token(digest(*identity), nested=not homes.isdisjoint(output.folder.parents))
     permutation = Permutation(inventory.rows, (seed,))
     order = Order(token, inventory, extras, columns, permutation, schedule, overwrite)
     output.check(order)
     for message in extras.warnings:
         warnings.warn(message, stacklevel=3)
-    scratch = Scratch(output.scratch / token / _digest(schedule), schedule, permutation, columns)
+    scratch = Scratch(output.scratch / token / digest(schedule), schedule, permutation, columns)
     return Shuffle(output, order, scratch, sources, versions)

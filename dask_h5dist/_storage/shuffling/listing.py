@@ -8,7 +8,7 @@ from typing import Any
 
 from dask_h5dist._format.master import Master
 from dask_h5dist._format.names import natural_key
-from dask_h5dist._storage.inputs import files_in_folder, list_inputs, refuse_partitions
+from dask_h5dist._storage.inputs import files_in_folder, list_inputs, path_of, refuse_partitions
 from dask_h5dist._storage.locate import absolute, find_master
 from dask_h5dist._storage.shuffling.marks import UNFINISHED, holds_nested_output
 from dask_h5dist.errors import ArgumentError, NotFoundError, UnwrittenError
@@ -19,10 +19,6 @@ class Listing:
     entries: list[Path | Master] = field(default_factory=list)
     roots: list[Path] = field(default_factory=list)  # The folders that were searched.
     skipped: list[Path] = field(default_factory=list)  # Folders with an earlier shuffle of these inputs.
-
-
-def path_of(entry: Path | Master) -> Path:
-    return entry.path if isinstance(entry, Master) else entry
 
 
 class _Search:

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from dask_h5dist._storage.files import H5PY_ERRORS, is_exhaustion, open_own
+from dask_h5dist._storage.files import open_own, unless_unreadable
 from dask_h5dist._storage.locate import find_master
 from dask_h5dist._storage.records import read_record
 
@@ -28,13 +28,9 @@ def is_shuffle(token: str) -> bool:
 
 def shard_record(path: Path) -> dict[str, Any]:
     """The `token` and `index` of a shard; empty if it is absent, unreadable or not ours."""
-    try:
-        with open_own(path) as file:
-            return read_record(file, SHARD_RECORD, path) or {}
-    except H5PY_ERRORS as error:
-        if is_exhaustion(error):
-            raise
-        return {}
+    with unless_unreadable(), open_own(path) as file:
+        return read_record(file, SHARD_RECORD, path) or {}
+    return {}
 
 
 def holds_nested_output(folder: Path) -> bool:

@@ -11,13 +11,13 @@ from dask_h5dist._codecs.pipeline import DEFLATE, Pipeline, pipeline_for, same_c
 from dask_h5dist._format import design
 from dask_h5dist._format.dtypes import OBJECT_BYTES, DType, check_dtype, holds_bytes
 from dask_h5dist._format.master import Master
-from dask_h5dist._format.names import check_name, free_name
+from dask_h5dist._format.names import DEFAULT_DIM, check_name, free_name
 from dask_h5dist._format.pieces import Source
 from dask_h5dist._storage.annex import Annex
 from dask_h5dist._storage.checks import Depth, examine
 from dask_h5dist._storage.leftovers import is_abandoned
 from dask_h5dist._storage.locate import absolute, destination
-from dask_h5dist._storage.master import read_master
+from dask_h5dist._storage.master import current_master
 from dask_h5dist._storage.partition import Precoded
 from dask_h5dist._storage.reader import read_source
 from dask_h5dist._storage.records import stamp_of
@@ -96,7 +96,7 @@ def _request(order: Order, compression: str | None) -> Request:
     schema = design.design_schema(
         {c.name: design.Column(_store_dtype(c.dtype), c.shape, dims.get(c.name)) for c in columns},
         bounds=list(accumulate(lengths, initial=0)),
-        dim=inventory.ids or free_name(model.dim if model else "sample", names),
+        dim=inventory.ids or free_name(model.dim if model else DEFAULT_DIM, names),
         compression=compression,
         chunks={column.name: 1 for column in columns if _is_moved(column, compression)} or None,
         ids=inventory.sources[inventory.ids].dtype if inventory.ids else None,
@@ -140,16 +140,13 @@ class StoreOutput:
         pipeline = row_pipeline(column, source)
         return replace(column, form="chunks", pipeline=pipeline) if pipeline else column
 
-    def _current(self) -> Master | None:
-        return read_master(self._master) if self._master.exists() else None
-
     def _plans(self, order: Order, old: Master | None) -> list[Path]:
         """Of tries of this job to replace the store."""
         base = old and old.manifest.revision
         return [path for path, plan in plans(self._master) if (plan.token, plan.base) == (order.token, base)]
 
     def check(self, order: Order) -> None:
-        old = self._current()
+        old = current_master(self._master)
         if order.overwrite or old is None or old.manifest.token == order.token:
             return
         if old.manifest.sealed or not is_shuffle(old.manifest.token):
@@ -159,12 +156,12 @@ class StoreOutput:
             )
 
     def can_join(self, order: Order) -> bool:
-        old = self._current()
+        old = current_master(self._master)
         live = [path for path in self._plans(order, old) if not is_abandoned(path)]
         return bool(live or (old and old.manifest.token == order.token))
 
     def begin(self, order: Order, *, tidy: bool) -> Begun:
-        old = self._current()
+        old = current_master(self._master)
         ours = bool(old and old.manifest.token == order.token)
         # A resume would accept the partitions of any job of the same shape, so the token is checked here.
         mode = "resume" if ours or self._plans(order, old) else "w" if old or order.overwrite else "w-"
@@ -174,7 +171,7 @@ class StoreOutput:
         return Begun(targets, partial(job.finish, {}), job.resumed)
 
     def is_finished(self, order: Order) -> bool:
-        old = self._current()
+        old = current_master(self._master)
         if old is None or old.manifest.token != order.token:
             return False
         settled = old.manifest.sealed and old.manifest.retired is None

@@ -1,6 +1,5 @@
 """The dataset that `to_hdf5` writes, checked before any work is done."""
 
-import errno
 import os
 import time
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ import numpy as np
 from dask_h5dist._codecs.encode import can_encode
 from dask_h5dist._codecs.pipeline import Pipeline
 from dask_h5dist._format.dtypes import OBJECT_BYTES, DType, is_text
-from dask_h5dist._storage.files import h5py_lock, held_open, open_ordinary
+from dask_h5dist._storage.files import h5py_lock, held_open, open_ordinary, plain_file
 from dask_h5dist._storage.layout import describe, same_in_memory
 from dask_h5dist._storage.links import locate_node
 from dask_h5dist._storage.locate import absolute, is_hdf5
@@ -30,7 +29,6 @@ from dask_h5dist.errors import (
     UnknownNameError,
 )
 
-_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, 524)
 _PATIENCE = 30  # Seconds.
 
 
@@ -72,7 +70,7 @@ def open_for_update(path: Path, group: Any) -> Iterator[Any]:
     deadline = time.monotonic() + _PATIENCE
     while True:
         try:
-            file = _open_writable(path)
+            file = plain_file(path, writable=True)
             break
         except BlockingIOError:  # Perhaps another of our tasks, adding another dataset.
             if time.monotonic() > deadline:
@@ -82,18 +80,6 @@ def open_for_update(path: Path, group: Any) -> Iterator[Any]:
             time.sleep(0.05)
     with file:
         yield file
-
-
-def _open_writable(path: Path) -> Any:
-    with h5py_lock:
-        if (held := held_open(os.stat(path))) is not None:
-            return h5py.File(held.reopen())
-        try:
-            return h5py.File(path, "r+", rdcc_nbytes=0)
-        except OSError as error:
-            if error.errno not in _NO_LOCKS:
-                raise
-            return h5py.File(path, "r+", rdcc_nbytes=0, locking=False)
 
 
 @contextmanager

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from dask_h5dist._format.dtypes import Array
-from dask_h5dist._format.manifest import Manifest, Plan, check_partition_count
+from dask_h5dist._format.manifest import Manifest, Plan, check_partition_count, make_tag
 from dask_h5dist._format.master import Master, lone_source
 from dask_h5dist._storage.annex import Annex, read_annex
 from dask_h5dist._storage.leftovers import sweep
-from dask_h5dist._storage.master import building_on, outrun, publish_master, read_master, revision_of
+from dask_h5dist._storage.master import building_on, current_master, outrun, publish_master, revision_of
 from dask_h5dist._storage.reader import read_source
 from dask_h5dist._storage.storing.naming import check_names_free, own_files, usual_names
 from dask_h5dist._storage.storing.plans import discard, discard_stale, read_plan
@@ -28,7 +28,7 @@ def _gather_ids(master: Path, plan: Plan, annex: Annex, lengths: Mapping[int, in
     if annex.ids is None:  # They were as lazy as the data, so only the partitions have them.
         parts = [np.empty(0, variable.dtype)]
         for block, rows in lengths.items():
-            path, tag = master.with_name(plan.template.staged(plan.job, block)), f"{plan.job}:{block}"
+            path, tag = master.with_name(plan.template.staged(plan.job, block)), make_tag(plan.job, block)
             parts.append(read_source(lone_source(path, tag, plan.schema.dim, variable, (rows,))))
         return np.concatenate(parts, dtype=variable.dtype)
     if len(annex.ids) != sum(lengths.values()):
@@ -38,7 +38,7 @@ def _gather_ids(master: Path, plan: Plan, annex: Annex, lengths: Mapping[int, in
 
 def commit(master: Path, plan_path: Path, job: str, counts: Mapping[int, int]) -> None:
     """Make a staged job the store. `counts` has the rows of each block whose length the plan lacks."""
-    current = read_master(master) if master.exists() else None
+    current = current_master(master)
     plan = read_plan(plan_path)
     if not (current and job in current.manifest.jobs):
         if plan is None:
@@ -66,7 +66,7 @@ def _switch(path: Path, plan_path: Path, plan: Plan, old: Master | None, counts:
     annex = replace(annex, ids=_gather_ids(path, plan, annex, lengths))
     bounds = list(accumulate(lengths.values(), initial=plan.start))
     files = [plan.template.staged(plan.job, block) for block in lengths]
-    tags, jobs = [f"{plan.job}:{block}" for block in lengths], [plan.job]
+    tags, jobs = [make_tag(plan.job, block) for block in lengths], [plan.job]
     retired = [] if plan.appends else own_files(old, path, plan.template)
     check_names_free(path, usual_names(plan.template, bounds), retired)
     if lost := set(files).difference(os.listdir(path.parent)):

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from dask_h5dist._format.dtypes import Array
-from dask_h5dist._format.manifest import SKERCH, Header, Plan
+from dask_h5dist._format.manifest import SKERCH, Header, Plan, block_of, make_tag
 from dask_h5dist._format.master import Master
 from dask_h5dist._format.schema import Schema
 from dask_h5dist._storage.annex import Annex
 from dask_h5dist._storage.leftovers import remove, sweep
-from dask_h5dist._storage.master import Bookmark, amend_master, read_master, revision_of
+from dask_h5dist._storage.master import Bookmark, amend_master, current_master, revision_of
 from dask_h5dist._storage.storing.commit import commit
 from dask_h5dist._storage.storing.plans import discard, discard_stale, is_committed, plans, read_plan, running
 from dask_h5dist._storage.storing.slots import UNKNOWN, Slot
@@ -90,7 +90,7 @@ class Job:
 
 def _seal(path: Path, store: str) -> None:
     while True:
-        master = read_master(path) if path.exists() else None
+        master = current_master(path)
         if master is None or master.manifest.store != store:
             raise ConflictError(f"The store {path} was replaced or removed while this job wrote to it.")
         if master.manifest.sealed:
@@ -109,7 +109,7 @@ def _seal(path: Path, store: str) -> None:
 def in_place(master: Master, request: Request, *, resumed: bool = False) -> Job:
     manifest, ids = master.manifest, request.annex.ids
     if request.known is None:
-        blocks = [int(tag.partition(":")[2]) for tag in manifest.tags]
+        blocks = [block_of(tag) for tag in manifest.tags]
     else:
         blocks = [block for block, rows in enumerate(request.lengths) if rows]
     slots, bookmark = {}, Bookmark.of(master)
@@ -130,7 +130,7 @@ def staged(master: Path, path: Path, plan: Plan, ids: Array | None, *, resumed: 
             continue
         start, total = (plan.start + starts[block], plan.start + starts[-1]) if known else (None, None)
         header = Header(
-            plan.store, plan.template, plan.schema, f"{plan.job}:{block}", rows or UNKNOWN, start, total
+            plan.store, plan.template, plan.schema, make_tag(plan.job, block), rows or UNKNOWN, start, total
         )
         own_ids = ids[starts[block] : starts[block + 1]] if known and ids is not None else None
         target = master.with_name(plan.template.staged(plan.job, block))

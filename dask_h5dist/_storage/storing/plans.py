@@ -8,9 +8,9 @@ from pathlib import Path
 from dask_h5dist._format.manifest import Plan
 from dask_h5dist._format.names import PRIVATE
 from dask_h5dist._storage.annex import Annex, write_annex
-from dask_h5dist._storage.files import H5PY_ERRORS, is_exhaustion, open_own
+from dask_h5dist._storage.files import open_own, unless_unreadable
 from dask_h5dist._storage.leftovers import is_abandoned, is_in_use, remove, temporary_name, temporary_prefix
-from dask_h5dist._storage.master import read_master, revision_of
+from dask_h5dist._storage.master import current_master, revision_of
 from dask_h5dist._storage.output import NewFile
 from dask_h5dist._storage.publish import replacing, writing
 from dask_h5dist._storage.records import read_record, write_record
@@ -43,13 +43,9 @@ def write_plan(master: Path, plan: Plan, annex: Annex) -> Path:
 
 
 def read_plan(path: Path) -> Plan | None:
-    try:
-        with open_own(path) as file:
-            return Plan.from_json(read_record(file[PRIVATE], "plan", path))
-    except H5PY_ERRORS as error:
-        if is_exhaustion(error):
-            raise
-        return None
+    with unless_unreadable(), open_own(path) as file:
+        return Plan.from_json(read_record(file[PRIVATE], "plan", path))
+    return None
 
 
 def plans(master: Path) -> list[tuple[Path, Plan]]:
@@ -77,7 +73,7 @@ def adopt(path: Path, master: Path) -> Path:
 
 def discard(path: Path, plan: Plan, master: Path) -> None:
     """Remove a plan and those of its staged files that the store does not use."""
-    current = read_master(master) if master.exists() else None
+    current = current_master(master)
     used = set(current.manifest.files if current else ())
     for block in range(len(plan.lengths)):
         if (name := plan.template.staged(plan.job, block)) not in used:
@@ -95,5 +91,5 @@ def discard_stale(master: Path, *, superseded: bool = False, keep: Path | None =
 
 
 def is_committed(master: Path, job: str) -> bool:
-    current = read_master(master) if master.exists() else None
+    current = current_master(master)
     return current is not None and job in current.manifest.jobs

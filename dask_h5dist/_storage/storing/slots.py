@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dask_h5dist._format.dtypes import Array
-from dask_h5dist._format.manifest import Header
+from dask_h5dist._format.manifest import Header, job_of
 from dask_h5dist._format.master import lone_source, variable_contract
 from dask_h5dist._format.pieces import Piece
 from dask_h5dist._format.schema import Schema
@@ -75,7 +75,7 @@ class Slot:
                 if self.plan is None or self.plan.exists():
                     raise
                 # Dask runs a task again if its worker dies, even after the job was committed.
-                if not is_committed(self.master, self.header.tag.partition(":")[0]):
+                if not is_committed(self.master, job_of(self.header.tag)):
                     raise outrun(self.master) from error
         return rows
 

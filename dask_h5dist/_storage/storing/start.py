@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dask_h5dist._format.compare import appended_schema
-from dask_h5dist._format.manifest import SKERCH, Manifest, Plan, check_partition_count, new_id
+from dask_h5dist._format.manifest import SKERCH, Manifest, Plan, check_partition_count, make_tag, new_id
 from dask_h5dist._format.master import Master
 from dask_h5dist._format.names import Template
 from dask_h5dist._format.values import exact_cast, same_values
@@ -97,7 +97,7 @@ def _begin(path: Path, template: Template, store: str, request: Request) -> Mast
         request.schema,
         bounds,
         usual_names(template, bounds),
-        [f"{job}:{block}" for block, rows in enumerate(request.lengths) if rows],
+        [make_tag(job, block) for block, rows in enumerate(request.lengths) if rows],
         sealed=False,
         jobs=[job],
         token=request.token,
