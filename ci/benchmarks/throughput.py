@@ -32,6 +32,7 @@ WORKLOADS = ("frames", "field", "noise")
 ROWS, BLOCK_ROWS = 1024, 32
 TOTAL = ROWS // 2  # MiB.
 CORES = len(os.sched_getaffinity(0))
+TURNS = 21
 OURS = "h5dist gzip"
 
 
@@ -82,7 +83,7 @@ def against_codec(values, x, path):
     def turns(bare, *ours):
         pairs = [
             (timed(lambda: list(pool.map(bare, range(CORES))), runs=1)[0], timed(*ours, runs=1)[0])
-            for _ in range(9)
+            for _ in range(TURNS)
         ]
         return median(limit / own for limit, own in pairs), TOTAL / median(limit for limit, _ in pairs)
 

@@ -13,7 +13,6 @@ from dask_h5dist._codecs.shuffle import unshuffle
 
 _Values = tuple[int, ...]
 _BITSHUFFLE_LZ4, _BITSHUFFLE_ZSTD = 2, 3
-_LARGE_CHUNK, _SLACK = 128 << 10, 32
 
 
 def _fletcher32(data: Bytes) -> Bytes:
@@ -23,16 +22,6 @@ def _fletcher32(data: Bytes) -> Bytes:
     if stored != found and stored != bytes(found[k] for k in (1, 0, 3, 2)):
         raise CodecError("its Fletcher-32 checksum is wrong")
     return body
-
-
-def _inflate(data: Bytes, values: _Values, out: Bytes) -> Any:
-    # libdeflate decodes the last 25 bytes of its input a byte of output at a time, and where the top plane
-    # is constant they stand for 25 KB. Bytes after the stream's end keep it in its fast loop.
-    if len(out) >= _LARGE_CHUNK and 3 * len(data) < len(out):
-        longer = scratch("inflating", len(data) + _SLACK)
-        longer[:-_SLACK], longer[-_SLACK:] = data, 0
-        data = longer
-    return imagecodecs.deflate_decode(data, out=out)
 
 
 def _blosc(data: Bytes, values: _Values, out: Bytes) -> Any:
@@ -83,7 +72,7 @@ def _bitshuffle(data: Bytes, values: _Values, out: Bytes) -> Any:
 
 
 _DECODERS: dict[int, Callable[[Bytes, _Values, Bytes], Any]] = {
-    ids.DEFLATE: _inflate,
+    ids.DEFLATE: lambda data, values, out: imagecodecs.deflate_decode(data, out=out),
     ids.SHUFFLE: lambda data, values, out: unshuffle(data, values[0], out),
     ids.ZSTD: lambda data, values, out: imagecodecs.zstd_decode(data, out=out),
     ids.LZF: lambda data, values, out: imagecodecs.lzf_decode(data, out=out),
@@ -100,6 +89,15 @@ def can_decode(step: Filter) -> bool:
         known = (0, _BITSHUFFLE_LZ4, _BITSHUFFLE_ZSTD)
         return len(step.values) >= 3 and step.values[2] > 0 and (*step.values, 0, 0)[4] in known
     return step.id == ids.FLETCHER32 or step.id in _DECODERS
+
+
+def welcome_slack(pipeline: Pipeline) -> int:
+    """How many bytes past the end of a chunk that skips no filter had best be decoded with it.
+
+    libdeflate ignores them. But it takes the last 25 bytes of its input in a slow loop, and where the top
+    plane is constant those would stand for 25 KB.
+    """
+    return 32 if pipeline and pipeline[-1].id == ids.DEFLATE else 0
 
 
 class Decoder:

@@ -10,7 +10,7 @@ import numpy as np
 from isal import isal_zlib
 
 from dask_h5dist._codecs.buffers import Bytes, as_bytes, scratch
-from dask_h5dist._codecs.decode import Decoder
+from dask_h5dist._codecs.decode import Decoder, welcome_slack
 from dask_h5dist._codecs.pipeline import FLETCHER32, CodecError
 from dask_h5dist._format.chunking import chunk_grid
 from dask_h5dist._format.dtypes import Array, from_stored, stored_as_is
@@ -41,20 +41,27 @@ def _neighbours(table: Array, most: int) -> Iterator[tuple[int, int]]:
             low = high
 
 
-def _read_stored(opened: Opened, descriptor: int, table: Array) -> Iterator[tuple[int, Bytes, int]]:
-    """One read for a run of neighbours; yields each chunk's number, stored bytes and filter mask."""
+def _read_stored(
+    opened: Opened, descriptor: int, table: Array, slack: int = 0
+) -> Iterator[tuple[int, Bytes, int]]:
+    """One read for a run of neighbours; yields each chunk's number, stored bytes and filter mask.
+
+    With `slack`, the bytes of a chunk without a mask run on by that many.
+    """
     numbers, offsets, sizes, masks = table.tolist()
     layout, first = opened.layout, offsets[0]
     if max(sizes) > 2 * layout.chunk_bytes + (1 << 16) or min(sizes) < 1 or first < 0:
         raise CodecError("its index lists a chunk of an impossible size or place")
     if opened.piece.tag and any(masks) and (table[3] & ~skippable_filters(layout)).any():
         raise CodecError("its index says that a chunk skips a filter")
-    buffer = scratch("stored", offsets[-1] + sizes[-1] - first)
-    read_exactly(descriptor, buffer, first)
+    end = offsets[-1] + sizes[-1] - first
+    buffer = scratch("stored", end + slack)
+    buffer[end:] = 0
+    read_exactly(descriptor, buffer[:end], first)
     # Fletcher-32 accepts a chunk that was zeroed whole.
     suspicious = layout.crcs is not None and layout.pipeline[-1:] == ((FLETCHER32, ()),)
     for number, offset, size, mask in zip(numbers, offsets, sizes, masks, strict=True):
-        data = buffer[offset - first : offset - first + size]
+        data = buffer[offset - first : offset - first + size + (0 if mask else slack)]
         if suspicious and not data[-4:].any() and not crc_matches(opened, number, data):
             raise CodecError(f"chunk {number} of {opened.piece.contract.dataset!r} has been zeroed")
         yield number, data, mask
@@ -174,9 +181,8 @@ class ChunkReader:
     def _decode(self, table: Array, places: list[Place], descriptor: int) -> None:
         size = self._layout.chunk_bytes
         decode, flat = Decoder(self._layout.pipeline, size), self._flat
-        for (number, data, mask), place in zip(
-            _read_stored(self._opened, descriptor, table), places, strict=True
-        ):
+        stored = _read_stored(self._opened, descriptor, table, welcome_slack(self._layout.pipeline))
+        for (number, data, mask), place in zip(stored, places, strict=True):
             try:
                 if isinstance(place, int):
                     decode(data, mask, flat[place : place + size])  # type: ignore[index]

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from isal import isal_zlib
 
+import dask_h5dist as h5d
 from dask_h5dist._codecs import shuffle
 from dask_h5dist._codecs.decode import Decoder
 from dask_h5dist._codecs.deflate import padded
@@ -110,11 +111,18 @@ def test_rounded_values_get_the_closer_search():
 
 
 @pytest.mark.parametrize("lost", [1, 4, 5, 20, 40])
-def test_cut_stream_of_a_large_chunk_is_refused(lost):
-    data, pipeline = planes(0, [3, 0], 200_000), pipeline_for("gzip", 2)
-    stored, out = np.frombuffer(b"".join(encode(data, pipeline).parts), "u1"), np.empty_like(data)
-    decode = Decoder(pipeline, len(data))
-    decode(stored, 0, out)  # Leaves the lost bytes in scratch memory.
-    assert (out == data).all()
-    with pytest.raises(CodecError):
-        decode(stored[:-lost], 0, out)
+def test_a_cut_stream_is_not_completed_from_what_lies_behind_it(tmp_path, lost):
+    data = planes(0, [3], 200_000)
+    stream = zlib.compress(data)
+    with h5py.File(tmp_path / "f.h5", "w") as file:
+        for name, first in (("whole", stream), ("cut", stream[:-lost])):
+            dataset = file.create_dataset(
+                name, (2, len(data)), "u1", chunks=(1, len(data)), compression="gzip"
+            )
+            dataset.id.write_direct_chunk((0, 0), first)
+            dataset.id.write_direct_chunk((1, 0), stream)
+    for rows in ([0], [0, 1]):
+        # This leaves the lost bytes in scratch memory.
+        assert (h5d.read(tmp_path / "f.h5", "whole", rows=rows, decomp_threads=1) == data).all()
+        with pytest.raises(h5d.DamagedError, match="chunk 0"):
+            h5d.read(tmp_path / "f.h5", "cut", rows=rows, decomp_threads=1)
