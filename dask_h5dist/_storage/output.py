@@ -77,17 +77,23 @@ class _Sink:
     placeholder: tuple[int, int] | None = None  # Address and size.
     reserved_at: int | None = None
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor, self._position = descriptor, 0
+    def __init__(self, path: Path, mode: str) -> None:
+        self._file = io.FileIO(path, mode)
+        self.descriptor, self._position = self._file.fileno(), 0
+
+    def close(self) -> None:
+        # After an interrupt HDF5 may hold on to us, and flush when the number stands for another file.
+        self.descriptor = -1
+        self._file.close()
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> None:
-        self._position = offset if whence == os.SEEK_SET else os.lseek(self._descriptor, offset, whence)
+        self._position = offset if whence == os.SEEK_SET else os.lseek(self.descriptor, offset, whence)
 
     def tell(self) -> int:
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        return os.preadv(self._descriptor, [buffer], self._position)
+        return os.preadv(self.descriptor, [buffer], self._position)
 
     def write(self, data: Any) -> None:
         start, size = self.placeholder or (0, -1)
@@ -95,13 +101,13 @@ class _Sink:
             self.reserved_at = self._position
         elif self.error is None:
             try:
-                write_all(self._descriptor, [memoryview(data)], self._position)
+                write_all(self.descriptor, [memoryview(data)], self._position)
             except OSError as error:
                 self.error = error
 
     def truncate(self, size: int) -> None:
         try:
-            os.ftruncate(self._descriptor, size)
+            os.ftruncate(self.descriptor, size)
         except OSError as error:
             self.error = self.error or error
 
@@ -139,12 +145,12 @@ class NewFile:
     ) -> None:
         self._name = name or path
         with writing(self._name):
-            self._file = io.FileIO(path, "r+" if existing else "x+")
-        self._sink, self._writeback = _Sink(self._file.fileno()), Writeback(self._file.fileno())
+            self._sink = _Sink(path, "r+" if existing else "x+")
+        self._writeback = Writeback(self._sink.descriptor)
         try:
             self.h5 = _open(path, self._sink, libver, existing=existing)
         except BaseException:
-            self._file.close()
+            self._sink.close()
             raise
         self._zeros, self._zeros_at = memoryview(b""), 0
 
@@ -156,7 +162,7 @@ class NewFile:
             self.h5.close()
         finally:
             with writing(self._name):
-                self._file.close()
+                self._sink.close()
                 # Whatever else went wrong after a lost write is only its consequence.
                 if self._sink.error and (error is None or isinstance(error, Exception)):
                     raise self._sink.error
@@ -193,5 +199,5 @@ class NewFile:
         with writing(self._name):
             for low, high in pairwise([0, *breaks, len(chunks)]):
                 parts = [part for _, chunk in chunks[low:high] for part in chunk.parts]
-                write_all(self._file.fileno(), parts, offsets[low])
+                write_all(self._sink.descriptor, parts, offsets[low])
                 self._writeback.wrote(offsets[low], offsets[high - 1] + sizes[high - 1])

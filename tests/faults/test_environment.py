@@ -10,7 +10,7 @@ import pytest
 import dask_h5dist as h5d
 from tests.faults.children import use_without_locks, with_size_limit
 from tests.faults.protocols import Append, DeletingMerge, Merge, MergeInPlace, Overwrite, Resume, Window
-from tests.support import assert_same
+from tests.support import assert_same, run_python
 
 
 @pytest.mark.parametrize("kind", [Resume, Window, Overwrite, Append, Merge, MergeInPlace, DeletingMerge])
@@ -54,3 +54,21 @@ def test_folders_without_fsync(tmp_path, monkeypatch):
     protocol.prepare(tmp_path)
     protocol.call(tmp_path)
     protocol.finished(tmp_path)
+
+
+def test_an_interrupted_write_never_reaches_a_later_file(tmp_path):
+    code = """
+        import gc, h5py
+        from unittest import mock
+        try:
+            with mock.patch.object(h5py.File, "close", side_effect=KeyboardInterrupt):
+                h5d.create("run", (4, 3), "f8", partition_size=2)
+        except KeyboardInterrupt as error:
+            kept = error  # As a notebook keeps it, and with it HDF5's open file.
+        with open("notes.txt", "wb", buffering=0) as notes:
+            notes.write(b"U" * 100_000)
+            del kept
+            gc.collect()
+    """
+    run_python(code, cwd=tmp_path)
+    assert (tmp_path / "notes.txt").read_bytes() == b"U" * 100_000
