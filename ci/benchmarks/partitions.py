@@ -13,9 +13,12 @@ COUNTS = (1_000, 10_000)
 
 
 def task_bytes(lazy):
-    """The size of a typical task."""
-    tasks = list(dict(dask.optimize(lazy)[0].dask).values())
-    return sorted(len(pickle.dumps(task)) for task in tasks[:: max(1, len(tasks) // 50)])[-3]
+    """The largest ordinary task, and the largest of those that gather, and so must name, the others."""
+    tasks = dict(dask.optimize(lazy)[0].dask).values()
+    sizes = [(len(getattr(task, "dependencies", ())) > 8, len(pickle.dumps(task))) for task in tasks]
+    return [
+        max((size for gathers, size in sizes if gathers == wanted), default=0) for wanted in (False, True)
+    ]
 
 
 def measure(count, folder):
@@ -34,6 +37,7 @@ def measure(count, folder):
         "store": h5d.store(x, folder / "lazy", compute=False),
         "load": h5d.load(path),
         "merge": h5d.merge(path, folder / "lazy.h5", compute=False),
+        "shuffle": h5d.shuffle(path, folder / "lazy-mixed", partitions=count, compute=False),
     }
     return seconds, {name: task_bytes(lazy) for name, lazy in graphs.items()}
 
@@ -44,11 +48,11 @@ def main():
         with workspace() as folder:
             results.append(measure(count, folder))
     (few, small), (many, large) = results
-    rows = [
-        [name, f"{few[name]:.2f}", f"{many[name]:.2f}", small.get(name, ""), large.get(name, "")]
-        for name in few
-    ]
-    table("Partitions of 8 KiB", ["job", "1,000: seconds", "10,000", "1,000: bytes a task", "10,000"], rows)
+    rows = [[name, f"{few[name]:.2f}", f"{many[name]:.2f}"] for name in few]
+    table("Seconds with partitions of 8 KiB", ["job", "1,000", "10,000"], rows)
+    header = ["job", "largest at 1,000", "10,000", "gathering at 1,000", "10,000"]
+    rows = [[n, *(f"{sizes[n][kind]:,}" for kind in (0, 1) for sizes in (small, large))] for n in small]
+    table("Pickled bytes of a task", header, rows)
     ratios = [
         at_most(f"{name}: 10,000 / 1,000", many[name] / few[name], 12) for name in few if name != "open"
     ]

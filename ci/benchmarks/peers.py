@@ -53,6 +53,17 @@ def _skerch_store(x, path):
     _each_block(write, x)
 
 
+def _skerch_load(path, like):
+    parts = sorted(str(part) for part in path.glob("x_*-*.h5"))
+
+    def read(block_id):
+        data, _, file = DistributedHDF5Tensor.load(parts[block_id[0]], "r")
+        with file:
+            return data[:]
+
+    return da.map_blocks(read, chunks=like.chunks, meta=np.empty((0,) * like.ndim, like.dtype))
+
+
 def _zarr_blosc_store(x, path):
     codec = zarr.codecs.BloscCodec(cname="lz4", shuffle="shuffle")
     target = zarr.create_array(path, shape=x.shape, dtype=x.dtype, chunks=_chunks(x), compressors=codec)
@@ -96,7 +107,7 @@ PEERS = {
     "h5dist zstd": _ours("zstd"),
     # Its handles cannot be pickled.
     "Dask + h5py": Peer(_h5py_store, _h5py_load, on_cluster=False),
-    "skerch": Peer(_skerch_store, lambda path, like: _h5py_load(path / "x_ALL.h5", like), on_cluster=False),
+    "skerch": Peer(_skerch_store, _skerch_load),
     "Zarr defaults": Peer(lambda x, path: x.to_zarr(str(path)), _zarr_load),
     "Zarr Blosc-LZ4": Peer(_zarr_blosc_store, _zarr_load),
     "TensorStore Blosc-LZ4": Peer(_tensorstore_store, _tensorstore_load),

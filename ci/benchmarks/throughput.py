@@ -28,6 +28,10 @@ from measure import (
 )
 from peers import CHUNK_ROWS, PEERS
 
+from dask_h5dist._codecs.decode import welcome_slack
+from dask_h5dist._codecs.deflate import Deflater
+from dask_h5dist._codecs.pipeline import pipeline_for
+
 WORKLOADS = ("frames", "field", "noise")
 ROWS, BLOCK_ROWS = 1024, 32
 TOTAL = ROWS // 2  # MiB.
@@ -61,37 +65,51 @@ def measure(peer, x, expected, path, client=None):
 
 
 def against_codec(values, x, path):
-    """Our speed over that of bare ISA-L deflate, and of libdeflate inflate, on all cores and shuffled bytes.
+    """Our speed over that of a codec alone, on all cores and on bytes that are shuffled already.
 
-    The two take turns, since a shared machine's speed drifts. Each ratio comes with the bare MiB/s.
+    *Bare* is plain ISA-L at level 1, and libdeflate on its output. *Tuned* is the same libraries as we drive
+    them. All take turns, since a shared machine's speed drifts. Each ratio comes with the codec's MiB/s.
     """
-    chunks = (
-        values.reshape(ROWS // CHUNK_ROWS, -1).view("u1").reshape(ROWS // CHUNK_ROWS, -1, values.itemsize)
-    )
+    planes = values.itemsize
+    chunks = values.reshape(ROWS // CHUNK_ROWS, -1).view("u1").reshape(ROWS // CHUNK_ROWS, -1, planes)
     shuffled = [np.ascontiguousarray(chunk.T).reshape(-1) for chunk in chunks]
-    coded = [isal_zlib.compress(chunk, 1) for chunk in shuffled]
+    deflater, slack = Deflater(), bytes(welcome_slack(pipeline_for("gzip", planes)))
+    plain = [isal_zlib.compress(chunk, 1) for chunk in shuffled]
+    tuned = [b"".join([*deflater(chunk, planes), slack]) for chunk in shuffled]
 
     def deflate(core):
         for chunk in shuffled[core::CORES]:
             isal_zlib.compress(chunk, 1)
 
-    def inflate(core):
+    def deflate_tuned(core):
+        deflater = Deflater()
+        for chunk in shuffled[core::CORES]:
+            deflater(chunk, planes)
+
+    def inflate(coded, core):
         out = np.empty_like(shuffled[0])
         for chunk in coded[core::CORES]:
             imagecodecs.deflate_decode(chunk, out=out)
 
-    def turns(bare, *ours):
-        pairs = [
-            (timed(lambda: list(pool.map(bare, range(CORES))), runs=1)[0], timed(*ours, runs=1)[0])
-            for _ in range(TURNS)
-        ]
-        return median(limit / own for limit, own in pairs), TOTAL / median(limit for limit, _ in pairs)
+    def on_all_cores(codec):
+        return timed(lambda: list(pool.map(codec, range(CORES))), runs=1)[0]
+
+    def turns(label, bare, own, *ours):
+        times = [(on_all_cores(bare), timed(*ours, runs=1)[0], on_all_cores(own)) for _ in range(TURNS)]
+        return {
+            label.format(kind): (median(t[n] / t[1] for t in times), TOTAL / median(t[n] for t in times))
+            for n, kind in ((0, "bare"), (2, "tuned"))
+        }
+
+    def load():
+        PEERS[OURS].load(path, x).max().compute()
 
     with ThreadPoolExecutor(CORES) as pool:
-        store = turns(deflate, partial(PEERS[OURS].store, x, path), partial(clear, path))
-        load = turns(inflate, lambda: PEERS[OURS].load(path, x).max().compute())
+        store = partial(PEERS[OURS].store, x, path)
+        ratios = turns("store / {} deflate", deflate, deflate_tuned, store, partial(clear, path))
+        ratios |= turns("load / {} inflate", partial(inflate, plain), partial(inflate, tuned), load)
     clear(path)
-    return {"store / bare deflate": store, "load / bare inflate": load}
+    return ratios
 
 
 def report(title, results):
@@ -121,8 +139,9 @@ def judge(results, limits):
             at_least(f"{name}: load / Dask + h5py", ours.warm / plain.warm, 3),
             at_least(f"{name}: load / Zarr defaults", ours.warm / zarr.warm, 1.2),
         ]
-        for label, (ratio, bare) in limits.get(name, {}).items():
-            rows.append(at_least(f"{name}: {label} ({bare:,.0f} MiB/s)", ratio, 0.75))
+        for label, (ratio, speed) in limits.get(name, {}).items():
+            what = f"{name}: {label} ({speed:,.0f} MiB/s)"
+            rows.append(at_least(what, ratio, 0.75) if "bare" in label else (what, f"{ratio:.2f}", "", ""))
     targets("Targets for gzip, on threads", rows)
 
 

@@ -1,24 +1,20 @@
 """Read the compressed mask of a detector module, here and with EXtra-data. The target is 3x."""
 
-import argparse
-import statistics
-import tempfile
-import time
-from pathlib import Path
+from functools import partial
 
-import dask.system
 import extra_data
 import h5py
 import numpy as np
 import workloads
 from extra_data.tests.mockdata import write_file
 from extra_data.tests.mockdata.detectors import AGIPDModule
+from measure import MIB, evict, local_client, table, timed, workspace
 
 from dask_h5dist import xfel
 
 DEVICE = "SPB_DET_AGIPD1M-1/DET/0CH0"
 SOURCE, KEY = f"{DEVICE}:xtdf", "image.mask"
-FRAMES_PER_TRAIN, FILES = 32, 2
+FRAMES_PER_TRAIN, FILES, TRAINS = 32, 2, 32  # A train is 8 MiB.
 
 
 def write_run(folder, trains, shuffle):
@@ -35,38 +31,36 @@ def write_run(folder, trains, shuffle):
             file.create_dataset(name, data=frames, chunks=(1, 512, 128), **options)
 
 
-def compare(folder, repeats):
-    ours, theirs = xfel.open_run(folder), extra_data.RunDirectory(folder, parallelize=False)
-    readers = {
-        "EXtra-data": lambda: theirs[SOURCE, KEY].ndarray(),
-        "dask_h5dist": lambda: ours[SOURCE, KEY].ndarray(),
-        "dask_h5dist, 1 thread": lambda: ours[SOURCE, KEY].ndarray(decomp_threads=1),
+def measure(job, folder, size, client=None):
+    warm, memory = timed(job, client=client)
+    cold, _ = timed(job, partial(evict, folder), client=client)
+    return [f"{value / MIB:,.0f}" for value in (size / warm, size / cold, memory)]
+
+
+def compare(folder):
+    keys = {
+        "h5dist": xfel.open_run(folder)[SOURCE, KEY],
+        "EXtra-data": extra_data.RunDirectory(folder, parallelize=False)[SOURCE, KEY],
     }
-    np.testing.assert_array_equal(readers["dask_h5dist"](), readers["EXtra-data"]())
-    seconds = {name: [] for name in readers}
-    for _ in range(repeats):  # In turns, so that a busy moment hurts all alike.
-        for name, read in readers.items():
-            start = time.perf_counter()
-            read()
-            seconds[name].append(time.perf_counter() - start)
-    baseline, size = statistics.median(seconds["EXtra-data"]), ours[SOURCE, KEY].nbytes
-    for name, times in seconds.items():
-        median = statistics.median(times)
-        print(f"  {name:22} {size / median / 1e6:6.0f} MB/s {baseline / median:5.1f}x")
+    np.testing.assert_array_equal(*(key.ndarray() for key in keys.values()))
+    size = keys["h5dist"].nbytes
+    for name, key in keys.items():
+        yield ["`ndarray()`", name, *measure(key.ndarray, folder, size)]
+    with local_client() as client:
+        for name, key in keys.items():
+            job = key.dask_array().max().compute
+            job()  # Workers import a library with their first task.
+            yield ["`dask_array().max()` on processes", name, *measure(job, folder, size, client)]
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trains", type=int, default=32, help="in each of two files; a train is 8 MiB")
-    parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--folder", help="where to write the run; by default the temporary folder")
-    options = parser.parse_args()
-    print(f"{FILES * options.trains * 8} MiB, {dask.system.cpu_count()} cores, files in the page cache")
+    rows = []
     for shuffle in (False, True):
-        with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-            write_run(Path(folder), options.trains, shuffle)
-            print("shuffle + gzip" if shuffle else "gzip")
-            compare(folder, options.repeats)
+        with workspace() as folder:
+            write_run(folder, TRAINS, shuffle)
+            rows += [["shuffle + gzip" if shuffle else "gzip", *row] for row in compare(folder)]
+    header = ["mask", "job", "library", "warm MiB/s", "cold", "memory MiB"]
+    table(f"{FILES * TRAINS * 8} MiB in {FILES} files", header, rows)
 
 
 if __name__ == "__main__":
