@@ -5,6 +5,7 @@ import inspect
 from pathlib import Path
 
 import click
+import xarray as xr
 
 import dask_h5dist
 from dask_h5dist._cli import main
@@ -24,16 +25,29 @@ def line(name, value):
     return f"{name}{signature.replace(parameters=parameters, return_annotation=signature.empty)}"
 
 
+def documented(cls):
+    """The names under "Attributes", which covers those that only instances have."""
+    section = inspect.getdoc(cls).partition("Attributes\n----------\n")[2].partition("\n\n")[0]
+    heads = (entry.partition(" :")[0] for entry in section.splitlines() if not entry.startswith(" "))
+    return {name for head in heads for name in head.split(", ")}
+
+
+def members(path, cls):
+    bases = list(filter(is_ours, cls.__mro__))
+    for name in sorted({name for base in bases for name in vars(base)} | documented(cls)):
+        if not name.startswith("_"):
+            yield line(f"{path}.{name}", getattr(cls, name, None))
+
+
 def surface():
     for suffix in MODULES:
         module = importlib.import_module(f"dask_h5dist{suffix}")
         for name in module.__all__:
             value, path = getattr(module, name), f"h5d{suffix}.{name}"
             yield line(path, value)
-            bases = filter(is_ours, value.__mro__) if inspect.isclass(value) else ()
-            for member in sorted({member for base in bases for member in vars(base)}):
-                if not member.startswith("_"):
-                    yield line(f"{path}.{member}", getattr(value, member))
+            if inspect.isclass(value):
+                yield from members(path, value)
+    yield from members("xarray.Dataset.h5dist", xr.Dataset.h5dist)
     for name, command in main.commands.items():
         options = (p.opts if isinstance(p, click.Option) else [p.name.upper()] for p in command.params)
         yield " ".join(["h5dist", name, *(flag for flags in options for flag in flags)])

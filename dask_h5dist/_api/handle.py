@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import dask
 import numpy as np
 
 from dask_h5dist._api.attributes import decode_attrs
@@ -18,8 +19,9 @@ from dask_h5dist._format.manifest import SKERCH
 from dask_h5dist._format.master import Master
 from dask_h5dist._format.selection import Pick, as_key, parse_index
 from dask_h5dist._format.values import parse_flags
+from dask_h5dist._graphs.blocks import refuse_under_planning
 from dask_h5dist._graphs.load import as_dask, index_loaded
-from dask_h5dist._graphs.table import flatten
+from dask_h5dist._graphs.table import flatten, is_lazy
 from dask_h5dist._graphs.view import View
 from dask_h5dist._graphs.window import write_window
 from dask_h5dist._storage.annex import ROOT, read_all_attrs
@@ -268,6 +270,8 @@ class Store:
             raise ArgumentError(
                 f"The block has the variables {list(blocks)}; expected {list(schema.variables)}."
             )
+        lazy = {name: value for name, value in blocks.items() if is_lazy(value)}
+        blocks |= dask.compute(lazy)[0] if lazy else {}
         values: Any = conform(schema, blocks, site.header.rows, f"Partition {index}")[0]
         windows = {name: (slice(None),) * array.ndim for name, array in values.items()}
         apply(site, Edit(windows, values, slice(None), parse_flags(flags, site.header.rows)))
@@ -308,7 +312,11 @@ class Store:
         name, key = _split_key(key)
         array = as_dask(View.of(self._current().source(name)))
         narrowed = index_loaded(array, key)
-        return array[key] if narrowed is None else narrowed
+        if narrowed is not None:
+            return narrowed
+        if any(map(is_lazy, key if isinstance(key, tuple) else (key,))):
+            refuse_under_planning("index with a Dask array", "compute() the index first")
+        return array[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
         """Write a window, one task per partition touched. A mapping as `value` writes several variables."""

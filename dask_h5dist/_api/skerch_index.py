@@ -30,15 +30,15 @@ class IndexFile:
         self.filename, self.mode = str(path), mode
         master = find_master(path)
         # No manifest fits the layout of releases up to 0.11, which is read as any virtual dataset is.
-        self.is_stacked = master is None
-        self.source = open_source(path) if master is None else master.source()
+        self._is_stacked = master is None
+        self._source = open_source(path) if master is None else master.source()
 
     @cached_property
-    def store(self) -> Store:
+    def _store(self) -> Store:
         """The store to write to."""
         if self.mode == "r":
             raise ArgumentError(f"{self.filename} was loaded with filemode='r'; use 'r+' to write.")
-        if self.is_stacked:
+        if self._is_stacked:
             raise ArgumentError(f"{self.filename} is from skerch 0.11 or older; load a part to write to it.")
         return Store(self.filename)
 
@@ -51,7 +51,7 @@ class IndexFile:
     def __getitem__(self, name: str) -> "IndexData | IndexFlags":
         if name not in self:
             raise UnknownNameError(f"{self.filename} has no dataset {name!r}; expected 'data' or 'flags'.")
-        return IndexData(self, self.source) if name == "data" else IndexFlags(self)
+        return IndexData(self, self._source) if name == "data" else IndexFlags(self)
 
     def flush(self) -> None:
         """Every write is durable when it returns."""
@@ -92,28 +92,28 @@ class IndexData:
         return read_view(View.of(self._source).select(key), None, 1, -1)[()]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self.file.store[key] = value
+        self.file._store[key] = value
 
 
 class IndexFlags(IndexData):
     """The flags, which read as bytes, as in h5py."""
 
     def __init__(self, file: IndexFile) -> None:
-        if file.is_stacked:
+        if file._is_stacked:
             super().__init__(file, open_source(file.filename, "flags"))
         else:
-            super().__init__(file, Source(file.source.shape[:1], np.dtype(object), []))
+            super().__init__(file, Source(file._source.shape[:1], np.dtype(object), []))
 
     def __getitem__(self, key: Any) -> Any:
-        if self.file.is_stacked:
+        if self.file._is_stacked:
             return super().__getitem__(key)
         selection = View.of(self._source).select(key).selection
         rows, flags = Pick.of(selection.indices[0]), np.empty(len(selection.indices[0]), object)
-        for piece in self.file.source.touching(rows):
+        for piece in self.file._source.touching(rows):
             inside, words = rows.clip(piece.start, piece.stop), piece_flags(piece)
             assert words is not None
             flags[as_key(inside.target)] = np.strings.encode(words[as_key(inside.source)], "utf-8")
         return flags.reshape(selection.shape)[()]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self.file.store.set_flags(View.of(self._source).select(key).selection.indices[0], value)
+        self.file._store.set_flags(View.of(self._source).select(key).selection.indices[0], value)

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from dask_h5dist._format.names import MAX_NAME_DEPTH
 from dask_h5dist.errors import UnsupportedError
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
@@ -33,6 +34,8 @@ def memory_itemsize(dtype: DType) -> int:
 
 def check_dtype(dtype: DType, what: str) -> None:
     """Refuse a type that would not come back as it went in."""
+    if _depth_exceeds(dtype, MAX_NAME_DEPTH):
+        raise UnsupportedError(f"{what} has records nested over {MAX_NAME_DEPTH} deep; flatten them.")
     if dtype.kind == "O":
         marks: Any = dtype.metadata or {}
         sound = "ref" not in marks and marks.get("vlen", str) in (str, bytes)
@@ -42,6 +45,10 @@ def check_dtype(dtype: DType, what: str) -> None:
         raise UnsupportedError(f"{what} has more fields than an HDF5 type can hold; store them as variables.")
     if not sound:
         raise UnsupportedError(f"{what} has dtype {dtype}, which cannot be stored; expected {_EXPECTED}.")
+
+
+def _depth_exceeds(dtype: DType, levels: int) -> bool:
+    return any(not levels or _depth_exceeds(dtype[name].base, levels - 1) for name in dtype.names or ())
 
 
 def _description_bytes(dtype: DType) -> int:

@@ -1,4 +1,4 @@
-"""Building blocks of our graphs. All use of Dask's less public API is here."""
+"""Building blocks of our graphs, made of Dask's less public API."""
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate

@@ -77,7 +77,7 @@ def _masked_cells(block: Any) -> Array:
 
 
 def _checked_lazy(array: Any, what: str, scheduler: Any) -> tuple[Any, DType]:
-    if not isinstance(array._meta, np.ndarray):
+    if not isinstance(array._meta, np.ndarray | np.generic):
         raise UnsupportedError(
             f"{what} has blocks of type {type(array._meta).__name__}; expected NumPy arrays."
         )

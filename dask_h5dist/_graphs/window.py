@@ -19,7 +19,7 @@ from dask_h5dist._format.manifest import new_id
 from dask_h5dist._format.master import Master
 from dask_h5dist._format.selection import Pick, Selection, as_key
 from dask_h5dist._format.values import exact_cast
-from dask_h5dist._graphs.blocks import block_keys, lazy_result, map_recipes
+from dask_h5dist._graphs.blocks import block_keys, lazy_result, map_recipes, refuse_under_planning
 from dask_h5dist._graphs.load import reblock
 from dask_h5dist._graphs.run import run, run_each
 from dask_h5dist._graphs.table import bare, is_lazy
@@ -86,6 +86,8 @@ def _fitted(value: Any, selection: Selection, dtype: Any, name: str) -> Any:
     if value.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in trailing):
         raise ArgumentError(f"The value for {name!r} has shape {given}; the window has shape {shape}.")
     if value.shape != shape:
+        if is_lazy(value):
+            refuse_under_planning("broadcast a value to a window", "compute() the value first")
         value = (da if is_lazy(value) else np).broadcast_to(value, shape)
     steps = [index.step if isinstance(index, range) else 1 for index in selection.indices]
     key = tuple(

@@ -52,8 +52,9 @@ class Entry(NamedTuple):
 def _coding(path: Path, name: str) -> Coding:
     with open_ordinary(path) as file:
         dataset = h5py.h5d.open(file.id, name.encode(errors="surrogateescape"))
-        properties, chunks = dataset.get_create_plist(), describe(dataset).chunks or None
+        properties = dataset.get_create_plist()
         layout = survey(dataset, properties, ours=False)
+        chunks = layout.chunks if properties.get_layout() == h5py.h5d.CHUNKED else None
         filters = tuple(_FILTER_NAMES.get(f.id) or filter_name(properties, f.id) for f in layout.pipeline)
         if layout.reason is None:
             return Coding(chunks, filters, "fast", "chunks decoded in parallel" if chunks else "contiguous")

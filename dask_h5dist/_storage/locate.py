@@ -10,6 +10,7 @@ from dask_h5dist._storage.master import read_master
 from dask_h5dist.errors import ArgumentError, DamagedError, ExistsError, FormatError, NotFoundError
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_MAX_NAME_BYTES = 255
 
 
 def absolute(path: Any) -> Path:
@@ -19,6 +20,8 @@ def absolute(path: Any) -> Path:
     text = os.fsdecode(path)
     if not text or "\0" in text or "://" in text:
         raise ArgumentError(f"{text!r} is not a path in a local or mounted file system.")
+    if any(len(name) > _MAX_NAME_BYTES for name in os.fsencode(text).split(b"/")):
+        raise ArgumentError(f"{text!r:.80} has a name of over {_MAX_NAME_BYTES} bytes; choose a shorter one.")
     return Path(os.path.realpath(os.path.expanduser(text)))
 
 

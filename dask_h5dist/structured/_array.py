@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NoReturn, Self
 
+import dask.array as da
 import dask.threaded
 import numpy as np
 from dask.base import DaskMethodsMixin, tokenize
@@ -197,8 +198,9 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
         # Dask takes an attribute called "dask" for the graph, and one called "expr" for its plan.
         if name.startswith("_") or name in ("dask", "expr"):
             raise AttributeError(name)
-        if name == "to_dask_array":  # Dask's planner asks for this instead of leaving `x * s` to us.
-            refuse_under_planning("combine an array with a structure", "put the structure first")
+        if name == "to_dask_array" and da.array_expr_enabled():
+            # The planner calls this instead of leaving `x * s` to us.
+            return partial(refuse_under_planning, "combine an array with a structure", "put that first")
         if name not in self:
             raise AttributeError(f"The structure has no field or attribute {name!r}; it has {self.keys()}.")
         return self[name]

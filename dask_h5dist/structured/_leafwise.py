@@ -37,6 +37,12 @@ def _check(operands: Sequence[Operand], paths: list[str]) -> None:
         raise ArgumentError(f"The shapes {shapes} cannot be broadcast together.") from None
 
 
+def _check_blocks(arrays: Sequence[Any]) -> None:
+    for axis in range(1, 1 + max((array.ndim for array in arrays), default=0)):
+        if len({a.chunks[-axis] for a in arrays if a.ndim >= axis and a.shape[-axis] != 1}) > 1:
+            refuse_under_planning("combine arrays whose blocks differ", "rechunk() them alike")
+
+
 def call_leafwise(func: Callable[..., Any], operands: Sequence[Operand]) -> Leaves:
     """Operands broadcast against the structure's shape, never against the further axes of a field."""
     paths = next(list(operand.value) for operand in operands if operand.is_tree)
@@ -53,6 +59,7 @@ def call_leafwise(func: Callable[..., Any], operands: Sequence[Operand]) -> Leav
             value[padding] if operand.ndim and own < max(further) else value
             for value, operand, own in zip(values, operands, further, strict=True)
         ]
+        _check_blocks(list(filter(is_lazy, arguments)))
         try:
             results[path] = func(*arguments)
         except (TypeError, ValueError) as error:

@@ -288,7 +288,28 @@ h5d.store(source, "s", ids=np.arange(10), mode="resume")
 assert (h5d.read(h5d.to_hdf5(source["a"], "one.h5")) == x + 1).all()
 assert (s["a", [7, 1]].compute() == x[[7, 1]] + 1).all()
 s["a", 2:5] = da.from_array(x[2:5], chunks=2) + 1
+assert h5d.read(h5d.to_hdf5(source["b"].sum(), "sum.h5")) == 45
+s.write(0, {"a": source["a"][:3], "b": source["b"][:3]})
+import pytest
+with pytest.raises(h5d.UnsupportedError, match="query-planning"):
+    s["a", 2:5] = source["a"][0]
+with pytest.raises(h5d.UnsupportedError, match="query-planning"):
+    s["a", source["b"] > 4]
 h5d.store(h5d.load("s", "a") - 1, "s", mode="w")
 assert (h5d.load(h5d.merge("s"))[2:, 1].compute() == x[2:, 1]).all()
 """
     run_python(code, inner, cwd=tmp_path)
+
+
+def test_long_names_and_deep_records_are_refused(tmp_path):
+    for length in (200, 300):
+        with pytest.raises(h5d.ArgumentError, match="shorter"):
+            h5d.store(np.arange(2), tmp_path / ("n" * length))
+    nested = [np.dtype("u1")]
+    for _ in range(400):
+        nested.append(np.dtype([("a", nested[-1])]))
+    for depth in (33, 400):
+        with pytest.raises(h5d.UnsupportedError, match="nested over 32"):
+            h5d.store(np.zeros(2, nested[depth]), tmp_path / "s")
+    assert not list(tmp_path.iterdir())
+    assert h5d.read(h5d.store(np.zeros(2, nested[32]), tmp_path / "s").path).dtype == nested[32]

@@ -179,7 +179,8 @@ def test_with_query_planning(step, tmp_path, monkeypatch):
         import pytest
         for refused in (
             s.std, masked.max, masked.to_records, masked.compute_chunk_sizes, lambda: masked * 2,
-            lambda: (s * 2)[[3, 0]], lambda: s.rho * s, lambda: mr.map(np.negative, masked.rho),
+            lambda: (s * 2)[[3, 0]], lambda: s.rho * s,
+            lambda: s * s.rho.rechunk(3), lambda: mr.map(np.negative, masked.rho),
         ):
             with pytest.raises(h5d.UnsupportedError, match="query-planning"):
                 refused()

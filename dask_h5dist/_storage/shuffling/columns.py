@@ -1,7 +1,6 @@
 """The form in which the rows of a dataset travel, and reading them into it."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Literal, TypeAlias
@@ -9,7 +8,6 @@ from typing import Any, Literal, TypeAlias
 import h5py
 import numpy as np
 
-from dask_h5dist._codecs.buffers import Bytes
 from dask_h5dist._codecs.encode import can_encode, encode_array
 from dask_h5dist._codecs.pipeline import LZF, SHUFFLE, Pipeline, same_coding
 from dask_h5dist._format.dtypes import Array, DType, holds_bytes, is_text, to_stored
@@ -107,10 +105,6 @@ def row_pipeline(column: Column, source: Source) -> Pipeline:
     return pipeline if can_encode(pipeline) and not any(odd) else ()
 
 
-def _unchecked_chunks(opened: Opened, table: Array) -> Iterator[tuple[int, Bytes, int]]:
-    return chain.from_iterable(stored_runs(opened, table))
-
-
 def _copy_chunks(piece: Piece, rows: range, column: Column, out: Array) -> Array:
     """Put into `out` those of the rows that a piece holds as usable chunks; return their places there."""
     pick = Pick.of(rows).clip(piece.start, piece.stop, piece.offset)
@@ -122,8 +116,8 @@ def _copy_chunks(piece: Piece, rows: range, column: Column, out: Array) -> Array
             return np.empty(0, np.int64)
         table = layout.locate(np.arange(pick.source[0], pick.source[-1] + 1))[1]
         table = table[:, table[3] == 0]  # The others skip a filter.
-        read = _unchecked_chunks if layout.crcs is None else checked_chunks
-        for number, data, _ in read(opened, table) if table.size else ():
+        unchecked = chain.from_iterable(stored_runs(opened, table))
+        for number, data, _ in unchecked if layout.crcs is None else checked_chunks(opened, table):
             out[number + shift] = data.tobytes()
     places: Array = table[0] + shift
     return places

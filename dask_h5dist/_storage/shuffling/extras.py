@@ -3,9 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from dask_h5dist._format.attributes import attr_label, common_attrs
+from dask_h5dist._format.attributes import Attrs, attr_label, common_attrs
 from dask_h5dist._format.dtypes import Array
 from dask_h5dist._format.master import Master
 from dask_h5dist._format.values import same_values
@@ -21,12 +20,10 @@ from dask_h5dist._storage.shuffling.listing import Listing
 
 PARAMETERS = "data_params.json"
 
-_Attrs = dict[str, dict[str, Any]]
-
 
 @dataclass(slots=True)
 class Extras:
-    attrs: _Attrs = field(default_factory=dict)  # By owner, as in an annex.
+    attrs: Attrs = field(default_factory=dict)  # By owner, as in an annex.
     statics: dict[str, Array] = field(default_factory=dict)
     parameters: Path | None = None  # The `data_params.json` to copy.
     warnings: list[str] = field(default_factory=list)
@@ -36,7 +33,7 @@ class Extras:
             self.warnings.append(f"The shuffle leaves out {what}: {some(names)}.")
 
 
-def _attrs_of(entry: Path | Master, names: Sequence[str]) -> _Attrs:
+def _attrs_of(entry: Path | Master, names: Sequence[str]) -> Attrs:
     if isinstance(entry, Master):
         return {
             owner: a for owner, a in read_all_attrs(entry.path).items() if owner == ROOT or owner in names
