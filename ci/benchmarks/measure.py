@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import os
 import shutil
 import statistics
@@ -66,22 +67,34 @@ def peak():
     return _status("VmHWM")
 
 
-def timed(job, before=lambda: None, *, runs=RUNS, client=None):
-    """The median seconds of a job, and how far its first run raised the memory of all processes."""
+def in_turns(jobs, *, runs=RUNS, patience=PATIENCE, client=None):
+    """For each named job, its median seconds and how far its first run raised the memory of all processes.
+
+    A job is a function, then any to call before it. Jobs take turns, since a shared machine's speed drifts.
+    """
 
     def everywhere(func):
         return [func(), *(client.run(func).values() if client else ())]
 
-    times, memory = [], 0
-    while len(times) < runs and sum(times) < PATIENCE:
-        before()
+    times, memory = {name: [] for name in jobs}, {}
+    for turn, (name, (job, *preparations)) in itertools.product(range(runs), jobs.items()):
+        if sum(times[name]) >= patience:
+            continue
+        for prepare in preparations:
+            prepare()
         everywhere(forget_indexes)
-        base = None if times else sum(everywhere(reset_peak))
+        base = 0 if turn else sum(everywhere(reset_peak))
         start = time.perf_counter()
         job()
-        times.append(time.perf_counter() - start)
-        memory = memory if base is None else sum(everywhere(peak)) - base
-    return statistics.median(times), memory
+        times[name].append(time.perf_counter() - start)
+        if not turn:
+            memory[name] = sum(everywhere(peak)) - base
+    return {name: (statistics.median(times[name]), memory[name]) for name in jobs}
+
+
+def timed(*job, **options):
+    """`in_turns` for a single job."""
+    return in_turns({None: job}, **options)[None]
 
 
 def table(title, header, rows):

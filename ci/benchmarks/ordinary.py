@@ -4,7 +4,7 @@ from functools import partial
 
 import h5py
 import workloads
-from measure import MIB, at_least, table, targets, timed, workspace
+from measure import MIB, at_least, in_turns, table, targets, workspace
 
 import dask_h5dist as h5d
 
@@ -30,7 +30,8 @@ def main():
             with h5py.File(path, "w") as file:
                 file.create_dataset("data", data=values, chunks=(1, *values.shape[1:]), **filters)
             assert (h5d.read(path) == values).all()
-            (ours, memory), (theirs, _) = timed(partial(h5d.read, path)), timed(partial(with_h5py, path))
+            jobs = {reader: (partial(reader, path),) for reader in (h5d.read, with_h5py)}
+            (ours, memory), (theirs, _) = in_turns(jobs).values()
         size = values.nbytes / MIB
         speeds.append([label, f"{size / ours:,.0f}", f"{size / theirs:,.0f}", f"{memory / MIB - size:.0f}"])
         ratios.append(at_least(f"{label}: read / h5py", theirs / ours, target))

@@ -1,11 +1,12 @@
 """What ten times the partitions cost."""
 
+import math
 import pickle
 from functools import partial
 
 import dask
 import dask.array as da
-from measure import at_most, clear, table, targets, timed, workspace
+from measure import at_most, clear, in_turns, table, targets, workspace
 
 import dask_h5dist as h5d
 
@@ -21,7 +22,9 @@ def task_bytes(lazy):
     ]
 
 
-def measure(count, folder):
+def prepare(count, folder):
+    """The jobs to time, in an order that gives each its input, and a function that weighs their tasks."""
+    folder.mkdir()
     x = da.ones((4 * count, 256), chunks=(4, 256))
     path, merged, mixed = folder / "x", folder / "x.h5", folder / "mixed"
     jobs = {
@@ -32,22 +35,27 @@ def measure(count, folder):
         "verify": (lambda: h5d.Store(path).verify(),),
         "shuffle": (partial(h5d.shuffle, path, mixed, partitions=count), partial(clear, mixed)),
     }
-    seconds = {name: timed(*job, runs=3)[0] for name, job in jobs.items()}
-    graphs = {
-        "store": h5d.store(x, folder / "lazy", compute=False),
-        "load": h5d.load(path),
-        "merge": h5d.merge(path, folder / "lazy.h5", compute=False),
-        "shuffle": h5d.shuffle(path, folder / "lazy-mixed", partitions=count, compute=False),
-    }
-    return seconds, {name: task_bytes(lazy) for name, lazy in graphs.items()}
+
+    def weigh():
+        graphs = {
+            "store": h5d.store(x, folder / "lazy", compute=False),
+            "load": h5d.load(path),
+            "merge": h5d.merge(path, folder / "lazy.h5", compute=False),
+            "shuffle": h5d.shuffle(path, folder / "lazy-mixed", partitions=count, compute=False),
+        }
+        return {name: task_bytes(lazy) for name, lazy in graphs.items()}
+
+    return jobs, weigh
 
 
 def main():
-    results = []
-    for count in COUNTS:
-        with workspace() as folder:
-            results.append(measure(count, folder))
-    (few, small), (many, large) = results
+    few, many = {}, {}
+    with workspace() as folder:
+        (short, weigh_short), (long, weigh_long) = (prepare(count, folder / str(count)) for count in COUNTS)
+        for name in short:
+            found = in_turns({"few": short[name], "many": long[name]}, runs=3, patience=math.inf)
+            few[name], many[name] = found["few"][0], found["many"][0]
+        small, large = weigh_short(), weigh_long()
     rows = [[name, f"{few[name]:.2f}", f"{many[name]:.2f}"] for name in few]
     table("Seconds with partitions of 8 KiB", ["job", "1,000", "10,000"], rows)
     header = ["job", "largest at 1,000", "10,000", "gathering at 1,000", "10,000"]

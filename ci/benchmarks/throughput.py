@@ -19,6 +19,7 @@ from measure import (
     at_most,
     clear,
     evict,
+    in_turns,
     local_client,
     size_of,
     table,
@@ -49,26 +50,35 @@ class Result(NamedTuple):
     load_memory: float
 
 
-def measure(peer, x, expected, path, client=None):
-    def load():
-        assert peer.load(path, x).max().compute() == expected
+def measure(peers, x, expected, folder, client=None):
+    paths = {label: folder / str(number) for number, label in enumerate(peers)}
 
-    store, store_memory = timed(partial(peer.store, x, path), partial(clear, path), client=client)
-    os.sync()
-    warm, load_memory = timed(load, client=client)
-    cold, _ = timed(load, partial(evict, path), runs=3, client=client)
-    size = size_of(path)
-    clear(path)
-    return Result(
-        TOTAL / store, TOTAL / warm, TOTAL / cold, size / MIB, store_memory / MIB, load_memory / MIB
-    )
+    def store(label):
+        peers[label].store(x, paths[label])
+
+    def load(label):
+        assert peers[label].load(paths[label], x).max().compute() == expected
+
+    def turns(job, *before, **options):
+        jobs = {n: (partial(job, n), *(partial(step, paths[n]) for step in before)) for n in peers}
+        found = in_turns(jobs, client=client, **options)
+        os.sync()
+        return found
+
+    stores, warm, cold = turns(store, clear), turns(load), turns(load, evict, runs=3)
+    results = {}
+    for label, path in paths.items():
+        speeds = (TOTAL / found[label][0] for found in (stores, warm, cold))
+        results[label] = Result(*speeds, size_of(path) / MIB, stores[label][1] / MIB, warm[label][1] / MIB)
+        clear(path)
+    return results
 
 
 def against_codec(values, x, path):
     """Our speed over that of a codec alone, on all cores and on bytes that are shuffled already.
 
     *Bare* is plain ISA-L at level 1, and libdeflate on its output. *Tuned* is the same libraries as we drive
-    them. All take turns, since a shared machine's speed drifts. Each ratio comes with the codec's MiB/s.
+    them. All take turns. Each ratio comes with the codec's MiB/s.
     """
     planes = values.itemsize
     chunks = values.reshape(ROWS // CHUNK_ROWS, -1).view("u1").reshape(ROWS // CHUNK_ROWS, -1, planes)
@@ -174,10 +184,10 @@ def main(chart=None):
         for name in WORKLOADS:
             values = getattr(workloads, name)(ROWS)
             x = da.from_array(values, chunks=(BLOCK_ROWS, -1, -1), name=False)
-            for label, peer in PEERS.items():
-                threads[name, label] = measure(peer, x, values.max(), folder / "x")
-                if label == OURS and name != "noise":
-                    limits[name] = against_codec(values, x, folder / "x")
+            found = measure(PEERS, x, values.max(), folder)
+            threads |= {(name, label): result for label, result in found.items()}
+            if name != "noise":
+                limits[name] = against_codec(values, x, folder / "x")
         report("On threads", threads)
         judge(threads, limits)
         with local_client() as client:
@@ -191,9 +201,9 @@ def main(chart=None):
                 ]
                 x = da.concatenate(blocks).persist()
                 x.max().compute()
-                for label, peer in PEERS.items():
-                    if peer.on_cluster:
-                        cluster[name, label] = measure(peer, x, block.max(), folder / "x", client)
+                peers = {label: peer for label, peer in PEERS.items() if peer.on_cluster}
+                found = measure(peers, x, block.max(), folder, client)
+                cluster |= {(name, label): result for label, result in found.items()}
         report("On a cluster of processes", cluster)
     if chart:
         draw(threads, chart)
