@@ -4,7 +4,7 @@ The low bytes of floats are noise. Storing them spares the writer the attempt an
 decoding. The low bytes of detector counts shrink, but have no repeats to find, and a short window codes
 them nearly twice as fast. Those of rounded values repeat from afar, and a closer search for such repeats
 costs 2% and makes them a tenth quicker to read. A sample of each plane decides, and one that misleads
-costs a few percent of size.
+can cost up to a tenth in size.
 """
 
 import struct
