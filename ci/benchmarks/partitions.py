@@ -22,12 +22,16 @@ def task_bytes(lazy):
     ]
 
 
-def prepare(count, folder):
-    """The jobs to time, in an order that gives each its input, and a function that weighs their tasks."""
+def ones(count):
+    return da.ones((4 * count, 256), chunks=(4, 256))
+
+
+def jobs_for(count, folder):
+    """The jobs to time, in an order that gives each its input."""
     folder.mkdir()
-    x = da.ones((4 * count, 256), chunks=(4, 256))
+    x = ones(count)
     path, merged, mixed = folder / "x", folder / "x.h5", folder / "mixed"
-    jobs = {
+    return {
         "store": (partial(h5d.store, x, path), partial(clear, path)),
         "open": (partial(h5d.load, path),),
         "load": (lambda: h5d.load(path).max().compute(),),
@@ -36,26 +40,27 @@ def prepare(count, folder):
         "shuffle": (partial(h5d.shuffle, path, mixed, partitions=count), partial(clear, mixed)),
     }
 
-    def weigh():
-        graphs = {
-            "store": h5d.store(x, folder / "lazy", compute=False),
-            "load": h5d.load(path),
-            "merge": h5d.merge(path, folder / "lazy.h5", compute=False),
-            "shuffle": h5d.shuffle(path, folder / "lazy-mixed", partitions=count, compute=False),
-        }
-        return {name: task_bytes(lazy) for name, lazy in graphs.items()}
 
-    return jobs, weigh
+def weigh(count, folder):
+    """The sizes of tasks, once the jobs have left their store in the folder."""
+    path = folder / "x"
+    graphs = {
+        "store": h5d.store(ones(count), folder / "lazy", compute=False),
+        "load": h5d.load(path),
+        "merge": h5d.merge(path, folder / "lazy.h5", compute=False),
+        "shuffle": h5d.shuffle(path, folder / "lazy-mixed", partitions=count, compute=False),
+    }
+    return {name: task_bytes(lazy) for name, lazy in graphs.items()}
 
 
 def main():
     few, many = {}, {}
     with workspace() as folder:
-        (short, weigh_short), (long, weigh_long) = (prepare(count, folder / str(count)) for count in COUNTS)
+        short, long = (jobs_for(count, folder / str(count)) for count in COUNTS)
         for name in short:
             found = in_turns({"few": short[name], "many": long[name]}, runs=3, patience=math.inf)
             few[name], many[name] = found["few"][0], found["many"][0]
-        small, large = weigh_short(), weigh_long()
+        small, large = (weigh(count, folder / str(count)) for count in COUNTS)
     rows = [[name, f"{few[name]:.2f}", f"{many[name]:.2f}"] for name in few]
     table("Seconds with partitions of 8 KiB", ["job", "1,000", "10,000"], rows)
     header = ["job", "largest at 1,000", "10,000", "gathering at 1,000", "10,000"]

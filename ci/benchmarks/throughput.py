@@ -61,11 +61,11 @@ def measure(peers, x, expected, folder, client=None):
 
     def turns(job, *before, **options):
         jobs = {n: (partial(job, n), *(partial(step, paths[n]) for step in before)) for n in peers}
-        found = in_turns(jobs, client=client, **options)
-        os.sync()
-        return found
+        return in_turns(jobs, client=client, **options)
 
-    stores, warm, cold = turns(store, clear), turns(load), turns(load, evict, runs=3)
+    stores = turns(store, clear)
+    os.sync()
+    warm, cold = turns(load), turns(load, evict, runs=3)
     results = {}
     for label, path in paths.items():
         speeds = (TOTAL / found[label][0] for found in (stores, warm, cold))
