@@ -8,7 +8,7 @@ import numpy as np
 import workloads
 from extra_data.tests.mockdata import write_file
 from extra_data.tests.mockdata.detectors import AGIPDModule
-from measure import MIB, evict, local_client, table, timed, workspace
+from measure import MIB, evict, in_turns, local_client, table, workspace
 
 from dask_h5dist import xfel
 
@@ -31,10 +31,12 @@ def write_run(folder, trains, shuffle):
             file.create_dataset(name, data=frames, chunks=(1, 512, 128), **options)
 
 
-def measure(job, folder, size, client=None):
-    warm, memory = timed(job, client=client)
-    cold, _ = timed(job, partial(evict, folder), client=client)
-    return [f"{value / MIB:,.0f}" for value in (size / warm, size / cold, memory)]
+def measure(label, jobs, folder, size, client=None):
+    warm = in_turns({name: (job,) for name, job in jobs.items()}, client=client)
+    cold = in_turns({name: (job, partial(evict, folder)) for name, job in jobs.items()}, client=client)
+    for name, (seconds, memory) in warm.items():
+        values = size / seconds, size / cold[name][0], memory
+        yield [label, name, *(f"{value / MIB:,.0f}" for value in values)]
 
 
 def compare(folder):
@@ -44,13 +46,12 @@ def compare(folder):
     }
     np.testing.assert_array_equal(*(key.ndarray() for key in keys.values()))
     size = keys["h5dist"].nbytes
-    for name, key in keys.items():
-        yield ["`ndarray()`", name, *measure(key.ndarray, folder, size)]
+    yield from measure("`ndarray()`", {name: key.ndarray for name, key in keys.items()}, folder, size)
     with local_client() as client:
-        for name, key in keys.items():
-            job = key.dask_array().max().compute
+        jobs = {name: key.dask_array().max().compute for name, key in keys.items()}
+        for job in jobs.values():
             job()  # Workers import a library with their first task.
-            yield ["`dask_array().max()` on processes", name, *measure(job, folder, size, client)]
+        yield from measure("`dask_array().max()` on processes", jobs, folder, size, client)
 
 
 def main():
