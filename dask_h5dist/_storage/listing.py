@@ -13,12 +13,13 @@ from dask_h5dist._format.master import Master
 from dask_h5dist._format.names import natural_key
 from dask_h5dist._format.pieces import Source
 from dask_h5dist._storage.attrs import foreign_attrs
+from dask_h5dist._storage.contents import reachable
 from dask_h5dist._storage.datasets import is_chunked
 from dask_h5dist._storage.fallback import missing_filters
 from dask_h5dist._storage.files import open_ordinary
 from dask_h5dist._storage.layout import describe, filter_name, survey
 from dask_h5dist._storage.links import links_below, locate_node
-from dask_h5dist._storage.ordinary import dataset_names, only_dataset, ordinary_source
+from dask_h5dist._storage.ordinary import only_dataset, ordinary_source
 from dask_h5dist.errors import H5DistError, UnknownNameError
 
 Reader = Literal["fast", "h5py", "none"]
@@ -98,8 +99,8 @@ def _entry(path: Path, name: str) -> Entry | None:
 
 def file_entries(path: Path) -> Iterator[Entry]:
     with open_ordinary(path) as file:
-        external = [name for name, kind in links_below(file).items() if kind == h5py.h5l.TYPE_EXTERNAL]
-        names = dataset_names(file) + external
+        external = {name for name, kind in links_below(file).items() if kind == h5py.h5l.TYPE_EXTERNAL}
+    names = [entry.name for entry in reachable(path) if not entry.is_alias or entry.name in external]
     return filter(None, (_entry(path, name) for name in sorted(names, key=natural_key)))
 
 

@@ -8,6 +8,7 @@ import h5py
 from dask_h5dist._format.dtypes import dtype_from_json
 from dask_h5dist._format.names import PRIVATE
 from dask_h5dist._format.pieces import Contract, Piece, Source
+from dask_h5dist._storage.contents import reachable
 from dask_h5dist._storage.files import open_ordinary, versions_of
 from dask_h5dist._storage.layout import describe
 from dask_h5dist._storage.links import locate_node, raw_files
@@ -39,19 +40,24 @@ def _listing(names: list[str]) -> str:
     return f"{names[:_LISTED]}{more}"
 
 
+def offered_names(path: Path) -> str:
+    """The hint for a wrong name."""
+    return _listing([entry.name for entry in reachable(path)])
+
+
 def only_dataset(file: Any, path: Path) -> str:
     if stamp := read_stamp(file, path):
         names = list(stamp.get("schema", {}).get("variables", ())) or dataset_names(file)
     elif has_flags(file):
         return "data"
     else:
-        names = dataset_names(file) or [name for name in file if isinstance(file.get(name), h5py.Dataset)]
-        if len(names) > 1:
-            # The dimensions and coordinates of netCDF are not what the file is about.
-            names = [name for name in names if not file[name].is_scale] or names
+        found = [entry for entry in reachable(path) if not entry.is_alias]
+        # The dimensions and coordinates of netCDF are not what the file is about.
+        data = [entry for entry in found if entry.kind not in ("scale", "dimension")]
+        names = [entry.name for entry in data or found]
     if len(names) != 1:
-        found = f"the datasets {_listing(names)}; choose one by its name" if names else "no dataset"
-        raise ArgumentError(f"{path} holds {found}.")
+        held = f"the datasets {_listing(names)}; choose one by its name" if names else "no dataset"
+        raise ArgumentError(f"{path} holds {held}.")
     return names[0]
 
 
@@ -75,9 +81,7 @@ def ordinary_source(path: Path, name: str | None) -> Source:
     with open_ordinary(home) as file:
         dataset = file.get(inner.encode(errors="surrogateescape"))
         if not isinstance(dataset, h5py.Dataset):
-            raise UnknownNameError(
-                f"{path} has no dataset {name!r}; expected one of {_listing(dataset_names(file))}."
-            )
+            raise UnknownNameError(f"{path} has no dataset {name!r}; expected one of {offered_names(path)}.")
         if dataset.is_virtual:
             return virtual_source(home, inner, file)
         layout = describe(dataset.id)

@@ -49,7 +49,7 @@ def _describe(path: Any, options: Options, dropped: frozenset[str], rows: int | 
             catalogue = store_catalogue(item, options.name, options.decode_attrs).without(dropped)
         else:
             phony, hint = (options.phony, rows) if len(inputs) == 1 else (None, None)
-            catalogue = file_catalogue(item, options.name, dropped, phony, hint)
+            catalogue = file_catalogue(item, options.name, dropped, phony, hint, one_array=options.one_array)
             if catalogue.is_netcdf and options.dim in catalogue.sizes:
                 catalogue = replace(catalogue, dim=options.dim)
         catalogues.append(catalogue)

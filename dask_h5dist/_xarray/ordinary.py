@@ -2,6 +2,7 @@
 
 import math
 import posixpath
+import warnings
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,10 +16,11 @@ from dask_h5dist._format.dtypes import Array, blank
 from dask_h5dist._format.names import DEFAULT_DIM, PRIVATE, free_name
 from dask_h5dist._format.pieces import Box, Source
 from dask_h5dist._graphs.view import View
+from dask_h5dist._storage.contents import reachable
 from dask_h5dist._storage.files import open_ordinary
 from dask_h5dist._storage.links import locate_node, own_children
 from dask_h5dist._storage.netcdf import is_bare
-from dask_h5dist._storage.ordinary import dataset_names, ordinary_source
+from dask_h5dist._storage.ordinary import offered_names, ordinary_source
 from dask_h5dist._xarray.catalogue import Catalogue, Entry
 from dask_h5dist._xarray.conventions import Dimension, PhonyNames, Scales, netcdf_attrs, netcdf_encoding
 from dask_h5dist._xarray.structure import own_name
@@ -52,19 +54,26 @@ def group_paths(path: Path, name: str) -> list[str]:
 
 
 def file_catalogue(
-    path: Path, name: str | None, dropped: frozenset[str], phony: PhonyNames | None, rows: int | None
+    path: Path,
+    name: str | None,
+    dropped: frozenset[str],
+    phony: PhonyNames | None,
+    rows: int | None,
+    *,
+    one_array: bool = False,
 ) -> Catalogue:
     """The datasets of a group, or one dataset with its coordinates.
 
     Axes without a scale get netCDF's names if `phony` is given, and otherwise ours. In that case the
     datasets with `rows` rows, by default as many as the largest has, share the dimension of the rows.
+    `one_array` says that the caller will take the group's only variable.
     """
     home, inner = locate_node(path, name or "/")
     with open_ordinary(home) as file:
         node = file.get(inner.encode(errors="surrogateescape"))
         if not isinstance(node, h5py.Group | h5py.Dataset):
             raise UnknownNameError(
-                f"{path} has no dataset or group {name!r}; expected one of {dataset_names(file)[:30]}."
+                f"{path} has no dataset or group {name!r}; expected one of {offered_names(path)}."
             )
         alone = isinstance(node, h5py.Dataset)
         if alone and is_bare(node):
@@ -76,10 +85,13 @@ def file_catalogue(
         if alone and found:
             places = _coordinate_places(found[lone], group)
             found |= _find_all(home, places, dropped | {lone}, file, scales)
-        if not places and not alone and phony is None and (below := _datasets_below(group)):
+        has_own = found or not dropped.isdisjoint(places)
+        if not has_own and not alone and phony is None and (below := _datasets_below(home, inner)):
             if len(below) == 1:
                 return file_catalogue(home, f"{inner}/{below[0]}", dropped, phony, rows)
             raise ArgumentError(f"{path} has its datasets in groups: {below[:30]}; name a dataset or group.")
+        if not alone and (unread := places.keys() - found.keys() - dropped):
+            _report_links(home, inner, list(found), unread, one_array)
         attrs = {} if alone else netcdf_attrs(group)
         spare = None if phony is None else phony.by_length(group, scales)
     dim, dims = _name_axes(found, spare, rows)
@@ -115,8 +127,18 @@ def _places(group: Any) -> dict[str, str]:
     return {own_name(name): posixpath.join(group.name, name) for name in group if name not in others}
 
 
-def _datasets_below(group: Any) -> list[str]:
-    return [name for name in dataset_names(group) if not is_bare(group[name])]
+def _datasets_below(path: Path, group: str) -> list[str]:
+    return [e.name for e in reachable(path, group) if e.kind != "dimension" and not e.is_alias]
+
+
+def _report_links(path: Path, group: str, found: list[str], links: set[str], one_array: bool) -> None:
+    """Speak up about a group's links that gave no variable: they lead to other groups, or are broken."""
+    behind = [e for e in reachable(path, group) if own_name(e.name.split("/")[0]) in links and not e.is_alias]
+    if one_array and behind:
+        names = [*found, *(entry.name for entry in behind)]
+        raise ArgumentError(f"{path} holds the datasets {names[:30]}; choose one by its name.")
+    if broken := [entry.name for entry in behind if entry.kind == "broken link" and "/" not in entry.name]:
+        warnings.warn(f"The broken links {broken[:30]} in {path} are left out.", stacklevel=2)
 
 
 def _listed(attrs: Mapping[str, Any]) -> list[str]:
