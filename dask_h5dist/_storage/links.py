@@ -82,7 +82,7 @@ def locate_node(path: Path, name: str) -> tuple[Path, str]:
                     path, name = other, "/".join([value, *rest])
                     break
                 if rest and h5py.h5o.get_info(file.id, here).type != h5py.h5o.TYPE_GROUP:
-                    return path, "/"
+                    return path, "/".join(parts)
             else:
                 return path, "/".join(parts) or "/"
     raise DamagedError(f"The links to {name!r} in {path} go round in a circle.")

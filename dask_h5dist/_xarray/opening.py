@@ -76,13 +76,13 @@ def _id_entry(path: Any, options: Options) -> Entry:
     nearby = [] if name.startswith("/") else [base, base.rpartition("/")[0]]
     for place in dict.fromkeys([*(f"{group}/{name}" for group in nearby if group), name]):
         try:
-            found = _describe(path, replace(options, name=place), frozenset(), None)
+            found = _describe(path, replace(options, name=place, one_array=False), frozenset(), None)
         except UnknownNameError:
             continue
         own = place.strip("/") if found.is_store else next(iter(found.array_name), "")
         if own in found.entries:
             return found.entries[own]
-    entries = split_records(_describe(path, options, frozenset(), None)).entries
+    entries = split_records(_describe(path, replace(options, one_array=False), frozenset(), None)).entries
     if name not in entries:
         raise UnknownNameError(f"ids={name!r} names no dataset or field in {path}; see `h5dist info`.")
     return entries[name]

@@ -73,3 +73,10 @@ def test_xarray_does_not_overlook_links_beside_a_variable(tmp_path):
         assert h5d.open_dataarray(path, "wavelength").values == [1.0]
     with pytest.warns(UserWarning, match=r"broken links \['far'\]"):
         assert list(h5d.open_dataset(path)) == ["wavelength"]
+
+
+def test_a_path_through_a_dataset_names_nothing(tmp_path):
+    path = write(tmp_path / "f.h5", {"x": X})
+    for opener in OPENERS:
+        with pytest.raises(h5d.UnknownNameError, match="'x/y'"):
+            opener(path, "x/y")
