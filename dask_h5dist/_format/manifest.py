@@ -3,15 +3,16 @@
 import hashlib
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, Self, TypedDict
 
 from dask_h5dist._format.names import Template
-from dask_h5dist._format.schema import Schema
+from dask_h5dist._format.schema import Schema, field_names, unknown_fields
 from dask_h5dist.errors import ArgumentError
 
 FORMAT_VERSION = 1
+FEATURES: tuple[str, ...] = ()  # What a record may name in `requires` and still be read.
 MAX_PARTITIONS = 1_000_000
 SKERCH = "skerch"  # The store ID of a dataset that skerch laid out. Its partitions have empty tags.
 
@@ -64,18 +65,26 @@ class Merged(TypedDict):
 
 
 class _Record:
-    """JSON for dataclasses that hold a template and a schema among plain fields."""
+    """JSON for dataclasses that hold a template and a schema among plain fields.
+
+    Each has a mapping `unknown` of the fields that a later release has added.
+    """
 
     __slots__ = ()
 
     def to_json(self: Any) -> dict[str, Any]:
-        data = {entry.name: getattr(self, entry.name) for entry in fields(self)}
-        return data | {"template": self.template.text, "schema": self.schema.to_json()}
+        data = {name: getattr(self, name) for name in field_names(type(self))}
+        return data | {"template": self.template.text, "schema": self.schema.to_json(), **self.unknown}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
-        parsed = {"template": Template(data["template"]), "schema": Schema.from_json(data["schema"])}
-        return cls(**{**data, **parsed})
+        known = {name: data[name] for name in field_names(cls) if name in data}
+        parsed = {
+            "template": Template(data["template"]),
+            "schema": Schema.from_json(data["schema"]),
+            "unknown": unknown_fields(cls, data),
+        }
+        return cls(**(known | parsed))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -97,6 +106,7 @@ class Manifest(_Record):
     merging: Merging | None = None
     merged: Merged | None = None
     revision: str = field(default_factory=new_id)  # Changes whenever the master does.
+    unknown: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not len(self.files) == len(self.tags) == len(self.bounds) - 1 or self.bounds[0] != 0:
@@ -126,6 +136,7 @@ class Header(_Record):
     rows: int
     start: int | None  # None where the source's lengths were unknown.
     total: int | None  # The store's length when the partition was written.
+    unknown: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -143,3 +154,4 @@ class Plan(_Record):
     token: str
     extra: Mapping[str, Any]
     mode: str = "w"  # Of the call that began the job.
+    unknown: Mapping[str, Any] = field(default_factory=dict)

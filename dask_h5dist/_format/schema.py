@@ -1,7 +1,7 @@
 """What the rows of a store consist of, whatever their number."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +17,17 @@ from dask_h5dist._format.dtypes import (
 )
 
 
+def field_names(cls: type[Any]) -> list[str]:
+    """The fields of a record's dataclass that this release writes."""
+    return [entry.name for entry in fields(cls) if entry.name != "unknown"]
+
+
+def unknown_fields(cls: type[Any], data: Mapping[str, Any]) -> dict[str, Any]:
+    """What a later release has added to a record. We ignore it, and write it back as it was."""
+    known = field_names(cls)
+    return {name: value for name, value in data.items() if name not in known}
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Variable:
     """A named array.
@@ -30,6 +41,7 @@ class Variable:
     dims: tuple[str, ...]
     chunks: tuple[int, ...]
     fillvalue: Array | None = None
+    unknown: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def fill(self) -> Array:
@@ -41,6 +53,7 @@ class Variable:
             "shape": self.shape,
             "dims": self.dims,
             "chunks": self.chunks,
+            **self.unknown,
         }
         if self.fillvalue is not None:
             item = self.fillvalue.item() if is_text(self.dtype) else self.fillvalue.tobytes()
@@ -56,7 +69,8 @@ class Variable:
                 fill = np.array(raw if holds_bytes(dtype) else raw.decode(), dtype)
             else:
                 fill = np.frombuffer(raw, dtype).reshape(())
-        return cls(dtype, tuple(data["shape"]), tuple(data["dims"]), tuple(data["chunks"]), fill)
+        shape, dims, chunks = tuple(data["shape"]), tuple(data["dims"]), tuple(data["chunks"])
+        return cls(dtype, shape, dims, chunks, fill, unknown_fields(cls, data))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -70,6 +84,7 @@ class Schema:
     ids: Variable | None = None
     statics: Mapping[str, Variable] = field(default_factory=dict)
     auto_chunks: bool = True
+    unknown: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def first(self) -> str:
@@ -85,6 +100,7 @@ class Schema:
             "ids": self.ids and self.ids.to_json(),
             "statics": {name: variable.to_json() for name, variable in self.statics.items()},
             "auto_chunks": self.auto_chunks,
+            **self.unknown,
         }
 
     @classmethod
@@ -97,4 +113,5 @@ class Schema:
             data["ids"] and Variable.from_json(data["ids"]),
             {name: Variable.from_json(entry) for name, entry in data["statics"].items()},
             data["auto_chunks"],
+            unknown_fields(cls, data),
         )

@@ -8,7 +8,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dask_h5dist._format.manifest import FORMAT_VERSION
+from dask_h5dist._format.manifest import FEATURES, FORMAT_VERSION
 from dask_h5dist._format.names import PRIVATE
 from dask_h5dist._storage.files import open_own, unless_unreadable
 from dask_h5dist.errors import FormatError
@@ -32,7 +32,12 @@ def read_record(node: Any, name: str, path: str | Path) -> Any:
         raise ValueError(f"its record {name!r} is not one string")
     value = np.empty((), f"S{kind.get_size()}")
     attribute.read(value, mtype=kind)
-    version, _, rest = value.item().partition(b" ")
+    return parse_record(value.item(), name, path)
+
+
+def parse_record(raw: bytes, name: str, path: str | Path) -> Any:
+    """The data in a record's bytes, if they are whole and this release can understand them."""
+    version, _, rest = raw.partition(b" ")
     if int(version) > FORMAT_VERSION:
         raise FormatError(
             f"{path} is in format {int(version)}, and this release reads up to format {FORMAT_VERSION}; "
@@ -41,7 +46,15 @@ def read_record(node: Any, name: str, path: str | Path) -> Any:
     checksum, _, text = rest.partition(b" ")
     if int(checksum, 16) != zlib.crc32(text):
         raise ValueError(f"the checksum of its record {name!r} is wrong")
-    return json.loads(text)
+    data = json.loads(text)
+    if isinstance(data, dict) and "requires" in data:
+        if missing := [feature for feature in data["requires"] if feature not in FEATURES]:
+            raise FormatError(
+                f"{path} requires the features {missing}, which this release lacks; upgrade dask-h5dist."
+            )
+        if not data["requires"]:
+            del data["requires"]  # It is never written back, because version 0.1.0 would refuse it.
+    return data
 
 
 def read_stamp(file: Any, path: str | Path) -> dict[str, Any]:
@@ -56,7 +69,7 @@ def read_stamp(file: Any, path: str | Path) -> dict[str, Any]:
 
 
 def stamp_of(path: str | Path) -> dict[str, Any]:
-    """The stamp of the file at `path`; empty too if it cannot be read."""
+    """The stamp of the file at `path`; empty too if it cannot be read, or needs a later release."""
     with unless_unreadable(), open_own(path) as file:
         return read_stamp(file, path)
     return {}

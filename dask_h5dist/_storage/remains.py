@@ -3,22 +3,19 @@
 import json
 import os
 import re
-import zlib
 from collections import Counter
-from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from dask_h5dist._format.manifest import SKERCH, Header, Manifest, block_of, job_of
 from dask_h5dist._format.names import Template
 from dask_h5dist._format.rebuilding import Survivor
 from dask_h5dist._storage.files import H5PY_ERRORS, is_exhaustion, open_own
-from dask_h5dist._storage.records import read_stamp
+from dask_h5dist._storage.records import parse_record, read_stamp
 from dask_h5dist.errors import ArgumentError, DamagedError, FormatError, NotFoundError
 
 _PARTITION_NAME = re.compile(r"[0-9]-[0-9]|\.part$")
-_MANIFEST_START = re.compile(rb'[0-9] ([0-9a-f]{8}) (?=\{"store":)')
+_MANIFEST_START = re.compile(rb'[0-9] [0-9a-f]{8} (?=\{"store":)')
 _MAX_MASTER_BYTES = 256 << 20  # Anything larger is a merged file, and not worth searching.
 
 
@@ -67,7 +64,7 @@ def scan(folder: Path) -> Scan:
             if stamp.get("store", SKERCH) == SKERCH:
                 found.foreign.append(name)
             else:
-                found.headers[name] = Header.from_json({f.name: stamp[f.name] for f in fields(Header)})
+                found.headers[name] = Header.from_json(stamp)
         except H5PY_ERRORS as error:
             if isinstance(error, FormatError) or is_exhaustion(error):
                 raise
@@ -82,11 +79,13 @@ def salvaged_manifest(path: Path) -> Manifest | None:
     raw = path.read_bytes()
     text = raw.decode("latin-1")
     for match in _MANIFEST_START.finditer(raw):
-        with suppress(ValueError, TypeError, KeyError, RecursionError):
-            record: Any
-            record, end = json.JSONDecoder().raw_decode(text, match.end())
-            if zlib.crc32(raw[match.end() : end]) == int(match[1], 16):
-                return Manifest.from_json(record)
+        try:
+            _, end = json.JSONDecoder().raw_decode(text, match.end())
+            return Manifest.from_json(parse_record(raw[match.start() : end], "manifest", path))
+        except FormatError:
+            raise  # A master inferred from the partitions would lack what the later release put there.
+        except (ValueError, TypeError, KeyError, RecursionError):
+            continue
     return None
 
 

@@ -16,12 +16,12 @@ from dask_h5dist._format.rebuilding import check_order, infer_manifest
 from dask_h5dist._format.values import exact_cast, same_values
 from dask_h5dist._format.wording import some
 from dask_h5dist._storage.annex import IN_PARTITION, Annex, annex_of, read_annex
-from dask_h5dist._storage.files import open_own
+from dask_h5dist._storage.files import H5PY_ERRORS, is_exhaustion, open_own
 from dask_h5dist._storage.locate import absolute, find_master, new_location
 from dask_h5dist._storage.master import publish_master, read_master
 from dask_h5dist._storage.publish import writing
 from dask_h5dist._storage.reader import read_source
-from dask_h5dist._storage.records import stamp_of
+from dask_h5dist._storage.records import read_stamp, stamp_of
 from dask_h5dist._storage.remains import Remains, nothing_left, remains_of, salvaged_manifest, scan
 from dask_h5dist.errors import ArgumentError, DamagedError, ExistsError, FormatError
 
@@ -42,9 +42,17 @@ def _locate(given: Any) -> tuple[Path, Template]:
 
 def _copy_of_annex(master: Master) -> Annex | None:
     manifest = master.manifest
-    with suppress(DamagedError):
-        if master.count and stamp_of(master.partition_path(0)).get("tag") == manifest.tags[0]:
-            return read_annex(master.partition_path(0), manifest.tags[0], manifest.schema, IN_PARTITION)
+    if not master.count:
+        return None
+    path, tag = master.partition_path(0), manifest.tags[0]
+    try:
+        with open_own(path) as file:
+            stamp = read_stamp(file, path)
+        if stamp.get("tag") == tag:
+            return read_annex(path, tag, manifest.schema, IN_PARTITION)
+    except H5PY_ERRORS as error:
+        if isinstance(error, FormatError) or is_exhaustion(error):
+            raise  # The copy is not lost, so no master may be made without it.
     return None
 
 

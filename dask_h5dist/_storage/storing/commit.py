@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -71,10 +72,11 @@ def _switch(path: Path, plan_path: Path, plan: Plan, old: Master | None, counts:
     check_names_free(path, usual_names(plan.template, bounds), retired)
     if lost := set(files).difference(os.listdir(path.parent)):
         raise ConflictError(f"{path.with_name(min(lost))} is gone; finish the job with mode='resume'.")
+    unknown: Mapping[str, Any] = {}
     if plan.appends and old:
         kept = old.manifest
         bounds, files, tags = kept.bounds + bounds[1:], kept.files + files, kept.tags + tags
-        jobs = kept.jobs + jobs
+        jobs, unknown = kept.jobs + jobs, kept.unknown
         check_partition_count(len(files))
         if plan.schema.ids and annex.ids is not None:
             ids = [read_source(old.source(plan.schema.dim)), annex.ids]
@@ -92,5 +94,6 @@ def _switch(path: Path, plan_path: Path, plan: Plan, old: Master | None, counts:
         blocks=0 if plan.appends else len(plan.lengths),
         extra=plan.extra,
         retired=retired,
+        unknown=unknown,
     )
     return publish_master(path, manifest, annex, plan.base)
