@@ -58,8 +58,11 @@ def read_flags(file: Any, name: str, stamp: dict[str, Any]) -> Array:
     if not rows:
         return np.array([], str)
     raw = h5py.Dataset(dataset)[: rows if allocated else 1].tolist()
-    # HDF5 gives an empty string for a flag that was never set.
-    words = {word: word.decode(errors="replace") or UNWRITTEN for word in set(raw)}
+    distinct = set(raw)
+    # HDF5 gives an empty string for a flag that was never set, or was zeroed. Our files set every flag.
+    if stamp and b"" in distinct:
+        raise ValueError("some of its flags have been erased")
+    words = {word: word.decode(errors="replace") or UNWRITTEN for word in distinct}
     flags = same_flag(words[raw[0]], rows) if len(words) == 1 else np.array([words[word] for word in raw])
     if (expected := stamp.get("flags_crc")) is not None and expected != _crc(flags):
         raise ValueError("the checksum of its flags is wrong")
