@@ -16,6 +16,7 @@ from dask_h5dist._storage.attrs import foreign_attrs
 from dask_h5dist._storage.files import open_ordinary
 from dask_h5dist._storage.inputs import concatenate, list_inputs, path_of, source_of
 from dask_h5dist._storage.links import locate_node
+from dask_h5dist._storage.meaning import refuse_mixed_meanings
 from dask_h5dist._storage.netcdf import is_bare
 from dask_h5dist.errors import ArgumentError, UnknownNameError
 
@@ -142,5 +143,6 @@ def open_group(given: Any, group: str, names: Sequence[str] | None) -> Group:
         name: concatenate([source_of(entry, _join(group, name)) for entry in inputs], labels)
         for name in found
     }
+    refuse_mixed_meanings(inputs, [_join(group, name) for name in found])
     extra = dict(inputs[0].manifest.extra) if isinstance(inputs[0], Master) else {}
     return Group(sources, attrs, extra)

@@ -2,7 +2,6 @@
 
 import glob
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,53 +9,22 @@ from typing import Any
 import numpy as np
 
 from dask_h5dist._format.dtypes import DType
-from dask_h5dist._format.manifest import SKERCH
 from dask_h5dist._format.master import Master
 from dask_h5dist._format.names import natural_key
 from dask_h5dist._format.pieces import Piece, Source
+from dask_h5dist._storage.folders import (
+    check_matched_masters,
+    check_only_store,
+    files_in_folder,
+    refuse_partitions,
+    report_skipped,
+)
+from dask_h5dist._storage.folders import path_of as path_of
 from dask_h5dist._storage.links import anchored
-from dask_h5dist._storage.locate import absolute, find_master, is_hdf5
+from dask_h5dist._storage.locate import absolute, find_master
+from dask_h5dist._storage.meaning import warn_of_mixed_meanings
 from dask_h5dist._storage.ordinary import ordinary_source
-from dask_h5dist._storage.records import stamp_of
-from dask_h5dist.errors import ArgumentError, DamagedError, NotFoundError
-
-SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".nc", ".nc4", ".nxs", ".nx5", ".mat", ".cxi", ".h5ad")
-_COPIES = ("~", ".bak", ".old", ".orig", ".part", ".tmp")  # Their rows would come twice.
-
-
-def path_of(entry: Path | Master) -> Path:
-    return entry.path if isinstance(entry, Master) else entry
-
-
-def files_in_folder(folder: Path) -> list[str]:
-    """The HDF5 files of a folder. One that only has such a suffix counts, so that its damage shows."""
-    paths = [
-        folder / name
-        for name in os.listdir(folder)
-        if not name.startswith(".") and not name.endswith(_COPIES)
-    ]
-    return [
-        str(p)
-        for p in paths
-        if (p.suffix.lower() in SUFFIXES and not p.is_dir()) or (p.is_file() and is_hdf5(p))
-    ]
-
-
-def _is_partition(entry: Path | Master) -> bool:
-    if isinstance(entry, Path):
-        return "template" in stamp_of(entry)
-    # A part of skerch's looks like its merged file, but is named for its rows.
-    named = re.findall("([0-9]+)-([0-9]+)", entry.path.name) if entry.manifest.store == SKERCH else []
-    return any(len(a) == len(b) and int(b) - int(a) == entry.manifest.rows for a, b in named)
-
-
-def refuse_partitions(found: list[Path | Master], path: Path) -> None:
-    """Only the master knows which partitions there should be."""
-    if _is_partition(found[0]) or _is_partition(found[-1]):
-        raise DamagedError(
-            f"{path} gives partitions without their master, so lost rows would go unnoticed. Open the store "
-            "itself, rebuild a lost master with `h5dist repair`, or pass the files as a list."
-        )
+from dask_h5dist.errors import ArgumentError, NotFoundError
 
 
 def list_inputs(given: Any) -> list[Path | Master]:
@@ -65,29 +33,37 @@ def list_inputs(given: Any) -> list[Path | Master]:
         if not given:
             raise ArgumentError("The list of files is empty; expected at least one path.")
         return _refuse_repeats([entry for item in given for entry in list_inputs(item)])
-    if master := find_master(given):
-        return [master]
     path = absolute(given)
+    if master := find_master(given):
+        if path.is_dir():
+            check_only_store(path, master)
+        return [master]
     if path.is_file():
         return [anchored(os.path.expanduser(os.fsdecode(given)).rstrip("/"))]
-    if path.is_dir():
-        names = files_in_folder(path)
-    else:
-        # Only here is the text a pattern: a name that exists is always taken literally.
-        names = glob.glob(as_pattern(os.path.expanduser(os.fsdecode(given))), recursive=True)
+    # A name that exists is always taken literally.
+    pattern = None if path.is_dir() else as_pattern(os.path.expanduser(os.fsdecode(given)))
+    names = files_in_folder(path) if pattern is None else glob.glob(pattern, recursive=True)
     if not names:
         raise NotFoundError(f"No store or HDF5 file is at {path}; check the path.")
     found: list[Path | Master] = []
+    skipped = []
     for name in sorted(names, key=natural_key):
         if not os.path.exists(name):
             raise NotFoundError(f"{name} is a link to a file that is missing; restore it or remove the link.")
         if master := find_master(name):
             found.append(master)
+            if os.path.isdir(name):
+                check_only_store(absolute(name), master)
         elif os.path.isfile(name):
             found.append(anchored(name))
+        else:
+            skipped.append(name)
     if not found:
         raise NotFoundError(f"{path} matches only folders, and none of them is a store.")
     refuse_partitions(_refuse_repeats(found), path)
+    if pattern is not None:
+        check_matched_masters(pattern, found)
+        report_skipped(skipped, names, path)
     return found
 
 
@@ -205,4 +181,6 @@ def open_source(given: Any, name: str | None = None) -> Source:
             (piece.contract.dataset for piece in sources[0].pieces if piece.path == str(inputs[0])), None
         )
     sources += [source_of(entry, name) for entry in inputs[1:]]
-    return concatenate(sources, [path_of(entry) for entry in inputs])
+    source = concatenate(sources, [path_of(entry) for entry in inputs])
+    warn_of_mixed_meanings(inputs, [name])
+    return source

@@ -16,6 +16,7 @@ from dask_h5dist._format.pieces import Source
 from dask_h5dist._storage.files import open_ordinary
 from dask_h5dist._storage.inputs import concatenate, path_of, source_of
 from dask_h5dist._storage.links import links_below
+from dask_h5dist._storage.meaning import warn_of_mixed_meanings
 from dask_h5dist._storage.netcdf import is_bare
 from dask_h5dist._storage.ordinary import ordinary_source
 from dask_h5dist.errors import ArgumentError, UnknownNameError
@@ -138,8 +139,13 @@ def parse_names(names: Any, what: str) -> list[str] | None:
     return list(dict.fromkeys(name.removeprefix("/") for name in given))
 
 
-def take_inventory(entries: Sequence[Path | Master], names: Sequence[str] | None = None) -> Inventory:
-    """Match the inputs with each other, or raise naming the one that does not fit."""
+def take_inventory(
+    entries: Sequence[Path | Master], names: Sequence[str] | None = None, *, warn: bool = True
+) -> Inventory:
+    """Match the inputs with each other, or raise naming the one that does not fit.
+
+    Inputs in other units or with other packing get a warning, unless the caller is to refuse them.
+    """
     contents = [_store_contents(e) if isinstance(e, Master) else _file_contents(e) for e in entries]
     every = list(dict.fromkeys(name for content in contents for name in content.shapes))
     if unknown := [name for name in names or () if name not in every]:
@@ -159,4 +165,7 @@ def take_inventory(entries: Sequence[Path | Master], names: Sequence[str] | None
     ids = labels.pop() if len(labels) == 1 else None
     if ids:
         aligned = [*(name for name in aligned if name != ids), ids]
-    return Inventory(entries, counts, {name: _joined(name, entries) for name in aligned}, ids, others)
+    sources = {name: _joined(name, entries) for name in aligned}
+    if warn:
+        warn_of_mixed_meanings(entries, aligned)
+    return Inventory(entries, counts, sources, ids, others)

@@ -22,6 +22,7 @@ from dask_h5dist._storage.checks import count_flags
 from dask_h5dist._storage.inputs import path_of
 from dask_h5dist._storage.leftovers import remove, sweep
 from dask_h5dist._storage.locate import absolute
+from dask_h5dist._storage.meaning import refuse_mixed_meanings
 from dask_h5dist._storage.publish import make_folder
 from dask_h5dist._storage.reader import piece_flags, read_rows
 from dask_h5dist._storage.shuffling.buckets import CorruptRowError, Group
@@ -195,10 +196,13 @@ def plan_shuffle(
     # Noted before their contents are, so that no change can fall between the two unseen.
     versions = {str(path): version(str(path)) for path in map(path_of, listing.entries)}
     _refuse_overlap(output, listing, versions)
-    inventory = take_inventory(listing.entries, names)
+    inventory = take_inventory(listing.entries, names, warn=False)
     if not inventory.rows:
         raise ArgumentError(f"{path_of(listing.entries[0])} and any other inputs have no rows to shuffle.")
-    paths = dict.fromkeys(piece.path for source in inventory.sources.values() for piece in source.pieces)
+    pieces = [piece for source in inventory.sources.values() for piece in source.pieces]
+    contracts = dict.fromkeys(piece.contract for piece in pieces)
+    needed = [path for contract in contracts for path, _ in contract.needs]
+    paths = dict.fromkeys([*(piece.path for piece in pieces), *needed])
     further = {path: version(path) for path in paths if path not in versions}
     _refuse_overlap(output, listing, further)
     versions |= further
@@ -213,6 +217,7 @@ def plan_shuffle(
         columns, sources = [*columns, flags], [*sources, flagged]
     schedule = _schedule(columns, sources, partitions, memory)
     extras = gather_extras(listing, inventory, output.folder, plain=output.plain)
+    refuse_mixed_meanings(listing.entries, list(inventory.sources))
 
     homes = {*listing.roots, *(path_of(entry).parent for entry in listing.entries)}
     identity = (

@@ -8,7 +8,15 @@ from typing import Any
 
 from dask_h5dist._format.master import Master
 from dask_h5dist._format.names import natural_key
-from dask_h5dist._storage.inputs import files_in_folder, list_inputs, path_of, refuse_partitions
+from dask_h5dist._storage.folders import (
+    check_matched_masters,
+    check_only_store,
+    files_in_folder,
+    path_of,
+    refuse_partitions,
+    report_skipped,
+)
+from dask_h5dist._storage.inputs import as_pattern, list_inputs
 from dask_h5dist._storage.locate import absolute, find_master
 from dask_h5dist._storage.shuffling.marks import UNFINISHED, holds_nested_output
 from dask_h5dist.errors import ArgumentError, NotFoundError, UnwrittenError
@@ -51,6 +59,9 @@ class _Search:
             raise UnwrittenError(f"The shuffle into {folder} is unfinished; run the same call again.")
         if master := find_master(folder):
             self.found.append((shown, master))
+            check_only_store(folder, master)
+            inside = [entry.path for entry in os.scandir(folder) if entry.is_dir() and entry.name[0] != "."]
+            report_skipped([path for path in inside if not holds_nested_output(Path(path))], [], folder)
             return
         self._take([shown / os.path.basename(name) for name in files_in_folder(folder)], folder)
         for name in (name for name in names if (folder / name).is_dir()):
@@ -70,6 +81,7 @@ class _Search:
         self._take([path for path in paths if not path.is_dir()], pattern)
         for path in filter(Path.is_dir, paths):
             self._walk(absolute(path), path)
+        check_matched_masters(as_pattern(str(pattern)), [entry for _, entry in self.found])
 
     def _take(self, files: list[Path], where: Path) -> None:
         found = []

@@ -1,0 +1,121 @@
+"""The files of a folder or glob, and the checks that none of their data is passed over silently."""
+
+import glob
+import os
+import re
+import warnings
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+
+from dask_h5dist._format.manifest import SKERCH
+from dask_h5dist._format.master import Master
+from dask_h5dist._format.names import MASTER_SUFFIX
+from dask_h5dist._format.wording import some
+from dask_h5dist._storage.files import unless_unreadable
+from dask_h5dist._storage.locate import find_master, is_hdf5
+from dask_h5dist._storage.records import stamp_of
+from dask_h5dist.errors import DamagedError
+
+SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".nc", ".nc4", ".nxs", ".nx5", ".mat", ".cxi", ".h5ad")
+_COPIES = ("~", ".bak", ".old", ".orig", ".part", ".tmp")  # Their rows would come twice.
+_NAMED_FOR_ROWS = re.compile(r"(.*)(?<![0-9])[0-9]+-[0-9]+(.*)")
+
+
+def path_of(entry: Path | Master) -> Path:
+    return entry.path if isinstance(entry, Master) else entry
+
+
+def _is_input(path: Path) -> bool:
+    """A file that only has the suffix of an HDF5 file counts, so that its damage shows."""
+    if path.name.startswith(".") or path.name.endswith(_COPIES):
+        return False
+    return (path.suffix.lower() in SUFFIXES and not path.is_dir()) or (path.is_file() and is_hdf5(path))
+
+
+def files_in_folder(folder: Path) -> list[str]:
+    """The HDF5 files of a folder."""
+    return [str(folder / name) for name in os.listdir(folder) if _is_input(folder / name)]
+
+
+def _is_partition(entry: Path | Master) -> bool:
+    if isinstance(entry, Path):
+        return "template" in stamp_of(entry)
+    # A part of skerch's looks like its merged file, but is named for its rows.
+    named = re.findall("([0-9]+)-([0-9]+)", entry.path.name) if entry.manifest.store == SKERCH else []
+    return any(len(a) == len(b) and int(b) - int(a) == entry.manifest.rows for a, b in named)
+
+
+def _master_for(path: str) -> str | None:
+    """Where the master would be, if the file is named like a partition."""
+    folder, name = os.path.split(path)
+    match = _NAMED_FOR_ROWS.fullmatch(name)
+    return os.path.join(folder, f"{match[1]}ALL{match[2]}") if match else None
+
+
+def refuse_partitions(found: Sequence[Path | Master], path: Path) -> None:
+    """Only the master knows which partitions there should be."""
+    # One file of each series of names is opened, rather than all.
+    series = {_master_for(str(path_of(entry))): entry for entry in found}
+    if any(map(_is_partition, (found[0], *series.values()))):
+        raise DamagedError(
+            f"{path} gives partitions without their master, so lost rows would go unnoticed. Open the store "
+            "itself, rebuild a lost master with `h5dist repair`, or pass the files as a list."
+        )
+
+
+def _refuse_orphans(paths: Iterable[str], found: Sequence[Path | Master]) -> None:
+    """Raise if any of these files is a partition whose master is lost, and not of a store in `found`."""
+    owned = {
+        os.path.join(os.path.dirname(entry.path), entry.manifest.template.master)
+        for entry in found
+        if isinstance(entry, Master)
+    }
+    series = {_master_for(path): path for path in paths if not path.endswith(_COPIES)}
+    for master, path in series.items():
+        if master is None or os.path.exists(master) or os.path.realpath(master) in owned:
+            continue
+        is_orphan = False
+        with unless_unreadable():
+            is_orphan = _is_partition(find_master(path) or Path(path))
+        if is_orphan:
+            raise DamagedError(
+                f"{path} is a partition of a store whose master is lost, so its rows would be left out. "
+                "Rebuild the master with `h5dist repair`, or name the other stores in a list."
+            )
+
+
+def check_only_store(folder: Path, master: Master) -> None:
+    """A folder stands for its only store. Raise if that is so because another has lost its master."""
+    if master.path.name != folder.name + MASTER_SUFFIX:
+        _refuse_orphans(glob.glob(os.path.join(glob.escape(str(folder)), "*-*")), [master])
+
+
+def check_matched_masters(pattern: str, found: Sequence[Path | Master]) -> None:
+    """A glob for masters, such as `*_ALL.h5`, cannot match one that is lost; look for its partitions."""
+    folder, name = os.path.split(pattern)
+    before, is_for_masters, after = name.rpartition("ALL")
+    if is_for_masters:
+        partitions = os.path.join(folder, f"{before}[0-9]*-*[0-9]{after}")
+        _refuse_orphans(glob.glob(partitions, recursive=True), found)
+
+
+def _holds_data(folder: str, matched: Collection[str]) -> bool:
+    """Whether an HDF5 file lies at or below a folder, other than at or below the paths in `matched`."""
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [n for n in folders if not n.startswith(".") and os.path.join(parent, n) not in matched]
+        paths = [path for name in names if (path := os.path.join(parent, name)) not in matched]
+        _refuse_orphans(paths, [])
+        if any(os.access(path, os.R_OK) and _is_input(Path(path)) for path in paths):
+            return True
+    return False
+
+
+def report_skipped(folders: Iterable[str], matched: Iterable[str], where: Path) -> None:
+    """Of folders that are left out, raise for a store without a master, and warn of any other with data."""
+    known = set(map(os.path.abspath, matched))
+    if skipped := [folder for folder in folders if _holds_data(os.path.abspath(folder), known)]:
+        warnings.warn(
+            f"Reading {where} leaves out folders that hold HDF5 files: {some(skipped)}. "
+            "To take them too, name them in a list.",
+            stacklevel=2,
+        )
