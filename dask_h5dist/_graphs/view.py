@@ -8,7 +8,7 @@ import numpy as np
 
 from dask_h5dist._format.dtypes import Array, DType, dtype_to_json
 from dask_h5dist._format.manifest import digest
-from dask_h5dist._format.pieces import Source
+from dask_h5dist._format.pieces import Piece, Source
 from dask_h5dist._format.selection import Pick, Selection, as_array, as_key
 from dask_h5dist._format.values import parse_fillvalue
 from dask_h5dist._storage.files import versions_of
@@ -59,33 +59,36 @@ class View:
 
     def source_token(self) -> str:
         """Changes whenever the data may have. It looks at every file's size and time, but opens none."""
-        pieces, fill = self.source.pieces, self.filling.value if self.filling else None
-        places = [
-            (
-                p.path,
-                p.contract.dataset,
-                p.start,
-                p.offset,
-                p.tag,
-                p.box and [[_bytes(i) for i in side] for side in p.box],
-            )
-            for p in pieces
-        ]
+        source, pieces = self.source, self.source.pieces
         needs = {id(piece.contract.needs): piece.contract.needs for piece in pieces}.values()
         versions = versions_of(
             [*(piece.path for piece in pieces), *(path for some in needs for path, _ in some)]
         )
-        options = (
-            self.filling is None,
-            None if fill is None else repr(fill.tolist()),
-            repr(self.source.gaps),
-        )
-        return digest(self.source.shape, dtype_to_json(self.dtype), places, versions, options)
+        gaps = [(start, stop, _exact(fill)) for start, stop, fill in source.gaps]
+        fills = self.filling and (_exact(self.filling.value), _exact(source.default))
+        places = [_place(piece) for piece in pieces]
+        return digest(source.shape, dtype_to_json(self.dtype), places, versions, gaps, fills)
 
     def token(self, source_token: str) -> str:
         return digest(
             source_token, [_bytes(index) for index in self.selection.indices], self.selection.dropped
         )
+
+
+def _place(piece: Piece) -> object:
+    """Which cells a piece takes, and where it puts them."""
+    box = piece.box and [[_bytes(index) for index in side] for side in piece.box]
+    rows = (piece.start, piece.stop, piece.offset)
+    return piece.path, piece.tag, piece.contract.dataset, piece.shape, rows, box
+
+
+def _exact(fill: Array | None) -> object:
+    """A fill value in full. NumPy's own text for it is rounded, and a record's padding is arbitrary."""
+    if fill is None:
+        return None
+    if fill.dtype.names:
+        return [_exact(fill[name]) for name in fill.dtype.names]
+    return fill.tolist()
 
 
 def _bytes(index: range | Array) -> object:
