@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from dask_h5dist._api.handle import Store
 from dask_h5dist._api.reading import PathArg
 from dask_h5dist._api.writing import Compression, Mode
 from dask_h5dist._format.attributes import Attrs, common_attrs, meaning_difference
-from dask_h5dist._format.compare import difference
+from dask_h5dist._format.compare import Description, difference, times_difference
 from dask_h5dist._format.design import Column, default_partition_size
 from dask_h5dist._format.dtypes import Array, check_dtype
 from dask_h5dist._format.master import Master
@@ -24,12 +24,11 @@ from dask_h5dist._graphs.load import as_dask
 from dask_h5dist._graphs.store import store_table
 from dask_h5dist._graphs.table import Table
 from dask_h5dist._graphs.view import View
-from dask_h5dist._storage.annex import ROOT, annex_of, read_all_attrs
+from dask_h5dist._storage.annex import ROOT, annex_of, description_of, read_all_attrs
 from dask_h5dist._storage.inputs import check_dataset_name, concatenate, list_inputs, open_source, path_of
 from dask_h5dist._storage.listing import ordinary_attrs
 from dask_h5dist._storage.locate import destination
 from dask_h5dist._storage.reader import piece_flags
-from dask_h5dist._xarray.structure import Structure
 from dask_h5dist.errors import ArgumentError, H5DistError, UnwrittenError
 
 _MAX_BAND_BYTES = 256 << 20
@@ -66,30 +65,24 @@ def _shared(inputs: Sequence[Path | Master], attrs: Sequence[Attrs]) -> Attrs:
     return shared
 
 
-def _times_difference(one: Master, other: Master, names: Iterable[str]) -> str | None:
-    """Times with a zone are stored in UTC, so that local times without one must not follow them."""
-    structures = [Structure.from_extra(master.manifest.extra) for master in (one, other)]
-    own, others = ({n for n, role in s.roles.items() if role.times} if s else set() for s in structures)
-    name = min((own ^ others).intersection(names), default=None)
-    return name and f"{name!r} {'with' if name in own else 'without'} a time zone or calendar"
-
-
 def _check_append(table: Table, masters: Sequence[Master], path: PathArg) -> None:
-    """The rows of a store share its attributes, so the new ones must mean what the old ones do."""
+    """An append may leave out what the store says of its rows, but a file that does so means other values."""
     master = destination(path)[2]
     if master is None:
         return
-    schema, kept = master.manifest.schema, annex_of(master).attrs
-    owners = [(name, name) for name in table.columns if name in schema.variables]
+    stored, schema = description_of(master), master.manifest.schema
+    given = Description(schema, table.attrs, table.extra)
+    owners = {name: name for name in table.columns if name in schema.variables}
     if schema.ids and table.dim and table.ids is not None:
-        owners.append((schema.dim, table.dim))
-    if masters and (problem := _times_difference(master, masters[0], dict(owners))):
+        owners[schema.dim] = table.dim
+    if masters and (problem := times_difference(stored, description_of(masters[0]))):
         raise ArgumentError(f"Cannot append {masters[0].path} to {master.path}: it has {problem}.")
-    for stored, given in owners:
-        if problem := meaning_difference(kept.get(stored, {}), table.attrs.get(given, {})):
+    for name, own in owners.items():
+        new = given.attrs_of(own)
+        if problem := meaning_difference({**new, **stored.attrs.get(name, {})}, new):
             raise ArgumentError(
-                f"Cannot append to {master.path}: it has {stored!r} with {problem}. Convert the input to a "
-                "store of its own, or decode it with xarray and append the result."
+                f"Cannot append to {master.path}: it has {name!r} with {problem}. Convert the input to a "
+                "store of its own."
             )
 
 
@@ -107,9 +100,11 @@ def _storable(attrs: Attrs) -> Attrs:
 def _of_stores(masters: Sequence[Master], name: str | None) -> tuple[Table, Source]:
     first, annexes = masters[0].manifest, [annex_of(master) for master in masters]
     schema, statics = first.schema, annexes[0].statics
+    model = Description(schema, annexes[0].attrs, first.extra)
     for master, annex in zip(masters[1:], annexes[1:], strict=True):
         problem = difference(master.manifest.schema, schema, exact=False)
-        problem = problem or _times_difference(master, masters[0], (*schema.variables, schema.dim))
+        own = Description(master.manifest.schema, annex.attrs, master.manifest.extra)
+        problem = problem or times_difference(own, model)
         if schema.ids and master.manifest.schema.dim != schema.dim:
             problem = problem or f"IDs called {master.manifest.schema.dim!r}, not {schema.dim!r}"
         if set(annex.statics) != set(statics) or not all(

@@ -10,7 +10,9 @@ from typing import Any, TypeVar
 import dask
 import numpy as np
 
+from dask_h5dist._api.assigning import as_stored
 from dask_h5dist._api.attributes import decode_attrs
+from dask_h5dist._api.attrs_copy import AttrsCopy
 from dask_h5dist._api.display import describe, html_view
 from dask_h5dist._api.health import partitions_of, problems_of, status_of
 from dask_h5dist._api.records import Partition, Problem, Status, VariableInfo
@@ -152,8 +154,8 @@ class Store:
 
     @property
     def attrs(self) -> dict[str, Any]:
-        """A copy of the store's attributes."""
-        return decode_attrs(read_all_attrs(self._master)[ROOT])
+        """A copy of the store's attributes. Changing it stores nothing, and warns."""
+        return AttrsCopy(decode_attrs(read_all_attrs(self._master)[ROOT]))
 
     @property
     def partitions(self) -> tuple[Partition, ...]:
@@ -244,7 +246,8 @@ class Store:
         index : int
             The partition.
         block : array, or mapping of arrays by variable
-            Exactly the partition's shape. A cast that would change a value is refused.
+            Exactly the partition's shape. A cast that would change a value is refused. An xarray object is
+            placed by the names of its dimensions.
         flags : str or sequence of str
             One flag for all its rows, or one for each.
 
@@ -266,10 +269,13 @@ class Store:
             )
         site, schema = Site.of(master, operator.index(index)), master.manifest.schema
         blocks = _by_variable(master, block)
+        if isinstance(block, Mapping):  # A Dataset's coordinates may be variables of the store.
+            blocks |= {name: block[name] for name in getattr(block, "coords", ()) if name in schema.variables}
         if set(blocks) != set(schema.variables):
             raise ArgumentError(
                 f"The block has the variables {list(blocks)}; expected {list(schema.variables)}."
             )
+        blocks = as_stored(master, slice(*master.manifest.bounds[index : index + 2]), blocks)
         lazy = {name: value for name, value in blocks.items() if is_lazy(value)}
         blocks |= dask.compute(lazy)[0] if lazy else {}
         values: Any = conform(schema, blocks, site.header.rows, f"Partition {index}")[0]
@@ -319,11 +325,14 @@ class Store:
         return array[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        """Write a window, one task per partition touched. A mapping as `value` writes several variables."""
+        """Write a window, one task per partition touched. A mapping as `value` writes several variables.
+
+        The key indexes the stored axes, rows first. An xarray value is placed by the names of its dimensions.
+        """
         name, key = _split_key(key)
         master = writable(self._current())
         values = _by_variable(master, value) if name is None else {name: value}
-        write_window(master, key, values, progress=False, scheduler=None)
+        write_window(master, key, as_stored(master, key, values), progress=False, scheduler=None)
 
 
 def _read_ids(master: Master) -> Array | None:
@@ -345,4 +354,4 @@ def _split_key(key: Any) -> tuple[str | None, Any]:
 
 
 def _by_variable(master: Master, value: Any) -> dict[str, Any]:
-    return dict(flatten(value)) if isinstance(value, Mapping) else {master.variable_name(None): value}
+    return dict(flatten(dict(value))) if isinstance(value, Mapping) else {master.variable_name(None): value}

@@ -1,14 +1,20 @@
-"""Attributes of inputs whose rows are to become one array."""
+"""Attributes of inputs whose rows are to become one array, and what they say that the values mean."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
+from dask_h5dist._format.dtypes import DType
 from dask_h5dist.errors import ArgumentError
 
 Attrs: TypeAlias = Mapping[str, Mapping[str, Any]]  # By owner: a dataset, or "" for the file.
 
+ROOT = ""  # The owner of a store's or file's own attributes.
+
+FILLS = ("_FillValue", "missing_value")
+LIMITS = ("valid_range", "valid_min", "valid_max")
+PACKING = {"scale_factor": 1, "add_offset": 0}  # With the values that change nothing.
 # They say what the stored numbers mean, so rows that disagree on them cannot be one array.
-_MEANING = ("units", "calendar", "scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+_MEANING = ("units", "calendar", *PACKING, *FILLS, "_Unsigned")
 
 
 def _plain(value: Any) -> Any:
@@ -24,12 +30,61 @@ def _same(a: Any, b: Any) -> bool:
     return bool(a == b) or repr(a) == repr(b)  # The text makes NaN equal to NaN.
 
 
+def _stated(attrs: Mapping[str, Any], key: str) -> Any:
+    """An attribute, less the differences that come from how it was written or read."""
+    value = _plain(attrs.get(key))
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    # NaN marks a gap whether or not an attribute says so.
+    return None if key in FILLS and isinstance(value, float) and value != value else value
+
+
 def meaning_difference(a: Mapping[str, Any], b: Mapping[str, Any]) -> str | None:
     """The first attribute that says what a variable's numbers mean, and differs between `a` and `b`."""
     for key in _MEANING:
-        if not _same(a.get(key), b.get(key)):
+        if not _same(_stated(a, key), _stated(b, key)):
             return f"{key}={_plain(a.get(key))!r}, not {_plain(b.get(key))!r}"
     return None
+
+
+def contradiction(a: Mapping[str, Any], b: Mapping[str, Any]) -> str | None:
+    """As `meaning_difference`, but an attribute that only one of them has is no difference."""
+    return meaning_difference({**b, **a}, {**a, **b})
+
+
+def check_root_attrs(inputs: Iterable[tuple[object, Mapping[str, Any]]]) -> None:
+    """Refuse to join inputs whose own attributes disagree in meaning. A plain array's units are there."""
+    earlier: dict[str, tuple[object, Mapping[str, Any]]] = {}  # The first input to have each attribute.
+    for name, attrs in inputs:
+        if not earlier:  # Packed and unpacked values differ too, though only one input has the attribute.
+            earlier = {key: (name, {key: attrs.get(key, neutral)}) for key, neutral in PACKING.items()}
+        own = {**PACKING, **attrs}
+        for key in (key for key in _MEANING if key in own):
+            other, known = earlier.setdefault(key, (name, {key: own[key]}))
+            if problem := meaning_difference(known, {key: own[key]}):
+                raise ArgumentError(
+                    f"{other} cannot be joined with {name}: it has {problem}. Take them one by one."
+                )
+
+
+def is_packed(attrs: Mapping[str, Any]) -> bool:
+    return any(key in attrs and not _same(_stated(attrs, key), neutral) for key, neutral in PACKING.items())
+
+
+def looks_decoded(stored: Mapping[str, Any], dtype: DType, given: Mapping[str, Any], new: DType) -> bool:
+    """Whether values of type `new` are floats for packed integers, and do not say that they are packed."""
+    return is_packed(stored) and not is_packed(given) and dtype.kind in "iu" and new.kind == "f"
+
+
+def packing_problem(stored: Mapping[str, Any]) -> str:
+    """Why decoded values are refused, to follow the name of a packed variable."""
+    packing = ", ".join(f"{key}={_stated(stored, key)!r}" for key in PACKING if key in stored)
+    return (
+        f"packed ({packing}), and the new values seem to be decoded. Give packed values: a NumPy or Dask "
+        "array of the stored type, or an xarray object opened with mask_and_scale=False"
+    )
 
 
 def attr_label(owner: str, name: str) -> str:
@@ -38,8 +93,8 @@ def attr_label(owner: str, name: str) -> str:
 
 def common_attrs(inputs: Iterable[tuple[object, Attrs]]) -> tuple[dict[str, dict[str, Any]], list[str]]:
     """What all inputs, each given with its name, agree on; and the labels of the other attributes."""
-    rest = iter(inputs)
-    first, model = next(rest)
+    (first, model), *rest = every = list(inputs)
+    check_root_attrs((name, attrs.get(ROOT, {})) for name, attrs in every)
     differing: set[tuple[str, str]] = set()
     for other, attrs in rest:
         for owner in {**model, **attrs}:
@@ -47,7 +102,7 @@ def common_attrs(inputs: Iterable[tuple[object, Attrs]]) -> tuple[dict[str, dict
             for name in {**a, **b}:
                 if name in a and name in b and _same(a[name], b[name]):
                     continue
-                if owner and name in _MEANING:
+                if owner and meaning_difference({name: a.get(name)}, {name: b.get(name)}):
                     raise ArgumentError(
                         f"The attribute {attr_label(owner, name)} differs between {other} and {first}, so "
                         "their numbers cannot be mixed; take them one by one, or decode them with xarray."

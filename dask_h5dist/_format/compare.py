@@ -1,13 +1,53 @@
 """Whether a source fits the store that it is to resume or extend."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from dask_h5dist._format.attributes import (
+    ROOT,
+    Attrs,
+    contradiction,
+    is_packed,
+    looks_decoded,
+    meaning_difference,
+    packing_problem,
+)
 from dask_h5dist._format.dtypes import DType, holds_bytes, is_text
+from dask_h5dist._format.names import DEFAULT_DIM
 from dask_h5dist._format.schema import Schema
 from dask_h5dist.errors import ArgumentError
+
+XARRAY = "xarray"  # The key of an xarray object's structure in a manifest's `extra`.
+
+_DEFAULT_NAME = re.compile(f"({DEFAULT_DIM}|(.+_)?dim_[0-9]+)_*")
+
+
+class Description(NamedTuple):
+    """What a store or a source says about its rows."""
+
+    schema: Schema
+    attrs: Attrs
+    extra: Mapping[str, Any]
+
+    def attrs_of(self, name: str) -> dict[str, Any]:
+        """A variable's attributes. Those of the store apply to it as well, unless it came from a Dataset."""
+        from_dataset = XARRAY in self.extra and self.extra[XARRAY].get("array") is None
+        inherits = name in self.schema.variables and not from_dataset
+        return {**(self.attrs.get(ROOT, {}) if inherits else {}), **self.attrs.get(name, {})}
+
+    def has_times(self, name: str) -> bool:
+        """Whether a variable's values are to be read in a calendar or time zone."""
+        return bool(self.extra.get(XARRAY, {}).get("roles", {}).get(name, {}).get("times"))
+
+
+def is_default_name(dim: str) -> bool:
+    """Whether we or xarray made up the name of a dimension, so that it says nothing about the axis."""
+    return bool(_DEFAULT_NAME.fullmatch(dim))
 
 
 def _may_cast(given: DType, stored: DType) -> bool:
@@ -36,6 +76,53 @@ def difference(stored: Schema, given: Schema, *, exact: bool = True) -> str | No
     if stored.ids and given.ids and not _may_cast(given.ids.dtype, stored.ids.dtype):
         return f"IDs of dtype {stored.ids.dtype}, not {given.ids.dtype}"
     return None
+
+
+def _shared_names(stored: Schema, given: Schema) -> dict[str, str]:
+    """The source's name for each dataset that both have."""
+    names = {name: name for name in stored.variables if name in given.variables}
+    names |= {name: name for name in stored.statics if name in given.statics}
+    return names | ({stored.dim: given.dim} if stored.ids and given.ids else {})
+
+
+def times_difference(stored: Description, given: Description) -> str | None:
+    """Times with a zone are stored in UTC, so that local times without one must not follow them."""
+    for name, own in _shared_names(stored.schema, given.schema).items():
+        if stored.has_times(name) != given.has_times(own):
+            return f"{name!r} {'with' if stored.has_times(name) else 'without'} a time zone or calendar"
+    return None
+
+
+def meaning_change(stored: Description, given: Description) -> str | None:
+    """How new rows would mean something else than the store's, to follow the words "it has".
+
+    What the source leaves out, the store supplies, so a bare array holds values as they are stored. An
+    xarray object must state its packing and time zone, since decoding is what removes those attributes.
+    """
+    dims, labelled = (stored.schema.dim, given.schema.dim), XARRAY in given.extra
+    if dims[0] != dims[1] and not any(map(is_default_name, dims)):
+        return f"its rows along {dims[0]!r}, not {dims[1]!r}"
+    if problem := contradiction(stored.attrs.get(ROOT, {}), given.attrs.get(ROOT, {})):
+        return problem
+    if labelled and (problem := times_difference(stored, given)):
+        return problem
+    # What the source's own attributes only repeat of the store's does not override a variable's.
+    news = {k: v for k, v in given.attrs.get(ROOT, {}).items() if k not in stored.attrs.get(ROOT, {})}
+    changes = given._replace(attrs={**given.attrs, ROOT: news})
+    for name, own in _shared_names(stored.schema, given.schema).items():
+        old, new = stored.attrs_of(name), given.attrs_of(own)
+        if problem := meaning_difference(old, {**old, **changes.attrs_of(own)}):
+            return f"{name!r} with {problem}"
+        decoded = labelled and is_packed(stored.attrs.get(name, {})) and not is_packed(new)
+        if decoded or looks_decoded(old, _dtype(stored.schema, name), new, _dtype(given.schema, own)):
+            return f"{name!r} {packing_problem(old)}"
+    return None
+
+
+def _dtype(schema: Schema, name: str) -> DType:
+    if schema.ids and name == schema.dim:
+        return schema.ids.dtype
+    return (schema.variables.get(name) or schema.statics[name]).dtype
 
 
 def appended_schema(stored: Schema, given: Schema, path: Path) -> Schema:

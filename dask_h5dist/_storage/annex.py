@@ -9,20 +9,22 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from dask_h5dist._format.attributes import ROOT as ROOT
+from dask_h5dist._format.compare import Description
 from dask_h5dist._format.dtypes import Array
 from dask_h5dist._format.master import Master, lone_source
 from dask_h5dist._format.names import PRIVATE
 from dask_h5dist._format.schema import Schema
-from dask_h5dist._storage.attrs import foreign_attrs, read_attrs, write_attrs
+from dask_h5dist._storage.attrs import foreign_attrs, ordered_group, read_attrs, write_attrs
 from dask_h5dist._storage.datasets import write_array
 from dask_h5dist._storage.files import H5PY_ERRORS, is_damage, open_own
+from dask_h5dist._storage.netcdf import mark_gaps
 from dask_h5dist._storage.output import NewFile
 from dask_h5dist._storage.reader import read_source
 from dask_h5dist._storage.records import read_record, write_record
 from dask_h5dist.errors import DamagedError
 
 IN_PARTITION = f"{PRIVATE}/annex/"
-ROOT = ""  # The owner of the store's own attributes.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -36,8 +38,8 @@ class Annex:
 
 def write_annex(file: NewFile, schema: Schema, annex: Annex, prefix: str = "") -> None:
     """Write it after the variables, if the file has them; empty groups otherwise carry their attributes."""
-    root = file.h5.require_group(prefix or "/")
-    private = root.require_group(PRIVATE)
+    root = ordered_group(file.h5["/"], prefix)
+    private = ordered_group(root, PRIVATE)
     arrays = {name: (annex.statics[name], variable) for name, variable in schema.statics.items()}
     if schema.ids and annex.ids is not None:
         arrays[schema.dim] = (annex.ids, schema.ids)
@@ -48,8 +50,11 @@ def write_annex(file: NewFile, schema: Schema, annex: Annex, prefix: str = "") -
     kinds = {}
     for owner, attrs in annex.attrs.items():
         if attrs:
-            node = root if owner == ROOT else root[owner] if owner in root else root.create_group(owner)
+            node = root[owner] if owner != ROOT and owner in root else ordered_group(root, owner)
             kinds[owner] = write_attrs(node, attrs, private)
+    for name, (values, variable) in arrays.items():
+        if values.dtype.kind in "fmM" and (values != values).any():
+            mark_gaps(root[name], variable.dtype)
     write_record(private, "annex", {"attrs": kinds, "ids": None if annex.ids is None else len(annex.ids)})
     if prefix:
         write_record(private, "origin", dict(annex.origin))
@@ -95,6 +100,10 @@ def _read_origin(path: Path, prefix: str) -> dict[str, Any]:
 def read_all_attrs(path: Path) -> dict[str, dict[str, Any]]:
     """The attributes in a master or merged file, by owner."""
     return _read_notes(path, "")[0]
+
+
+def description_of(master: Master) -> Description:
+    return Description(master.manifest.schema, read_all_attrs(master.path), master.manifest.extra)
 
 
 def _read_contents(path: Path, tag: str, schema: Schema, prefix: str) -> Annex:

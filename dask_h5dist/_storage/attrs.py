@@ -2,6 +2,9 @@
 
 A plain value becomes an HDF5 attribute, and a note of its *kind* restores the Python type. Anything
 else arrives already `Encoded` as a small HDF5 tree, which is kept in our private group.
+
+netCDF wants fill values and valid limits in the type of their variable. They are written so, and their kind
+then spells out the value as it was given.
 """
 
 import io
@@ -13,6 +16,8 @@ from typing import Any
 import h5py
 import numpy as np
 
+from dask_h5dist._format.attributes import FILLS, LIMITS, is_packed
+from dask_h5dist._format.values import same_values
 from dask_h5dist._storage.files import H5PY_ERRORS
 
 # Names to which dimension scales and netCDF-4 give a meaning.
@@ -21,6 +26,7 @@ RESERVED = re.compile(
 )
 _UNSAFE_TEXT = re.compile("[\0\ud800-\udfff]")
 _SEQUENCES = {"list": list, "tuple": tuple}
+_SPELLED = "="  # Begins a kind that spells out its value.
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,15 +70,75 @@ def _restore(kind: str, value: Any) -> Any:
     return np.asarray(value) if kind == "array" else np.str_(value) if kind == "numpy" else value
 
 
+def spell(value: Any) -> str | None:
+    """Numbers as text from which `unspell` restores them with their types; None for other values."""
+    kind = kind_of("value", value)
+    if kind is None or (array := np.asarray(value)).dtype.kind not in "biuf":
+        return None
+    return f"{_SPELLED}{kind} {array.dtype.str} {array.ndim} {array.tobytes().hex()}"
+
+
+def unspell(text: str) -> Any:
+    kind, dtype, ndim, digits = text.removeprefix(_SPELLED).split()
+    array = np.frombuffer(bytes.fromhex(digits), dtype).copy()
+    return _restore(kind, array if int(ndim) else array[0])
+
+
+def _as_type(value: Any, dtype: np.dtype[Any]) -> Any:
+    """Numbers as `dtype`, or None if it cannot hold them. Floats round, as the data that they mark did."""
+    given = np.asarray(value)
+    with np.errstate(all="ignore"):
+        cast = given.astype(dtype)
+    if dtype.kind == "f":
+        holds = (np.isinf(cast) == np.isinf(given)).all() and ((cast == 0) == (given == 0)).all()
+    else:
+        holds = cast.tolist() == given.tolist()  # Python compares integers and floats exactly.
+    return cast[()] if holds else None
+
+
+def _for_netcdf(name: str, attrs: Mapping[str, Any], node: Any) -> Any:
+    """An attribute in the type of its dataset, where netCDF asks for that and the type can hold it.
+
+    None for a `_FillValue` that no cell can equal, since netCDF's tools fail on one of another type.
+    """
+    value = attrs[name]
+    if name not in (*FILLS, *LIMITS) or not isinstance(node, h5py.Dataset) or spell(value) is None:
+        return value
+    dtype, given = node.dtype.newbyteorder("="), np.asarray(value).dtype
+    if given == dtype:
+        return value
+    if dtype.kind not in "iuf":
+        return None if name == "_FillValue" and dtype.kind in "OS" else value
+    if name in LIMITS and given.kind == "f" and dtype.kind != "f" and is_packed(attrs):
+        return value  # By their type, these are limits of the unpacked values.
+    cast = _as_type(value, dtype)
+    if cast is None and dtype.kind == "i" and str(attrs.get("_Unsigned")).lower() == "true":
+        unsigned = _as_type(value, np.dtype(f"u{dtype.itemsize}"))
+        cast = None if unsigned is None else unsigned.view(dtype)
+    return value if cast is None and name != "_FillValue" else cast
+
+
+def ordered_group(parent: Any, path: str) -> Any:
+    """Like `require_group`, but new groups track creation order: netCDF-C cannot edit a file otherwise."""
+    for name in filter(None, path.split("/")):
+        parent = parent[name] if name in parent else parent.create_group(name, track_order=True)
+    return parent
+
+
 def write_attrs(node: Any, attrs: Mapping[str, Any], private: Any) -> list[tuple[str, str]]:
     """Attach attributes to a node; return each one's name and kind. Encoded ones go below `private`."""
     kinds = []
     for name, value in attrs.items():
         if isinstance(value, Encoded):
-            trees = private.require_group("attrs")
+            trees = ordered_group(private, "attrs")
             kind = f"attrs/{len(trees)}"
             with h5py.File(io.BytesIO(value.image), "r") as image:
                 image.copy("value", private, kind)
+        elif (typed := _for_netcdf(name, attrs, node)) is not value:
+            kind = spell(value) or "same"
+            # Without a private group there is no note of kinds, so nothing may be left out.
+            if typed is not None or private is None:
+                node.attrs[name] = value if typed is None else typed
         else:
             kind = kind_of(name, value) or "same"
             if isinstance(value, str | bytes):
@@ -92,8 +158,15 @@ def read_attrs(node: Any, kinds: list[tuple[str, str]], private: Any) -> dict[st
             with h5py.File(buffer, "w", libver=("v108", "v110")) as image:
                 image.copy(private[kind], "value")
             attrs[name] = Encoded(buffer.getvalue())
+        elif kind.startswith(_SPELLED):
+            attrs[name] = unspell(kind)
         elif name in node.attrs:
             attrs[name] = _restore(kind, node.attrs[name])
+    for name, kind in kinds:
+        if kind.startswith(_SPELLED) and name in node.attrs:
+            found, written = node.attrs[name], _for_netcdf(name, attrs, node)
+            if not same_values(np.asarray(found), np.asarray(written)):
+                attrs[name] = found  # Another tool has changed it.
     return attrs
 
 

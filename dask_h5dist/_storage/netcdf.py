@@ -1,10 +1,11 @@
-"""What makes a master or merged file valid netCDF-4: dimension scales, and units for times."""
+"""What makes a master or merged file valid netCDF-4: dimension scales, units for times, marks for gaps."""
 
 from typing import Any
 
 import h5py
 import numpy as np
 
+from dask_h5dist._format.attributes import FILLS
 from dask_h5dist._format.schema import Schema
 from dask_h5dist._storage.datasets import create_dataset
 
@@ -45,6 +46,16 @@ def describe_times(dataset: Any, dtype: np.dtype[Any]) -> None:
         dataset.attrs["dtype"] = f"timedelta64[{unit if unit.endswith('s') else 's'}]"
 
 
+def mark_gaps(dataset: Any, dtype: np.dtype[Any]) -> None:
+    """Have netCDF readers mask NaN and NaT, unless the dataset has a fill value of its own."""
+    if any(name in dataset.attrs for name in FILLS):
+        return
+    if dtype.kind == "f" and dtype.itemsize in (4, 8):
+        dataset.attrs["_FillValue"] = dtype.type(np.nan)
+    elif dtype.kind in "mM":
+        dataset.attrs["_FillValue"] = np.int64(np.iinfo(np.int64).min)
+
+
 def name_dimensions(file: Any, schema: Schema) -> None:
     """Attach a scale to every axis of every dataset of the schema."""
     axes = {name: (schema.dim, *variable.dims) for name, variable in schema.variables.items()}
@@ -53,6 +64,8 @@ def name_dimensions(file: Any, schema: Schema) -> None:
     typed = {**schema.variables, **schema.statics, **({schema.dim: schema.ids} if schema.ids else {})}
     for name, variable in typed.items():
         describe_times(file[name], variable.dtype)
+        if name in schema.variables:
+            mark_gaps(file[name], variable.dtype)
         if variable.dtype.kind == "b" and "dtype" not in file[name].attrs:
             file[name].attrs["dtype"] = "bool"  # netCDF reads HDF5's booleans as int8; xarray heeds this.
     scales: dict[str, Any] = {}

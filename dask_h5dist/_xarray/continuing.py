@@ -4,15 +4,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
-from dask_h5dist._format.attributes import meaning_difference
+from dask_h5dist._format.compare import Description
 from dask_h5dist._format.manifest import Manifest, Plan
-from dask_h5dist._format.master import Master
 from dask_h5dist._graphs.table import Table
-from dask_h5dist._storage.annex import ROOT, read_all_attrs
+from dask_h5dist._storage.annex import description_of
 from dask_h5dist._storage.locate import destination
 from dask_h5dist._storage.storing.plans import plans
+from dask_h5dist._xarray.cf import own_limits, with_fills
 from dask_h5dist._xarray.encode import xarray_table
 from dask_h5dist._xarray.structure import Structure, own_name
 from dask_h5dist.errors import ArgumentError
@@ -31,10 +32,10 @@ def continuing_table(
         own = target.schema.dim
         table = xarray_table(source, ids=ids, dim=own if dim is None and own in source.dims else dim)
         problem = _difference(table, target)
-        if problem is None and master and mode == "append":
-            problem = _attrs_difference(table, master)
         if problem is None:
-            return _laid_out_as(table, target)
+            extends = target.appends if isinstance(target, Plan) else True
+            table = _laid_out_as(table, target)
+            return _encoded_as(table, description_of(master)) if master and extends else table
     if problem:
         raise ArgumentError(
             f"Cannot {'append to' if mode == 'append' else mode} {location}: it has {problem}. "
@@ -52,8 +53,7 @@ def _difference(table: Table, target: Manifest | Plan) -> str | None:
     stored, given = Structure.from_extra(target.extra), Structure.from_extra(table.extra)
     assert given is not None
     if stored is None:
-        dated = [own_name(name) for name, role in given.roles.items() if role.times]
-        return f"no calendar or time zone for {dated[0]!r}" if dated else None
+        return None
     if table.dim != target.schema.dim:
         return f"its rows along {target.schema.dim!r}, not {table.dim!r}"
     if set(stored.roles) != set(given.roles):
@@ -80,15 +80,22 @@ def _has_values(table: Table, name: str) -> bool:
     return bool({**table.columns, **table.statics}.get(name, table.ids).size)
 
 
-def _attrs_difference(table: Table, master: Master) -> str | None:
-    """New attributes replace the old, so some of them would change the meaning of the stored rows."""
-    stored = read_all_attrs(master.path)
-    for name, attrs in table.attrs.items():
-        old = stored.get(name, {})
-        # What the source leaves out, the store keeps.
-        if name != ROOT and (problem := meaning_difference(old, {**old, **attrs})):
-            return f"{own_name(name)!r} with {problem}"
-    return None
+def _encoded_as(table: Table, stored: Description) -> Table:
+    """The table with gaps marked as in the store, and without limits that are the store's packed ones."""
+    columns = {
+        name: with_fills(data, table.attrs[name], stored.attrs.get(name, {}))
+        for name, data in table.columns.items()
+    }
+    attrs, structure = dict(table.attrs), Structure.from_extra(stored.extra)
+    for name, note in structure.notes.items() if structure else ():
+        # Operations on an object keep its attributes but drop the encoding that tells what they count in.
+        packed = own_limits(note)
+        attrs[name] = {
+            key: value
+            for key, value in attrs[name].items()
+            if not (key in packed and np.array_equal(value, packed[key]))
+        }
+    return replace(table, columns=columns, attrs=attrs)
 
 
 def _laid_out_as(table: Table, target: Manifest | Plan) -> Table:

@@ -1,7 +1,7 @@
 """An xarray object as the table that a store is made from."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,13 @@ from dask_h5dist._format.names import PRIVATE, check_name, free_name
 from dask_h5dist._format.values import plain_array, same_values
 from dask_h5dist._graphs.table import Table, is_lazy
 from dask_h5dist._storage.annex import ROOT
+from dask_h5dist._xarray.cf import for_netcdf, references
 from dask_h5dist._xarray.structure import (
     INDEX_ATTRS,
     NON_COORDINATE,
     Role,
     Structure,
+    default_dimension,
     first_dimension,
     own_name,
 )
@@ -27,7 +29,7 @@ from dask_h5dist.errors import ArgumentError, UnknownNameError, UnsupportedError
 
 def xarray_table(source: xr.Dataset | xr.DataArray, *, ids: Any, dim: str | None) -> Table:
     """Variables with `dim` become columns, its coordinate the IDs, and the others statics."""
-    dim = _row_dimension(source, dim)
+    dim = _row_dimension(source, dim, ids)
     array, name = None, None
     if isinstance(source, xr.DataArray):
         array, name = _array_names(source)
@@ -36,14 +38,14 @@ def xarray_table(source: xr.Dataset | xr.DataArray, *, ids: Any, dim: str | None
     indexed, levels = _indexes(dataset)
     variables = _stored_variables(dataset, dim, levels)
     block = default_partition_size(sum(_row_bytes(v, dim) for v in variables.values() if dim in v.dims))
-    columns, statics, dims, roles = {}, {}, {}, {}
+    columns, statics, dims, roles, notes = {}, {}, {}, {}, {}
     attrs: dict[str, dict[str, Any]] = {ROOT: dict(dataset.attrs)}
     added: dict[str, dict[str, str]] = {}
     for stored, variable in variables.items():
         own = own_name(stored)
         if dim in variable.dims and own not in dataset.xindexes and not _is_array(variable):
             variable = variable.chunk({dim: block})  # A file opened without Dask may not fit in memory.
-        data, times, added[stored] = _values(variable, repr(own))
+        data, times, added[stored] = stored_values(variable, repr(own))
         if clash := added[stored].keys() & variable.attrs:
             raise ArgumentError(f"{own!r} holds dates and has the attribute {min(clash)!r}; remove that.")
         axis = variable.dims.index(dim) if dim in variable.dims else 0
@@ -54,26 +56,38 @@ def xarray_table(source: xr.Dataset | xr.DataArray, *, ids: Any, dim: str | None
         else:
             statics[stored] = data
         dims[stored] = tuple(str(other) for other in variable.dims if other != dim)
-        roles[stored], attrs[stored] = Role(own in dataset.coords, axis, times), dict(variable.attrs)
+        roles[stored] = Role(own in dataset.coords, axis, times)
+        attrs[stored], note = for_netcdf(variable, is_time=bool(times) or data.dtype.kind in "mM")
+        added[stored] |= references(variable)
+        if note:
+            notes[stored] = note
     for stacked, names in levels.items():
         if dataset[stacked].attrs:
             attrs[names[0]][INDEX_ATTRS] = dict(dataset[stacked].attrs)
     for owner, text in _coordinate_lists(variables, roles, attrs).items():
         added.setdefault(owner, {})["coordinates"] = text
-    structure = Structure(roles, indexed, levels, {k: v for k, v in added.items() if v}, array, name)
+    structure = Structure(roles, indexed, levels, {k: v for k, v in added.items() if v}, array, name, notes)
     labels = columns.pop(dim, None)
     attrs = {owner: {**given, **added.get(owner, {})} for owner, given in attrs.items()}
     return Table(columns, labels, dim, None, statics, dims, attrs, structure.to_extra())
 
 
-def _row_dimension(source: xr.Dataset | xr.DataArray, dim: Any) -> str:
+def _row_dimension(source: xr.Dataset | xr.DataArray, dim: Any, ids: Any) -> str:
     if not source.dims:
         raise ArgumentError("The source has no dimension to partition along; add one with expand_dims().")
     for name in source.dims:
         check_name(name, "A dimension", nested=False)
     if dim is not None and dim not in list(source.dims):
         raise UnknownNameError(f"The source has no dimension {dim!r}; expected one of {list(source.dims)}.")
-    return str(first_dimension(source) if dim is None else dim)
+    if dim is not None:
+        return str(dim)
+    first = first_dimension(source)
+    if isinstance(ids, str):
+        labels_first = ids in source.coords or ids in getattr(source, "data_vars", ())
+        labels_first = labels_first and source[ids].dims == (first,)
+    else:
+        labels_first = isinstance(ids, Sized) and np.shape(ids) == (source.sizes[first],)
+    return str(first if labels_first else default_dimension(source))
 
 
 def _array_names(array: xr.DataArray) -> tuple[str, Any]:
@@ -141,7 +155,7 @@ def _is_array(variable: xr.Variable) -> bool:
     )
 
 
-def _values(variable: xr.Variable, what: str) -> tuple[Any, dict[str, Any] | None, dict[str, str]]:
+def stored_values(variable: xr.Variable, what: str) -> tuple[Any, dict[str, Any] | None, dict[str, str]]:
     """The array to store, how to get times back from it, and attributes that it needs."""
     data: Any = variable.data
     if isinstance(variable.dtype, pd.DatetimeTZDtype):
@@ -173,12 +187,19 @@ def _coordinate_lists(
         for name, variable in variables.items()
         if roles[name].coord and variable.dims != (name,) and name.split() == [name]
     }
-    lists = {
-        name: [coord for coord, dims in coords.items() if dims <= set(variable.dims)]
-        for name, variable in variables.items()
-        if not roles[name].coord and "coordinates" not in attrs[name]
-    }
+    # Bounds and grid mappings are coordinates only to a reader that asks for them to be.
+    texts = [text for variable in variables.values() for text in references(variable).values()]
+    referred = {word.rstrip(":") for text in texts for word in text.split()}
+    lists = {}
+    for name, variable in variables.items():
+        if "coordinates" in attrs[name]:
+            continue
+        fitting = [coord for coord, dims in coords.items() if dims <= set(variable.dims)]
+        if isinstance(own := variable.encoding.get("coordinates"), str):
+            lists[name] = [coord for coord in own.split() if coord in variables and roles[coord].coord]
+        elif not roles[name].coord:
+            lists[name] = [coord for coord in fitting if coord not in referred]
     if "coordinates" not in attrs[ROOT]:
         listed = {coord for names in lists.values() for coord in names}
-        lists[ROOT] = [coord for coord in coords if coord not in listed]
+        lists[ROOT] = [coord for coord in coords if coord not in listed | referred]
     return {owner: " ".join(names) for owner, names in lists.items() if names}

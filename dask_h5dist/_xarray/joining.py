@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dask_h5dist._format.attributes import meaning_difference
+from dask_h5dist._format.attributes import check_root_attrs, meaning_difference
 from dask_h5dist._format.values import same_values
 from dask_h5dist._graphs.view import View
 from dask_h5dist._storage.inputs import concatenate
@@ -22,6 +22,7 @@ def joined(catalogues: Sequence[Catalogue]) -> Catalogue:
                 f"{first.where} cannot be joined with {other.where}: it has {problem}. Leave variables out "
                 "with drop_variables, or combine the files with xarray.open_mfdataset(engine='h5dist')."
             )
+    check_root_attrs((catalogue.where, catalogue.attrs) for catalogue in catalogues)
     entries, labels = dict(first.entries), [catalogue.where for catalogue in catalogues]
     for name, entry in first.entries.items():
         if first.dim in entry.dims:

@@ -4,10 +4,13 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from dask_h5dist._format.master import Master
 from dask_h5dist._graphs.view import View
 from dask_h5dist._storage.annex import ROOT, read_all_attrs
 from dask_h5dist._xarray.catalogue import Catalogue, Entry
+from dask_h5dist._xarray.cf import restored
 from dask_h5dist._xarray.structure import Role, Structure, own_name
 from dask_h5dist._xarray.times import decode_dates
 from dask_h5dist.errors import UnknownNameError
@@ -33,11 +36,14 @@ def store_catalogue(master: Master, name: str | None, decode_attrs: DecodeAttrs)
         if role.coord and stored not in structure.roles:
             indexed.add(stored)
         times = role.times or {}
+        view = View.of(master.source(stored))
+        dtype = np.dtype(object) if "calendar" in times else view.dtype
+        own_attrs, encoding = restored(attrs.get(stored, {}), structure.notes.get(stored, {}), dtype)
         entries[own_name(stored)] = Entry(
-            View.of(master.source(stored)),
+            view,
             dims[stored],
-            attrs.get(stored, {}),
-            {"calendar": times["calendar"]} if "calendar" in times else {},
+            own_attrs,
+            encoding | ({"calendar": times["calendar"]} if "calendar" in times else {}),
             coord=role.coord,
             axis=role.axis,
             to_objects=partial(decode_dates, calendar=times) if "calendar" in times else None,

@@ -23,8 +23,8 @@ def test_any_value_survives_storing_and_merging(tmp_path):
     attrs = {"plain": 1, "none": None, "CLASS": "reserved", "": 0, "matrix": np.eye(40), **VALUES}
     store = h5d.store(np.arange(4), tmp_path / "run", attrs=attrs)
     merged = h5d.merge(tmp_path / "run", tmp_path / "run.h5")
-    assert_same(store.attrs, attrs)
-    assert_same(h5d.Store(merged).attrs, attrs)
+    assert_same(store.attrs.copy(), attrs)
+    assert_same(h5d.Store(merged).attrs.copy(), attrs)
     assert not objects.is_object(store.master)
     assert not objects.is_object(merged)
 

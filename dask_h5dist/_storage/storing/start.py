@@ -6,19 +6,19 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from dask_h5dist._format.compare import appended_schema
+from dask_h5dist._format.compare import Description, appended_schema, meaning_change
 from dask_h5dist._format.manifest import SKERCH, Manifest, Plan, check_partition_count, make_tag, new_id
 from dask_h5dist._format.master import Master
 from dask_h5dist._format.names import Template
 from dask_h5dist._format.values import exact_cast, same_values
-from dask_h5dist._storage.annex import Annex, annex_of
+from dask_h5dist._storage.annex import Annex, annex_of, description_of
 from dask_h5dist._storage.leftovers import sweep
 from dask_h5dist._storage.locate import destination
 from dask_h5dist._storage.master import building_on, publish_master, refuse_borrowed, refuse_merging
 from dask_h5dist._storage.publish import make_folder
 from dask_h5dist._storage.storing.job import Job, Request, in_place, staged
 from dask_h5dist._storage.storing.naming import check_names_free, own_files, usual_names
-from dask_h5dist._storage.storing.plans import discard_stale, write_plan
+from dask_h5dist._storage.storing.plans import discard_stale, plans, write_plan
 from dask_h5dist._storage.storing.resume import cut_short, resume
 from dask_h5dist._storage.storing.settle import settle
 from dask_h5dist.errors import ArgumentError, ConflictError, ExistsError
@@ -49,6 +49,8 @@ def start_job(given: Any, mode: str, request: Request, *, tidy: bool = True) -> 
     if tidy:
         sweep(path.parent)
     old = old and settle(old)
+    if mode == "resume" and old and not plans(path):
+        _check_meaning(description_of(old), request, f"resume {path}")
     if mode == "resume" and (job := resume(path, old, request)):
         return job
     own = own_files(old, path, template) if old is None or mode == "w" else []
@@ -110,6 +112,12 @@ def _begin(path: Path, template: Template, store: str, request: Request) -> Mast
         raise ExistsError(f"Another writer has just made a store at {path}.") from None
 
 
+def _check_meaning(stored: Description, request: Request, action: str) -> None:
+    """All rows of a store share its attributes, so the new ones must mean what the old ones do."""
+    if problem := meaning_change(stored, Description(request.schema, request.annex.attrs, request.extra)):
+        raise ArgumentError(f"Cannot {action}: it has {problem}.")
+
+
 def _continuing(old: Master, request: Request) -> Request:
     """An append's request in the terms of the store."""
     manifest = old.manifest
@@ -122,6 +130,7 @@ def _continuing(old: Master, request: Request) -> Request:
         )
     check_partition_count(old.count + len(request.lengths))
     schema, kept = appended_schema(manifest.schema, request.schema, old.path), annex_of(old)
+    _check_meaning(Description(manifest.schema, kept.attrs, manifest.extra), request, f"append to {old.path}")
     for name, values in request.annex.statics.items():
         if name not in kept.statics or not same_values(values, kept.statics[name]):
             raise ArgumentError(
@@ -130,7 +139,8 @@ def _continuing(old: Master, request: Request) -> Request:
     ids = request.annex.ids
     if schema.ids and ids is not None:
         ids = exact_cast(ids, schema.ids.dtype, "ids")
-    given = request.annex.attrs
+    # The source may have another name for the IDs, if one of the two names is a default.
+    given = {schema.dim if o == request.schema.dim else o: a for o, a in request.annex.attrs.items()}
     attrs = {
         owner: {**kept.attrs.get(owner, {}), **given.get(owner, {})} for owner in {**kept.attrs, **given}
     }

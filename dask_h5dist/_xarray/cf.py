@@ -1,0 +1,126 @@
+"""CF attributes of variables that xarray has decoded.
+
+Values are stored as they are in memory, so the attributes in the file must describe those. A *note* in the
+manifest says how the object differed: its `encoding`, and its own valid `limits`.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from dask_h5dist._format.attributes import FILLS, LIMITS, PACKING, is_packed
+from dask_h5dist._format.values import same_values
+from dask_h5dist._storage.attrs import spell, unspell
+
+# They name other variables, and `decode_coords="all"` moves them to `encoding`.
+_REFERENCES = (
+    "bounds",
+    "cell_measures",
+    "climatology",
+    "formula_terms",
+    "geometry",
+    "grid_mapping",
+    "interior_ring",
+    "node_coordinates",
+    "node_count",
+    "part_node_count",
+)
+_OPPOSITE = {"valid_min": "valid_max", "valid_max": "valid_min", "valid_range": "valid_range"}
+
+
+def references(variable: xr.Variable) -> dict[str, str]:
+    """The attributes naming other variables that are only in `encoding`."""
+    return _texts(variable, _REFERENCES)
+
+
+def _texts(variable: xr.Variable, keys: tuple[str, ...]) -> dict[str, str]:
+    found = {key: variable.encoding.get(key) for key in keys if key not in variable.attrs}
+    return {key: str(value) for key, value in found.items() if isinstance(value, str)}
+
+
+def _decoded_limits(limits: Mapping[str, Any], encoding: Mapping[str, Any], dtype: Any) -> dict[str, Any]:
+    """Valid limits for the decoded values. Those of times are left out: they count in other units."""
+    if dtype.kind in "mMO":
+        return {}
+    decoded, stored = {}, np.dtype(encoding.get("dtype", np.int64))
+    for key, value in limits.items():
+        limit = np.array(value)
+        if limit.dtype.kind == "f" and stored.kind != "f":
+            decoded[key] = value  # By their type, these are limits of the unpacked values already.
+            continue
+        if str(encoding.get("_Unsigned")).lower() == "true" and stored.kind == "i":
+            limit = limit.astype(f"u{stored.itemsize}")
+        limit = limit.astype(dtype)
+        if dtype.kind == "f" and is_packed(encoding):
+            # The steps and types of xarray's own decoding, so that a value at a limit stays valid.
+            scale, offset = (encoding.get(name, neutral) for name, neutral in PACKING.items())
+            limit *= np.asarray(scale).item() if np.ndim(scale) else scale
+            limit += np.asarray(offset).item() if np.ndim(offset) else offset
+            if scale < 0:
+                key, limit = _OPPOSITE[key], np.flip(limit)
+        decoded[key] = np.array(limit)[()]
+    return decoded
+
+
+def for_netcdf(variable: xr.Variable, *, is_time: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A variable's attributes as they apply to its values, and the note from which `restored` undoes that."""
+    attrs, encoding = dict(variable.attrs), variable.encoding
+    texts = _texts(variable, (*_REFERENCES, "coordinates"))
+    note: dict[str, Any] = {"texts": texts} if texts else {}
+    limits = {key: attrs[key] for key in LIMITS if spell(attrs.get(key))}
+    unpacked = is_packed(encoding) and not is_packed(attrs) and variable.dtype.kind == "f"
+    unsigned = "_Unsigned" in encoding and variable.dtype.kind in "uf"
+    if not limits or not (is_time or unpacked or unsigned):
+        return attrs, note
+    note["limits"] = {key: spell(value) for key, value in limits.items()}
+    if not is_time:  # The limits make sense only with the packing, so that comes back too.
+        note["numbers"] = {key: text for key in (*PACKING, *FILLS) if (text := spell(encoding.get(key)))}
+        note["texts"] = texts | _texts(variable, ("_Unsigned",))
+        if "dtype" in encoding:
+            note["dtype"] = np.dtype(encoding["dtype"]).str
+    others = {key: value for key, value in attrs.items() if key not in limits}
+    return others | _decoded_limits(limits, _encoding(note), variable.dtype), note
+
+
+def _encoding(note: Mapping[str, Any]) -> dict[str, Any]:
+    numbers = {key: unspell(text) for key, text in note.get("numbers", {}).items()}
+    return {
+        **note.get("texts", {}),
+        **numbers,
+        **({"dtype": np.dtype(note["dtype"])} if "dtype" in note else {}),
+    }
+
+
+def own_limits(note: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: unspell(text) for key, text in note.get("limits", {}).items()}
+
+
+def restored(
+    attrs: Mapping[str, Any], note: Mapping[str, Any], dtype: Any
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The attributes and the encoding that the variable had, from the attributes in the file."""
+    attrs, encoding = dict(attrs), _encoding(note)
+    if limits := own_limits(note):
+        written = _decoded_limits(limits, encoding, dtype)
+        found = {key: attrs[key] for key in LIMITS if spell(attrs.get(key))}
+        if found.keys() == written.keys() and all(
+            same_values(np.asarray(found[key]), np.asarray(written[key])) for key in found
+        ):
+            attrs = {key: value for key, value in attrs.items() if key not in found} | limits
+        else:  # An append has brought other limits, which the packing does not apply to.
+            encoding = {key: encoding[key] for key in (*_REFERENCES, "coordinates") if key in encoding}
+    return attrs, {key: value for key, value in encoding.items() if key not in attrs}
+
+
+def with_fills(data: Any, given: Mapping[str, Any], stored: Mapping[str, Any]) -> Any:
+    """Values whose NaNs are the stored fill value again, as they were before xarray masked them."""
+    fills = [stored[key] for key in FILLS if spell(stored.get(key))]
+    if not fills or data.dtype.kind != "f" or given.keys() & set(FILLS):
+        return data
+    fill = np.ravel(fills[0])[0]
+    if np.isnan(fill):
+        return data
+    # A Python number takes on the type of the values, which could round a large integer.
+    return np.where(np.isnan(data), fill if fill.dtype.kind in "iu" else float(fill), data)
