@@ -12,6 +12,7 @@ from dask_h5dist._format.selection import Selection
 from dask_h5dist._graphs.blocking import cut, parse_blocks
 from dask_h5dist._graphs.blocks import Grid, map_recipes
 from dask_h5dist._graphs.view import View
+from dask_h5dist._storage.references import allow_pickling_references
 from dask_h5dist.errors import SelectionError
 
 
@@ -20,6 +21,8 @@ def block_view(view: View, grid: Grid, position: tuple[int, ...]) -> View:
 
 
 def _read_block(view: View) -> Array:
+    if view.dtype.hasobject:
+        allow_pickling_references()
     return view.read()
 
 
@@ -77,6 +80,8 @@ def index_loaded(array: Any, key: Any) -> Any | None:
     try:
         within = Selection.everything(array.shape).select(plain)
     except SelectionError:
+        if any(isinstance(item, list | range) for item in listed):
+            raise  # Dask would write out a range of any length before it refused it.
         return None  # Dask either knows this kind of index, or has its own error for it.
     chunks = tuple(cut(within.indices[axis], [0, *accumulate(array.chunks[axis])]) for axis in within.kept)
     result = as_dask(view.select(plain).narrowed(), chunks, source_token=source_token)
