@@ -6,6 +6,7 @@ from typing import Any
 
 import h5py
 
+from dask_h5dist._format.nesting import Survey, shown
 from dask_h5dist._objects.read import read_node
 from dask_h5dist._objects.walk import Reading, Writing
 from dask_h5dist._objects.write import write_node
@@ -34,7 +35,9 @@ def encode_attrs(attrs: Any, owner: str = "attrs") -> dict[str, Any]:
     if attrs is None:
         return {}
     if not isinstance(attrs, Mapping) or not all(isinstance(name, str) for name in attrs):
-        raise ArgumentError(f"{owner} is {attrs!r:.80}; expected a mapping with string keys.")
+        raise ArgumentError(f"{owner} is {shown(attrs)}; expected a mapping with string keys.")
+    for name, value in attrs.items():
+        Survey(value).check(f"{owner}[{name!r}]")
     # What is already encoded passes through, as when the attributes of one store go to another.
     return {
         name: value

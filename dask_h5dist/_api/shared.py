@@ -3,23 +3,31 @@
 import math
 import operator
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from dask_h5dist._format.dtypes import Array
+from dask_h5dist._format.nesting import shown
 from dask_h5dist._storage.processes import shared_array
 from dask_h5dist.errors import ArgumentError
+
+_MAX_AXES = 64  # NumPy's limit.
 
 
 def parse_shape(shape: Any) -> tuple[int, ...]:
     try:
-        sizes = tuple(map(operator.index, shape if np.ndim(shape) else (shape,)))
+        sizes = tuple(map(operator.index, islice(shape, _MAX_AXES + 1) if np.iterable(shape) else (shape,)))
     except (TypeError, ValueError):
         sizes = (-1,)
-    if any(size < 0 for size in sizes) or math.prod(size or 1 for size in sizes) >= 1 << 60:
+    if (
+        len(sizes) > _MAX_AXES
+        or any(size < 0 for size in sizes)
+        or math.prod(size or 1 for size in sizes) >= 1 << 60
+    ):
         raise ArgumentError(
-            f"shape={shape!r}; expected integers that are not negative, and under 2**60 cells."
+            f"shape={shown(shape)}; expected integers that are not negative, and under 2**60 cells."
         )
     return sizes
 

@@ -1,10 +1,17 @@
 """From anything that `store` accepts to a table."""
 
-import sys
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from dask_h5dist._graphs.table import Table, as_table
+from dask_h5dist._format.kinds import disk_attrs, is_a, is_matrix, is_on_disk, read_whole, refusal
+from dask_h5dist._graphs.table import Table, check_ids_length, flatten
+from dask_h5dist._storage.annex import ROOT
+from dask_h5dist._storage.attrs import foreign_attrs
+from dask_h5dist._storage.locate import destination
+from dask_h5dist.errors import ArgumentError
+
+_CONTINUING = ("append", "resume")
 
 
 def table_of(
@@ -14,16 +21,93 @@ def table_of(
 
     An xarray object that is to extend or finish the store at `path` is matched to that store's structure.
     """
-    xarray = sys.modules.get("xarray")
-    if xarray and isinstance(source, xarray.Dataset | xarray.DataArray):
-        from dask_h5dist._xarray.continuing import continuing_table
-        from dask_h5dist._xarray.encode import xarray_table
-
-        if mode in ("append", "resume"):
-            table = continuing_table(source, path, mode, ids=ids, dim=dim)
-        else:
-            table = xarray_table(source, ids=ids, dim=dim)
-    else:
-        table = source._h5dist_table() if hasattr(type(source), "_h5dist_table") else as_table(source)
+    if is_a(source, "xarray.Dataset", "xarray.DataArray"):
+        table = _xarray_table(source, ids, dim, path, mode)
+    elif hasattr(type(source), "_h5dist_table"):
+        table = source._h5dist_table()
         table = replace(table, ids=table.ids if ids is None else ids, dim=table.dim if dim is None else dim)
+    else:
+        table = _columns_table(source, ids, dim, path, mode)
     return table if flags is None else replace(table, flags=flags)
+
+
+def _xarray_table(source: Any, ids: Any, dim: str | None, path: Any, mode: str) -> Table:
+    from dask_h5dist._xarray.continuing import continuing_table
+    from dask_h5dist._xarray.encode import xarray_table
+
+    check_ids_length(ids, list(source.sizes.values()))
+    if mode in _CONTINUING:
+        return continuing_table(source, path, mode, ids=ids, dim=dim)
+    return xarray_table(source, ids=ids, dim=dim)
+
+
+def _is_frame(value: Any) -> bool:
+    """Whether a value is a DataFrame whose columns are to be variables."""
+    return is_a(value, "pandas.DataFrame") and not is_matrix(value)
+
+
+def _leaves(source: Any) -> Iterator[tuple[str, Any]]:
+    if _is_frame(source):
+        from dask_h5dist._api.labels import frame_columns
+
+        yield from frame_columns(source, "The source").items()
+    elif not isinstance(source, Mapping):
+        yield "data", source
+    else:
+        for name, value in flatten(source):
+            if not _is_frame(value):
+                yield name, value
+            elif value.attrs:
+                raise refusal(value, repr(name), "whose attrs would be lost; store it on its own")
+            else:
+                yield from ((f"{name}/{inner}", column) for inner, column in _leaves(value))
+
+
+def _has_labels(value: Any) -> bool:
+    """Whether a value is an xarray array with more than the names that xarray makes up."""
+    if not is_a(value, "xarray.DataArray", "xarray.Variable"):
+        return False
+    made_up = tuple(f"dim_{axis}" for axis in range(value.ndim))
+    return bool(value.dims != made_up or value.attrs or getattr(value, "coords", None))
+
+
+def _columns_and_attrs(source: Any) -> tuple[dict[str, Any], dict[str, Mapping[str, Any]]]:
+    columns: dict[str, Any] = {}
+    attrs = {ROOT: source.attrs} if _is_frame(source) else {}
+    for name, value in _leaves(source):
+        if name in columns:
+            raise ArgumentError(f"Two variables have the same path, {name!r}; rename one.")
+        columns[name] = value
+        if is_on_disk(value):
+            attrs[name] = foreign_attrs(value) if is_a(value, "h5py.Dataset") else dict(disk_attrs(value))
+            columns[name] = read_whole(value, repr(name))
+        elif is_a(value, "pandas.Series", "pandas.DataFrame"):
+            attrs[name] = value.attrs
+    return columns, {owner: own for owner, own in attrs.items() if own}
+
+
+def _columns_table(source: Any, ids: Any, dim: str | None, path: Any, mode: str) -> Table:
+    """An array, a mapping or a DataFrame. One with labels goes the way of a Dataset."""
+    if _is_frame(source) and isinstance(ids, str):
+        from dask_h5dist._api.labels import indexed_by
+
+        source, ids = indexed_by(source, ids), None
+    columns, attrs = _columns_and_attrs(source)
+    labelled = {name: value for name, value in columns.items() if _has_labels(value)}
+    indexed = [value for value in columns.values() if is_a(value, "pandas.Series", "pandas.DataFrame")]
+    if not labelled and not indexed:
+        return Table(columns, ids, dim, attrs=attrs)
+
+    from dask_h5dist._api.labels import has_zone, joint_dataset, row_labels
+
+    master = destination(path)[2] if mode in _CONTINUING else None
+    # A table that is appended piece by piece goes on counting its rows.
+    counts_on = master is not None and mode == "append" and master.manifest.schema.ids is None
+    if indexed:
+        check_ids_length(ids, [len(value) for value in indexed])
+    index = row_labels(columns, ids, master.manifest.rows if master and counts_on else 0)
+    if not labelled and index is None and not any(map(has_zone, indexed)):
+        return Table(columns, ids, dim, attrs=attrs)
+    stored_dim = master.manifest.schema.dim if master else None
+    dataset, dim = joint_dataset(columns, attrs, labelled, index, dim, stored_dim)
+    return _xarray_table(dataset, ids, dim, path, mode)

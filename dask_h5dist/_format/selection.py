@@ -9,7 +9,10 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 
 from dask_h5dist._format.dtypes import Array
-from dask_h5dist.errors import SelectionError
+from dask_h5dist._format.kinds import declared_shape
+from dask_h5dist._format.nesting import shown
+from dask_h5dist._format.values import plain_array
+from dask_h5dist.errors import SelectionError, UnsupportedError
 
 Index: TypeAlias = range | Array
 Key: TypeAlias = slice | Array
@@ -23,10 +26,15 @@ def parse_index(key: Any, size: int, axis: int) -> tuple[Index, bool]:
             return range(size)[key], False
         except (TypeError, ValueError) as error:
             raise SelectionError(f"Cannot index axis {axis} with {key!r}: {error}.") from None
+    if isinstance(key, range):
+        return _parse_range(key, size, axis), False
+    shape = declared_shape(key)
+    if shape and getattr(key, "dtype", None) == np.dtype(bool) and shape[0] != size:
+        raise SelectionError(f"The mask for axis {axis} has {shape[0]} items; expected {size}.")
     try:
-        array = np.asarray(key)
-    except ValueError:
-        raise SelectionError(f"Cannot index axis {axis} with {key!r:.80}; {expected}.") from None
+        array = plain_array(key, "The index")
+    except UnsupportedError as error:
+        raise SelectionError(f"Cannot index axis {axis} with {shown(key)}; {expected}. {error}") from None
     if array.dtype == bool and array.ndim == 1:
         if len(array) != size:
             raise SelectionError(f"The mask for axis {axis} has {len(array)} items; expected {size}.")
@@ -34,14 +42,30 @@ def parse_index(key: Any, size: int, axis: int) -> tuple[Index, bool]:
     if array.shape == (0,):
         return range(0), False
     if array.dtype.kind not in "iu" or array.ndim > 1:
-        raise SelectionError(f"Cannot index axis {axis} with {key!r:.80}; {expected}.")
-    for extreme in (int(array.min()), int(array.max())):
-        if not -size <= extreme < size:
-            raise SelectionError(f"Index {extreme} is out of range for axis {axis}, which has length {size}.")
+        raise SelectionError(f"Cannot index axis {axis} with {shown(key)}; {expected}.")
+    _check_bounds((int(array.min()), int(array.max())), size, axis)
     if array.ndim == 0:
         position = operator.index(array) % size
         return range(position, position + 1), True
     return array.astype(np.int64) % size, False
+
+
+def _check_bounds(extremes: tuple[int, int], size: int, axis: int) -> None:
+    for extreme in extremes:
+        if not -size <= extreme < size:
+            raise SelectionError(f"Index {extreme} is out of range for axis {axis}, which has length {size}.")
+
+
+def _parse_range(key: range, size: int, axis: int) -> Index:
+    """A range means the list of its items, but is never written out unless it wraps around."""
+    if not key:
+        return range(0)
+    first, last = key[0], key[-1]
+    _check_bounds((first, last), size, axis)
+    if (first < 0) != (last < 0):
+        return plain_array(key, "The index") % size
+    step = key.step if first != last else 1
+    return range(first % size, last % size + (1 if step > 0 else -1), step)
 
 
 def expand_key(key: Any, ndim: int) -> tuple[Any, ...]:
@@ -50,7 +74,7 @@ def expand_key(key: Any, ndim: int) -> tuple[Any, ...]:
     gaps = [position for position, item in enumerate(keys) if item is Ellipsis]
     given = len(keys) - len(gaps)
     if len(gaps) > 1 or given > ndim:
-        raise SelectionError(f"The index {key!r:.80} has too many entries for {ndim} axes.")
+        raise SelectionError(f"The index {shown(key)} has too many entries for {ndim} axes.")
     at = gaps[0] if gaps else len(keys)
     return (*keys[:at], *[slice(None)] * (ndim - given), *keys[at + 1 :])
 

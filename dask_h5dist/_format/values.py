@@ -1,12 +1,16 @@
 """Checks and casts that never change a value."""
 
 import warnings
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from dask_h5dist._format.dtypes import OBJECT_BYTES, Array, DType, allocate, holds_bytes, is_text
-from dask_h5dist.errors import ArgumentError, UnsupportedError
+from dask_h5dist._format.kinds import check_room, declared_shape, unwrap
+from dask_h5dist._format.nesting import SCALARS, Survey, shown
+from dask_h5dist.errors import ArgumentError, H5DistError, UnsupportedError
 
 UNWRITTEN = "initialized"
 WRITTEN = "OK"
@@ -15,28 +19,79 @@ _MAY_ROUND: dict[type, str] = {float: "fc", complex: "c"}
 
 
 def plain_array(values: Any, what: str) -> Array:
-    """`values` as an ordinary array, unless that would drop a mask or round an integer."""
-    if isinstance(values, np.ma.MaskedArray):
-        mask = np.ma.getmaskarray(values)
-        if np.ascontiguousarray(mask).view(bool).any():
-            raise UnsupportedError(
-                f"{what} has masked cells, which HDF5 cannot hold; store its filled() values, "
-                "and the mask as a second variable."
-            )
+    """`values` as an ordinary array, unless that would lose a mask, a unit, a column's name or a digit."""
+    if type(values) is np.ndarray:
+        return values
     try:
-        array: Array = np.asarray(values)
-    except (ValueError, TypeError, RuntimeError) as error:
+        if isinstance(values, SCALARS):
+            return np.asarray(values)
+        if isinstance(values, range):
+            return _from_range(values, what)
+        if isinstance(values, list | tuple):
+            return _from_list(values, what)
+        return plain_array(unwrap(values, what), what)
+    except H5DistError:
+        raise
+    except MemoryError as error:
+        raise UnsupportedError(f"{what} is too large to hold in memory; make it a Dask array.") from error
+    except (ValueError, TypeError, RuntimeError, OverflowError) as error:
         raise UnsupportedError(f"{what} is not an array: {error}") from error
-    if isinstance(values, list | tuple) and array.dtype.kind in "fU" and array.size:
+
+
+def _from_range(values: range, what: str) -> Array:
+    check_room(values, what)
+    if values and max(abs(values.start), abs(values.stop), abs(values.step)) < 2**53:
+        return np.arange(values.start, values.stop, values.step)  # It finds the length with floats.
+    return _from_list(list(values), what)
+
+
+def leaves_of(values: Any) -> Iterator[Any]:
+    """The items of nested lists and tuples."""
+    for item in values:
+        if isinstance(item, list | tuple):
+            yield from leaves_of(item)
+        else:
+            yield item
+
+
+def _with_plain_leaves(item: Any, what: str) -> Any:
+    if isinstance(item, list | tuple):
+        return [_with_plain_leaves(inner, what) for inner in item]
+    if isinstance(item, SCALARS):
+        return item
+    array = plain_array(item, what)
+    return array if array.ndim else array[()]
+
+
+def _from_list(values: Any, what: str) -> Array:
+    """NumPy gives all items one type, and says nothing if that changes some."""
+    survey = Survey(values, lambda item: item if isinstance(item, list | tuple) else None)
+    survey.check(what)
+    types = survey.leaf_types
+    if not all(issubclass(kind, SCALARS) for kind in types):
+        values = _with_plain_leaves(values, f"An item of {what}")
+    array: Array = np.asarray(values)
+    kind = array.dtype.kind
+    if not array.size or kind in "biuO" or types <= {float, complex}:
+        return array
+    if kind in "US":
+        # NumPy would turn numbers into text and cut trailing NULs. Bytes of one length keep theirs.
         items = np.array(values, dtype=object)
-        if array.dtype.kind == "U":
-            # NumPy would turn numbers into text and cut trailing NULs.
-            return array if (array.astype(object) == items).all() else items
-        if all(isinstance(item, int | np.integer) for item in items.flat):
-            # NumPy reads [1, 2**63 + 1] as floats.
-            if items.min() < 0:
-                raise UnsupportedError(f"{what} holds integers that no one integer type can hold.")
-            return items.astype("u8")
+        is_full = kind == "S" and all(isinstance(x, bytes) and len(x) == array.itemsize for x in items.flat)
+        return array if is_full or (array.astype(object) == items).all() else items
+    groups = defaultdict(list)
+    for leaf in leaves_of(values):
+        groups[getattr(leaf, "dtype", type(leaf))].append(leaf)
+    if all(np.dtype(key).kind in "iu" for key in groups):
+        # NumPy reads [1, 2**63 + 1] as floats.
+        items = np.array(values, dtype=object)
+        if items.min() < 0:
+            raise UnsupportedError(f"{what} holds integers that no one integer type can hold.")
+        return items.astype("u8")
+    for leaves in groups.values() if len(groups) > 1 else ():
+        parts = leaves if isinstance(leaves[0], np.ndarray) else [leaves]
+        for part in parts:
+            exact_cast(part, array.dtype, f"{what}, whose items mix types,")
     return array
 
 
@@ -54,7 +109,7 @@ def encode_text(values: Array, dtype: DType, what: str) -> Array:
     for position, item in enumerate(values.reshape(-1).tolist()):
         if not isinstance(item, kind):
             raise UnsupportedError(
-                f"{what} holds {item!r:.60} ({type(item).__name__}); "
+                f"{what} holds {shown(item)} ({type(item).__name__}); "
                 f"expected {kind.__name__} in every cell of an object array. A lazy array of bytes "
                 "objects must declare the dtype h5py.string_dtype()."
             )
@@ -64,7 +119,7 @@ def encode_text(values: Array, dtype: DType, what: str) -> Array:
             raw = None
         if raw is None or b"\0" in raw:
             raise UnsupportedError(
-                f"{what} holds {item!r:.60}; HDF5 strings cannot hold NULs or lone surrogates. "
+                f"{what} holds {shown(item)}; HDF5 strings cannot hold NULs or lone surrogates. "
                 "Encode such text and store it with a fixed-width bytes dtype."
             )
         result[position] = raw
@@ -129,19 +184,22 @@ def parse_fillvalue(value: Any, dtype: DType) -> Array | None:
         for name, item in zip(dtype.names, value, strict=True):
             record[name] = exact_cast(item, dtype[name].base, f"Field {name!r} of fillvalue")
         return record
-    fill = exact_cast(value, dtype, f"fillvalue={value!r}")
+    fill = exact_cast(value, dtype, f"fillvalue={shown(value)}")
     if fill.ndim:
-        raise ArgumentError(f"fillvalue={value!r} has shape {fill.shape}; expected one value.")
+        raise ArgumentError(f"fillvalue={shown(value)} has shape {fill.shape}; expected one value.")
     return fill
 
 
 def parse_flags(flags: Any, rows: int) -> Array:
     """One word for all rows, or a word per row, as an array of str."""
+    expected = f"expected one string, or one for each of {rows} rows"
+    if declared_shape(flags) not in (None, (), (rows,)):
+        raise ArgumentError(f"flags has shape {declared_shape(flags)}; {expected}.")
     words = plain_array(flags, "flags")
     if text_dtype(words).kind == "S" or holds_bytes(text_dtype(words)):
         words = np.strings.decode(words.astype("S"), "utf-8")
     if words.shape not in ((), (rows,)) or (words.size and not is_text(words.dtype)):
-        raise ArgumentError(f"flags={flags!r:.80}; expected one string, or one for each of {rows} rows.")
+        raise ArgumentError(f"flags={shown(flags)}; {expected}.")
     if not all(
         encode_text(np.array(flags, object) if type(flags) is str else words, np.dtype("O"), "flags").flat
     ):

@@ -7,6 +7,7 @@ import dask.system
 import numpy as np
 
 from dask_h5dist._format.dtypes import Array
+from dask_h5dist._format.nesting import shown
 from dask_h5dist._graphs.view import View
 from dask_h5dist._storage.processes import can_share, read_in_processes
 from dask_h5dist.errors import ArgumentError
@@ -22,7 +23,7 @@ def _count(value: Any, name: str) -> int:
     except TypeError:
         count = 0
     if count < 1 and count != -1:
-        raise ArgumentError(f"{name}={value!r}; expected a positive integer, or -1 to have it chosen.")
+        raise ArgumentError(f"{name}={shown(value)}; expected a positive integer, or -1 to have it chosen.")
     return count
 
 

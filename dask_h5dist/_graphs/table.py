@@ -1,6 +1,6 @@
 """A source as named, checked columns: what adaptors hand to the store graph."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,7 +9,9 @@ import numpy as np
 from dask.highlevelgraph import MaterializedLayer
 
 from dask_h5dist._format.dtypes import OBJECT_BYTES, Array, DType, check_dtype, holds_bytes, is_text
+from dask_h5dist._format.kinds import check_mapping, check_mask, check_room, declared_shape, is_a, refusal
 from dask_h5dist._format.names import DEFAULT_DIM, MAX_NAME_DEPTH, check_name
+from dask_h5dist._format.nesting import Survey, shown
 from dask_h5dist._format.values import encode_text, parse_flags, plain_array, text_dtype
 from dask_h5dist._graphs.run import run
 from dask_h5dist.errors import ArgumentError, UnsupportedError
@@ -37,33 +39,65 @@ def is_lazy(array: Any) -> bool:
 
 def bare(array: Any) -> Any:
     """The data of an xarray variable, as lazy as it is; any other value itself."""
-    return array.data if hasattr(array, "dims") and hasattr(array, "data") else array
+    return array.data if is_a(array, "xarray.DataArray", "xarray.Variable") else array
 
 
 def has_unknown_length(array: Any) -> bool:
     return is_lazy(array) and array.ndim > 0 and bool(np.isnan(array.shape[0]))
 
 
-def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The leaves of nested mappings, named by their paths."""
+def _as_dicts(tree: Mapping[Any, Any], prefix: str, copies: dict[Any, Any]) -> dict[str, Any]:
+    """Nested mappings as dicts. Each is read once, however many others hold it."""
+    identity = tree if is_a(tree, "h5py.Group") else id(tree)  # h5py makes a new object for every link.
+    if identity in copies:
+        return copies[identity][1]  # type: ignore[no-any-return]
+    what = f"The mapping at {prefix!r:.80}" if prefix else "The mapping"
     if prefix.count("/") >= MAX_NAME_DEPTH:
-        raise ArgumentError(f"The mapping at {prefix!r:.80} nests over {MAX_NAME_DEPTH} deep.")
+        raise ArgumentError(f"{what} nests over {MAX_NAME_DEPTH} deep.")
+    check_mapping(tree, what)
+    if prefix and is_a(tree, "xarray.Dataset"):
+        _check_nested_dataset(tree, what)
+    copy = {}
     for name, value in tree.items():
         if not isinstance(name, str):
-            raise ArgumentError(f"A variable is called {name!r}; expected a string.")
-        if isinstance(value, Mapping) and value:
-            yield from flatten(value, f"{prefix}{name}/")
+            raise ArgumentError(f"A variable is called {shown(name)}; expected a string.")
+        is_branch = isinstance(value, Mapping) and len(value) > 0
+        copy[name] = _as_dicts(value, f"{prefix}{name}/", copies) if is_branch else value
+    copies[identity] = tree, copy  # With the mapping itself, so that its identity is not reused.
+    return copy
+
+
+def _check_nested_dataset(dataset: Any, what: str) -> None:
+    attached = {name for array in dataset.values() for name in array.coords}
+    if dataset.attrs or attached != set(dataset.coords):
+        raise refusal(dataset, what, "whose own attributes or coordinates would be lost; store it on its own")
+
+
+def _paths(tree: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        if isinstance(value, dict) and value:
+            yield from _paths(value, f"{prefix}{name}/")
         else:
             yield prefix + name, value
 
 
-def as_table(source: Any) -> Table:
-    if not isinstance(source, Mapping):
-        return Table({"data": source})
-    leaves = list(flatten(source))
-    if len(columns := dict(leaves)) < len(leaves):
-        raise ArgumentError(f"Two variables have the same path among {[name for name, _ in leaves]}.")
-    return Table(columns)
+def flatten(tree: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+    """The leaves of nested mappings, named by their paths."""
+    dicts = _as_dicts(tree, "", {})
+    Survey(dicts, lambda node: node.values() if isinstance(node, dict) else None).check("The mapping")
+    return _paths(dicts, "")
+
+
+def check_ids_length(ids: Any, lengths: Collection[int]) -> None:
+    """Refuse IDs whose length is none of these, before they are computed or read."""
+    shape = declared_shape(ids)
+    if shape is not None and len(shape) != 1:
+        raise ArgumentError(f"ids has shape {shape}; expected one ID per row.")
+    if shape is not None and lengths and shape[0] not in lengths:
+        raise ArgumentError(
+            f"The lengths differ: ids has shape {shape}, and the source has "
+            f"{' or '.join(map(str, sorted(set(lengths))))} rows; expected one ID per row."
+        )
 
 
 def _in_memory(array: Any) -> bool:
@@ -91,7 +125,7 @@ def _checked_lazy(array: Any, what: str, scheduler: Any) -> tuple[Any, DType]:
         ones = tuple((1,) * count for count in array.numblocks)
         found = array.map_blocks(_masked_cells, chunks=ones, meta=np.empty((0,) * array.ndim, bool)).any()
         if run(found, "check", progress=False, scheduler=scheduler):
-            plain_array(np.ma.masked_array([0], mask=True), what)
+            check_mask(True, what)
     if array.dtype.kind == "O" and not da.array_expr_enabled() and _in_memory(array):
         return array, _checked_eager(array.compute(scheduler="sync"), what)[1]
     return array, OBJECT_BYTES if holds_bytes(array.dtype) else array.dtype
@@ -126,6 +160,7 @@ def checked(table: Table, scheduler: Any) -> tuple[Table, dict[str, DType]]:
         if name in dtypes:
             raise ArgumentError(f"{name!r} names two things, of the variables and dim; rename one.")
         if eager and is_lazy(array):
+            check_room(array, what)
             array = run(array, "prepare", progress=False, scheduler=scheduler)
         array, dtypes[name] = checked_array(array, what, scheduler)
         return array
@@ -137,8 +172,9 @@ def checked(table: Table, scheduler: Any) -> tuple[Table, dict[str, DType]]:
         n: check(check_name(n, "A variable"), a, repr(n), eager=True) for n, a in table.statics.items()
     }
     aligned = {repr(name): array for name, array in columns.items()}
-    ids, flags = table.ids, table.flags
+    ids, flags = bare(table.ids), table.flags
     if ids is not None:
+        check_ids_length(ids, [len(a) for a in columns.values() if a.ndim and not has_unknown_length(a)])
         ids = aligned["ids"] = check(dim, ids, "ids", eager=not has_unknown_length(ids))
         if ids.ndim != 1:
             raise ArgumentError(f"ids has shape {ids.shape}; expected one ID per row.")
@@ -147,6 +183,8 @@ def checked(table: Table, scheduler: Any) -> tuple[Table, dict[str, DType]]:
             f"A variable is called {dim!r}, like axis 0; pass it as ids, or choose another dim."
         )
     if is_lazy(flags):
+        if flags.ndim > 1:
+            raise ArgumentError(f"flags has shape {flags.shape}; expected one string for each row.")
         aligned["flags"] = flags
     rows = _common_length(aligned)
     if flags is not None and not is_lazy(flags):

@@ -1,13 +1,12 @@
 """Whether rows fit a column as they are: nothing is cast, rounded, unmasked or broadcast."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 
 from dask_h5dist._format.dtypes import Array
-from dask_h5dist._format.values import exact_cast, plain_array
+from dask_h5dist._format.values import exact_cast, leaves_of, plain_array
 from dask_h5dist._objects import datasets, dtypes, strategies, tensors
 from dask_h5dist._objects.nodes import text_attribute
 from dask_h5dist.errors import ArgumentError, UnsupportedError
@@ -19,14 +18,6 @@ class Rows(NamedTuple):
     array: Any
     strategy: str = "numpy"
     torch_dtype: str | None = None
-
-
-def _leaves(rows: Any) -> Iterator[Any]:
-    for item in rows:
-        if isinstance(item, list | tuple):
-            yield from _leaves(item)
-        else:
-            yield item
 
 
 def _survives(item: Any, stacked: Array, what: str) -> bool:
@@ -44,7 +35,7 @@ def _survives(item: Any, stacked: Array, what: str) -> bool:
 
 def _from_list(rows: Any, dataset: "h5py.Dataset | None", what: str) -> Array:
     """Python numbers have no width, so they take the column's if that changes none of them."""
-    array, leaves = plain_array(rows, what), list(_leaves(rows))
+    array, leaves = plain_array(rows, what), list(leaves_of(rows))
     for item in leaves:
         if not _survives(item, array, what):
             raise UnsupportedError(
