@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import pickle
 import types
 
 import dask.array as da
@@ -10,7 +11,7 @@ import xarray as xr
 import dask_h5dist as h5d
 from dask_h5dist import objects
 from dask_h5dist._objects import classes
-from tests.objects.checks import assert_same
+from tests.objects.checks import assert_same, round_trip
 from tests.objects.test_values import VALUES
 
 
@@ -56,5 +57,33 @@ def test_unsupported_value_is_refused_before_writing(tmp_path, value):
 def test_any_mapping_is_kept_as_a_dict(tmp_path):
     attrs = {"config": types.MappingProxyType({"counts": collections.Counter("aab")})}
     assert_same(
-        h5d.store(np.arange(4), tmp_path / "run", attrs=attrs).attrs, {"config": {"counts": {"a": 2, "b": 1}}}
+        h5d.store(np.arange(4), tmp_path / "run", attrs=attrs).attrs.copy(),
+        {"config": {"counts": {"a": 2, "b": 1}}},
     )
+
+
+def test_attrs_are_dumped_and_pickled_as_a_dict(tmp_path):
+    attrs = h5d.store(np.arange(4), tmp_path / "run", attrs={"a": 1}).attrs
+    assert_same(round_trip(attrs, tmp_path / "one.h5"), {"a": 1})
+    assert_same(round_trip([attrs] * 200, tmp_path / "many.h5"), [{"a": 1}] * 200)
+    assert_same(pickle.loads(pickle.dumps(attrs)), {"a": 1})
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments"),
+    [
+        ("__setitem__", ("a", 2)),
+        ("__delitem__", ("a",)),
+        ("__ior__", ({"b": 2},)),
+        ("update", ({"b": 2},)),
+        ("setdefault", ("b", 2)),
+        ("pop", ("a",)),
+        ("popitem", ()),
+        ("clear", ()),
+    ],
+)
+def test_changing_the_copy_of_attrs_warns(tmp_path, method, arguments):
+    store = h5d.store(np.arange(4), tmp_path / "run", attrs={"a": 1})
+    with pytest.warns(UserWarning, match="not stored"):
+        getattr(store.attrs, method)(*arguments)
+    assert store.attrs == {"a": 1}
