@@ -15,6 +15,8 @@ LIMITS = ("valid_range", "valid_min", "valid_max")
 PACKING = {"scale_factor": 1, "add_offset": 0}  # With the values that change nothing.
 # They say what the stored numbers mean, so rows that disagree on them cannot be one array.
 _MEANING = ("units", "calendar", *PACKING, *FILLS, "_Unsigned")
+# Readers go by these too, but rows that are added may have good reason to extend or correct them.
+_ADVISORY = (*LIMITS, "flag_values", "flag_masks", "flag_meanings", "positive", "standard_name")
 
 
 def _plain(value: Any) -> Any:
@@ -52,6 +54,12 @@ def meaning_difference(a: Mapping[str, Any], b: Mapping[str, Any]) -> str | None
 def contradiction(a: Mapping[str, Any], b: Mapping[str, Any]) -> str | None:
     """As `meaning_difference`, but an attribute that only one of them has is no difference."""
     return meaning_difference({**b, **a}, {**a, **b})
+
+
+def relabelling(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
+    """The advisory attributes that `given` would replace, and the valid limits that it would add."""
+    keys = [key for key in _ADVISORY if key in given and (key in stored or key in LIMITS)]
+    return [key for key in keys if _stated(stored, key) != _stated(given, key)]
 
 
 def check_root_attrs(inputs: Iterable[tuple[object, Mapping[str, Any]]]) -> None:

@@ -111,6 +111,8 @@ def meaning_change(stored: Description, given: Description) -> str | None:
     changes = given._replace(attrs={**given.attrs, ROOT: news})
     for name, own in _shared_names(stored.schema, given.schema).items():
         old, new = stored.attrs_of(name), given.attrs_of(own)
+        if _dtype(stored.schema, name).kind in "mM":  # NaT marks their gaps, whatever fill value they name.
+            old = {"_FillValue": changes.attrs_of(own).get("_FillValue"), **old}
         if problem := meaning_difference(old, {**old, **changes.attrs_of(own)}):
             return f"{name!r} with {problem}"
         decoded = labelled and is_packed(stored.attrs.get(name, {})) and not is_packed(new)

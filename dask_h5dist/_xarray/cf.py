@@ -41,8 +41,8 @@ def _texts(variable: xr.Variable, keys: tuple[str, ...]) -> dict[str, str]:
 
 
 def _decoded_limits(limits: Mapping[str, Any], encoding: Mapping[str, Any], dtype: Any) -> dict[str, Any]:
-    """Valid limits for the decoded values. Those of times are left out: they count in other units."""
-    if dtype.kind in "mMO":
+    """Valid limits for the decoded values. They are left out where we cannot tell what they count in."""
+    if dtype.kind in "mMO" or not encoding.keys() & {"dtype", "_Unsigned", *PACKING}:
         return {}
     decoded, stored = {}, np.dtype(encoding.get("dtype", np.int64))
     for key, value in limits.items():
@@ -58,10 +58,15 @@ def _decoded_limits(limits: Mapping[str, Any], encoding: Mapping[str, Any], dtyp
             scale, offset = (encoding.get(name, neutral) for name, neutral in PACKING.items())
             limit *= np.asarray(scale).item() if np.ndim(scale) else scale
             limit += np.asarray(offset).item() if np.ndim(offset) else offset
-            if scale < 0:
+            if np.all(scale < 0):
                 key, limit = _OPPOSITE[key], np.flip(limit)
         decoded[key] = np.array(limit)[()]
     return decoded
+
+
+def _are_narrow_integers(limits: Mapping[str, Any]) -> bool:
+    dtypes = [np.asarray(value).dtype for value in limits.values()]
+    return all(dtype.kind in "iu" and dtype.itemsize < 8 for dtype in dtypes)
 
 
 def for_netcdf(variable: xr.Variable, *, is_time: bool) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -72,7 +77,9 @@ def for_netcdf(variable: xr.Variable, *, is_time: bool) -> tuple[dict[str, Any],
     limits = {key: attrs[key] for key in LIMITS if spell(attrs.get(key))}
     unpacked = is_packed(encoding) and not is_packed(attrs) and variable.dtype.kind == "f"
     unsigned = "_Unsigned" in encoding and variable.dtype.kind in "uf"
-    if not limits or not (is_time or unpacked or unsigned):
+    # Most operations keep the attributes but drop the encoding. Then only the limits' type betrays a packing.
+    widened = variable.dtype.kind == "f" and not is_packed(attrs) and _are_narrow_integers(limits)
+    if not limits or not (is_time or unpacked or unsigned or widened):
         return attrs, note
     note["limits"] = {key: spell(value) for key, value in limits.items()}
     if not is_time:  # The limits make sense only with the packing, so that comes back too.
@@ -93,7 +100,24 @@ def _encoding(note: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def own_limits(note: Mapping[str, Any]) -> dict[str, Any]:
+def without_repeated_limits(
+    attrs: Mapping[str, Any],
+    note: Mapping[str, Any],
+    stored: Mapping[str, Any],
+    stored_note: Mapping[str, Any],
+) -> dict[str, Any]:
+    """The attributes of appended values, less limits that the object had in common with the stored one."""
+    if is_packed(_encoding(note)) and is_packed(_encoding(stored_note)):
+        return dict(attrs)  # Both are decoded already, perhaps by different factors.
+    new, old = (
+        _own_limits(n) or {key: a[key] for key in LIMITS if key in a}
+        for a, n in ((attrs, note), (stored, stored_note))
+    )
+    repeated = new.keys() == old.keys() and all(np.array_equal(new[key], old[key]) for key in new)
+    return {key: value for key, value in attrs.items() if not (repeated and key in LIMITS)}
+
+
+def _own_limits(note: Mapping[str, Any]) -> dict[str, Any]:
     return {key: unspell(text) for key, text in note.get("limits", {}).items()}
 
 
@@ -102,7 +126,7 @@ def restored(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The attributes and the encoding that the variable had, from the attributes in the file."""
     attrs, encoding = dict(attrs), _encoding(note)
-    if limits := own_limits(note):
+    if limits := _own_limits(note):
         written = _decoded_limits(limits, encoding, dtype)
         found = {key: attrs[key] for key in LIMITS if spell(attrs.get(key))}
         if found.keys() == written.keys() and all(

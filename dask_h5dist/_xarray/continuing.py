@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import xarray as xr
 
 from dask_h5dist._format.compare import Description
@@ -13,7 +12,7 @@ from dask_h5dist._graphs.table import Table
 from dask_h5dist._storage.annex import description_of
 from dask_h5dist._storage.locate import destination
 from dask_h5dist._storage.storing.plans import plans
-from dask_h5dist._xarray.cf import own_limits, with_fills
+from dask_h5dist._xarray.cf import with_fills, without_repeated_limits
 from dask_h5dist._xarray.encode import xarray_table
 from dask_h5dist._xarray.structure import Structure, own_name
 from dask_h5dist.errors import ArgumentError
@@ -81,20 +80,16 @@ def _has_values(table: Table, name: str) -> bool:
 
 
 def _encoded_as(table: Table, stored: Description) -> Table:
-    """The table with gaps marked as in the store, and without limits that are the store's packed ones."""
+    """The table with gaps marked as in the store, and without limits that the store has in its own form."""
     columns = {
         name: with_fills(data, table.attrs[name], stored.attrs.get(name, {}))
         for name, data in table.columns.items()
     }
-    attrs, structure = dict(table.attrs), Structure.from_extra(stored.extra)
-    for name, note in structure.notes.items() if structure else ():
-        # Operations on an object keep its attributes but drop the encoding that tells what they count in.
-        packed = own_limits(note)
-        attrs[name] = {
-            key: value
-            for key, value in attrs[name].items()
-            if not (key in packed and np.array_equal(value, packed[key]))
-        }
+    new, old = ((Structure.from_extra(extra) or Structure({})).notes for extra in (table.extra, stored.extra))
+    attrs = {
+        name: without_repeated_limits(own, new.get(name, {}), stored.attrs.get(name, {}), old.get(name, {}))
+        for name, own in table.attrs.items()
+    }
     return replace(table, columns=columns, attrs=attrs)
 
 

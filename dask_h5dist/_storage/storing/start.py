@@ -1,11 +1,13 @@
 """Starting a write: checking it against what is at the path, and recording it there."""
 
+import warnings
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+from dask_h5dist._format.attributes import attr_label, relabelling
 from dask_h5dist._format.compare import Description, appended_schema, meaning_change
 from dask_h5dist._format.manifest import SKERCH, Manifest, Plan, check_partition_count, make_tag, new_id
 from dask_h5dist._format.master import Master
@@ -141,6 +143,15 @@ def _continuing(old: Master, request: Request) -> Request:
         ids = exact_cast(ids, schema.ids.dtype, "ids")
     # The source may have another name for the IDs, if one of the two names is a default.
     given = {schema.dim if o == request.schema.dim else o: a for o, a in request.annex.attrs.items()}
+    changed = [
+        attr_label(o, key) for o, own in given.items() for key in relabelling(kept.attrs.get(o, {}), own)
+    ]
+    if changed and manifest.rows:
+        warnings.warn(
+            f"The append to {old.path} changes {', '.join(changed)} for the earlier rows too. To keep what "
+            "is stored, leave these attributes out.",
+            stacklevel=2,
+        )
     attrs = {
         owner: {**kept.attrs.get(owner, {}), **given.get(owner, {})} for owner in {**kept.attrs, **given}
     }
