@@ -4,25 +4,30 @@ import errno
 import io
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import h5py
 
-# Private, but the only way to make several h5py calls one step for other threads.
-from h5py._objects import phil as h5py_lock
-
 from dask_h5dist._codecs.buffers import Bytes
+from dask_h5dist._storage.handles import (
+    H5PY_ERRORS,
+    any_inherited,
+    h5py_lock,
+    held_open,
+    is_inherited,
+    is_writable,
+    refuse_inherited,
+    share,
+)
 from dask_h5dist.errors import DamagedError, H5DistError
 
 Signature: TypeAlias = tuple[int, int, int]
 
-# What h5py raises on a file that makes no sense.
-H5PY_ERRORS = (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError, IndexError)
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, 524)  # The last is Linux's ENOTSUPP.
 
-__all__ = ["h5py_lock"]
+__all__ = ["H5PY_ERRORS", "h5py_lock"]
 
 
 def is_exhaustion(error: BaseException) -> bool:
@@ -66,31 +71,14 @@ def read_exactly(descriptor: int, out: Bytes, offset: int) -> None:
         done += count
 
 
-def held_open(status: os.stat_result) -> Any:
-    """h5py's ID of this file if the process has it open, else None. Call with h5py's lock held."""
-    kinds = h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_DATASET | h5py.h5f.OBJ_GROUP
-    if not h5py.h5f.get_obj_count(types=kinds):
-        return None
-    seen = set()
-    for handle in h5py.h5f.get_obj_ids(types=kinds):
-        with suppress(*H5PY_ERRORS):
-            if handle.fileno in seen:
-                continue
-            seen.add(handle.fileno)
-            file = h5py.h5i.get_file_id(handle)
-            plain = file.get_access_plist().get_driver() == h5py.h5fd.SEC2
-            if plain and os.path.samestat(os.fstat(file.get_vfd_handle()), status):
-                return file
-    return None
-
-
 def flush_own_writes(status: os.stat_result) -> bool:
     """Put what this process has written through h5py into the file. True if it is open for writing."""
     with h5py_lock:
         file = held_open(status)
-        if file is None or not file.get_intent() & h5py.h5f.ACC_RDWR:
+        if file is None or not is_writable(file):
             return False
-        h5py.h5f.flush(file)
+        if not is_inherited(file):
+            h5py.h5f.flush(file)
         return True
 
 
@@ -121,7 +109,7 @@ def open_descriptor(descriptor: int) -> Iterator[Any]:
                 ) from error
             if held is None:
                 raise
-            file = h5py.File(held.reopen())
+            file = share(held)
         with closing(file):
             yield file
 
@@ -135,14 +123,28 @@ def open_own(path: str | Path) -> Iterator[Any]:
             yield file
 
 
+def _open_for_reading(path: str | Path, inherited: Any) -> Any:
+    # HDF5 shares the caches of a file only within one driver, and follows references with the same driver.
+    driver = "stdio" if any_inherited() else None
+    try:
+        return h5py.File(path, "r", driver=driver, locking=False)
+    except OSError:
+        if inherited is None:
+            raise
+        return share(inherited)  # Newer files are marked while open for writing, and refuse other openers.
+
+
 def plain_file(path: str | Path, *, writable: bool = False) -> Any:
     """A file as h5py opens it by its path. A writer takes HDF5's lock, where the file system has locks."""
     with h5py_lock:
+        held = held_open(os.stat(path))
+        if held is not None and writable:
+            refuse_inherited(held)
         # HDF5 refuses to open one file under two locking settings.
-        if (held := held_open(os.stat(path))) is not None:
-            return h5py.File(held.reopen())
+        if held is not None and not is_inherited(held):
+            return share(held)
         if not writable:
-            return h5py.File(path, "r", locking=False)
+            return _open_for_reading(path, held)
         try:
             # A chunk cache would put off a write until the dataset is dropped, where errors are ignored.
             return h5py.File(path, "r+", rdcc_nbytes=0)

@@ -19,15 +19,19 @@ from dask_h5dist._objects import datasets, dtypes, roots
 from dask_h5dist._objects.strategies import Builtin
 from dask_h5dist._objects.walk import unsupported, writing
 from dask_h5dist._storage.files import open_own
+from dask_h5dist._storage.handles import any_inherited
 from dask_h5dist._storage.opening import blaming
 from dask_h5dist.errors import DamagedError
 
 
 def _path_of(file: h5py.File) -> str | None:
     """The path at which a task would find this very file, if there is one."""
+    path = os.path.abspath(file.filename)
+    # As a forked reader opens it. HDF5 then gives no descriptor to compare.
+    if file.driver == "stdio" and file.mode == "r" and any_inherited():
+        return path if os.path.isfile(path) else None
     if file.driver != "sec2":
         return None
-    path = os.path.abspath(file.filename)
     try:
         return path if os.path.samestat(os.stat(path), os.fstat(file.id.get_vfd_handle())) else None
     except OSError:

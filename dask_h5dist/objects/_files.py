@@ -11,6 +11,7 @@ import h5py
 from dask_h5dist._objects import roots
 from dask_h5dist._objects.nodes import where
 from dask_h5dist._storage.files import plain_file, version_of
+from dask_h5dist._storage.handles import refuse_inherited
 from dask_h5dist._storage.locate import is_hdf5
 from dask_h5dist._storage.output import NewFile
 from dask_h5dist._storage.publish import make_folder, replacing, writing
@@ -31,6 +32,8 @@ def _require_open(group: h5py.Group, *, writable: bool) -> None:
         raise ArgumentError("The group's file is closed. Use the group inside its `with` block.")
     if writable and group.file.mode == "r":
         raise ArgumentError(f"{where(group)} is open for reading only. Open the file with mode 'r+'.")
+    if writable:
+        refuse_inherited(group.file.id)
 
 
 def _open(path: Path, *, writable: bool) -> h5py.File:

@@ -14,7 +14,8 @@ import numpy as np
 from dask_h5dist._codecs.encode import can_encode
 from dask_h5dist._codecs.pipeline import Pipeline
 from dask_h5dist._format.dtypes import OBJECT_BYTES, DType, is_text
-from dask_h5dist._storage.files import h5py_lock, held_open, open_ordinary, plain_file
+from dask_h5dist._storage.files import open_ordinary, plain_file
+from dask_h5dist._storage.handles import h5py_lock, held_open, is_writable, refuse_inherited
 from dask_h5dist._storage.layout import describe, same_in_memory
 from dask_h5dist._storage.links import locate_node
 from dask_h5dist._storage.locate import absolute, is_hdf5
@@ -49,6 +50,7 @@ def resolve(file: Any, name: str) -> tuple[Path, str, Any]:
         return absolute(file), "/" + name.lstrip("/"), None
     if not file or file.file.mode != "r+":
         raise ArgumentError(f"{file!r} is closed or read-only; expected a group that is open for writing.")
+    refuse_inherited(file.file.id)
     return absolute(file.file.filename), name, file
 
 
@@ -56,9 +58,12 @@ def is_held(path: Path) -> bool:
     """Whether this process has the file open in h5py, so that no other may write to it."""
     with h5py_lock:
         held = held_open(os.stat(path)) if path.exists() else None
-        if held is not None and not held.get_intent() & h5py.h5f.ACC_RDWR:
+        if held is None:
+            return False
+        if not is_writable(held):
             raise ArgumentError(f"{path} is open read-only in this process; close it first.")
-        return held is not None
+        refuse_inherited(held)
+        return True
 
 
 @contextmanager

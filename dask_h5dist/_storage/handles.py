@@ -1,0 +1,121 @@
+"""The files that this process has open in h5py, and which of them it only inherited through a fork.
+
+An inherited handle carries a copy of the parent's caches. Flushing it, which closing any other ID of the
+same file also does, writes that copy over whatever the parent has written since.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import h5py
+
+# Private, but the only way to make several h5py calls one step for other threads.
+from h5py._objects import phil as h5py_lock
+
+from dask_h5dist.errors import ConflictError
+
+# What h5py raises on a file that makes no sense.
+H5PY_ERRORS = (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError, IndexError)
+_FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC.
+
+# The IDs of files that an ancestor opened for writing, by HDF5's file number, which is never used twice.
+_inherited: dict[Any, Any] = {}
+
+__all__ = ["h5py_lock"]
+
+
+def _open_files() -> Iterator[Any]:
+    """h5py's ID of each file on disk that the process has open. Call with h5py's lock held."""
+    kinds = h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_DATASET | h5py.h5f.OBJ_GROUP
+    if not h5py.h5f.get_obj_count(types=kinds):
+        return
+    seen = set()
+    for handle in h5py.h5f.get_obj_ids(types=kinds):
+        with suppress(*H5PY_ERRORS):
+            if handle.fileno in seen:
+                continue
+            seen.add(handle.fileno)
+            file = h5py.h5i.get_file_id(handle)
+            if file.get_access_plist().get_driver() == h5py.h5fd.SEC2:
+                yield file
+
+
+def held_open(status: os.stat_result) -> Any:
+    """h5py's ID of this file if the process has it open, else None. Call with h5py's lock held."""
+    for file in _open_files():
+        with suppress(*H5PY_ERRORS):
+            if os.path.samestat(os.fstat(file.get_vfd_handle()), status):
+                return file
+    return None
+
+
+def is_writable(file: Any) -> bool:
+    return bool(file.get_intent() & h5py.h5f.ACC_RDWR)
+
+
+def is_inherited(file: Any) -> bool:
+    """Whether this is the ID of a file that was open for writing when the process was forked."""
+    return bool(_inherited) and file.fileno in _inherited
+
+
+def any_inherited() -> bool:
+    return any(file.valid for file in _inherited.values())
+
+
+def refuse_inherited(file: Any) -> None:
+    if is_inherited(file):
+        raise ConflictError(
+            f"{os.fsdecode(file.name)} was open for writing when this process was forked, and writing "
+            "to it from here would damage it. Write in the parent, or close the file before forking."
+        )
+
+
+class _Borrowed(h5py.File):  # type: ignore[misc]
+    def close(self) -> None:
+        """Leave the ID open: it is the parent's."""
+
+
+def share(file: Any) -> Any:
+    """An `h5py.File` of a file that the process has open. The caller may close it."""
+    return _Borrowed(file) if is_inherited(file) else h5py.File(file.reopen())
+
+
+def _flush_before_fork() -> None:
+    """The child cannot flush, and must still find on disk what has been written so far."""
+    with h5py_lock:
+        for file in _open_files():
+            if is_writable(file) and not is_inherited(file):
+                with suppress(*H5PY_ERRORS):
+                    h5py.h5f.flush(file)
+
+
+def _note_fork() -> None:
+    with h5py_lock:
+        _inherited.update({file.fileno: file for file in _open_files() if is_writable(file)})
+
+
+def _opened_by_ancestor(descriptor: int) -> bool:
+    """Ask Linux who took HDF5's lock. Where there is no lock, a forked process must assume the worst."""
+    try:
+        locks = Path(f"/proc/self/fdinfo/{descriptor}").read_bytes()
+        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+    except OSError:
+        return False
+    if holder := re.search(rb"FLOCK +\w+ +WRITE +([0-9]+)", locks):
+        return int(holder[1]) != os.getpid()
+    return bool(flags & _FORKED_WITHOUT_EXEC)
+
+
+def _note_fork_before_import() -> None:
+    with h5py_lock:
+        for file in _open_files():
+            if is_writable(file) and _opened_by_ancestor(file.get_vfd_handle()):
+                _inherited[file.fileno] = file
+
+
+_note_fork_before_import()
+os.register_at_fork(before=_flush_before_fork, after_in_child=_note_fork)
