@@ -18,6 +18,7 @@ from dask_h5dist._storage.pacing import PacedPool
 from dask_h5dist.errors import ArgumentError
 
 _T = TypeVar("_T")
+_DONE = "h5dist-done"  # Our key in a scheduler's metadata.
 
 
 def _is_watched() -> bool:
@@ -40,17 +41,24 @@ def client_of(scheduler: Any) -> Any:
 
 
 def run(lazy: Any, label: str, *, progress: bool | None = None, scheduler: Any = None) -> Any:
-    """Compute a collection. With threads, no task is still running when this returns or raises."""
+    """Compute a collection.
+
+    When this raises, a cluster starts no further task of it, though those under way run to their end.
+    On a local scheduler none is still running.
+    """
     get, client = resolve_scheduler(scheduler), client_of(scheduler)
     show = _is_watched() if progress is None else progress
     if client is not None and show:
         import distributed
 
         future = client.compute(lazy)
-        with redirect_stdout(sys.stderr):
-            distributed.progress(future, notebook=False, scheduler=client.scheduler.address)
-            print()
-        return future.result()
+        try:
+            with redirect_stdout(sys.stderr):
+                distributed.progress(future, notebook=False, scheduler=client.scheduler.address)
+                print()
+            return future.result()
+        finally:
+            future.release()  # A traceback would keep the future, and so the job, alive.
     options = {}
     with ExitStack() as stack:
         if show:
@@ -64,6 +72,35 @@ def run(lazy: Any, label: str, *, progress: bool | None = None, scheduler: Any =
             pool = ThreadPoolExecutor(threads, "h5dist") if threads else PacedPool(dask.system.CPU_COUNT)
             options["pool"] = stack.enter_context(pool)
         return dask.compute(lazy, scheduler=get if client is None else client, **options)[0]
+
+
+def _worker_client() -> Any:
+    """The client of the worker that runs this task, or None on a local scheduler."""
+    import distributed
+
+    try:
+        distributed.get_worker()
+    except ValueError:
+        return None
+    return distributed.get_client()
+
+
+def has_run(name: str) -> bool:
+    """Whether `run_once` has finished the step of this name on the cluster that runs this task."""
+    client = _worker_client()
+    return client is not None and bool(client.get_metadata([_DONE, name], False))
+
+
+def run_once(name: str, step: Callable[[], object]) -> None:
+    """Do a step of a task, unless an earlier run of that task has finished it.
+
+    Only a cluster runs a task again, so its scheduler keeps the record, and no file has to outlive the job.
+    """
+    if has_run(name):
+        return
+    step()
+    if (client := _worker_client()) is not None:
+        client.set_metadata([_DONE, name], True)
 
 
 def literal(value: Any) -> Any:

@@ -1,8 +1,10 @@
-"""The shuffle graph: runs, one barrier, groups of outputs, and a last task that commits them."""
+"""The shuffle graph: runs, one barrier, and groups of outputs. The caller commits them, if it waits."""
 
 import operator
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ from dask.task_spec import List, Task, TaskRef
 
 from dask_h5dist._format.manifest import new_id
 from dask_h5dist._graphs.blocks import lazy_result
-from dask_h5dist._graphs.run import literal, run, run_each
+from dask_h5dist._graphs.run import has_run, literal, run, run_each, run_once
 from dask_h5dist._storage.leftovers import remove
 from dask_h5dist._storage.shuffling.buckets import Group
 from dask_h5dist._storage.shuffling.job import Shuffle
@@ -21,6 +23,15 @@ from dask_h5dist.errors import H5DistError
 
 def _after(step: Callable[[], Any], _: object) -> Any:
     return step()
+
+
+def _before_commit(commit: str, step: Callable[[], object], *_: object) -> None:
+    """A dead worker's tasks are run again even after the commit, which has removed their scratch files."""
+    try:
+        step()
+    except (H5DistError, FileNotFoundError):
+        if not has_run(commit):
+            raise
 
 
 def _barrier(_: object) -> None:
@@ -44,18 +55,27 @@ def shuffle_graph(job: Shuffle, *, compute: bool, progress: bool | None, schedul
     if groups:
         job.make_scratch(tidy=compute)
     runs = [
-        Task((scatter, n), operator.call, literal(job.run(n)))
+        Task((scatter, n), _before_commit, last, literal(job.run(n)))
         for n in range(job.order.schedule.runs if groups else 0)
     ]
-    writes = [Task((gather, group.index), _after, literal(group), TaskRef(barrier)) for group in groups]
+    writes = [
+        Task((gather, group.index), _before_commit, last, literal(group), TaskRef(barrier))
+        for group in groups
+    ]
+    finish, written = job.finish(begun), List(*(task.ref() for task in writes))
+    if not compute:
+        finish = replace(finish, commit=partial(run_once, last, finish.commit))
     tasks = [
         *runs,
         Task(barrier, _barrier, List(*(task.ref() for task in runs))),
         *writes,
-        Task(last, _after, literal(job.finish(begun)), List(*(task.ref() for task in writes))),
+        Task(last, _barrier, written) if compute else Task(last, _after, literal(finish), written),
     ]
     lazy = lazy_result(last, {task.key: task for task in tasks})
-    return run(lazy, "shuffle", progress=progress, scheduler=scheduler) if compute else lazy
+    if not compute:
+        return lazy
+    run(lazy, "shuffle", progress=progress, scheduler=scheduler)
+    return finish()
 
 
 def _take_part(job: Shuffle, peers: Peers, begun: Begun, **options: Any) -> None:

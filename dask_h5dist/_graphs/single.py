@@ -1,8 +1,12 @@
-"""The graph of `to_hdf5`: one task per block codes its chunks, and a last one puts them into the file."""
+"""The graph of `to_hdf5`: one task per block codes its chunks, and then the caller puts them into the file.
+
+Only with ``compute=False``, where there is no caller to wait, does a last task do that.
+"""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
@@ -21,13 +25,14 @@ from dask_h5dist._format.selection import Selection
 from dask_h5dist._format.values import exact_cast
 from dask_h5dist._graphs.blocks import Chunks, Grid, lazy_result, map_recipes
 from dask_h5dist._graphs.load import reblock
-from dask_h5dist._graphs.run import resolve_scheduler, run
+from dask_h5dist._graphs.run import resolve_scheduler, run, run_once
 from dask_h5dist._graphs.table import checked_array, has_unknown_length, is_lazy
 from dask_h5dist._storage.datasets import is_chunked
-from dask_h5dist._storage.leftovers import remove, temporary_name
-from dask_h5dist._storage.publish import make_folder
+from dask_h5dist._storage.leftovers import remove, sweep, temporary_name
+from dask_h5dist._storage.publish import make_folder, writing
 from dask_h5dist._storage.single.assemble import Assembly
-from dask_h5dist._storage.single.spills import Order, spill
+from dask_h5dist._storage.single.journal import Journal
+from dask_h5dist._storage.single.spills import Order, Spill, spill
 from dask_h5dist._storage.single.target import Target, check_new, existing_target, is_held, resolve
 from dask_h5dist.errors import ArgumentError, SelectionError
 
@@ -94,6 +99,20 @@ def _placed(array: Any, target: Target, region: Any) -> tuple[Any, tuple[range, 
     return array, window
 
 
+def _spill_unattended(order: Order, *block: Any) -> Spill:
+    with writing(order.target.path):
+        order.work.mkdir(exist_ok=True)
+    return spill(order, *block)
+
+
+def _assemble_unattended(assembly: Assembly, work: Path, spills: Sequence[Spill]) -> Path:
+    """The journal covers a worker that dies during the change, and `run_once` one that dies after it."""
+    run_once(work.name, partial(assembly, spills))
+    remove(work)
+    sweep(work.parent)
+    return assembly.target.path
+
+
 def write_single(
     source: Any,
     file: Any,
@@ -136,18 +155,22 @@ def write_single(
     lazy = [array if blocks == tuple(array.chunks) else reblock(array, blocks)] if is_lazy(array) else []
     orders = _Orders(target, window, Grid(blocks), work, None if lazy else array)
     key = f"h5dist-code-{new_id()}"
-    spills = map_recipes(
-        spill, orders, tuple((1,) * len(sizes) for sizes in blocks), np.dtype(object), key, lazy
-    )
-    assembly = Assembly(target, work, overwrite, attrs)
+    grid = tuple((1,) * len(sizes) for sizes in blocks)
+    spills = map_recipes(spill if compute else _spill_unattended, orders, grid, np.dtype(object), key, lazy)
+    assembly = Assembly(target, overwrite, attrs, None if compute else Journal(work))
     last = Task(
-        f"assemble-{key}", list if here else assembly, List(*map(TaskRef, flatten(spills.__dask_keys__())))
+        f"gather-{key}" if compute else f"assemble-{key}",
+        list if compute else partial(_assemble_unattended, assembly, work),
+        List(*map(TaskRef, flatten(spills.__dask_keys__()))),
     )
     result = lazy_result(last.key, {last.key: last}, [spills])
     if not compute:
         return result
     try:
-        outcome = run(result, "to_hdf5", progress=progress, scheduler=scheduler)
-        return assembly(outcome, group) if here else outcome
+        with writing(path):
+            work.mkdir()  # Not by the tasks, or one that outlives an interrupted call would make it again.
+        assembly(run(result, "to_hdf5", progress=progress, scheduler=scheduler), group)
     finally:
         remove(work)
+    sweep(work.parent)
+    return path

@@ -200,12 +200,13 @@ def _write_draft(site: Site, edit: Edit, temporary: Path) -> Signature | None:
     return base
 
 
-def publish(draft: Draft) -> bool:
+def publish(draft: Draft, wanted: Callable[[], bool] = lambda: True) -> bool:
     """Make a draft the partition. If another writer was first, the draft stays and this returns False."""
     site = draft.site
 
     def valid() -> bool:
-        return signature_of(site.path) == draft.base and revision_of(site.master) == site.revision
+        unchanged = signature_of(site.path) == draft.base and revision_of(site.master) == site.revision
+        return unchanged and wanted()
 
     if not install(draft.file, site.path, valid):
         return False
@@ -222,15 +223,17 @@ def _refreshed(site: Site) -> Site:
     return Site.of(master, site.index)
 
 
-def apply(site: Site, edit: Edit) -> None:
+def apply(site: Site, edit: Edit, wanted: Callable[[], bool] = lambda: True) -> None:
     """Edit a partition. After losing a race the edit is applied again, on top of the winner's."""
     for attempt in range(_ATTEMPTS):
         temporary = temporary_name(site.path)
         try:
-            if publish(prepare(site, edit, temporary)):
+            if publish(prepare(site, edit, temporary), wanted):
                 return
         finally:
             remove(temporary)
+        if not wanted():
+            raise ConflictError(f"The write to {site.path} was given up by its caller.")
         back_off(attempt + 2)
         site = _refreshed(site)
     raise ConflictError(f"Other writers kept changing {site.path}; this write was not kept. Repeat it.")
@@ -248,4 +251,5 @@ def reapply(draft: Draft) -> None:
                     Pick.of(range(size)[key]) for key, size in zip(window, piece.shape, strict=True)
                 )
                 values[piece.contract.dataset] = read_opened(opened, picks)
-    apply(_refreshed(draft.site), Edit(draft.windows, values))
+    # An interrupted caller removes its drafts, and a task that outlives the call must publish nothing.
+    apply(_refreshed(draft.site), Edit(draft.windows, values), draft.file.exists)

@@ -19,13 +19,13 @@ from dask_h5dist._format.selection import as_key
 from dask_h5dist._storage.attrs import write_attrs
 from dask_h5dist._storage.datasets import create_dataset
 from dask_h5dist._storage.layout import describe
-from dask_h5dist._storage.leftovers import remove, sweep
 from dask_h5dist._storage.netcdf import describe_times
 from dask_h5dist._storage.ordinary import DTYPE_RECORD
 from dask_h5dist._storage.output import NewFile
 from dask_h5dist._storage.publish import replacing, sync, touch, writing
 from dask_h5dist._storage.records import write_record
 from dask_h5dist._storage.room import require_room
+from dask_h5dist._storage.single.journal import Journal
 from dask_h5dist._storage.single.spills import Spill, plain_cells
 from dask_h5dist._storage.single.target import Target, check_vacant, existing_target, open_for_update
 from dask_h5dist.errors import ConflictError
@@ -56,17 +56,17 @@ def _room(target: Target, spills: Sequence[Spill]) -> int:
 @dataclass(frozen=True, slots=True, eq=False)
 class Assembly:
     target: Target
-    work: Path
     overwrite: bool
     attrs: Mapping[str, Any]
+    journal: Journal | None = None  # Where this step is a task, which Dask may run again.
 
     def __call__(self, spills: Sequence[Spill], group: Any = None) -> Path:
         path = self.target.path
         with writing(path):
+            if self.journal:
+                spills = self.journal.first_spills(spills)
             if group is not None or os.path.lexists(path) or not self._new_file(spills):
                 self._in_place(spills, group)
-        remove(self.work)
-        sweep(self.work.parent)
         return path
 
     def _create(self, root: Any, name: str | None) -> Any:
@@ -90,6 +90,8 @@ class Assembly:
             ):
                 dataset = self._create(file.h5, self.target.name)
                 _fill(dataset, self.target, spills, lambda *chunk: file.write_chunks(dataset.id, [chunk]))
+                if self.journal:
+                    self.journal.note_dataset(temporary, dataset)
         except ConflictError:
             return False
         return True
@@ -97,6 +99,9 @@ class Assembly:
     def _in_place(self, spills: Sequence[Spill], group: Any) -> None:
         target = self.target
         with open_for_update(target.path, group) as root:
+            if self.journal and self.journal.has_made(target.path, root.get(target.name)):
+                sync(target.path)
+                return
             require_room(root.file, _room(target, spills))
             if target.exists:
                 now = existing_target(target.path, target.name, root)
@@ -116,6 +121,8 @@ class Assembly:
             _fill(dataset, target, spills, partial(_put, dataset))
             if not target.exists:
                 root.file.flush()
+                if self.journal:
+                    self.journal.note_dataset(target.path, dataset)
                 if self.overwrite and target.name in root:
                     del root[target.name]
                 root[target.name] = dataset

@@ -91,11 +91,9 @@ def spill(order: Order, block: Any = None) -> Spill:
     if values.shape != shape:
         raise ArgumentError(f"{what} has shape {values.shape}; expected {shape}.")
     entries = []
-    with writing(target.path):
-        order.work.mkdir(exist_ok=True)
-        # Its own name each time, so that a task that is run twice cannot spoil the other's file.
-        with tempfile.NamedTemporaryFile(dir=order.work, delete=False) as file:
-            for cells, chunk, coded in _parts(target, order.window, values) if values.size else ():
-                file.writelines(chunk.parts)
-                entries.append(Entry(cells, chunk.size, chunk.crc, chunk.mask if coded else None))
+    # Its own name each time, so that a task that is run twice cannot spoil the other's file.
+    with writing(target.path), tempfile.NamedTemporaryFile(dir=order.work, delete=False) as file:
+        for cells, chunk, coded in _parts(target, order.window, values) if values.size else ():
+            file.writelines(chunk.parts)
+            entries.append(Entry(cells, chunk.size, chunk.crc, chunk.mask if coded else None))
     return Spill(Path(file.name), entries)
