@@ -1,6 +1,10 @@
-"""The store graph: one task per block writes a partition, and a last one finishes the job."""
+"""The store graph: one task per block writes a partition, and then the caller commits the job.
+
+Only with ``compute=False``, where there is no caller to wait, does a last task commit it.
+"""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +15,7 @@ from typing import Any
 import numpy as np
 from dask.base import tokenize
 from dask.task_spec import List, Task, TaskRef
+from dask.utils import format_bytes
 from isal import isal_zlib
 
 from dask_h5dist._codecs.pipeline import parse_compression
@@ -23,15 +28,17 @@ from dask_h5dist._graphs.run import literal, resolve_scheduler, run, run_each
 from dask_h5dist._graphs.table import Table, checked, has_unknown_length, is_lazy
 from dask_h5dist._storage.annex import Annex
 from dask_h5dist._storage.checks import examine
-from dask_h5dist._storage.locate import find_master
 from dask_h5dist._storage.storing.job import Finish, Job, Request
 from dask_h5dist._storage.storing.plans import running
+from dask_h5dist._storage.storing.resume import begun_lengths
 from dask_h5dist._storage.storing.slots import Slot
 from dask_h5dist._storage.storing.start import start_job
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 
 # Beside the variables' names, which cannot be empty or start with a slash.
 _IDS, _FLAGS = "/ids", "/flags"
+# Joining blocks is worth a warning where a partition is both this large and this many times a block.
+_LARGE_PARTITION_BYTES, _MANY_BLOCKS = 128 << 20, 8
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -63,10 +70,12 @@ def _write_block(order: _Order, *blocks: Any) -> int:
     return order.slot.write(columns, columns.get(_IDS), columns.get(_FLAGS))
 
 
-def _finish(
-    finish: Finish, then: Callable[[Path], Any], kept: dict[int, int], blocks: list[int], rows: list[int]
-) -> Any:
-    return then(finish({**kept, **dict(zip(blocks, rows, strict=True))}))
+def _counts(kept: dict[int, int], blocks: list[int], rows: list[int]) -> dict[int, int]:
+    return {**kept, **dict(zip(blocks, rows, strict=True))}
+
+
+def _count_and_finish(finish: Finish, then: Callable[[Path], Any], *counted: Any) -> Any:
+    return then(finish(_counts(*counted)))
 
 
 def _rows_kept(slot: Slot) -> int:
@@ -75,7 +84,7 @@ def _rows_kept(slot: Slot) -> int:
     return pieces[0].shape[0] if pieces and examine(pieces, "checksums").done else 0
 
 
-def _lengths(table: Table, partition_size: Any, resumed: Any) -> list[int | None]:
+def _lengths(table: Table, partition_size: Any, resumed: Any, token: str) -> list[int | None]:
     arrays = list(table.columns.values())
     if has_unknown_length(arrays[0]):
         if partition_size is not None:
@@ -87,9 +96,8 @@ def _lengths(table: Table, partition_size: Any, resumed: Any) -> list[int | None
             # Following the largest variable moves the least data between blocks.
             largest = max(lazy, key=lambda array: math.prod(array.shape) * array.dtype.itemsize)
             return [int(size) for size in largest.chunks[0]]
-        master = resumed and find_master(resumed)
-        if master and master.manifest.rows == rows:  # An array in memory has no partitioning of its own.
-            return [int(size) for size in np.diff(master.manifest.bounds)]
+        if resumed and (begun := begun_lengths(resumed, token, rows)):
+            return list(begun)
         partition_size = default_partition_size(sum(Column(a.dtype, a.shape[1:]).row_bytes for a in arrays))
     return list(even_lengths(rows, partition_size))
 
@@ -108,8 +116,21 @@ def _fingerprint(array: Any) -> object:
     return array.shape, str(array.dtype), crc
 
 
+def _sources(table: Table) -> dict[str, Any]:
+    return {**table.columns, _IDS: table.ids, _FLAGS: table.flags}
+
+
+def _token(table: Table) -> str:
+    return str(tokenize({name: _fingerprint(array) for name, array in _sources(table).items()}))
+
+
 def _request(
-    table: Table, dtypes: Mapping[str, Any], lengths: list[int | None], compression: Any, chunks: Any
+    table: Table,
+    dtypes: Mapping[str, Any],
+    lengths: list[int | None],
+    token: str,
+    compression: Any,
+    chunks: Any,
 ) -> Request:
     assert table.dim is not None
     known = None if None in lengths else list(accumulate((rows for rows in lengths if rows), initial=0))
@@ -126,9 +147,27 @@ def _request(
         statics={n: Column(dtypes[n], a.shape, table.dims.get(n)) for n, a in table.statics.items()},
     )
     annex = Annex(table.attrs, None if is_lazy(table.ids) else table.ids, table.statics)
-    arrays = {**table.columns, _IDS: table.ids, _FLAGS: table.flags}
-    token = tokenize({name: _fingerprint(array) for name, array in arrays.items()})
-    return Request(schema, lengths, annex, token, table.extra)
+    in_memory = not any(map(is_lazy, _sources(table).values()))
+    return Request(schema, lengths, annex, token, table.extra, in_memory=in_memory)
+
+
+def _warn_of_large_partitions(table: Table, lengths: list[int | None]) -> None:
+    """A task holds a whole partition, so blocks that were sized to fit in memory no longer do."""
+    rows = max(filter(None, lengths), default=0)
+    for name, array in table.columns.items():
+        if not is_lazy(array) or math.prod(array.numblocks[1:]) == 1:
+            continue
+        block = math.prod(map(max, array.chunks)) * array.dtype.itemsize
+        partition = rows * math.prod(array.shape[1:]) * array.dtype.itemsize
+        if partition > _LARGE_PARTITION_BYTES and partition >= _MANY_BLOCKS * block:
+            warnings.warn(
+                f"The blocks of {name!r} are split on other axes than the rows, and are joined into "
+                f"partitions of {format_bytes(partition)}, {partition // block} times a block. One task must "
+                "hold each. For smaller partitions, rechunk to fewer rows per block, pass partition_size=, "
+                "or for an xarray object choose another dim=.",
+                stacklevel=4,
+            )
+            return
 
 
 def _one_block_per_partition(array: Any, lengths: Sequence[int | None]) -> Any:
@@ -139,8 +178,9 @@ def _one_block_per_partition(array: Any, lengths: Sequence[int | None]) -> Any:
 
 
 def _graph(
-    table: Table, lengths: list[int | None], job: Job, kept: dict[int, int], then: Callable[[Path], Any]
+    table: Table, lengths: list[int | None], job: Job, kept: dict[int, int], last_step: Callable[..., Any]
 ) -> Any:
+    """`last_step` takes the arguments of `_counts`."""
     name, todo = f"h5dist-store-{new_id()}", [block for block in job.slots if block not in kept]
     keys, arrays = [], []
     if todo:
@@ -156,7 +196,7 @@ def _graph(
         keys = block_keys(arrays[0])
     last = f"finish-{name}"
     results = List(*(TaskRef(keys[block]) for block in todo))
-    task = Task(last, partial(_finish, job.finish, then), literal(kept), literal(todo), results)
+    task = Task(last, last_step, literal(kept), literal(todo), results)
     return lazy_result(last, {last: task}, arrays)
 
 
@@ -176,25 +216,37 @@ def store_table(
     """Store a table. The result is `then(master)`, or a Dask collection that gives it."""
     resolve_scheduler(scheduler)
     table, dtypes = checked(table, scheduler)
-    lengths = _lengths(table, partition_size, path if mode == "resume" else None)
-    job = start_job(path, mode, _request(table, dtypes, lengths, compression, chunks), tidy=compute)
+    token = _token(table)
+    lengths = _lengths(table, partition_size, path if mode == "resume" else None, token)
+    request = _request(table, dtypes, lengths, token, compression, chunks)
+    _warn_of_large_partitions(table, lengths)
+    job = start_job(path, mode, request, tidy=compute)
     kept = {}
     if job.resumed:
         found = run_each(
             _rows_kept, list(job.slots.values()), "check", progress=progress, scheduler=scheduler
         )
         kept = {block: rows for block, rows in zip(job.slots, found, strict=True) if rows}
-    lazy = _graph(table, lengths, job, kept, then)
     if not compute:
-        return lazy
+        return _graph(table, lengths, job, kept, partial(_count_and_finish, job.finish, then))
+    lazy = _graph(table, lengths, job, kept, _counts)
     try:
         with running(job.finish.job):
-            return run(lazy, "store", progress=progress, scheduler=scheduler)
-    except Exception as error:
-        # If a worker dies after the commit, Dask computes the source again, which may be the store that has
-        # just been replaced. Reporting that would invite the caller to apply the change twice.
+            return then(_run_and_commit(lazy, job, mode, progress=progress, scheduler=scheduler))
+    except BaseException as error:
         if job.finish.committed:
-            return then(job.finish({}))
+            job.keep_plan()
+            error.add_note(f"The change to {job.finish.master} had already been committed.")
+        raise
+
+
+def _run_and_commit(lazy: Any, job: Job, mode: str, **options: Any) -> Path:
+    try:
+        return job.finish(run(lazy, "store", **options))
+    except Exception as error:
+        # Only tidying is left. Reporting a failure would invite the caller to apply the change twice.
+        if job.finish.committed:
+            return job.finish({})
         if mode == "append" and isinstance(error, ArgumentError | UnsupportedError):
             job.finish.abandon()
         job.drop_if_outrun()

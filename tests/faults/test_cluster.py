@@ -77,13 +77,23 @@ def test_worker_killed_during_store_and_merge(tmp_path, watch):
     protocol.finished(tmp_path)
 
 
-def test_worker_killed_after_an_overwrite_is_committed(tmp_path, watch):
+def test_overwrite_is_committed_by_no_worker(tmp_path, watch):
     s = h5d.store(np.arange(8), tmp_path / "s", partition_size=2, scheduler="sync")
-    watch(kill_once(tmp_path / "fuse", "unlink", ".plan"))
+    watch(kill_once(tmp_path / "fuse", "rename", "s_ALL.h5"))
     h5d.store(h5d.load(s.path) + 1, s.path, mode="w")
-    assert not (tmp_path / "fuse").exists()
+    assert (tmp_path / "fuse").exists()
     assert_same(h5d.read(s.path), np.arange(8) + 1)
     assert len(names_in(s.path)) == 5
+
+
+def test_worker_killed_after_a_lazy_to_hdf5_has_changed_the_file(tmp_path, watch):
+    path = h5d.to_hdf5(np.arange(8), tmp_path / "a.h5", "x", chunks=4, scheduler="sync")
+    kill = kill_once(tmp_path / "fuse", "fsync", "")
+    watch(lambda name, args: name == "fsync" and os.path.samefile(args[0], path) and kill(name, args))
+    h5d.to_hdf5(h5d.load(path, "x", chunks=4) + 1, path, "x", region=np.s_[:], compute=False).compute()
+    assert not (tmp_path / "fuse").exists()
+    assert_same(h5d.read(path, "x"), np.arange(8) + 1)
+    assert names_in(tmp_path) == ["a.h5"]
 
 
 def test_window_is_computed_by_workers_and_published_by_none(tmp_path, watch):

@@ -7,6 +7,7 @@ import time
 import dask.array as da
 import numpy as np
 import pytest
+from dask.callbacks import Callback
 
 import dask_h5dist as h5d
 from dask_h5dist._storage import leftovers
@@ -154,3 +155,49 @@ def test_kill_within_a_block(tmp_path, forker):
     assert protocol.inspect(tmp_path) == protocol.size
     protocol.again(tmp_path)
     protocol.finished(tmp_path)
+
+
+def interrupted(path, source, **options):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with Callback(pretask=interrupt), pytest.raises(KeyboardInterrupt):
+        h5d.store(source, path, **options)
+
+
+@pytest.mark.parametrize("kind", [np.asarray, da.from_array])
+@pytest.mark.parametrize("mode", ["w", "append"])
+def test_another_sources_job_is_not_adopted(tmp_path, kind, mode):
+    s = h5d.store(kind(X), tmp_path / "s", mode="resume")
+    h5d.store(kind(X + 1), s.path, mode="append")
+    interrupted(s.path, kind(X + 2), mode=mode)
+    with pytest.raises(h5d.ArgumentError, match="unfinished"):
+        h5d.store(kind(X), s.path, mode="resume")
+    assert_same(h5d.read(s.path), np.vstack([X, X + 1]))
+    h5d.store(kind(X + 2), s.path, mode="resume")
+    assert_same(h5d.read(s.path), X + 2 if mode == "w" else np.vstack([X, X + 1, X + 2]))
+
+
+@pytest.mark.parametrize("size", [None, 7])
+@pytest.mark.parametrize(("mode", "expected"), [("w", X), ("append", np.vstack([-X, X]))])
+def test_array_in_memory_finishes_its_waiting_job(tmp_path, mode, expected, size):
+    s = h5d.store(-X, tmp_path / "s", partition_size=5)
+    interrupted(s.path, X, mode=mode, partition_size=size)
+    assert_same(h5d.read(h5d.store(X, s.path, mode="resume").path), expected)
+
+
+def test_waiting_job_with_other_blocks_is_not_passed_over(tmp_path):
+    s = h5d.store(-X, tmp_path / "s", partition_size=5)
+    interrupted(s.path, da.from_array(X, (10, 3)), mode="w")
+    with pytest.raises(h5d.ArgumentError, match="unfinished write has another partitioning"):
+        h5d.store(da.from_array(X, (5, 3)), s.path, mode="resume")
+
+
+def test_append_that_alone_fits_is_resumed_under_another_token(tmp_path):
+    s = h5d.store(-X[:3], tmp_path / "s")
+    stopped(s.path, Counted(X, 5, limit=2).array, mode="append")
+    again = Counted(X, 5)
+    with pytest.warns(UserWarning, match="another Dask token"):
+        h5d.store(again.array, s.path, mode="resume")
+    assert len(again.blocks) == 2
+    assert_same(h5d.read(s.path), np.vstack([-X[:3], X]))

@@ -11,11 +11,19 @@ from dask_h5dist._format.dtypes import Array
 from dask_h5dist._format.manifest import SKERCH, Header, Plan, block_of, make_tag
 from dask_h5dist._format.master import Master
 from dask_h5dist._format.schema import Schema
-from dask_h5dist._storage.annex import Annex
+from dask_h5dist._storage.annex import Annex, read_annex
 from dask_h5dist._storage.leftovers import remove, sweep
 from dask_h5dist._storage.master import Bookmark, amend_master, current_master, revision_of
 from dask_h5dist._storage.storing.commit import commit
-from dask_h5dist._storage.storing.plans import discard, discard_stale, is_committed, plans, read_plan, running
+from dask_h5dist._storage.storing.plans import (
+    discard,
+    discard_stale,
+    is_committed,
+    plans,
+    read_plan,
+    running,
+    write_plan,
+)
 from dask_h5dist._storage.storing.slots import UNKNOWN, Slot
 from dask_h5dist.errors import ConflictError
 
@@ -30,6 +38,7 @@ class Request:
     token: str
     extra: Mapping[str, Any]
     placeholders: bool = False  # Whether the job only lays the store out, for others to fill.
+    in_memory: bool = False  # Whether the token is a checksum of the values, and not a name of Dask's.
 
     @property
     def known(self) -> list[int] | None:
@@ -72,6 +81,16 @@ class Job:
     slots: Mapping[int, Slot]  # By block. Blocks known to be empty have none.
     finish: Finish
     resumed: bool = False  # Whether some slots may be filled already.
+    plan: Plan | None = None  # Of a staged job.
+
+    def keep_plan(self) -> None:
+        """Leave the plan of a committed job behind, by which the same call again sees that it is done."""
+        if self.plan and self.finish.plan and not self.finish.plan.exists():
+            write_plan(
+                self.finish.master,
+                self.plan,
+                read_annex(self.finish.master, self.plan.store, self.plan.schema),
+            )
 
     def drop_if_outrun(self) -> None:
         """Remove the files of a staged job, not committed, that another writer has made pointless."""
@@ -125,6 +144,8 @@ def staged(master: Path, path: Path, plan: Plan, ids: Array | None, *, resumed: 
     known = None not in plan.lengths
     starts = list(accumulate((rows or 0 for rows in plan.lengths), initial=0))
     slots: dict[int, Slot] = {}
+    old = current_master(master)
+    bookmark = Bookmark.of(old) if old and old.manifest.revision == plan.base else None
     for block, rows in enumerate(plan.lengths):
         if rows == 0:
             continue
@@ -135,5 +156,7 @@ def staged(master: Path, path: Path, plan: Plan, ids: Array | None, *, resumed: 
         own_ids = ids[starts[block] : starts[block + 1]] if known and ids is not None else None
         target = master.with_name(plan.template.staged(plan.job, block))
         first = not slots and not plan.start
-        slots[block] = Slot(block, header, target, master, path, own_ids, first, holds_ids=ids is None)
-    return Job(slots, Finish(master, plan.store, path, plan.job), resumed)
+        slots[block] = Slot(
+            block, header, target, master, path, own_ids, first, holds_ids=ids is None, bookmark=bookmark
+        )
+    return Job(slots, Finish(master, plan.store, path, plan.job), resumed, plan)

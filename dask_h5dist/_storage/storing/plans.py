@@ -61,6 +61,11 @@ def plans(master: Path) -> list[tuple[Path, Plan]]:
     return [(path, plan) for _, path, plan in sorted(found, key=lambda entry: -entry[0])]
 
 
+def waiting_plans(master: Path, base: str | None) -> list[tuple[Path, Plan]]:
+    """The jobs that can still be committed on top of this revision, newest first."""
+    return [(path, plan) for path, plan in plans(master) if plan.base == base]
+
+
 def adopt(path: Path, master: Path) -> Path:
     """Take over the plan of a dead job, so that nobody clears it away while we finish it."""
     if not is_abandoned(path):

@@ -2,15 +2,18 @@
 
 import warnings
 from dataclasses import replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 from pathlib import Path
+from typing import Any
 
 from dask_h5dist._format.compare import difference
+from dask_h5dist._format.manifest import Plan, block_of, job_of
 from dask_h5dist._format.master import Master
 from dask_h5dist._format.values import same_values
 from dask_h5dist._storage.annex import Annex, annex_of, read_annex
+from dask_h5dist._storage.locate import destination
 from dask_h5dist._storage.storing.job import Finish, Job, Request, in_place, staged
-from dask_h5dist._storage.storing.plans import adopt, is_live, plans
+from dask_h5dist._storage.storing.plans import adopt, is_live, plans, waiting_plans
 from dask_h5dist.errors import ArgumentError
 
 
@@ -49,7 +52,7 @@ def cut_short(old: Master, mode: str, request: Request) -> Job | None:
     for path, plan in plans(old.path) if mode != "w" else ():
         same = plan.token == request.token and mode in (plan.mode, "resume")
         if same and manifest.jobs[-1:] == [plan.job] and not is_live(path, plan):
-            return Job({}, Finish(old.path, plan.store, path, plan.job))
+            return Job({}, Finish(old.path, plan.store, path, plan.job), plan=plan)
     return None
 
 
@@ -62,29 +65,105 @@ def _warn_if_other(token: str, request: Request, path: Path) -> None:
         )
 
 
+def _plan_difference(path: Path, plan: Plan, request: Request) -> str | None:
+    problem = difference(plan.schema, request.schema, exact=not plan.appends)
+    problem = problem or _annex_difference(read_annex(path, plan.store, plan.schema), request)
+    return problem or ("another partitioning" if plan.lengths != request.lengths else None)
+
+
+def _has_same_shape(plan: Plan, request: Request) -> bool:
+    """Whether the request could be the plan's source, cut into other blocks."""
+    if difference(plan.schema, request.schema, exact=not plan.appends):
+        return False
+    return (
+        None in plan.lengths or request.known is None or sum(request.known) == sum(filter(None, plan.lengths))
+    )
+
+
+def _fits_earlier_job(old: Master, request: Request) -> bool:
+    """Whether the request could be the source of the store, or of one of the jobs that have built it."""
+    manifest, annex, ids = old.manifest, annex_of(old), request.annex.ids
+    if _store_difference(old, request, annex) is None:
+        return True
+    if len(manifest.jobs) < 2 or difference(manifest.schema, request.schema, exact=False):
+        return False
+    for _, group in groupby(range(old.count), lambda index: job_of(manifest.tags[index])):
+        indices = list(group)
+        bounds = manifest.bounds[indices[0] : indices[-1] + 2]
+        if request.known is None:
+            fits = block_of(manifest.tags[indices[-1]]) < len(request.lengths)
+        else:
+            fits = request.known == [stop - start for start, stop in pairwise(bounds)]
+        if fits and (ids is None or annex.ids is None or same_values(annex.ids[bounds[0] : bounds[-1]], ids)):
+            return True
+    return False
+
+
+def _doubt(old: Master | None, request: Request, fitting: list[tuple[Path, Plan]]) -> str | None:
+    """Why a request with another token cannot be taken for the source of the plans that it fits."""
+    if request.in_memory:
+        return "was begun from another source"
+    if any(is_live(path, plan) for path, plan in fitting):
+        return "was begun from a source with another Dask token, and is still running"
+    if len({plan.token for _, plan in fitting}) > 1:
+        return "is one of several that this source fits, all with other Dask tokens"
+    if old is not None and _fits_earlier_job(old, request):
+        return "was begun from a source with another Dask token, and this one also fits rows already stored"
+    return None
+
+
+def _refusal(master: Path, path: Path, plan: Plan, reason: str) -> ArgumentError:
+    kind, mode = ("append", "append") if plan.mode == "append" else ("write", "w")
+    return ArgumentError(
+        f"Cannot resume {master}: an unfinished {kind} {reason}. Give the same source to finish it, start it "
+        f"afresh with mode={mode!r}, or give it up by deleting {path}."
+    )
+
+
+def _plan_to_finish(master: Path, old: Master | None, request: Request) -> tuple[Path, Plan] | None:
+    """The waiting plan that a request is meant for. Raises rather than guess."""
+    waiting = waiting_plans(master, None if old is None else old.manifest.revision)
+    own = [(path, plan) for path, plan in waiting if plan.token == request.token]
+    if not own and old is not None and old.manifest.token == request.token:
+        return None  # The caller means the store itself, not the job that was to change it.
+    problems = [(path, plan, _plan_difference(path, plan, request)) for path, plan in own or waiting]
+    if fitting := [(path, plan) for path, plan, problem in problems if problem is None]:
+        if not own and (doubt := _doubt(old, request, fitting)):
+            raise _refusal(master, *fitting[0], doubt)
+        return fitting[0]
+    for path, plan, problem in problems:
+        if own or old is None or _has_same_shape(plan, request):
+            raise _refusal(master, path, plan, f"has {problem}")
+    return None
+
+
 def resume(path: Path, old: Master | None, request: Request) -> Job | None:
     """The unfinished job that this request continues, or None where nothing has been begun."""
-    base = None if old is None else old.manifest.revision
-    waiting = [entry for entry in plans(path) if entry[1].base == base]
-    waiting.sort(key=lambda entry: entry[1].token != request.token)
-    problem = None
-    for plan_path, plan in waiting:
-        if old is not None and plan.token != request.token == old.manifest.token:
-            break  # The caller means the store itself, not the job that was to change it.
-        annex = read_annex(plan_path, plan.store, plan.schema)
-        problem = difference(plan.schema, request.schema, exact=not plan.appends)
-        problem = problem or _annex_difference(annex, request)
-        problem = problem or ("another partitioning" if plan.lengths != request.lengths else None)
-        if problem is None:
-            _warn_if_other(plan.token, request, path)
-            return staged(path, adopt(plan_path, path), plan, annex.ids, resumed=True)
-    if old is not None:
-        annex = annex_of(old)
-        if (problem := _store_difference(old, request, annex)) is None:
-            _warn_if_other(old.manifest.token, request, path)
-            if old.manifest.merged:
-                return Job({}, Finish(path, old.manifest.store))
-            return in_place(old, replace(request, annex=annex), resumed=True)
-    if problem:
+    if found := _plan_to_finish(path, old, request):
+        plan_path, plan = found
+        _warn_if_other(plan.token, request, path)
+        ids = read_annex(plan_path, plan.store, plan.schema).ids
+        return staged(path, adopt(plan_path, path), plan, ids, resumed=True)
+    if old is None:
+        return None
+    annex = annex_of(old)
+    if problem := _store_difference(old, request, annex):
         raise ArgumentError(f"Cannot resume {path}: it has {problem}. Give the same source, or use mode='w'.")
+    _warn_if_other(old.manifest.token, request, path)
+    if old.manifest.merged:
+        return Job({}, Finish(path, old.manifest.store))
+    return in_place(old, replace(request, annex=annex), resumed=True)
+
+
+def begun_lengths(given: Any, token: str, rows: int) -> list[int] | None:
+    """The partitioning that a resume must follow, for a source that has none of its own."""
+    path, _, old = destination(given)
+    waiting = [plan for _, plan in waiting_plans(path, None if old is None else old.manifest.revision)]
+    choices = [plan.lengths for plan in waiting if plan.token == token]
+    if old is not None:
+        choices.append([stop - start for start, stop in pairwise(old.manifest.bounds)])
+    for lengths in choices:
+        known = [length for length in lengths if length is not None]
+        if known == lengths and sum(known) == rows:
+            return known
     return None

@@ -72,11 +72,14 @@ class Slot:
             try:
                 self._publish(Rows(columns, words, self.ids if ids is None else ids), replaces=True)
             except (ConflictError, DamagedError) as error:
-                if self.plan is None or self.plan.exists():
+                if self.plan is None:
                     raise
                 # Dask runs a task again if its worker dies, even after the job was committed.
-                if not is_committed(self.master, job_of(self.header.tag)):
-                    raise outrun(self.master) from error
+                if self._is_committed():
+                    return rows
+                if self.plan.exists():
+                    raise
+                raise outrun(self.master) from error
         return rows
 
     def lay_out(self) -> None:
@@ -94,13 +97,19 @@ class Slot:
 
         def valid() -> bool:
             if self.plan:
-                return self.plan.exists()
+                # After the commit this file is the store's, and the block may have been read from it.
+                return self.plan.exists() and not self._is_committed()
             return self._store_is_open() and (replaces or not os.path.lexists(self.path))
 
         with replacing(self.path, valid) as temporary:
             write_partition(temporary, self.path, header, rows)
         # By this time alone xarray tells versions of a master apart, and other machines that a plan is alive.
         mark_changed(self.plan or self.master)
+
+    def _is_committed(self) -> bool:
+        if self.bookmark and self.bookmark.is_in(self.master):
+            return False
+        return is_committed(self.master, job_of(self.header.tag))
 
     def _store_is_open(self) -> bool:
         """A task can outlive its job, and must not then put a partition into a newer or merged store."""
