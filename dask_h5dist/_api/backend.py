@@ -102,8 +102,9 @@ class H5DistBackend(BackendEntrypoint):
         from dask_h5dist._xarray.conventions import PhonyNames
         from dask_h5dist._xarray.decode import split_by_group
         from dask_h5dist._xarray.ordinary import group_paths
+        from dask_h5dist._xarray.stores import as_shown
 
-        first, base = list_inputs(filename_or_obj)[0], (group or "").strip("/")
+        first, base = as_shown(list_inputs(filename_or_obj)[0]), (group or "").strip("/")
         if isinstance(first, Master):
             groups = split_by_group(self.open_dataset(filename_or_obj, group=group, **options), base)
         else:

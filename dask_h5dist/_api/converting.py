@@ -25,6 +25,7 @@ from dask_h5dist._graphs.store import store_table
 from dask_h5dist._graphs.table import Table
 from dask_h5dist._graphs.view import View
 from dask_h5dist._storage.annex import ROOT, annex_of, description_of, read_all_attrs
+from dask_h5dist._storage.edited import additions_of
 from dask_h5dist._storage.inputs import check_dataset_name, concatenate, list_inputs, open_source, path_of
 from dask_h5dist._storage.listing import ordinary_attrs
 from dask_h5dist._storage.locate import destination
@@ -100,6 +101,13 @@ def _storable(attrs: Attrs) -> Attrs:
 def _of_stores(masters: Sequence[Master], name: str | None) -> tuple[Table, Source]:
     first, annexes = masters[0].manifest, [annex_of(master) for master in masters]
     schema, statics = first.schema, annexes[0].statics
+    for master in masters:
+        if name is None and (added := additions_of(master)):
+            warnings.warn(
+                f"{some(added)} in {master.path} were added by another tool, and are left out; "
+                "convert each by its name.",
+                stacklevel=3,
+            )
     model = Description(schema, annexes[0].attrs, first.extra)
     for master, annex in zip(masters[1:], annexes[1:], strict=True):
         problem = difference(master.manifest.schema, schema, exact=False)
@@ -141,7 +149,7 @@ def _of_stores(masters: Sequence[Master], name: str | None) -> tuple[Table, Sour
 def _attrs_of(entry: Path | Master, name: str | None) -> Attrs:
     if not isinstance(entry, Master):
         return dict(zip((ROOT, "data"), ordinary_attrs(entry, name), strict=True))
-    attrs = read_all_attrs(entry.path)
+    attrs = read_all_attrs(entry)
     return {ROOT: attrs[ROOT], "data": attrs.get(name or entry.variable_name(None), {})}
 
 

@@ -82,6 +82,8 @@ class Store:
 
     def _is_stale(self, known: Master, signature: Signature) -> bool:
         # Every write touches the master, and reading it anew each time would make filling a store quadratic.
+        if known.manifest.merged:
+            return True  # Other tools edit it, and leave the revision as it is.
         if known.manifest.revision == SKERCH and signature[:2] != (self._signature or ())[:2]:
             return True  # Its masters have no revision.
         return revision_of(self._master) != known.manifest.revision
@@ -155,7 +157,7 @@ class Store:
     @property
     def attrs(self) -> dict[str, Any]:
         """A copy of the store's attributes. Changing it stores nothing, and warns."""
-        return AttrsCopy(decode_attrs(read_all_attrs(self._master)[ROOT]))
+        return AttrsCopy(decode_attrs(read_all_attrs(self._current())[ROOT]))
 
     @property
     def partitions(self) -> tuple[Partition, ...]:

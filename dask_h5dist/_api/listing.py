@@ -9,6 +9,7 @@ import numpy as np
 
 from dask_h5dist._api.reading import PathArg
 from dask_h5dist._format.master import Master
+from dask_h5dist._storage.edited import is_edited
 from dask_h5dist._storage.inputs import list_inputs
 from dask_h5dist._storage.listing import file_entries, store_entries
 
@@ -73,6 +74,8 @@ def list_datasets(path: PathArg | Sequence[PathArg]) -> list[DatasetInfo]:
     """
     found = []
     for item in list_inputs(path):
+        if isinstance(item, Master) and is_edited(item):
+            item = item.path
         file, entries = (
             (item.path, store_entries(item)) if isinstance(item, Master) else (item, file_entries(item))
         )

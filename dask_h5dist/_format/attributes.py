@@ -24,7 +24,8 @@ def _plain(value: Any) -> Any:
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _same(a: Any, b: Any) -> bool:
+def same_attr(a: Any, b: Any) -> bool:
+    """Whether two attributes have the same value, as Python or NumPy objects."""
     # As Python values, times would have lost their unit.
     if any(getattr(getattr(value, "dtype", None), "kind", "") in ("m", "M") for value in (a, b)):
         return repr(a) == repr(b)
@@ -46,7 +47,7 @@ def _stated(attrs: Mapping[str, Any], key: str) -> Any:
 def meaning_difference(a: Mapping[str, Any], b: Mapping[str, Any]) -> str | None:
     """The first attribute that says what a variable's numbers mean, and differs between `a` and `b`."""
     for key in _MEANING:
-        if not _same(_stated(a, key), _stated(b, key)):
+        if not same_attr(_stated(a, key), _stated(b, key)):
             return f"{key}={_plain(a.get(key))!r}, not {_plain(b.get(key))!r}"
     return None
 
@@ -78,7 +79,9 @@ def check_root_attrs(inputs: Iterable[tuple[object, Mapping[str, Any]]]) -> None
 
 
 def is_packed(attrs: Mapping[str, Any]) -> bool:
-    return any(key in attrs and not _same(_stated(attrs, key), neutral) for key, neutral in PACKING.items())
+    return any(
+        key in attrs and not same_attr(_stated(attrs, key), neutral) for key, neutral in PACKING.items()
+    )
 
 
 def looks_decoded(stored: Mapping[str, Any], dtype: DType, given: Mapping[str, Any], new: DType) -> bool:
@@ -108,7 +111,7 @@ def common_attrs(inputs: Iterable[tuple[object, Attrs]]) -> tuple[dict[str, dict
         for owner in {**model, **attrs}:
             a, b = model.get(owner, {}), attrs.get(owner, {})
             for name in {**a, **b}:
-                if name in a and name in b and _same(a[name], b[name]):
+                if name in a and name in b and same_attr(a[name], b[name]):
                     continue
                 if owner and meaning_difference({name: a.get(name)}, {name: b.get(name)}):
                     raise ArgumentError(

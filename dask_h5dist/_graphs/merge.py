@@ -1,5 +1,6 @@
 """The merge graph: survey each partition, lay the file out, copy each partition, check and publish."""
 
+import operator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from dask_h5dist._storage.merging.conclude import abandon, conclude, is_outrun
 from dask_h5dist._storage.merging.copy import copy
 from dask_h5dist._storage.merging.job import MergeJob, Part, changed
 from dask_h5dist._storage.merging.plan import begin, lay_out, survey
-from dask_h5dist._storage.merging.start import Done, find_work
+from dask_h5dist._storage.merging.start import Done, Existing, find_work
 from dask_h5dist.errors import DamagedError, WriteError
 
 
@@ -37,14 +38,33 @@ def _graph(job: MergeJob, parts: list[Part]) -> Any:
     return lazy_result(last, {task.key: task for task in tasks})
 
 
+def _finish(done: Done, _checked: object) -> Path:
+    return done()
+
+
+def _checking_graph(existing: Existing) -> Any:
+    token = new_id()
+    checks = [
+        Task((f"h5dist-merge-check-{token}", number), operator.call, literal(check))
+        for number, check in enumerate(existing.checks)
+    ]
+    last = Task(
+        f"h5dist-merge-publish-{token}",
+        _finish,
+        literal(existing.done),
+        List(*(task.ref() for task in checks)),
+    )
+    return lazy_result(last.key, {task.key: task for task in (*checks, last)})
+
+
 def merge_store(
     path: Any, out: Any, *, compute: bool, progress: bool | None, scheduler: Any, **options: Any
 ) -> Path | Any:
     resolve_scheduler(scheduler)
     work = find_work(path, out, **options)
-    if isinstance(work, Done):
-        key = f"h5dist-merge-publish-{new_id()}"
-        return work() if compute else lazy_result(key, {key: Task(key, work)})
+    if isinstance(work, Existing):
+        lazy = _checking_graph(work)
+        return run(lazy, "check", progress=progress, scheduler=scheduler) if compute else lazy
     job, parts = work
     if not compute:
         return _graph(job, parts)

@@ -17,6 +17,7 @@ from dask_h5dist._format.names import PRIVATE
 from dask_h5dist._format.schema import Schema
 from dask_h5dist._storage.attrs import foreign_attrs, ordered_group, read_attrs, write_attrs
 from dask_h5dist._storage.datasets import write_array
+from dask_h5dist._storage.edited import added_attrs
 from dask_h5dist._storage.files import H5PY_ERRORS, is_damage, open_own
 from dask_h5dist._storage.netcdf import mark_gaps
 from dask_h5dist._storage.output import NewFile
@@ -71,7 +72,7 @@ def _opened(path: Path, prefix: str) -> Iterator[Any]:
         raise DamagedError(f"The attributes in {path} cannot be read: {error}. Restore the file.") from error
 
 
-def _read_notes(path: Path, prefix: str) -> tuple[dict[str, dict[str, Any]], int | None]:
+def _read_notes(path: Path, schema: Schema, prefix: str) -> tuple[dict[str, dict[str, Any]], int | None]:
     with _opened(path, prefix) as root:
         if PRIVATE not in root:  # A dataset of skerch's.
             return {ROOT: foreign_attrs(root)}, None
@@ -80,9 +81,9 @@ def _read_notes(path: Path, prefix: str) -> tuple[dict[str, dict[str, Any]], int
         attrs = {
             owner: read_attrs(root[owner or "."], kinds, private) for owner, kinds in notes["attrs"].items()
         }
-        known = attrs.setdefault(ROOT, {})
-        # Attributes that somebody added with another tool.
-        known.update({name: value for name, value in foreign_attrs(root).items() if name not in known})
+        attrs.setdefault(ROOT, {})
+        for owner, added in added_attrs(root, schema, path).items():
+            attrs.setdefault(owner, {}).update(added)
         return attrs, notes["ids"]
 
 
@@ -97,17 +98,17 @@ def _read_origin(path: Path, prefix: str) -> dict[str, Any]:
         return read_record(root[PRIVATE], "origin", path) or {}
 
 
-def read_all_attrs(path: Path) -> dict[str, dict[str, Any]]:
+def read_all_attrs(master: Master) -> dict[str, dict[str, Any]]:
     """The attributes in a master or merged file, by owner."""
-    return _read_notes(path, "")[0]
+    return _read_notes(master.path, master.manifest.schema, "")[0]
 
 
 def description_of(master: Master) -> Description:
-    return Description(master.manifest.schema, read_all_attrs(master.path), master.manifest.extra)
+    return Description(master.manifest.schema, read_all_attrs(master), master.manifest.extra)
 
 
 def _read_contents(path: Path, tag: str, schema: Schema, prefix: str) -> Annex:
-    attrs, id_count = _read_notes(path, prefix)
+    attrs, id_count = _read_notes(path, schema, prefix)
     ids = None
     if schema.ids and id_count is not None:
         ids = read_source(lone_source(path, tag, prefix + schema.dim, schema.ids, (id_count,)))

@@ -63,11 +63,15 @@ def kind_of(name: str, value: Any) -> str | None:
 
 
 def _restore(kind: str, value: Any) -> Any:
-    if kind in _SEQUENCES:
-        return _SEQUENCES[kind](np.asarray(value).tolist())
-    if kind == "item":
-        return np.asarray(value).item()
-    return np.asarray(value) if kind == "array" else np.str_(value) if kind == "numpy" else value
+    """The value in the type that it was given in, unless another tool has put one of another shape there."""
+    array = np.asarray(value)
+    if kind in _SEQUENCES and array.ndim == 1:
+        return _SEQUENCES[kind](array.tolist())
+    if kind == "item" and array.size == 1:
+        return array.item()
+    if kind == "numpy" and isinstance(value, str):
+        return np.str_(value)
+    return array if kind == "array" and array.dtype.kind in "biufc" else value
 
 
 def spell(value: Any) -> str | None:

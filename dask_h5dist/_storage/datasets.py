@@ -29,6 +29,15 @@ def file_dtype(dtype: DType) -> DType:
     return stored_dtype(dtype)
 
 
+def holds_type(found: DType, dtype: DType) -> bool:
+    """Whether a dataset of type `found`, as h5py reads it, is how we store `dtype`."""
+    if is_text(dtype):
+        return found.kind == "O" and h5py.check_string_dtype(found) is not None
+    # h5py reads some records as complex numbers, so compare what HDF5 would be given.
+    stored = stored_dtype(dtype)
+    return bool(found == stored or found == h5py.h5t.py_create(stored, logical=True).dtype)
+
+
 def text_crcs_name(name: str) -> str:
     return f"{PRIVATE}/crc32/{name.lstrip('/')}"
 

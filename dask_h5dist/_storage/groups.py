@@ -13,6 +13,7 @@ from dask_h5dist._format.names import PRIVATE
 from dask_h5dist._format.pieces import Source
 from dask_h5dist._storage.annex import read_all_attrs
 from dask_h5dist._storage.attrs import foreign_attrs
+from dask_h5dist._storage.edited import is_edited
 from dask_h5dist._storage.files import open_ordinary
 from dask_h5dist._storage.inputs import concatenate, list_inputs, path_of, source_of
 from dask_h5dist._storage.links import locate_node
@@ -106,9 +107,9 @@ def _in_store(
     names = []
     for full in (_join(group, name) for name in wanted):
         names += [full] if full in beside else [name for name in schema.variables if _is_within(name, full)]
-    if not names and master.manifest.merged:
+    if master.manifest.merged and (not names or is_edited(master)):
         return _in_file(master.path, group, wanted)
-    owners = read_all_attrs(master.path)
+    owners = read_all_attrs(master)
     attrs = {owner[len(group) :].lstrip("/"): a for owner, a in owners.items() if _is_within(owner, group)}
     return [name[len(group) :].lstrip("/") for name in dict.fromkeys(names)], attrs
 

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from dask_h5dist._format.dtypes import DType
+from dask_h5dist._format.dtypes import DType, is_text
 from dask_h5dist._format.master import Master
 from dask_h5dist._format.names import natural_key
 from dask_h5dist._format.pieces import Piece, Source
+from dask_h5dist._storage.edited import is_edited
 from dask_h5dist._storage.folders import (
     check_matched_masters,
     check_only_store,
@@ -21,7 +22,7 @@ from dask_h5dist._storage.folders import (
 )
 from dask_h5dist._storage.folders import path_of as path_of
 from dask_h5dist._storage.links import anchored
-from dask_h5dist._storage.locate import absolute, find_master
+from dask_h5dist._storage.locate import absolute, edited_master, find_master
 from dask_h5dist._storage.meaning import warn_of_mixed_meanings
 from dask_h5dist._storage.ordinary import ordinary_source
 from dask_h5dist.errors import ArgumentError, NotFoundError
@@ -38,6 +39,8 @@ def list_inputs(given: Any) -> list[Path | Master]:
         if path.is_dir():
             check_only_store(path, master)
         return [master]
+    if edited := edited_master(given):
+        return [edited]
     if path.is_file():
         return [anchored(os.path.expanduser(os.fsdecode(given)).rstrip("/"))]
     # A name that exists is always taken literally.
@@ -56,6 +59,8 @@ def list_inputs(given: Any) -> list[Path | Master]:
                 check_only_store(absolute(name), master)
         elif os.path.isfile(name):
             found.append(anchored(name))
+        elif edited := edited_master(name):
+            found.append(edited)
         else:
             skipped.append(name)
     if not found:
@@ -96,7 +101,11 @@ def source_of(entry: Path | Master, name: str | None) -> Source:
     known = name is None or name in schema.variables or name in schema.statics or name == schema.dim
     if not known and (entry.manifest.merged or name == schema.flags):
         return ordinary_source(entry.path, name)
-    return entry.source(name)
+    source = entry.source(name)
+    if is_text(source.dtype) and is_edited(entry):  # Our checksums of its strings may be out of date.
+        pieces = [piece._replace(tag="") for piece in source.pieces]
+        return Source(source.shape, source.dtype, pieces, chunks=source.chunks, bounds=source.bounds)
+    return source
 
 
 def _meaning(dtype: DType) -> object:

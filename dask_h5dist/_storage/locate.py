@@ -6,7 +6,7 @@ from typing import Any
 
 from dask_h5dist._format.master import Master
 from dask_h5dist._format.names import MASTER_SUFFIX, Template
-from dask_h5dist._storage.master import read_master
+from dask_h5dist._storage.master import is_edited_into_ordinary, read_master
 from dask_h5dist.errors import ArgumentError, DamagedError, ExistsError, FormatError, NotFoundError
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -77,14 +77,27 @@ def find_master(given: Any) -> Master | None:
         raise FormatError(f"{path} is not an HDF5 file.") from None
 
 
+def edited_master(given: Any) -> Path | None:
+    """The file of a store that was merged in place, if another tool has since made it an ordinary one."""
+    path = absolute(given)
+    if path.is_dir():
+        path /= path.name + MASTER_SUFFIX
+    elif _is_template(path):
+        path = path.with_name(Template(path.name).master)
+    else:
+        return None
+    return path if is_edited_into_ordinary(path) else None
+
+
 def open_master(given: Any) -> Master:
     master = find_master(given)
     if master is not None:
         return master
-    path = absolute(given)
+    path = edited_master(given) or absolute(given)
     if path.is_file():
+        edited = " since another tool changed its variables" if is_edited_into_ordinary(path) else ""
         raise FormatError(
-            f"{path} is not a store or a merged file; load() reads it, `h5dist convert` makes one."
+            f"{path} is not a store or a merged file{edited}; load() reads it, `h5dist convert` makes one."
         )
     raise NotFoundError(
         f"No store is at {path}; expected a store's folder, template or master. "

@@ -17,19 +17,21 @@ from dask_h5dist._format.master import Master
 from dask_h5dist._format.names import PRIVATE
 from dask_h5dist._format.values import UNWRITTEN
 from dask_h5dist._storage.annex import Annex, write_annex
+from dask_h5dist._storage.attrs import ordered_group
 from dask_h5dist._storage.datasets import create_dataset, creation_list, new_dataset
-from dask_h5dist._storage.files import H5PY_ERRORS, is_damage, open_own
+from dask_h5dist._storage.edited import copy_additions, matches_manifest
+from dask_h5dist._storage.files import H5PY_ERRORS, is_damage, open_own, unless_unreadable
 from dask_h5dist._storage.netcdf import name_dimensions
 from dask_h5dist._storage.output import NewFile
 from dask_h5dist._storage.publish import replacing, writing
-from dask_h5dist._storage.records import read_record, stamp_of, write_record
+from dask_h5dist._storage.records import is_netcdf_copy, read_record, stamp_of, write_record
 from dask_h5dist._storage.skerch import skerch_manifest
 from dask_h5dist.errors import ConflictError, DamagedError, ExistsError
 
 
 def write_manifest(file: Any, manifest: Manifest) -> None:
     """The manifest, and a summary that a task can read at a cost that does not grow with the store."""
-    private = file.require_group(PRIVATE)
+    private = ordered_group(file, PRIVATE)
     stamp = {
         "tag": manifest.store,
         "revision": manifest.revision,
@@ -76,6 +78,9 @@ def publish_master(path: Path, manifest: Manifest, annex: Annex, base: str | Non
         write_annex(file, schema, annex)
         if virtual:
             name_dimensions(file.h5, schema)
+        if base is not None and stamp_of(path).get("tag", SKERCH) == manifest.store:
+            with suppress(FileNotFoundError):  # Then the swap fails, as a conflict.
+                copy_additions(path, schema, file.h5)
         write_manifest(file.h5, manifest)
     return Master(path, manifest)
 
@@ -124,13 +129,19 @@ class Bookmark(NamedTuple):
 
 
 def read_master(path: Path) -> Master | None:
-    """The store or merged file at `path`; None if it is some other HDF5 file."""
+    """The store or merged file at `path`; None for any other HDF5 file, or one that was made so."""
     try:
         with open_own(path) as file:
             private = file.get(PRIVATE) if file.id.links.exists(PRIVATE.encode()) else None
-            record = None if private is None else read_record(private, "manifest", path)
+            record = (
+                None if private is None or is_netcdf_copy(file) else read_record(private, "manifest", path)
+            )
+            manifest = Manifest.from_json(record) if record else None
+            if manifest and manifest.merged and not matches_manifest(file, manifest, path):
+                return None
             foreign = private is None and PRIVATE not in file.attrs and "data" in file and "flags" in file
-        manifest = Manifest.from_json(record) if record else skerch_manifest(path) if foreign else None
+        if foreign:
+            manifest = skerch_manifest(path)
     except H5PY_ERRORS as error:
         if not is_damage(error):
             raise
@@ -139,6 +150,15 @@ def read_master(path: Path) -> Master | None:
             "rebuild it with `h5dist repair`."
         ) from error
     return None if manifest is None else Master(path, manifest)
+
+
+def is_edited_into_ordinary(path: Path) -> bool:
+    """Whether a merged file is there that is sound, but no longer what its manifest says."""
+    with unless_unreadable():
+        if stamp_of(path).get("merged") and read_master(path) is None:
+            with open_own(path) as file:
+                return read_record(file[PRIVATE], "manifest", path) is not None
+    return False
 
 
 def current_master(path: Path) -> Master | None:

@@ -21,7 +21,7 @@ _Names = Sequence[str | None]  # None stands for the only dataset.
 
 
 def _in_store(master: Master, names: _Names) -> list[Mapping[str, Any]]:
-    attrs, variables = read_all_attrs(master.path), list(master.manifest.schema.variables)
+    attrs, variables = read_all_attrs(master), list(master.manifest.schema.variables)
     if len(variables) == 1:  # The attributes of a store of one array describe that array.
         attrs[variables[0]] = {**attrs[ROOT], **attrs.get(variables[0], {})}
     return [attrs.get((name or variables[0]).removeprefix("/"), {}) for name in names]

@@ -10,6 +10,7 @@ from dask_h5dist._format.schema import Schema
 from dask_h5dist._storage.datasets import create_dataset
 
 BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."
+TIME_ATTRS = ("units", "calendar", "dtype")
 _CF_UNITS = {
     "D": "days",
     "h": "hours",
@@ -31,29 +32,37 @@ def is_bare(dataset: Any) -> bool:
     return isinstance(name, bytes) and name.startswith(BARE_DIMENSION.encode())
 
 
-def describe_times(dataset: Any, dtype: np.dtype[Any]) -> None:
-    """Say in CF's terms what the integers of a time type count, where CF has a word for it."""
-    if dtype.kind not in "mM" or any(name in dataset.attrs for name in ("units", "calendar", "dtype")):
-        return
-    unit, count = np.datetime_data(dtype)
+def _time_attrs(dtype: np.dtype[Any]) -> dict[str, str]:
+    """What the integers of a time type count, in CF's terms, where CF has a word for it."""
+    unit, count = np.datetime_data(dtype) if dtype.kind in "mM" else ("", 0)
     if count != 1 or unit not in _CF_UNITS:
-        return
+        return {}
     if dtype.kind == "M":
-        dataset.attrs["units"] = f"{_CF_UNITS[unit]} since 1970-01-01"
-        dataset.attrs["calendar"] = "proleptic_gregorian"
-    else:
-        dataset.attrs["units"] = _CF_UNITS[unit]
-        dataset.attrs["dtype"] = f"timedelta64[{unit if unit.endswith('s') else 's'}]"
+        return {"units": f"{_CF_UNITS[unit]} since 1970-01-01", "calendar": "proleptic_gregorian"}
+    return {"units": _CF_UNITS[unit], "dtype": f"timedelta64[{unit if unit.endswith('s') else 's'}]"}
+
+
+def _gap_attrs(dtype: np.dtype[Any]) -> dict[str, Any]:
+    if dtype.kind == "f" and dtype.itemsize in (4, 8):
+        return {"_FillValue": dtype.type(np.nan)}
+    return {"_FillValue": np.int64(np.iinfo(np.int64).min)} if dtype.kind in "mM" else {}
+
+
+def derived_attrs(dtype: np.dtype[Any]) -> dict[str, Any]:
+    """The attributes that we may give a dataset of this type for the sake of netCDF readers."""
+    return _time_attrs(dtype) | _gap_attrs(dtype) | ({"dtype": "bool"} if dtype.kind == "b" else {})
+
+
+def describe_times(dataset: Any, dtype: np.dtype[Any]) -> None:
+    """Give a dataset of times its units, unless it has some of its own."""
+    if (attrs := _time_attrs(dtype)) and not any(name in dataset.attrs for name in TIME_ATTRS):
+        dataset.attrs.update(attrs)
 
 
 def mark_gaps(dataset: Any, dtype: np.dtype[Any]) -> None:
     """Have netCDF readers mask NaN and NaT, unless the dataset has a fill value of its own."""
-    if any(name in dataset.attrs for name in FILLS):
-        return
-    if dtype.kind == "f" and dtype.itemsize in (4, 8):
-        dataset.attrs["_FillValue"] = dtype.type(np.nan)
-    elif dtype.kind in "mM":
-        dataset.attrs["_FillValue"] = np.int64(np.iinfo(np.int64).min)
+    if not any(name in dataset.attrs for name in FILLS):
+        dataset.attrs.update(_gap_attrs(dtype))
 
 
 def name_dimensions(file: Any, schema: Schema) -> None:

@@ -12,9 +12,10 @@ from typing import Any
 import h5py
 
 from dask_h5dist._codecs.pipeline import LZF, CodecError
-from dask_h5dist._format.dtypes import Array, DType, is_text, stored_dtype
+from dask_h5dist._format.dtypes import Array, DType
 from dask_h5dist._format.pieces import Piece
 from dask_h5dist._storage import files
+from dask_h5dist._storage.datasets import holds_type
 from dask_h5dist._storage.flags import read_flags, unwritten_rows
 from dask_h5dist._storage.layout import Layout, survey
 from dask_h5dist._storage.records import read_stamp, stamp_of
@@ -120,13 +121,7 @@ def _check_tag(piece: Piece, tag: str) -> None:
 
 def _fits(found: DType, piece: Piece) -> bool:
     expected = piece.contract.dtype
-    if not piece.contract.encoded:
-        return bool(found == expected)
-    if is_text(expected):
-        return found.kind == "O" and h5py.check_string_dtype(found) is not None
-    # h5py reads some records as complex numbers, so compare what HDF5 would be given.
-    stored = stored_dtype(expected)
-    return bool(found == stored or found == h5py.h5t.py_create(stored, logical=True).dtype)
+    return holds_type(found, expected) if piece.contract.encoded else bool(found == expected)
 
 
 def _check(piece: Piece, contents: Contents) -> None:

@@ -4,15 +4,20 @@ from pathlib import Path
 from typing import Any
 
 import h5py
+import numpy as np
 
-from dask_h5dist._format.dtypes import dtype_from_json
+from dask_h5dist._format.dtypes import dtype_from_json, is_text
+from dask_h5dist._format.manifest import Manifest
+from dask_h5dist._format.master import Master
 from dask_h5dist._format.names import PRIVATE
 from dask_h5dist._format.pieces import Contract, Piece, Source
 from dask_h5dist._storage.contents import reachable
+from dask_h5dist._storage.datasets import holds_type
+from dask_h5dist._storage.edited import is_edited, is_intact, matches_manifest
 from dask_h5dist._storage.files import open_ordinary, versions_of
 from dask_h5dist._storage.layout import describe
 from dask_h5dist._storage.links import locate_node, raw_files
-from dask_h5dist._storage.records import read_record, read_stamp
+from dask_h5dist._storage.records import is_netcdf_copy, read_record, read_stamp
 from dask_h5dist._storage.skerch import has_flags
 from dask_h5dist._storage.virtual import virtual_source
 from dask_h5dist.errors import ArgumentError, UnknownNameError
@@ -46,7 +51,8 @@ def offered_names(path: Path) -> str:
 
 
 def only_dataset(file: Any, path: Path) -> str:
-    if stamp := read_stamp(file, path):
+    stamp = read_stamp(file, path)
+    if stamp and not stamp.get("merged"):
         names = list(stamp.get("schema", {}).get("variables", ())) or dataset_names(file)
     elif has_flags(file):
         return "data"
@@ -55,21 +61,39 @@ def only_dataset(file: Any, path: Path) -> str:
         # The dimensions and coordinates of netCDF are not what the file is about.
         data = [entry for entry in found if entry.kind not in ("scale", "dimension")]
         names = [entry.name for entry in data or found]
+        if len(names) == 2 and "flags" in names and file.id.links.exists(PRIVATE.encode()):
+            names.remove("flags")  # It was a merged file, whose flags are not what it is about either.
     if len(names) != 1:
         held = f"the datasets {_listing(names)}; choose one by its name" if names else "no dataset"
         raise ArgumentError(f"{path} holds {held}.")
     return names[0]
 
 
+def _merged_contract(file: Any, path: Path, name: str) -> Contract | None:
+    """For a variable of a merged file, unless another tool has made it something else."""
+    manifest = Manifest.from_json(read_record(file[PRIVATE], "manifest", path))
+    schema, rows, stored = manifest.schema, manifest.rows, name.lstrip("/")
+    variable = schema.variables.get(stored)
+    if variable is None or not is_intact(file, stored, variable.dtype, (rows, *variable.shape), path):
+        return None
+    # Without flags it is not checked as a file of ours, whose strings must match their checksums.
+    is_ours = is_intact(file, schema.flags, np.dtype("O"), (rows,), path)
+    if is_ours and is_text(variable.dtype):
+        is_ours = matches_manifest(file, manifest, path) and not is_edited(Master(path, manifest))
+    return Contract(name, variable.dtype, encoded=True, flags=schema.flags if is_ours else None)
+
+
 def contract_of(file: Any, dataset: Any, path: Path, name: str) -> Contract:
     """How to read a dataset: as h5py does, unless it is a variable of ours or has our note of its type."""
     stamp = read_stamp(file, path)
-    described = read_record(file[PRIVATE], "manifest", path) if stamp.get("merged") else stamp
-    schema = described.get("schema", {})
+    if stamp.get("merged") and (contract := _merged_contract(file, path, name)):
+        return contract
+    schema = stamp.get("schema", {})
     if variable := schema.get("variables", {}).get(name.lstrip("/")):
         return Contract(name, dtype_from_json(variable["dtype"]), encoded=True, flags=schema["flags"])
-    if noted := read_record(dataset, DTYPE_RECORD, path):
-        return Contract(name, dtype_from_json(noted), encoded=True)
+    noted = None if is_netcdf_copy(file) else read_record(dataset, DTYPE_RECORD, path)
+    if noted and holds_type(dataset.dtype, dtype := dtype_from_json(noted)):
+        return Contract(name, dtype, encoded=True)
     return Contract(name, dataset.dtype.base, needs=versions_of(raw_files(path, dataset.id)))
 
 

@@ -49,6 +49,12 @@ def start_writeback(descriptor: int, start: int, stop: int) -> None:
             os.posix_fadvise(descriptor, start, stop - start, os.POSIX_FADV_DONTNEED)
 
 
+def drop_cached(descriptor: int) -> None:
+    """Make the next reads of a synced file come from the disk."""
+    # All of the file: the kernel keeps any page, or larger unit of its cache, that a range covers in part.
+    start_writeback(descriptor, 0, 0)
+
+
 class Writeback:
     """Follows the writes to a file, and starts those that are behind it on their way to the disk."""
 

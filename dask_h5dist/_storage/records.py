@@ -28,7 +28,9 @@ def read_record(node: Any, name: str, path: str | Path) -> Any:
         return None
     attribute = h5py.h5a.open(node.id, name.encode())
     kind = attribute.get_type()
-    if kind.get_class() != h5py.h5t.STRING or kind.is_variable_str() or attribute.shape != ():
+    if kind.get_class() == h5py.h5t.STRING and kind.is_variable_str():
+        return None  # Another tool copied it along. Damage cannot do this: the type lies under a checksum.
+    if kind.get_class() != h5py.h5t.STRING or attribute.shape != ():
         raise ValueError(f"its record {name!r} is not one string")
     value = np.empty((), f"S{kind.get_size()}")
     attribute.read(value, mtype=kind)
@@ -57,11 +59,18 @@ def parse_record(raw: bytes, name: str, path: str | Path) -> Any:
     return data
 
 
+def is_netcdf_copy(file: Any) -> bool:
+    """Whether a netCDF library made this file, so that any records of ours describe another."""
+    return bool(h5py.h5a.exists(file.id, b"_NCProperties"))
+
+
 def read_stamp(file: Any, path: str | Path) -> dict[str, Any]:
     """A partition's header, or the small summary of a master or merged file; empty for other files.
 
     All of them have a `tag`.
     """
+    if is_netcdf_copy(file):
+        return {}
     stamp = read_record(file, PRIVATE, path)
     if stamp is None and file.id.links.exists(PRIVATE.encode()):
         stamp = read_record(file[PRIVATE], "stamp", path)

@@ -18,7 +18,7 @@ from dask_h5dist._format.wording import some
 from dask_h5dist._storage.annex import IN_PARTITION, Annex, annex_of, read_annex
 from dask_h5dist._storage.files import H5PY_ERRORS, is_exhaustion, open_own
 from dask_h5dist._storage.locate import absolute, find_master, new_location
-from dask_h5dist._storage.master import publish_master, read_master
+from dask_h5dist._storage.master import is_edited_into_ordinary, publish_master, read_master
 from dask_h5dist._storage.publish import writing
 from dask_h5dist._storage.reader import read_source
 from dask_h5dist._storage.records import read_stamp, stamp_of
@@ -170,6 +170,11 @@ def _surviving_manifest(path: Path) -> Manifest | None:
         return master.manifest
     with open_own(path) as file:
         is_ours = file.id.links.exists(PRIVATE.encode())
+    if is_edited_into_ordinary(path):
+        raise ExistsError(
+            f"{path} was changed or copied by another tool, and is an ordinary HDF5 file now. To rebuild "
+            "the master from the partitions, move it away and repair again."
+        )
     if not is_ours:
         raise ExistsError(f"{path} is an HDF5 file but no master; move it away, and repair again.")
     return salvaged_manifest(path)

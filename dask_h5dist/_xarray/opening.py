@@ -16,7 +16,7 @@ from dask_h5dist._xarray.options import Options
 from dask_h5dist._xarray.ordinary import file_catalogue
 from dask_h5dist._xarray.records import split_records
 from dask_h5dist._xarray.rows import allowing, reading, row_key, with_flags, with_ids
-from dask_h5dist._xarray.stores import store_catalogue
+from dask_h5dist._xarray.stores import as_shown, store_catalogue
 from dask_h5dist.errors import ArgumentError, UnknownNameError
 
 
@@ -44,7 +44,7 @@ def open_catalogue(path: Any, options: Options) -> Catalogue:
 
 def _describe(path: Any, options: Options, dropped: frozenset[str], rows: int | None) -> Catalogue:
     inputs, catalogues = list_inputs(path), []
-    for item in inputs:
+    for item in map(as_shown, inputs):
         if isinstance(item, Master):
             catalogue = store_catalogue(item, options.name, options.decode_attrs).without(dropped)
         else:

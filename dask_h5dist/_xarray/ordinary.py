@@ -19,7 +19,7 @@ from dask_h5dist._graphs.view import View
 from dask_h5dist._storage.contents import reachable
 from dask_h5dist._storage.files import open_ordinary
 from dask_h5dist._storage.links import locate_node, own_children
-from dask_h5dist._storage.netcdf import is_bare
+from dask_h5dist._storage.netcdf import TIME_ATTRS, is_bare
 from dask_h5dist._storage.ordinary import offered_names, ordinary_source
 from dask_h5dist._xarray.catalogue import Catalogue, Entry
 from dask_h5dist._xarray.conventions import Dimension, PhonyNames, Scales, netcdf_attrs, netcdf_encoding
@@ -183,7 +183,7 @@ def _find(source: Source, dataset: Any, scales: Scales) -> _Found:
     is_str = text is not None and text.length is None and text.encoding == "utf-8"
     encoding |= {"dtype": str if is_str else source.dtype, "original_shape": shape}
     if source.dtype.kind in "mM":  # One of our datasets, which the reader already gives as times.
-        attrs = {key: value for key, value in attrs.items() if key not in ("units", "calendar", "dtype")}
+        attrs = {key: value for key, value in attrs.items() if key not in (*TIME_ATTRS, "_FillValue")}
     return _Found(source, found, labels, attrs, {**encoding, "source": dataset.file.filename})
 
 

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from dask_h5dist._format.attributes import same_attr
 from dask_h5dist._format.master import Master
 from dask_h5dist._graphs.view import View
 from dask_h5dist._storage.annex import ROOT, read_all_attrs
+from dask_h5dist._storage.edited import is_edited
 from dask_h5dist._xarray.catalogue import Catalogue, Entry
 from dask_h5dist._xarray.cf import restored
 from dask_h5dist._xarray.structure import Role, Structure, own_name
@@ -16,6 +19,29 @@ from dask_h5dist._xarray.times import decode_dates
 from dask_h5dist.errors import UnknownNameError
 
 DecodeAttrs: TypeAlias = Callable[[Mapping[str, Any]], dict[str, Any]]
+
+
+def _has_other_time_units(master: Master) -> bool:
+    """Whether another tool has changed the units or calendar that we gave to dates of a climate calendar."""
+    structure = Structure.from_extra(master.manifest.extra) or Structure({})
+    dated = [stored for stored, role in structure.roles.items() if "calendar" in (role.times or {})]
+    attrs = read_all_attrs(master) if dated else {}
+    return any(
+        not same_attr(attrs.get(stored, {}).get(key), structure.added[stored][key])
+        for stored in dated
+        for key in ("units", "calendar")
+    )
+
+
+def as_shown(entry: Path | Master) -> Path | Master:
+    """A merged file that another tool has edited opens as the netCDF file that it is."""
+    if (
+        isinstance(entry, Master)
+        and entry.manifest.merged
+        and (is_edited(entry) or _has_other_time_units(entry))
+    ):
+        return entry.path
+    return entry
 
 
 def store_catalogue(master: Master, name: str | None, decode_attrs: DecodeAttrs) -> Catalogue:
@@ -28,7 +54,7 @@ def store_catalogue(master: Master, name: str | None, decode_attrs: DecodeAttrs)
     dims |= {stored: variable.dims for stored, variable in schema.statics.items()}
     attrs = {
         owner: _without(decode_attrs(found), structure.added.get(owner, {}))
-        for owner, found in read_all_attrs(master.path).items()
+        for owner, found in read_all_attrs(master).items()
     }
     entries, indexed = {}, set(structure.indexed)
     for stored in dict.fromkeys([*(stored for stored in structure.roles if stored in dims), *dims]):

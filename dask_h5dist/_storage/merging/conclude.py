@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-
 from dask_h5dist._format.master import Master
 from dask_h5dist._storage.leftovers import remove, sweep
 from dask_h5dist._storage.locate import find_master, open_master
 from dask_h5dist._storage.master import revision_of
+from dask_h5dist._storage.merging.addresses import read_addresses
 from dask_h5dist._storage.merging.freezing import (
     first_seen,
     freeze,
@@ -20,10 +19,11 @@ from dask_h5dist._storage.merging.freezing import (
     thaw,
 )
 from dask_h5dist._storage.merging.job import MergeJob, changed, fingerprint
+from dask_h5dist._storage.merging.verify import checks_of, lacking
 from dask_h5dist._storage.publish import install, make_durable, sync, writing
 from dask_h5dist._storage.records import stamp_of
 from dask_h5dist._storage.storing.plans import discard_stale
-from dask_h5dist.errors import ExistsError, H5DistError
+from dask_h5dist.errors import ConflictError, ExistsError, H5DistError
 
 
 def tidy(out: Path, master: Path) -> None:
@@ -45,7 +45,9 @@ def _check(job: MergeJob, master: Master, copied: Sequence[int]) -> None:
     if job.deletes:
         complete = all(job.marker(index).exists() for index in range(master.count))
     else:
-        complete = job.table.exists() and sum(copied) == np.fromfile(job.table, np.int64)[1::2].sum()
+        complete = (
+            job.table.exists() and sum(copied) == read_addresses(job.table, 0, job.chunk_count)[:, 1].sum()
+        )
     if not complete:
         raise changed(job)
     if not job.deletes:
@@ -53,7 +55,15 @@ def _check(job: MergeJob, master: Master, copied: Sequence[int]) -> None:
             freeze(job, master)
         elif revision_of(job.master) != job.revision or fingerprint(master) != first_seen(job.work):
             raise changed(job)
-    open_master(job.file)
+    output = open_master(job.file)
+    if (job.deletes or job.in_place) and (lacked := lacking(output, master)):
+        raise ConflictError(
+            f"Another tool has added or changed {lacked} in {job.master} since the merge began, and it would "
+            "be lost. Undo that and merge again; then make the change in the merged file."
+        )
+    if job.resumed:  # What an earlier call copied has not been read back by this one.
+        for check in checks_of(output):
+            check()
 
 
 def _publish(job: MergeJob, copied: Sequence[int]) -> None:

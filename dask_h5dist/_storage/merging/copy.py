@@ -2,23 +2,27 @@
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from typing import NamedTuple
+from functools import partial
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from dask_h5dist._codecs.buffers import scratch
 from dask_h5dist._codecs.deflate import padded
-from dask_h5dist._codecs.encode import Coded
+from dask_h5dist._codecs.encode import Coded, encode
+from dask_h5dist._codecs.pipeline import pipeline_for
 from dask_h5dist._storage.checks import checked_chunks
 from dask_h5dist._storage.files import read_exactly
+from dask_h5dist._storage.merging.addresses import read_addresses
 from dask_h5dist._storage.merging.job import MergeJob, Part, changed
 from dask_h5dist._storage.merging.shares import recode, share_of
 from dask_h5dist._storage.opening import open_piece
-from dask_h5dist._storage.output import Writeback, start_writeback, write_all
+from dask_h5dist._storage.output import Writeback, drop_cached, write_all
 from dask_h5dist._storage.pacing import step_aside
 from dask_h5dist._storage.publish import sync, writing
+from dask_h5dist._storage.segments import read_segment
 from dask_h5dist.errors import ConflictError, H5DistError, WriteError
 
 
@@ -28,9 +32,28 @@ class _Placed(NamedTuple):
     chunk: Coded
 
 
+def _read_unchecked(file: BinaryIO, size: int) -> bytes | None:
+    """The next chunk in a scratch file of release 0.1, which only merges to LZF left for a later call."""
+    data = file.read(8 + size)[8:]
+    # Such a chunk ends in its Fletcher-32, which would also accept zeros.
+    checksummed = encode(np.frombuffer(data[:-4], np.uint8), pipeline_for(None, 1))
+    return data if any(data) and b"".join(checksummed.parts) == data else None
+
+
+def _open_spill(job: MergeJob, part: Part, stack: ExitStack) -> Callable[[int], bytes | None]:
+    """A function that reads the part's next spilled chunk, given its size. It gives None for a bad one."""
+    for path, read in (
+        (job.spill(part.index), read_segment),
+        (job.unchecked_spill(part.index), _read_unchecked),
+    ):
+        with suppress(FileNotFoundError):
+            return partial(read, stack.enter_context(open(path, "rb")))
+    return lambda size: None
+
+
 def _share(job: MergeJob, part: Part, stack: ExitStack) -> Iterator[_Placed]:
     """Every chunk of the part, with its place in the output."""
-    chunked, spill = job.chunked(), None
+    chunked, read_spilled = job.chunked(), _open_spill(job, part, stack)
     for piece in part.pieces:
         name = piece.contract.dataset
         if name not in chunked:
@@ -42,22 +65,29 @@ def _share(job: MergeJob, part: Part, stack: ExitStack) -> Iterator[_Placed]:
             share = share_of(job, opened)
             copied = share.copied.shape[1]
             count = copied + -(-len(share.recoded) // job.schema.variables[name].chunks[0]) * per_band
-            skip = 16 * (first + share.first_band * per_band)
-            places = np.fromfile(job.table, np.int64, 2 * count, offset=skip).reshape(count, 2).tolist()
+            places = read_addresses(job.table, first + share.first_band * per_band, count).tolist()
             for number, data, mask in checked_chunks(opened, share.copied):
                 offset, size = places[number - share.copied[0, 0]]
                 yield _Placed(offset, size, Coded([data], mask))
-        if not job.spills:
-            for (offset, size), chunk in zip(
-                places[copied:], recode(job, part, name, share.recoded), strict=True
-            ):
-                yield _Placed(
-                    offset, size, Coded([padded(b"".join(chunk.parts), size)]) if job.pads else chunk
-                )
-        else:
-            for offset, size in places[copied:]:
-                spill = spill or stack.enter_context(open(job.spill(part.index), "rb"))  # noqa: SIM115
-                yield _Placed(offset, size, Coded([spill.read(int.from_bytes(spill.read(8)))]))
+        # A chunk that was not spilled, or does not read back, is coded again from the partition.
+        fresh = enumerate(recode(job, part, name, share.recoded))
+        for position, (offset, size) in enumerate(places[copied:]):
+            if (spilled := read_spilled(size)) is not None:
+                yield _Placed(offset, size, Coded([spilled]))
+                continue
+            chunk = next(chunk for number, chunk in fresh if number == position)
+            yield _Placed(offset, size, Coded([padded(b"".join(chunk.parts), size)]) if job.pads else chunk)
+
+
+def _read_back(job: MergeJob, descriptor: int, written: list[tuple[int, int, int]]) -> None:
+    """Check the disk's copy of synced chunks, each given by offset, size and CRC."""
+    drop_cached(descriptor)
+    for offset, size, crc in written:
+        read_exactly(descriptor, data := scratch("stored", size), offset)
+        if Coded([data]).crc != crc:
+            raise WriteError(
+                f"What was written to {job.file} does not read back; check the disk and merge again."
+            )
 
 
 def _transfer(job: MergeJob, part: Part) -> int:
@@ -74,14 +104,8 @@ def _transfer(job: MergeJob, part: Part) -> int:
         if written:
             step_aside()
             os.fsync(descriptor)
-        for offset, size, crc in written if job.deletes else ():
-            # Clean pages are dropped, so we check the disk's copy.
-            start_writeback(descriptor, offset, offset + size)
-            read_exactly(descriptor, data := scratch("stored", size), offset)
-            if Coded([data]).crc != crc:
-                raise WriteError(
-                    f"What was written to {job.file} does not read back; check the disk and merge again."
-                )
+            if job.deletes:
+                _read_back(job, descriptor, written)
     return sum(size for _, size, _ in written)
 
 

@@ -31,6 +31,7 @@ class MergeJob:
     require_flag: str | None
     deletes: bool
     overwrite: bool
+    resumed: bool = False  # Whether an earlier call began it, and may have deleted partitions.
 
     @property
     def in_place(self) -> bool:
@@ -63,10 +64,14 @@ class MergeJob:
 
     @property
     def table(self) -> Path:
-        """Byte offset and size of every chunk of the output, variable after variable, as raw int64."""
-        return self.laid_out / "chunks"
+        """The addresses of the output's chunks, variable after variable."""
+        return self.laid_out / "addresses"
 
     def spill(self, index: int) -> Path:
+        return self.work / f"segments-{index}"
+
+    def unchecked_spill(self, index: int) -> Path:
+        """The scratch file of release 0.1, in which each chunk follows its length and has no CRC."""
         return self.work / f"recoded-{index}"
 
     def marker(self, index: int) -> Path:
@@ -81,6 +86,11 @@ class MergeJob:
                 found[name] = (first, math.prod(grid[1:]))
                 first += math.prod(grid)
         return found
+
+    @property
+    def chunk_count(self) -> int:
+        variables = [self.schema.variables[name] for name in self.chunked()]
+        return sum(math.prod(chunk_grid((self.rows, *v.shape), v.chunks)) for v in variables)
 
 
 def changed(job: MergeJob) -> ConflictError:

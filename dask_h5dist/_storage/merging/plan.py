@@ -19,19 +19,22 @@ from dask_h5dist._format.values import UNWRITTEN, encode_text
 from dask_h5dist._storage.annex import annex_of, write_annex
 from dask_h5dist._storage.checks import check_piece, count_flags
 from dask_h5dist._storage.datasets import create_dataset, text_crcs, write_text, write_text_crcs
+from dask_h5dist._storage.edited import copy_additions
 from dask_h5dist._storage.flags import create_flags, write_flags
 from dask_h5dist._storage.leftovers import remove, temporary_name
 from dask_h5dist._storage.locate import open_master
 from dask_h5dist._storage.master import write_manifest
+from dask_h5dist._storage.merging.addresses import read_addresses, write_addresses
 from dask_h5dist._storage.merging.freezing import NOTE, first_seen, freeze
 from dask_h5dist._storage.merging.job import MergeJob, Part, changed, fingerprint
 from dask_h5dist._storage.merging.shares import recode, share_of
 from dask_h5dist._storage.netcdf import name_dimensions
 from dask_h5dist._storage.opening import open_piece
 from dask_h5dist._storage.output import NewFile
-from dask_h5dist._storage.publish import make_folder, sync, writing
+from dask_h5dist._storage.publish import make_folder, replacing, sync, writing
 from dask_h5dist._storage.reader import piece_flags, read_rows
-from dask_h5dist.errors import FlagError, UnwrittenError, WriteError
+from dask_h5dist._storage.segments import write_segment
+from dask_h5dist.errors import FlagError, H5DistError, UnwrittenError, WriteError
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -104,7 +107,7 @@ def survey(job: MergeJob, part: Part, _begun: object) -> Survey | None:
                 measured.append((with_room(chunk.size) if job.pads else chunk.size, chunk.mask))
                 if job.spills:
                     spill = spill or stack.enter_context(open(draft, "wb"))
-                    spill.writelines([chunk.size.to_bytes(8), *chunk.parts])
+                    write_segment(spill, chunk.parts)
             chunks[name] = np.array(measured, np.int64).reshape(-1, 2)
         if spill:
             spill.close()
@@ -147,6 +150,7 @@ def _write_skeleton(path: Path, job: MergeJob, master: Master, seen: str, survey
                 write_flags(dataset, flags, piece.start)
         write_annex(file, schema, annex_of(master))
         name_dimensions(file.h5, schema)
+        copy_additions(master.path, schema, file.h5)
         source, earlier = os.path.relpath(job.master, job.out.parent), master.manifest.merged
         if earlier and job.in_place:
             source = earlier["source"]  # Changing its codec does not make a file the owner of partitions.
@@ -157,23 +161,43 @@ def _write_skeleton(path: Path, job: MergeJob, master: Master, seen: str, survey
     return np.array(table, np.int64).reshape(-1, 2)
 
 
-def _check_skeleton(path: Path, job: MergeJob, table: Array) -> None:
-    """Read back all but the chunks, and see that HDF5 will look for those where we are going to put them."""
+def _indexed_addresses(path: Path, job: MergeJob) -> Array:
+    """Read back all but the chunks, and return where HDF5 will look for those."""
     output, chunked = open_master(path), job.chunked()
     annex_of(output)
-    for name in job.schema.variables if output.count else ():
+    addresses = [np.empty((0, 2), np.int64)]
+    if not output.count:
+        return addresses[0]
+    for name in job.schema.variables:
         whole = output.pieces(name, range(1))[0]._replace(stop=job.rows)
         if name not in chunked:
             check_piece(whole, "values")
             continue
         with open_piece(whole) as opened:
             assert opened is not None
-            first, per_band = chunked[name]
-            count = -(-job.rows // job.schema.variables[name].chunks[0]) * per_band
-            if not np.array_equal(opened.layout.table[1:3].T, table[first : first + count]):
-                raise WriteError(
-                    f"The layout of {job.out} does not read back; check the disk and merge again."
-                )
+            addresses.append(opened.layout.table[1:3].T)
+    return np.concatenate(addresses)
+
+
+def _check_skeleton(path: Path, job: MergeJob, table: Array) -> None:
+    if not np.array_equal(_indexed_addresses(path, job), table):
+        raise WriteError(f"The layout of {job.out} does not read back; check the disk and merge again.")
+
+
+def _check_resumed(job: MergeJob) -> None:
+    """The work folder has waited since the last call, so check it before more partitions are deleted."""
+    try:
+        try:
+            table = read_addresses(job.table, 0, job.chunk_count)
+        except (FileNotFoundError, WriteError):
+            # It is damaged, or release 0.1 began the merge. Either way, the output's own index has the same.
+            with replacing(job.table) as temporary, writing(job.out):
+                write_addresses(temporary, _indexed_addresses(job.file, job))
+        else:
+            _check_skeleton(job.file, job, table)
+    except H5DistError:
+        if not job.published:  # Otherwise another run of the same merge has finished it.
+            raise
 
 
 def lay_out(job: MergeJob, seen: str, surveys: Sequence[Survey | None]) -> None:
@@ -193,7 +217,7 @@ def lay_out(job: MergeJob, seen: str, surveys: Sequence[Survey | None]) -> None:
             if job.deletes:
                 _check_skeleton(draft / job.file.name, job, table)
             with writing(job.out):
-                (draft / job.table.name).write_bytes(table.tobytes())
+                write_addresses(draft / job.table.name, table)
                 for path in (draft / job.file.name, draft / job.table.name, draft):
                     sync(path)
                 try:
@@ -204,5 +228,7 @@ def lay_out(job: MergeJob, seen: str, surveys: Sequence[Survey | None]) -> None:
                 sync(job.work)
         finally:
             remove(draft)
+    elif job.resumed:
+        _check_resumed(job)
     if job.deletes:
         freeze(job, master)

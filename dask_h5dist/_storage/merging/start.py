@@ -1,6 +1,7 @@
 """Finding what is left to do for a call to merge, which may have been made, and killed, before."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,8 +9,7 @@ from typing import Any, NamedTuple
 from dask_h5dist._codecs.pipeline import parse_compression
 from dask_h5dist._format.manifest import Merging, new_id
 from dask_h5dist._format.master import Master
-from dask_h5dist._storage.annex import annex_of
-from dask_h5dist._storage.checks import check_piece
+from dask_h5dist._storage.edited import check_additions_can_move
 from dask_h5dist._storage.leftovers import sweep, temporary_name
 from dask_h5dist._storage.locate import absolute, find_master, open_master
 from dask_h5dist._storage.master import read_master, refuse_borrowed
@@ -17,6 +17,7 @@ from dask_h5dist._storage.merging.conclude import tidy
 from dask_h5dist._storage.merging.freezing import first_seen, is_frozen, lasting_work, thaw, work_of
 from dask_h5dist._storage.merging.job import MergeJob, Part, fingerprint, output_schema, split
 from dask_h5dist._storage.merging.plan import check_flags
+from dask_h5dist._storage.merging.verify import checks_of, lacking
 from dask_h5dist._storage.publish import writing
 from dask_h5dist._storage.reader import piece_flags
 from dask_h5dist._storage.storing.naming import own_files
@@ -32,17 +33,18 @@ class Done(NamedTuple):
     leftovers: list[Path]
 
     def __call__(self) -> Path:
-        if self.leftovers:  # The file may have come to harm since it was made.
-            result = open_master(self.out)
-            annex_of(result)
-            for name in result.manifest.schema.variables:
-                for piece in result.pieces(name):
-                    check_piece(piece, "values")
         for path in self.leftovers:
             with writing(path), suppress(FileNotFoundError):
                 os.unlink(path)
         tidy(self.out, self.source)
         return self.out
+
+
+class Existing(NamedTuple):
+    """A merged file from an earlier call. It may have come to harm since, so `done` follows its checks."""
+
+    checks: list[Callable[[], None]]
+    done: Done
 
 
 def _merged_file(out: Path) -> Master | None:
@@ -70,13 +72,25 @@ def _made_from(result: Master | None, seen: str | None) -> bool:
     return bool(result and result.manifest.merged and result.manifest.merged["fingerprint"] == seen)
 
 
+def _holds_nothing_new(result: Master, store: Master) -> bool:
+    """Whether a merged file of this very store can be replaced without losing somebody's edits."""
+    if lacking(store, result):
+        return False
+    with suppress(DamagedError):
+        for check in checks_of(result, store):
+            check()
+    return True
+
+
 def _begun(master: Master, merging: Merging, require_flag: str | None, *, overwrite: bool) -> MergeJob | None:
     """The deleting merge that a master records; None if it deleted nothing and cannot go on."""
     out, work = absolute(master.path.parent / merging["out"]), work_of(master, merging)
     result, seen = _merged_file(out), first_seen(work)
     schema, rows = output_schema(master, merging["compression"]), master.manifest.rows
-    overwrite = overwrite or _made_from(result, seen)
-    job = MergeJob(merging["job"], master.path, "", out, work, schema, rows, None, True, overwrite)
+    overwrite = overwrite or (_made_from(result, seen) and result is not None and not lacking(master, result))
+    job = MergeJob(
+        merging["job"], master.path, "", out, work, schema, rows, None, True, overwrite, resumed=True
+    )
     published = job.published
     if published or (job.file.exists() and (seen == fingerprint(master) or is_frozen(work))):
         if require_flag is not None:
@@ -89,7 +103,7 @@ def _begun(master: Master, merging: Merging, require_flag: str | None, *, overwr
 
 def find_work(
     given: Any, out: Any, *, require_flag: str | None, deletes: bool, compression: Any, overwrite: bool
-) -> Done | tuple[MergeJob, list[Part]]:
+) -> Existing | tuple[MergeJob, list[Part]]:
     """What remains to be done for this call."""
     codec = None if compression == "keep" else parse_compression(compression)
     target = None if out is None else absolute(out)
@@ -97,7 +111,7 @@ def find_work(
     master = find_master(given)
     if master is None and result and deletes and (source := _source_of(result, given)):
         _require(result, require_flag)
-        return Done(result.path, source, [])
+        return Existing(checks_of(result), Done(result.path, source, []))
     master = settle(master or open_master(given))
     manifest, target = master.manifest, target or master.path
     codec = manifest.schema.compression if compression == "keep" else codec
@@ -106,7 +120,7 @@ def find_work(
         names = own_files(master, target, manifest.template) if deletes else []
         if names:
             refuse_borrowed(master)
-        return Done(target, target, [target.with_name(name) for name in names])
+        return Existing(checks_of(master), Done(target, target, [target.with_name(name) for name in names]))
     if manifest.merged and deletes:
         raise ArgumentError(f"{master.path} is merged already, so delete_partitions has nothing to delete.")
     if deletes:
@@ -129,13 +143,25 @@ def find_work(
             raise ArgumentError(
                 f"out={str(target)!r} is a folder or a partition; expected the name of a new file."
             )
+        blocker = next(parent for parent in target.parents if os.path.lexists(parent))
+        if not blocker.is_dir():
+            raise ArgumentError(
+                f"out={str(target)!r} lies below {blocker}, which is no folder; choose another path."
+            )
         current = result is not None and _made_from(result, fingerprint(master))
         if result and current and not (overwrite or deletes) and result.manifest.schema.compression == codec:
             _require(result, require_flag)
-            return Done(target, master.path, [])
-        overwrite = overwrite or (current and deletes)
+            if lacked := lacking(result, master):
+                raise ExistsError(
+                    f"{target} exists, and differs from the store in {lacked}; pass overwrite=True to "
+                    "replace it, or choose another name."
+                )
+            return Existing(checks_of(result, master), Done(target, master.path, []))
+        if result and current and deletes and not overwrite:
+            overwrite = _holds_nothing_new(result, master)
         if os.path.lexists(target) and not overwrite:
             raise ExistsError(f"{target} exists; pass overwrite=True to replace it, or choose another name.")
+    check_additions_can_move(master)
     sweep(target.parent)
     job_id, schema, rows = new_id(), output_schema(master, codec), manifest.rows
     work = lasting_work(target, job_id) if deletes else temporary_name(target)

@@ -35,9 +35,7 @@ class Extras:
 
 def _attrs_of(entry: Path | Master, names: Sequence[str]) -> Attrs:
     if isinstance(entry, Master):
-        return {
-            owner: a for owner, a in read_all_attrs(entry.path).items() if owner == ROOT or owner in names
-        }
+        return {owner: a for owner, a in read_all_attrs(entry).items() if owner == ROOT or owner in names}
     with open_ordinary(entry) as file:
         nodes = {ROOT: file, **{name: file.get(name) for name in names}}
         found = {owner: foreign_attrs(node) for owner, node in nodes.items() if node is not None}

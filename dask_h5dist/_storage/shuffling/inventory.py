@@ -13,6 +13,7 @@ import numpy as np
 from dask_h5dist._format.master import Master
 from dask_h5dist._format.names import PRIVATE
 from dask_h5dist._format.pieces import Source
+from dask_h5dist._storage.edited import additions_of
 from dask_h5dist._storage.files import open_ordinary
 from dask_h5dist._storage.inputs import concatenate, path_of, source_of
 from dask_h5dist._storage.links import links_below
@@ -73,7 +74,7 @@ def _store_contents(master: Master) -> _Contents:
     shapes = {name: (rows, *variable.shape) for name, variable in schema.variables.items()}
     if schema.ids:
         shapes[schema.dim] = (rows,)
-    return _Contents(shapes | dict.fromkeys(schema.statics, ()), rows)
+    return _Contents(shapes | dict.fromkeys([*schema.statics, *additions_of(master)], ()), rows)
 
 
 def _leader(contents: Sequence[_Contents], path: Path) -> str:

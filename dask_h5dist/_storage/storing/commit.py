@@ -12,7 +12,7 @@ import numpy as np
 from dask_h5dist._format.dtypes import Array
 from dask_h5dist._format.manifest import Manifest, Plan, check_partition_count, make_tag
 from dask_h5dist._format.master import Master, lone_source
-from dask_h5dist._storage.annex import Annex, read_annex
+from dask_h5dist._storage.annex import Annex, read_all_attrs, read_annex
 from dask_h5dist._storage.leftovers import sweep
 from dask_h5dist._storage.master import building_on, current_master, outrun, publish_master, revision_of
 from dask_h5dist._storage.reader import read_source
@@ -78,6 +78,10 @@ def _switch(path: Path, plan_path: Path, plan: Plan, old: Master | None, counts:
         bounds, files, tags = kept.bounds + bounds[1:], kept.files + files, kept.tags + tags
         jobs, unknown = kept.jobs + jobs, kept.unknown
         check_partition_count(len(files))
+        attrs = read_all_attrs(old)  # Another tool may have added some while the job ran.
+        for owner, given in annex.attrs.items():
+            attrs.setdefault(owner, {}).update(given)
+        annex = replace(annex, attrs=attrs)
         if plan.schema.ids and annex.ids is not None:
             ids = [read_source(old.source(plan.schema.dim)), annex.ids]
             annex = replace(annex, ids=np.concatenate(ids, dtype=plan.schema.ids.dtype))

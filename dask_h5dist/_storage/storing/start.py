@@ -14,6 +14,7 @@ from dask_h5dist._format.master import Master
 from dask_h5dist._format.names import Template
 from dask_h5dist._format.values import exact_cast, same_values
 from dask_h5dist._storage.annex import Annex, annex_of, description_of
+from dask_h5dist._storage.edited import check_additions_can_move
 from dask_h5dist._storage.leftovers import sweep
 from dask_h5dist._storage.locate import destination
 from dask_h5dist._storage.master import building_on, publish_master, refuse_borrowed, refuse_merging
@@ -131,6 +132,7 @@ def _continuing(old: Master, request: Request) -> Request:
             f"The job that wrote {old.path} is unfinished; finish it first with mode='resume'."
         )
     check_partition_count(old.count + len(request.lengths))
+    check_additions_can_move(old)
     schema, kept = appended_schema(manifest.schema, request.schema, old.path), annex_of(old)
     _check_meaning(Description(manifest.schema, kept.attrs, manifest.extra), request, f"append to {old.path}")
     for name, values in request.annex.statics.items():
