@@ -48,7 +48,7 @@ class ObjectArray(_NumPyBacked):
         return type(value) is np.ndarray and value.dtype.kind in "OT"
 
     def write(self, group: h5py.Group, name: str, value: NDArray[Any]) -> None:
-        node = group.create_group(name)
+        node = group.create_group(name, track_order=True)
         write_member(node, "shape", value.shape, ".shape")
         write_member(node, "items", value.ravel().tolist(), ".flat")
         if value.dtype.kind == "T":
@@ -71,7 +71,7 @@ class MaskedArray(_NumPyBacked):
     types = (np.ma.MaskedArray,)
 
     def write(self, group: h5py.Group, name: str, value: Any) -> None:
-        node = group.create_group(name)
+        node = group.create_group(name, track_order=True)
         for part in ("data", "mask", "fill_value"):
             write_member(node, part, getattr(value, part), f".{part}")
         node.attrs["hard_mask"] = bool(value.hardmask)

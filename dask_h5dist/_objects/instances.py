@@ -143,7 +143,7 @@ class Enumeration(Builtin):
         return isinstance(value, enum.Enum) and classes.is_registered(type(value))
 
     def write(self, group: h5py.Group, name: str, value: enum.Enum) -> None:
-        node = group.create_group(name)
+        node = group.create_group(name, track_order=True)
         # Names survive renumbering, but a combination of flags has none.
         if value.name in type(value).__members__:
             write_member(node, "name", value.name, ".name")

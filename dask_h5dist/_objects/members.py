@@ -48,7 +48,11 @@ def path_of(key: Any, position: int, *, attributes: bool) -> str:
 def parent_for(group: h5py.Group, path: str) -> tuple[h5py.Group, str]:
     """The group in which to create the member at `path`, and its name there."""
     folder, _, name = path.rpartition("/")
-    return (group.require_group(folder) if folder else group), name
+    if not folder:
+        return group, name
+    return (
+        group.require_group(folder) if folder in group else group.create_group(folder, track_order=True)
+    ), name
 
 
 def write_members(

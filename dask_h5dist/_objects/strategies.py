@@ -30,7 +30,7 @@ class Strategy(abc.ABC):
     ...     def applies(self, value):
     ...         return type(value) is deque
     ...     def write(self, group, name, value):
-    ...         node = group.create_group(name)
+    ...         node = group.create_group(name, track_order=True)
     ...         objects.write_value(node, "items", list(value))
     ...         objects.write_value(node, "maxlen", value.maxlen)
     ...     def read(self, node):

@@ -143,7 +143,7 @@ class Distribution(_TorchBacked):
         )
 
     def write(self, group: h5py.Group, name: str, value: Any) -> None:
-        node = group.create_group(name)
+        node = group.create_group(name, track_order=True)
         node.attrs["distribution"] = type(value).__name__
         arguments = {}
         for parameter in _DISTRIBUTIONS[type(value).__name__]:

@@ -2,13 +2,14 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import h5py
 
+from dask_h5dist._format.nesting import Survey, members_of
 from dask_h5dist._objects import strategies
-from dask_h5dist._objects.classes import can_register, qualified_name
+from dask_h5dist._objects.classes import can_register, is_plain, is_registered, qualified_name, state_of
 from dask_h5dist._objects.nodes import MAX_DEPTH, STRATEGY, VERSIONS, Node, where
 from dask_h5dist._objects.strategies import Builtin, Strategy
 from dask_h5dist._objects.walk import FORMAT, FORMAT_KEY, PICKLE, Writing, unsupported, using, writing
@@ -63,6 +64,8 @@ def write_member(group: h5py.Group, name: str, value: Any, step: str, *, observa
 
 def write_node(group: h5py.Group, name: str, value: Any, state: Writing) -> None:
     """Write and mark the node of one value."""
+    if not state.ancestors:
+        Survey(value, _parts).check_sharing(state.place)
     with using(dataclasses.replace(state, ancestors=(*state.ancestors, id(value)))):
         if id(value) in state.ancestors:
             raise unsupported("it contains itself. Break the cycle.")
@@ -81,6 +84,12 @@ def write_node(group: h5py.Group, name: str, value: Any, state: Writing) -> None
                 "Let it create a group and write the value into that."
             )
         mark(node, strategy)
+
+
+def _parts(value: Any) -> Collection[Any] | None:
+    """What a container or a registered instance holds."""
+    is_instance = is_registered(type(value)) and is_plain(type(value))
+    return state_of(value).values() if is_instance else members_of(value)
 
 
 def _strategy_for(value: object) -> Strategy:
