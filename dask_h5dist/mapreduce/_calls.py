@@ -11,6 +11,7 @@ from dask.base import is_dask_collection
 from dask.utils import funcname
 
 from dask_h5dist._format.dtypes import Array, DType
+from dask_h5dist._format.values import plain_array
 from dask_h5dist._graphs.aligned import Shape
 from dask_h5dist._graphs.blocks import Chunks
 from dask_h5dist._graphs.table import flatten
@@ -30,7 +31,7 @@ class Form(NamedTuple):
 
 
 def _read_only(block: Any) -> Array:
-    view: Array = np.asarray(block).view()
+    view: Array = plain_array(block, "A block").view()
     view.flags.writeable = False
     return view
 
@@ -101,7 +102,7 @@ class Call:
                     f"{self.name} returned {'None' if value is None else f'a {type(value).__name__}'}; "
                     "expected a NumPy array or a dictionary of them. Changes to its arguments are not kept."
                 )
-        return {path: np.asarray(value) for path, value in results.items()}
+        return {path: plain_array(value, f"The result of {self.name}") for path, value in results.items()}
 
     def conform(
         self, results: Mapping[str, Array], forms: Mapping[str, Form], frame: Shape | None

@@ -20,7 +20,7 @@ from dask_h5dist._graphs.blocks import Chunks
 from dask_h5dist._graphs.budget import limit_in_bytes
 from dask_h5dist.errors import ArgumentError
 from dask_h5dist.structured import Structured
-from dask_h5dist.structured._tree import Attrs, as_leaf, list_shapes
+from dask_h5dist.structured._tree import Attrs, as_leaf, check_labels_agree, list_shapes
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +50,7 @@ class Inputs:
         if not given:
             raise ArgumentError("No array was given; expected at least one.")
         named = {f"array {number}": value for number, value in enumerate(given, 1)}
+        check_labels_agree(named.items())
         named = {n: v if isinstance(v, Structured) else as_leaf(v, n.capitalize()) for n, v in named.items()}
         shapes = {name: value.shape for name, value in named.items()}
         axes = parse_distaxes(distaxes, min(map(len, shapes.values())))

@@ -12,6 +12,8 @@ from dask.base import DaskMethodsMixin, tokenize
 from dask.utils import format_bytes
 
 from dask_h5dist._format.dtypes import Array, DType
+from dask_h5dist._format.nesting import shown
+from dask_h5dist._format.values import plain_array
 from dask_h5dist._graphs.aligned import Shape, is_unknown
 from dask_h5dist._graphs.blocks import refuse_under_planning
 from dask_h5dist._graphs.table import Table, flatten, is_lazy
@@ -24,6 +26,7 @@ from dask_h5dist.structured._tree import (
     Leaves,
     as_leaf,
     below,
+    check_labels_agree,
     check_paths,
     nest,
     nested_dtype,
@@ -72,9 +75,11 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
         attrs: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> None:
         if not isinstance(fields, Mapping | Structured):
-            raise ArgumentError(f"The fields are {fields!r:.80}; expected a mapping of names to arrays.")
+            raise ArgumentError(f"The fields are {shown(fields)}; expected a mapping of names to arrays.")
         pairs, owners = [], Attrs()
-        for path, value in [("", fields)] if isinstance(fields, Structured) else flatten(fields):
+        given = [("", fields)] if isinstance(fields, Structured) else list(flatten(fields))
+        check_labels_agree(given)
+        for path, value in given:
             if isinstance(value, Structured):
                 prefix = f"{path}/" if path else ""
                 pairs += [(prefix + inner, leaf) for inner, leaf in value._leaves.items()]
@@ -87,7 +92,7 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
         if not isinstance(attrs or {}, Mapping) or not all(
             isinstance(a, Mapping) for a in (attrs or {}).values()
         ):
-            raise ArgumentError(f"attrs is {attrs!r:.80}; expected a mapping of attributes for each path.")
+            raise ArgumentError(f"attrs is {shown(attrs)}; expected a mapping of attributes for each path.")
         owners |= {self._known(owner): dict(own) for owner, own in (attrs or {}).items()}
         self._attrs.update({owner: dict(own) for owner, own in owners.items() if own})
 
@@ -102,7 +107,10 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
     def _of(cls, leaves: Leaves, ndim: int, attrs: Attrs | None = None) -> Self:
         """From flat leaves. Attributes whose owner is not among them are dropped."""
         owners = {"", *leaves, *(p[:end] for p in leaves for end, letter in enumerate(p) if letter == "/")}
-        leaves = {path: leaf if is_lazy(leaf) else np.asarray(leaf) for path, leaf in leaves.items()}
+        leaves = {
+            path: leaf if is_lazy(leaf) else plain_array(leaf, f"The field {path!r}")
+            for path, leaf in leaves.items()
+        }
         kept = {owner: dict(own) for owner, own in (attrs or {}).items() if own and owner in owners}
         self = cls.__new__(cls)
         self.__setstate__((leaves, shared_ndim(leaves, ndim), kept))

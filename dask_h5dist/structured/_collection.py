@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import dask.array as da
-import numpy as np
 from dask.array.optimization import optimize as optimize_arrays
 from dask.base import replace_name_in_key
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 from dask.optimization import cull
 
+from dask_h5dist._format.values import plain_array
 from dask_h5dist._graphs.table import is_lazy
 from dask_h5dist.structured._tree import Leaves
 
@@ -39,7 +39,7 @@ class AfterCompute:
     def __call__(self, results: Sequence[Any]) -> Any:
         leaves = dict(self._eager)
         for (path, (join, args)), blocks in zip(self._lazy.items(), results, strict=True):
-            leaves[path] = np.asarray(join(blocks, *args))
+            leaves[path] = plain_array(join(blocks, *args), f"The field {path!r}")
         return self._build(leaves)
 
 

@@ -9,6 +9,8 @@ import numpy as np
 from dask.base import tokenize
 
 from dask_h5dist._format.dtypes import Array
+from dask_h5dist._format.nesting import shown
+from dask_h5dist._format.values import plain_array
 from dask_h5dist._graphs.aligned import (
     Shape,
     check_unknown_blocks,
@@ -21,7 +23,7 @@ from dask_h5dist._graphs.blocks import Grid, map_recipes, refuse_under_planning
 from dask_h5dist._graphs.load import block_view, index_loaded, view_of
 from dask_h5dist._graphs.table import is_lazy
 from dask_h5dist._graphs.view import View
-from dask_h5dist.errors import H5DistError, SelectionError
+from dask_h5dist.errors import H5DistError, SelectionError, UnsupportedError
 from dask_h5dist.structured._tree import Leaves
 
 
@@ -38,16 +40,26 @@ def index_array(array: Any, key: tuple[Any, ...]) -> Any:
     return array[key]
 
 
-def _parse(item: Any) -> Any:
-    if isinstance(item, list | tuple | range):
-        item = np.asarray(item, None if len(item) else int)
+def _parse(item: Any, shape: Shape) -> Any:
+    if isinstance(item, range) and item:
+        # Its ends are checked before it is written out, since it may have any length.
+        farthest = max(item[0], item[-1], key=abs)
+        if all(abs(farthest) > size for size in shape):
+            raise SelectionError(f"Index {farthest} is out of range for a structure of shape {shape}.")
+    if isinstance(item, list | tuple | range | np.ndarray):
+        try:
+            item = (
+                plain_array(item, "The index") if isinstance(item, np.ndarray) or item else np.empty(0, int)
+            )
+        except UnsupportedError as error:
+            raise SelectionError(f"Cannot index a structure with {shown(item)}. {error}") from None
     if isinstance(item, np.ndarray) or is_lazy(item):
         sound = item.dtype.kind in "iu" or (item.dtype == bool and item.ndim > 0)
     else:
         sound = item is None or item is Ellipsis or isinstance(item, slice | np.integer) or type(item) is int
     if not sound:
         raise SelectionError(
-            f"Cannot index a structure with {item!r:.80}; expected names, integers, slices or a mask."
+            f"Cannot index a structure with {shown(item)}; expected names, integers, slices or a mask."
         )
     return int(item) if isinstance(item, np.ndarray) and not item.ndim else item
 
@@ -62,12 +74,12 @@ def _axes_taken(item: Any) -> int:
 
 def _without_ellipsis(key: Any, shape: Shape) -> tuple[Any, ...]:
     """An ellipsis stands for axes of the structure, not for those that a field has beyond them."""
-    items = [_parse(item) for item in (key if isinstance(key, tuple) else (key,))]
+    items = [_parse(item, shape) for item in (key if isinstance(key, tuple) else (key,))]
     gaps = [position for position, item in enumerate(items) if item is Ellipsis]
     spare = len(shape) - sum(map(_axes_taken, items))
     if spare < 0 or len(gaps) > 1:
         raise SelectionError(
-            f"The index {key!r:.80} has too many entries for a structure of shape {shape}; "
+            f"The index {shown(key)} has too many entries for a structure of shape {shape}; "
             "to index the further axes of a field, select the field first."
         )
     if gaps:
@@ -86,7 +98,7 @@ def index_leaves(leaves: Leaves, shape: Shape, key: Any) -> Leaves:
             raise
         planning = " (Dask's array.query-planning limits indexing)" if da.array_expr_enabled() else ""
         raise SelectionError(
-            f"Cannot index a structure of shape {shape} with {key!r:.80}{planning}: {error}"
+            f"Cannot index a structure of shape {shape} with {shown(key)}{planning}: {error}"
         ) from error
 
 

@@ -1,15 +1,16 @@
 """Leaves by their paths: checking them, and going between flat and nested."""
 
-import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from dask_h5dist._format.dtypes import DType
+from dask_h5dist._format.kinds import is_a
+from dask_h5dist._format.values import plain_array
 from dask_h5dist._graphs.aligned import Shape, check_unknown_blocks, comparable, is_unknown
 from dask_h5dist._graphs.blocks import refuse_under_planning
-from dask_h5dist._graphs.table import is_lazy
+from dask_h5dist._graphs.table import bare, is_lazy
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 
 Leaves: TypeAlias = dict[str, Any]
@@ -20,9 +21,7 @@ _LISTED = 8
 
 def as_leaf(value: Any, what: str) -> Any:
     """A Dask or NumPy array."""
-    xarray = sys.modules.get("xarray")
-    if xarray and isinstance(value, xarray.DataArray | xarray.Variable):
-        value = value.data
+    value = bare(value)
     if isinstance(value._meta if is_lazy(value) else value, np.ma.MaskedArray):
         raise UnsupportedError(f"{what} is a masked array, whose mask would be lost; use its filled values.")
     if is_lazy(value):
@@ -33,9 +32,27 @@ def as_leaf(value: Any, what: str) -> Any:
             "h5d.load() makes one of a dataset or a store."
         )
     try:
-        return np.asarray(value)
-    except ValueError as error:
-        raise ArgumentError(f"{what} is not an array: {error}") from error
+        return plain_array(value, what)
+    except UnsupportedError as error:
+        raise ArgumentError(str(error)) from error
+
+
+def check_labels_agree(values: Iterable[tuple[str, Any]]) -> None:
+    """Arrays are matched by position, so refuse named xarray arrays that xarray would match otherwise."""
+    seen: dict[Any, tuple[str, int]] = {}
+    indexes: dict[Any, tuple[str, Any]] = {}
+    remedy = "and arrays are matched by position here; align them, or pass their .data"
+    for name, value in values:
+        if not is_a(value, "xarray.DataArray", "xarray.Variable"):
+            continue
+        for axis, dim in enumerate(value.dims):
+            other, other_axis = seen.setdefault(dim, (name, axis))
+            if other_axis != axis:
+                raise ArgumentError(f"{other!r} and {name!r} have {dim!r} on different axes, {remedy}.")
+        for dim, index in getattr(value, "xindexes", {}).items():
+            other, other_index = indexes.setdefault(dim, (name, index))
+            if not index.equals(other_index):
+                raise ArgumentError(f"{other!r} and {name!r} have different labels {dim!r}, {remedy}.")
 
 
 def check_lengths_known(arrays: Iterable[Any], what: str) -> None:
