@@ -7,6 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from dask_h5dist._format.kinds import is_numbered, refusal
+from dask_h5dist._format.manifest import Manifest
 from dask_h5dist._format.names import DEFAULT_DIM
 from dask_h5dist._format.nesting import shown
 from dask_h5dist._format.values import plain_array, same_values
@@ -38,8 +39,11 @@ def _is_anonymous(index: pd.Index) -> bool:
     return index.name is None and index.dtype.kind in "iu"
 
 
-def row_labels(columns: Mapping[str, Any], ids: Any, first_row: int) -> pd.Index | None:
-    """The index that the pandas objects among the columns share, if it is to give the IDs."""
+def row_labels(columns: Mapping[str, Any], ids: Any, extended: Manifest | None) -> pd.Index | None:
+    """The index that the pandas objects among the columns share, if it is to give the IDs.
+
+    `extended` is the store that the rows are appended to.
+    """
     indexes = {name: c.index for name, c in columns.items() if isinstance(c, pd.Series | pd.DataFrame)}
     if not indexes:
         return None
@@ -51,7 +55,11 @@ def row_labels(columns: Mapping[str, Any], ids: Any, first_row: int) -> pd.Index
                 "align them, or pass their to_numpy() values to match them by position."
             )
     if ids is None:
-        return None if is_numbered(index) or is_numbered(index, first_row) else index
+        if extended and extended.schema.ids:
+            return index
+        # A table that is appended piece by piece may go on counting its rows.
+        counts_on = extended is not None and is_numbered(index, extended.rows)
+        return None if counts_on or is_numbered(index) else index
     if _is_anonymous(index) or same_values(plain_array(ids, "ids"), plain_array(index, "The index")):
         return None
     raise ArgumentError(
@@ -67,7 +75,7 @@ def _data(value: Any, what: str) -> Any:
     """The values in a form that xarray takes unchanged. A Dataset can keep a time zone."""
     value = bare(value)
     if has_zone(value):
-        return pd.array(value)
+        return pd.DatetimeIndex(value)
     return value if is_lazy(value) else plain_array(value, what)
 
 

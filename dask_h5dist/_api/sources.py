@@ -1,15 +1,18 @@
 """From anything that `store` accepts to a table."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from dask_h5dist._format.kinds import disk_attrs, is_a, is_matrix, is_on_disk, read_whole, refusal
+from dask_h5dist._api.attributes import encode_attrs
+from dask_h5dist._format.kinds import disk_attrs, has_labels, is_a, is_matrix, is_on_disk, read_whole, refusal
+from dask_h5dist._format.names import DEFAULT_DIM, free_name
 from dask_h5dist._graphs.table import Table, check_ids_length, flatten
 from dask_h5dist._storage.annex import ROOT
 from dask_h5dist._storage.attrs import foreign_attrs
 from dask_h5dist._storage.locate import destination
-from dask_h5dist.errors import ArgumentError
+from dask_h5dist.errors import ArgumentError, UnsupportedError
 
 _CONTINUING = ("append", "resume")
 
@@ -63,12 +66,19 @@ def _leaves(source: Any) -> Iterator[tuple[str, Any]]:
                 yield from ((f"{name}/{inner}", column) for inner, column in _leaves(value))
 
 
-def _has_labels(value: Any) -> bool:
-    """Whether a value is an xarray array with more than the names that xarray makes up."""
-    if not is_a(value, "xarray.DataArray", "xarray.Variable"):
-        return False
-    made_up = tuple(f"dim_{axis}" for axis in range(value.ndim))
-    return bool(value.dims != made_up or value.attrs or getattr(value, "coords", None))
+def _storable_attrs(dataset: Any, name: str) -> dict[str, Any]:
+    """The attributes of an array on disk. A strange one does not make its values unusable."""
+    attrs = {}
+    for key, value in (
+        foreign_attrs(dataset) if is_a(dataset, "h5py.Dataset") else disk_attrs(dataset)
+    ).items():
+        try:
+            attrs |= encode_attrs({key: value})
+        except UnsupportedError:
+            warnings.warn(
+                f"The attribute {key!r} of {name!r} cannot be stored, and is left out.", stacklevel=6
+            )
+    return attrs
 
 
 def _columns_and_attrs(source: Any) -> tuple[dict[str, Any], dict[str, Mapping[str, Any]]]:
@@ -79,7 +89,7 @@ def _columns_and_attrs(source: Any) -> tuple[dict[str, Any], dict[str, Mapping[s
             raise ArgumentError(f"Two variables have the same path, {name!r}; rename one.")
         columns[name] = value
         if is_on_disk(value):
-            attrs[name] = foreign_attrs(value) if is_a(value, "h5py.Dataset") else dict(disk_attrs(value))
+            attrs[name] = _storable_attrs(value, name)
             columns[name] = read_whole(value, repr(name))
         elif is_a(value, "pandas.Series", "pandas.DataFrame"):
             attrs[name] = value.attrs
@@ -93,7 +103,10 @@ def _columns_table(source: Any, ids: Any, dim: str | None, path: Any, mode: str)
 
         source, ids = indexed_by(source, ids), None
     columns, attrs = _columns_and_attrs(source)
-    labelled = {name: value for name, value in columns.items() if _has_labels(value)}
+    if _is_frame(source) and dim is None and source.index.name is None and DEFAULT_DIM in columns:
+        dim = free_name(DEFAULT_DIM, set(columns))
+    arrays = {name: c for name, c in columns.items() if is_a(c, "xarray.DataArray", "xarray.Variable")}
+    labelled = {name: array for name, array in arrays.items() if has_labels(array)}
     indexed = [value for value in columns.values() if is_a(value, "pandas.Series", "pandas.DataFrame")]
     if not labelled and not indexed:
         return Table(columns, ids, dim, attrs=attrs)
@@ -101,11 +114,9 @@ def _columns_table(source: Any, ids: Any, dim: str | None, path: Any, mode: str)
     from dask_h5dist._api.labels import has_zone, joint_dataset, row_labels
 
     master = destination(path)[2] if mode in _CONTINUING else None
-    # A table that is appended piece by piece goes on counting its rows.
-    counts_on = master is not None and mode == "append" and master.manifest.schema.ids is None
     if indexed:
         check_ids_length(ids, [len(value) for value in indexed])
-    index = row_labels(columns, ids, master.manifest.rows if master and counts_on else 0)
+    index = row_labels(columns, ids, master.manifest if master and mode == "append" else None)
     if not labelled and index is None and not any(map(has_zone, indexed)):
         return Table(columns, ids, dim, attrs=attrs)
     stored_dim = master.manifest.schema.dim if master else None

@@ -1,5 +1,6 @@
 """`store`, `create` and `merge`."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -16,15 +17,17 @@ from dask_h5dist._api.sources import table_of
 from dask_h5dist._codecs.pipeline import parse_compression
 from dask_h5dist._format.design import Column, design_schema, even_lengths
 from dask_h5dist._format.dtypes import check_dtype
+from dask_h5dist._format.nesting import shown
 from dask_h5dist._graphs.merge import merge_store
 from dask_h5dist._graphs.run import run_each
 from dask_h5dist._graphs.store import store_table
 from dask_h5dist._graphs.table import Table, checked
 from dask_h5dist._storage.annex import ROOT, Annex
+from dask_h5dist._storage.locate import absolute
 from dask_h5dist._storage.storing.job import Request
 from dask_h5dist._storage.storing.slots import Slot
 from dask_h5dist._storage.storing.start import start_job
-from dask_h5dist.errors import ArgumentError
+from dask_h5dist.errors import ArgumentError, ExistsError
 
 Compression: TypeAlias = Literal["gzip", "zstd", "lzf"] | None
 Mode: TypeAlias = Literal["w-", "w", "resume", "append"]
@@ -50,13 +53,15 @@ def store(
 
     Parameters
     ----------
-    source : array, mapping of arrays, or xarray object
+    source : array, mapping of arrays, DataFrame, or xarray object
         Dask or NumPy arrays with the same number of rows. Blocks may be uneven, of unknown length, or
-        split on other axes. A lone array becomes the variable "data".
+        split on other axes. A lone array becomes the variable "data". A DataFrame gives a variable per
+        column, and its index gives the IDs. Whatever would lose a mask, a label or a digit is refused.
     path : path
         A folder, or a template such as ``"dir/name_{}.h5"``. Every worker must see it.
-    ids : array, optional
-        A label for each row. IDs may repeat, skip and be out of order.
+    ids : array or str, optional
+        A label for each row, or the name of the column of a DataFrame or Dataset that holds them. IDs may
+        repeat, skip and be out of order.
     dim : str, optional
         The name of axis 0: by default "sample", or the first dimension of an xarray object.
     attrs : mapping, optional
@@ -158,10 +163,10 @@ def create(
                 dtype[name] if isinstance(shape, Mapping) and isinstance(dtype, Mapping) else dtype
             )
         except (TypeError, KeyError, ValueError):
-            raise ArgumentError(f"dtype={dtype!r} gives no NumPy type for {name!r}.") from None
+            raise ArgumentError(f"dtype={shown(dtype)} gives no NumPy type for {name!r}.") from None
         check_dtype(kind, repr(name))
         if kind.subdtype or not kind.itemsize:
-            raise ArgumentError(f"dtype={dtype!r}; expected a type with a size and no shape of its own.")
+            raise ArgumentError(f"dtype={shown(dtype)}; expected a type with a size and no shape of its own.")
         stand_ins[name] = da.empty(parse_shape(sizes), dtype=kind, chunks=-1)
     table, dtypes = checked(Table(stand_ins, ids, dim), "sync")
     assert table.dim is not None
@@ -231,7 +236,10 @@ def merge(
     array([0, 1, 2, 3, 4, 5])
     """
     if require_flag is not None and not isinstance(require_flag, str):
-        raise ArgumentError(f"require_flag={require_flag!r}; expected a string.")
+        raise ArgumentError(f"require_flag={shown(require_flag)}; expected a string.")
+    for folder in () if out is None else absolute(out).parents:
+        if os.path.isfile(folder):
+            raise ExistsError(f"{folder} is a file, so nothing can be made below it; choose another out.")
     return merge_store(
         path,
         out,

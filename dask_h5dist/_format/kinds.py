@@ -3,9 +3,11 @@
 Kinds are told by the names of their classes, so that no library is imported to ask.
 """
 
+import base64
 import math
 from collections.abc import Iterator, Mapping, MappingView, Set
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -90,6 +92,11 @@ def is_on_disk(value: Any) -> bool:
 
 def disk_attrs(dataset: Any) -> Mapping[str, Any]:
     """The attributes of an array on disk, less those that its library applies as it reads."""
+    if is_a(dataset, "zarr.Array") and dataset.dtype.kind == "f":
+        attrs = dict(dataset.attrs)
+        if isinstance(fill := attrs.get("_FillValue"), str):  # xarray writes a double in base 64.
+            attrs["_FillValue"] = np.frombuffer(base64.b64decode(fill), "<f8").astype(dataset.dtype)[0]
+        return attrs
     if not is_a(dataset, "netCDF4.Variable"):
         return dataset.attrs  # type: ignore[no-any-return]
     is_unpacked = dataset.scale and not set(_PACKING).isdisjoint(dataset.ncattrs())
@@ -130,8 +137,13 @@ def _check_column(column: Any, what: str, *, gaps: bool, zone: Any) -> None:
 
 def _from_pandas(column: Any, what: str) -> Any:
     dtype = column.dtype
+    if is_a(dtype, "pandas.SparseDtype") and dtype.kind in "biu":
+        _check_column(column, what, gaps=bool(np.any(column.isna())), zone=None)
+        return np.asarray(column, dtype.subtype)
     if isinstance(dtype, np.dtype) or is_a(dtype, "pandas.SparseDtype", "pandas.NumpyEADtype"):
         return np.asarray(column)
+    if is_a(dtype, "pandas.PeriodDtype", "pandas.IntervalDtype"):
+        raise refusal(column, what, f"with the dtype {dtype}, which HDF5 lacks; use its start or its text")
     zone = getattr(getattr(dtype, "pyarrow_dtype", dtype), "tz", None)
     _check_column(column, what, gaps=bool(column.isna().any()), zone=zone)
     if not is_a(dtype, "pandas.CategoricalDtype"):
@@ -154,6 +166,16 @@ def is_matrix(frame: Any) -> bool:
     return is_numbered(frame.columns) and len(dtypes) == 1 and isinstance(dtypes.pop(), np.dtype)
 
 
+def has_labels(value: Any) -> bool:
+    """Whether an xarray or pandas array has more than its values and the labels that its library makes up."""
+    if is_a(value, "pandas.Series", "pandas.DataFrame"):
+        return bool(value.attrs) or not is_numbered(value.index)
+    if not is_a(value, "xarray.DataArray", "xarray.Variable"):
+        return False
+    made_up = tuple(f"dim_{axis}" for axis in range(value.ndim))
+    return bool(value.dims != made_up or value.attrs or getattr(value, "coords", None))
+
+
 def _from_polars(column: Any, what: str) -> Array:
     cells = column
     while is_a(cells.dtype, "polars.Array"):
@@ -169,11 +191,18 @@ def _from_array_like(value: Any, what: str) -> Any:
     for name in ("units", "unit"):
         if getattr(value, name, None) is not None:
             raise refusal(value, what, "whose units would be lost; store its numbers, and the units in attrs")
+    if isinstance(coords := getattr(value, "coords", None), Mapping) and coords:
+        raise refusal(value, what, "whose coordinates would be lost; convert it to an xarray.DataArray")
     if isinstance(mask := getattr(value, "mask", None), np.ndarray | np.bool_ | bool):
         check_mask(np.asarray(mask, None if isinstance(value, np.ndarray) else bool), what)
     if is_a(value, "torch.MaskedTensor"):
         check_mask(~np.asarray(value.get_mask()), what)
     values = np.asanyarray(value)
+    declared = getattr(value, "dtype", None)
+    if isinstance(declared, np.dtype) and not np.can_cast(declared, values.dtype, "equiv"):
+        raise refusal(
+            value, what, f"which holds {declared} but gives NumPy {values.dtype}; convert it yourself"
+        )
     if isinstance(values, np.ma.MaskedArray):
         check_mask(np.ma.getmaskarray(values), what)
     return np.asarray(values) if values is value else values
@@ -188,6 +217,8 @@ def unwrap(value: Any, what: str) -> Any:
     check_mapping(value, what)
     if is_a(value, "xarray.DataArray", "xarray.Variable"):
         return value.data
+    if is_a(value, "dask_h5dist.Store") and (value.attrs or value.ids is not None):
+        raise refusal(value, what, "whose IDs or attributes would be lost; use h5d.convert(), or its [...]")
     if is_a(value, "dask.Array", "dask.Series", "dask_expr.Series"):
         check_room(value, what)
         return value.compute()
@@ -216,4 +247,4 @@ def unwrap(value: Any, what: str) -> Any:
         return np.asarray(memoryview(value))
     except TypeError:
         is_sequence = hasattr(cls, "__len__") and hasattr(cls, "__getitem__")
-        return list(value) if is_sequence else np.asarray(value)
+        return list(islice(value, len(value))) if is_sequence else np.asarray(value)

@@ -1,14 +1,14 @@
 """Checks and casts that never change a value."""
 
 import warnings
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from dask_h5dist._format.dtypes import OBJECT_BYTES, Array, DType, allocate, holds_bytes, is_text
-from dask_h5dist._format.kinds import check_room, declared_shape, unwrap
+from dask_h5dist._format.kinds import check_room, declared_shape, has_labels, refusal, unwrap
 from dask_h5dist._format.nesting import SCALARS, Survey, shown
 from dask_h5dist.errors import ArgumentError, H5DistError, UnsupportedError
 
@@ -16,6 +16,7 @@ UNWRITTEN = "initialized"
 WRITTEN = "OK"
 
 _MAY_ROUND: dict[type, str] = {float: "fc", complex: "c"}
+_SEQUENCES = (list, tuple, deque)
 
 
 def plain_array(values: Any, what: str) -> Array:
@@ -27,7 +28,7 @@ def plain_array(values: Any, what: str) -> Array:
             return np.asarray(values)
         if isinstance(values, range):
             return _from_range(values, what)
-        if isinstance(values, list | tuple):
+        if isinstance(values, _SEQUENCES):
             return _from_list(values, what)
         return plain_array(unwrap(values, what), what)
     except H5DistError:
@@ -48,24 +49,28 @@ def _from_range(values: range, what: str) -> Array:
 def leaves_of(values: Any) -> Iterator[Any]:
     """The items of nested lists and tuples."""
     for item in values:
-        if isinstance(item, list | tuple):
+        if isinstance(item, _SEQUENCES):
             yield from leaves_of(item)
         else:
             yield item
 
 
 def _with_plain_leaves(item: Any, what: str) -> Any:
-    if isinstance(item, list | tuple):
+    if isinstance(item, _SEQUENCES):
         return [_with_plain_leaves(inner, what) for inner in item]
     if isinstance(item, SCALARS):
         return item
+    if has_labels(item) and item.ndim:
+        raise refusal(
+            item, what, "whose labels would be lost; join the items with concat(), or pass their values"
+        )
     array = plain_array(item, what)
     return array if array.ndim else array[()]
 
 
 def _from_list(values: Any, what: str) -> Array:
     """NumPy gives all items one type, and says nothing if that changes some."""
-    survey = Survey(values, lambda item: item if isinstance(item, list | tuple) else None)
+    survey = Survey(values, lambda item: item if isinstance(item, _SEQUENCES) else None)
     survey.check(what)
     types = survey.leaf_types
     if not all(issubclass(kind, SCALARS) for kind in types):

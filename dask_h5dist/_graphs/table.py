@@ -1,5 +1,6 @@
 """A source as named, checked columns: what adaptors hand to the store graph."""
 
+import warnings
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,7 +10,15 @@ import numpy as np
 from dask.highlevelgraph import MaterializedLayer
 
 from dask_h5dist._format.dtypes import OBJECT_BYTES, Array, DType, check_dtype, holds_bytes, is_text
-from dask_h5dist._format.kinds import check_mapping, check_mask, check_room, declared_shape, is_a, refusal
+from dask_h5dist._format.kinds import (
+    check_mapping,
+    check_mask,
+    check_room,
+    declared_shape,
+    has_labels,
+    is_a,
+    refusal,
+)
 from dask_h5dist._format.names import DEFAULT_DIM, MAX_NAME_DEPTH, check_name
 from dask_h5dist._format.nesting import Survey, shown
 from dask_h5dist._format.values import encode_text, parse_flags, plain_array, text_dtype
@@ -142,6 +151,16 @@ def _checked_eager(array: Any, what: str) -> tuple[Array, DType]:
 
 def checked_array(array: Any, what: str, scheduler: Any = None) -> tuple[Any, DType]:
     """A Dask or NumPy array that can be stored, and the type to store it as."""
+    if has_labels(array):
+        warnings.warn(
+            f"{what} is a {type(array).__name__}, of which one dataset keeps only the values. "
+            "h5d.store() keeps its labels and attributes; pass the bare array to do without them.",
+            stacklevel=4,
+        )
+    return _checked_values(array, what, scheduler)
+
+
+def _checked_values(array: Any, what: str, scheduler: Any) -> tuple[Any, DType]:
     array = bare(array)
     array, dtype = _checked_lazy(array, what, scheduler) if is_lazy(array) else _checked_eager(array, what)
     if array.ndim > _MAX_AXES:
@@ -162,7 +181,7 @@ def checked(table: Table, scheduler: Any) -> tuple[Table, dict[str, DType]]:
         if eager and is_lazy(array):
             check_room(array, what)
             array = run(array, "prepare", progress=False, scheduler=scheduler)
-        array, dtypes[name] = checked_array(array, what, scheduler)
+        array, dtypes[name] = _checked_values(array, what, scheduler)
         return array
 
     columns = {
