@@ -68,7 +68,7 @@ def _leaves(source: Any) -> Iterator[tuple[str, Any]]:
 
 def _storable_attrs(dataset: Any, name: str) -> dict[str, Any]:
     """The attributes of an array on disk. A strange one does not make its values unusable."""
-    attrs = {}
+    attrs: dict[str, Any] = {}
     for key, value in (
         foreign_attrs(dataset) if is_a(dataset, "h5py.Dataset") else disk_attrs(dataset)
     ).items():
