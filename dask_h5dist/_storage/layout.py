@@ -15,6 +15,8 @@ from dask_h5dist._format.dtypes import Array, DType
 from dask_h5dist._storage.datasets import CHUNK_CRCS
 
 _NO_CHUNKS = np.empty((4, 0), np.int64)
+# In the list of chunks, that is. The offset of contiguous data has always counted it.
+_OFFSETS_OMIT_USER_BLOCK = h5py.version.hdf5_version_tuple < (1, 14, 4)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -127,14 +129,26 @@ def _cell(dataset: Any, position: tuple[int, ...]) -> Array:
     return cell.reshape(())
 
 
+def _may_be_misplaced(dataset: Any, layout: Layout, places: Array, grid: tuple[int, ...]) -> bool:
+    """Whether HDF5 may have listed the chunks at wrong places in the grid.
+
+    The index of a dataset with one unlimited axis may be an extensible array, whatever the version of the
+    file, and h5py cannot tell us. That index puts the unlimited axis first. HDF5 forgets so in listing it,
+    and gives every chunk the place 0 on all the axes before that one.
+    """
+    limits = dataset.get_space().get_simple_extent_dims(True)
+    if limits.count(h5py.h5s.UNLIMITED) != 1:
+        return False
+    axis = limits.index(h5py.h5s.UNLIMITED)
+    same_order = all(limit <= size for limit, size in zip(limits[:axis], layout.chunks, strict=False))
+    if same_order or places[:, :axis].any():
+        return False
+    # Wrong places are spread out along the unlimited axis, so they never fill the grid exactly.
+    return len(places) != math.prod(grid) or bool((places >= grid).any())
+
+
 def _list_chunks(dataset: Any, layout: Layout, grid: tuple[int, ...], ours: bool) -> Array | str:
     """The table of chunks, or the reason not to trust one."""
-    limits = dataset.get_space().get_simple_extent_dims(True)
-    if limits.count(h5py.h5s.UNLIMITED) == 1 and limits[0] != h5py.h5s.UNLIMITED:
-        # Their index is an extensible array, whose coordinates HDF5 lists in its own rotated order.
-        file = h5py.h5i.get_file_id(dataset)
-        if file.get_create_plist().get_version()[0] >= 3:
-            return "an extensible chunk index along an inner axis"
     entries: list[Any] = []
     dataset.chunk_iter(entries.append)
     if not entries:
@@ -142,13 +156,19 @@ def _list_chunks(dataset: Any, layout: Layout, grid: tuple[int, ...], ours: bool
     origins, masks, offsets, sizes = zip(*entries, strict=True)
     cells = np.fromiter(chain.from_iterable(origins), np.int64).reshape(len(entries), -1)
     places = cells // layout.chunks
+    if _may_be_misplaced(dataset, layout, places, grid):
+        return "an extensible chunk index along an inner axis"
     if (places >= grid).any():
         return "chunks outside the dataset"
     table = np.array([np.ravel_multi_index(tuple(places.T), grid), offsets, sizes, masks], np.int64)
+    if _OFFSETS_OMIT_USER_BLOCK:
+        table[1] += h5py.h5i.get_file_id(dataset).get_create_plist().get_userblock()
     if layout.pipeline and not ours:
         # h5py cannot tell us whether edge chunks skip the filters; their size gives them away.
+        # HDF5 ignores the mask of such a chunk, and may leave an old one in the index.
+        skips_all = (1 << len(layout.pipeline)) - 1
         at_edge = (cells + layout.chunks > layout.shape).any(axis=1)
-        if (at_edge & (table[2] == layout.chunk_bytes) & (table[3] == 0)).any():
+        if (at_edge & (table[2] == layout.chunk_bytes) & (table[3] != skips_all)).any():
             return "edge chunks that may be unfiltered"
     table = table[:, np.argsort(table[0])]
     return "chunks listed twice" if (table[0, 1:] == table[0, :-1]).any() else table
