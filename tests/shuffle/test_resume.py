@@ -16,7 +16,7 @@ from dask_h5dist._cli import main
 from dask_h5dist._storage.shuffling import runs
 from tests.shuffle import children
 from tests.shuffle.folders import hidden, read_shards, snapshot
-from tests.support import assert_same
+from tests.support import assert_same, flip_byte
 
 OPTIONS = {"partitions": 3, "memory_limit": 6000, "variables": ["data", "row"], "scheduler": "sync"}
 
@@ -76,6 +76,31 @@ def test_finished_work_is_kept_and_damaged_scratch_is_not(zoo, layout, monkeypat
     assert len(set(reads)) == 3
     assert min(out.glob("*.h5")).stat().st_ino == first
     assert_same(h5d.read(out, "data"), zoo["data"][h5d.permutation(40)])
+
+
+def test_a_damaged_output_file_is_made_again(zoo, layout):
+    interrupted(layout)
+    (waiting,) = [path for path in Path("out").rglob("*") if path.suffix == ".part" or "0-0" in path.name]
+    flip_byte(waiting)
+    for _ in range(2):
+        out = h5d.shuffle("in", "out", **OPTIONS, layout=layout)
+        assert_same(h5d.read(out, "data"), zoo["data"][h5d.permutation(40)])
+        flip_byte(min(out.glob("*.h5")))
+
+
+def test_a_changed_string_in_a_waiting_shard_is_noticed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("text").mkdir()
+    with h5py.File("text/a.h5", "w") as file:
+        file["data"] = [f"sample {n}" for n in range(8)]
+    lazy = h5d.shuffle("text", "out", layout="shards", compute=False)
+    for step in ("scatter", "gather"):
+        for task in (task for key, task in lazy.dask.items() if step in key[0]):
+            task(dict.fromkeys(task.dependencies))
+    (waiting,) = Path("out").rglob("*.part")
+    waiting.write_bytes(waiting.read_bytes().replace(b"sample 3", b"sample 9"))
+    out = h5d.shuffle("text", "out", layout="shards")
+    assert sorted(read_shards(out, "data")) == [b"sample %d" % n for n in range(8)]
 
 
 @pytest.mark.parametrize("change", ["seed", "input", "limit"])

@@ -135,7 +135,7 @@ class Target(Protocol):
     """One output file. Its size does not depend on the number of them."""
 
     def is_written(self) -> bool:
-        """Whether this very job has published it."""
+        """Whether this very job has published it. What an earlier try has left must also be sound."""
 
     def is_sound(self) -> bool:
         """Whether it is written, and can be kept."""

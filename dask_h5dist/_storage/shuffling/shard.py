@@ -7,15 +7,18 @@ from typing import Any
 
 import h5py
 import numpy as np
+from isal import isal_zlib
 
 from dask_h5dist._codecs.pipeline import DEFLATE, Filter
 from dask_h5dist._format.dtypes import DType, dtype_to_json, holds_bytes, is_text, stored_dtype
 from dask_h5dist._format.values import encode_text
 from dask_h5dist._storage.annex import ROOT
 from dask_h5dist._storage.attrs import write_attrs
+from dask_h5dist._storage.checks import check_piece
 from dask_h5dist._storage.datasets import create_dataset, write_coded, write_text
+from dask_h5dist._storage.files import open_own, unless_unreadable
 from dask_h5dist._storage.netcdf import describe_times
-from dask_h5dist._storage.ordinary import DTYPE_RECORD
+from dask_h5dist._storage.ordinary import DTYPE_RECORD, dataset_names, ordinary_source
 from dask_h5dist._storage.output import CHECKSUMMED, NewFile
 from dask_h5dist._storage.publish import replacing, writing
 from dask_h5dist._storage.records import write_record
@@ -63,26 +66,63 @@ def _write_column(file: NewFile, buckets: Buckets, number: int, rows: range) -> 
     return dataset
 
 
+def _file_checksum(path: Path) -> bytes:
+    crc = 0
+    with open(path, "rb", buffering=0) as file:
+        while block := file.read(1 << 20):
+            crc = isal_zlib.crc32(block, crc)
+    return b"%08x" % crc
+
+
+def _read_through(path: Path) -> None:
+    """Raise if any dataset of a file does not decode."""
+    with open_own(path) as file:
+        names = dataset_names(file)
+    for name in names:
+        for piece in ordinary_source(path, name).pieces:
+            check_piece(piece, "values")
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Shard:
     staged: Path
     final: Path
     record: Mapping[str, Any]
     attrs: Mapping[str, Mapping[str, Any]]
+    inherited: bool  # Whether an earlier try has left a file for it.
 
     def is_written(self) -> bool:
+        if self.inherited:  # Its owner may be about to replace it.
+            return self.is_sound()
         # In the order in which it moves, since a peer may be moving it.
         return any(shard_record(path) == self.record for path in (self.staged, self.final))
 
+    @property
+    def _checksum_path(self) -> Path:
+        """Strings have no checksum within a shard, so one for the whole file lies in the scratch folder."""
+        return self.staged.with_suffix(".crc")
+
     def is_sound(self) -> bool:
-        return self.is_written()
+        return self._passes(self.staged) or (not self.staged.exists() and self._passes(self.final))
+
+    def _passes(self, path: Path) -> bool:
+        if shard_record(path) != self.record:
+            return False
+        with unless_unreadable():
+            if self._checksum_path.exists():
+                return self._checksum_path.read_bytes() == _file_checksum(path)
+            _read_through(path)
+            return True
+        return False
 
     def write(self, buckets: Buckets, rows: range) -> None:
-        with (
-            replacing(self.staged) as temporary,
-            NewFile(temporary, self.final, libver=CHECKSUMMED) as file,
-            writing(self.final),
-        ):
+        with replacing(self.staged) as temporary:
+            self._write_file(temporary, buckets, rows)
+            with writing(self.final):
+                self._checksum_path.write_bytes(_file_checksum(temporary))
+
+    def _write_file(self, path: Path, buckets: Buckets, rows: range) -> None:
+        with NewFile(path, self.final, libver=CHECKSUMMED) as file, writing(self.final):
             write_attrs(file.h5, {**self.attrs.get(ROOT, {}), N_EXAMPLES: np.int64(len(rows))}, None)
             write_record(file.h5, SHARD_RECORD, self.record)
             for number, column in enumerate(buckets.columns):

@@ -131,16 +131,14 @@ class ShardOutput:
 
     def begin(self, order: Order, *, tidy: bool) -> Begun:
         count, work = order.schedule.outputs, self.scratch / order.token
-        targets: dict[int, Target] = {
-            index: Shard(
-                _staged(work, index),
-                self.folder / _shard_name(index, count),
-                {"token": order.token, "index": index},
-                order.extras.attrs,
-            )
-            for index in range(count)
-        }
-        resumed = any(target.is_written() for target in targets.values())
+        targets: dict[int, Target] = {}
+        resumed = False
+        for index in range(count):
+            staged, final = _staged(work, index), self.folder / _shard_name(index, count)
+            record = {"token": order.token, "index": index}
+            inherited = staged.exists() or shard_record(final) == record
+            targets[index] = Shard(staged, final, record, order.extras.attrs, inherited)
+            resumed |= inherited
         return Begun(targets, _Commit(self.folder, work, order.token, count), resumed)
 
     def is_finished(self, order: Order) -> bool:

@@ -14,7 +14,7 @@ from dask_h5dist._format.master import Master
 from dask_h5dist._format.names import DEFAULT_DIM, check_name, free_name
 from dask_h5dist._format.pieces import Source
 from dask_h5dist._storage.annex import Annex
-from dask_h5dist._storage.checks import Depth, examine
+from dask_h5dist._storage.checks import examine
 from dask_h5dist._storage.leftovers import is_abandoned
 from dask_h5dist._storage.locate import absolute, destination
 from dask_h5dist._storage.master import current_master
@@ -41,13 +41,15 @@ from dask_h5dist.errors import ExistsError, UnsupportedError
 @dataclass(frozen=True, slots=True, eq=False)
 class _Partition:
     slot: Slot
-    depth: Depth
+    inherited: bool  # Whether an earlier try has left a file for it.
 
     def is_written(self) -> bool:
+        if self.inherited:  # Its owner may be about to replace it.
+            return self.is_sound()
         return stamp_of(self.slot.path).get("tag") == self.slot.header.tag
 
     def is_sound(self) -> bool:
-        return self.slot.path.exists() and examine(self.slot.pieces(), self.depth).done
+        return self.slot.path.exists() and examine(self.slot.pieces(), "checksums").done
 
     def write(self, buckets: Buckets, rows: range) -> None:
         schema, flags = self.slot.header.schema, None
@@ -166,8 +168,9 @@ class StoreOutput:
         # A resume would accept the partitions of any job of the same shape, so the token is checked here.
         mode = "resume" if ours or self._plans(order, old) else "w" if old or order.overwrite else "w-"
         job = start_job(self._given, mode, _request(order, self._compression), tidy=tidy)
-        depth: Depth = "metadata" if ours and old and old.manifest.sealed else "checksums"
-        targets: dict[int, Target] = {block: _Partition(slot, depth) for block, slot in job.slots.items()}
+        targets: dict[int, Target] = {
+            block: _Partition(slot, job.resumed and slot.path.exists()) for block, slot in job.slots.items()
+        }
         return Begun(targets, partial(job.finish, {}), job.resumed)
 
     def is_finished(self, order: Order) -> bool:
