@@ -1,15 +1,13 @@
 """Whether the numbers of several inputs mean the same, going by attributes such as `units`."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
-from dask_h5dist._format.attributes import meaning_difference
+from dask_h5dist._format.attributes import PACKING, ROOT, meaning_difference
 from dask_h5dist._format.master import Master
-from dask_h5dist._storage.annex import ROOT, read_all_attrs
+from dask_h5dist._storage.annex import read_all_attrs
 from dask_h5dist._storage.attrs import foreign_attrs
 from dask_h5dist._storage.files import open_ordinary
 from dask_h5dist._storage.folders import path_of
@@ -17,14 +15,53 @@ from dask_h5dist._storage.links import locate_node
 from dask_h5dist._storage.ordinary import only_dataset
 from dask_h5dist.errors import ArgumentError
 
-_Names = Sequence[str | None]  # None stands for the only dataset.
+Labelled: TypeAlias = tuple[str, Mapping[str, Any]]  # What messages call a dataset, and its attributes.
+
+# What stands for CF's `units` in NASA's products, openPMD, PIConGPU and Karabo.
+_OTHER_UNITS = ("unit", "Units", "unitSI", "sim_unit", "unitSymbol", "metricPrefixSymbol")
 
 
-def _in_store(master: Master, names: _Names) -> list[Mapping[str, Any]]:
-    attrs, variables = read_all_attrs(master), list(master.manifest.schema.variables)
-    if len(variables) == 1:  # The attributes of a store of one array describe that array.
-        attrs[variables[0]] = {**attrs[ROOT], **attrs.get(variables[0], {})}
-    return [attrs.get((name or variables[0]).removeprefix("/"), {}) for name in names]
+class _Conflict(NamedTuple):
+    text: str
+    is_certain: bool  # Or else only one of the two datasets has the attribute.
+
+
+def _difference(a: Mapping[str, Any], b: Mapping[str, Any]) -> str | None:
+    for key in _OTHER_UNITS:
+        if problem := meaning_difference({"units": a.get(key)}, {"units": b.get(key)}):
+            return key + problem.removeprefix("units")
+    return meaning_difference(a, b)
+
+
+def _conflicts(datasets: Iterable[Labelled]) -> Iterator[_Conflict]:
+    variants: list[Labelled] = []
+    for label, attrs in datasets:
+        own = {**PACKING, **attrs}  # Values that do not say that they are packed are not.
+        if not all(_difference(own, known) for _, known in variants):
+            continue
+        for other, known in variants:
+            clash = _difference({**known, **own}, {**own, **known})
+            yield _Conflict(f"{label} has {clash or _difference(own, known)} as in {other}", bool(clash))
+        variants.append((label, own))
+
+
+def check_meanings(datasets: Iterable[Labelled], *, refuse: bool) -> None:
+    """Warn if datasets that are to be joined differ in meaning.
+
+    `refuse` is for results that carry attributes: it raises where those would be wrong about some rows.
+    """
+    doubt = None
+    for conflict in _conflicts(datasets):
+        if refuse and conflict.is_certain:
+            raise ArgumentError(f"{conflict.text}, so their numbers cannot be mixed; take them one by one.")
+        doubt = conflict.text
+        if conflict.is_certain:
+            break
+    if doubt:
+        warnings.warn(
+            f"{doubt}. Their numbers are joined as stored; to compare them, take them one by one.",
+            stacklevel=5,
+        )
 
 
 def _in_file(path: Path, name: str | None) -> Mapping[str, Any]:
@@ -36,42 +73,30 @@ def _in_file(path: Path, name: str | None) -> Mapping[str, Any]:
         return foreign_attrs(file[inner.encode(errors="surrogateescape")])
 
 
-def _as_written(value: Any) -> Any:
-    """Tools differ in writing one value as a scalar or an array, and text as bytes or a string."""
-    if isinstance(value, np.ndarray) and value.size == 1:
-        value = value.flat[0]
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
+def _in_store(master: Master, name: str | None) -> Mapping[str, Any]:
+    attrs, variables = read_all_attrs(master), list(master.manifest.schema.variables)
+    name = name.removeprefix("/") if name else variables[0]
+    if variables == [name]:  # The attributes of a store of one array describe that array.
+        return {**attrs[ROOT], **attrs.get(name, {})}
+    return attrs.get(name, {})
 
 
-def _attrs_of(entry: Path | Master, names: _Names) -> list[dict[str, Any]]:
-    found = _in_store(entry, names) if isinstance(entry, Master) else [_in_file(entry, n) for n in names]
-    return [{key: _as_written(value) for key, value in attrs.items()} for attrs in found]
+def _labelled(entry: Path | Master, name: str | None) -> Labelled:
+    attrs = _in_store(entry, name) if isinstance(entry, Master) else _in_file(entry, name)
+    return (f"{name!r} in {path_of(entry)}" if name else str(path_of(entry))), attrs
 
 
-def _conflict(inputs: Sequence[Path | Master], names: _Names) -> str | None:
+def refuse_mixed_meanings(inputs: Sequence[Path | Master], names: Iterable[str]) -> None:
+    """For results that carry attributes."""
     if len(inputs) < 2:
-        return None
-    model = _attrs_of(inputs[0], names)
-    for entry in inputs[1:]:
-        for name, own, first in zip(names, _attrs_of(entry, names), model, strict=True):
-            if problem := meaning_difference(own, first):
-                what = "The data" if name is None else repr(name)
-                return f"{what} in {path_of(entry)} has {problem} as in {path_of(inputs[0])}"
-    return None
+        return
+    for name in names:
+        check_meanings((_labelled(entry, name) for entry in inputs), refuse=True)
 
 
-def refuse_mixed_meanings(inputs: Sequence[Path | Master], names: _Names) -> None:
-    """For results that carry attributes, which would be wrong about some of the rows."""
-    if conflict := _conflict(inputs, names):
-        raise ArgumentError(
-            f"{conflict}, so their numbers cannot be mixed; take them one by one, or decode them with xarray."
-        )
-
-
-def warn_of_mixed_meanings(inputs: Sequence[Path | Master], names: _Names) -> None:
-    """For results that are the stored numbers alone."""
-    if conflict := _conflict(inputs, names):
-        warnings.warn(
-            f"{conflict}. Their numbers are joined as stored; to compare them, decode each with xarray.",
-            stacklevel=4,
-        )
+def warn_of_mixed_meanings(inputs: Sequence[Path | Master], names: Iterable[str | None]) -> None:
+    """For results that are the stored numbers alone. The name None stands for the only dataset."""
+    if len(inputs) < 2:
+        return
+    for name in names:
+        check_meanings((_labelled(entry, name) for entry in inputs), refuse=False)

@@ -15,6 +15,7 @@ from dask_h5dist._graphs.parallel import read_view
 from dask_h5dist._graphs.table import Table
 from dask_h5dist._graphs.view import View
 from dask_h5dist._storage.annex import ROOT
+from dask_h5dist._storage.meaning import check_meanings
 from dask_h5dist.xfel import _labels
 from dask_h5dist.xfel._files import CONTROL, text
 from dask_h5dist.xfel._rows import Rows, Share, find_rows, read_attributes
@@ -80,9 +81,19 @@ class KeyData(Trains):
         assert self._model.data is not None
         return find_rows(self._shares, self._model.data, self._trains, self._with_suspects)
 
+    @cached_property
+    def _attrs_by_file(self) -> list[tuple[str, dict[str, Any]]]:
+        """Of the files that hold the chosen trains, which need not be like the rest of the run."""
+        return [
+            (f"{share.name} in {share.file.path}", read_attributes(share, self._is_control_value))
+            for share in self._rows.shares or [self._model]
+        ]
+
     def _view(self, roi: Any) -> View:
         for share in self._rows.shares:
             share.stamp.check()
+        if len(self._rows.shares) > 1:
+            check_meanings(self._attrs_by_file, refuse=False)
         return View.of(self._rows.source, self._rows.positions, roi)
 
     @property
@@ -119,15 +130,16 @@ class KeyData(Trains):
         return read_attributes(self._model, self._is_control_value)
 
     def _unit(self, form: str) -> str | None:
-        attrs = self.attributes()
-        if f"unit{form}" not in attrs:
+        check_meanings(self._attrs_by_file, refuse=True)
+        attrs = next((attrs for _, attrs in self._attrs_by_file if f"unit{form}" in attrs), None)
+        if attrs is None:
             return None
         prefix = text(attrs.get(f"metricPrefix{form}", ""))
         return ("μ" if prefix == "u" else prefix) + text(attrs[f"unit{form}"])
 
     @property
     def units(self) -> str | None:
-        """The symbol of the unit, such as "μJ", if the file has one."""
+        """The symbol of the unit, such as "μJ", if the files have one. It raises if they disagree."""
         return self._unit("Symbol")
 
     @property

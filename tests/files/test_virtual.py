@@ -121,3 +121,16 @@ def test_sources_are_looked_for_beside_a_link_first(tmp_path):
         expected = file["v"][...]
     assert 77 in expected
     assert_same(h5d.read(tmp_path / "view" / "v.h5"), expected)
+
+
+def test_definitions_that_differ_get_names_that_differ(tmp_path):
+    with h5py.File(tmp_path / "source.h5", "w") as file:
+        file["x"] = np.arange(1.0, 9)
+    arrays, expected = [], []
+    for rows, fill in ((3, 0.1), (6, 0.1), (6, 0.1 + 1e-12)):
+        layout = h5py.VirtualLayout((8,), "f8")
+        layout[:rows] = h5py.VirtualSource("source.h5", "x", (8,))[:rows]
+        with h5py.File(tmp_path / "v.h5", "w") as file:
+            expected.append(file.create_virtual_dataset("x", layout, fillvalue=fill)[:])
+        arrays.append(h5d.load(tmp_path / "v.h5"))
+    assert_same(np.stack(arrays).compute(), np.stack(expected))

@@ -314,3 +314,17 @@ def test_a_run_value_of_several_runs_is_refused(tmp_path):
     assert xfel.open_run(tmp_path, include="*R0002*").get_run_value(CAMERA, "gain") == 2
     with pytest.raises(h5d.ArgumentError, match=r"runs \[1, 2\]"):
         xfel.open_run(tmp_path).get_run_value(CAMERA, "gain")
+
+
+def test_files_in_other_units(tmp_path):
+    for name, ids, prefix in ((S0, [1, 2], "m"), (S1, [3, 4], "k")):
+        with h5py.File(write_camera(tmp_path / name, ids), "r+") as file:
+            file[FRAMES].attrs.update(unitSymbol="J", metricPrefixSymbol=prefix)
+    key = frames(tmp_path)
+    assert (key[:2].units, key[2:].xarray().units) == ("mJ", "kJ")
+    with pytest.warns(UserWarning, match="S00001.h5 has metricPrefixSymbol='k', not 'm'"):
+        assert key.ndarray().tolist() == [0, 1, 0, 1]
+    with pytest.raises(h5d.ArgumentError, match="metricPrefixSymbol"):
+        key.store(tmp_path / "s")
+    with pytest.raises(h5d.ArgumentError, match="metricPrefixSymbol"), pytest.warns(UserWarning):
+        key.xarray()
