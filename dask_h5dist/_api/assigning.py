@@ -13,7 +13,7 @@ from dask_h5dist._format.compare import Description
 from dask_h5dist._format.dtypes import Array, DType
 from dask_h5dist._format.kinds import is_a
 from dask_h5dist._format.master import Master
-from dask_h5dist._format.names import DEFAULT_DIM
+from dask_h5dist._format.names import DEFAULT_DIM, check_name
 from dask_h5dist._format.selection import Selection
 from dask_h5dist._graphs.view import View
 from dask_h5dist._storage.annex import description_of
@@ -41,6 +41,7 @@ def as_in_dataset(file: Any, name: str, region: Any, value: Any) -> Any:
     """As `as_stored`, for a dataset of one HDF5 file or of an open group."""
     if not (_is_labelled(value) or _holds_floats(value)):
         return value
+    check_name(name.removeprefix("/") if isinstance(name, str) else name, "The dataset")
     path, name, group = resolve(file, name)
     target = existing_target(path, name, group)
     with open_ordinary(path) if group is None else nullcontext(group) as root:

@@ -86,7 +86,7 @@ def _row_dimension(source: xr.Dataset | xr.DataArray, dim: Any, ids: Any) -> str
         labels_first = ids in source.coords or ids in getattr(source, "data_vars", ())
         labels_first = labels_first and source[ids].dims == (first,)
     else:
-        labels_first = isinstance(ids, Sized) and np.shape(ids) == (source.sizes[first],)
+        labels_first = isinstance(ids, Sized) and len(ids) == source.sizes[first]
     return str(first if labels_first else default_dimension(source))
 
 
