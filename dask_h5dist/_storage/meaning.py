@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+import h5py
+
 from dask_h5dist._format.attributes import PACKING, ROOT, meaning_difference
 from dask_h5dist._format.master import Master
 from dask_h5dist._storage.annex import read_all_attrs
@@ -64,10 +66,18 @@ def check_meanings(datasets: Iterable[Labelled], *, refuse: bool) -> None:
         )
 
 
+def _is_here(file: Any, name: str) -> bool:
+    """Whether only hard links lead to a dataset that exists."""
+    parts = [part for part in name.encode(errors="surrogateescape").split(b"/") if part not in (b"", b".")]
+    steps = (b"/".join(parts[: depth + 1]) for depth in range(len(parts)))
+    return all(file.id.links.get_info(step).type == h5py.h5l.TYPE_HARD for step in steps)
+
+
 def _in_file(path: Path, name: str | None) -> Mapping[str, Any]:
-    if name is None:
-        with open_ordinary(path) as file:
-            name = only_dataset(file, path)
+    with open_ordinary(path) as file:
+        name = name or only_dataset(file, path)
+        if _is_here(file, name):  # As most are, which saves opening the file twice more.
+            return foreign_attrs(file[name.encode(errors="surrogateescape")])
     home, inner = locate_node(path, name)
     with open_ordinary(home) as file:
         return foreign_attrs(file[inner.encode(errors="surrogateescape")])
