@@ -99,12 +99,20 @@ def check_matched_masters(pattern: str, found: Sequence[Path | Master]) -> None:
         _refuse_orphans(glob.glob(partitions, recursive=True), found)
 
 
+def warn_of_begun_store(folder: str | Path) -> None:
+    """For a folder without a master. A store of unknown length has only a hidden plan until it is done."""
+    if glob.glob(".*.h5dist-*.plan", root_dir=folder):
+        warnings.warn(f"The store in {folder} is unfinished, and is left out; finish its job.", stacklevel=3)
+
+
 def _holds_data(folder: str, matched: Collection[str]) -> bool:
     """Whether an HDF5 file lies at or below a folder, other than at or below the paths in `matched`."""
     for parent, folders, names in os.walk(folder):
         folders[:] = [n for n in folders if not n.startswith(".") and os.path.join(parent, n) not in matched]
         paths = [path for name in names if (path := os.path.join(parent, name)) not in matched]
         _refuse_orphans(paths, [])
+        if not any("ALL" in name and not name.startswith(".") for name in names):
+            warn_of_begun_store(parent)
         if any(os.access(path, os.R_OK) and _is_input(Path(path)) for path in paths):
             return True
     return False

@@ -3,6 +3,7 @@
 import os
 import warnings
 
+import dask.array as da
 import h5py
 import numpy as np
 import pytest
@@ -106,3 +107,12 @@ def test_a_glob_tells_of_skipped_folders_only_if_they_hold_data():
     h5py.File("runs/logs/more.h5", "w").close()
     with pytest.warns(UserWarning, match="leaves out folders.*logs"):
         assert len(h5d.read("runs/*")) == 2
+
+
+def test_a_store_that_has_no_master_yet_is_not_left_out_silently():
+    h5d.store(np.arange(2), "runs/a")
+    values = da.arange(4, chunks=2)
+    h5d.store(values[values > 0], "runs/b", compute=False)
+    for reader in PLAIN_READERS:
+        with pytest.warns(UserWarning, match="runs/b is unfinished"):
+            assert len(reader("runs/*")) == 2

@@ -15,6 +15,7 @@ from dask_h5dist._storage.folders import (
     path_of,
     refuse_partitions,
     report_skipped,
+    warn_of_begun_store,
 )
 from dask_h5dist._storage.inputs import as_pattern, list_inputs
 from dask_h5dist._storage.locate import absolute, find_master
@@ -63,6 +64,7 @@ class _Search:
             inside = [entry.path for entry in os.scandir(folder) if entry.is_dir() and entry.name[0] != "."]
             report_skipped([path for path in inside if not holds_nested_output(Path(path))], [], folder)
             return
+        warn_of_begun_store(folder)
         self._take([shown / os.path.basename(name) for name in files_in_folder(folder)], folder)
         for name in (name for name in names if (folder / name).is_dir()):
             below = absolute(folder / name)
