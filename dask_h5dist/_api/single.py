@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from dask_h5dist._api.assigning import as_in_dataset
 from dask_h5dist._api.attributes import encode_attrs
 from dask_h5dist._api.writing import Compression
 from dask_h5dist._graphs.single import write_single
@@ -67,7 +68,7 @@ def to_hdf5(
     if region is not None and (plain or chunks is not None or overwrite):
         raise ArgumentError("attrs, chunks and overwrite are for a new dataset; leave them out with region=.")
     return write_single(
-        source,
+        source if region is None else as_in_dataset(file, name, region, source),
         file,
         name,
         region=region,

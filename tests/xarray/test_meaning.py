@@ -146,7 +146,9 @@ def test_unnamed_axes_match_by_position(cube):
 
 def test_a_region_of_a_file_is_placed_by_name(cube):
     (cube * 0).assign_coords(x=[1, 2]).to_netcdf("a.nc", engine="h5netcdf")
-    np.testing.assert_array_equal(as_in_dataset("a.nc", "v", np.s_[:], cube.T), cube)
+    np.testing.assert_array_equal(
+        h5d.read(h5d.to_hdf5(cube.T.chunk(), "a.nc", "v", region=np.s_[:]), "v"), cube
+    )
     with pytest.raises(h5d.ArgumentError, match="units"):
         as_in_dataset("a.nc", "v", np.s_[:], cube.assign_attrs(units="km"))
     with pytest.warns(UserWarning, match="labelled x="):
