@@ -14,6 +14,7 @@ Examples
 
 import os
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import h5py
@@ -26,7 +27,8 @@ from dask_h5dist._format.design import even_lengths
 from dask_h5dist._format.manifest import SKERCH
 from dask_h5dist._format.names import Template
 from dask_h5dist._format.values import UNWRITTEN
-from dask_h5dist._storage.files import open_ordinary
+from dask_h5dist._storage.files import open_ordinary, plain_file
+from dask_h5dist._storage.handles import any_inherited
 from dask_h5dist._storage.locate import absolute, destination, find_master
 from dask_h5dist.errors import ArgumentError, DamagedError, ExistsError, FormatError, NotFoundError
 
@@ -38,6 +40,13 @@ INNER_FMT = "inner_{}.h5"
 
 _Layout: TypeAlias = tuple[str, list[str], list[tuple[int, int]]]
 _MaybeLayout: TypeAlias = _Layout | tuple[None, None, None]
+
+
+def _open_part(path: Path, *, writable: bool) -> Any:
+    """As skerch opens it, with HDF5's lock, so that the caller can open it beside us."""
+    if writable or any_inherited():
+        return plain_file(path, writable=writable)
+    return h5py.File(path, "r")
 
 
 class _DamagedPartError(DamagedError, ValueError):
@@ -184,8 +193,7 @@ class DistributedHDF5Tensor:
         if is_index:
             file = IndexFile(place, filemode)
         elif fits:
-            # A chunk cache would put off a write until the dataset is dropped, where errors are ignored.
-            file = h5py.File(place, "r") if filemode == "r" else h5py.File(place, "r+", rdcc_nbytes=0)
+            file = _open_part(place, writable=filemode != "r")
         else:
             raise FormatError(f"{place} lacks the datasets 'data' and 'flags'; dask_h5dist.load reads it.")
         return file[cls.DATA_NAME], file[cls.FLAG_NAME], file

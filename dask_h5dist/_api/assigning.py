@@ -15,6 +15,7 @@ from dask_h5dist._format.kinds import is_a
 from dask_h5dist._format.master import Master
 from dask_h5dist._format.names import DEFAULT_DIM, check_name
 from dask_h5dist._format.selection import Selection
+from dask_h5dist._format.values import plain_array
 from dask_h5dist._graphs.view import View
 from dask_h5dist._storage.annex import description_of
 from dask_h5dist._storage.attrs import foreign_attrs
@@ -62,7 +63,7 @@ def _refuse_floats(attrs: Mapping[str, Any], dtype: DType, what: str) -> None:
 
 def _holds_floats(value: Any) -> bool:
     if isinstance(value, list | tuple):
-        return any(map(_holds_floats, value))
+        return plain_array(value, "The value").dtype.kind == "f" and len(value) > 0
     return isinstance(value, float) or getattr(getattr(value, "dtype", None), "kind", "") == "f"
 
 

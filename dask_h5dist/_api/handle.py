@@ -279,6 +279,12 @@ class Store:
             )
         blocks = as_stored(master, slice(*master.manifest.bounds[index : index + 2]), blocks)
         lazy = {name: value for name, value in blocks.items() if is_lazy(value)}
+        for name, array in lazy.items():
+            expected = (site.header.rows, *schema.variables[name].shape)
+            if array.shape != expected and not np.isnan(array.shape).any():
+                raise ArgumentError(
+                    f"Partition {index} of {name!r} has shape {array.shape}; expected {expected}."
+                )
         blocks |= dask.compute(lazy)[0] if lazy else {}
         values: Any = conform(schema, blocks, site.header.rows, f"Partition {index}")[0]
         windows = {name: (slice(None),) * array.ndim for name, array in values.items()}

@@ -1,6 +1,7 @@
 """The merge graph: survey each partition, lay the file out, copy each partition, check and publish."""
 
 import operator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ from dask.task_spec import List, Task, TaskRef
 
 from dask_h5dist._format.manifest import new_id
 from dask_h5dist._graphs.blocks import lazy_result
-from dask_h5dist._graphs.run import literal, resolve_scheduler, run
+from dask_h5dist._graphs.run import literal, resolve_scheduler, run, run_each
 from dask_h5dist._storage.merging.conclude import abandon, conclude, is_outrun
 from dask_h5dist._storage.merging.copy import copy
 from dask_h5dist._storage.merging.job import MergeJob, Part, changed
@@ -17,7 +18,7 @@ from dask_h5dist._storage.merging.start import Done, Existing, find_work
 from dask_h5dist.errors import DamagedError, WriteError
 
 
-def _graph(job: MergeJob, parts: list[Part]) -> Any:
+def _graph(job: MergeJob, parts: list[Part], last_step: Callable[[MergeJob, list[int], object], Any]) -> Any:
     token, shared = new_id(), literal(job)
     first, layout, last = (f"h5dist-merge-{step}-{token}" for step in ("begin", "plan", "publish"))
     surveys = [
@@ -33,9 +34,13 @@ def _graph(job: MergeJob, parts: list[Part]) -> Any:
         *surveys,
         Task(layout, lay_out, shared, TaskRef(first), List(*(task.ref() for task in surveys))),
         *copies,
-        Task(last, conclude, shared, List(*(task.ref() for task in copies)), TaskRef(layout)),
+        Task(last, last_step, shared, List(*(task.ref() for task in copies)), TaskRef(layout)),
     ]
     return lazy_result(last, {task.key: task for task in tasks})
+
+
+def _bytes_copied(_job: MergeJob, copied: list[int], _laid_out: object) -> list[int]:
+    return copied
 
 
 def _finish(done: Done, _checked: object) -> Path:
@@ -63,13 +68,17 @@ def merge_store(
     resolve_scheduler(scheduler)
     work = find_work(path, out, **options)
     if isinstance(work, Existing):
-        lazy = _checking_graph(work)
-        return run(lazy, "check", progress=progress, scheduler=scheduler) if compute else lazy
+        if not compute:
+            return _checking_graph(work)
+        run_each(operator.call, work.checks, "check", progress=progress, scheduler=scheduler)
+        return work.done()
     job, parts = work
     if not compute:
-        return _graph(job, parts)
+        return _graph(job, parts, conclude)
     try:
-        return run(_graph(job, parts), "merge", progress=progress, scheduler=scheduler)
+        # The caller publishes the file, so that no task can do so after Ctrl-C.
+        copied = run(_graph(job, parts, _bytes_copied), "merge", progress=progress, scheduler=scheduler)
+        return conclude(job, copied, None)
     except BaseException as error:
         lost_race = isinstance(error, DamagedError | WriteError) and is_outrun(job)
         abandon(job)

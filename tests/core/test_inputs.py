@@ -72,7 +72,7 @@ LOSSY = {
 @pytest.mark.parametrize("reason", LOSSY)
 def test_every_entry_point_refuses_a_loss(reason):
     value = LOSSY[reason]
-    store = h5d.store(np.zeros(2), "old")
+    store = h5d.store(np.zeros(2, "i8"), "old")
     for call in (
         lambda: h5d.store(value, "new"),
         lambda: h5d.store({"a": ONES, "b": value}, "new"),
