@@ -11,7 +11,10 @@ from dask_h5dist.errors import ArgumentError, UnknownNameError
 
 
 def variable_contract(schema: Schema, name: str, store: str, master: Path, *, sealed: bool) -> Contract:
-    return Contract(name, schema.variables[name].dtype, store != SKERCH, schema.flags, str(master), sealed)
+    variable = schema.variables[name]
+    return Contract(
+        name, variable.dtype, store != SKERCH, schema.flags, str(master), sealed, fill=variable.fill
+    )
 
 
 def lone_source(path: Path, tag: str, name: str, variable: Variable, shape: tuple[int, ...]) -> Source:
@@ -79,7 +82,6 @@ class Master:
             (manifest.rows, *variable.shape),
             variable.dtype,
             self.pieces(name),
-            default=variable.fill,
             chunks=variable.chunks,
             bounds=manifest.bounds,
         )

@@ -22,6 +22,7 @@ class Contract:
     sealed: bool = True  # Whether an absent file is lost, rather than unwritten.
     # Other files from which HDF5 itself reads the dataset, each with its version when it was checked.
     needs: tuple[tuple[str, object], ...] = ()
+    fill: Array | None = None  # The value of unwritten cells, if it belongs to a store.
 
 
 class Box(NamedTuple):
@@ -48,8 +49,7 @@ class Source:
     """An array made of pieces. Row pieces are in order and disjoint; boxes overlap only with `overlaps`.
 
     `gaps` lists the start, stop and fill value of row ranges that the pieces may not cover.
-    `default` is the value of unwritten cells. `chunks` is the stored chunk shape, and `bounds` are
-    a store's partitions; both guide the choice of blocks.
+    `chunks` is the stored chunk shape and `bounds` are a store's partitions; they guide the choice of blocks.
     """
 
     __slots__ = (
@@ -58,7 +58,6 @@ class Source:
         "bounds",
         "boxed",
         "chunks",
-        "default",
         "dtype",
         "gaps",
         "overlaps",
@@ -74,12 +73,11 @@ class Source:
         *,
         gaps: Sequence[tuple[int, int, Array]] = (),
         overlaps: bool = False,
-        default: Array | None = None,
         chunks: tuple[int, ...] | None = None,
         bounds: Sequence[int] | None = None,
     ) -> None:
         self.shape, self.dtype, self.pieces = shape, dtype, pieces
-        self.gaps, self.default, self.chunks, self.bounds = gaps, default, chunks, bounds
+        self.gaps, self.chunks, self.bounds = gaps, chunks, bounds
         self.boxed, self.overlaps = any(piece.box for piece in pieces), overlaps
         self._starts = np.array([piece.start for piece in pieces], np.int64)
         self._stops = np.array([piece.stop for piece in pieces], np.int64)
@@ -112,6 +110,5 @@ class Source:
             pieces,
             gaps=self.gaps,
             overlaps=self.overlaps,
-            default=self.default,
             chunks=self.chunks,
         )

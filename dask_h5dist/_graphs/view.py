@@ -65,7 +65,7 @@ class View:
             [*(piece.path for piece in pieces), *(path for some in needs for path, _ in some)]
         )
         gaps = [(start, stop, _exact(fill)) for start, stop, fill in source.gaps]
-        fills = self.filling and (_exact(self.filling.value), _exact(source.default))
+        fills = self.filling and [_exact(self.filling.value), *(_exact(p.contract.fill) for p in pieces)]
         places = [_place(piece) for piece in pieces]
         return digest(source.shape, dtype_to_json(self.dtype), places, versions, gaps, fills)
 

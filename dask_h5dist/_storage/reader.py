@@ -55,8 +55,6 @@ def read_source(
     out = allocate(selection.shape, source.dtype) if out is None else out
     if not out.size:
         return out
-    if filling and filling.value is None:
-        filling = Filling(source.default)
     picks = tuple(Pick.of(index) for index in selection.indices)
     for start, stop, fill in source.gaps:
         selection.with_axes(out)[as_key(picks[0].clip(start, stop).target)] = fill
@@ -100,11 +98,12 @@ def _run(jobs: Iterator[_Job], threads: int) -> None:
         raise errors[0]
 
 
-def _jobs(source: Source, picks: _Picks, out: Array, filling: Filling | None) -> Generator[_Job, None, None]:
+def _jobs(source: Source, picks: _Picks, out: Array, allowed: Filling | None) -> Generator[_Job, None, None]:
     for piece in source.touching(picks[0]) if picks else source.pieces:
         local, inner = _localize(piece, picks)
         if not all(len(pick.source) for pick in local):
             continue
+        filling = Filling(piece.contract.fill) if allowed and allowed.value is None else allowed
         with open_piece(piece) as opened:
             if filling is None:
                 refuse_unwritten(piece, opened, inner)

@@ -163,3 +163,10 @@ def test_xarray_computes_it_with_other_dask_arrays(paths):
     assert_same(ds.compute().ours.values, X)
     assert_same(xr.apply_ufunc(np.add, ds.plain, ds.ours, dask="parallelized").values, 2 * X)
     assert ds.persist().ours.equals(ds.plain)
+
+
+def test_joined_stores_keep_their_own_fill_values(tmp_path):
+    for name, fill in (("a", 7), ("b", 9)):
+        h5d.create(tmp_path / name, (4,), "i4", partition_size=2, fillvalue=fill)[0] = 1
+    joined = h5d.read([tmp_path / "a", tmp_path / "b"], unwritten="allow")
+    assert joined.tolist() == [1, 7, 7, 7, 1, 9, 9, 9]
