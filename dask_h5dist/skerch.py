@@ -20,13 +20,13 @@ from typing import Any, TypeAlias
 import h5py
 
 from dask_h5dist._api import writing
-from dask_h5dist._api.reading import PathArg
 from dask_h5dist._api.shared import parse_shape
 from dask_h5dist._api.skerch_index import IndexFile
-from dask_h5dist._format.design import even_lengths
-from dask_h5dist._format.manifest import SKERCH
-from dask_h5dist._format.names import Template
-from dask_h5dist._format.values import UNWRITTEN
+from dask_h5dist._model.arguments import PathArg
+from dask_h5dist._model.design import even_lengths
+from dask_h5dist._model.manifest import SKERCH
+from dask_h5dist._model.names import Template
+from dask_h5dist._model.values import UNWRITTEN
 from dask_h5dist._storage.files import open_ordinary, plain_file
 from dask_h5dist._storage.handles import any_inherited
 from dask_h5dist._storage.locate import absolute, destination, find_master

@@ -17,13 +17,13 @@ from typing import Any
 import dask.system
 import numpy as np
 
-from dask_h5dist._format.counts import parse_count
-from dask_h5dist._format.design import Column
-from dask_h5dist._format.dtypes import Array, allocate
 from dask_h5dist._format.epochs import Epoch, block_bounds, share
-from dask_h5dist._format.pieces import Source
-from dask_h5dist._format.selection import Selection
 from dask_h5dist._graphs.budget import parse_size
+from dask_h5dist._model.arguments import parse_count
+from dask_h5dist._model.design import Column
+from dask_h5dist._model.dtypes import Array, allocate
+from dask_h5dist._model.selection import Selection
+from dask_h5dist._model.source import Source
 from dask_h5dist._storage.reader import read_rows, read_source
 from dask_h5dist._storage.shuffling.inventory import parse_names, take_inventory
 from dask_h5dist._storage.shuffling.listing import find_inputs

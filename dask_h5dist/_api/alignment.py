@@ -6,8 +6,8 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 import xarray as xr
 
-from dask_h5dist._format.dtypes import Array
-from dask_h5dist._format.wording import some
+from dask_h5dist._model.arguments import some
+from dask_h5dist._model.dtypes import Array
 from dask_h5dist._xarray.gaps import row_index, take_rows
 from dask_h5dist._xarray.matching import as_ids, entry_numbers, join_ids, rows_between, rows_of
 from dask_h5dist._xarray.structure import first_dimension

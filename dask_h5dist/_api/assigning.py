@@ -8,15 +8,15 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dask_h5dist._format.attributes import FILLS, is_packed, looks_decoded, packing_problem
-from dask_h5dist._format.compare import Description
-from dask_h5dist._format.dtypes import Array, DType
-from dask_h5dist._format.kinds import is_a
-from dask_h5dist._format.master import Master
-from dask_h5dist._format.names import DEFAULT_DIM, check_name
-from dask_h5dist._format.selection import Selection
-from dask_h5dist._format.values import plain_array
 from dask_h5dist._graphs.view import View
+from dask_h5dist._model.attributes import FILLS, is_packed, looks_decoded, packing_problem
+from dask_h5dist._model.compatibility import Description
+from dask_h5dist._model.dtypes import Array, DType
+from dask_h5dist._model.foreign_arrays import is_a
+from dask_h5dist._model.master import Master
+from dask_h5dist._model.names import DEFAULT_DIM, check_name
+from dask_h5dist._model.selection import Selection
+from dask_h5dist._model.values import plain_array
 from dask_h5dist._storage.annex import description_of
 from dask_h5dist._storage.attrs import foreign_attrs
 from dask_h5dist._storage.files import open_ordinary

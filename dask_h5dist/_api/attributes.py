@@ -6,7 +6,7 @@ from typing import Any
 
 import h5py
 
-from dask_h5dist._format.nesting import Survey, shown
+from dask_h5dist._model.nesting import Survey, shown
 from dask_h5dist._objects.read import read_node
 from dask_h5dist._objects.walk import Reading, Writing
 from dask_h5dist._objects.write import write_node

@@ -10,20 +10,18 @@ import numpy as np
 
 from dask_h5dist._api.attributes import encode_attrs
 from dask_h5dist._api.handle import Store
-from dask_h5dist._api.reading import PathArg
-from dask_h5dist._api.writing import Compression, Mode
-from dask_h5dist._format.attributes import Attrs, common_attrs, meaning_difference
-from dask_h5dist._format.compare import Description, difference, times_difference
-from dask_h5dist._format.design import Column, default_partition_size
-from dask_h5dist._format.dtypes import Array, check_dtype
-from dask_h5dist._format.master import Master
-from dask_h5dist._format.pieces import Source
-from dask_h5dist._format.values import UNWRITTEN, WRITTEN, same_values
-from dask_h5dist._format.wording import some
 from dask_h5dist._graphs.load import as_dask
 from dask_h5dist._graphs.store import store_table
 from dask_h5dist._graphs.table import Table
 from dask_h5dist._graphs.view import View
+from dask_h5dist._model.arguments import Compression, Mode, PathArg, some
+from dask_h5dist._model.attributes import Attrs, common_attrs, meaning_difference
+from dask_h5dist._model.compatibility import Description, difference, times_difference
+from dask_h5dist._model.design import Column, default_partition_size
+from dask_h5dist._model.dtypes import Array, check_dtype
+from dask_h5dist._model.master import Master
+from dask_h5dist._model.source import Source
+from dask_h5dist._model.values import UNWRITTEN, WRITTEN, same_values
 from dask_h5dist._storage.annex import ROOT, annex_of, description_of, read_all_attrs
 from dask_h5dist._storage.edited import additions_of
 from dask_h5dist._storage.inputs import check_dataset_name, concatenate, list_inputs, open_source, path_of

@@ -6,12 +6,12 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
-from dask_h5dist._format.kinds import is_numbered, refusal
-from dask_h5dist._format.manifest import Manifest
-from dask_h5dist._format.names import DEFAULT_DIM
-from dask_h5dist._format.nesting import shown
-from dask_h5dist._format.values import plain_array, same_values
 from dask_h5dist._graphs.table import bare, is_lazy
+from dask_h5dist._model.foreign_arrays import is_numbered, refusal
+from dask_h5dist._model.manifest import Manifest
+from dask_h5dist._model.names import DEFAULT_DIM
+from dask_h5dist._model.nesting import shown
+from dask_h5dist._model.values import plain_array, same_values
 from dask_h5dist.errors import ArgumentError, H5DistError, UnknownNameError
 
 

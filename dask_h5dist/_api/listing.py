@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from dask_h5dist._api.reading import PathArg
-from dask_h5dist._format.master import Master
+from dask_h5dist._model.arguments import PathArg
+from dask_h5dist._model.master import Master
 from dask_h5dist._storage.edited import is_edited
 from dask_h5dist._storage.inputs import list_inputs
 from dask_h5dist._storage.listing import file_entries, store_entries

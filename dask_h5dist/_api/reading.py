@@ -1,17 +1,14 @@
 """`load` and `read`."""
 
 from collections.abc import Sequence
-from os import PathLike
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
-from dask_h5dist._format.dtypes import Array
 from dask_h5dist._graphs.load import as_dask
 from dask_h5dist._graphs.parallel import read_view
 from dask_h5dist._graphs.view import View
+from dask_h5dist._model.arguments import PathArg, Unwritten
+from dask_h5dist._model.dtypes import Array
 from dask_h5dist._storage.inputs import open_source
-
-PathArg: TypeAlias = str | PathLike[str]
-Unwritten: TypeAlias = Literal["raise", "allow", "drop"]
 
 
 def load(

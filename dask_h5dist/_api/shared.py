@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from dask_h5dist._format.dtypes import Array
-from dask_h5dist._format.nesting import shown
+from dask_h5dist._model.dtypes import Array
+from dask_h5dist._model.nesting import shown
 from dask_h5dist._storage.processes import shared_array
 from dask_h5dist.errors import ArgumentError
 

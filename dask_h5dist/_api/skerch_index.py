@@ -12,11 +12,11 @@ from typing import Any, Self
 import numpy as np
 
 from dask_h5dist._api.handle import Store
-from dask_h5dist._format.dtypes import Array, DType
-from dask_h5dist._format.pieces import Source
-from dask_h5dist._format.selection import Pick, as_key
 from dask_h5dist._graphs.parallel import read_view
 from dask_h5dist._graphs.view import View
+from dask_h5dist._model.dtypes import Array, DType
+from dask_h5dist._model.selection import Pick, as_key
+from dask_h5dist._model.source import Source
 from dask_h5dist._storage.inputs import open_source
 from dask_h5dist._storage.locate import find_master
 from dask_h5dist._storage.reader import piece_flags

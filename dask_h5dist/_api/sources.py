@@ -6,9 +6,17 @@ from dataclasses import replace
 from typing import Any
 
 from dask_h5dist._api.attributes import encode_attrs
-from dask_h5dist._format.kinds import disk_attrs, has_labels, is_a, is_matrix, is_on_disk, read_whole, refusal
-from dask_h5dist._format.names import DEFAULT_DIM, free_name
 from dask_h5dist._graphs.table import Table, check_ids_length, flatten
+from dask_h5dist._model.foreign_arrays import (
+    disk_attrs,
+    has_labels,
+    is_a,
+    is_matrix,
+    is_on_disk,
+    read_whole,
+    refusal,
+)
+from dask_h5dist._model.names import DEFAULT_DIM, free_name
 from dask_h5dist._storage.annex import ROOT
 from dask_h5dist._storage.attrs import foreign_attrs
 from dask_h5dist._storage.locate import destination

@@ -4,33 +4,30 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import dask.array as da
 import numpy as np
 
 from dask_h5dist._api.attributes import encode_attrs
 from dask_h5dist._api.handle import Store
-from dask_h5dist._api.reading import PathArg
 from dask_h5dist._api.shared import parse_shape
 from dask_h5dist._api.sources import table_of
 from dask_h5dist._codecs.pipeline import parse_compression
-from dask_h5dist._format.design import Column, design_schema, even_lengths
-from dask_h5dist._format.dtypes import check_dtype
-from dask_h5dist._format.nesting import shown
 from dask_h5dist._graphs.merge import merge_store
 from dask_h5dist._graphs.run import run_each
 from dask_h5dist._graphs.store import store_table
 from dask_h5dist._graphs.table import Table, checked
+from dask_h5dist._model.arguments import Compression, Mode, PathArg
+from dask_h5dist._model.design import Column, design_schema, even_lengths
+from dask_h5dist._model.dtypes import check_dtype
+from dask_h5dist._model.nesting import shown
 from dask_h5dist._storage.annex import ROOT, Annex
 from dask_h5dist._storage.locate import absolute
 from dask_h5dist._storage.storing.job import Request
 from dask_h5dist._storage.storing.slots import Slot
 from dask_h5dist._storage.storing.start import start_job
 from dask_h5dist.errors import ArgumentError, ExistsError
-
-Compression: TypeAlias = Literal["gzip", "zstd", "lzf"] | None
-Mode: TypeAlias = Literal["w-", "w", "resume", "append"]
 
 
 def store(

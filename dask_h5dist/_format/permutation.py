@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dask_h5dist._format.dtypes import Array
-from dask_h5dist._format.selection import Index, as_array
+from dask_h5dist._model.dtypes import Array
+from dask_h5dist._model.selection import Index, as_array
 
 # A Feistel network is measurably biased on few rows, so those are sorted by random keys instead.
 _SORTED_ROWS = 1 << 14

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from dask_h5dist._format.design import even_lengths
-from dask_h5dist._format.manifest import (
+from dask_h5dist._model.design import even_lengths
+from dask_h5dist._model.manifest import (
     Header,
     Manifest,
     block_of,

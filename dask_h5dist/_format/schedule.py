@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from dask_h5dist._format.dtypes import Array
+from dask_h5dist._model.dtypes import Array
 from dask_h5dist.errors import ArgumentError
 
 MAX_RUNS = 100_000

@@ -12,11 +12,11 @@ from typing import Any, TypeAlias
 import dask.array as da
 import numpy as np
 
-from dask_h5dist._format.dtypes import DType, memory_itemsize
 from dask_h5dist._graphs.blocking import block_shape, usual_block_bytes
 from dask_h5dist._graphs.blocks import Chunks, map_recipes
 from dask_h5dist._graphs.load import reblock, view_of
 from dask_h5dist._graphs.table import is_lazy
+from dask_h5dist._model.dtypes import DType, memory_itemsize
 from dask_h5dist.errors import ArgumentError
 
 Shape: TypeAlias = tuple[Any, ...]  # An unknown length is NaN.

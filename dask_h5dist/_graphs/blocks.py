@@ -11,7 +11,7 @@ from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.layers import ArrayBlockwiseDep
 
-from dask_h5dist._format.dtypes import DType
+from dask_h5dist._model.dtypes import DType
 from dask_h5dist.errors import UnsupportedError
 
 Chunks = tuple[tuple[int, ...], ...]

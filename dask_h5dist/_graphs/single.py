@@ -16,17 +16,17 @@ from dask.core import flatten
 from dask.task_spec import List, Task, TaskRef
 
 from dask_h5dist._codecs.pipeline import parse_compression, pipeline_for
-from dask_h5dist._format.chunking import choose_chunks, parse_chunks
-from dask_h5dist._format.design import Column, default_partition_size
-from dask_h5dist._format.dtypes import Array, DType
-from dask_h5dist._format.manifest import new_id
-from dask_h5dist._format.names import check_name
-from dask_h5dist._format.selection import Selection
-from dask_h5dist._format.values import exact_cast
 from dask_h5dist._graphs.blocks import Chunks, Grid, lazy_result, map_recipes
 from dask_h5dist._graphs.load import reblock
 from dask_h5dist._graphs.run import resolve_scheduler, run, run_once
 from dask_h5dist._graphs.table import checked_array, has_unknown_length, is_lazy
+from dask_h5dist._model.chunking import choose_chunks, parse_chunks
+from dask_h5dist._model.design import Column, default_partition_size
+from dask_h5dist._model.dtypes import Array, DType
+from dask_h5dist._model.manifest import new_id
+from dask_h5dist._model.names import check_name
+from dask_h5dist._model.selection import Selection
+from dask_h5dist._model.values import exact_cast
 from dask_h5dist._storage.datasets import is_chunked
 from dask_h5dist._storage.leftovers import remove, sweep, temporary_name
 from dask_h5dist._storage.publish import make_folder, writing

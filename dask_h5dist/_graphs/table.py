@@ -9,8 +9,9 @@ import dask.array as da
 import numpy as np
 from dask.highlevelgraph import MaterializedLayer
 
-from dask_h5dist._format.dtypes import OBJECT_BYTES, Array, DType, check_dtype, holds_bytes, is_text
-from dask_h5dist._format.kinds import (
+from dask_h5dist._graphs.run import run
+from dask_h5dist._model.dtypes import OBJECT_BYTES, Array, DType, check_dtype, holds_bytes, is_text
+from dask_h5dist._model.foreign_arrays import (
     check_mapping,
     check_mask,
     check_room,
@@ -19,10 +20,9 @@ from dask_h5dist._format.kinds import (
     is_a,
     refusal,
 )
-from dask_h5dist._format.names import DEFAULT_DIM, MAX_NAME_DEPTH, check_name
-from dask_h5dist._format.nesting import Survey, shown
-from dask_h5dist._format.values import encode_text, parse_flags, plain_array, text_dtype
-from dask_h5dist._graphs.run import run
+from dask_h5dist._model.names import DEFAULT_DIM, MAX_NAME_DEPTH, check_name
+from dask_h5dist._model.nesting import Survey, shown
+from dask_h5dist._model.values import encode_text, parse_flags, plain_array, text_dtype
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 
 _MAX_AXES = 32  # HDF5's limit.

@@ -14,15 +14,15 @@ import dask.array as da
 import numpy as np
 from dask.task_spec import List, Task, TaskRef
 
-from dask_h5dist._format.dtypes import Array
-from dask_h5dist._format.manifest import new_id
-from dask_h5dist._format.master import Master
-from dask_h5dist._format.selection import Pick, Selection, as_key
-from dask_h5dist._format.values import exact_cast
 from dask_h5dist._graphs.blocks import block_keys, lazy_result, map_recipes, refuse_under_planning
 from dask_h5dist._graphs.load import reblock
 from dask_h5dist._graphs.run import run, run_each
 from dask_h5dist._graphs.table import bare, is_lazy
+from dask_h5dist._model.dtypes import Array
+from dask_h5dist._model.manifest import new_id
+from dask_h5dist._model.master import Master
+from dask_h5dist._model.selection import Pick, Selection, as_key
+from dask_h5dist._model.values import exact_cast
 from dask_h5dist._storage.edits import Draft, Edit, Site, prepare, publish, reapply
 from dask_h5dist._storage.leftovers import remove, temporary_name
 from dask_h5dist._storage.publish import writing

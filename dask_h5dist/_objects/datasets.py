@@ -8,8 +8,8 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_h5dist._format.chunking import TARGET_BYTES, fit_chunks
-from dask_h5dist._format.dtypes import stored_dtype
+from dask_h5dist._model.chunking import TARGET_BYTES, fit_chunks
+from dask_h5dist._model.dtypes import stored_dtype
 from dask_h5dist._objects import dtypes
 from dask_h5dist._objects.nodes import (
     COMMITTED,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_h5dist._format.dtypes import (
+from dask_h5dist._model.dtypes import (
     check_dtype,
     dtype_from_json,
     dtype_to_json,

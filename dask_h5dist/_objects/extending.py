@@ -8,7 +8,7 @@ from typing import Any
 
 import h5py
 
-from dask_h5dist._format.chunking import TARGET_BYTES
+from dask_h5dist._model.chunking import TARGET_BYTES
 from dask_h5dist._objects import datasets, members, roots, strategies, tensors
 from dask_h5dist._objects.fitting import checked_rows
 from dask_h5dist._objects.nodes import (

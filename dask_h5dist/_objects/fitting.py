@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from dask_h5dist._format.dtypes import Array
-from dask_h5dist._format.values import exact_cast, leaves_of, plain_array
+from dask_h5dist._model.dtypes import Array
+from dask_h5dist._model.values import exact_cast, leaves_of, plain_array
 from dask_h5dist._objects import datasets, dtypes, strategies, tensors
 from dask_h5dist._objects.nodes import text_attribute
 from dask_h5dist.errors import ArgumentError, UnsupportedError

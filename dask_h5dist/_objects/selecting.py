@@ -5,7 +5,7 @@ from typing import Any
 
 import h5py
 
-from dask_h5dist._format.selection import Index, parse_index
+from dask_h5dist._model.selection import Index, parse_index
 from dask_h5dist._objects import legacy, members
 from dask_h5dist._objects.datasets import row_count
 from dask_h5dist._objects.nodes import (

@@ -7,7 +7,7 @@ from typing import Any
 
 import h5py
 
-from dask_h5dist._format.nesting import Survey, members_of
+from dask_h5dist._model.nesting import Survey, members_of
 from dask_h5dist._objects import strategies
 from dask_h5dist._objects.classes import can_register, is_plain, is_registered, qualified_name, state_of
 from dask_h5dist._objects.nodes import MAX_DEPTH, STRATEGY, VERSIONS, Node, where

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from dask_h5dist._format.attributes import ROOT as ROOT
-from dask_h5dist._format.compare import Description
-from dask_h5dist._format.dtypes import Array
-from dask_h5dist._format.master import Master, lone_source
-from dask_h5dist._format.names import PRIVATE
-from dask_h5dist._format.schema import Schema
+from dask_h5dist._model.attributes import ROOT as ROOT
+from dask_h5dist._model.compatibility import Description
+from dask_h5dist._model.dtypes import Array
+from dask_h5dist._model.master import Master, lone_source
+from dask_h5dist._model.names import PRIVATE
+from dask_h5dist._model.schema import Schema
 from dask_h5dist._storage.attrs import foreign_attrs, ordered_group, read_attrs, write_attrs
 from dask_h5dist._storage.datasets import write_array
 from dask_h5dist._storage.edited import added_attrs

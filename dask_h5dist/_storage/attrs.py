@@ -16,8 +16,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dask_h5dist._format.attributes import FILLS, LIMITS, is_packed
-from dask_h5dist._format.values import same_values
+from dask_h5dist._model.attributes import FILLS, LIMITS, is_packed
+from dask_h5dist._model.values import same_values
 from dask_h5dist._storage.files import H5PY_ERRORS
 
 # Names to which dimension scales and netCDF-4 give a meaning.

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import h5py
 
-from dask_h5dist._format.names import PRIVATE
+from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._storage.files import open_ordinary
 from dask_h5dist._storage.links import links_below, locate_node
 from dask_h5dist._storage.netcdf import is_bare, is_scale

@@ -13,12 +13,12 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dask_h5dist._format.attributes import ROOT, same_attr
-from dask_h5dist._format.dtypes import DType
-from dask_h5dist._format.manifest import SKERCH, Manifest
-from dask_h5dist._format.master import Master
-from dask_h5dist._format.names import PRIVATE
-from dask_h5dist._format.schema import Schema
+from dask_h5dist._model.attributes import ROOT, same_attr
+from dask_h5dist._model.dtypes import DType
+from dask_h5dist._model.manifest import SKERCH, Manifest
+from dask_h5dist._model.master import Master
+from dask_h5dist._model.names import PRIVATE
+from dask_h5dist._model.schema import Schema
 from dask_h5dist._storage.attrs import RESERVED, foreign_attrs
 from dask_h5dist._storage.datasets import holds_type
 from dask_h5dist._storage.files import H5PY_ERRORS, is_damage, open_own

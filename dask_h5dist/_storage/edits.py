@@ -7,12 +7,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from dask_h5dist._format.dtypes import Array, allocate
-from dask_h5dist._format.manifest import SKERCH, Header
-from dask_h5dist._format.master import Master
-from dask_h5dist._format.pieces import Piece, Source
-from dask_h5dist._format.selection import Pick
-from dask_h5dist._format.values import UNWRITTEN, WRITTEN
+from dask_h5dist._model.dtypes import Array, allocate
+from dask_h5dist._model.manifest import SKERCH, Header
+from dask_h5dist._model.master import Master
+from dask_h5dist._model.selection import Pick
+from dask_h5dist._model.source import Piece, Source
+from dask_h5dist._model.values import UNWRITTEN, WRITTEN
 from dask_h5dist._storage.annex import read_annex
 from dask_h5dist._storage.files import Signature, signature_of
 from dask_h5dist._storage.flags import same_flag

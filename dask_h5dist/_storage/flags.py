@@ -9,8 +9,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dask_h5dist._format.dtypes import Array
-from dask_h5dist._format.values import UNWRITTEN
+from dask_h5dist._model.dtypes import Array
+from dask_h5dist._model.values import UNWRITTEN
 from dask_h5dist._storage.datasets import create_dataset, write_text
 
 _TEXT = np.dtype("O")

@@ -7,10 +7,10 @@ import warnings
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
-from dask_h5dist._format.manifest import SKERCH
-from dask_h5dist._format.master import Master
-from dask_h5dist._format.names import MASTER_SUFFIX
-from dask_h5dist._format.wording import some
+from dask_h5dist._model.arguments import some
+from dask_h5dist._model.manifest import SKERCH
+from dask_h5dist._model.master import Master
+from dask_h5dist._model.names import MASTER_SUFFIX
 from dask_h5dist._storage.files import unless_unreadable
 from dask_h5dist._storage.locate import find_master, is_hdf5
 from dask_h5dist._storage.records import stamp_of

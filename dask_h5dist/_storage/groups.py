@@ -8,9 +8,9 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dask_h5dist._format.master import Master
-from dask_h5dist._format.names import PRIVATE
-from dask_h5dist._format.pieces import Source
+from dask_h5dist._model.master import Master
+from dask_h5dist._model.names import PRIVATE
+from dask_h5dist._model.source import Source
 from dask_h5dist._storage.annex import read_all_attrs
 from dask_h5dist._storage.attrs import foreign_attrs
 from dask_h5dist._storage.edited import is_edited

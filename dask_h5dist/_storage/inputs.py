@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from dask_h5dist._format.dtypes import DType, is_text
-from dask_h5dist._format.master import Master
-from dask_h5dist._format.names import natural_key
-from dask_h5dist._format.pieces import Piece, Source
+from dask_h5dist._model.dtypes import DType, is_text
+from dask_h5dist._model.master import Master
+from dask_h5dist._model.names import natural_key
+from dask_h5dist._model.source import Piece, Source
 from dask_h5dist._storage.edited import is_edited
 from dask_h5dist._storage.folders import (
     check_matched_masters,

@@ -7,11 +7,11 @@ from typing import Any, Literal, NamedTuple
 import h5py
 
 from dask_h5dist._codecs import pipeline as codecs
-from dask_h5dist._format.dtypes import DType, is_text
-from dask_h5dist._format.manifest import SKERCH
-from dask_h5dist._format.master import Master
-from dask_h5dist._format.names import natural_key
-from dask_h5dist._format.pieces import Source
+from dask_h5dist._model.dtypes import DType, is_text
+from dask_h5dist._model.manifest import SKERCH
+from dask_h5dist._model.master import Master
+from dask_h5dist._model.names import natural_key
+from dask_h5dist._model.source import Source
 from dask_h5dist._storage.attrs import foreign_attrs
 from dask_h5dist._storage.contents import reachable
 from dask_h5dist._storage.datasets import is_chunked

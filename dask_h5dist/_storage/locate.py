@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from dask_h5dist._format.master import Master
-from dask_h5dist._format.names import MASTER_SUFFIX, Template
+from dask_h5dist._model.master import Master
+from dask_h5dist._model.names import MASTER_SUFFIX, Template
 from dask_h5dist._storage.master import is_edited_into_ordinary, read_master
 from dask_h5dist.errors import ArgumentError, DamagedError, ExistsError, FormatError, NotFoundError
 

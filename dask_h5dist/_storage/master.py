@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from dask_h5dist._format.dtypes import Array, DType, is_text
-from dask_h5dist._format.manifest import SKERCH, Manifest
-from dask_h5dist._format.master import Master
-from dask_h5dist._format.names import PRIVATE
-from dask_h5dist._format.values import UNWRITTEN
+from dask_h5dist._model.dtypes import Array, DType, is_text
+from dask_h5dist._model.manifest import SKERCH, Manifest
+from dask_h5dist._model.master import Master
+from dask_h5dist._model.names import PRIVATE
+from dask_h5dist._model.values import UNWRITTEN
 from dask_h5dist._storage.annex import Annex, write_annex
 from dask_h5dist._storage.attrs import ordered_group
 from dask_h5dist._storage.datasets import create_dataset, creation_list, new_dataset

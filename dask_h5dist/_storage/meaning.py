@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import h5py
 
-from dask_h5dist._format.attributes import PACKING, ROOT, meaning_difference
-from dask_h5dist._format.master import Master
+from dask_h5dist._model.attributes import PACKING, ROOT, meaning_difference
+from dask_h5dist._model.master import Master
 from dask_h5dist._storage.annex import read_all_attrs
 from dask_h5dist._storage.attrs import foreign_attrs
 from dask_h5dist._storage.files import open_ordinary

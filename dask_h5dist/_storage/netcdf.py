@@ -5,8 +5,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dask_h5dist._format.attributes import FILLS
-from dask_h5dist._format.schema import Schema
+from dask_h5dist._model.attributes import FILLS
+from dask_h5dist._model.schema import Schema
 from dask_h5dist._storage.datasets import create_dataset
 
 BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."

@@ -12,8 +12,8 @@ from typing import Any
 import h5py
 
 from dask_h5dist._codecs.pipeline import LZF, CodecError
-from dask_h5dist._format.dtypes import Array, DType
-from dask_h5dist._format.pieces import Piece
+from dask_h5dist._model.dtypes import Array, DType
+from dask_h5dist._model.source import Piece
 from dask_h5dist._storage import files
 from dask_h5dist._storage.datasets import holds_type
 from dask_h5dist._storage.flags import read_flags, unwritten_rows

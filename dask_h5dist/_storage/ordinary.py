@@ -6,11 +6,11 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dask_h5dist._format.dtypes import dtype_from_json, is_text
-from dask_h5dist._format.manifest import Manifest
-from dask_h5dist._format.master import Master
-from dask_h5dist._format.names import PRIVATE
-from dask_h5dist._format.pieces import Contract, Piece, Source
+from dask_h5dist._model.dtypes import dtype_from_json, is_text
+from dask_h5dist._model.manifest import Manifest
+from dask_h5dist._model.master import Master
+from dask_h5dist._model.names import PRIVATE
+from dask_h5dist._model.source import Contract, Piece, Source
 from dask_h5dist._storage.contents import reachable
 from dask_h5dist._storage.datasets import holds_type
 from dask_h5dist._storage.edited import is_edited, is_intact, matches_manifest

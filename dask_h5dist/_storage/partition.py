@@ -10,10 +10,10 @@ import numpy as np
 
 from dask_h5dist._codecs.encode import Coded
 from dask_h5dist._codecs.pipeline import Pipeline, pipeline_for
-from dask_h5dist._format.dtypes import Array, is_text
-from dask_h5dist._format.manifest import Header
-from dask_h5dist._format.names import PRIVATE
-from dask_h5dist._format.schema import Variable
+from dask_h5dist._model.dtypes import Array, is_text
+from dask_h5dist._model.manifest import Header
+from dask_h5dist._model.names import PRIVATE
+from dask_h5dist._model.schema import Variable
 from dask_h5dist._storage.annex import IN_PARTITION, Annex, write_annex
 from dask_h5dist._storage.datasets import CHUNK_CRCS, create_dataset, write_array, write_coded
 from dask_h5dist._storage.flags import create_flags, flag_notes, write_flags

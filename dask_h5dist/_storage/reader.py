@@ -11,11 +11,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from dask_h5dist._format.dtypes import Array, allocate, blank, from_stored, is_text, memory_itemsize
-from dask_h5dist._format.names import PRIVATE
-from dask_h5dist._format.pieces import Piece, Source
-from dask_h5dist._format.selection import Pick, Selection, as_array, as_key, outer, scatter
-from dask_h5dist._format.values import UNWRITTEN, decode_text
+from dask_h5dist._model.dtypes import Array, allocate, blank, from_stored, is_text, memory_itemsize
+from dask_h5dist._model.names import PRIVATE
+from dask_h5dist._model.selection import Pick, Selection, as_array, as_key, outer, scatter
+from dask_h5dist._model.source import Piece, Source
+from dask_h5dist._model.values import UNWRITTEN, decode_text
 from dask_h5dist._storage.chunks import Batch, ChunkReader
 from dask_h5dist._storage.datasets import text_crcs, text_crcs_name
 from dask_h5dist._storage.fallback import read_with_h5py

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from dask_h5dist._format.dtypes import Array
-from dask_h5dist._format.manifest import Manifest, new_id
-from dask_h5dist._format.master import Master, lone_source
-from dask_h5dist._format.names import MASTER_SUFFIX, PRIVATE, Template
 from dask_h5dist._format.rebuilding import check_order, infer_manifest
-from dask_h5dist._format.values import exact_cast, same_values
-from dask_h5dist._format.wording import some
+from dask_h5dist._model.arguments import some
+from dask_h5dist._model.dtypes import Array
+from dask_h5dist._model.manifest import Manifest, new_id
+from dask_h5dist._model.master import Master, lone_source
+from dask_h5dist._model.names import MASTER_SUFFIX, PRIVATE, Template
+from dask_h5dist._model.values import exact_cast, same_values
 from dask_h5dist._storage.annex import IN_PARTITION, Annex, annex_of, read_annex
 from dask_h5dist._storage.files import H5PY_ERRORS, is_exhaustion, open_own
 from dask_h5dist._storage.locate import absolute, find_master, new_location

@@ -8,10 +8,10 @@ from typing import Any
 
 import h5py
 
-from dask_h5dist._format.chunking import choose_chunks
-from dask_h5dist._format.manifest import MAX_PARTITIONS, SKERCH, Manifest
-from dask_h5dist._format.names import DEFAULT_DIM, Template
-from dask_h5dist._format.schema import Schema, Variable
+from dask_h5dist._model.chunking import choose_chunks
+from dask_h5dist._model.manifest import MAX_PARTITIONS, SKERCH, Manifest
+from dask_h5dist._model.names import DEFAULT_DIM, Template
+from dask_h5dist._model.schema import Schema, Variable
 from dask_h5dist._storage.files import open_by_path
 from dask_h5dist.errors import DamagedError
 

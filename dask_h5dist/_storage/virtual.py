@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from dask_h5dist._format.dtypes import Array, DType
-from dask_h5dist._format.pieces import Box, Contract, Piece, Source
-from dask_h5dist._format.selection import Index, as_array
+from dask_h5dist._model.dtypes import Array, DType
+from dask_h5dist._model.selection import Index, as_array
+from dask_h5dist._model.source import Box, Contract, Piece, Source
 from dask_h5dist._storage.files import open_ordinary, versions_of
 from dask_h5dist._storage.layout import Layout, describe
 from dask_h5dist._storage.links import locate_node, raw_files, referenced_file

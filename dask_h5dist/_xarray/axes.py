@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from dask_h5dist._format.selection import expand_key
+from dask_h5dist._model.selection import expand_key
 from dask_h5dist._xarray.catalogue import Catalogue
 from dask_h5dist._xarray.options import Options
 from dask_h5dist._xarray.rows import index_key

@@ -6,9 +6,9 @@ from typing import Any
 
 import xarray as xr
 
-from dask_h5dist._format.compare import Description
-from dask_h5dist._format.manifest import Manifest, Plan
 from dask_h5dist._graphs.table import Table
+from dask_h5dist._model.compatibility import Description
+from dask_h5dist._model.manifest import Manifest, Plan
 from dask_h5dist._storage.annex import description_of
 from dask_h5dist._storage.locate import destination
 from dask_h5dist._storage.storing.plans import plans

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from dask_h5dist._format.design import default_partition_size
-from dask_h5dist._format.names import PRIVATE, check_name, free_name
-from dask_h5dist._format.values import plain_array, same_values
 from dask_h5dist._graphs.table import Table, is_lazy
+from dask_h5dist._model.design import default_partition_size
+from dask_h5dist._model.names import PRIVATE, check_name, free_name
+from dask_h5dist._model.values import plain_array, same_values
 from dask_h5dist._storage.annex import ROOT
 from dask_h5dist._xarray.cf import for_netcdf, references
 from dask_h5dist._xarray.structure import (

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_h5dist._format.dtypes import Array, DType, is_text
-from dask_h5dist._format.values import exact_cast, plain_array
+from dask_h5dist._model.dtypes import Array, DType, is_text
+from dask_h5dist._model.values import exact_cast, plain_array
 from dask_h5dist._xarray.times import in_utc
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 

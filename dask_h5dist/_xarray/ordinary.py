@@ -12,10 +12,10 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dask_h5dist._format.dtypes import Array, blank
-from dask_h5dist._format.names import DEFAULT_DIM, PRIVATE, free_name
-from dask_h5dist._format.pieces import Box, Source
 from dask_h5dist._graphs.view import View
+from dask_h5dist._model.dtypes import Array, blank
+from dask_h5dist._model.names import DEFAULT_DIM, PRIVATE, free_name
+from dask_h5dist._model.source import Box, Source
 from dask_h5dist._storage.contents import reachable
 from dask_h5dist._storage.files import open_ordinary
 from dask_h5dist._storage.links import locate_node, own_children

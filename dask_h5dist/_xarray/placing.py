@@ -9,7 +9,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from dask_h5dist._format.attributes import (
+from dask_h5dist._graphs.blocks import refuse_under_planning
+from dask_h5dist._graphs.table import is_lazy
+from dask_h5dist._model.attributes import (
     FILLS,
     contradiction,
     is_packed,
@@ -17,13 +19,11 @@ from dask_h5dist._format.attributes import (
     meaning_difference,
     packing_problem,
 )
-from dask_h5dist._format.compare import is_default_name
-from dask_h5dist._format.dtypes import Array, DType
-from dask_h5dist._format.names import DEFAULT_DIM
-from dask_h5dist._format.selection import Selection, as_key
-from dask_h5dist._format.values import same_values
-from dask_h5dist._graphs.blocks import refuse_under_planning
-from dask_h5dist._graphs.table import is_lazy
+from dask_h5dist._model.compatibility import is_default_name
+from dask_h5dist._model.dtypes import Array, DType
+from dask_h5dist._model.names import DEFAULT_DIM
+from dask_h5dist._model.selection import Selection, as_key
+from dask_h5dist._model.values import same_values
 from dask_h5dist._xarray.cf import with_fills
 from dask_h5dist._xarray.encode import stored_values
 from dask_h5dist.errors import ArgumentError

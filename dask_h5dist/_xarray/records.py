@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from dask_h5dist._format.dtypes import DType
-from dask_h5dist._format.names import free_name
+from dask_h5dist._model.dtypes import DType
+from dask_h5dist._model.names import free_name
 from dask_h5dist._xarray.catalogue import Catalogue
 
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
-from dask_h5dist._format.compare import XARRAY
-from dask_h5dist._format.schema import unknown_fields
+from dask_h5dist._model.compatibility import XARRAY
+from dask_h5dist._model.schema import unknown_fields
 
 NON_COORDINATE = "_nc4_non_coord_"  # netCDF-4's prefix for a variable that only shares a dimension's name.
 INDEX_ATTRS = "_h5dist_index_attrs"  # A MultiIndex has no dataset, so its first level carries its attributes.

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from dask_h5dist._format.dtypes import Array
 from dask_h5dist._graphs.table import is_lazy
+from dask_h5dist._model.dtypes import Array
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 
 _UNITS = "microseconds since 1970-01-01"  # cftime's resolution; int64 holds 292,000 years of it.

@@ -10,11 +10,11 @@ import numpy as np
 from dask.base import is_dask_collection
 from dask.utils import funcname
 
-from dask_h5dist._format.dtypes import Array, DType
-from dask_h5dist._format.values import plain_array
 from dask_h5dist._graphs.aligned import Shape
 from dask_h5dist._graphs.blocks import Chunks
 from dask_h5dist._graphs.table import flatten
+from dask_h5dist._model.dtypes import Array, DType
+from dask_h5dist._model.values import plain_array
 from dask_h5dist.errors import ArgumentError, H5DistError, UnsupportedError
 from dask_h5dist.mapreduce._inputs import Inputs, Layout
 from dask_h5dist.structured import Structured

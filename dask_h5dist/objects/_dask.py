@@ -10,11 +10,11 @@ import h5py
 import numpy as np
 
 from dask_h5dist._api.single import to_hdf5
-from dask_h5dist._format.dtypes import Array, stored_dtype
-from dask_h5dist._format.pieces import Contract, Piece, Source
-from dask_h5dist._format.selection import Selection, as_key
 from dask_h5dist._graphs.load import FileArray, as_dask
 from dask_h5dist._graphs.view import View
+from dask_h5dist._model.dtypes import Array, stored_dtype
+from dask_h5dist._model.selection import Selection, as_key
+from dask_h5dist._model.source import Contract, Piece, Source
 from dask_h5dist._objects import datasets, dtypes, roots
 from dask_h5dist._objects.strategies import Builtin
 from dask_h5dist._objects.walk import unsupported, writing

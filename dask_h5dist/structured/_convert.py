@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from dask.base import tokenize
 
-from dask_h5dist._format.dtypes import Array, DType
-from dask_h5dist._format.names import DEFAULT_DIM, free_name
 from dask_h5dist._graphs.aligned import common_chunks, each_block, extract, in_blocks, is_unknown
 from dask_h5dist._graphs.table import Table, is_lazy
+from dask_h5dist._model.dtypes import Array, DType
+from dask_h5dist._model.names import DEFAULT_DIM, free_name
 from dask_h5dist.errors import ArgumentError
 from dask_h5dist.structured._tree import Attrs, Leaves, check_lengths_known, shared_ndim
 

@@ -8,9 +8,6 @@ import dask.array as da
 import numpy as np
 from dask.base import tokenize
 
-from dask_h5dist._format.dtypes import Array
-from dask_h5dist._format.nesting import shown
-from dask_h5dist._format.values import plain_array
 from dask_h5dist._graphs.aligned import (
     Shape,
     check_unknown_blocks,
@@ -23,6 +20,9 @@ from dask_h5dist._graphs.blocks import Grid, map_recipes, refuse_under_planning
 from dask_h5dist._graphs.load import block_view, index_loaded, view_of
 from dask_h5dist._graphs.table import is_lazy
 from dask_h5dist._graphs.view import View
+from dask_h5dist._model.dtypes import Array
+from dask_h5dist._model.nesting import shown
+from dask_h5dist._model.values import plain_array
 from dask_h5dist.errors import H5DistError, SelectionError, UnsupportedError
 from dask_h5dist.structured._tree import Leaves
 

@@ -5,12 +5,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dask_h5dist._format.dtypes import DType
-from dask_h5dist._format.kinds import is_a
-from dask_h5dist._format.values import plain_array
 from dask_h5dist._graphs.aligned import Shape, check_unknown_blocks, comparable, is_unknown
 from dask_h5dist._graphs.blocks import refuse_under_planning
 from dask_h5dist._graphs.table import bare, is_lazy
+from dask_h5dist._model.dtypes import DType
+from dask_h5dist._model.foreign_arrays import is_a
+from dask_h5dist._model.values import plain_array
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 
 Leaves: TypeAlias = dict[str, Any]

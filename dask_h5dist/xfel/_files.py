@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from dask_h5dist._format.dtypes import Array
+from dask_h5dist._model.dtypes import Array
 from dask_h5dist._storage.files import open_ordinary
 from dask_h5dist._storage.links import links_below, locate_node
 from dask_h5dist._storage.ordinary import dataset_names

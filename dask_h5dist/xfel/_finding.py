@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from dask_h5dist._format.names import natural_key
+from dask_h5dist._model.names import natural_key
 from dask_h5dist._storage.files import open_ordinary
 from dask_h5dist._storage.inputs import as_pattern
 from dask_h5dist.errors import ArgumentError, DamagedError, FormatError, NotFoundError

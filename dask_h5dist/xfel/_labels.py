@@ -6,8 +6,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dask_h5dist._format.dtypes import Array, DType
-from dask_h5dist._format.selection import Selection, as_array
+from dask_h5dist._model.dtypes import Array, DType
+from dask_h5dist._model.selection import Selection, as_array
 from dask_h5dist.errors import ArgumentError
 from dask_h5dist.xfel._files import text
 

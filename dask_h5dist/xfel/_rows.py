@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from dask_h5dist._format.dtypes import Array
-from dask_h5dist._format.pieces import Source
+from dask_h5dist._model.dtypes import Array
+from dask_h5dist._model.source import Source
 from dask_h5dist._storage.files import version_of
 from dask_h5dist._storage.inputs import concatenate
 from dask_h5dist._storage.ordinary import ordinary_source

@@ -7,7 +7,7 @@ from typing import Any, Self, overload
 
 import numpy as np
 
-from dask_h5dist._format.dtypes import Array
+from dask_h5dist._model.dtypes import Array
 from dask_h5dist.errors import ArgumentError, SelectionError, UnknownNameError
 from dask_h5dist.xfel._checks import absent_sequences, problems
 from dask_h5dist.xfel._files import AUXILIARY, CONTROL, INSTRUMENT, RunFile

@@ -10,9 +10,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from dask_h5dist._format.counts import parse_count
-from dask_h5dist._format.dtypes import Array
-from dask_h5dist._format.selection import as_key, parse_index
+from dask_h5dist._model.arguments import parse_count
+from dask_h5dist._model.dtypes import Array
+from dask_h5dist._model.selection import as_key, parse_index
 from dask_h5dist.errors import ArgumentError, SelectionError
 
 

@@ -13,7 +13,7 @@ from dask_h5dist._codecs.decode import Decoder
 from dask_h5dist._codecs.deflate import padded
 from dask_h5dist._codecs.encode import encode, encode_array
 from dask_h5dist._codecs.pipeline import CodecError, pipeline_for
-from dask_h5dist._format.chunking import choose_chunks
+from dask_h5dist._model.chunking import choose_chunks
 
 
 def planes(seed, kinds, items):

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import dask_h5dist as h5d
-from dask_h5dist._format.compare import difference
-from dask_h5dist._format.design import Column, design_schema
+from dask_h5dist._model.compatibility import difference
+from dask_h5dist._model.design import Column, design_schema
 from tests.faults.protocols import Append, Overwrite
 from tests.faults.sources import Counted
 from tests.faults.steps import before_steps, names_in

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dask_h5dist._format.dtypes import Array
+from dask_h5dist._model.dtypes import Array
 from dask_h5dist.errors import WriteError
 
 _ENTRY_BYTES = 24  # Offset, size and checksum, as int64.

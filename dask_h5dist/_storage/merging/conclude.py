@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from dask_h5dist._format.master import Master
+from dask_h5dist._model.master import Master
 from dask_h5dist._storage.leftovers import remove, sweep
 from dask_h5dist._storage.locate import find_master, open_master
 from dask_h5dist._storage.master import revision_of

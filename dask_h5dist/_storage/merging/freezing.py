@@ -10,8 +10,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from dask_h5dist._format.manifest import Merging
-from dask_h5dist._format.master import Master
+from dask_h5dist._model.manifest import Merging
+from dask_h5dist._model.master import Master
 from dask_h5dist._storage.annex import annex_of
 from dask_h5dist._storage.leftovers import is_temporary, remove
 from dask_h5dist._storage.master import publish_master

@@ -12,10 +12,10 @@ import numpy as np
 from dask_h5dist._codecs.deflate import with_room
 from dask_h5dist._codecs.encode import chunk_origins
 from dask_h5dist._codecs.pipeline import pipeline_for
-from dask_h5dist._format.dtypes import Array, is_text
-from dask_h5dist._format.manifest import SKERCH, Merged, new_id
-from dask_h5dist._format.master import Master
-from dask_h5dist._format.values import UNWRITTEN, encode_text
+from dask_h5dist._model.dtypes import Array, is_text
+from dask_h5dist._model.manifest import SKERCH, Merged, new_id
+from dask_h5dist._model.master import Master
+from dask_h5dist._model.values import UNWRITTEN, encode_text
 from dask_h5dist._storage.annex import annex_of, write_annex
 from dask_h5dist._storage.checks import check_piece, count_flags
 from dask_h5dist._storage.datasets import create_dataset, text_crcs, write_text, write_text_crcs

@@ -7,7 +7,7 @@ import numpy as np
 
 from dask_h5dist._codecs.encode import Coded, encode_array
 from dask_h5dist._codecs.pipeline import pipeline_for, same_coding
-from dask_h5dist._format.dtypes import Array, to_stored
+from dask_h5dist._model.dtypes import Array, to_stored
 from dask_h5dist._storage.checks import band_numbers
 from dask_h5dist._storage.merging.job import MergeJob, Part
 from dask_h5dist._storage.opening import Opened

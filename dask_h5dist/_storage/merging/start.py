@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dask_h5dist._codecs.pipeline import parse_compression
-from dask_h5dist._format.manifest import Merging, new_id
-from dask_h5dist._format.master import Master
+from dask_h5dist._model.manifest import Merging, new_id
+from dask_h5dist._model.master import Master
 from dask_h5dist._storage.edited import check_additions_can_move
 from dask_h5dist._storage.leftovers import sweep, temporary_name
 from dask_h5dist._storage.locate import absolute, find_master, open_master

@@ -10,10 +10,10 @@ import numpy as np
 
 from dask_h5dist._codecs.encode import can_encode, encode_array
 from dask_h5dist._codecs.pipeline import LZF, SHUFFLE, Pipeline, same_coding
-from dask_h5dist._format.dtypes import Array, DType, holds_bytes, is_text, to_stored
-from dask_h5dist._format.pieces import Piece, Source
-from dask_h5dist._format.selection import Pick
-from dask_h5dist._format.values import WRITTEN
+from dask_h5dist._model.dtypes import Array, DType, holds_bytes, is_text, to_stored
+from dask_h5dist._model.selection import Pick
+from dask_h5dist._model.source import Piece, Source
+from dask_h5dist._model.values import WRITTEN
 from dask_h5dist._storage.checks import checked_chunks
 from dask_h5dist._storage.chunks import stored_runs
 from dask_h5dist._storage.opening import Opened, open_piece

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dask_h5dist._format.attributes import Attrs, attr_label, common_attrs
-from dask_h5dist._format.dtypes import Array
-from dask_h5dist._format.master import Master
-from dask_h5dist._format.values import same_values
-from dask_h5dist._format.wording import some
+from dask_h5dist._model.arguments import some
+from dask_h5dist._model.attributes import Attrs, attr_label, common_attrs
+from dask_h5dist._model.dtypes import Array
+from dask_h5dist._model.master import Master
+from dask_h5dist._model.values import same_values
 from dask_h5dist._storage.annex import ROOT, read_all_attrs
 from dask_h5dist._storage.attrs import Encoded, foreign_attrs
 from dask_h5dist._storage.files import open_ordinary

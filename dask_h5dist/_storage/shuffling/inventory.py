@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from dask_h5dist._format.master import Master
-from dask_h5dist._format.names import PRIVATE
-from dask_h5dist._format.pieces import Source
+from dask_h5dist._model.master import Master
+from dask_h5dist._model.names import PRIVATE
+from dask_h5dist._model.source import Source
 from dask_h5dist._storage.edited import additions_of
 from dask_h5dist._storage.files import open_ordinary
 from dask_h5dist._storage.inputs import concatenate, path_of, source_of

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from dask_h5dist._codecs.pipeline import parse_compression
-from dask_h5dist._format.manifest import check_partition_count, digest
-from dask_h5dist._format.master import Master
-from dask_h5dist._format.names import free_name
 from dask_h5dist._format.permutation import Permutation
-from dask_h5dist._format.pieces import Source
 from dask_h5dist._format.schedule import COPIES, DEFAULT_MEMORY, Schedule
-from dask_h5dist._format.values import UNWRITTEN, WRITTEN
+from dask_h5dist._model.manifest import check_partition_count, digest
+from dask_h5dist._model.master import Master
+from dask_h5dist._model.names import free_name
+from dask_h5dist._model.source import Source
+from dask_h5dist._model.values import UNWRITTEN, WRITTEN
 from dask_h5dist._storage.checks import count_flags
 from dask_h5dist._storage.inputs import path_of
 from dask_h5dist._storage.leftovers import remove, sweep

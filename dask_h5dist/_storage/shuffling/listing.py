@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dask_h5dist._format.master import Master
-from dask_h5dist._format.names import natural_key
+from dask_h5dist._model.master import Master
+from dask_h5dist._model.names import natural_key
 from dask_h5dist._storage.folders import (
     check_matched_masters,
     check_only_store,

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from dask_h5dist._format.permutation import Permutation
-from dask_h5dist._format.pieces import Source
 from dask_h5dist._format.schedule import Schedule
+from dask_h5dist._model.source import Source
 from dask_h5dist._storage.shuffling.buckets import Target
 from dask_h5dist._storage.shuffling.columns import Column
 from dask_h5dist._storage.shuffling.extras import Extras

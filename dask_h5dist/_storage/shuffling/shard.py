@@ -10,8 +10,8 @@ import numpy as np
 from isal import isal_zlib
 
 from dask_h5dist._codecs.pipeline import DEFLATE, Filter
-from dask_h5dist._format.dtypes import DType, dtype_to_json, holds_bytes, is_text, stored_dtype
-from dask_h5dist._format.values import encode_text
+from dask_h5dist._model.dtypes import DType, dtype_to_json, holds_bytes, is_text, stored_dtype
+from dask_h5dist._model.values import encode_text
 from dask_h5dist._storage.annex import ROOT
 from dask_h5dist._storage.attrs import write_attrs
 from dask_h5dist._storage.checks import check_piece

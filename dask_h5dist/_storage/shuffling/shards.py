@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from dask_h5dist._codecs.pipeline import DEFLATE, FLETCHER32, SHUFFLE, Pipeline
-from dask_h5dist._format.chunking import MAX_CHUNK_BYTES
-from dask_h5dist._format.dtypes import check_dtype
-from dask_h5dist._format.pieces import Source
+from dask_h5dist._model.chunking import MAX_CHUNK_BYTES
+from dask_h5dist._model.dtypes import check_dtype
+from dask_h5dist._model.source import Source
 from dask_h5dist._storage.leftovers import sweep
 from dask_h5dist._storage.locate import absolute
 from dask_h5dist._storage.publish import replacing, sync, writing

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from dask_h5dist._codecs.pipeline import DEFLATE, Pipeline, pipeline_for, same_coding
-from dask_h5dist._format import design
-from dask_h5dist._format.dtypes import OBJECT_BYTES, DType, check_dtype, holds_bytes
-from dask_h5dist._format.master import Master
-from dask_h5dist._format.names import DEFAULT_DIM, check_name, free_name
-from dask_h5dist._format.pieces import Source
+from dask_h5dist._model import design
+from dask_h5dist._model.dtypes import OBJECT_BYTES, DType, check_dtype, holds_bytes
+from dask_h5dist._model.master import Master
+from dask_h5dist._model.names import DEFAULT_DIM, check_name, free_name
+from dask_h5dist._model.source import Source
 from dask_h5dist._storage.annex import Annex
 from dask_h5dist._storage.checks import examine
 from dask_h5dist._storage.leftovers import is_abandoned

@@ -14,8 +14,8 @@ import numpy as np
 from dask_h5dist._codecs.buffers import as_bytes
 from dask_h5dist._codecs.decode import Decoder
 from dask_h5dist._codecs.encode import Coded
-from dask_h5dist._format.dtypes import dtype_to_json, is_text
-from dask_h5dist._format.selection import as_key
+from dask_h5dist._model.dtypes import dtype_to_json, is_text
+from dask_h5dist._model.selection import as_key
 from dask_h5dist._storage.attrs import write_attrs
 from dask_h5dist._storage.datasets import create_dataset
 from dask_h5dist._storage.layout import describe

@@ -13,7 +13,7 @@ import numpy as np
 
 from dask_h5dist._codecs.encode import can_encode
 from dask_h5dist._codecs.pipeline import Pipeline
-from dask_h5dist._format.dtypes import OBJECT_BYTES, DType, is_text
+from dask_h5dist._model.dtypes import OBJECT_BYTES, DType, is_text
 from dask_h5dist._storage.files import open_ordinary, plain_file
 from dask_h5dist._storage.handles import h5py_lock, held_open, is_writable, refuse_inherited
 from dask_h5dist._storage.layout import describe, same_in_memory

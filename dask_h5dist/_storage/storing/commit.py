@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from dask_h5dist._format.dtypes import Array
-from dask_h5dist._format.manifest import Manifest, Plan, check_partition_count, make_tag
-from dask_h5dist._format.master import Master, lone_source
+from dask_h5dist._model.dtypes import Array
+from dask_h5dist._model.manifest import Manifest, Plan, check_partition_count, make_tag
+from dask_h5dist._model.master import Master, lone_source
 from dask_h5dist._storage.annex import Annex, read_all_attrs, read_annex
 from dask_h5dist._storage.leftovers import sweep
 from dask_h5dist._storage.master import building_on, current_master, outrun, publish_master, revision_of

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from dask_h5dist._format.manifest import Plan
-from dask_h5dist._format.names import PRIVATE
+from dask_h5dist._model.manifest import Plan
+from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._storage.annex import Annex, write_annex
 from dask_h5dist._storage.files import open_own, unless_unreadable
 from dask_h5dist._storage.leftovers import is_abandoned, is_in_use, remove, temporary_name, temporary_prefix

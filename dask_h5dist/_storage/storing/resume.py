@@ -6,10 +6,10 @@ from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
-from dask_h5dist._format.compare import difference
-from dask_h5dist._format.manifest import Plan, block_of, job_of
-from dask_h5dist._format.master import Master
-from dask_h5dist._format.values import same_values
+from dask_h5dist._model.compatibility import difference
+from dask_h5dist._model.manifest import Plan, block_of, job_of
+from dask_h5dist._model.master import Master
+from dask_h5dist._model.values import same_values
 from dask_h5dist._storage.annex import Annex, annex_of, read_annex
 from dask_h5dist._storage.locate import destination
 from dask_h5dist._storage.storing.job import Finish, Job, Request, in_place, staged

@@ -3,7 +3,7 @@
 import errno
 import os
 
-from dask_h5dist._format.master import Master
+from dask_h5dist._model.master import Master
 from dask_h5dist._storage.annex import annex_of
 from dask_h5dist._storage.leftovers import remove, temporary_name
 from dask_h5dist._storage.master import amend_master, publish_master, read_master, revision_of

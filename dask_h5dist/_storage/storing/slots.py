@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from dask_h5dist._format.dtypes import Array
-from dask_h5dist._format.manifest import Header, job_of
-from dask_h5dist._format.master import lone_source, variable_contract
-from dask_h5dist._format.pieces import Piece
-from dask_h5dist._format.schema import Schema
-from dask_h5dist._format.values import UNWRITTEN, WRITTEN, exact_cast, parse_flags, same_values
+from dask_h5dist._model.dtypes import Array
+from dask_h5dist._model.manifest import Header, job_of
+from dask_h5dist._model.master import lone_source, variable_contract
+from dask_h5dist._model.schema import Schema
+from dask_h5dist._model.source import Piece
+from dask_h5dist._model.values import UNWRITTEN, WRITTEN, exact_cast, parse_flags, same_values
 from dask_h5dist._storage.annex import read_annex
 from dask_h5dist._storage.flags import same_flag
 from dask_h5dist._storage.master import Bookmark, outrun

@@ -7,12 +7,12 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from dask_h5dist._format.attributes import attr_label, relabelling
-from dask_h5dist._format.compare import Description, appended_schema, meaning_change
-from dask_h5dist._format.manifest import SKERCH, Manifest, Plan, check_partition_count, make_tag, new_id
-from dask_h5dist._format.master import Master
-from dask_h5dist._format.names import Template
-from dask_h5dist._format.values import exact_cast, same_values
+from dask_h5dist._model.attributes import attr_label, relabelling
+from dask_h5dist._model.compatibility import Description, appended_schema, meaning_change
+from dask_h5dist._model.manifest import SKERCH, Manifest, Plan, check_partition_count, make_tag, new_id
+from dask_h5dist._model.master import Master
+from dask_h5dist._model.names import Template
+from dask_h5dist._model.values import exact_cast, same_values
 from dask_h5dist._storage.annex import Annex, annex_of, description_of
 from dask_h5dist._storage.edited import check_additions_can_move
 from dask_h5dist._storage.leftovers import sweep

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_h5dist._format.attributes import (
+from dask_h5dist._model.attributes import (
     ROOT,
     Attrs,
     contradiction,
@@ -17,9 +17,9 @@ from dask_h5dist._format.attributes import (
     meaning_difference,
     packing_problem,
 )
-from dask_h5dist._format.dtypes import DType, holds_bytes, is_text
-from dask_h5dist._format.names import DEFAULT_DIM
-from dask_h5dist._format.schema import Schema
+from dask_h5dist._model.dtypes import DType, holds_bytes, is_text
+from dask_h5dist._model.names import DEFAULT_DIM
+from dask_h5dist._model.schema import Schema
 from dask_h5dist.errors import ArgumentError
 
 XARRAY = "xarray"  # The key of an xarray object's structure in a manifest's `extra`.

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_h5dist._format.dtypes import Array
+from dask_h5dist._model.dtypes import Array
 from dask_h5dist.errors import UnsupportedError
 
 _PANDAS_COLUMNS = ("pandas.Series", "pandas.Index", "pandas.ExtensionArray")

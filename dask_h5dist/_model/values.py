@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from dask_h5dist._format.dtypes import OBJECT_BYTES, Array, DType, allocate, holds_bytes, is_text
-from dask_h5dist._format.kinds import check_room, declared_shape, has_labels, refusal, unwrap
-from dask_h5dist._format.nesting import SCALARS, Survey, shown
+from dask_h5dist._model.dtypes import OBJECT_BYTES, Array, DType, allocate, holds_bytes, is_text
+from dask_h5dist._model.foreign_arrays import check_room, declared_shape, has_labels, refusal, unwrap
+from dask_h5dist._model.nesting import SCALARS, Survey, shown
 from dask_h5dist.errors import ArgumentError, H5DistError, UnsupportedError
 
 UNWRITTEN = "initialized"

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from dask_h5dist._format.dtypes import Array
-from dask_h5dist._format.kinds import declared_shape
-from dask_h5dist._format.nesting import shown
-from dask_h5dist._format.values import plain_array
+from dask_h5dist._model.dtypes import Array
+from dask_h5dist._model.foreign_arrays import declared_shape
+from dask_h5dist._model.nesting import shown
+from dask_h5dist._model.values import plain_array
 from dask_h5dist.errors import SelectionError, UnsupportedError
 
 Index: TypeAlias = range | Array

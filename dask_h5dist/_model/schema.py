@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from dask_h5dist._format.dtypes import (
+from dask_h5dist._model.dtypes import (
     Array,
     DType,
     blank,

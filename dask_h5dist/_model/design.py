@@ -4,13 +4,13 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from dask_h5dist._format.chunking import TARGET_BYTES, choose_chunks, fit_chunks, parse_chunks
-from dask_h5dist._format.counts import parse_count
-from dask_h5dist._format.dtypes import DType, is_text
-from dask_h5dist._format.manifest import check_partition_count
-from dask_h5dist._format.names import check_name, free_name
-from dask_h5dist._format.schema import Schema, Variable
-from dask_h5dist._format.values import parse_fillvalue
+from dask_h5dist._model.arguments import parse_count
+from dask_h5dist._model.chunking import TARGET_BYTES, choose_chunks, fit_chunks, parse_chunks
+from dask_h5dist._model.dtypes import DType, is_text
+from dask_h5dist._model.manifest import check_partition_count
+from dask_h5dist._model.names import check_name, free_name
+from dask_h5dist._model.schema import Schema, Variable
+from dask_h5dist._model.values import parse_fillvalue
 from dask_h5dist.errors import ArgumentError
 
 _PARTITION_BYTES = 32 << 20

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
-from dask_h5dist._format.dtypes import DType
+from dask_h5dist._model.dtypes import DType
 from dask_h5dist.errors import ArgumentError
 
 Attrs: TypeAlias = Mapping[str, Mapping[str, Any]]  # By owner: a dataset, or "" for the file.

@@ -4,9 +4,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from dask_h5dist._format.manifest import SKERCH, Header, Manifest
-from dask_h5dist._format.pieces import Contract, Piece, Source
-from dask_h5dist._format.schema import Schema, Variable
+from dask_h5dist._model.manifest import SKERCH, Header, Manifest
+from dask_h5dist._model.schema import Schema, Variable
+from dask_h5dist._model.source import Contract, Piece, Source
 from dask_h5dist.errors import ArgumentError, UnknownNameError
 
 

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dask_h5dist._format.names import MAX_NAME_DEPTH
+from dask_h5dist._model.names import MAX_NAME_DEPTH
 from dask_h5dist.errors import UnsupportedError
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]

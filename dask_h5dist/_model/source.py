@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_h5dist._format.dtypes import Array, DType
-from dask_h5dist._format.selection import Index, Pick
+from dask_h5dist._model.dtypes import Array, DType
+from dask_h5dist._model.selection import Index, Pick
 
 
 @dataclass(frozen=True, slots=True, eq=False)

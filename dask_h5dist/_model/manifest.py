@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, Self, TypedDict
 
-from dask_h5dist._format.names import Template
-from dask_h5dist._format.schema import Schema, field_names, unknown_fields
+from dask_h5dist._model.names import Template
+from dask_h5dist._model.schema import Schema, field_names, unknown_fields
 from dask_h5dist.errors import ArgumentError
 
 FORMAT_VERSION = 1
