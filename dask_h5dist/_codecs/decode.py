@@ -8,8 +8,8 @@ import imagecodecs
 
 from dask_h5dist._codecs import pipeline as ids
 from dask_h5dist._codecs.buffers import Bytes, scratch
+from dask_h5dist._codecs.byteshuffle import unshuffle
 from dask_h5dist._codecs.pipeline import CodecError, Filter, Pipeline
-from dask_h5dist._codecs.shuffle import unshuffle
 
 _Values = tuple[int, ...]
 _BITSHUFFLE_LZ4, _BITSHUFFLE_ZSTD = 2, 3

@@ -11,9 +11,9 @@ import numpy as np
 from isal import isal_zlib
 
 from dask_h5dist._codecs.buffers import Bytes, as_bytes, scratch
+from dask_h5dist._codecs.byteshuffle import shuffle
 from dask_h5dist._codecs.deflate import Deflater
 from dask_h5dist._codecs.pipeline import DEFLATE, FLETCHER32, LZF, SHUFFLE, ZSTD, Pipeline
-from dask_h5dist._codecs.shuffle import shuffle
 
 
 class Coded(NamedTuple):

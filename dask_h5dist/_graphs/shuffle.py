@@ -12,8 +12,8 @@ from dask.task_spec import List, Task, TaskRef
 
 from dask_h5dist._graphs.blocks import lazy_result
 from dask_h5dist._graphs.run import has_run, literal, run, run_each, run_once
+from dask_h5dist._io.tempfiles import remove
 from dask_h5dist._model.manifest import new_id
-from dask_h5dist._storage.leftovers import remove
 from dask_h5dist._storage.shuffling.buckets import Group
 from dask_h5dist._storage.shuffling.job import Shuffle
 from dask_h5dist._storage.shuffling.outputs import Begun

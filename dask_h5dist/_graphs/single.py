@@ -20,6 +20,8 @@ from dask_h5dist._graphs.blocks import Chunks, Grid, lazy_result, map_recipes
 from dask_h5dist._graphs.load import reblock
 from dask_h5dist._graphs.run import resolve_scheduler, run, run_once
 from dask_h5dist._graphs.table import checked_array, has_unknown_length, is_lazy
+from dask_h5dist._io.local import make_folder, writing
+from dask_h5dist._io.tempfiles import remove, sweep, temporary_name
 from dask_h5dist._model.chunking import choose_chunks, parse_chunks
 from dask_h5dist._model.design import Column, default_partition_size
 from dask_h5dist._model.dtypes import Array, DType
@@ -28,8 +30,6 @@ from dask_h5dist._model.names import check_name
 from dask_h5dist._model.selection import Selection
 from dask_h5dist._model.values import exact_cast
 from dask_h5dist._storage.datasets import is_chunked
-from dask_h5dist._storage.leftovers import remove, sweep, temporary_name
-from dask_h5dist._storage.publish import make_folder, writing
 from dask_h5dist._storage.single.assemble import Assembly
 from dask_h5dist._storage.single.journal import Journal
 from dask_h5dist._storage.single.spills import Order, Spill, spill

@@ -18,14 +18,14 @@ from dask_h5dist._graphs.blocks import block_keys, lazy_result, map_recipes, ref
 from dask_h5dist._graphs.load import reblock
 from dask_h5dist._graphs.run import run, run_each
 from dask_h5dist._graphs.table import bare, is_lazy
+from dask_h5dist._io.local import writing
+from dask_h5dist._io.tempfiles import remove, temporary_name
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.manifest import new_id
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.selection import Pick, Selection, as_key
 from dask_h5dist._model.values import exact_cast
 from dask_h5dist._storage.edits import Draft, Edit, Site, prepare, publish, reapply
-from dask_h5dist._storage.leftovers import remove, temporary_name
-from dask_h5dist._storage.publish import writing
 from dask_h5dist.errors import ArgumentError, SelectionError
 
 

@@ -7,6 +7,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from dask_h5dist._io.local import back_off, install, make_durable, mark_changed, writing
+from dask_h5dist._io.tempfiles import remove, temporary_name
 from dask_h5dist._model.dtypes import Array, allocate
 from dask_h5dist._model.manifest import SKERCH, Header
 from dask_h5dist._model.master import Master
@@ -16,12 +18,10 @@ from dask_h5dist._model.values import UNWRITTEN, WRITTEN
 from dask_h5dist._storage.annex import read_annex
 from dask_h5dist._storage.files import Signature, signature_of
 from dask_h5dist._storage.flags import same_flag
-from dask_h5dist._storage.leftovers import remove, temporary_name
 from dask_h5dist._storage.locate import open_master
 from dask_h5dist._storage.master import refuse_merging, revision_of
 from dask_h5dist._storage.opening import open_piece
 from dask_h5dist._storage.partition import Rows, write_partition
-from dask_h5dist._storage.publish import back_off, install, make_durable, mark_changed, writing
 from dask_h5dist._storage.reader import Filling, piece_flags, read_opened, read_rows, stored_cells
 from dask_h5dist._storage.storing.settle import settle
 from dask_h5dist.errors import ArgumentError, ConflictError, DamagedError, UnwrittenError

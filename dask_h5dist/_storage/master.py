@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
+from dask_h5dist._io.local import replacing, writing
 from dask_h5dist._model.dtypes import Array, DType, is_text
 from dask_h5dist._model.manifest import SKERCH, Manifest
 from dask_h5dist._model.master import Master
@@ -23,7 +24,6 @@ from dask_h5dist._storage.edited import copy_additions, matches_manifest
 from dask_h5dist._storage.files import H5PY_ERRORS, is_damage, open_own, unless_unreadable
 from dask_h5dist._storage.netcdf import name_dimensions
 from dask_h5dist._storage.output import NewFile
-from dask_h5dist._storage.publish import replacing, writing
 from dask_h5dist._storage.records import is_netcdf_copy, read_record, stamp_of, write_record
 from dask_h5dist._storage.skerch import skerch_manifest
 from dask_h5dist.errors import ConflictError, DamagedError, ExistsError

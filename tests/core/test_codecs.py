@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from isal import isal_zlib
 
 import dask_h5dist as h5d
-from dask_h5dist._codecs import shuffle
+from dask_h5dist._codecs import byteshuffle as shuffle
 from dask_h5dist._codecs.decode import Decoder
 from dask_h5dist._codecs.deflate import padded
 from dask_h5dist._codecs.encode import encode, encode_array

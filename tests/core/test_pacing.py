@@ -1,6 +1,6 @@
 import threading
 
-from dask_h5dist._storage.pacing import PacedPool, step_aside
+from dask_h5dist._io.pacing import PacedPool, step_aside
 
 
 def test_a_task_starts_only_when_another_steps_aside():

@@ -10,7 +10,7 @@ import pytest
 from dask.callbacks import Callback
 
 import dask_h5dist as h5d
-from dask_h5dist._storage import leftovers
+from dask_h5dist._io import tempfiles as leftovers
 from tests.faults.children import killed_before, killed_while_writing
 from tests.faults.protocols import Overwrite, Resume
 from tests.faults.sources import Counted

@@ -10,13 +10,13 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from dask_h5dist._io.local import evict_claims, sync, writing
+from dask_h5dist._io.tempfiles import is_temporary, remove
 from dask_h5dist._model.manifest import Merging
 from dask_h5dist._model.master import Master
 from dask_h5dist._storage.annex import annex_of
-from dask_h5dist._storage.leftovers import is_temporary, remove
 from dask_h5dist._storage.master import publish_master
 from dask_h5dist._storage.merging.job import MergeJob, changed, fingerprint
-from dask_h5dist._storage.publish import evict_claims, sync, writing
 from dask_h5dist.errors import DamagedError
 
 NOTE, FROZEN = "fingerprint", "frozen"

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from dask_h5dist._io.local import replacing, writing
 from dask_h5dist._model.arguments import some
 from dask_h5dist._model.attributes import Attrs, attr_label, common_attrs
 from dask_h5dist._model.dtypes import Array
@@ -13,7 +14,6 @@ from dask_h5dist._storage.annex import ROOT, read_all_attrs
 from dask_h5dist._storage.attrs import Encoded, foreign_attrs
 from dask_h5dist._storage.files import open_ordinary
 from dask_h5dist._storage.inputs import path_of
-from dask_h5dist._storage.publish import replacing, writing
 from dask_h5dist._storage.reader import read_source
 from dask_h5dist._storage.shuffling.inventory import N_EXAMPLES, Inventory
 from dask_h5dist._storage.shuffling.listing import Listing

@@ -13,6 +13,8 @@ import numpy as np
 from dask_h5dist._codecs.pipeline import parse_compression
 from dask_h5dist._format.permutation import Permutation
 from dask_h5dist._format.schedule import COPIES, DEFAULT_MEMORY, Schedule
+from dask_h5dist._io.local import make_folder
+from dask_h5dist._io.tempfiles import remove, sweep
 from dask_h5dist._model.manifest import check_partition_count, digest
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import free_name
@@ -20,10 +22,8 @@ from dask_h5dist._model.source import Source
 from dask_h5dist._model.values import UNWRITTEN, WRITTEN
 from dask_h5dist._storage.checks import count_flags
 from dask_h5dist._storage.inputs import path_of
-from dask_h5dist._storage.leftovers import remove, sweep
 from dask_h5dist._storage.locate import absolute
 from dask_h5dist._storage.meaning import refuse_mixed_meanings
-from dask_h5dist._storage.publish import make_folder
 from dask_h5dist._storage.reader import piece_flags, read_rows
 from dask_h5dist._storage.shuffling.buckets import CorruptRowError, Group
 from dask_h5dist._storage.shuffling.columns import Column

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from dask_h5dist._codecs.pipeline import DEFLATE, FLETCHER32, SHUFFLE, Pipeline
+from dask_h5dist._io.local import replacing, sync, writing
+from dask_h5dist._io.tempfiles import sweep
 from dask_h5dist._model.chunking import MAX_CHUNK_BYTES
 from dask_h5dist._model.dtypes import check_dtype
 from dask_h5dist._model.source import Source
-from dask_h5dist._storage.leftovers import sweep
 from dask_h5dist._storage.locate import absolute
-from dask_h5dist._storage.publish import replacing, sync, writing
 from dask_h5dist._storage.shuffling.buckets import Target
 from dask_h5dist._storage.shuffling.columns import (
     Column,

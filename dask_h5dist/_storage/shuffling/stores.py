@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dask_h5dist._codecs.pipeline import DEFLATE, Pipeline, pipeline_for, same_coding
+from dask_h5dist._io.tempfiles import is_abandoned
 from dask_h5dist._model import design
 from dask_h5dist._model.dtypes import OBJECT_BYTES, DType, check_dtype, holds_bytes
 from dask_h5dist._model.master import Master
@@ -15,7 +16,6 @@ from dask_h5dist._model.names import DEFAULT_DIM, check_name, free_name
 from dask_h5dist._model.source import Source
 from dask_h5dist._storage.annex import Annex
 from dask_h5dist._storage.checks import examine
-from dask_h5dist._storage.leftovers import is_abandoned
 from dask_h5dist._storage.locate import absolute, destination
 from dask_h5dist._storage.master import current_master
 from dask_h5dist._storage.partition import Precoded

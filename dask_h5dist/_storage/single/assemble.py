@@ -14,6 +14,7 @@ import numpy as np
 from dask_h5dist._codecs.buffers import as_bytes
 from dask_h5dist._codecs.decode import Decoder
 from dask_h5dist._codecs.encode import Coded
+from dask_h5dist._io.local import replacing, sync, touch, writing
 from dask_h5dist._model.dtypes import dtype_to_json, is_text
 from dask_h5dist._model.selection import as_key
 from dask_h5dist._storage.attrs import write_attrs
@@ -22,7 +23,6 @@ from dask_h5dist._storage.layout import describe
 from dask_h5dist._storage.netcdf import describe_times
 from dask_h5dist._storage.ordinary import DTYPE_RECORD
 from dask_h5dist._storage.output import NewFile
-from dask_h5dist._storage.publish import replacing, sync, touch, writing
 from dask_h5dist._storage.records import write_record
 from dask_h5dist._storage.room import require_room
 from dask_h5dist._storage.single.journal import Journal

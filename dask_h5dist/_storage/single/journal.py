@@ -10,7 +10,7 @@ from typing import Any
 
 import h5py
 
-from dask_h5dist._storage.publish import replacing
+from dask_h5dist._io.local import replacing
 from dask_h5dist._storage.single.spills import Entry, Spill
 from dask_h5dist.errors import ConflictError
 

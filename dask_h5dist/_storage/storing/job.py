@@ -7,12 +7,12 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
+from dask_h5dist._io.tempfiles import remove, sweep
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.manifest import SKERCH, Header, Plan, block_of, make_tag
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.schema import Schema
 from dask_h5dist._storage.annex import Annex, read_annex
-from dask_h5dist._storage.leftovers import remove, sweep
 from dask_h5dist._storage.master import Bookmark, amend_master, current_master, revision_of
 from dask_h5dist._storage.storing.commit import commit
 from dask_h5dist._storage.storing.plans import (

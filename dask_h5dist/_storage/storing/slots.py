@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from dask_h5dist._io.local import mark_changed, replacing
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.manifest import Header, job_of
 from dask_h5dist._model.master import lone_source, variable_contract
@@ -16,7 +17,6 @@ from dask_h5dist._storage.annex import read_annex
 from dask_h5dist._storage.flags import same_flag
 from dask_h5dist._storage.master import Bookmark, outrun
 from dask_h5dist._storage.partition import Precoded, Rows, write_partition
-from dask_h5dist._storage.publish import mark_changed, replacing
 from dask_h5dist._storage.records import stamp_of
 from dask_h5dist._storage.storing.plans import is_committed
 from dask_h5dist.errors import ArgumentError, ConflictError, DamagedError

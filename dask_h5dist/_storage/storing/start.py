@@ -7,6 +7,8 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+from dask_h5dist._io.local import make_folder
+from dask_h5dist._io.tempfiles import sweep
 from dask_h5dist._model.attributes import attr_label, relabelling
 from dask_h5dist._model.compatibility import Description, appended_schema, meaning_change
 from dask_h5dist._model.manifest import SKERCH, Manifest, Plan, check_partition_count, make_tag, new_id
@@ -15,10 +17,8 @@ from dask_h5dist._model.names import Template
 from dask_h5dist._model.values import exact_cast, same_values
 from dask_h5dist._storage.annex import Annex, annex_of, description_of
 from dask_h5dist._storage.edited import check_additions_can_move
-from dask_h5dist._storage.leftovers import sweep
 from dask_h5dist._storage.locate import destination
 from dask_h5dist._storage.master import building_on, publish_master, refuse_borrowed, refuse_merging
-from dask_h5dist._storage.publish import make_folder
 from dask_h5dist._storage.storing.job import Job, Request, in_place, staged
 from dask_h5dist._storage.storing.naming import check_names_free, own_files, usual_names
 from dask_h5dist._storage.storing.plans import discard_stale, plans, write_plan

@@ -16,8 +16,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from dask_h5dist._storage.leftovers import CLAIMS_SUFFIX, remove, temporary_name
-from dask_h5dist._storage.pacing import step_aside
+from dask_h5dist._io.pacing import step_aside
+from dask_h5dist._io.tempfiles import CLAIMS_SUFFIX, remove, temporary_name
 from dask_h5dist.errors import ConflictError, H5DistError, WriteError
 
 _ATTEMPTS = 50
