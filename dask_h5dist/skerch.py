@@ -22,13 +22,13 @@ import h5py
 from dask_h5dist._api import writing
 from dask_h5dist._api.shared import parse_shape
 from dask_h5dist._api.skerch_index import IndexFile
+from dask_h5dist._hdf5.handles import any_inherited
+from dask_h5dist._hdf5.open import open_ordinary, plain_file
 from dask_h5dist._model.arguments import PathArg
 from dask_h5dist._model.design import even_lengths
 from dask_h5dist._model.manifest import SKERCH
 from dask_h5dist._model.names import Template
 from dask_h5dist._model.values import UNWRITTEN
-from dask_h5dist._storage.files import open_ordinary, plain_file
-from dask_h5dist._storage.handles import any_inherited
 from dask_h5dist._storage.locate import absolute, destination, find_master
 from dask_h5dist.errors import ArgumentError, DamagedError, ExistsError, FormatError, NotFoundError
 

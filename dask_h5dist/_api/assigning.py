@@ -9,6 +9,8 @@ import h5py
 import numpy as np
 
 from dask_h5dist._graphs.view import View
+from dask_h5dist._hdf5.attrs import foreign_attrs
+from dask_h5dist._hdf5.open import open_ordinary
 from dask_h5dist._model.attributes import FILLS, is_packed, looks_decoded, packing_problem
 from dask_h5dist._model.compatibility import Description
 from dask_h5dist._model.dtypes import Array, DType
@@ -18,8 +20,6 @@ from dask_h5dist._model.names import DEFAULT_DIM, check_name
 from dask_h5dist._model.selection import Selection
 from dask_h5dist._model.values import plain_array
 from dask_h5dist._storage.annex import description_of
-from dask_h5dist._storage.attrs import foreign_attrs
-from dask_h5dist._storage.files import open_ordinary
 from dask_h5dist._storage.single.target import Target, existing_target, resolve
 from dask_h5dist.errors import ArgumentError
 

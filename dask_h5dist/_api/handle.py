@@ -21,6 +21,7 @@ from dask_h5dist._graphs.load import as_dask, index_loaded
 from dask_h5dist._graphs.table import flatten, is_lazy
 from dask_h5dist._graphs.view import View
 from dask_h5dist._graphs.window import write_window
+from dask_h5dist._hdf5.open import Signature, signature_of
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.manifest import SKERCH
 from dask_h5dist._model.master import Master
@@ -28,7 +29,6 @@ from dask_h5dist._model.selection import Pick, as_key, parse_index
 from dask_h5dist._model.values import parse_flags
 from dask_h5dist._storage.annex import ROOT, read_all_attrs
 from dask_h5dist._storage.edits import Edit, Site, apply, check_flaggable, writable
-from dask_h5dist._storage.files import Signature, signature_of
 from dask_h5dist._storage.locate import open_master
 from dask_h5dist._storage.master import revision_of
 from dask_h5dist._storage.reader import piece_flags, read_source

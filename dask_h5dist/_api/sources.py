@@ -7,6 +7,7 @@ from typing import Any
 
 from dask_h5dist._api.attributes import encode_attrs
 from dask_h5dist._graphs.table import Table, check_ids_length, flatten
+from dask_h5dist._hdf5.attrs import foreign_attrs
 from dask_h5dist._model.foreign_arrays import (
     disk_attrs,
     has_labels,
@@ -18,7 +19,6 @@ from dask_h5dist._model.foreign_arrays import (
 )
 from dask_h5dist._model.names import DEFAULT_DIM, free_name
 from dask_h5dist._storage.annex import ROOT
-from dask_h5dist._storage.attrs import foreign_attrs
 from dask_h5dist._storage.locate import destination
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 

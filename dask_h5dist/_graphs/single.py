@@ -20,6 +20,7 @@ from dask_h5dist._graphs.blocks import Chunks, Grid, lazy_result, map_recipes
 from dask_h5dist._graphs.load import reblock
 from dask_h5dist._graphs.run import resolve_scheduler, run, run_once
 from dask_h5dist._graphs.table import checked_array, has_unknown_length, is_lazy
+from dask_h5dist._hdf5.datasets import is_chunked
 from dask_h5dist._io.local import make_folder, writing
 from dask_h5dist._io.tempfiles import remove, sweep, temporary_name
 from dask_h5dist._model.chunking import choose_chunks, parse_chunks
@@ -29,7 +30,6 @@ from dask_h5dist._model.manifest import new_id
 from dask_h5dist._model.names import check_name
 from dask_h5dist._model.selection import Selection
 from dask_h5dist._model.values import exact_cast
-from dask_h5dist._storage.datasets import is_chunked
 from dask_h5dist._storage.single.assemble import Assembly
 from dask_h5dist._storage.single.journal import Journal
 from dask_h5dist._storage.single.spills import Order, Spill, spill

@@ -6,13 +6,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from dask_h5dist._hdf5.flags import unwritten_rows
+from dask_h5dist._hdf5.open import versions_of
 from dask_h5dist._model.dtypes import Array, DType, dtype_to_json
 from dask_h5dist._model.manifest import digest
 from dask_h5dist._model.selection import Pick, Selection, as_array, as_key
 from dask_h5dist._model.source import Piece, Source
 from dask_h5dist._model.values import parse_fillvalue
-from dask_h5dist._storage.files import versions_of
-from dask_h5dist._storage.flags import unwritten_rows
 from dask_h5dist._storage.reader import Filling, piece_flags, read_source
 from dask_h5dist.errors import ArgumentError, SelectionError
 

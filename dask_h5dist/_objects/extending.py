@@ -8,6 +8,7 @@ from typing import Any
 
 import h5py
 
+from dask_h5dist._hdf5.disk_space import require_room
 from dask_h5dist._model.chunking import TARGET_BYTES
 from dask_h5dist._objects import datasets, members, roots, strategies, tensors
 from dask_h5dist._objects.fitting import checked_rows
@@ -25,7 +26,6 @@ from dask_h5dist._objects.read import check_versions, explaining_damage, strateg
 from dask_h5dist._objects.selecting import column_of, has_rows, is_observable
 from dask_h5dist._objects.walk import Writing, using
 from dask_h5dist._objects.write import mark, write_node
-from dask_h5dist._storage.room import require_room
 from dask_h5dist.errors import ArgumentError
 
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import h5py
 
+from dask_h5dist._hdf5.datasets import link_list
+from dask_h5dist._hdf5.links import own_children
 from dask_h5dist._objects import members
 from dask_h5dist._objects.legacy import is_pickle
 from dask_h5dist._objects.nodes import (
@@ -26,8 +28,6 @@ from dask_h5dist._objects.read import check_versions, read_value, strategy_of
 from dask_h5dist._objects.strategies import Builtin, ReadOnly
 from dask_h5dist._objects.walk import Writing
 from dask_h5dist._objects.write import mark, write_node
-from dask_h5dist._storage.datasets import link_list
-from dask_h5dist._storage.links import own_children
 from dask_h5dist.errors import ExistsError
 
 VALUE = "value"

@@ -5,6 +5,7 @@ from typing import Any
 
 import h5py
 
+from dask_h5dist._hdf5.links import own_children
 from dask_h5dist._model.selection import Index, parse_index
 from dask_h5dist._objects import legacy, members
 from dask_h5dist._objects.datasets import row_count
@@ -18,7 +19,6 @@ from dask_h5dist._objects.nodes import (
     text_attribute,
     where,
 )
-from dask_h5dist._storage.links import own_children
 from dask_h5dist.errors import ArgumentError, SelectionError
 
 _ARRAY_STRATEGIES = ("numpy", "torch", "dask")

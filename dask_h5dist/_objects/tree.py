@@ -5,6 +5,7 @@ from typing import Any
 
 import h5py
 
+from dask_h5dist._hdf5.links import own_children
 from dask_h5dist._objects import legacy, members, tensors
 from dask_h5dist._objects.datasets import dtype_of, row_count
 from dask_h5dist._objects.nodes import (
@@ -20,7 +21,6 @@ from dask_h5dist._objects.packing import ITEMS
 from dask_h5dist._objects.read import explaining_damage, read_value
 from dask_h5dist._objects.scalars import STRATEGIES as SCALARS
 from dask_h5dist._objects.selecting import has_rows, is_observable
-from dask_h5dist._storage.links import own_children
 from dask_h5dist.errors import H5DistError
 
 _MAX_CHILDREN = 50

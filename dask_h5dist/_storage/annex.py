@@ -9,20 +9,20 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from dask_h5dist._hdf5.attrs import foreign_attrs, ordered_group, read_attrs, write_attrs
+from dask_h5dist._hdf5.datasets import write_array
+from dask_h5dist._hdf5.netcdf import mark_gaps
+from dask_h5dist._hdf5.open import H5PY_ERRORS, is_damage, open_own
+from dask_h5dist._hdf5.records import read_record, write_record
+from dask_h5dist._hdf5.writer import NewFile
 from dask_h5dist._model.attributes import ROOT as ROOT
 from dask_h5dist._model.compatibility import Description
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.master import Master, lone_source
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.schema import Schema
-from dask_h5dist._storage.attrs import foreign_attrs, ordered_group, read_attrs, write_attrs
-from dask_h5dist._storage.datasets import write_array
 from dask_h5dist._storage.edited import added_attrs
-from dask_h5dist._storage.files import H5PY_ERRORS, is_damage, open_own
-from dask_h5dist._storage.netcdf import mark_gaps
-from dask_h5dist._storage.output import NewFile
 from dask_h5dist._storage.reader import read_source
-from dask_h5dist._storage.records import read_record, write_record
 from dask_h5dist.errors import DamagedError
 
 IN_PARTITION = f"{PRIVATE}/annex/"

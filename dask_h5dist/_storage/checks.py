@@ -10,13 +10,13 @@ import numpy as np
 
 from dask_h5dist._codecs.buffers import Bytes, scratch
 from dask_h5dist._codecs.decode import Decoder
+from dask_h5dist._hdf5.flags import uniform_flag
 from dask_h5dist._model.chunking import chunk_grid
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.selection import Pick
 from dask_h5dist._model.source import Piece
 from dask_h5dist._model.values import UNWRITTEN
 from dask_h5dist._storage.chunks import crc_matches, stored_runs
-from dask_h5dist._storage.flags import uniform_flag
 from dask_h5dist._storage.opening import Opened, blaming, open_piece
 from dask_h5dist._storage.reader import piece_flags, read_opened
 from dask_h5dist.errors import DamagedError

@@ -12,10 +12,10 @@ from isal import isal_zlib
 from dask_h5dist._codecs.buffers import Bytes, as_bytes, scratch
 from dask_h5dist._codecs.decode import Decoder, welcome_slack
 from dask_h5dist._codecs.pipeline import FLETCHER32, CodecError
+from dask_h5dist._hdf5.open import read_exactly
 from dask_h5dist._model.chunking import chunk_grid
 from dask_h5dist._model.dtypes import Array, from_stored, stored_as_is
 from dask_h5dist._model.selection import Key, Pick, outer
-from dask_h5dist._storage.files import read_exactly
 from dask_h5dist._storage.opening import Opened, blaming, skippable_filters
 
 # Where a chunk goes: a byte offset in the destination, or keys in the chunk and in the destination.

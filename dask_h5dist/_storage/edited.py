@@ -13,18 +13,18 @@ from typing import Any
 import h5py
 import numpy as np
 
+from dask_h5dist._hdf5.attrs import RESERVED, foreign_attrs
+from dask_h5dist._hdf5.datasets import holds_type
+from dask_h5dist._hdf5.links import links_below
+from dask_h5dist._hdf5.netcdf import TIME_ATTRS, derived_attrs
+from dask_h5dist._hdf5.open import H5PY_ERRORS, is_damage, open_own
+from dask_h5dist._hdf5.records import read_record
 from dask_h5dist._model.attributes import ROOT, same_attr
 from dask_h5dist._model.dtypes import DType
 from dask_h5dist._model.manifest import SKERCH, Manifest
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.schema import Schema
-from dask_h5dist._storage.attrs import RESERVED, foreign_attrs
-from dask_h5dist._storage.datasets import holds_type
-from dask_h5dist._storage.files import H5PY_ERRORS, is_damage, open_own
-from dask_h5dist._storage.links import links_below
-from dask_h5dist._storage.netcdf import TIME_ATTRS, derived_attrs
-from dask_h5dist._storage.records import read_record
 from dask_h5dist.errors import ArgumentError
 
 

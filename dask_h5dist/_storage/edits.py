@@ -7,6 +7,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from dask_h5dist._hdf5.flags import same_flag
+from dask_h5dist._hdf5.open import Signature, signature_of
 from dask_h5dist._io.local import back_off, install, make_durable, mark_changed, writing
 from dask_h5dist._io.tempfiles import remove, temporary_name
 from dask_h5dist._model.dtypes import Array, allocate
@@ -16,8 +18,6 @@ from dask_h5dist._model.selection import Pick
 from dask_h5dist._model.source import Piece, Source
 from dask_h5dist._model.values import UNWRITTEN, WRITTEN
 from dask_h5dist._storage.annex import read_annex
-from dask_h5dist._storage.files import Signature, signature_of
-from dask_h5dist._storage.flags import same_flag
 from dask_h5dist._storage.locate import open_master
 from dask_h5dist._storage.master import refuse_merging, revision_of
 from dask_h5dist._storage.opening import open_piece

@@ -11,10 +11,10 @@ from typing import Any
 import h5py
 import numpy as np
 
+from dask_h5dist._hdf5.layout import describe, filter_name, read_pipeline
+from dask_h5dist._hdf5.open import open_by_path, open_descriptor
 from dask_h5dist._model.dtypes import Array, allocate
 from dask_h5dist._model.selection import Key, Pick, as_key, as_slice, outer
-from dask_h5dist._storage.files import open_by_path, open_descriptor
-from dask_h5dist._storage.layout import describe, filter_name, read_pipeline
 from dask_h5dist._storage.opening import Opened
 from dask_h5dist._storage.virtual import check_sources
 from dask_h5dist.errors import FormatError

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dask_h5dist._hdf5.links import anchored
 from dask_h5dist._model.dtypes import DType, is_text
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import natural_key
@@ -21,7 +22,6 @@ from dask_h5dist._storage.folders import (
     report_skipped,
 )
 from dask_h5dist._storage.folders import path_of as path_of
-from dask_h5dist._storage.links import anchored
 from dask_h5dist._storage.locate import absolute, edited_master, find_master
 from dask_h5dist._storage.meaning import warn_of_mixed_meanings
 from dask_h5dist._storage.ordinary import ordinary_source

@@ -7,18 +7,18 @@ from typing import Any, Literal, NamedTuple
 import h5py
 
 from dask_h5dist._codecs import pipeline as codecs
+from dask_h5dist._hdf5.attrs import foreign_attrs
+from dask_h5dist._hdf5.datasets import is_chunked
+from dask_h5dist._hdf5.layout import describe, filter_name, survey
+from dask_h5dist._hdf5.links import links_below, locate_node
+from dask_h5dist._hdf5.open import open_ordinary
+from dask_h5dist._hdf5.walk import reachable
 from dask_h5dist._model.dtypes import DType, is_text
 from dask_h5dist._model.manifest import SKERCH
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import natural_key
 from dask_h5dist._model.source import Source
-from dask_h5dist._storage.attrs import foreign_attrs
-from dask_h5dist._storage.contents import reachable
-from dask_h5dist._storage.datasets import is_chunked
 from dask_h5dist._storage.fallback import missing_filters
-from dask_h5dist._storage.files import open_ordinary
-from dask_h5dist._storage.layout import describe, filter_name, survey
-from dask_h5dist._storage.links import links_below, locate_node
 from dask_h5dist._storage.ordinary import only_dataset, ordinary_source
 from dask_h5dist.errors import H5DistError, UnknownNameError
 

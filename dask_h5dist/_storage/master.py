@@ -11,6 +11,12 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
+from dask_h5dist._hdf5.attrs import ordered_group
+from dask_h5dist._hdf5.datasets import create_dataset, creation_list, new_dataset
+from dask_h5dist._hdf5.netcdf import name_dimensions
+from dask_h5dist._hdf5.open import H5PY_ERRORS, is_damage, open_own, unless_unreadable
+from dask_h5dist._hdf5.records import is_netcdf_copy, read_record, stamp_of, write_record
+from dask_h5dist._hdf5.writer import NewFile
 from dask_h5dist._io.local import replacing, writing
 from dask_h5dist._model.dtypes import Array, DType, is_text
 from dask_h5dist._model.manifest import SKERCH, Manifest
@@ -18,13 +24,7 @@ from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.values import UNWRITTEN
 from dask_h5dist._storage.annex import Annex, write_annex
-from dask_h5dist._storage.attrs import ordered_group
-from dask_h5dist._storage.datasets import create_dataset, creation_list, new_dataset
 from dask_h5dist._storage.edited import copy_additions, matches_manifest
-from dask_h5dist._storage.files import H5PY_ERRORS, is_damage, open_own, unless_unreadable
-from dask_h5dist._storage.netcdf import name_dimensions
-from dask_h5dist._storage.output import NewFile
-from dask_h5dist._storage.records import is_netcdf_copy, read_record, stamp_of, write_record
 from dask_h5dist._storage.skerch import skerch_manifest
 from dask_h5dist.errors import ConflictError, DamagedError, ExistsError
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import h5py
 
+from dask_h5dist._hdf5.attrs import foreign_attrs
+from dask_h5dist._hdf5.links import locate_node
+from dask_h5dist._hdf5.open import open_ordinary
 from dask_h5dist._model.attributes import PACKING, ROOT, meaning_difference
 from dask_h5dist._model.master import Master
 from dask_h5dist._storage.annex import read_all_attrs
-from dask_h5dist._storage.attrs import foreign_attrs
-from dask_h5dist._storage.files import open_ordinary
 from dask_h5dist._storage.folders import path_of
-from dask_h5dist._storage.links import locate_node
 from dask_h5dist._storage.ordinary import only_dataset
 from dask_h5dist.errors import ArgumentError
 

@@ -12,13 +12,13 @@ from typing import Any
 import h5py
 
 from dask_h5dist._codecs.pipeline import LZF, CodecError
+from dask_h5dist._hdf5 import open as files
+from dask_h5dist._hdf5.datasets import holds_type
+from dask_h5dist._hdf5.flags import read_flags, unwritten_rows
+from dask_h5dist._hdf5.layout import Layout, survey
+from dask_h5dist._hdf5.records import read_stamp, stamp_of
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._model.source import Piece
-from dask_h5dist._storage import files
-from dask_h5dist._storage.datasets import holds_type
-from dask_h5dist._storage.flags import read_flags, unwritten_rows
-from dask_h5dist._storage.layout import Layout, survey
-from dask_h5dist._storage.records import read_stamp, stamp_of
 from dask_h5dist.errors import DamagedError
 
 _CACHE_BYTES = 64 << 20

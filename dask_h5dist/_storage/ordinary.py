@@ -6,19 +6,19 @@ from typing import Any
 import h5py
 import numpy as np
 
+from dask_h5dist._hdf5.datasets import holds_type
+from dask_h5dist._hdf5.flags import has_flags
+from dask_h5dist._hdf5.layout import describe
+from dask_h5dist._hdf5.links import locate_node, raw_files
+from dask_h5dist._hdf5.open import open_ordinary, versions_of
+from dask_h5dist._hdf5.records import is_netcdf_copy, read_record, read_stamp
+from dask_h5dist._hdf5.walk import reachable
 from dask_h5dist._model.dtypes import dtype_from_json, is_text
 from dask_h5dist._model.manifest import Manifest
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.source import Contract, Piece, Source
-from dask_h5dist._storage.contents import reachable
-from dask_h5dist._storage.datasets import holds_type
 from dask_h5dist._storage.edited import is_edited, is_intact, matches_manifest
-from dask_h5dist._storage.files import open_ordinary, versions_of
-from dask_h5dist._storage.layout import describe
-from dask_h5dist._storage.links import locate_node, raw_files
-from dask_h5dist._storage.records import is_netcdf_copy, read_record, read_stamp
-from dask_h5dist._storage.skerch import has_flags
 from dask_h5dist._storage.virtual import virtual_source
 from dask_h5dist.errors import ArgumentError, UnknownNameError
 

@@ -10,16 +10,16 @@ import numpy as np
 
 from dask_h5dist._codecs.encode import Coded
 from dask_h5dist._codecs.pipeline import Pipeline, pipeline_for
+from dask_h5dist._hdf5.datasets import CHUNK_CRCS, create_dataset, write_array, write_coded
+from dask_h5dist._hdf5.flags import create_flags, flag_notes, write_flags
+from dask_h5dist._hdf5.records import write_record
+from dask_h5dist._hdf5.writer import CHECKSUMMED, EDITABLE, NewFile
 from dask_h5dist._model.dtypes import Array, is_text
 from dask_h5dist._model.manifest import Header
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.schema import Variable
 from dask_h5dist._storage.annex import IN_PARTITION, Annex, write_annex
-from dask_h5dist._storage.datasets import CHUNK_CRCS, create_dataset, write_array, write_coded
-from dask_h5dist._storage.flags import create_flags, flag_notes, write_flags
-from dask_h5dist._storage.output import CHECKSUMMED, EDITABLE, NewFile
 from dask_h5dist._storage.reader import stored_cells_name
-from dask_h5dist._storage.records import write_record
 
 
 class Precoded(NamedTuple):

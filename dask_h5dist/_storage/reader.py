@@ -11,16 +11,16 @@ from typing import TypeAlias
 
 import numpy as np
 
+from dask_h5dist._hdf5.datasets import text_crcs, text_crcs_name
+from dask_h5dist._hdf5.flags import same_flag
+from dask_h5dist._hdf5.open import h5py_lock
 from dask_h5dist._model.dtypes import Array, allocate, blank, from_stored, is_text, memory_itemsize
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.selection import Pick, Selection, as_array, as_key, outer, scatter
 from dask_h5dist._model.source import Piece, Source
 from dask_h5dist._model.values import UNWRITTEN, decode_text
 from dask_h5dist._storage.chunks import Batch, ChunkReader
-from dask_h5dist._storage.datasets import text_crcs, text_crcs_name
 from dask_h5dist._storage.fallback import read_with_h5py
-from dask_h5dist._storage.files import h5py_lock
-from dask_h5dist._storage.flags import same_flag
 from dask_h5dist._storage.opening import Opened, blaming, open_piece
 from dask_h5dist.errors import UnwrittenError
 

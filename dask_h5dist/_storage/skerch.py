@@ -6,26 +6,13 @@ import re
 from pathlib import Path
 from typing import Any
 
-import h5py
-
+from dask_h5dist._hdf5.flags import has_flags
+from dask_h5dist._hdf5.open import open_by_path
 from dask_h5dist._model.chunking import choose_chunks
 from dask_h5dist._model.manifest import MAX_PARTITIONS, SKERCH, Manifest
 from dask_h5dist._model.names import DEFAULT_DIM, Template
 from dask_h5dist._model.schema import Schema, Variable
-from dask_h5dist._storage.files import open_by_path
 from dask_h5dist.errors import DamagedError
-
-
-def has_flags(file: Any) -> bool:
-    """Whether a file consists of skerch's two datasets."""
-    if len(file) != 2 or not all(
-        isinstance(file.get(n, getlink=True), h5py.HardLink) for n in ("data", "flags")
-    ):
-        return False
-    data, flags = file["data"], file["flags"]
-    if not (isinstance(data, h5py.Dataset) and isinstance(flags, h5py.Dataset)):
-        return False
-    return bool(flags.dtype.kind == "O" and h5py.check_string_dtype(flags.dtype) and flags.ndim == 1)
 
 
 def _template(name: str) -> Template:

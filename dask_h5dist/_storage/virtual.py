@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
+from dask_h5dist._hdf5.flags import has_flags
+from dask_h5dist._hdf5.layout import Layout, describe
+from dask_h5dist._hdf5.links import locate_node, raw_files, referenced_file
+from dask_h5dist._hdf5.open import open_ordinary, versions_of
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._model.selection import Index, as_array
 from dask_h5dist._model.source import Box, Contract, Piece, Source
-from dask_h5dist._storage.files import open_ordinary, versions_of
-from dask_h5dist._storage.layout import Layout, describe
-from dask_h5dist._storage.links import locate_node, raw_files, referenced_file
-from dask_h5dist._storage.skerch import has_flags
 from dask_h5dist.errors import DamagedError, FormatError
 
 _MAX_DEPTH = 8

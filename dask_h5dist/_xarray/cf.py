@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from dask_h5dist._hdf5.attrs import spell, unspell
 from dask_h5dist._model.attributes import FILLS, LIMITS, PACKING, is_packed
 from dask_h5dist._model.values import same_values
-from dask_h5dist._storage.attrs import spell, unspell
 
 # They name other variables, and `decode_coords="all"` moves them to `encoding`.
 _REFERENCES = (

@@ -7,10 +7,10 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dask_h5dist._storage.attrs import foreign_attrs
-from dask_h5dist._storage.files import H5PY_ERRORS
-from dask_h5dist._storage.links import own_children
-from dask_h5dist._storage.netcdf import is_bare, is_scale
+from dask_h5dist._hdf5.attrs import foreign_attrs
+from dask_h5dist._hdf5.links import own_children
+from dask_h5dist._hdf5.netcdf import is_bare, is_scale
+from dask_h5dist._hdf5.open import H5PY_ERRORS
 
 _FILTERS = {"szip": "szip", "307": "bzip2", "32001": "blosc", "32015": "zstd"}
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
+from dask_h5dist._hdf5.links import links_below, locate_node
+from dask_h5dist._hdf5.open import open_ordinary
 from dask_h5dist._model.dtypes import Array
-from dask_h5dist._storage.files import open_ordinary
-from dask_h5dist._storage.links import links_below, locate_node
 from dask_h5dist._storage.ordinary import dataset_names
 from dask_h5dist.errors import DamagedError, FormatError
 

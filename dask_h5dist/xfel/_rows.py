@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
+from dask_h5dist._hdf5.open import version_of
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.source import Source
-from dask_h5dist._storage.files import version_of
 from dask_h5dist._storage.inputs import concatenate
 from dask_h5dist._storage.ordinary import ordinary_source
 from dask_h5dist.errors import ArgumentError, DamagedError

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from dask_h5dist._graphs.view import View
+from dask_h5dist._hdf5.open import version_of
 from dask_h5dist._model.dtypes import Array
-from dask_h5dist._storage.files import version_of
 from dask_h5dist.errors import DamagedError
 from dask_h5dist.xfel._files import Index, read_index_at
 

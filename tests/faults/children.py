@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import dask_h5dist as h5d
-from dask_h5dist._storage.output import NewFile
+from dask_h5dist._hdf5.writer import NewFile
 from tests.faults.steps import at_step, before_steps, die
 
 

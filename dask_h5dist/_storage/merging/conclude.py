@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from dask_h5dist._hdf5.records import stamp_of
 from dask_h5dist._io.local import install, make_durable, sync, writing
 from dask_h5dist._io.tempfiles import remove, sweep
 from dask_h5dist._model.master import Master
@@ -21,7 +22,6 @@ from dask_h5dist._storage.merging.freezing import (
 )
 from dask_h5dist._storage.merging.job import MergeJob, changed, fingerprint
 from dask_h5dist._storage.merging.verify import checks_of, lacking
-from dask_h5dist._storage.records import stamp_of
 from dask_h5dist._storage.storing.plans import discard_stale
 from dask_h5dist.errors import ConflictError, ExistsError, H5DistError
 

@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from dask_h5dist._hdf5.datasets import is_chunked
+from dask_h5dist._hdf5.open import signature_of
+from dask_h5dist._hdf5.records import stamp_of
 from dask_h5dist._model.chunking import chunk_grid
 from dask_h5dist._model.manifest import digest
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.schema import Schema
 from dask_h5dist._model.source import Piece, Source
-from dask_h5dist._storage.datasets import is_chunked
-from dask_h5dist._storage.files import signature_of
-from dask_h5dist._storage.records import stamp_of
 from dask_h5dist.errors import ConflictError
 
 

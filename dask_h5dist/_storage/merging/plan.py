@@ -12,6 +12,10 @@ import numpy as np
 from dask_h5dist._codecs.deflate import with_room
 from dask_h5dist._codecs.encode import chunk_origins
 from dask_h5dist._codecs.pipeline import pipeline_for
+from dask_h5dist._hdf5.datasets import create_dataset, text_crcs, write_text, write_text_crcs
+from dask_h5dist._hdf5.flags import create_flags, write_flags
+from dask_h5dist._hdf5.netcdf import name_dimensions
+from dask_h5dist._hdf5.writer import NewFile
 from dask_h5dist._io.local import make_folder, replacing, sync, writing
 from dask_h5dist._io.scratch import write_segment
 from dask_h5dist._io.tempfiles import remove, temporary_name
@@ -21,18 +25,14 @@ from dask_h5dist._model.master import Master
 from dask_h5dist._model.values import UNWRITTEN, encode_text
 from dask_h5dist._storage.annex import annex_of, write_annex
 from dask_h5dist._storage.checks import check_piece, count_flags
-from dask_h5dist._storage.datasets import create_dataset, text_crcs, write_text, write_text_crcs
 from dask_h5dist._storage.edited import copy_additions
-from dask_h5dist._storage.flags import create_flags, write_flags
 from dask_h5dist._storage.locate import open_master
 from dask_h5dist._storage.master import write_manifest
 from dask_h5dist._storage.merging.addresses import read_addresses, write_addresses
 from dask_h5dist._storage.merging.freezing import NOTE, first_seen, freeze
 from dask_h5dist._storage.merging.job import MergeJob, Part, changed, fingerprint
 from dask_h5dist._storage.merging.shares import recode, share_of
-from dask_h5dist._storage.netcdf import name_dimensions
 from dask_h5dist._storage.opening import open_piece
-from dask_h5dist._storage.output import NewFile
 from dask_h5dist._storage.reader import piece_flags, read_rows
 from dask_h5dist.errors import FlagError, H5DistError, UnwrittenError, WriteError
 

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from dask_h5dist._hdf5.attrs import Encoded
 from dask_h5dist._model.attributes import attr_label, same_attr
 from dask_h5dist._model.design import Column, default_partition_size
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.source import Piece, Source
 from dask_h5dist._model.values import same_values
 from dask_h5dist._storage.annex import annex_of, read_all_attrs
-from dask_h5dist._storage.attrs import Encoded
 from dask_h5dist._storage.checks import check_piece
 from dask_h5dist._storage.edited import additions_of
 from dask_h5dist._storage.locate import open_master

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from dask_h5dist._hdf5.attrs import Encoded, foreign_attrs
+from dask_h5dist._hdf5.open import open_ordinary
 from dask_h5dist._io.local import replacing, writing
 from dask_h5dist._model.arguments import some
 from dask_h5dist._model.attributes import Attrs, attr_label, common_attrs
@@ -11,8 +13,6 @@ from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.values import same_values
 from dask_h5dist._storage.annex import ROOT, read_all_attrs
-from dask_h5dist._storage.attrs import Encoded, foreign_attrs
-from dask_h5dist._storage.files import open_ordinary
 from dask_h5dist._storage.inputs import path_of
 from dask_h5dist._storage.reader import read_source
 from dask_h5dist._storage.shuffling.inventory import N_EXAMPLES, Inventory

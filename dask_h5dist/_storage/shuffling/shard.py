@@ -10,18 +10,18 @@ import numpy as np
 from isal import isal_zlib
 
 from dask_h5dist._codecs.pipeline import DEFLATE, Filter
+from dask_h5dist._hdf5.attrs import write_attrs
+from dask_h5dist._hdf5.datasets import create_dataset, write_coded, write_text
+from dask_h5dist._hdf5.netcdf import describe_times
+from dask_h5dist._hdf5.open import open_own, unless_unreadable
+from dask_h5dist._hdf5.records import write_record
+from dask_h5dist._hdf5.writer import CHECKSUMMED, NewFile
 from dask_h5dist._io.local import replacing, writing
 from dask_h5dist._model.dtypes import DType, dtype_to_json, holds_bytes, is_text, stored_dtype
 from dask_h5dist._model.values import encode_text
 from dask_h5dist._storage.annex import ROOT
-from dask_h5dist._storage.attrs import write_attrs
 from dask_h5dist._storage.checks import check_piece
-from dask_h5dist._storage.datasets import create_dataset, write_coded, write_text
-from dask_h5dist._storage.files import open_own, unless_unreadable
-from dask_h5dist._storage.netcdf import describe_times
 from dask_h5dist._storage.ordinary import DTYPE_RECORD, dataset_names, ordinary_source
-from dask_h5dist._storage.output import CHECKSUMMED, NewFile
-from dask_h5dist._storage.records import write_record
 from dask_h5dist._storage.shuffling.buckets import Buckets
 from dask_h5dist._storage.shuffling.columns import ragged_base
 from dask_h5dist._storage.shuffling.inventory import N_EXAMPLES

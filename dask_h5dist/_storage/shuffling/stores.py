@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dask_h5dist._codecs.pipeline import DEFLATE, Pipeline, pipeline_for, same_coding
+from dask_h5dist._hdf5.records import stamp_of
 from dask_h5dist._io.tempfiles import is_abandoned
 from dask_h5dist._model import design
 from dask_h5dist._model.dtypes import OBJECT_BYTES, DType, check_dtype, holds_bytes
@@ -20,7 +21,6 @@ from dask_h5dist._storage.locate import absolute, destination
 from dask_h5dist._storage.master import current_master
 from dask_h5dist._storage.partition import Precoded
 from dask_h5dist._storage.reader import read_source
-from dask_h5dist._storage.records import stamp_of
 from dask_h5dist._storage.shuffling.buckets import Buckets, Target
 from dask_h5dist._storage.shuffling.columns import (
     Column,

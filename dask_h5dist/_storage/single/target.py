@@ -13,14 +13,14 @@ import numpy as np
 
 from dask_h5dist._codecs.encode import can_encode
 from dask_h5dist._codecs.pipeline import Pipeline
+from dask_h5dist._hdf5.handles import h5py_lock, held_open, is_writable, refuse_inherited
+from dask_h5dist._hdf5.layout import describe, same_in_memory
+from dask_h5dist._hdf5.links import locate_node
+from dask_h5dist._hdf5.open import open_ordinary, plain_file
+from dask_h5dist._hdf5.records import read_stamp
 from dask_h5dist._model.dtypes import OBJECT_BYTES, DType, is_text
-from dask_h5dist._storage.files import open_ordinary, plain_file
-from dask_h5dist._storage.handles import h5py_lock, held_open, is_writable, refuse_inherited
-from dask_h5dist._storage.layout import describe, same_in_memory
-from dask_h5dist._storage.links import locate_node
 from dask_h5dist._storage.locate import absolute, is_hdf5
 from dask_h5dist._storage.ordinary import contract_of
-from dask_h5dist._storage.records import read_stamp
 from dask_h5dist.errors import (
     ArgumentError,
     ConflictError,

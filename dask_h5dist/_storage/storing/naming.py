@@ -4,9 +4,9 @@ import os
 from itertools import pairwise
 from pathlib import Path
 
+from dask_h5dist._hdf5.records import stamp_of
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import Template
-from dask_h5dist._storage.records import stamp_of
 from dask_h5dist.errors import ExistsError
 
 

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from dask_h5dist._hdf5.open import open_own, unless_unreadable
+from dask_h5dist._hdf5.records import read_record, write_record
+from dask_h5dist._hdf5.writer import NewFile
 from dask_h5dist._io.local import replacing, writing
 from dask_h5dist._io.tempfiles import is_abandoned, is_in_use, remove, temporary_name, temporary_prefix
 from dask_h5dist._model.manifest import Plan
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._storage.annex import Annex, write_annex
-from dask_h5dist._storage.files import open_own, unless_unreadable
 from dask_h5dist._storage.master import current_master, revision_of
-from dask_h5dist._storage.output import NewFile
-from dask_h5dist._storage.records import read_record, write_record
 
 # The jobs under way in this process. The name of a plan only says which process owns it, not which thread.
 _running: list[str] = []

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from dask_h5dist._hdf5.flags import same_flag
+from dask_h5dist._hdf5.records import stamp_of
 from dask_h5dist._io.local import mark_changed, replacing
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.manifest import Header, job_of
@@ -14,10 +16,8 @@ from dask_h5dist._model.schema import Schema
 from dask_h5dist._model.source import Piece
 from dask_h5dist._model.values import UNWRITTEN, WRITTEN, exact_cast, parse_flags, same_values
 from dask_h5dist._storage.annex import read_annex
-from dask_h5dist._storage.flags import same_flag
 from dask_h5dist._storage.master import Bookmark, outrun
 from dask_h5dist._storage.partition import Precoded, Rows, write_partition
-from dask_h5dist._storage.records import stamp_of
 from dask_h5dist._storage.storing.plans import is_committed
 from dask_h5dist.errors import ArgumentError, ConflictError, DamagedError
 

@@ -15,8 +15,8 @@ import numpy as np
 
 from dask_h5dist._codecs.buffers import address
 from dask_h5dist._codecs.encode import Coded
+from dask_h5dist._hdf5.open import access_through, h5py_lock
 from dask_h5dist._io.local import writing
-from dask_h5dist._storage.files import access_through, h5py_lock
 
 # The 1.8 format checksums object headers. The 1.10 format also checksums the chunk index, but marks a
 # file that is open for writing, so it suits only files that nobody is expected to edit.

@@ -8,9 +8,9 @@ from typing import Any
 import h5py
 import numpy as np
 
+from dask_h5dist._hdf5.open import open_own, unless_unreadable
 from dask_h5dist._model.manifest import FEATURES, FORMAT_VERSION
 from dask_h5dist._model.names import PRIVATE
-from dask_h5dist._storage.files import open_own, unless_unreadable
 from dask_h5dist.errors import FormatError
 
 

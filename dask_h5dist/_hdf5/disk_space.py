@@ -5,7 +5,7 @@ import os
 
 import h5py
 
-from dask_h5dist._storage.files import h5py_lock
+from dask_h5dist._hdf5.open import h5py_lock
 
 
 def require_room(file: h5py.File, size: int) -> None:

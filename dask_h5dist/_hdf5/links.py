@@ -6,7 +6,7 @@ from typing import Any
 
 import h5py
 
-from dask_h5dist._storage.files import open_ordinary
+from dask_h5dist._hdf5.open import open_ordinary
 from dask_h5dist.errors import DamagedError
 
 _MAX_LINKS = 16  # HDF5's own limit.

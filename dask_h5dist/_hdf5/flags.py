@@ -9,9 +9,9 @@ from typing import Any
 import h5py
 import numpy as np
 
+from dask_h5dist._hdf5.datasets import create_dataset, write_text
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.values import UNWRITTEN
-from dask_h5dist._storage.datasets import create_dataset, write_text
 
 _TEXT = np.dtype("O")
 
@@ -75,3 +75,15 @@ def unwritten_rows(flags: Array) -> Array | None:
         return np.broadcast_to(True, flags.shape) if len(flags) and flags[0] == UNWRITTEN else None
     mask: Array = flags == UNWRITTEN
     return mask if mask.any() else None
+
+
+def has_flags(file: Any) -> bool:
+    """Whether a file consists of skerch's two datasets."""
+    if len(file) != 2 or not all(
+        isinstance(file.get(n, getlink=True), h5py.HardLink) for n in ("data", "flags")
+    ):
+        return False
+    data, flags = file["data"], file["flags"]
+    if not (isinstance(data, h5py.Dataset) and isinstance(flags, h5py.Dataset)):
+        return False
+    return bool(flags.dtype.kind == "O" and h5py.check_string_dtype(flags.dtype) and flags.ndim == 1)

@@ -10,10 +10,10 @@ import numpy as np
 
 from dask_h5dist._codecs.encode import Coded, chunk_origins, encode_array
 from dask_h5dist._codecs.pipeline import FLETCHER32, SHUFFLE, Pipeline, pipeline_for
+from dask_h5dist._hdf5.writer import TRACKED, NewFile
 from dask_h5dist._model.dtypes import Array, DType, holds_bytes, is_text, stored_dtype, to_stored
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.values import encode_text
-from dask_h5dist._storage.output import TRACKED, NewFile
 
 CHUNK_CRCS = "_h5dist_crc32"
 

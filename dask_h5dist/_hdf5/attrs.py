@@ -16,9 +16,9 @@ from typing import Any
 import h5py
 import numpy as np
 
+from dask_h5dist._hdf5.open import H5PY_ERRORS
 from dask_h5dist._model.attributes import FILLS, LIMITS, is_packed
 from dask_h5dist._model.values import same_values
-from dask_h5dist._storage.files import H5PY_ERRORS
 
 # Names to which dimension scales and netCDF-4 give a meaning.
 RESERVED = re.compile(

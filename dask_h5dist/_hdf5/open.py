@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import h5py
 
 from dask_h5dist._codecs.buffers import Bytes
-from dask_h5dist._storage.handles import (
+from dask_h5dist._hdf5.handles import (
     H5PY_ERRORS,
     any_inherited,
     h5py_lock,

@@ -5,9 +5,9 @@ from typing import Any
 import h5py
 import numpy as np
 
+from dask_h5dist._hdf5.datasets import create_dataset
 from dask_h5dist._model.attributes import FILLS
 from dask_h5dist._model.schema import Schema
-from dask_h5dist._storage.datasets import create_dataset
 
 BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."
 TIME_ATTRS = ("units", "calendar", "dtype")

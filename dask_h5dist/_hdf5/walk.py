@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple
 
 import h5py
 
+from dask_h5dist._hdf5.links import links_below, locate_node
+from dask_h5dist._hdf5.netcdf import is_bare, is_scale
+from dask_h5dist._hdf5.open import open_ordinary
 from dask_h5dist._model.names import PRIVATE
-from dask_h5dist._storage.files import open_ordinary
-from dask_h5dist._storage.links import links_below, locate_node
-from dask_h5dist._storage.netcdf import is_bare, is_scale
 from dask_h5dist.errors import DamagedError
 
 _HARD = h5py.h5l.TYPE_HARD

@@ -10,9 +10,9 @@ import numpy as np
 
 from dask_h5dist._codecs.decode import can_decode
 from dask_h5dist._codecs.pipeline import Filter, Pipeline
+from dask_h5dist._hdf5.datasets import CHUNK_CRCS
 from dask_h5dist._model.chunking import chunk_grid, fit_chunks
 from dask_h5dist._model.dtypes import Array, DType
-from dask_h5dist._storage.datasets import CHUNK_CRCS
 
 _NO_CHUNKS = np.empty((4, 0), np.int64)
 # In the list of chunks, that is. The offset of contiguous data has always counted it.
