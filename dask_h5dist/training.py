@@ -24,7 +24,7 @@ from dask_h5dist._model.design import Column
 from dask_h5dist._model.dtypes import Array, allocate
 from dask_h5dist._model.selection import Selection
 from dask_h5dist._model.source import Source
-from dask_h5dist._storage.reader import read_rows, read_source
+from dask_h5dist._read.reader import read_rows, read_source
 from dask_h5dist._storage.shuffling.inventory import parse_names, take_inventory
 from dask_h5dist._storage.shuffling.listing import find_inputs
 from dask_h5dist.errors import ArgumentError, SelectionError

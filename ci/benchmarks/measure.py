@@ -46,7 +46,7 @@ def evict(path):
 
 def forget_indexes():
     """Make our reader list chunks again, as it must in a new process."""
-    if opening := sys.modules.get("dask_h5dist._storage.opening"):
+    if opening := sys.modules.get("dask_h5dist._read.pieces"):
         opening.cache.reset()
 
 

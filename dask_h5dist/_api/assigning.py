@@ -8,7 +8,6 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dask_h5dist._graphs.view import View
 from dask_h5dist._hdf5.attrs import foreign_attrs
 from dask_h5dist._hdf5.open import open_ordinary
 from dask_h5dist._model.attributes import FILLS, is_packed, looks_decoded, packing_problem
@@ -19,6 +18,7 @@ from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import DEFAULT_DIM, check_name
 from dask_h5dist._model.selection import Selection
 from dask_h5dist._model.values import plain_array
+from dask_h5dist._read.view import View
 from dask_h5dist._storage.annex import description_of
 from dask_h5dist._storage.single.target import Target, existing_target, resolve
 from dask_h5dist.errors import ArgumentError

@@ -59,7 +59,7 @@ class H5DistBackend(BackendEntrypoint):
         _phony: Any = None,
     ) -> xr.Dataset:
         """Open one group, or a whole store. Call it through `xarray.open_dataset`."""
-        from dask_h5dist._api.attributes import decode_attrs
+        from dask_h5dist._objects.attributes import decode_attrs
         from dask_h5dist._xarray.conventions import PhonyNames
         from dask_h5dist._xarray.decode import backend_dataset
         from dask_h5dist._xarray.opening import open_catalogue

@@ -8,12 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from dask_h5dist._api.attributes import encode_attrs
 from dask_h5dist._api.handle import Store
 from dask_h5dist._graphs.load import as_dask
 from dask_h5dist._graphs.store import store_table
 from dask_h5dist._graphs.table import Table
-from dask_h5dist._graphs.view import View
 from dask_h5dist._model.arguments import Compression, Mode, PathArg, some
 from dask_h5dist._model.attributes import Attrs, common_attrs, meaning_difference
 from dask_h5dist._model.compatibility import Description, difference, times_difference
@@ -22,12 +20,14 @@ from dask_h5dist._model.dtypes import Array, check_dtype
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.source import Source
 from dask_h5dist._model.values import UNWRITTEN, WRITTEN, same_values
+from dask_h5dist._objects.attributes import encode_attrs
+from dask_h5dist._read.reader import piece_flags
+from dask_h5dist._read.view import View
 from dask_h5dist._storage.annex import ROOT, annex_of, description_of, read_all_attrs
 from dask_h5dist._storage.edited import additions_of
 from dask_h5dist._storage.inputs import check_dataset_name, concatenate, list_inputs, open_source, path_of
 from dask_h5dist._storage.listing import ordinary_attrs
 from dask_h5dist._storage.locate import destination
-from dask_h5dist._storage.reader import piece_flags
 from dask_h5dist.errors import ArgumentError, H5DistError, UnwrittenError
 
 _MAX_BAND_BYTES = 256 << 20

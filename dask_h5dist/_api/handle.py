@@ -11,7 +11,6 @@ import dask
 import numpy as np
 
 from dask_h5dist._api.assigning import as_stored
-from dask_h5dist._api.attributes import decode_attrs
 from dask_h5dist._api.attrs_copy import AttrsCopy
 from dask_h5dist._api.display import describe, html_view
 from dask_h5dist._api.health import partitions_of, problems_of, status_of
@@ -19,7 +18,6 @@ from dask_h5dist._api.records import Partition, Problem, Status, VariableInfo
 from dask_h5dist._graphs.blocks import refuse_under_planning
 from dask_h5dist._graphs.load import as_dask, index_loaded
 from dask_h5dist._graphs.table import flatten, is_lazy
-from dask_h5dist._graphs.view import View
 from dask_h5dist._graphs.window import write_window
 from dask_h5dist._hdf5.open import Signature, signature_of
 from dask_h5dist._model.dtypes import Array
@@ -27,11 +25,13 @@ from dask_h5dist._model.manifest import SKERCH
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.selection import Pick, as_key, parse_index
 from dask_h5dist._model.values import parse_flags
+from dask_h5dist._objects.attributes import decode_attrs
+from dask_h5dist._read.reader import piece_flags, read_source
+from dask_h5dist._read.view import View
 from dask_h5dist._storage.annex import ROOT, read_all_attrs
 from dask_h5dist._storage.edits import Edit, Site, apply, check_flaggable, writable
 from dask_h5dist._storage.locate import open_master
 from dask_h5dist._storage.master import revision_of
-from dask_h5dist._storage.reader import piece_flags, read_source
 from dask_h5dist._storage.storing.slots import conform
 from dask_h5dist.errors import ArgumentError, DamagedError, SelectionError
 

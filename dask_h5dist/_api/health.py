@@ -8,8 +8,8 @@ from dask_h5dist._api.records import Partition, Problem, Status
 from dask_h5dist._graphs.run import run_each
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.source import Piece
+from dask_h5dist._read.verify import examine
 from dask_h5dist._storage.annex import annex_of
-from dask_h5dist._storage.checks import examine
 from dask_h5dist.errors import DamagedError
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import xarray as xr
 
-from dask_h5dist._api.attributes import decode_attrs
 from dask_h5dist._model.arguments import PathArg, Unwritten
+from dask_h5dist._objects.attributes import decode_attrs
 from dask_h5dist._xarray.decode import dask_dataset
 from dask_h5dist._xarray.opening import open_catalogue
 from dask_h5dist._xarray.options import Options

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from dask_h5dist._api.attributes import encode_attrs
 from dask_h5dist._graphs.table import Table, check_ids_length, flatten
 from dask_h5dist._hdf5.attrs import foreign_attrs
 from dask_h5dist._model.foreign_arrays import (
@@ -18,6 +17,7 @@ from dask_h5dist._model.foreign_arrays import (
     refusal,
 )
 from dask_h5dist._model.names import DEFAULT_DIM, free_name
+from dask_h5dist._objects.attributes import encode_attrs
 from dask_h5dist._storage.annex import ROOT
 from dask_h5dist._storage.locate import destination
 from dask_h5dist.errors import ArgumentError, UnsupportedError

@@ -9,7 +9,6 @@ from typing import Any, Literal
 import dask.array as da
 import numpy as np
 
-from dask_h5dist._api.attributes import encode_attrs
 from dask_h5dist._api.handle import Store
 from dask_h5dist._api.shared import parse_shape
 from dask_h5dist._api.sources import table_of
@@ -22,6 +21,7 @@ from dask_h5dist._model.arguments import Compression, Mode, PathArg
 from dask_h5dist._model.design import Column, design_schema, even_lengths
 from dask_h5dist._model.dtypes import check_dtype
 from dask_h5dist._model.nesting import shown
+from dask_h5dist._objects.attributes import encode_attrs
 from dask_h5dist._storage.annex import ROOT, Annex
 from dask_h5dist._storage.locate import absolute
 from dask_h5dist._storage.storing.job import Request

@@ -9,10 +9,10 @@ import numpy as np
 
 from dask_h5dist._graphs.blocking import cut, parse_blocks
 from dask_h5dist._graphs.blocks import Grid, map_recipes
-from dask_h5dist._graphs.view import View
 from dask_h5dist._hdf5.references import allow_pickling_references
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.selection import Selection
+from dask_h5dist._read.view import View
 from dask_h5dist.errors import SelectionError
 
 

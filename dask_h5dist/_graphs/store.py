@@ -26,8 +26,8 @@ from dask_h5dist._graphs.table import Table, checked, has_unknown_length, is_laz
 from dask_h5dist._model.design import Column, default_partition_size, design_schema, even_lengths
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.manifest import new_id
+from dask_h5dist._read.verify import examine
 from dask_h5dist._storage.annex import Annex
-from dask_h5dist._storage.checks import examine
 from dask_h5dist._storage.storing.job import Finish, Job, Request
 from dask_h5dist._storage.storing.plans import running
 from dask_h5dist._storage.storing.resume import begun_lengths

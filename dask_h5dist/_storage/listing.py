@@ -18,7 +18,7 @@ from dask_h5dist._model.manifest import SKERCH
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import natural_key
 from dask_h5dist._model.source import Source
-from dask_h5dist._storage.fallback import missing_filters
+from dask_h5dist._read.fallback import missing_filters
 from dask_h5dist._storage.ordinary import only_dataset, ordinary_source
 from dask_h5dist.errors import H5DistError, UnknownNameError
 

@@ -18,8 +18,8 @@ from dask_h5dist._model.dtypes import Array, is_text
 from dask_h5dist._model.manifest import Header
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.schema import Variable
+from dask_h5dist._read.reader import stored_cells_name
 from dask_h5dist._storage.annex import IN_PARTITION, Annex, write_annex
-from dask_h5dist._storage.reader import stored_cells_name
 
 
 class Precoded(NamedTuple):

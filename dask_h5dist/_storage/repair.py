@@ -18,10 +18,10 @@ from dask_h5dist._model.manifest import Manifest, new_id
 from dask_h5dist._model.master import Master, lone_source
 from dask_h5dist._model.names import MASTER_SUFFIX, PRIVATE, Template
 from dask_h5dist._model.values import exact_cast, same_values
+from dask_h5dist._read.reader import read_source
 from dask_h5dist._storage.annex import IN_PARTITION, Annex, annex_of, read_annex
 from dask_h5dist._storage.locate import absolute, find_master, new_location
 from dask_h5dist._storage.master import is_edited_into_ordinary, publish_master, read_master
-from dask_h5dist._storage.reader import read_source
 from dask_h5dist._storage.remains import Remains, nothing_left, remains_of, salvaged_manifest, scan
 from dask_h5dist.errors import ArgumentError, DamagedError, ExistsError, FormatError
 

@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 import xarray as xr
 
-from dask_h5dist._graphs.view import View
 from dask_h5dist._model.dtypes import Array, DType
+from dask_h5dist._read.view import View
 
 # xarray has no unit coarser than seconds. A span of months or years has no length in them.
 _COARSE = {"M": ("Y", "M", "W", "D", "h", "m"), "m": ("W", "D", "h", "m")}

@@ -14,9 +14,9 @@ from xarray.core import indexing
 
 from dask_h5dist._graphs.blocking import default_chunks
 from dask_h5dist._graphs.load import as_dask
-from dask_h5dist._graphs.parallel import read_view
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.selection import Selection, as_key, expand_key, outer
+from dask_h5dist._read.parallel import read_view
 from dask_h5dist._xarray.catalogue import Entry
 from dask_h5dist._xarray.times import decode_zoned
 

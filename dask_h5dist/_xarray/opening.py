@@ -5,9 +5,9 @@ from typing import Any
 
 import xarray as xr
 
-from dask_h5dist._graphs.view import View
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.values import plain_array
+from dask_h5dist._read.view import View
 from dask_h5dist._storage.inputs import list_inputs
 from dask_h5dist._xarray.axes import renamed, roi_keys
 from dask_h5dist._xarray.catalogue import Catalogue, Entry

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from dask_h5dist._graphs.view import View
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.names import free_name
 from dask_h5dist._model.selection import as_key, parse_index
-from dask_h5dist._storage.reader import piece_flags
+from dask_h5dist._read.reader import piece_flags
+from dask_h5dist._read.view import View
 from dask_h5dist._xarray.catalogue import Catalogue, Entry
 from dask_h5dist._xarray.options import Options
 from dask_h5dist.errors import ArgumentError, UnknownNameError

@@ -11,7 +11,6 @@ import numpy as np
 
 from dask_h5dist._api.single import to_hdf5
 from dask_h5dist._graphs.load import FileArray, as_dask
-from dask_h5dist._graphs.view import View
 from dask_h5dist._hdf5.handles import any_inherited
 from dask_h5dist._hdf5.open import open_own
 from dask_h5dist._model.dtypes import Array, stored_dtype
@@ -20,7 +19,8 @@ from dask_h5dist._model.source import Contract, Piece, Source
 from dask_h5dist._objects import datasets, dtypes, roots
 from dask_h5dist._objects.strategies import Builtin
 from dask_h5dist._objects.walk import unsupported, writing
-from dask_h5dist._storage.opening import blaming
+from dask_h5dist._read.pieces import blaming
+from dask_h5dist._read.view import View
 from dask_h5dist.errors import DamagedError
 
 

@@ -19,10 +19,10 @@ from dask_h5dist._graphs.aligned import (
 from dask_h5dist._graphs.blocks import Grid, map_recipes, refuse_under_planning
 from dask_h5dist._graphs.load import block_view, index_loaded, view_of
 from dask_h5dist._graphs.table import is_lazy
-from dask_h5dist._graphs.view import View
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.nesting import shown
 from dask_h5dist._model.values import plain_array
+from dask_h5dist._read.view import View
 from dask_h5dist.errors import H5DistError, SelectionError, UnsupportedError
 from dask_h5dist.structured._tree import Leaves
 

@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from dask_h5dist._api.attributes import decode_attrs
 from dask_h5dist._graphs.aligned import cell_bytes, fit, in_blocks, parse_distaxes, stored_grain
 from dask_h5dist._graphs.blocking import usual_block_bytes
 from dask_h5dist._graphs.blocks import Chunks
 from dask_h5dist._graphs.load import as_dask, reblock, view_of
-from dask_h5dist._graphs.view import View
 from dask_h5dist._model.arguments import PathArg, Unwritten
+from dask_h5dist._objects.attributes import decode_attrs
+from dask_h5dist._read.view import View
 from dask_h5dist._storage.groups import open_group
 from dask_h5dist.errors import ArgumentError
 from dask_h5dist.structured._array import Structured

@@ -6,8 +6,8 @@ from typing import Any, Self, overload
 
 import h5py
 
-from dask_h5dist._graphs.view import View
 from dask_h5dist._model.dtypes import Array
+from dask_h5dist._read.view import View
 from dask_h5dist._storage.ordinary import ordinary_source
 from dask_h5dist.errors import ArgumentError, UnknownNameError
 from dask_h5dist.xfel._files import CONTROL, RunFile, datasets_below, open_node

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from dask_h5dist._graphs.view import View
 from dask_h5dist._hdf5.open import version_of
 from dask_h5dist._model.dtypes import Array
+from dask_h5dist._read.view import View
 from dask_h5dist.errors import DamagedError
 from dask_h5dist.xfel._files import Index, read_index_at
 

@@ -102,7 +102,7 @@ def test_bad_checksum_and_oversized_chunk(tmp_path):
 
 def test_many_chunks_on_many_threads_are_listed_once(tmp_path, monkeypatch):
     from dask_h5dist._hdf5 import layout
-    from dask_h5dist._storage import opening
+    from dask_h5dist._read import pieces as opening
 
     values = np.arange(30_000 * 16).reshape(30_000, 16)
     path = write(tmp_path / "f.h5", values, chunks=(1, 16), compression="gzip", shuffle=True)

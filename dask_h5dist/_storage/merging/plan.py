@@ -23,8 +23,10 @@ from dask_h5dist._model.dtypes import Array, is_text
 from dask_h5dist._model.manifest import SKERCH, Merged, new_id
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.values import UNWRITTEN, encode_text
+from dask_h5dist._read.pieces import open_piece
+from dask_h5dist._read.reader import piece_flags, read_rows
+from dask_h5dist._read.verify import check_piece, count_flags
 from dask_h5dist._storage.annex import annex_of, write_annex
-from dask_h5dist._storage.checks import check_piece, count_flags
 from dask_h5dist._storage.edited import copy_additions
 from dask_h5dist._storage.locate import open_master
 from dask_h5dist._storage.master import write_manifest
@@ -32,8 +34,6 @@ from dask_h5dist._storage.merging.addresses import read_addresses, write_address
 from dask_h5dist._storage.merging.freezing import NOTE, first_seen, freeze
 from dask_h5dist._storage.merging.job import MergeJob, Part, changed, fingerprint
 from dask_h5dist._storage.merging.shares import recode, share_of
-from dask_h5dist._storage.opening import open_piece
-from dask_h5dist._storage.reader import piece_flags, read_rows
 from dask_h5dist.errors import FlagError, H5DistError, UnwrittenError, WriteError
 
 

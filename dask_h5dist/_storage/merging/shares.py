@@ -8,10 +8,10 @@ import numpy as np
 from dask_h5dist._codecs.encode import Coded, encode_array
 from dask_h5dist._codecs.pipeline import pipeline_for, same_coding
 from dask_h5dist._model.dtypes import Array, to_stored
-from dask_h5dist._storage.checks import band_numbers
+from dask_h5dist._read.pieces import Opened
+from dask_h5dist._read.reader import read_rows
+from dask_h5dist._read.verify import band_numbers
 from dask_h5dist._storage.merging.job import MergeJob, Part
-from dask_h5dist._storage.opening import Opened
-from dask_h5dist._storage.reader import read_rows
 
 _SLAB_BYTES = 16 << 20
 

@@ -10,11 +10,11 @@ from dask_h5dist._model.design import Column, default_partition_size
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.source import Piece, Source
 from dask_h5dist._model.values import same_values
+from dask_h5dist._read.reader import read_rows
+from dask_h5dist._read.verify import check_piece
 from dask_h5dist._storage.annex import annex_of, read_all_attrs
-from dask_h5dist._storage.checks import check_piece
 from dask_h5dist._storage.edited import additions_of
 from dask_h5dist._storage.locate import open_master
-from dask_h5dist._storage.reader import read_rows
 from dask_h5dist.errors import ExistsError
 
 

@@ -14,10 +14,10 @@ from dask_h5dist._model.dtypes import Array, DType, holds_bytes, is_text, to_sto
 from dask_h5dist._model.selection import Pick
 from dask_h5dist._model.source import Piece, Source
 from dask_h5dist._model.values import WRITTEN
-from dask_h5dist._storage.checks import checked_chunks
-from dask_h5dist._storage.chunks import stored_runs
-from dask_h5dist._storage.opening import Opened, open_piece
-from dask_h5dist._storage.reader import piece_flags, read_rows, refuse_unwritten
+from dask_h5dist._read.chunks import stored_runs
+from dask_h5dist._read.pieces import Opened, open_piece
+from dask_h5dist._read.reader import piece_flags, read_rows, refuse_unwritten
+from dask_h5dist._read.verify import checked_chunks
 
 # A row of bytes for each row; or, where sizes vary, a row of objects that each hold bytes.
 Packed: TypeAlias = Array

@@ -20,11 +20,11 @@ from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import free_name
 from dask_h5dist._model.source import Source
 from dask_h5dist._model.values import UNWRITTEN, WRITTEN
-from dask_h5dist._storage.checks import count_flags
+from dask_h5dist._read.reader import piece_flags, read_rows
+from dask_h5dist._read.verify import count_flags
 from dask_h5dist._storage.inputs import path_of
 from dask_h5dist._storage.locate import absolute
 from dask_h5dist._storage.meaning import refuse_mixed_meanings
-from dask_h5dist._storage.reader import piece_flags, read_rows
 from dask_h5dist._storage.shuffling.buckets import CorruptRowError, Group
 from dask_h5dist._storage.shuffling.columns import Column
 from dask_h5dist._storage.shuffling.extras import copy_parameters, gather_extras

@@ -19,8 +19,8 @@ from dask_h5dist._hdf5.writer import CHECKSUMMED, NewFile
 from dask_h5dist._io.local import replacing, writing
 from dask_h5dist._model.dtypes import DType, dtype_to_json, holds_bytes, is_text, stored_dtype
 from dask_h5dist._model.values import encode_text
+from dask_h5dist._read.verify import check_piece
 from dask_h5dist._storage.annex import ROOT
-from dask_h5dist._storage.checks import check_piece
 from dask_h5dist._storage.ordinary import DTYPE_RECORD, dataset_names, ordinary_source
 from dask_h5dist._storage.shuffling.buckets import Buckets
 from dask_h5dist._storage.shuffling.columns import ragged_base

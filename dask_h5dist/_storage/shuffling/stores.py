@@ -15,12 +15,12 @@ from dask_h5dist._model.dtypes import OBJECT_BYTES, DType, check_dtype, holds_by
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import DEFAULT_DIM, check_name, free_name
 from dask_h5dist._model.source import Source
+from dask_h5dist._read.reader import read_source
+from dask_h5dist._read.verify import examine
 from dask_h5dist._storage.annex import Annex
-from dask_h5dist._storage.checks import examine
 from dask_h5dist._storage.locate import absolute, destination
 from dask_h5dist._storage.master import current_master
 from dask_h5dist._storage.partition import Precoded
-from dask_h5dist._storage.reader import read_source
 from dask_h5dist._storage.shuffling.buckets import Buckets, Target
 from dask_h5dist._storage.shuffling.columns import (
     Column,

@@ -19,9 +19,9 @@ from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.selection import Pick, Selection, as_array, as_key, outer, scatter
 from dask_h5dist._model.source import Piece, Source
 from dask_h5dist._model.values import UNWRITTEN, decode_text
-from dask_h5dist._storage.chunks import Batch, ChunkReader
-from dask_h5dist._storage.fallback import read_with_h5py
-from dask_h5dist._storage.opening import Opened, blaming, open_piece
+from dask_h5dist._read.chunks import Batch, ChunkReader
+from dask_h5dist._read.fallback import read_with_h5py
+from dask_h5dist._read.pieces import Opened, blaming, open_piece
 from dask_h5dist.errors import UnwrittenError
 
 _Job: TypeAlias = Callable[[], None]

@@ -15,8 +15,8 @@ from dask_h5dist._hdf5.layout import describe, filter_name, read_pipeline
 from dask_h5dist._hdf5.open import open_by_path, open_descriptor
 from dask_h5dist._model.dtypes import Array, allocate
 from dask_h5dist._model.selection import Key, Pick, as_key, as_slice, outer
-from dask_h5dist._storage.opening import Opened
-from dask_h5dist._storage.virtual import check_sources
+from dask_h5dist._read.pieces import Opened
+from dask_h5dist._read.virtual import check_sources
 from dask_h5dist.errors import FormatError
 
 _BAND = 1024  # Listed positions this close together are read with what lies between them.

@@ -6,10 +6,10 @@ from typing import Any
 import dask.system
 import numpy as np
 
-from dask_h5dist._graphs.view import View
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.nesting import shown
-from dask_h5dist._storage.processes import can_share, read_in_processes
+from dask_h5dist._read.processes import can_share, read_in_processes
+from dask_h5dist._read.view import View
 from dask_h5dist.errors import ArgumentError
 
 _MAX_THREADS = 16  # Beyond this, threads mostly wait for the interpreter.

@@ -16,7 +16,7 @@ from dask_h5dist._hdf5.open import read_exactly
 from dask_h5dist._model.chunking import chunk_grid
 from dask_h5dist._model.dtypes import Array, from_stored, stored_as_is
 from dask_h5dist._model.selection import Key, Pick, outer
-from dask_h5dist._storage.opening import Opened, blaming, skippable_filters
+from dask_h5dist._read.pieces import Opened, blaming, skippable_filters
 
 # Where a chunk goes: a byte offset in the destination, or keys in the chunk and in the destination.
 Place: TypeAlias = int | tuple[tuple[Key, ...], tuple[Key, ...]]

@@ -16,9 +16,9 @@ from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.selection import Pick
 from dask_h5dist._model.source import Piece
 from dask_h5dist._model.values import UNWRITTEN
-from dask_h5dist._storage.chunks import crc_matches, stored_runs
-from dask_h5dist._storage.opening import Opened, blaming, open_piece
-from dask_h5dist._storage.reader import piece_flags, read_opened
+from dask_h5dist._read.chunks import crc_matches, stored_runs
+from dask_h5dist._read.pieces import Opened, blaming, open_piece
+from dask_h5dist._read.reader import piece_flags, read_opened
 from dask_h5dist.errors import DamagedError
 
 Depth = Literal["metadata", "checksums", "values"]

@@ -13,7 +13,7 @@ from dask_h5dist._model.manifest import digest
 from dask_h5dist._model.selection import Pick, Selection, as_array, as_key
 from dask_h5dist._model.source import Piece, Source
 from dask_h5dist._model.values import parse_fillvalue
-from dask_h5dist._storage.reader import Filling, piece_flags, read_source
+from dask_h5dist._read.reader import Filling, piece_flags, read_source
 from dask_h5dist.errors import ArgumentError, SelectionError
 
 _UNWRITTEN = ("raise", "allow", "drop")

@@ -1,0 +1,1 @@
+"""The one reader: from a selection of a source to an array."""
