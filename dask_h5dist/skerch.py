@@ -29,7 +29,7 @@ from dask_h5dist._model.design import even_lengths
 from dask_h5dist._model.manifest import SKERCH
 from dask_h5dist._model.names import Template
 from dask_h5dist._model.values import UNWRITTEN
-from dask_h5dist._storage.locate import absolute, destination, find_master
+from dask_h5dist._store.locate import absolute, destination, find_master
 from dask_h5dist.errors import ArgumentError, DamagedError, ExistsError, FormatError, NotFoundError
 
 __all__ = ["INNER_FMT", "LO_FMT", "RO_FMT", "DistributedHDF5Tensor", "create_hdf5_layout_lop"]

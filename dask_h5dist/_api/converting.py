@@ -23,11 +23,11 @@ from dask_h5dist._model.values import UNWRITTEN, WRITTEN, same_values
 from dask_h5dist._objects.attributes import encode_attrs
 from dask_h5dist._read.reader import piece_flags
 from dask_h5dist._read.view import View
-from dask_h5dist._storage.annex import ROOT, annex_of, description_of, read_all_attrs
-from dask_h5dist._storage.edited import additions_of
 from dask_h5dist._storage.inputs import check_dataset_name, concatenate, list_inputs, open_source, path_of
 from dask_h5dist._storage.listing import ordinary_attrs
-from dask_h5dist._storage.locate import destination
+from dask_h5dist._store.external_edits import additions_of
+from dask_h5dist._store.locate import destination
+from dask_h5dist._store.metadata import ROOT, annex_of, description_of, read_all_attrs
 from dask_h5dist.errors import ArgumentError, H5DistError, UnwrittenError
 
 _MAX_BAND_BYTES = 256 << 20

@@ -28,11 +28,11 @@ from dask_h5dist._model.values import parse_flags
 from dask_h5dist._objects.attributes import decode_attrs
 from dask_h5dist._read.reader import piece_flags, read_source
 from dask_h5dist._read.view import View
-from dask_h5dist._storage.annex import ROOT, read_all_attrs
-from dask_h5dist._storage.edits import Edit, Site, apply, check_flaggable, writable
-from dask_h5dist._storage.locate import open_master
-from dask_h5dist._storage.master import revision_of
-from dask_h5dist._storage.storing.slots import conform
+from dask_h5dist._store.locate import open_master
+from dask_h5dist._store.master import revision_of
+from dask_h5dist._store.metadata import ROOT, read_all_attrs
+from dask_h5dist._store.regions import Edit, Site, apply, check_flaggable, writable
+from dask_h5dist._store.slots import conform
 from dask_h5dist.errors import ArgumentError, DamagedError, SelectionError
 
 _T = TypeVar("_T")

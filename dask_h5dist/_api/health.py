@@ -9,7 +9,7 @@ from dask_h5dist._graphs.run import run_each
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.source import Piece
 from dask_h5dist._read.verify import examine
-from dask_h5dist._storage.annex import annex_of
+from dask_h5dist._store.metadata import annex_of
 from dask_h5dist.errors import DamagedError
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from dask_h5dist._api.handle import Store
 from dask_h5dist._model.arguments import PathArg
-from dask_h5dist._storage.repair import repair_master
+from dask_h5dist._store.repair.rebuild import repair_master
 from dask_h5dist.errors import ArgumentError
 
 

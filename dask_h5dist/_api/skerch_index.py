@@ -19,7 +19,7 @@ from dask_h5dist._read.parallel import read_view
 from dask_h5dist._read.reader import piece_flags
 from dask_h5dist._read.view import View
 from dask_h5dist._storage.inputs import open_source
-from dask_h5dist._storage.locate import find_master
+from dask_h5dist._store.locate import find_master
 from dask_h5dist.errors import ArgumentError, UnknownNameError
 
 

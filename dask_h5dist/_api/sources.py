@@ -18,8 +18,8 @@ from dask_h5dist._model.foreign_arrays import (
 )
 from dask_h5dist._model.names import DEFAULT_DIM, free_name
 from dask_h5dist._objects.attributes import encode_attrs
-from dask_h5dist._storage.annex import ROOT
-from dask_h5dist._storage.locate import destination
+from dask_h5dist._store.locate import destination
+from dask_h5dist._store.metadata import ROOT
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 
 _CONTINUING = ("append", "resume")

@@ -22,11 +22,11 @@ from dask_h5dist._model.design import Column, design_schema, even_lengths
 from dask_h5dist._model.dtypes import check_dtype
 from dask_h5dist._model.nesting import shown
 from dask_h5dist._objects.attributes import encode_attrs
-from dask_h5dist._storage.annex import ROOT, Annex
-from dask_h5dist._storage.locate import absolute
-from dask_h5dist._storage.storing.job import Request
-from dask_h5dist._storage.storing.slots import Slot
-from dask_h5dist._storage.storing.start import start_job
+from dask_h5dist._store.job import Request
+from dask_h5dist._store.locate import absolute
+from dask_h5dist._store.metadata import ROOT, Annex
+from dask_h5dist._store.slots import Slot
+from dask_h5dist._store.start import start_job
 from dask_h5dist.errors import ArgumentError, ExistsError
 
 

@@ -27,12 +27,12 @@ from dask_h5dist._model.design import Column, default_partition_size, design_sch
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.manifest import new_id
 from dask_h5dist._read.verify import examine
-from dask_h5dist._storage.annex import Annex
-from dask_h5dist._storage.storing.job import Finish, Job, Request
-from dask_h5dist._storage.storing.plans import running
-from dask_h5dist._storage.storing.resume import begun_lengths
-from dask_h5dist._storage.storing.slots import Slot
-from dask_h5dist._storage.storing.start import start_job
+from dask_h5dist._store.job import Finish, Job, Request
+from dask_h5dist._store.metadata import Annex
+from dask_h5dist._store.plans import running
+from dask_h5dist._store.resume import begun_lengths
+from dask_h5dist._store.slots import Slot
+from dask_h5dist._store.start import start_job
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 
 # Beside the variables' names, which cannot be empty or start with a slash.

@@ -25,7 +25,7 @@ from dask_h5dist._model.manifest import new_id
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.selection import Pick, Selection, as_key
 from dask_h5dist._model.values import exact_cast
-from dask_h5dist._storage.edits import Draft, Edit, Site, prepare, publish, reapply
+from dask_h5dist._store.regions import Draft, Edit, Site, prepare, publish, reapply
 from dask_h5dist.errors import ArgumentError, SelectionError
 
 

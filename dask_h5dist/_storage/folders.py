@@ -13,7 +13,7 @@ from dask_h5dist._model.arguments import some
 from dask_h5dist._model.manifest import SKERCH
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import MASTER_SUFFIX
-from dask_h5dist._storage.locate import find_master, is_hdf5
+from dask_h5dist._store.locate import find_master, is_hdf5
 from dask_h5dist.errors import DamagedError
 
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".nc", ".nc4", ".nxs", ".nx5", ".mat", ".cxi", ".h5ad")

@@ -13,7 +13,6 @@ from dask_h5dist._model.dtypes import DType, is_text
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import natural_key
 from dask_h5dist._model.source import Piece, Source
-from dask_h5dist._storage.edited import is_edited
 from dask_h5dist._storage.folders import (
     check_matched_masters,
     check_only_store,
@@ -22,9 +21,10 @@ from dask_h5dist._storage.folders import (
     report_skipped,
 )
 from dask_h5dist._storage.folders import path_of as path_of
-from dask_h5dist._storage.locate import absolute, edited_master, find_master
 from dask_h5dist._storage.meaning import warn_of_mixed_meanings
 from dask_h5dist._storage.ordinary import ordinary_source
+from dask_h5dist._store.external_edits import is_edited
+from dask_h5dist._store.locate import absolute, edited_master, find_master
 from dask_h5dist.errors import ArgumentError, NotFoundError
 
 

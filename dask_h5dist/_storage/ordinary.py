@@ -19,7 +19,7 @@ from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.source import Contract, Piece, Source
 from dask_h5dist._read.virtual import virtual_source
-from dask_h5dist._storage.edited import is_edited, is_intact, matches_manifest
+from dask_h5dist._store.external_edits import is_edited, is_intact, matches_manifest
 from dask_h5dist.errors import ArgumentError, UnknownNameError
 
 DTYPE_RECORD = "_h5dist_dtype"  # On a lone dataset of ours whose type HDF5 cannot express.

@@ -9,9 +9,9 @@ import xarray as xr
 from dask_h5dist._graphs.table import Table
 from dask_h5dist._model.compatibility import Description
 from dask_h5dist._model.manifest import Manifest, Plan
-from dask_h5dist._storage.annex import description_of
-from dask_h5dist._storage.locate import destination
-from dask_h5dist._storage.storing.plans import plans
+from dask_h5dist._store.locate import destination
+from dask_h5dist._store.metadata import description_of
+from dask_h5dist._store.plans import plans
 from dask_h5dist._xarray.cf import with_fills, without_repeated_limits
 from dask_h5dist._xarray.encode import xarray_table
 from dask_h5dist._xarray.structure import Structure, own_name

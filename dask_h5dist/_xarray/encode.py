@@ -12,7 +12,7 @@ from dask_h5dist._graphs.table import Table, is_lazy
 from dask_h5dist._model.design import default_partition_size
 from dask_h5dist._model.names import PRIVATE, check_name, free_name
 from dask_h5dist._model.values import plain_array, same_values
-from dask_h5dist._storage.annex import ROOT
+from dask_h5dist._store.metadata import ROOT
 from dask_h5dist._xarray.cf import for_netcdf, references
 from dask_h5dist._xarray.structure import (
     INDEX_ATTRS,

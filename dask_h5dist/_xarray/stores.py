@@ -10,8 +10,8 @@ import numpy as np
 from dask_h5dist._model.attributes import same_attr
 from dask_h5dist._model.master import Master
 from dask_h5dist._read.view import View
-from dask_h5dist._storage.annex import ROOT, read_all_attrs
-from dask_h5dist._storage.edited import is_edited
+from dask_h5dist._store.external_edits import is_edited
+from dask_h5dist._store.metadata import ROOT, read_all_attrs
 from dask_h5dist._xarray.catalogue import Catalogue, Entry
 from dask_h5dist._xarray.cf import restored
 from dask_h5dist._xarray.structure import Role, Structure, own_name

@@ -14,7 +14,7 @@ from dask_h5dist._hdf5.writer import NewFile
 from dask_h5dist._io.local import make_folder, replacing, writing
 from dask_h5dist._objects import roots
 from dask_h5dist._objects.nodes import where
-from dask_h5dist._storage.locate import is_hdf5
+from dask_h5dist._store.locate import is_hdf5
 from dask_h5dist.errors import ArgumentError, DamagedError, ExistsError, FormatError, NotFoundError
 
 Target: TypeAlias = "str | os.PathLike[str] | h5py.Group"

@@ -14,8 +14,8 @@ from dask_h5dist._graphs.table import Table
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._read.parallel import read_view
 from dask_h5dist._read.view import View
-from dask_h5dist._storage.annex import ROOT
 from dask_h5dist._storage.meaning import check_meanings
+from dask_h5dist._store.metadata import ROOT
 from dask_h5dist.xfel import _labels
 from dask_h5dist.xfel._files import CONTROL, text
 from dask_h5dist.xfel._rows import Rows, Share, find_rows, read_attributes

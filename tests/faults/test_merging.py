@@ -9,7 +9,7 @@ import pytest
 
 import dask_h5dist as h5d
 from dask_h5dist._hdf5.writer import NewFile
-from dask_h5dist._storage.master import amend_master, read_master
+from dask_h5dist._store.master import amend_master, read_master
 from tests.faults.children import killed_before
 from tests.faults.protocols import DeletingMerge, DeletingMergeInPlace
 from tests.faults.sources import Counted

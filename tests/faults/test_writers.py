@@ -114,7 +114,7 @@ def test_every_accepted_write_of_racing_processes_survives(tmp_path, forker):
 
 
 def test_writer_that_always_loses_gets_an_error(tmp_path, monkeypatch):
-    monkeypatch.setattr("dask_h5dist._storage.edits.back_off", lambda attempt: None)
+    monkeypatch.setattr("dask_h5dist._store.regions.back_off", lambda attempt: None)
     s = h5d.store(np.zeros(2, int), tmp_path / "s")
 
     def rival(name, args):

@@ -9,8 +9,6 @@ from dask_h5dist._hdf5.records import stamp_of
 from dask_h5dist._io.local import install, make_durable, sync, writing
 from dask_h5dist._io.tempfiles import remove, sweep
 from dask_h5dist._model.master import Master
-from dask_h5dist._storage.locate import find_master, open_master
-from dask_h5dist._storage.master import revision_of
 from dask_h5dist._storage.merging.addresses import read_addresses
 from dask_h5dist._storage.merging.freezing import (
     first_seen,
@@ -22,7 +20,9 @@ from dask_h5dist._storage.merging.freezing import (
 )
 from dask_h5dist._storage.merging.job import MergeJob, changed, fingerprint
 from dask_h5dist._storage.merging.verify import checks_of, lacking
-from dask_h5dist._storage.storing.plans import discard_stale
+from dask_h5dist._store.locate import find_master, open_master
+from dask_h5dist._store.master import revision_of
+from dask_h5dist._store.plans import discard_stale
 from dask_h5dist.errors import ConflictError, ExistsError, H5DistError
 
 

@@ -26,14 +26,14 @@ from dask_h5dist._model.values import UNWRITTEN, encode_text
 from dask_h5dist._read.pieces import open_piece
 from dask_h5dist._read.reader import piece_flags, read_rows
 from dask_h5dist._read.verify import check_piece, count_flags
-from dask_h5dist._storage.annex import annex_of, write_annex
-from dask_h5dist._storage.edited import copy_additions
-from dask_h5dist._storage.locate import open_master
-from dask_h5dist._storage.master import write_manifest
 from dask_h5dist._storage.merging.addresses import read_addresses, write_addresses
 from dask_h5dist._storage.merging.freezing import NOTE, first_seen, freeze
 from dask_h5dist._storage.merging.job import MergeJob, Part, changed, fingerprint
 from dask_h5dist._storage.merging.shares import recode, share_of
+from dask_h5dist._store.external_edits import copy_additions
+from dask_h5dist._store.locate import open_master
+from dask_h5dist._store.master import write_manifest
+from dask_h5dist._store.metadata import annex_of, write_annex
 from dask_h5dist.errors import FlagError, H5DistError, UnwrittenError, WriteError
 
 

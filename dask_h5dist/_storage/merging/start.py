@@ -12,16 +12,16 @@ from dask_h5dist._io.tempfiles import sweep, temporary_name
 from dask_h5dist._model.manifest import Merging, new_id
 from dask_h5dist._model.master import Master
 from dask_h5dist._read.reader import piece_flags
-from dask_h5dist._storage.edited import check_additions_can_move
-from dask_h5dist._storage.locate import absolute, find_master, open_master
-from dask_h5dist._storage.master import read_master, refuse_borrowed
 from dask_h5dist._storage.merging.conclude import tidy
 from dask_h5dist._storage.merging.freezing import first_seen, is_frozen, lasting_work, thaw, work_of
 from dask_h5dist._storage.merging.job import MergeJob, Part, fingerprint, output_schema, split
 from dask_h5dist._storage.merging.plan import check_flags
 from dask_h5dist._storage.merging.verify import checks_of, lacking
-from dask_h5dist._storage.storing.naming import own_files
-from dask_h5dist._storage.storing.settle import settle
+from dask_h5dist._store.external_edits import check_additions_can_move
+from dask_h5dist._store.finalize import settle
+from dask_h5dist._store.locate import absolute, find_master, open_master
+from dask_h5dist._store.master import read_master, refuse_borrowed
+from dask_h5dist._store.naming import own_files
 from dask_h5dist.errors import ArgumentError, ConflictError, DamagedError, ExistsError, H5DistError
 
 

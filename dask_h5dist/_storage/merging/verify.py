@@ -12,9 +12,9 @@ from dask_h5dist._model.source import Piece, Source
 from dask_h5dist._model.values import same_values
 from dask_h5dist._read.reader import read_rows
 from dask_h5dist._read.verify import check_piece
-from dask_h5dist._storage.annex import annex_of, read_all_attrs
-from dask_h5dist._storage.edited import additions_of
-from dask_h5dist._storage.locate import open_master
+from dask_h5dist._store.external_edits import additions_of
+from dask_h5dist._store.locate import open_master
+from dask_h5dist._store.metadata import annex_of, read_all_attrs
 from dask_h5dist.errors import ExistsError
 
 

@@ -13,10 +13,10 @@ from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.values import same_values
 from dask_h5dist._read.reader import read_source
-from dask_h5dist._storage.annex import ROOT, read_all_attrs
 from dask_h5dist._storage.inputs import path_of
 from dask_h5dist._storage.shuffling.inventory import N_EXAMPLES, Inventory
 from dask_h5dist._storage.shuffling.listing import Listing
+from dask_h5dist._store.metadata import ROOT, read_all_attrs
 
 PARAMETERS = "data_params.json"
 

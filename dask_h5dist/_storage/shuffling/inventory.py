@@ -16,10 +16,10 @@ from dask_h5dist._hdf5.open import open_ordinary
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.source import Source
-from dask_h5dist._storage.edited import additions_of
 from dask_h5dist._storage.inputs import concatenate, path_of, source_of
 from dask_h5dist._storage.meaning import warn_of_mixed_meanings
 from dask_h5dist._storage.ordinary import ordinary_source
+from dask_h5dist._store.external_edits import additions_of
 from dask_h5dist.errors import ArgumentError, UnknownNameError
 
 N_EXAMPLES = "n_examples"

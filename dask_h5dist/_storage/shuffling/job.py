@@ -23,7 +23,6 @@ from dask_h5dist._model.values import UNWRITTEN, WRITTEN
 from dask_h5dist._read.reader import piece_flags, read_rows
 from dask_h5dist._read.verify import count_flags
 from dask_h5dist._storage.inputs import path_of
-from dask_h5dist._storage.locate import absolute
 from dask_h5dist._storage.meaning import refuse_mixed_meanings
 from dask_h5dist._storage.shuffling.buckets import CorruptRowError, Group
 from dask_h5dist._storage.shuffling.columns import Column
@@ -35,6 +34,7 @@ from dask_h5dist._storage.shuffling.outputs import Begun, Order, Output
 from dask_h5dist._storage.shuffling.runs import Run, Scratch, Version, version
 from dask_h5dist._storage.shuffling.shards import ShardOutput
 from dask_h5dist._storage.shuffling.stores import StoreOutput
+from dask_h5dist._store.locate import absolute
 from dask_h5dist.errors import ArgumentError, UnwrittenError
 
 _REVISION = 1  # Of the permutation and the scratch files. Progress of another revision is not reused.

@@ -18,8 +18,8 @@ from dask_h5dist._storage.folders import (
     warn_of_begun_store,
 )
 from dask_h5dist._storage.inputs import as_pattern, list_inputs
-from dask_h5dist._storage.locate import absolute, find_master
 from dask_h5dist._storage.shuffling.marks import UNFINISHED, holds_nested_output
+from dask_h5dist._store.locate import absolute, find_master
 from dask_h5dist.errors import ArgumentError, NotFoundError, UnwrittenError
 
 

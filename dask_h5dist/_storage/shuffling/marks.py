@@ -7,7 +7,7 @@ from typing import Any
 
 from dask_h5dist._hdf5.open import open_own, unless_unreadable
 from dask_h5dist._hdf5.records import read_record
-from dask_h5dist._storage.locate import find_master
+from dask_h5dist._store.locate import find_master
 
 SHARD_NAME = re.compile(r"data-[0-9]{5,}\.h5")
 SHARD_RECORD = "_h5dist_shuffle"

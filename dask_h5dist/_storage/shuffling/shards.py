@@ -11,7 +11,6 @@ from dask_h5dist._io.tempfiles import sweep
 from dask_h5dist._model.chunking import MAX_CHUNK_BYTES
 from dask_h5dist._model.dtypes import check_dtype
 from dask_h5dist._model.source import Source
-from dask_h5dist._storage.locate import absolute
 from dask_h5dist._storage.shuffling.buckets import Target
 from dask_h5dist._storage.shuffling.columns import (
     Column,
@@ -23,6 +22,7 @@ from dask_h5dist._storage.shuffling.columns import (
 from dask_h5dist._storage.shuffling.marks import SHARD_NAME, UNFINISHED, shard_record
 from dask_h5dist._storage.shuffling.outputs import Begun, Order
 from dask_h5dist._storage.shuffling.shard import GZIP, Shard
+from dask_h5dist._store.locate import absolute
 from dask_h5dist.errors import ConflictError, ExistsError, UnsupportedError
 
 

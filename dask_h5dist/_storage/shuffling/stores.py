@@ -17,10 +17,6 @@ from dask_h5dist._model.names import DEFAULT_DIM, check_name, free_name
 from dask_h5dist._model.source import Source
 from dask_h5dist._read.reader import read_source
 from dask_h5dist._read.verify import examine
-from dask_h5dist._storage.annex import Annex
-from dask_h5dist._storage.locate import absolute, destination
-from dask_h5dist._storage.master import current_master
-from dask_h5dist._storage.partition import Precoded
 from dask_h5dist._storage.shuffling.buckets import Buckets, Target
 from dask_h5dist._storage.shuffling.columns import (
     Column,
@@ -31,10 +27,14 @@ from dask_h5dist._storage.shuffling.columns import (
 )
 from dask_h5dist._storage.shuffling.marks import is_shuffle
 from dask_h5dist._storage.shuffling.outputs import Begun, Order
-from dask_h5dist._storage.storing.job import Request
-from dask_h5dist._storage.storing.plans import plans
-from dask_h5dist._storage.storing.slots import Slot
-from dask_h5dist._storage.storing.start import start_job
+from dask_h5dist._store.job import Request
+from dask_h5dist._store.locate import absolute, destination
+from dask_h5dist._store.master import current_master
+from dask_h5dist._store.metadata import Annex
+from dask_h5dist._store.partition import Precoded
+from dask_h5dist._store.plans import plans
+from dask_h5dist._store.slots import Slot
+from dask_h5dist._store.start import start_job
 from dask_h5dist.errors import ExistsError, UnsupportedError
 
 

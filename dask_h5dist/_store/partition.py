@@ -19,7 +19,7 @@ from dask_h5dist._model.manifest import Header
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.schema import Variable
 from dask_h5dist._read.reader import stored_cells_name
-from dask_h5dist._storage.annex import IN_PARTITION, Annex, write_annex
+from dask_h5dist._store.metadata import IN_PARTITION, Annex, write_annex
 
 
 class Precoded(NamedTuple):

@@ -15,15 +15,15 @@ from dask_h5dist._model.manifest import SKERCH, Manifest, Plan, check_partition_
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import Template
 from dask_h5dist._model.values import exact_cast, same_values
-from dask_h5dist._storage.annex import Annex, annex_of, description_of
-from dask_h5dist._storage.edited import check_additions_can_move
-from dask_h5dist._storage.locate import destination
-from dask_h5dist._storage.master import building_on, publish_master, refuse_borrowed, refuse_merging
-from dask_h5dist._storage.storing.job import Job, Request, in_place, staged
-from dask_h5dist._storage.storing.naming import check_names_free, own_files, usual_names
-from dask_h5dist._storage.storing.plans import discard_stale, plans, write_plan
-from dask_h5dist._storage.storing.resume import cut_short, resume
-from dask_h5dist._storage.storing.settle import settle
+from dask_h5dist._store.external_edits import check_additions_can_move
+from dask_h5dist._store.finalize import settle
+from dask_h5dist._store.job import Job, Request, in_place, staged
+from dask_h5dist._store.locate import destination
+from dask_h5dist._store.master import building_on, publish_master, refuse_borrowed, refuse_merging
+from dask_h5dist._store.metadata import Annex, annex_of, description_of
+from dask_h5dist._store.naming import check_names_free, own_files, usual_names
+from dask_h5dist._store.plans import discard_stale, plans, write_plan
+from dask_h5dist._store.resume import cut_short, resume
 from dask_h5dist.errors import ArgumentError, ConflictError, ExistsError
 
 MODES = ("w-", "w", "resume", "append")

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from dask_h5dist._format.rebuilding import check_order, infer_manifest
 from dask_h5dist._hdf5.open import H5PY_ERRORS, is_exhaustion, open_own
 from dask_h5dist._hdf5.records import read_stamp, stamp_of
 from dask_h5dist._io.local import writing
@@ -19,10 +18,11 @@ from dask_h5dist._model.master import Master, lone_source
 from dask_h5dist._model.names import MASTER_SUFFIX, PRIVATE, Template
 from dask_h5dist._model.values import exact_cast, same_values
 from dask_h5dist._read.reader import read_source
-from dask_h5dist._storage.annex import IN_PARTITION, Annex, annex_of, read_annex
-from dask_h5dist._storage.locate import absolute, find_master, new_location
-from dask_h5dist._storage.master import is_edited_into_ordinary, publish_master, read_master
-from dask_h5dist._storage.remains import Remains, nothing_left, remains_of, salvaged_manifest, scan
+from dask_h5dist._store.locate import absolute, find_master, new_location
+from dask_h5dist._store.master import is_edited_into_ordinary, publish_master, read_master
+from dask_h5dist._store.metadata import IN_PARTITION, Annex, annex_of, read_annex
+from dask_h5dist._store.repair.infer import check_order, infer_manifest
+from dask_h5dist._store.repair.scan import Remains, nothing_left, remains_of, salvaged_manifest, scan
 from dask_h5dist.errors import ArgumentError, DamagedError, ExistsError, FormatError
 
 

@@ -12,8 +12,8 @@ from dask_h5dist._io.local import replacing, writing
 from dask_h5dist._io.tempfiles import is_abandoned, is_in_use, remove, temporary_name, temporary_prefix
 from dask_h5dist._model.manifest import Plan
 from dask_h5dist._model.names import PRIVATE
-from dask_h5dist._storage.annex import Annex, write_annex
-from dask_h5dist._storage.master import current_master, revision_of
+from dask_h5dist._store.master import current_master, revision_of
+from dask_h5dist._store.metadata import Annex, write_annex
 
 # The jobs under way in this process. The name of a plan only says which process owns it, not which thread.
 _running: list[str] = []

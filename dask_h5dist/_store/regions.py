@@ -19,11 +19,11 @@ from dask_h5dist._model.source import Piece, Source
 from dask_h5dist._model.values import UNWRITTEN, WRITTEN
 from dask_h5dist._read.pieces import open_piece
 from dask_h5dist._read.reader import Filling, piece_flags, read_opened, read_rows, stored_cells
-from dask_h5dist._storage.annex import read_annex
-from dask_h5dist._storage.locate import open_master
-from dask_h5dist._storage.master import refuse_merging, revision_of
-from dask_h5dist._storage.partition import Rows, write_partition
-from dask_h5dist._storage.storing.settle import settle
+from dask_h5dist._store.finalize import settle
+from dask_h5dist._store.locate import open_master
+from dask_h5dist._store.master import refuse_merging, revision_of
+from dask_h5dist._store.metadata import read_annex
+from dask_h5dist._store.partition import Rows, write_partition
 from dask_h5dist.errors import ArgumentError, ConflictError, DamagedError, UnwrittenError
 
 _ATTEMPTS = 12

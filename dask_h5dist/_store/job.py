@@ -12,10 +12,10 @@ from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.manifest import SKERCH, Header, Plan, block_of, make_tag
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.schema import Schema
-from dask_h5dist._storage.annex import Annex, read_annex
-from dask_h5dist._storage.master import Bookmark, amend_master, current_master, revision_of
-from dask_h5dist._storage.storing.commit import commit
-from dask_h5dist._storage.storing.plans import (
+from dask_h5dist._store.commit import commit
+from dask_h5dist._store.master import Bookmark, amend_master, current_master, revision_of
+from dask_h5dist._store.metadata import Annex, read_annex
+from dask_h5dist._store.plans import (
     discard,
     discard_stale,
     is_committed,
@@ -24,7 +24,7 @@ from dask_h5dist._storage.storing.plans import (
     running,
     write_plan,
 )
-from dask_h5dist._storage.storing.slots import UNKNOWN, Slot
+from dask_h5dist._store.slots import UNKNOWN, Slot
 from dask_h5dist.errors import ConflictError
 
 

@@ -23,9 +23,9 @@ from dask_h5dist._model.manifest import SKERCH, Manifest
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.values import UNWRITTEN
-from dask_h5dist._storage.annex import Annex, write_annex
-from dask_h5dist._storage.edited import copy_additions, matches_manifest
-from dask_h5dist._storage.skerch import skerch_manifest
+from dask_h5dist._store.external_edits import copy_additions, matches_manifest
+from dask_h5dist._store.metadata import Annex, write_annex
+from dask_h5dist._store.skerch import skerch_manifest
 from dask_h5dist.errors import ConflictError, DamagedError, ExistsError
 
 

@@ -14,11 +14,11 @@ from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.manifest import Manifest, Plan, check_partition_count, make_tag
 from dask_h5dist._model.master import Master, lone_source
 from dask_h5dist._read.reader import read_source
-from dask_h5dist._storage.annex import Annex, read_all_attrs, read_annex
-from dask_h5dist._storage.master import building_on, current_master, outrun, publish_master, revision_of
-from dask_h5dist._storage.storing.naming import check_names_free, own_files, usual_names
-from dask_h5dist._storage.storing.plans import discard, discard_stale, read_plan
-from dask_h5dist._storage.storing.settle import settle
+from dask_h5dist._store.finalize import settle
+from dask_h5dist._store.master import building_on, current_master, outrun, publish_master, revision_of
+from dask_h5dist._store.metadata import Annex, read_all_attrs, read_annex
+from dask_h5dist._store.naming import check_names_free, own_files, usual_names
+from dask_h5dist._store.plans import discard, discard_stale, read_plan
 from dask_h5dist.errors import ArgumentError, ConflictError
 
 

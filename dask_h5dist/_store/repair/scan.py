@@ -7,11 +7,11 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from dask_h5dist._format.rebuilding import Survivor
 from dask_h5dist._hdf5.open import H5PY_ERRORS, is_exhaustion, open_own
 from dask_h5dist._hdf5.records import parse_record, read_stamp
 from dask_h5dist._model.manifest import SKERCH, Header, Manifest, block_of, job_of
 from dask_h5dist._model.names import Template
+from dask_h5dist._store.repair.infer import Survivor
 from dask_h5dist.errors import ArgumentError, DamagedError, FormatError, NotFoundError
 
 _PARTITION_NAME = re.compile(r"[0-9]-[0-9]|\.part$")

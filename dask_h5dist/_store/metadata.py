@@ -22,7 +22,7 @@ from dask_h5dist._model.master import Master, lone_source
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.schema import Schema
 from dask_h5dist._read.reader import read_source
-from dask_h5dist._storage.edited import added_attrs
+from dask_h5dist._store.external_edits import added_attrs
 from dask_h5dist.errors import DamagedError
 
 IN_PARTITION = f"{PRIVATE}/annex/"

@@ -15,10 +15,10 @@ from dask_h5dist._model.master import lone_source, variable_contract
 from dask_h5dist._model.schema import Schema
 from dask_h5dist._model.source import Piece
 from dask_h5dist._model.values import UNWRITTEN, WRITTEN, exact_cast, parse_flags, same_values
-from dask_h5dist._storage.annex import read_annex
-from dask_h5dist._storage.master import Bookmark, outrun
-from dask_h5dist._storage.partition import Precoded, Rows, write_partition
-from dask_h5dist._storage.storing.plans import is_committed
+from dask_h5dist._store.master import Bookmark, outrun
+from dask_h5dist._store.metadata import read_annex
+from dask_h5dist._store.partition import Precoded, Rows, write_partition
+from dask_h5dist._store.plans import is_committed
 from dask_h5dist.errors import ArgumentError, ConflictError, DamagedError
 
 UNKNOWN = -1

@@ -6,7 +6,7 @@ from typing import Any
 
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import MASTER_SUFFIX, Template
-from dask_h5dist._storage.master import is_edited_into_ordinary, read_master
+from dask_h5dist._store.master import is_edited_into_ordinary, read_master
 from dask_h5dist.errors import ArgumentError, DamagedError, ExistsError, FormatError, NotFoundError
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"

@@ -10,10 +10,10 @@ from dask_h5dist._model.compatibility import difference
 from dask_h5dist._model.manifest import Plan, block_of, job_of
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.values import same_values
-from dask_h5dist._storage.annex import Annex, annex_of, read_annex
-from dask_h5dist._storage.locate import destination
-from dask_h5dist._storage.storing.job import Finish, Job, Request, in_place, staged
-from dask_h5dist._storage.storing.plans import adopt, is_live, plans, waiting_plans
+from dask_h5dist._store.job import Finish, Job, Request, in_place, staged
+from dask_h5dist._store.locate import destination
+from dask_h5dist._store.metadata import Annex, annex_of, read_annex
+from dask_h5dist._store.plans import adopt, is_live, plans, waiting_plans
 from dask_h5dist.errors import ArgumentError
 
 

@@ -6,9 +6,9 @@ import os
 from dask_h5dist._io.local import evict_claims, install, sync, writing
 from dask_h5dist._io.tempfiles import remove, temporary_name
 from dask_h5dist._model.master import Master
-from dask_h5dist._storage.annex import annex_of
-from dask_h5dist._storage.master import amend_master, publish_master, read_master, revision_of
-from dask_h5dist._storage.storing.naming import usual_names
+from dask_h5dist._store.master import amend_master, publish_master, read_master, revision_of
+from dask_h5dist._store.metadata import annex_of
+from dask_h5dist._store.naming import usual_names
 from dask_h5dist.errors import ConflictError
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
