@@ -19,14 +19,14 @@ import numpy as np
 
 from dask_h5dist._format.epochs import Epoch, block_bounds, share
 from dask_h5dist._graphs.budget import parse_size
+from dask_h5dist._inputs.inventory import parse_names, take_inventory
+from dask_h5dist._inputs.training_files import find_inputs
 from dask_h5dist._model.arguments import parse_count
 from dask_h5dist._model.design import Column
 from dask_h5dist._model.dtypes import Array, allocate
 from dask_h5dist._model.selection import Selection
 from dask_h5dist._model.source import Source
 from dask_h5dist._read.reader import read_rows, read_source
-from dask_h5dist._storage.shuffling.inventory import parse_names, take_inventory
-from dask_h5dist._storage.shuffling.listing import find_inputs
 from dask_h5dist.errors import ArgumentError, SelectionError
 
 __all__ = ["Samples", "batches"]

@@ -97,8 +97,8 @@ class H5DistBackend(BackendEntrypoint):
         self, filename_or_obj: Any, *, group: str | None = None, **options: Any
     ) -> dict[str, xr.Dataset]:
         """Open a group and all below it. Call it through `xarray.open_groups`."""
+        from dask_h5dist._inputs.discover import list_inputs
         from dask_h5dist._model.master import Master
-        from dask_h5dist._storage.inputs import list_inputs
         from dask_h5dist._xarray.conventions import PhonyNames
         from dask_h5dist._xarray.decode import split_by_group
         from dask_h5dist._xarray.ordinary import group_paths

@@ -12,6 +12,9 @@ from dask_h5dist._api.handle import Store
 from dask_h5dist._graphs.load import as_dask
 from dask_h5dist._graphs.store import store_table
 from dask_h5dist._graphs.table import Table
+from dask_h5dist._inputs.concat import concatenate
+from dask_h5dist._inputs.discover import check_dataset_name, list_inputs, open_source, path_of
+from dask_h5dist._inputs.listing import ordinary_attrs
 from dask_h5dist._model.arguments import Compression, Mode, PathArg, some
 from dask_h5dist._model.attributes import Attrs, common_attrs, meaning_difference
 from dask_h5dist._model.compatibility import Description, difference, times_difference
@@ -23,8 +26,6 @@ from dask_h5dist._model.values import UNWRITTEN, WRITTEN, same_values
 from dask_h5dist._objects.attributes import encode_attrs
 from dask_h5dist._read.reader import piece_flags
 from dask_h5dist._read.view import View
-from dask_h5dist._storage.inputs import check_dataset_name, concatenate, list_inputs, open_source, path_of
-from dask_h5dist._storage.listing import ordinary_attrs
 from dask_h5dist._store.external_edits import additions_of
 from dask_h5dist._store.locate import destination
 from dask_h5dist._store.metadata import ROOT, annex_of, description_of, read_all_attrs

@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 import numpy as np
 
+from dask_h5dist._inputs.discover import list_inputs
+from dask_h5dist._inputs.listing import file_entries, store_entries
 from dask_h5dist._model.arguments import PathArg
 from dask_h5dist._model.master import Master
-from dask_h5dist._storage.inputs import list_inputs
-from dask_h5dist._storage.listing import file_entries, store_entries
 from dask_h5dist._store.external_edits import is_edited
 
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from dask_h5dist._graphs.load import as_dask
+from dask_h5dist._inputs.discover import open_source
 from dask_h5dist._model.arguments import PathArg, Unwritten
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._read.parallel import read_view
 from dask_h5dist._read.view import View
-from dask_h5dist._storage.inputs import open_source
 
 
 def load(

@@ -8,10 +8,10 @@ from dask_h5dist._format.permutation import Permutation
 from dask_h5dist._graphs.budget import parse_size
 from dask_h5dist._graphs.run import resolve_scheduler
 from dask_h5dist._graphs.shuffle import shuffle_graph, shuffle_with_peers
+from dask_h5dist._inputs.inventory import parse_names
 from dask_h5dist._model.arguments import PathArg, parse_count
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.selection import parse_index
-from dask_h5dist._storage.shuffling.inventory import parse_names
 from dask_h5dist._storage.shuffling.job import plan_shuffle
 from dask_h5dist.errors import ArgumentError
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from dask_h5dist._inputs.concat import concatenate
 from dask_h5dist._model.attributes import check_root_attrs, meaning_difference
 from dask_h5dist._model.values import same_values
 from dask_h5dist._read.view import View
-from dask_h5dist._storage.inputs import concatenate
 from dask_h5dist._xarray.catalogue import Catalogue, Entry
 from dask_h5dist.errors import ArgumentError
 

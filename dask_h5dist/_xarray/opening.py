@@ -5,10 +5,10 @@ from typing import Any
 
 import xarray as xr
 
+from dask_h5dist._inputs.discover import list_inputs
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.values import plain_array
 from dask_h5dist._read.view import View
-from dask_h5dist._storage.inputs import list_inputs
 from dask_h5dist._xarray.axes import renamed, roi_keys
 from dask_h5dist._xarray.catalogue import Catalogue, Entry
 from dask_h5dist._xarray.joining import joined

@@ -16,11 +16,11 @@ from dask_h5dist._hdf5.links import locate_node, own_children
 from dask_h5dist._hdf5.netcdf import TIME_ATTRS, is_bare
 from dask_h5dist._hdf5.open import open_ordinary
 from dask_h5dist._hdf5.walk import reachable
+from dask_h5dist._inputs.hdf5_file import offered_names, ordinary_source
 from dask_h5dist._model.dtypes import Array, blank
 from dask_h5dist._model.names import DEFAULT_DIM, PRIVATE, free_name
 from dask_h5dist._model.source import Box, Source
 from dask_h5dist._read.view import View
-from dask_h5dist._storage.ordinary import offered_names, ordinary_source
 from dask_h5dist._xarray.catalogue import Catalogue, Entry
 from dask_h5dist._xarray.conventions import Dimension, PhonyNames, Scales, netcdf_attrs, netcdf_encoding
 from dask_h5dist._xarray.structure import own_name

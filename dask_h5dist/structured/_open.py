@@ -8,10 +8,10 @@ from dask_h5dist._graphs.aligned import cell_bytes, fit, in_blocks, parse_distax
 from dask_h5dist._graphs.blocking import usual_block_bytes
 from dask_h5dist._graphs.blocks import Chunks
 from dask_h5dist._graphs.load import as_dask, reblock, view_of
+from dask_h5dist._inputs.groups import open_group
 from dask_h5dist._model.arguments import PathArg, Unwritten
 from dask_h5dist._objects.attributes import decode_attrs
 from dask_h5dist._read.view import View
-from dask_h5dist._storage.groups import open_group
 from dask_h5dist.errors import ArgumentError
 from dask_h5dist.structured._array import Structured
 from dask_h5dist.structured._convert import NDIM_NOTE

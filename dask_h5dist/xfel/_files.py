@@ -13,8 +13,8 @@ import numpy as np
 
 from dask_h5dist._hdf5.links import links_below, locate_node
 from dask_h5dist._hdf5.open import open_ordinary
+from dask_h5dist._inputs.hdf5_file import dataset_names
 from dask_h5dist._model.dtypes import Array
-from dask_h5dist._storage.ordinary import dataset_names
 from dask_h5dist.errors import DamagedError, FormatError
 
 CONTROL, INSTRUMENT = "CONTROL", "INSTRUMENT"

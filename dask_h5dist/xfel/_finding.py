@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from dask_h5dist._hdf5.open import open_ordinary
+from dask_h5dist._inputs.discover import as_pattern
 from dask_h5dist._model.names import natural_key
-from dask_h5dist._storage.inputs import as_pattern
 from dask_h5dist.errors import ArgumentError, DamagedError, FormatError, NotFoundError
 from dask_h5dist.xfel._files import RunFile, has_layout, read_run_file
 

@@ -10,10 +10,10 @@ import h5py
 import numpy as np
 
 from dask_h5dist._hdf5.open import version_of
+from dask_h5dist._inputs.concat import concatenate
+from dask_h5dist._inputs.hdf5_file import ordinary_source
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.source import Source
-from dask_h5dist._storage.inputs import concatenate
-from dask_h5dist._storage.ordinary import ordinary_source
 from dask_h5dist.errors import ArgumentError, DamagedError
 from dask_h5dist.xfel._files import RunFile, open_node, read_index
 from dask_h5dist.xfel._finding import sequence_of

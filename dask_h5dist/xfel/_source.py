@@ -6,9 +6,9 @@ from typing import Any, Self, overload
 
 import h5py
 
+from dask_h5dist._inputs.hdf5_file import ordinary_source
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._read.view import View
-from dask_h5dist._storage.ordinary import ordinary_source
 from dask_h5dist.errors import ArgumentError, UnknownNameError
 from dask_h5dist.xfel._files import CONTROL, RunFile, datasets_below, open_node
 from dask_h5dist.xfel._finding import run_numbers

@@ -13,6 +13,10 @@ import numpy as np
 from dask_h5dist._codecs.pipeline import parse_compression
 from dask_h5dist._format.permutation import Permutation
 from dask_h5dist._format.schedule import COPIES, DEFAULT_MEMORY, Schedule
+from dask_h5dist._inputs.discover import path_of
+from dask_h5dist._inputs.inventory import Inventory, take_inventory
+from dask_h5dist._inputs.meaning import refuse_mixed_meanings
+from dask_h5dist._inputs.training_files import Listing, find_inputs
 from dask_h5dist._io.local import make_folder
 from dask_h5dist._io.tempfiles import remove, sweep
 from dask_h5dist._model.manifest import check_partition_count, digest
@@ -22,13 +26,9 @@ from dask_h5dist._model.source import Source
 from dask_h5dist._model.values import UNWRITTEN, WRITTEN
 from dask_h5dist._read.reader import piece_flags, read_rows
 from dask_h5dist._read.verify import count_flags
-from dask_h5dist._storage.inputs import path_of
-from dask_h5dist._storage.meaning import refuse_mixed_meanings
 from dask_h5dist._storage.shuffling.buckets import CorruptRowError, Group
 from dask_h5dist._storage.shuffling.columns import Column
 from dask_h5dist._storage.shuffling.extras import copy_parameters, gather_extras
-from dask_h5dist._storage.shuffling.inventory import Inventory, take_inventory
-from dask_h5dist._storage.shuffling.listing import Listing, find_inputs
 from dask_h5dist._storage.shuffling.marks import make_token
 from dask_h5dist._storage.shuffling.outputs import Begun, Order, Output
 from dask_h5dist._storage.shuffling.runs import Run, Scratch, Version, version

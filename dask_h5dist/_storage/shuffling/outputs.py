@@ -7,11 +7,11 @@ from typing import NamedTuple, Protocol
 
 from dask_h5dist._format.permutation import Permutation
 from dask_h5dist._format.schedule import Schedule
+from dask_h5dist._inputs.inventory import Inventory
 from dask_h5dist._model.source import Source
 from dask_h5dist._storage.shuffling.buckets import Target
 from dask_h5dist._storage.shuffling.columns import Column
 from dask_h5dist._storage.shuffling.extras import Extras
-from dask_h5dist._storage.shuffling.inventory import Inventory
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -16,14 +16,14 @@ from dask_h5dist._hdf5.netcdf import describe_times
 from dask_h5dist._hdf5.open import open_own, unless_unreadable
 from dask_h5dist._hdf5.records import write_record
 from dask_h5dist._hdf5.writer import CHECKSUMMED, NewFile
+from dask_h5dist._inputs.hdf5_file import DTYPE_RECORD, dataset_names, ordinary_source
+from dask_h5dist._inputs.inventory import N_EXAMPLES
 from dask_h5dist._io.local import replacing, writing
 from dask_h5dist._model.dtypes import DType, dtype_to_json, holds_bytes, is_text, stored_dtype
 from dask_h5dist._model.values import encode_text
 from dask_h5dist._read.verify import check_piece
-from dask_h5dist._storage.ordinary import DTYPE_RECORD, dataset_names, ordinary_source
 from dask_h5dist._storage.shuffling.buckets import Buckets
 from dask_h5dist._storage.shuffling.columns import ragged_base
-from dask_h5dist._storage.shuffling.inventory import N_EXAMPLES
 from dask_h5dist._storage.shuffling.marks import SHARD_RECORD, shard_record
 from dask_h5dist._store.metadata import ROOT
 

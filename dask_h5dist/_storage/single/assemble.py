@@ -21,10 +21,10 @@ from dask_h5dist._hdf5.layout import describe
 from dask_h5dist._hdf5.netcdf import describe_times
 from dask_h5dist._hdf5.records import write_record
 from dask_h5dist._hdf5.writer import NewFile
+from dask_h5dist._inputs.hdf5_file import DTYPE_RECORD
 from dask_h5dist._io.local import replacing, sync, touch, writing
 from dask_h5dist._model.dtypes import dtype_to_json, is_text
 from dask_h5dist._model.selection import as_key
-from dask_h5dist._storage.ordinary import DTYPE_RECORD
 from dask_h5dist._storage.single.journal import Journal
 from dask_h5dist._storage.single.spills import Spill, plain_cells
 from dask_h5dist._storage.single.target import Target, check_vacant, existing_target, open_for_update

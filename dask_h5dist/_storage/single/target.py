@@ -18,8 +18,8 @@ from dask_h5dist._hdf5.layout import describe, same_in_memory
 from dask_h5dist._hdf5.links import locate_node
 from dask_h5dist._hdf5.open import open_ordinary, plain_file
 from dask_h5dist._hdf5.records import read_stamp
+from dask_h5dist._inputs.hdf5_file import contract_of
 from dask_h5dist._model.dtypes import OBJECT_BYTES, DType, is_text
-from dask_h5dist._storage.ordinary import contract_of
 from dask_h5dist._store.locate import absolute, is_hdf5
 from dask_h5dist.errors import (
     ArgumentError,

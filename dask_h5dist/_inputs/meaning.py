@@ -10,10 +10,10 @@ import h5py
 from dask_h5dist._hdf5.attrs import foreign_attrs
 from dask_h5dist._hdf5.links import locate_node
 from dask_h5dist._hdf5.open import open_ordinary
+from dask_h5dist._inputs.folders import path_of
+from dask_h5dist._inputs.hdf5_file import only_dataset
 from dask_h5dist._model.attributes import PACKING, ROOT, meaning_difference
 from dask_h5dist._model.master import Master
-from dask_h5dist._storage.folders import path_of
-from dask_h5dist._storage.ordinary import only_dataset
 from dask_h5dist._store.metadata import read_all_attrs
 from dask_h5dist.errors import ArgumentError
 

@@ -12,11 +12,12 @@ from dask_h5dist._hdf5.attrs import foreign_attrs
 from dask_h5dist._hdf5.links import locate_node
 from dask_h5dist._hdf5.netcdf import is_bare
 from dask_h5dist._hdf5.open import open_ordinary
+from dask_h5dist._inputs.concat import concatenate, source_of
+from dask_h5dist._inputs.discover import list_inputs, path_of
+from dask_h5dist._inputs.meaning import refuse_mixed_meanings
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.source import Source
-from dask_h5dist._storage.inputs import concatenate, list_inputs, path_of, source_of
-from dask_h5dist._storage.meaning import refuse_mixed_meanings
 from dask_h5dist._store.external_edits import is_edited
 from dask_h5dist._store.metadata import read_all_attrs
 from dask_h5dist.errors import ArgumentError, UnknownNameError

@@ -13,12 +13,13 @@ import numpy as np
 from dask_h5dist._hdf5.links import links_below
 from dask_h5dist._hdf5.netcdf import is_bare
 from dask_h5dist._hdf5.open import open_ordinary
+from dask_h5dist._inputs.concat import concatenate, source_of
+from dask_h5dist._inputs.discover import path_of
+from dask_h5dist._inputs.hdf5_file import ordinary_source
+from dask_h5dist._inputs.meaning import warn_of_mixed_meanings
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.source import Source
-from dask_h5dist._storage.inputs import concatenate, path_of, source_of
-from dask_h5dist._storage.meaning import warn_of_mixed_meanings
-from dask_h5dist._storage.ordinary import ordinary_source
 from dask_h5dist._store.external_edits import additions_of
 from dask_h5dist.errors import ArgumentError, UnknownNameError
 

@@ -2,28 +2,23 @@
 
 import glob
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from dask_h5dist._hdf5.links import anchored
-from dask_h5dist._model.dtypes import DType, is_text
-from dask_h5dist._model.master import Master
-from dask_h5dist._model.names import natural_key
-from dask_h5dist._model.source import Piece, Source
-from dask_h5dist._storage.folders import (
+from dask_h5dist._inputs.concat import concatenate, source_of
+from dask_h5dist._inputs.folders import (
     check_matched_masters,
     check_only_store,
     files_in_folder,
     refuse_partitions,
     report_skipped,
 )
-from dask_h5dist._storage.folders import path_of as path_of
-from dask_h5dist._storage.meaning import warn_of_mixed_meanings
-from dask_h5dist._storage.ordinary import ordinary_source
-from dask_h5dist._store.external_edits import is_edited
+from dask_h5dist._inputs.folders import path_of as path_of
+from dask_h5dist._inputs.meaning import warn_of_mixed_meanings
+from dask_h5dist._model.master import Master
+from dask_h5dist._model.names import natural_key
+from dask_h5dist._model.source import Source
 from dask_h5dist._store.locate import absolute, edited_master, find_master
 from dask_h5dist.errors import ArgumentError, NotFoundError
 
@@ -91,87 +86,6 @@ def _refuse_repeats(inputs: list[Path | Master]) -> list[Path | Master]:
                         "repeat its rows; give the store alone."
                     )
     return inputs
-
-
-def source_of(entry: Path | Master, name: str | None) -> Source:
-    if not isinstance(entry, Master):
-        return ordinary_source(entry, name)
-    schema = entry.manifest.schema
-    name = name and name.removeprefix("/")
-    known = name is None or name in schema.variables or name in schema.statics or name == schema.dim
-    if not known and (entry.manifest.merged or name == schema.flags):
-        return ordinary_source(entry.path, name)
-    source = entry.source(name)
-    if is_text(source.dtype) and is_edited(entry):  # Our checksums of its strings may be out of date.
-        pieces = [piece._replace(tag="") for piece in source.pieces]
-        return Source(source.shape, source.dtype, pieces, chunks=source.chunks, bounds=source.bounds)
-    return source
-
-
-def _meaning(dtype: DType) -> object:
-    """What NumPy leaves out when it compares types: an enum's members, and what objects stand for."""
-    if dtype.names:
-        return [_meaning(dtype[name].base) for name in dtype.names]
-    marks = dict(dtype.metadata or {})
-    marks.pop("h5py_encoding", None)
-    return {"vlen": bytes} if marks.get("vlen") is str else marks
-
-
-def _common_dtype(a: DType, b: DType) -> DType | None:
-    if _meaning(a) != _meaning(b):
-        return None
-    if a == b or (b.kind != "T" and a == b.newbyteorder()):
-        return a
-    return np.promote_types(a, b) if a.kind == b.kind and a.kind in "SU" else None
-
-
-def _shown(dtype: DType) -> str:
-    return f"{dtype} {dict(dtype.metadata)}" if dtype.metadata else str(dtype)
-
-
-def _moved(piece: Piece, rows: int) -> Piece:
-    box = piece.box
-    if box:
-        first = box.region[0]
-        first = (
-            range(first.start + rows, first.stop + rows, first.step)
-            if isinstance(first, range)
-            else first + rows
-        )
-        box = box._replace(region=(first, *box.region[1:]))
-    return piece._replace(start=piece.start + rows, stop=piece.stop + rows, box=box)
-
-
-def concatenate(sources: Sequence[Source], labels: Sequence[object]) -> Source:
-    """Join sources on axis 0. `labels` are what errors call them."""
-    first = sources[0]
-    if len(sources) == 1:
-        return first
-    pieces: list[Piece] = []
-    dtype, bounds, gaps = first.dtype, [0], []
-    for source, label in zip(sources, labels, strict=True):
-        common = _common_dtype(dtype, source.dtype)
-        if not source.shape or source.shape[1:] != first.shape[1:] or common is None:
-            raise ArgumentError(
-                f"{label} has shape {source.shape} and dtype {_shown(source.dtype)}, so it cannot be joined "
-                f"on axis 0 with {labels[0]}, which has {first.shape} and {_shown(first.dtype)}."
-            )
-        dtype, start = common, bounds[-1]
-        pieces += [_moved(piece, start) for piece in source.pieces if piece.stop > piece.start]
-        gaps += [(start + low, start + high, fill) for low, high, fill in source.gaps]
-        bounds += [start + stop for stop in (source.bounds or (0, source.shape[0]))[1:] if stop]
-    stores = all(source.bounds for source in sources)
-    shape = (bounds[-1], *first.shape[1:])
-    overlaps = any(source.overlaps for source in sources)
-    return Source(
-        shape,
-        dtype,
-        pieces,
-        gaps=gaps,
-        overlaps=overlaps,
-        chunks=first.chunks,
-        bounds=bounds if stores else None,
-    )
 
 
 def check_dataset_name(name: Any) -> None:

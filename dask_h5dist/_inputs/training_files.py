@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dask_h5dist._model.master import Master
-from dask_h5dist._model.names import natural_key
-from dask_h5dist._storage.folders import (
+from dask_h5dist._inputs.discover import as_pattern, list_inputs
+from dask_h5dist._inputs.folders import (
     check_matched_masters,
     check_only_store,
     files_in_folder,
@@ -17,7 +16,8 @@ from dask_h5dist._storage.folders import (
     report_skipped,
     warn_of_begun_store,
 )
-from dask_h5dist._storage.inputs import as_pattern, list_inputs
+from dask_h5dist._model.master import Master
+from dask_h5dist._model.names import natural_key
 from dask_h5dist._storage.shuffling.marks import UNFINISHED, holds_nested_output
 from dask_h5dist._store.locate import absolute, find_master
 from dask_h5dist.errors import ArgumentError, NotFoundError, UnwrittenError

@@ -13,13 +13,13 @@ from dask_h5dist._hdf5.layout import describe, filter_name, survey
 from dask_h5dist._hdf5.links import links_below, locate_node
 from dask_h5dist._hdf5.open import open_ordinary
 from dask_h5dist._hdf5.walk import reachable
+from dask_h5dist._inputs.hdf5_file import only_dataset, ordinary_source
 from dask_h5dist._model.dtypes import DType, is_text
 from dask_h5dist._model.manifest import SKERCH
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import natural_key
 from dask_h5dist._model.source import Source
 from dask_h5dist._read.fallback import missing_filters
-from dask_h5dist._storage.ordinary import only_dataset, ordinary_source
 from dask_h5dist.errors import H5DistError, UnknownNameError
 
 Reader = Literal["fast", "h5py", "none"]
