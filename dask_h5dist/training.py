@@ -17,8 +17,8 @@ from typing import Any
 import dask.system
 import numpy as np
 
+from dask_h5dist._dask.memory import parse_size
 from dask_h5dist._format.epochs import Epoch, block_bounds, share
-from dask_h5dist._graphs.budget import parse_size
 from dask_h5dist._inputs.inventory import parse_names, take_inventory
 from dask_h5dist._inputs.training_files import find_inputs
 from dask_h5dist._model.arguments import parse_count

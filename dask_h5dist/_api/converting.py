@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from dask_h5dist._api.handle import Store
-from dask_h5dist._graphs.load import as_dask
-from dask_h5dist._graphs.store import store_table
-from dask_h5dist._graphs.table import Table
+from dask_h5dist._dask.load import as_dask
+from dask_h5dist._dask.store import store_table
+from dask_h5dist._dask.table import Table
 from dask_h5dist._inputs.concat import concatenate
 from dask_h5dist._inputs.discover import check_dataset_name, list_inputs, open_source, path_of
 from dask_h5dist._inputs.listing import ordinary_attrs

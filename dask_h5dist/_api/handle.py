@@ -15,10 +15,10 @@ from dask_h5dist._api.attrs_copy import AttrsCopy
 from dask_h5dist._api.display import describe, html_view
 from dask_h5dist._api.health import partitions_of, problems_of, status_of
 from dask_h5dist._api.records import Partition, Problem, Status, VariableInfo
-from dask_h5dist._graphs.blocks import refuse_under_planning
-from dask_h5dist._graphs.load import as_dask, index_loaded
-from dask_h5dist._graphs.table import flatten, is_lazy
-from dask_h5dist._graphs.window import write_window
+from dask_h5dist._dask.compat import refuse_under_planning
+from dask_h5dist._dask.load import as_dask, index_loaded
+from dask_h5dist._dask.regions import write_window
+from dask_h5dist._dask.table import flatten, is_lazy
 from dask_h5dist._hdf5.open import Signature, signature_of
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.manifest import SKERCH

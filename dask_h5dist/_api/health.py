@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from dask_h5dist._api.records import Partition, Problem, Status
-from dask_h5dist._graphs.run import run_each
+from dask_h5dist._dask.run import run_each
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.source import Piece
 from dask_h5dist._read.verify import examine

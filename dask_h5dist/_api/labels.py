@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
-from dask_h5dist._graphs.table import bare, is_lazy
+from dask_h5dist._dask.table import bare, is_lazy
 from dask_h5dist._model.foreign_arrays import is_numbered, refusal
 from dask_h5dist._model.manifest import Manifest
 from dask_h5dist._model.names import DEFAULT_DIM

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dask_h5dist._graphs.load import as_dask
+from dask_h5dist._dask.load import as_dask
 from dask_h5dist._inputs.discover import open_source
 from dask_h5dist._model.arguments import PathArg, Unwritten
 from dask_h5dist._model.dtypes import Array

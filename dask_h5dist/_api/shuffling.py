@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from dask_h5dist._dask.memory import parse_size
+from dask_h5dist._dask.run import resolve_scheduler
 from dask_h5dist._format.permutation import Permutation
-from dask_h5dist._graphs.budget import parse_size
-from dask_h5dist._graphs.run import resolve_scheduler
 from dask_h5dist._graphs.shuffle import shuffle_graph, shuffle_with_peers
 from dask_h5dist._inputs.inventory import parse_names
 from dask_h5dist._model.arguments import PathArg, parse_count

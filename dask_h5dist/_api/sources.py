@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from dask_h5dist._graphs.table import Table, check_ids_length, flatten
+from dask_h5dist._dask.table import Table, check_ids_length, flatten
 from dask_h5dist._hdf5.attrs import foreign_attrs
 from dask_h5dist._model.foreign_arrays import (
     disk_attrs,

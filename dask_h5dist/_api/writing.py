@@ -13,10 +13,10 @@ from dask_h5dist._api.handle import Store
 from dask_h5dist._api.shared import parse_shape
 from dask_h5dist._api.sources import table_of
 from dask_h5dist._codecs.pipeline import parse_compression
+from dask_h5dist._dask.run import run_each
+from dask_h5dist._dask.store import store_table
+from dask_h5dist._dask.table import Table, checked
 from dask_h5dist._graphs.merge import merge_store
-from dask_h5dist._graphs.run import run_each
-from dask_h5dist._graphs.store import store_table
-from dask_h5dist._graphs.table import Table, checked
 from dask_h5dist._model.arguments import Compression, Mode, PathArg
 from dask_h5dist._model.design import Column, design_schema, even_lengths
 from dask_h5dist._model.dtypes import check_dtype

@@ -7,8 +7,8 @@ from typing import Any
 
 from dask.task_spec import List, Task, TaskRef
 
-from dask_h5dist._graphs.blocks import lazy_result
-from dask_h5dist._graphs.run import literal, resolve_scheduler, run, run_each
+from dask_h5dist._dask.compat import lazy_result
+from dask_h5dist._dask.run import literal, resolve_scheduler, run, run_each
 from dask_h5dist._model.manifest import new_id
 from dask_h5dist._storage.merging.conclude import abandon, conclude, is_outrun
 from dask_h5dist._storage.merging.copy import copy

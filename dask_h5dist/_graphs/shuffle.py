@@ -10,8 +10,8 @@ from typing import Any
 
 from dask.task_spec import List, Task, TaskRef
 
-from dask_h5dist._graphs.blocks import lazy_result
-from dask_h5dist._graphs.run import has_run, literal, run, run_each, run_once
+from dask_h5dist._dask.compat import lazy_result
+from dask_h5dist._dask.run import has_run, literal, run, run_each, run_once
 from dask_h5dist._io.tempfiles import remove
 from dask_h5dist._model.manifest import new_id
 from dask_h5dist._storage.shuffling.buckets import Group

@@ -16,10 +16,10 @@ from dask.core import flatten
 from dask.task_spec import List, Task, TaskRef
 
 from dask_h5dist._codecs.pipeline import parse_compression, pipeline_for
-from dask_h5dist._graphs.blocks import Chunks, Grid, lazy_result, map_recipes
-from dask_h5dist._graphs.load import reblock
-from dask_h5dist._graphs.run import resolve_scheduler, run, run_once
-from dask_h5dist._graphs.table import checked_array, has_unknown_length, is_lazy
+from dask_h5dist._dask.compat import Chunks, Grid, lazy_result, map_recipes
+from dask_h5dist._dask.load import reblock
+from dask_h5dist._dask.run import resolve_scheduler, run, run_once
+from dask_h5dist._dask.table import checked_array, has_unknown_length, is_lazy
 from dask_h5dist._hdf5.datasets import is_chunked
 from dask_h5dist._io.local import make_folder, writing
 from dask_h5dist._io.tempfiles import remove, sweep, temporary_name

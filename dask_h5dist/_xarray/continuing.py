@@ -6,7 +6,7 @@ from typing import Any
 
 import xarray as xr
 
-from dask_h5dist._graphs.table import Table
+from dask_h5dist._dask.table import Table
 from dask_h5dist._model.compatibility import Description
 from dask_h5dist._model.manifest import Manifest, Plan
 from dask_h5dist._store.locate import destination

@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 from xarray.conventions import decode_cf_variables
 
-from dask_h5dist._graphs.blocks import refuse_under_planning
+from dask_h5dist._dask.compat import refuse_under_planning
 from dask_h5dist._xarray.catalogue import Catalogue
 from dask_h5dist._xarray.lazy import in_blocks, lazily_indexed, loaded, versioned
 from dask_h5dist._xarray.structure import INDEX_ATTRS

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from dask_h5dist._graphs.table import Table, is_lazy
+from dask_h5dist._dask.table import Table, is_lazy
 from dask_h5dist._model.design import default_partition_size
 from dask_h5dist._model.names import PRIVATE, check_name, free_name
 from dask_h5dist._model.values import plain_array, same_values

@@ -8,8 +8,8 @@ import numpy as np
 import xarray as xr
 from dask.base import is_dask_collection
 
-from dask_h5dist._graphs.blocks import refuse_under_planning
-from dask_h5dist._graphs.table import is_lazy
+from dask_h5dist._dask.compat import refuse_under_planning
+from dask_h5dist._dask.table import is_lazy
 from dask_h5dist._model.dtypes import Array, DType, blank
 from dask_h5dist._model.values import parse_fillvalue
 from dask_h5dist.errors import UnsupportedError

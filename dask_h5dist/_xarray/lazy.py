@@ -12,8 +12,8 @@ from dask.base import tokenize
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
-from dask_h5dist._graphs.blocking import default_chunks
-from dask_h5dist._graphs.load import as_dask
+from dask_h5dist._dask.block_sizes import default_chunks
+from dask_h5dist._dask.load import as_dask
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.selection import Selection, as_key, expand_key, outer
 from dask_h5dist._read.parallel import read_view

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from dask_h5dist._graphs.blocks import refuse_under_planning
-from dask_h5dist._graphs.table import is_lazy
+from dask_h5dist._dask.compat import refuse_under_planning
+from dask_h5dist._dask.table import is_lazy
 from dask_h5dist._model.attributes import (
     FILLS,
     contradiction,

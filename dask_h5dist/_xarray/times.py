@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from dask_h5dist._graphs.table import is_lazy
+from dask_h5dist._dask.table import is_lazy
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 

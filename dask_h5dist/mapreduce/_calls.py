@@ -10,9 +10,9 @@ import numpy as np
 from dask.base import is_dask_collection
 from dask.utils import funcname
 
-from dask_h5dist._graphs.aligned import Shape
-from dask_h5dist._graphs.blocks import Chunks
-from dask_h5dist._graphs.table import flatten
+from dask_h5dist._dask.aligned import Shape
+from dask_h5dist._dask.compat import Chunks
+from dask_h5dist._dask.table import flatten
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._model.values import plain_array
 from dask_h5dist.errors import ArgumentError, H5DistError, UnsupportedError

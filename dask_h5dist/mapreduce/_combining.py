@@ -9,8 +9,8 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from dask_h5dist._graphs.aligned import extract
-from dask_h5dist._graphs.blocks import Chunks
+from dask_h5dist._dask.aligned import extract
+from dask_h5dist._dask.compat import Chunks
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist.errors import ArgumentError
 from dask_h5dist.mapreduce._calls import Form

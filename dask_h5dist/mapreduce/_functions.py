@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-from dask_h5dist._graphs.aligned import parse_axes
-from dask_h5dist._graphs.budget import limit_in_bytes
+from dask_h5dist._dask.aligned import parse_axes
+from dask_h5dist._dask.memory import limit_in_bytes
 from dask_h5dist.errors import ArgumentError
 from dask_h5dist.mapreduce._calls import Call
 from dask_h5dist.mapreduce._inputs import Inputs

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from dask_h5dist._graphs.aligned import (
+from dask_h5dist._dask.aligned import (
     Shape,
     cell_bytes,
     check_unknown_blocks,
@@ -16,8 +16,8 @@ from dask_h5dist._graphs.aligned import (
     parse_distaxes,
     stored_grain,
 )
-from dask_h5dist._graphs.blocks import Chunks
-from dask_h5dist._graphs.budget import limit_in_bytes
+from dask_h5dist._dask.compat import Chunks
+from dask_h5dist._dask.memory import limit_in_bytes
 from dask_h5dist.errors import ArgumentError
 from dask_h5dist.structured import Structured
 from dask_h5dist.structured._tree import Attrs, as_leaf, check_labels_agree, list_shapes

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from dask.base import tokenize
 
-from dask_h5dist._graphs.aligned import Shape, each_block, extract, in_blocks, parse_axes
-from dask_h5dist._graphs.blocks import Chunks
+from dask_h5dist._dask.aligned import Shape, each_block, extract, in_blocks, parse_axes
+from dask_h5dist._dask.compat import Chunks
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 from dask_h5dist.mapreduce._calls import LONE, Call, Form, result_forms

@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 from dask_h5dist._api.single import to_hdf5
-from dask_h5dist._graphs.load import FileArray, as_dask
+from dask_h5dist._dask.load import FileArray, as_dask
 from dask_h5dist._hdf5.handles import any_inherited
 from dask_h5dist._hdf5.open import open_own
 from dask_h5dist._model.dtypes import Array, stored_dtype

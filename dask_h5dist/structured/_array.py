@@ -11,9 +11,9 @@ import numpy as np
 from dask.base import DaskMethodsMixin, tokenize
 from dask.utils import format_bytes
 
-from dask_h5dist._graphs.aligned import Shape, is_unknown
-from dask_h5dist._graphs.blocks import refuse_under_planning
-from dask_h5dist._graphs.table import Table, flatten, is_lazy
+from dask_h5dist._dask.aligned import Shape, is_unknown
+from dask_h5dist._dask.compat import refuse_under_planning
+from dask_h5dist._dask.table import Table, flatten, is_lazy
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._model.nesting import shown
 from dask_h5dist._model.values import plain_array

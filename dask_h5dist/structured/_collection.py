@@ -10,7 +10,7 @@ from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 from dask.optimization import cull
 
-from dask_h5dist._graphs.table import is_lazy
+from dask_h5dist._dask.table import is_lazy
 from dask_h5dist._model.values import plain_array
 from dask_h5dist.structured._tree import Leaves
 

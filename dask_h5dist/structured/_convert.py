@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from dask.base import tokenize
 
-from dask_h5dist._graphs.aligned import common_chunks, each_block, extract, in_blocks, is_unknown
-from dask_h5dist._graphs.table import Table, is_lazy
+from dask_h5dist._dask.aligned import common_chunks, each_block, extract, in_blocks, is_unknown
+from dask_h5dist._dask.table import Table, is_lazy
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._model.names import DEFAULT_DIM, free_name
 from dask_h5dist.errors import ArgumentError

@@ -8,7 +8,7 @@ import dask.array as da
 import numpy as np
 from dask.base import tokenize
 
-from dask_h5dist._graphs.aligned import (
+from dask_h5dist._dask.aligned import (
     Shape,
     check_unknown_blocks,
     common_chunks,
@@ -16,9 +16,9 @@ from dask_h5dist._graphs.aligned import (
     in_blocks,
     is_unknown,
 )
-from dask_h5dist._graphs.blocks import Grid, map_recipes, refuse_under_planning
-from dask_h5dist._graphs.load import block_view, index_loaded, view_of
-from dask_h5dist._graphs.table import is_lazy
+from dask_h5dist._dask.compat import Grid, map_recipes, refuse_under_planning
+from dask_h5dist._dask.load import block_view, index_loaded, view_of
+from dask_h5dist._dask.table import is_lazy
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.nesting import shown
 from dask_h5dist._model.values import plain_array

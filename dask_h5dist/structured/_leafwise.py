@@ -8,9 +8,9 @@ import dask.array as da
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from dask_h5dist._graphs.aligned import is_unknown, parse_axes
-from dask_h5dist._graphs.blocks import refuse_under_planning
-from dask_h5dist._graphs.table import is_lazy
+from dask_h5dist._dask.aligned import is_unknown, parse_axes
+from dask_h5dist._dask.compat import refuse_under_planning
+from dask_h5dist._dask.table import is_lazy
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 from dask_h5dist.structured._tree import Leaves, check_lengths_known
 

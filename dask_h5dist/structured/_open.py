@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from dask_h5dist._graphs.aligned import cell_bytes, fit, in_blocks, parse_distaxes, stored_grain
-from dask_h5dist._graphs.blocking import usual_block_bytes
-from dask_h5dist._graphs.blocks import Chunks
-from dask_h5dist._graphs.load import as_dask, reblock, view_of
+from dask_h5dist._dask.aligned import cell_bytes, fit, in_blocks, parse_distaxes, stored_grain
+from dask_h5dist._dask.block_sizes import usual_block_bytes
+from dask_h5dist._dask.compat import Chunks
+from dask_h5dist._dask.load import as_dask, reblock, view_of
 from dask_h5dist._inputs.groups import open_group
 from dask_h5dist._model.arguments import PathArg, Unwritten
 from dask_h5dist._objects.attributes import decode_attrs

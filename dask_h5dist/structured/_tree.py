@@ -5,9 +5,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dask_h5dist._graphs.aligned import Shape, check_unknown_blocks, comparable, is_unknown
-from dask_h5dist._graphs.blocks import refuse_under_planning
-from dask_h5dist._graphs.table import bare, is_lazy
+from dask_h5dist._dask.aligned import Shape, check_unknown_blocks, comparable, is_unknown
+from dask_h5dist._dask.compat import refuse_under_planning
+from dask_h5dist._dask.table import bare, is_lazy
 from dask_h5dist._model.dtypes import DType
 from dask_h5dist._model.foreign_arrays import is_a
 from dask_h5dist._model.values import plain_array

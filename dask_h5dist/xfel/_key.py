@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from dask_h5dist._api.writing import store
-from dask_h5dist._graphs.load import as_dask
-from dask_h5dist._graphs.table import Table
+from dask_h5dist._dask.load import as_dask
+from dask_h5dist._dask.table import Table
 from dask_h5dist._inputs.meaning import check_meanings
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._read.parallel import read_view

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import dask_h5dist as h5d
 from dask_h5dist import mapreduce, structured
-from dask_h5dist._graphs import budget
+from dask_h5dist._dask import memory as budget
 from dask_h5dist._read.view import View
 from tests.support import assert_same
 

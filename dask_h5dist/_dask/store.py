@@ -19,10 +19,10 @@ from dask.utils import format_bytes
 from isal import isal_zlib
 
 from dask_h5dist._codecs.pipeline import parse_compression
-from dask_h5dist._graphs.blocks import block_keys, lazy_result, map_recipes
-from dask_h5dist._graphs.load import reblock
-from dask_h5dist._graphs.run import literal, resolve_scheduler, run, run_each
-from dask_h5dist._graphs.table import Table, checked, has_unknown_length, is_lazy
+from dask_h5dist._dask.compat import block_keys, lazy_result, map_recipes
+from dask_h5dist._dask.load import reblock
+from dask_h5dist._dask.run import literal, resolve_scheduler, run, run_each
+from dask_h5dist._dask.table import Table, checked, has_unknown_length, is_lazy
 from dask_h5dist._model.design import Column, default_partition_size, design_schema, even_lengths
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.manifest import new_id

@@ -9,7 +9,7 @@ import dask.array as da
 import numpy as np
 from dask.highlevelgraph import MaterializedLayer
 
-from dask_h5dist._graphs.run import run
+from dask_h5dist._dask.run import run
 from dask_h5dist._model.dtypes import OBJECT_BYTES, Array, DType, check_dtype, holds_bytes, is_text
 from dask_h5dist._model.foreign_arrays import (
     check_mapping,

@@ -14,10 +14,10 @@ import dask.array as da
 import numpy as np
 from dask.task_spec import List, Task, TaskRef
 
-from dask_h5dist._graphs.blocks import block_keys, lazy_result, map_recipes, refuse_under_planning
-from dask_h5dist._graphs.load import reblock
-from dask_h5dist._graphs.run import run, run_each
-from dask_h5dist._graphs.table import bare, is_lazy
+from dask_h5dist._dask.compat import block_keys, lazy_result, map_recipes, refuse_under_planning
+from dask_h5dist._dask.load import reblock
+from dask_h5dist._dask.run import run, run_each
+from dask_h5dist._dask.table import bare, is_lazy
 from dask_h5dist._io.local import writing
 from dask_h5dist._io.tempfiles import remove, temporary_name
 from dask_h5dist._model.dtypes import Array

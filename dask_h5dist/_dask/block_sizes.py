@@ -9,7 +9,7 @@ import numpy as np
 from dask.array.core import normalize_chunks
 from dask.utils import parse_bytes
 
-from dask_h5dist._graphs.blocks import Chunks
+from dask_h5dist._dask.compat import Chunks
 from dask_h5dist._model.dtypes import memory_itemsize
 from dask_h5dist._model.selection import Index
 from dask_h5dist._read.view import View

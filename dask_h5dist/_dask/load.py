@@ -7,8 +7,8 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from dask_h5dist._graphs.blocking import cut, parse_blocks
-from dask_h5dist._graphs.blocks import Grid, map_recipes
+from dask_h5dist._dask.block_sizes import cut, parse_blocks
+from dask_h5dist._dask.compat import Grid, map_recipes
 from dask_h5dist._hdf5.references import allow_pickling_references
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.selection import Selection

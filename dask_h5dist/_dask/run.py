@@ -12,7 +12,7 @@ import dask.threaded
 from dask.base import get_scheduler
 from dask.task_spec import DataNode, List, Task, TaskRef
 
-from dask_h5dist._graphs.blocks import lazy_result
+from dask_h5dist._dask.compat import lazy_result
 from dask_h5dist._io.pacing import PacedPool
 from dask_h5dist._model.manifest import new_id
 from dask_h5dist.errors import ArgumentError

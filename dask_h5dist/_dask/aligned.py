@@ -12,10 +12,10 @@ from typing import Any, TypeAlias
 import dask.array as da
 import numpy as np
 
-from dask_h5dist._graphs.blocking import block_shape, usual_block_bytes
-from dask_h5dist._graphs.blocks import Chunks, map_recipes
-from dask_h5dist._graphs.load import reblock, view_of
-from dask_h5dist._graphs.table import is_lazy
+from dask_h5dist._dask.block_sizes import block_shape, usual_block_bytes
+from dask_h5dist._dask.compat import Chunks, map_recipes
+from dask_h5dist._dask.load import reblock, view_of
+from dask_h5dist._dask.table import is_lazy
 from dask_h5dist._model.dtypes import DType, memory_itemsize
 from dask_h5dist.errors import ArgumentError
 

@@ -14,7 +14,7 @@ import dask.local
 import dask.system
 from dask.utils import parse_bytes
 
-from dask_h5dist._graphs.run import client_of, resolve_scheduler
+from dask_h5dist._dask.run import client_of, resolve_scheduler
 from dask_h5dist.errors import ArgumentError
 
 
