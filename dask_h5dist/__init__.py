@@ -41,7 +41,8 @@ if TYPE_CHECKING:
     from dask_h5dist._api.shared import allocate_shared
     from dask_h5dist._api.shuffling import permutation, shuffle
     from dask_h5dist._api.single import to_hdf5
-    from dask_h5dist._api.writing import create, merge, store
+    from dask_h5dist._api.writing import create, store
+    from dask_h5dist._merge.api import merge
 
 __version__ = "0.1.0"
 
@@ -61,7 +62,7 @@ _HOMES = {
     "create": "_api.writing",
     "list_datasets": "_api.listing",
     "load": "_api.reading",
-    "merge": "_api.writing",
+    "merge": "_merge.api",
     "open_dataarray": "_api.labelled",
     "open_dataset": "_api.labelled",
     "permutation": "_api.shuffling",

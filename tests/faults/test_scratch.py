@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dask_h5dist as h5d
-from dask_h5dist._storage.merging import copy, plan
+from dask_h5dist._merge import copy, plan
 from tests.support import assert_same
 
 X = np.random.default_rng(0).integers(0, 9, (12, 200))

@@ -9,12 +9,12 @@ from dask.task_spec import List, Task, TaskRef
 
 from dask_h5dist._dask.compat import lazy_result
 from dask_h5dist._dask.run import literal, resolve_scheduler, run, run_each
+from dask_h5dist._merge.copy import copy
+from dask_h5dist._merge.finish import abandon, conclude, is_outrun
+from dask_h5dist._merge.job import MergeJob, Part, changed
+from dask_h5dist._merge.plan import begin, lay_out, survey
+from dask_h5dist._merge.start import Done, Existing, find_work
 from dask_h5dist._model.manifest import new_id
-from dask_h5dist._storage.merging.conclude import abandon, conclude, is_outrun
-from dask_h5dist._storage.merging.copy import copy
-from dask_h5dist._storage.merging.job import MergeJob, Part, changed
-from dask_h5dist._storage.merging.plan import begin, lay_out, survey
-from dask_h5dist._storage.merging.start import Done, Existing, find_work
 from dask_h5dist.errors import DamagedError, WriteError
 
 

@@ -19,6 +19,10 @@ from dask_h5dist._hdf5.writer import NewFile
 from dask_h5dist._io.local import make_folder, replacing, sync, writing
 from dask_h5dist._io.scratch import write_segment
 from dask_h5dist._io.tempfiles import remove, temporary_name
+from dask_h5dist._merge.addresses import read_addresses, write_addresses
+from dask_h5dist._merge.job import MergeJob, Part, changed, fingerprint
+from dask_h5dist._merge.shares import recode, share_of
+from dask_h5dist._merge.write_block import NOTE, first_seen, freeze
 from dask_h5dist._model.dtypes import Array, is_text
 from dask_h5dist._model.manifest import SKERCH, Merged, new_id
 from dask_h5dist._model.master import Master
@@ -26,10 +30,6 @@ from dask_h5dist._model.values import UNWRITTEN, encode_text
 from dask_h5dist._read.pieces import open_piece
 from dask_h5dist._read.reader import piece_flags, read_rows
 from dask_h5dist._read.verify import check_piece, count_flags
-from dask_h5dist._storage.merging.addresses import read_addresses, write_addresses
-from dask_h5dist._storage.merging.freezing import NOTE, first_seen, freeze
-from dask_h5dist._storage.merging.job import MergeJob, Part, changed, fingerprint
-from dask_h5dist._storage.merging.shares import recode, share_of
 from dask_h5dist._store.external_edits import copy_additions
 from dask_h5dist._store.locate import open_master
 from dask_h5dist._store.master import write_manifest

@@ -7,11 +7,11 @@ import numpy as np
 
 from dask_h5dist._codecs.encode import Coded, encode_array
 from dask_h5dist._codecs.pipeline import pipeline_for, same_coding
+from dask_h5dist._merge.job import MergeJob, Part
 from dask_h5dist._model.dtypes import Array, to_stored
 from dask_h5dist._read.pieces import Opened
 from dask_h5dist._read.reader import read_rows
 from dask_h5dist._read.verify import band_numbers
-from dask_h5dist._storage.merging.job import MergeJob, Part
 
 _SLAB_BYTES = 16 << 20
 

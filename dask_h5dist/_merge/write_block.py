@@ -12,9 +12,9 @@ from pathlib import Path
 
 from dask_h5dist._io.local import evict_claims, sync, writing
 from dask_h5dist._io.tempfiles import is_temporary, remove
+from dask_h5dist._merge.job import MergeJob, changed, fingerprint
 from dask_h5dist._model.manifest import Merging
 from dask_h5dist._model.master import Master
-from dask_h5dist._storage.merging.job import MergeJob, changed, fingerprint
 from dask_h5dist._store.master import publish_master
 from dask_h5dist._store.metadata import annex_of
 from dask_h5dist.errors import DamagedError

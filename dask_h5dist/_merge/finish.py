@@ -8,18 +8,11 @@ from pathlib import Path
 from dask_h5dist._hdf5.records import stamp_of
 from dask_h5dist._io.local import install, make_durable, sync, writing
 from dask_h5dist._io.tempfiles import remove, sweep
+from dask_h5dist._merge.addresses import read_addresses
+from dask_h5dist._merge.job import MergeJob, changed, fingerprint
+from dask_h5dist._merge.verify import checks_of, lacking
+from dask_h5dist._merge.write_block import first_seen, freeze, give_up, lasting_work, lasting_works, thaw
 from dask_h5dist._model.master import Master
-from dask_h5dist._storage.merging.addresses import read_addresses
-from dask_h5dist._storage.merging.freezing import (
-    first_seen,
-    freeze,
-    give_up,
-    lasting_work,
-    lasting_works,
-    thaw,
-)
-from dask_h5dist._storage.merging.job import MergeJob, changed, fingerprint
-from dask_h5dist._storage.merging.verify import checks_of, lacking
 from dask_h5dist._store.locate import find_master, open_master
 from dask_h5dist._store.master import revision_of
 from dask_h5dist._store.plans import discard_stale

@@ -18,11 +18,11 @@ from dask_h5dist._hdf5.writer import Writeback, drop_cached, write_all
 from dask_h5dist._io.local import sync, writing
 from dask_h5dist._io.pacing import step_aside
 from dask_h5dist._io.scratch import read_segment
+from dask_h5dist._merge.addresses import read_addresses
+from dask_h5dist._merge.job import MergeJob, Part, changed
+from dask_h5dist._merge.shares import recode, share_of
 from dask_h5dist._read.pieces import open_piece
 from dask_h5dist._read.verify import checked_chunks
-from dask_h5dist._storage.merging.addresses import read_addresses
-from dask_h5dist._storage.merging.job import MergeJob, Part, changed
-from dask_h5dist._storage.merging.shares import recode, share_of
 from dask_h5dist.errors import ConflictError, H5DistError, WriteError
 
 

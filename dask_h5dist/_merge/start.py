@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 from dask_h5dist._codecs.pipeline import parse_compression
 from dask_h5dist._io.local import writing
 from dask_h5dist._io.tempfiles import sweep, temporary_name
+from dask_h5dist._merge.finish import tidy
+from dask_h5dist._merge.job import MergeJob, Part, fingerprint, output_schema, split
+from dask_h5dist._merge.plan import check_flags
+from dask_h5dist._merge.verify import checks_of, lacking
+from dask_h5dist._merge.write_block import first_seen, is_frozen, lasting_work, thaw, work_of
 from dask_h5dist._model.manifest import Merging, new_id
 from dask_h5dist._model.master import Master
 from dask_h5dist._read.reader import piece_flags
-from dask_h5dist._storage.merging.conclude import tidy
-from dask_h5dist._storage.merging.freezing import first_seen, is_frozen, lasting_work, thaw, work_of
-from dask_h5dist._storage.merging.job import MergeJob, Part, fingerprint, output_schema, split
-from dask_h5dist._storage.merging.plan import check_flags
-from dask_h5dist._storage.merging.verify import checks_of, lacking
 from dask_h5dist._store.external_edits import check_additions_can_move
 from dask_h5dist._store.finalize import settle
 from dask_h5dist._store.locate import absolute, find_master, open_master

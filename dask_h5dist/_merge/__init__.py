@@ -1,0 +1,4 @@
+"""Merging a store into one file: `start`, `plan`, then `copy` side by side, then `finish`.
+
+Every step may be run again, after a retry or a kill, and does no harm.
+"""

@@ -1,0 +1,76 @@
+"""`merge`."""
+
+import os
+from typing import Any, Literal
+
+from dask_h5dist._merge.graph import merge_store
+from dask_h5dist._model.arguments import Compression, PathArg
+from dask_h5dist._model.nesting import shown
+from dask_h5dist._store.locate import absolute
+from dask_h5dist.errors import ArgumentError, ExistsError
+
+
+def merge(
+    path: PathArg,
+    out: PathArg | None = None,
+    *,
+    require_flag: str | None = None,
+    delete_partitions: bool = False,
+    compression: Compression | Literal["keep"] = "keep",
+    overwrite: bool = False,
+    compute: bool = True,
+    progress: bool | None = None,
+    scheduler: Any = None,
+) -> Any:
+    """Merge a store into one plain HDF5 file, with one copying task per partition.
+
+    Compressed chunks are checked and copied as they are. IDs, flags and attributes are kept; unwritten
+    rows are refused. If the merge is killed, the same call finishes it, and after success it returns
+    the file.
+
+    Parameters
+    ----------
+    path : path
+        The store, ours or skerch's.
+    out : path, optional
+        The file to make. By default the master itself becomes the merged file.
+    require_flag : str, optional
+        Refuse the merge unless every row has this flag.
+    delete_partitions : bool
+        Delete each partition as soon as its copy is durable and checked, and at last the master.
+    compression : {"keep", "gzip", "zstd", "lzf", None}
+        Another codec than the store's has every chunk coded again.
+    overwrite : bool
+        Whether `out` may replace another file.
+    compute, progress, scheduler
+        As for `store`.
+
+    Returns
+    -------
+    pathlib.Path
+        The merged file, or with ``compute=False`` a ``dask.delayed`` value that gives it.
+
+    Examples
+    --------
+    >>> import h5py
+    >>> _ = h5d.store(da.arange(6, chunks=2), "run")
+    >>> with h5py.File(h5d.merge("run", "run.h5")) as file:
+    ...     file["data"][:]
+    array([0, 1, 2, 3, 4, 5])
+    """
+    if require_flag is not None and not isinstance(require_flag, str):
+        raise ArgumentError(f"require_flag={shown(require_flag)}; expected a string.")
+    for folder in () if out is None else absolute(out).parents:
+        if os.path.isfile(folder):
+            raise ExistsError(f"{folder} is a file, so nothing can be made below it; choose another out.")
+    return merge_store(
+        path,
+        out,
+        require_flag=require_flag,
+        deletes=bool(delete_partitions),
+        compression=compression,
+        overwrite=overwrite,
+        compute=compute,
+        progress=progress,
+        scheduler=scheduler,
+    )
