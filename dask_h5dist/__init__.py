@@ -40,9 +40,9 @@ if TYPE_CHECKING:
     from dask_h5dist._api.repairing import repair
     from dask_h5dist._api.shared import allocate_shared
     from dask_h5dist._api.shuffling import permutation, shuffle
-    from dask_h5dist._api.single import to_hdf5
     from dask_h5dist._api.writing import create, store
     from dask_h5dist._merge.api import merge
+    from dask_h5dist._to_hdf5.api import to_hdf5
 
 __version__ = "0.1.0"
 
@@ -71,7 +71,7 @@ _HOMES = {
     "select_ids": "_api.alignment",
     "shuffle": "_api.shuffling",
     "store": "_api.writing",
-    "to_hdf5": "_api.single",
+    "to_hdf5": "_to_hdf5.api",
 }
 _SUBMODULES = ("mapreduce", "objects", "skerch", "structured", "training", "xfel")
 

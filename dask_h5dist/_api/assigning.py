@@ -19,8 +19,8 @@ from dask_h5dist._model.names import DEFAULT_DIM, check_name
 from dask_h5dist._model.selection import Selection
 from dask_h5dist._model.values import plain_array
 from dask_h5dist._read.view import View
-from dask_h5dist._storage.single.target import Target, existing_target, resolve
 from dask_h5dist._store.metadata import description_of
+from dask_h5dist._to_hdf5.target import Target, existing_target, resolve
 from dask_h5dist.errors import ArgumentError
 
 

@@ -9,7 +9,6 @@ import dask.array as da
 import h5py
 import numpy as np
 
-from dask_h5dist._api.single import to_hdf5
 from dask_h5dist._dask.load import FileArray, as_dask
 from dask_h5dist._hdf5.handles import any_inherited
 from dask_h5dist._hdf5.open import open_own
@@ -21,6 +20,7 @@ from dask_h5dist._objects.strategies import Builtin
 from dask_h5dist._objects.walk import unsupported, writing
 from dask_h5dist._read.pieces import blaming
 from dask_h5dist._read.view import View
+from dask_h5dist._to_hdf5.api import to_hdf5
 from dask_h5dist.errors import DamagedError
 
 

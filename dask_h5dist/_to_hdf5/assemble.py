@@ -25,9 +25,9 @@ from dask_h5dist._inputs.hdf5_file import DTYPE_RECORD
 from dask_h5dist._io.local import replacing, sync, touch, writing
 from dask_h5dist._model.dtypes import dtype_to_json, is_text
 from dask_h5dist._model.selection import as_key
-from dask_h5dist._storage.single.journal import Journal
-from dask_h5dist._storage.single.spills import Spill, plain_cells
-from dask_h5dist._storage.single.target import Target, check_vacant, existing_target, open_for_update
+from dask_h5dist._to_hdf5.journal import Journal
+from dask_h5dist._to_hdf5.spills import Spill, plain_cells
+from dask_h5dist._to_hdf5.target import Target, check_vacant, existing_target, open_for_update
 from dask_h5dist.errors import ConflictError
 
 _INDEX_BYTES = 128  # A generous share of the chunk index, or of the heap's overhead for a string.

@@ -11,7 +11,7 @@ from typing import Any
 import h5py
 
 from dask_h5dist._io.local import replacing
-from dask_h5dist._storage.single.spills import Entry, Spill
+from dask_h5dist._to_hdf5.spills import Entry, Spill
 from dask_h5dist.errors import ConflictError
 
 

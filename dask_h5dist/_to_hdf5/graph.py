@@ -30,10 +30,10 @@ from dask_h5dist._model.manifest import new_id
 from dask_h5dist._model.names import check_name
 from dask_h5dist._model.selection import Selection
 from dask_h5dist._model.values import exact_cast
-from dask_h5dist._storage.single.assemble import Assembly
-from dask_h5dist._storage.single.journal import Journal
-from dask_h5dist._storage.single.spills import Order, Spill, spill
-from dask_h5dist._storage.single.target import Target, check_new, existing_target, is_held, resolve
+from dask_h5dist._to_hdf5.assemble import Assembly
+from dask_h5dist._to_hdf5.journal import Journal
+from dask_h5dist._to_hdf5.spills import Order, Spill, spill
+from dask_h5dist._to_hdf5.target import Target, check_new, existing_target, is_held, resolve
 from dask_h5dist.errors import ArgumentError, SelectionError
 
 

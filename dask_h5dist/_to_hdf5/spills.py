@@ -15,7 +15,7 @@ from dask_h5dist._io.local import writing
 from dask_h5dist._model.dtypes import Array, is_text, stored_dtype, to_stored
 from dask_h5dist._model.selection import Pick, as_key
 from dask_h5dist._model.values import encode_text, exact_cast
-from dask_h5dist._storage.single.target import Target
+from dask_h5dist._to_hdf5.target import Target
 from dask_h5dist.errors import ArgumentError, WriteError
 
 
