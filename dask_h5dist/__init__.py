@@ -39,9 +39,9 @@ if TYPE_CHECKING:
     from dask_h5dist._api.records import Partition, Problem, Status, VariableInfo
     from dask_h5dist._api.repairing import repair
     from dask_h5dist._api.shared import allocate_shared
-    from dask_h5dist._api.shuffling import permutation, shuffle
     from dask_h5dist._api.writing import create, store
     from dask_h5dist._merge.api import merge
+    from dask_h5dist._shuffle.api import permutation, shuffle
     from dask_h5dist._to_hdf5.api import to_hdf5
 
 __version__ = "0.1.0"
@@ -65,11 +65,11 @@ _HOMES = {
     "merge": "_merge.api",
     "open_dataarray": "_api.labelled",
     "open_dataset": "_api.labelled",
-    "permutation": "_api.shuffling",
+    "permutation": "_shuffle.api",
     "read": "_api.reading",
     "repair": "_api.repairing",
     "select_ids": "_api.alignment",
-    "shuffle": "_api.shuffling",
+    "shuffle": "_shuffle.api",
     "store": "_api.writing",
     "to_hdf5": "_to_hdf5.api",
 }

@@ -18,7 +18,7 @@ from dask_h5dist._inputs.folders import (
 )
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import natural_key
-from dask_h5dist._storage.shuffling.marks import UNFINISHED, holds_nested_output
+from dask_h5dist._shuffle.marks import UNFINISHED, holds_nested_output
 from dask_h5dist._store.locate import absolute, find_master
 from dask_h5dist.errors import ArgumentError, NotFoundError, UnwrittenError
 

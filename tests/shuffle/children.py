@@ -11,7 +11,7 @@ from click.testing import CliRunner
 import dask_h5dist as h5d
 from dask_h5dist import shuffle
 from dask_h5dist._cli import main
-from dask_h5dist._storage.shuffling.peers import Peers
+from dask_h5dist._shuffle.peers import Peers
 
 
 def killed_at(folder, step, out, options):

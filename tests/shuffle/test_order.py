@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dask_h5dist as h5d
-from dask_h5dist._format.permutation import Permutation
-from dask_h5dist._format.schedule import COPIES, Schedule
+from dask_h5dist._shuffle.permutation import Permutation
+from dask_h5dist._shuffle.schedule import COPIES, Schedule
 
 
 def assert_uniform(counts, freedom):

@@ -13,7 +13,7 @@ from click.testing import CliRunner
 
 import dask_h5dist as h5d
 from dask_h5dist._cli import main
-from dask_h5dist._storage.shuffling import runs
+from dask_h5dist._shuffle import scatter as runs
 from tests.shuffle import children
 from tests.shuffle.folders import hidden, read_shards, snapshot
 from tests.support import assert_same, flip_byte

@@ -15,7 +15,7 @@ import pytest
 import xarray as xr
 
 import dask_h5dist as h5d
-from dask_h5dist._storage.shuffling.runs import Scratch
+from dask_h5dist._shuffle.scatter import Scratch
 from tests.shuffle import children
 from tests.shuffle.folders import hidden, read_shards, snapshot, write_file
 from tests.support import assert_same, flip_byte, stored_chunks

@@ -11,17 +11,11 @@ from dask_h5dist._io.tempfiles import sweep
 from dask_h5dist._model.chunking import MAX_CHUNK_BYTES
 from dask_h5dist._model.dtypes import check_dtype
 from dask_h5dist._model.source import Source
-from dask_h5dist._storage.shuffling.buckets import Target
-from dask_h5dist._storage.shuffling.columns import (
-    Column,
-    can_be_chunks,
-    plain_column,
-    ragged_base,
-    row_pipeline,
-)
-from dask_h5dist._storage.shuffling.marks import SHARD_NAME, UNFINISHED, shard_record
-from dask_h5dist._storage.shuffling.outputs import Begun, Order
-from dask_h5dist._storage.shuffling.shard import GZIP, Shard
+from dask_h5dist._shuffle.columns import Column, can_be_chunks, plain_column, ragged_base, row_pipeline
+from dask_h5dist._shuffle.gather import Target
+from dask_h5dist._shuffle.marks import SHARD_NAME, UNFINISHED, shard_record
+from dask_h5dist._shuffle.outputs import Begun, Order
+from dask_h5dist._shuffle.shard_file import GZIP, Shard
 from dask_h5dist._store.locate import absolute
 from dask_h5dist.errors import ConflictError, ExistsError, UnsupportedError
 

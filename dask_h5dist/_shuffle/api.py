@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 from dask_h5dist._dask.memory import parse_size
 from dask_h5dist._dask.run import resolve_scheduler
-from dask_h5dist._format.permutation import Permutation
-from dask_h5dist._graphs.shuffle import shuffle_graph, shuffle_with_peers
 from dask_h5dist._inputs.inventory import parse_names
 from dask_h5dist._model.arguments import PathArg, parse_count
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.selection import parse_index
-from dask_h5dist._storage.shuffling.job import plan_shuffle
+from dask_h5dist._shuffle.graph import shuffle_graph, shuffle_with_peers
+from dask_h5dist._shuffle.permutation import Permutation
+from dask_h5dist._shuffle.plan import plan_shuffle
 from dask_h5dist.errors import ArgumentError
 
 

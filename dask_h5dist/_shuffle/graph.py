@@ -14,10 +14,10 @@ from dask_h5dist._dask.compat import lazy_result
 from dask_h5dist._dask.run import has_run, literal, run, run_each, run_once
 from dask_h5dist._io.tempfiles import remove
 from dask_h5dist._model.manifest import new_id
-from dask_h5dist._storage.shuffling.buckets import Group
-from dask_h5dist._storage.shuffling.job import Shuffle
-from dask_h5dist._storage.shuffling.outputs import Begun
-from dask_h5dist._storage.shuffling.peers import Peers
+from dask_h5dist._shuffle.gather import Group
+from dask_h5dist._shuffle.outputs import Begun
+from dask_h5dist._shuffle.peers import Peers
+from dask_h5dist._shuffle.plan import Shuffle
 from dask_h5dist.errors import H5DistError
 
 

@@ -22,9 +22,9 @@ from dask_h5dist._io.local import replacing, writing
 from dask_h5dist._model.dtypes import DType, dtype_to_json, holds_bytes, is_text, stored_dtype
 from dask_h5dist._model.values import encode_text
 from dask_h5dist._read.verify import check_piece
-from dask_h5dist._storage.shuffling.buckets import Buckets
-from dask_h5dist._storage.shuffling.columns import ragged_base
-from dask_h5dist._storage.shuffling.marks import SHARD_RECORD, shard_record
+from dask_h5dist._shuffle.columns import ragged_base
+from dask_h5dist._shuffle.gather import Buckets
+from dask_h5dist._shuffle.marks import SHARD_RECORD, shard_record
 from dask_h5dist._store.metadata import ROOT
 
 GZIP = (Filter(DEFLATE, (1,)),)

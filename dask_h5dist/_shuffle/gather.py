@@ -11,10 +11,10 @@ from dask_h5dist._codecs.buffers import as_bytes
 from dask_h5dist._codecs.decode import Decoder
 from dask_h5dist._codecs.encode import Coded, encode_array
 from dask_h5dist._codecs.pipeline import CodecError, Pipeline, same_coding
-from dask_h5dist._format.schedule import COPIES
 from dask_h5dist._model.dtypes import Array, from_stored, stored_dtype, to_stored
-from dask_h5dist._storage.shuffling.columns import OBJECT_OVERHEAD, Packed
-from dask_h5dist._storage.shuffling.runs import Scratch
+from dask_h5dist._shuffle.columns import OBJECT_OVERHEAD, Packed
+from dask_h5dist._shuffle.scatter import Scratch
+from dask_h5dist._shuffle.schedule import COPIES
 from dask_h5dist.errors import DamagedError
 
 

@@ -10,9 +10,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from dask_h5dist._format.permutation import Permutation
-from dask_h5dist._format.schedule import even_bound
 from dask_h5dist._model.dtypes import Array
+from dask_h5dist._shuffle.permutation import Permutation
+from dask_h5dist._shuffle.schedule import even_bound
 
 _BLOCK_BYTES = 1 << 20
 _MIXED_BLOCKS = 32  # The fewest blocks that a window, or a rank's share, is drawn from.

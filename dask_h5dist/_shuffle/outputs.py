@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from dask_h5dist._format.permutation import Permutation
-from dask_h5dist._format.schedule import Schedule
 from dask_h5dist._inputs.inventory import Inventory
 from dask_h5dist._model.source import Source
-from dask_h5dist._storage.shuffling.buckets import Target
-from dask_h5dist._storage.shuffling.columns import Column
-from dask_h5dist._storage.shuffling.extras import Extras
+from dask_h5dist._shuffle.columns import Column
+from dask_h5dist._shuffle.extras import Extras
+from dask_h5dist._shuffle.gather import Target
+from dask_h5dist._shuffle.permutation import Permutation
+from dask_h5dist._shuffle.schedule import Schedule
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -18,14 +18,14 @@ from typing import Any, BinaryIO
 import numpy as np
 from isal import isal_zlib
 
-from dask_h5dist._format.permutation import Permutation
-from dask_h5dist._format.schedule import Schedule
 from dask_h5dist._hdf5.open import flush_own_writes, is_exhaustion, signature
 from dask_h5dist._io.local import writing
 from dask_h5dist._io.tempfiles import remove, temporary_name
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.source import Source
-from dask_h5dist._storage.shuffling.columns import Column, Packed, read_packed
+from dask_h5dist._shuffle.columns import Column, Packed, read_packed
+from dask_h5dist._shuffle.permutation import Permutation
+from dask_h5dist._shuffle.schedule import Schedule
 from dask_h5dist.errors import ConflictError, DamagedError
 
 Version = tuple[int, ...] | None

@@ -11,8 +11,6 @@ from typing import Any
 import numpy as np
 
 from dask_h5dist._codecs.pipeline import parse_compression
-from dask_h5dist._format.permutation import Permutation
-from dask_h5dist._format.schedule import COPIES, DEFAULT_MEMORY, Schedule
 from dask_h5dist._inputs.discover import path_of
 from dask_h5dist._inputs.inventory import Inventory, take_inventory
 from dask_h5dist._inputs.meaning import refuse_mixed_meanings
@@ -26,14 +24,16 @@ from dask_h5dist._model.source import Source
 from dask_h5dist._model.values import UNWRITTEN, WRITTEN
 from dask_h5dist._read.reader import piece_flags, read_rows
 from dask_h5dist._read.verify import count_flags
-from dask_h5dist._storage.shuffling.buckets import CorruptRowError, Group
-from dask_h5dist._storage.shuffling.columns import Column
-from dask_h5dist._storage.shuffling.extras import copy_parameters, gather_extras
-from dask_h5dist._storage.shuffling.marks import make_token
-from dask_h5dist._storage.shuffling.outputs import Begun, Order, Output
-from dask_h5dist._storage.shuffling.runs import Run, Scratch, Version, version
-from dask_h5dist._storage.shuffling.shards import ShardOutput
-from dask_h5dist._storage.shuffling.stores import StoreOutput
+from dask_h5dist._shuffle.columns import Column
+from dask_h5dist._shuffle.extras import copy_parameters, gather_extras
+from dask_h5dist._shuffle.gather import CorruptRowError, Group
+from dask_h5dist._shuffle.marks import make_token
+from dask_h5dist._shuffle.outputs import Begun, Order, Output
+from dask_h5dist._shuffle.permutation import Permutation
+from dask_h5dist._shuffle.scatter import Run, Scratch, Version, version
+from dask_h5dist._shuffle.schedule import COPIES, DEFAULT_MEMORY, Schedule
+from dask_h5dist._shuffle.to_shards import ShardOutput
+from dask_h5dist._shuffle.to_store import StoreOutput
 from dask_h5dist._store.locate import absolute
 from dask_h5dist.errors import ArgumentError, UnwrittenError
 

@@ -17,16 +17,10 @@ from dask_h5dist._model.names import DEFAULT_DIM, check_name, free_name
 from dask_h5dist._model.source import Source
 from dask_h5dist._read.reader import read_source
 from dask_h5dist._read.verify import examine
-from dask_h5dist._storage.shuffling.buckets import Buckets, Target
-from dask_h5dist._storage.shuffling.columns import (
-    Column,
-    can_be_chunks,
-    plain_column,
-    ragged_base,
-    row_pipeline,
-)
-from dask_h5dist._storage.shuffling.marks import is_shuffle
-from dask_h5dist._storage.shuffling.outputs import Begun, Order
+from dask_h5dist._shuffle.columns import Column, can_be_chunks, plain_column, ragged_base, row_pipeline
+from dask_h5dist._shuffle.gather import Buckets, Target
+from dask_h5dist._shuffle.marks import is_shuffle
+from dask_h5dist._shuffle.outputs import Begun, Order
 from dask_h5dist._store.job import Request
 from dask_h5dist._store.locate import absolute, destination
 from dask_h5dist._store.master import current_master
