@@ -30,10 +30,8 @@ from dask_h5dist.errors import (
 )
 
 if TYPE_CHECKING:
-    from dask_h5dist._api.alignment import align_ids, select_ids
     from dask_h5dist._api.converting import convert
     from dask_h5dist._api.handle import Store
-    from dask_h5dist._api.labelled import open_dataarray, open_dataset
     from dask_h5dist._api.listing import DatasetInfo, list_datasets
     from dask_h5dist._api.reading import load, read
     from dask_h5dist._api.records import Partition, Problem, Status, VariableInfo
@@ -43,6 +41,8 @@ if TYPE_CHECKING:
     from dask_h5dist._merge.api import merge
     from dask_h5dist._shuffle.api import permutation, shuffle
     from dask_h5dist._to_hdf5.api import to_hdf5
+    from dask_h5dist._xarray.align import align_ids, select_ids
+    from dask_h5dist._xarray.api import open_dataarray, open_dataset
 
 __version__ = "0.1.0"
 
@@ -56,19 +56,19 @@ _HOMES = {
     "Status": "_api.records",
     "Store": "_api.handle",
     "VariableInfo": "_api.records",
-    "align_ids": "_api.alignment",
+    "align_ids": "_xarray.align",
     "allocate_shared": "_api.shared",
     "convert": "_api.converting",
     "create": "_api.writing",
     "list_datasets": "_api.listing",
     "load": "_api.reading",
     "merge": "_merge.api",
-    "open_dataarray": "_api.labelled",
-    "open_dataset": "_api.labelled",
+    "open_dataarray": "_xarray.api",
+    "open_dataset": "_xarray.api",
     "permutation": "_shuffle.api",
     "read": "_api.reading",
     "repair": "_api.repairing",
-    "select_ids": "_api.alignment",
+    "select_ids": "_xarray.align",
     "shuffle": "_shuffle.api",
     "store": "_api.writing",
     "to_hdf5": "_to_hdf5.api",

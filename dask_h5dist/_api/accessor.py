@@ -31,7 +31,7 @@ class Accessor:
 
     def select_ids(self, ids: Any, **options: Any) -> Any:
         """Take all rows that have these IDs. See `dask_h5dist.select_ids` for the options."""
-        from dask_h5dist._api.alignment import select_ids
+        from dask_h5dist._xarray.align import select_ids
 
         return select_ids(self._source, ids, **options)
 

@@ -43,8 +43,8 @@ def table_of(
 
 
 def _xarray_table(source: Any, ids: Any, dim: str | None, path: Any, mode: str) -> Table:
-    from dask_h5dist._xarray.continuing import continuing_table
-    from dask_h5dist._xarray.encode import xarray_table
+    from dask_h5dist._xarray.append import continuing_table
+    from dask_h5dist._xarray.write import xarray_table
 
     check_ids_length(ids, list(source.sizes.values()))
     if mode in _CONTINUING:
@@ -59,7 +59,7 @@ def _is_frame(value: Any) -> bool:
 
 def _leaves(source: Any) -> Iterator[tuple[str, Any]]:
     if _is_frame(source):
-        from dask_h5dist._api.labels import frame_columns
+        from dask_h5dist._xarray.labels import frame_columns
 
         yield from frame_columns(source, "The source").items()
     elif not isinstance(source, Mapping):
@@ -107,7 +107,7 @@ def _columns_and_attrs(source: Any) -> tuple[dict[str, Any], dict[str, Mapping[s
 def _columns_table(source: Any, ids: Any, dim: str | None, path: Any, mode: str) -> Table:
     """An array, a mapping or a DataFrame. One with labels goes the way of a Dataset."""
     if _is_frame(source) and isinstance(ids, str):
-        from dask_h5dist._api.labels import indexed_by
+        from dask_h5dist._xarray.labels import indexed_by
 
         source, ids = indexed_by(source, ids), None
     columns, attrs = _columns_and_attrs(source)
@@ -119,7 +119,7 @@ def _columns_table(source: Any, ids: Any, dim: str | None, path: Any, mode: str)
     if not labelled and not indexed:
         return Table(columns, ids, dim, attrs=attrs)
 
-    from dask_h5dist._api.labels import has_zone, joint_dataset, row_labels
+    from dask_h5dist._xarray.labels import has_zone, joint_dataset, row_labels
 
     master = destination(path)[2] if mode in _CONTINUING else None
     if indexed:

@@ -11,12 +11,12 @@ from dask_h5dist._model.values import plain_array
 from dask_h5dist._read.view import View
 from dask_h5dist._xarray.axes import renamed, roi_keys
 from dask_h5dist._xarray.catalogue import Catalogue, Entry
+from dask_h5dist._xarray.from_file import file_catalogue
+from dask_h5dist._xarray.from_store import as_shown, store_catalogue
 from dask_h5dist._xarray.joining import joined
 from dask_h5dist._xarray.options import Options
-from dask_h5dist._xarray.ordinary import file_catalogue
 from dask_h5dist._xarray.records import split_records
 from dask_h5dist._xarray.rows import allowing, reading, row_key, with_flags, with_ids
-from dask_h5dist._xarray.stores import as_shown, store_catalogue
 from dask_h5dist.errors import ArgumentError, UnknownNameError
 
 

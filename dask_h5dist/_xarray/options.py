@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dask_h5dist._xarray.conventions import PhonyNames
-from dask_h5dist._xarray.stores import DecodeAttrs
+from dask_h5dist._xarray.from_store import DecodeAttrs
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)

@@ -25,7 +25,7 @@ from dask_h5dist._model.names import DEFAULT_DIM
 from dask_h5dist._model.selection import Selection, as_key
 from dask_h5dist._model.values import same_values
 from dask_h5dist._xarray.cf import with_fills
-from dask_h5dist._xarray.encode import stored_values
+from dask_h5dist._xarray.write import stored_values
 from dask_h5dist.errors import ArgumentError
 
 

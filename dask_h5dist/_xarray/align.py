@@ -8,8 +8,8 @@ import xarray as xr
 
 from dask_h5dist._model.arguments import some
 from dask_h5dist._model.dtypes import Array
-from dask_h5dist._xarray.gaps import row_index, take_rows
 from dask_h5dist._xarray.matching import as_ids, entry_numbers, join_ids, rows_between, rows_of
+from dask_h5dist._xarray.reindex import row_index, take_rows
 from dask_h5dist._xarray.structure import first_dimension
 from dask_h5dist._xarray.times import decode_zoned, in_utc
 from dask_h5dist.errors import ArgumentError, UnknownNameError, UnsupportedError

@@ -13,8 +13,8 @@ from dask_h5dist._store.locate import destination
 from dask_h5dist._store.metadata import description_of
 from dask_h5dist._store.plans import plans
 from dask_h5dist._xarray.cf import with_fills, without_repeated_limits
-from dask_h5dist._xarray.encode import xarray_table
 from dask_h5dist._xarray.structure import Structure, own_name
+from dask_h5dist._xarray.write import xarray_table
 from dask_h5dist.errors import ArgumentError
 
 

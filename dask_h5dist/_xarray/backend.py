@@ -101,8 +101,8 @@ class H5DistBackend(BackendEntrypoint):
         from dask_h5dist._model.master import Master
         from dask_h5dist._xarray.conventions import PhonyNames
         from dask_h5dist._xarray.decode import split_by_group
-        from dask_h5dist._xarray.ordinary import group_paths
-        from dask_h5dist._xarray.stores import as_shown
+        from dask_h5dist._xarray.from_file import group_paths
+        from dask_h5dist._xarray.from_store import as_shown
 
         first, base = as_shown(list_inputs(filename_or_obj)[0]), (group or "").strip("/")
         if isinstance(first, Master):
