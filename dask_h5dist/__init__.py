@@ -30,14 +30,14 @@ from dask_h5dist.errors import (
 )
 
 if TYPE_CHECKING:
-    from dask_h5dist._api.converting import convert
+    from dask_h5dist._api.convert import convert
     from dask_h5dist._api.handle import Store
     from dask_h5dist._api.listing import DatasetInfo, list_datasets
-    from dask_h5dist._api.reading import load, read
+    from dask_h5dist._api.read import load, read
     from dask_h5dist._api.records import Partition, Problem, Status, VariableInfo
-    from dask_h5dist._api.repairing import repair
+    from dask_h5dist._api.repair import repair
     from dask_h5dist._api.shared import allocate_shared
-    from dask_h5dist._api.writing import create, store
+    from dask_h5dist._api.write import create, store
     from dask_h5dist._merge.api import merge
     from dask_h5dist._shuffle.api import permutation, shuffle
     from dask_h5dist._to_hdf5.api import to_hdf5
@@ -58,19 +58,19 @@ _HOMES = {
     "VariableInfo": "_api.records",
     "align_ids": "_xarray.align",
     "allocate_shared": "_api.shared",
-    "convert": "_api.converting",
-    "create": "_api.writing",
+    "convert": "_api.convert",
+    "create": "_api.write",
     "list_datasets": "_api.listing",
-    "load": "_api.reading",
+    "load": "_api.read",
     "merge": "_merge.api",
     "open_dataarray": "_xarray.api",
     "open_dataset": "_xarray.api",
     "permutation": "_shuffle.api",
-    "read": "_api.reading",
-    "repair": "_api.repairing",
+    "read": "_api.read",
+    "repair": "_api.repair",
     "select_ids": "_xarray.align",
     "shuffle": "_shuffle.api",
-    "store": "_api.writing",
+    "store": "_api.write",
     "to_hdf5": "_to_hdf5.api",
 }
 _SUBMODULES = ("mapreduce", "objects", "skerch", "structured", "training", "xfel")

@@ -25,7 +25,7 @@ class Accessor:
 
     def store(self, path: Any, **options: Any) -> Any:
         """Write the object as a store. See `dask_h5dist.store` for the options."""
-        from dask_h5dist._api.writing import store
+        from dask_h5dist._api.write import store
 
         return store(self._source, path, **options)
 

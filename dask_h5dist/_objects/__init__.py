@@ -11,9 +11,9 @@ from dask_h5dist._objects import (
     labelled,
     legacy,
     pickled,
-    roots,
     scalars,
     tensors,
+    toplevel,
 )
 from dask_h5dist._objects.read import read_value
 from dask_h5dist._objects.strategies import add_builtin
@@ -30,5 +30,5 @@ add_builtin(
     *labelled.STRATEGIES,
     pickled.Pickled(),
     legacy.Unmarked(),
-    roots.Wrapper(),
+    toplevel.Wrapper(),
 )

@@ -10,8 +10,9 @@ import h5py
 
 from dask_h5dist._hdf5.disk_space import require_room
 from dask_h5dist._model.chunking import TARGET_BYTES
-from dask_h5dist._objects import datasets, members, roots, strategies, tensors
-from dask_h5dist._objects.fitting import checked_rows
+from dask_h5dist._objects import datasets, members, strategies, tensors
+from dask_h5dist._objects import toplevel as roots
+from dask_h5dist._objects.check_rows import checked_rows
 from dask_h5dist._objects.nodes import (
     COMMITTED,
     JOINED,

@@ -15,7 +15,8 @@ from dask_h5dist._hdf5.open import open_own
 from dask_h5dist._model.dtypes import Array, stored_dtype
 from dask_h5dist._model.selection import Selection, as_key
 from dask_h5dist._model.source import Contract, Piece, Source
-from dask_h5dist._objects import datasets, dtypes, roots
+from dask_h5dist._objects import datasets, dtypes
+from dask_h5dist._objects import toplevel as roots
 from dask_h5dist._objects.strategies import Builtin
 from dask_h5dist._objects.walk import unsupported, writing
 from dask_h5dist._read.pieces import blaming

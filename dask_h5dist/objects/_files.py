@@ -12,7 +12,7 @@ from dask_h5dist._hdf5.handles import refuse_inherited
 from dask_h5dist._hdf5.open import plain_file, version_of
 from dask_h5dist._hdf5.writer import NewFile
 from dask_h5dist._io.local import make_folder, replacing, writing
-from dask_h5dist._objects import roots
+from dask_h5dist._objects import toplevel as roots
 from dask_h5dist._objects.nodes import where
 from dask_h5dist._store.locate import is_hdf5
 from dask_h5dist.errors import ArgumentError, DamagedError, ExistsError, FormatError, NotFoundError

@@ -6,7 +6,8 @@ from typing import Any
 
 import h5py
 
-from dask_h5dist._objects import classes, roots, tree
+from dask_h5dist._objects import classes, tree
+from dask_h5dist._objects import toplevel as roots
 from dask_h5dist._objects.extending import extend_group
 from dask_h5dist._objects.nodes import where
 from dask_h5dist._objects.read import explaining_damage, read_node

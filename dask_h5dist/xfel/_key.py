@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from dask_h5dist._api.writing import store
+from dask_h5dist._api.write import store
 from dask_h5dist._dask.load import as_dask
 from dask_h5dist._dask.table import Table
 from dask_h5dist._inputs.meaning import check_meanings

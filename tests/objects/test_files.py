@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dask_h5dist import objects
-from dask_h5dist._objects import roots
+from dask_h5dist._objects import toplevel as roots
 from dask_h5dist.errors import (
     ArgumentError,
     DamagedError,

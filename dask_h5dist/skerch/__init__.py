@@ -19,9 +19,8 @@ from typing import Any, TypeAlias
 
 import h5py
 
-from dask_h5dist._api import writing
+from dask_h5dist._api import write as writing
 from dask_h5dist._api.shared import parse_shape
-from dask_h5dist._api.skerch_index import IndexFile
 from dask_h5dist._hdf5.handles import any_inherited
 from dask_h5dist._hdf5.open import open_ordinary, plain_file
 from dask_h5dist._model.arguments import PathArg
@@ -31,6 +30,7 @@ from dask_h5dist._model.names import Template
 from dask_h5dist._model.values import UNWRITTEN
 from dask_h5dist._store.locate import absolute, destination, find_master
 from dask_h5dist.errors import ArgumentError, DamagedError, ExistsError, FormatError, NotFoundError
+from dask_h5dist.skerch._index import IndexFile
 
 __all__ = ["INNER_FMT", "LO_FMT", "RO_FMT", "DistributedHDF5Tensor", "create_hdf5_layout_lop"]
 
