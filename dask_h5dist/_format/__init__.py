@@ -1,1 +1,1 @@
-"""What files hold and how selections map onto them: pure arithmetic, no I/O."""
+"""Old names under which the pickles of version 0.1.0 look for our classes."""

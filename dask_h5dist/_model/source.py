@@ -1,8 +1,8 @@
 """An array as a list of pieces of datasets: the one thing the reader reads."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,13 +23,6 @@ class Contract:
     # Other files from which HDF5 itself reads the dataset, each with its version when it was checked.
     needs: tuple[tuple[str, object], ...] = ()
     fill: Array | None = None  # The value of unwritten cells, if it belongs to a store.
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Contract, tuple(getattr(self, entry.name) for entry in fields(self))
-
-    def __setstate__(self, state: list[Any]) -> None:
-        """Pickles of version 0.1.0 list the fields that it had."""
-        Contract.__init__(self, *state)
 
 
 class Box(NamedTuple):
@@ -88,10 +81,6 @@ class Source:
         self.boxed, self.overlaps = any(piece.box for piece in pieces), overlaps
         self._starts = np.array([piece.start for piece in pieces], np.int64)
         self._stops = np.array([piece.stop for piece in pieces], np.int64)
-
-    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
-        for name in self.__slots__:  # Pickles of version 0.1.0 have one more.
-            setattr(self, name, state[1][name])
 
     def touching(self, rows: Pick) -> Iterator[Piece]:
         """The pieces that hold any of these rows."""
