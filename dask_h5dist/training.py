@@ -19,7 +19,6 @@ import numpy as np
 
 from dask_h5dist._dask.memory import parse_size
 from dask_h5dist._inputs.inventory import parse_names, take_inventory
-from dask_h5dist._inputs.training_files import find_inputs
 from dask_h5dist._model.arguments import parse_count
 from dask_h5dist._model.design import Column
 from dask_h5dist._model.dtypes import Array, allocate
@@ -27,6 +26,7 @@ from dask_h5dist._model.selection import Selection
 from dask_h5dist._model.source import Source
 from dask_h5dist._read.reader import read_rows, read_source
 from dask_h5dist._shuffle.epochs import Epoch, block_bounds, share
+from dask_h5dist._shuffle.training_files import find_inputs
 from dask_h5dist.errors import ArgumentError, SelectionError
 
 __all__ = ["Samples", "batches"]

@@ -8,7 +8,6 @@ from dask_h5dist._hdf5.attrs import Encoded, foreign_attrs
 from dask_h5dist._hdf5.open import open_ordinary
 from dask_h5dist._inputs.discover import path_of
 from dask_h5dist._inputs.inventory import N_EXAMPLES, Inventory
-from dask_h5dist._inputs.training_files import Listing
 from dask_h5dist._io.local import replacing, writing
 from dask_h5dist._model.arguments import some
 from dask_h5dist._model.attributes import Attrs, attr_label, common_attrs
@@ -16,6 +15,7 @@ from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.values import same_values
 from dask_h5dist._read.reader import read_source
+from dask_h5dist._shuffle.training_files import Listing
 from dask_h5dist._store.metadata import ROOT, read_all_attrs
 
 PARAMETERS = "data_params.json"

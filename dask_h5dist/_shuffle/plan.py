@@ -14,7 +14,6 @@ from dask_h5dist._codecs.pipeline import parse_compression
 from dask_h5dist._inputs.discover import path_of
 from dask_h5dist._inputs.inventory import Inventory, take_inventory
 from dask_h5dist._inputs.meaning import refuse_mixed_meanings
-from dask_h5dist._inputs.training_files import Listing, find_inputs
 from dask_h5dist._io.local import make_folder
 from dask_h5dist._io.tempfiles import remove, sweep
 from dask_h5dist._model.manifest import check_partition_count, digest
@@ -34,6 +33,7 @@ from dask_h5dist._shuffle.scatter import Run, Scratch, Version, version
 from dask_h5dist._shuffle.schedule import COPIES, DEFAULT_MEMORY, Schedule
 from dask_h5dist._shuffle.to_shards import ShardOutput
 from dask_h5dist._shuffle.to_store import StoreOutput
+from dask_h5dist._shuffle.training_files import Listing, find_inputs
 from dask_h5dist._store.locate import absolute
 from dask_h5dist.errors import ArgumentError, UnwrittenError
 

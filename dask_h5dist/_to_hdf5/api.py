@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from dask_h5dist._api.assigning import as_in_dataset
 from dask_h5dist._hdf5.attrs import Encoded
 from dask_h5dist._model.arguments import Compression
 from dask_h5dist._objects.attributes import encode_attrs
 from dask_h5dist._to_hdf5.graph import write_single
+from dask_h5dist._to_hdf5.region import as_in_dataset
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 
 
