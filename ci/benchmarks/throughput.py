@@ -29,7 +29,7 @@ from measure import (
 )
 from peers import CHUNK_ROWS, PEERS
 
-from dask_h5dist._codecs.decode import welcome_slack
+from dask_h5dist._codecs.decode import input_padding
 from dask_h5dist._codecs.deflate import Deflater
 from dask_h5dist._codecs.pipeline import pipeline_for
 
@@ -83,7 +83,7 @@ def against_codec(values, x, path):
     planes = values.itemsize
     chunks = values.reshape(ROWS // CHUNK_ROWS, -1).view("u1").reshape(ROWS // CHUNK_ROWS, -1, planes)
     shuffled = [np.ascontiguousarray(chunk.T).reshape(-1) for chunk in chunks]
-    deflater, slack = Deflater(), bytes(welcome_slack(pipeline_for("gzip", planes)))
+    deflater, slack = Deflater(), bytes(input_padding(pipeline_for("gzip", planes)))
     plain = [isal_zlib.compress(chunk, 1) for chunk in shuffled]
     tuned = [b"".join([*deflater(chunk, planes), slack]) for chunk in shuffled]
 

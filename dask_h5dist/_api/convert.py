@@ -28,7 +28,7 @@ from dask_h5dist._read.reader import piece_flags
 from dask_h5dist._read.view import View
 from dask_h5dist._store.external_edits import additions_of
 from dask_h5dist._store.locate import destination
-from dask_h5dist._store.metadata import ROOT, annex_of, description_of, read_all_attrs
+from dask_h5dist._store.metadata import ROOT, description_of, metadata_of, read_all_attrs
 from dask_h5dist.errors import ArgumentError, H5DistError, UnwrittenError
 
 _MAX_BAND_BYTES = 256 << 20
@@ -98,8 +98,8 @@ def _storable(attrs: Attrs) -> Attrs:
 
 
 def _of_stores(masters: Sequence[Master], name: str | None) -> tuple[Table, Source]:
-    first, annexes = masters[0].manifest, [annex_of(master) for master in masters]
-    schema, statics = first.schema, annexes[0].statics
+    first, all_metadata = masters[0].manifest, [metadata_of(master) for master in masters]
+    schema, statics = first.schema, all_metadata[0].statics
     for master in masters:
         if name is None and (added := additions_of(master)):
             warnings.warn(
@@ -107,15 +107,15 @@ def _of_stores(masters: Sequence[Master], name: str | None) -> tuple[Table, Sour
                 "convert each by its name.",
                 stacklevel=3,
             )
-    model = Description(schema, annexes[0].attrs, first.extra)
-    for master, annex in zip(masters[1:], annexes[1:], strict=True):
+    model = Description(schema, all_metadata[0].attrs, first.extra)
+    for master, metadata in zip(masters[1:], all_metadata[1:], strict=True):
         problem = difference(master.manifest.schema, schema, exact=False)
-        own = Description(master.manifest.schema, annex.attrs, master.manifest.extra)
+        own = Description(master.manifest.schema, metadata.attrs, master.manifest.extra)
         problem = problem or times_difference(own, model)
         if schema.ids and master.manifest.schema.dim != schema.dim:
             problem = problem or f"IDs called {master.manifest.schema.dim!r}, not {schema.dim!r}"
-        if set(annex.statics) != set(statics) or not all(
-            same_values(annex.statics[n], statics[n]) for n in statics
+        if set(metadata.statics) != set(statics) or not all(
+            same_values(metadata.statics[n], statics[n]) for n in statics
         ):
             problem = problem or f"other values of the variables without the dimension {schema.dim!r}"
         if problem:
@@ -128,7 +128,9 @@ def _of_stores(masters: Sequence[Master], name: str | None) -> tuple[Table, Sour
     if name is not None:  # Only the coordinates of its axes go with it.
         statics = {n: values for n, values in statics.items() if n in schema.variables[name].dims}
     owners = {ROOT, schema.dim, *sources, *statics}
-    attrs = [{o: a for o, a in annex.attrs.items() if name is None or o in owners} for annex in annexes]
+    attrs = [
+        {o: a for o, a in metadata.attrs.items() if name is None or o in owners} for metadata in all_metadata
+    ]
     leading = next(iter(sources.values()))
     table = Table(
         {n: as_dask(View.of(source)) for n, source in sources.items()},

@@ -31,7 +31,7 @@ from dask_h5dist._read.view import View
 from dask_h5dist._store.locate import open_master
 from dask_h5dist._store.master import revision_of
 from dask_h5dist._store.metadata import ROOT, read_all_attrs
-from dask_h5dist._store.regions import Edit, Site, apply, check_flaggable, writable
+from dask_h5dist._store.regions import Edit, PartitionRef, apply, check_flaggable, writable
 from dask_h5dist._store.slots import conform
 from dask_h5dist.errors import ArgumentError, DamagedError, SelectionError
 
@@ -269,7 +269,7 @@ class Store:
             raise SelectionError(
                 f"{self._master} has no partition {index!r}; expected 0 to {master.count - 1}."
             )
-        site, schema = Site.of(master, operator.index(index)), master.manifest.schema
+        partition, schema = PartitionRef.of(master, operator.index(index)), master.manifest.schema
         blocks = _by_variable(master, block)
         if isinstance(block, Mapping):  # A Dataset's coordinates may be variables of the store.
             blocks |= {name: block[name] for name in getattr(block, "coords", ()) if name in schema.variables}
@@ -280,15 +280,15 @@ class Store:
         blocks = as_stored(master, slice(*master.manifest.bounds[index : index + 2]), blocks)
         lazy = {name: value for name, value in blocks.items() if is_lazy(value)}
         for name, array in lazy.items():
-            expected = (site.header.rows, *schema.variables[name].shape)
+            expected = (partition.header.rows, *schema.variables[name].shape)
             if array.shape != expected and not np.isnan(array.shape).any():
                 raise ArgumentError(
                     f"Partition {index} of {name!r} has shape {array.shape}; expected {expected}."
                 )
         blocks |= dask.compute(lazy)[0] if lazy else {}
-        values: Any = conform(schema, blocks, site.header.rows, f"Partition {index}")[0]
+        values: Any = conform(schema, blocks, partition.header.rows, f"Partition {index}")[0]
         windows = {name: (slice(None),) * array.ndim for name, array in values.items()}
-        apply(site, Edit(windows, values, slice(None), parse_flags(flags, site.header.rows)))
+        apply(partition, Edit(windows, values, slice(None), parse_flags(flags, partition.header.rows)))
 
     def set_flags(self, rows: Any, flag: Any) -> None:
         """Mark rows. Each partition concerned is rewritten.
@@ -314,12 +314,12 @@ class Store:
         source, edits = master.source(master.manifest.schema.first), []
         for piece in source.touching(pick):
             inside = pick.clip(piece.start, piece.stop)
-            site = Site.of(master, int(np.searchsorted(bounds, piece.start)))
-            edits.append((site, Edit(rows=as_key(inside.source), flags=words[as_key(inside.target)])))
-        for site, edit in edits:
-            check_flaggable(site, edit)
-        for site, edit in edits:
-            apply(site, edit)
+            partition = PartitionRef.of(master, int(np.searchsorted(bounds, piece.start)))
+            edits.append((partition, Edit(rows=as_key(inside.source), flags=words[as_key(inside.target)])))
+        for partition, edit in edits:
+            check_flaggable(partition, edit)
+        for partition, edit in edits:
+            apply(partition, edit)
 
     def __getitem__(self, key: Any) -> Any:
         """A lazy Dask array: `s[10:20]`, or with several variables `s["name"]` and `s["name", 10:20]`."""

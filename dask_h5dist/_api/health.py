@@ -9,7 +9,7 @@ from dask_h5dist._dask.run import run_each
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.source import Piece
 from dask_h5dist._read.verify import examine
-from dask_h5dist._store.metadata import annex_of
+from dask_h5dist._store.metadata import metadata_of
 from dask_h5dist.errors import DamagedError
 
 
@@ -38,7 +38,7 @@ def status_of(master: Master) -> Status:
 def problems_of(master: Master, *, progress: bool | None, scheduler: Any) -> list[Problem]:
     problems = []
     try:
-        annex_of(master)
+        metadata_of(master)
     except DamagedError as error:
         problems.append(Problem("damaged", master.path, None, 0, master.manifest.rows, str(error)))
     check = partial(examine, depth="values")

@@ -21,8 +21,8 @@ from dask_h5dist._model.dtypes import check_dtype
 from dask_h5dist._model.nesting import shown
 from dask_h5dist._objects.attributes import encode_attrs
 from dask_h5dist._store.job import Request
-from dask_h5dist._store.metadata import ROOT, Annex
-from dask_h5dist._store.slots import Slot
+from dask_h5dist._store.metadata import ROOT, StoreMetadata
+from dask_h5dist._store.slots import PartitionWriter
 from dask_h5dist._store.start import start_job
 from dask_h5dist.errors import ArgumentError
 
@@ -174,8 +174,8 @@ def create(
         ids=None if ids is None else dtypes[table.dim],
         fillvalue=fillvalue,
     )
-    annex = Annex({ROOT: encode_attrs(attrs)}, table.ids)
-    job = start_job(path, "w-", Request(schema, list(lengths), annex, "", {}, placeholders=True))
+    metadata = StoreMetadata({ROOT: encode_attrs(attrs)}, table.ids)
+    job = start_job(path, "w-", Request(schema, list(lengths), metadata, "", {}, placeholders=True))
     # With a file for every partition from the start, an absent one is always a lost one.
-    run_each(Slot.lay_out, list(job.slots.values()), "create", progress=False, scheduler="threads")
+    run_each(PartitionWriter.lay_out, list(job.slots.values()), "create", progress=False, scheduler="threads")
     return Store(job.finish({}))

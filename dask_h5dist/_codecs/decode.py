@@ -91,7 +91,7 @@ def can_decode(step: Filter) -> bool:
     return step.id == ids.FLETCHER32 or step.id in _DECODERS
 
 
-def welcome_slack(pipeline: Pipeline) -> int:
+def input_padding(pipeline: Pipeline) -> int:
     """How many bytes past the end of a chunk that skips no filter had best be decoded with it.
 
     libdeflate ignores them. But it takes the last 25 bytes of its input in a slow loop, and where the top

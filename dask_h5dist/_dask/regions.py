@@ -18,20 +18,20 @@ from dask_h5dist._dask.compat import block_keys, lazy_result, map_recipes, refus
 from dask_h5dist._dask.load import reblock
 from dask_h5dist._dask.run import run, run_each
 from dask_h5dist._dask.table import bare, is_lazy
-from dask_h5dist._io.local import writing
+from dask_h5dist._io.local import as_write_error
 from dask_h5dist._io.tempfiles import remove, temporary_name
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.manifest import new_id
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.selection import Pick, Selection, as_key
 from dask_h5dist._model.values import exact_cast
-from dask_h5dist._store.regions import Draft, Edit, Site, prepare, publish, reapply
+from dask_h5dist._store.regions import Draft, Edit, PartitionRef, prepare, publish, reapply
 from dask_h5dist.errors import ArgumentError, SelectionError
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class _Order:
-    site: Site
+    partition: PartitionRef
     windows: dict[str, tuple[slice, ...]]
     folder: Path  # For the drafts. It is the caller's, so that they outlive a worker.
     lazy: tuple[str, ...]
@@ -50,19 +50,19 @@ def _prepare(order: _Order, *blocks: Any) -> Draft:
     values = dict(order.eager)
     for name, block in zip(order.lazy, blocks, strict=True):
         what = f"The value for {name!r}"
-        values[name] = exact_cast(block, order.site.header.schema.variables[name].dtype, what)
+        values[name] = exact_cast(block, order.partition.header.schema.variables[name].dtype, what)
         expected = tuple(len(range(key.start, key.stop, key.step)) for key in order.windows[name])
         if values[name].shape != expected:
             raise ArgumentError(f"{what} has a block of shape {values[name].shape}; expected {expected}.")
     # A name for each try: a worker that was given up for dead may still be writing.
-    return prepare(order.site, Edit(order.windows, values), order.folder / new_id())
+    return prepare(order.partition, Edit(order.windows, values), order.folder / new_id())
 
 
 def _publish(drafts: list[Draft], scheduler: Any) -> None:
-    moved = [replace(draft, file=temporary_name(draft.site.path)) for draft in drafts]
+    moved = [replace(draft, file=temporary_name(draft.partition.path)) for draft in drafts]
     try:
         for draft, beside in zip(drafts, moved, strict=True):
-            with writing(draft.site.path):
+            with as_write_error(draft.partition.path):
                 os.rename(draft.file, beside.file)
         if losers := [draft for draft in moved if not publish(draft)]:
             run_each(reapply, losers, "write", progress=False, scheduler=scheduler)
@@ -120,12 +120,12 @@ def write_window(
     for index in range(first, last + 1):
         inside = rows.clip(bounds[index], bounds[index + 1])
         if len(inside.source):
-            site = Site.of(master, index)
+            partition = PartitionRef.of(master, index)
             windows: Any = {
                 n: tuple(as_key(p.source) for p in (inside, *axes[1:])) for n, axes in picks.items()
             }
             eager = {name: value[as_key(inside.target)] for name, value in fitted.items() if name not in lazy}
-            orders.append(_Order(site, windows, folder, lazy, eager))
+            orders.append(_Order(partition, windows, folder, lazy, eager))
             lengths.append(len(inside.source))
     arrays = [reblock(fitted[name], (tuple(lengths), *fitted[name].shape[1:])) for name in lazy]
     chunks = ((1,) * len(orders), *[(1,)] * (max((array.ndim for array in arrays), default=1) - 1))
@@ -134,7 +134,7 @@ def write_window(
     task = Task(f"gather-{name}", list, List(*map(TaskRef, block_keys(prepared))))
     graph = lazy_result(task.key, {task.key: task}, [prepared])
     try:
-        with writing(master.path):
+        with as_write_error(master.path):
             folder.mkdir()
         _publish(run(graph, "write", progress=progress, scheduler=scheduler), scheduler)
     finally:

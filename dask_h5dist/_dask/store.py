@@ -28,10 +28,10 @@ from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.manifest import new_id
 from dask_h5dist._read.verify import examine
 from dask_h5dist._store.job import Finish, Job, Request
-from dask_h5dist._store.metadata import Annex
+from dask_h5dist._store.metadata import StoreMetadata
 from dask_h5dist._store.plans import running
 from dask_h5dist._store.resume import begun_lengths
-from dask_h5dist._store.slots import Slot
+from dask_h5dist._store.slots import PartitionWriter
 from dask_h5dist._store.start import start_job
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 
@@ -45,14 +45,14 @@ _LARGE_PARTITION_BYTES, _MANY_BLOCKS = 128 << 20, 8
 class _Order:
     """What one task is told: its slot, the names of its Dask blocks, and its rows of NumPy arrays."""
 
-    slot: Slot
+    slot: PartitionWriter
     lazy: tuple[str, ...]
     eager: Mapping[str, Array]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class _Orders:
-    slots: Mapping[int, Slot]
+    slots: Mapping[int, PartitionWriter]
     lazy: tuple[str, ...]
     eager: Mapping[str, Array]
     starts: list[int]
@@ -78,7 +78,7 @@ def _count_and_finish(finish: Finish, then: Callable[[Path], Any], *counted: Any
     return then(finish(_counts(*counted)))
 
 
-def _rows_kept(slot: Slot) -> int:
+def _rows_kept(slot: PartitionWriter) -> int:
     """The rows of a slot that an earlier try has filled soundly; 0 if it must be written."""
     pieces = slot.pieces() if slot.path.exists() else []
     return pieces[0].shape[0] if pieces and examine(pieces, "checksums").done else 0
@@ -146,9 +146,9 @@ def _request(
         ids=None if table.ids is None else dtypes[table.dim],
         statics={n: Column(dtypes[n], a.shape, table.dims.get(n)) for n, a in table.statics.items()},
     )
-    annex = Annex(table.attrs, None if is_lazy(table.ids) else table.ids, table.statics)
+    metadata = StoreMetadata(table.attrs, None if is_lazy(table.ids) else table.ids, table.statics)
     in_memory = not any(map(is_lazy, _sources(table).values()))
-    return Request(schema, lengths, annex, token, table.extra, in_memory=in_memory)
+    return Request(schema, lengths, metadata, token, table.extra, in_memory=in_memory)
 
 
 def _warn_of_large_partitions(table: Table, lengths: list[int | None]) -> None:
@@ -249,5 +249,5 @@ def _run_and_commit(lazy: Any, job: Job, mode: str, **options: Any) -> Path:
             return job.finish({})
         if mode == "append" and isinstance(error, ArgumentError | UnsupportedError):
             job.finish.abandon()
-        job.drop_if_outrun()
+        job.discard_if_conflicting()
         raise

@@ -8,12 +8,12 @@ from dask_h5dist._model.source import Box, Piece
 __all__ = ["Box", "Contract", "Piece", "Source"]
 
 
-class Contract(source.Contract):
+class Contract(source.DatasetSpec):
     __slots__ = ()
 
     def __setstate__(self, state: list[Any]) -> None:
-        object.__setattr__(self, "__class__", source.Contract)
-        source.Contract.__init__(self, *state)
+        object.__setattr__(self, "__class__", source.DatasetSpec)
+        source.DatasetSpec.__init__(self, *state)
 
 
 class Source(source.Source):

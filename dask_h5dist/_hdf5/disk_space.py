@@ -8,7 +8,7 @@ import h5py
 from dask_h5dist._hdf5.open import h5py_lock
 
 
-def require_room(file: h5py.File, size: int) -> None:
+def require_disk_space(file: h5py.File, size: int) -> None:
     """Raise `OSError` unless the file can grow by `size` bytes now."""
     if file.driver != "sec2":
         return

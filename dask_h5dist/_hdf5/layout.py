@@ -94,7 +94,7 @@ def filter_name(properties: Any, number: int) -> str:
     return str(name.split(";")[0] or "unnamed")
 
 
-def survey(dataset: Any, properties: Any, *, ours: bool) -> Layout:
+def read_layout(dataset: Any, properties: Any, *, ours: bool) -> Layout:
     """The whole layout of a dataset, listing its chunks once."""
     layout = describe(dataset, properties)
     if layout.reason or not all(layout.shape):

@@ -115,7 +115,7 @@ def open_descriptor(descriptor: int) -> Iterator[Any]:
 
 
 @contextmanager
-def open_own(path: str | Path) -> Iterator[Any]:
+def open_self_contained(path: str | Path) -> Iterator[Any]:
     """A file of which only self-contained parts will be read."""
     with io.FileIO(path) as raw:
         flush_own_writes(os.fstat(raw.fileno()))

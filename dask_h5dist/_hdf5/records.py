@@ -8,7 +8,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dask_h5dist._hdf5.open import open_own, unless_unreadable
+from dask_h5dist._hdf5.open import open_self_contained, unless_unreadable
 from dask_h5dist._model.manifest import FEATURES, FORMAT_VERSION
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist.errors import FormatError
@@ -79,6 +79,6 @@ def read_stamp(file: Any, path: str | Path) -> dict[str, Any]:
 
 def stamp_of(path: str | Path) -> dict[str, Any]:
     """The stamp of the file at `path`; empty too if it cannot be read, or needs a later release."""
-    with unless_unreadable(), open_own(path) as file:
+    with unless_unreadable(), open_self_contained(path) as file:
         return read_stamp(file, path)
     return {}

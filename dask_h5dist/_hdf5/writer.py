@@ -16,7 +16,7 @@ import numpy as np
 from dask_h5dist._codecs.buffers import address
 from dask_h5dist._codecs.encode import Coded
 from dask_h5dist._hdf5.open import access_through, h5py_lock
-from dask_h5dist._io.local import writing
+from dask_h5dist._io.local import as_write_error
 
 # The 1.8 format checksums object headers. The 1.10 format also checksums the chunk index, but marks a
 # file that is open for writing, so it suits only files that nobody is expected to edit.
@@ -150,7 +150,7 @@ class NewFile:
         existing: bool = False,
     ) -> None:
         self._name = name or path
-        with writing(self._name):
+        with as_write_error(self._name):
             self._sink = _Sink(path, "r+" if existing else "x+")
         self._writeback = Writeback(self._sink.descriptor)
         try:
@@ -167,7 +167,7 @@ class NewFile:
         try:
             self.h5.close()
         finally:
-            with writing(self._name):
+            with as_write_error(self._name):
                 self._sink.close()
                 # Whatever else went wrong after a lost write is only its consequence.
                 if self._sink.error and (error is None or isinstance(error, Exception)):
@@ -202,7 +202,7 @@ class NewFile:
                 for (origin, chunk), size in zip(chunks, sizes, strict=True)
             ]
         breaks = (n for n in range(1, len(chunks)) if offsets[n] != offsets[n - 1] + sizes[n - 1])
-        with writing(self._name):
+        with as_write_error(self._name):
             for low, high in pairwise([0, *breaks, len(chunks)]):
                 parts = [part for _, chunk in chunks[low:high] for part in chunk.parts]
                 write_all(self._sink.descriptor, parts, offsets[low])

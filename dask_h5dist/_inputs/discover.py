@@ -100,9 +100,7 @@ def open_source(given: Any, name: str | None = None) -> Source:
     sources = [source_of(inputs[0], name)]
     if name is None and len(inputs) > 1 and not isinstance(inputs[0], Master) and not sources[0].gaps:
         # A file that holds some other dataset alone is a misfit, not more of the same.
-        name = next(
-            (piece.contract.dataset for piece in sources[0].pieces if piece.path == str(inputs[0])), None
-        )
+        name = next((piece.spec.dataset for piece in sources[0].pieces if piece.path == str(inputs[0])), None)
     sources += [source_of(entry, name) for entry in inputs[1:]]
     source = concatenate(sources, [path_of(entry) for entry in inputs])
     warn_of_mixed_meanings(inputs, [name])

@@ -17,7 +17,7 @@ from dask_h5dist._model.dtypes import dtype_from_json, is_text
 from dask_h5dist._model.manifest import Manifest
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import PRIVATE
-from dask_h5dist._model.source import Contract, Piece, Source
+from dask_h5dist._model.source import DatasetSpec, Piece, Source
 from dask_h5dist._read.virtual import virtual_source
 from dask_h5dist._store.external_edits import is_edited, is_intact, matches_manifest
 from dask_h5dist.errors import ArgumentError, UnknownNameError
@@ -69,7 +69,7 @@ def only_dataset(file: Any, path: Path) -> str:
     return names[0]
 
 
-def _merged_contract(file: Any, path: Path, name: str) -> Contract | None:
+def _merged_spec(file: Any, path: Path, name: str) -> DatasetSpec | None:
     """For a variable of a merged file, unless another tool has made it something else."""
     manifest = Manifest.from_json(read_record(file[PRIVATE], "manifest", path))
     schema, rows, stored = manifest.schema, manifest.rows, name.lstrip("/")
@@ -80,21 +80,21 @@ def _merged_contract(file: Any, path: Path, name: str) -> Contract | None:
     is_ours = is_intact(file, schema.flags, np.dtype("O"), (rows,), path)
     if is_ours and is_text(variable.dtype):
         is_ours = matches_manifest(file, manifest, path) and not is_edited(Master(path, manifest))
-    return Contract(name, variable.dtype, encoded=True, flags=schema.flags if is_ours else None)
+    return DatasetSpec(name, variable.dtype, encoded=True, flags=schema.flags if is_ours else None)
 
 
-def contract_of(file: Any, dataset: Any, path: Path, name: str) -> Contract:
+def spec_of(file: Any, dataset: Any, path: Path, name: str) -> DatasetSpec:
     """How to read a dataset: as h5py does, unless it is a variable of ours or has our note of its type."""
     stamp = read_stamp(file, path)
-    if stamp.get("merged") and (contract := _merged_contract(file, path, name)):
-        return contract
+    if stamp.get("merged") and (spec := _merged_spec(file, path, name)):
+        return spec
     schema = stamp.get("schema", {})
     if variable := schema.get("variables", {}).get(name.lstrip("/")):
-        return Contract(name, dtype_from_json(variable["dtype"]), encoded=True, flags=schema["flags"])
+        return DatasetSpec(name, dtype_from_json(variable["dtype"]), encoded=True, flags=schema["flags"])
     noted = None if is_netcdf_copy(file) else read_record(dataset, DTYPE_RECORD, path)
     if noted and holds_type(dataset.dtype, dtype := dtype_from_json(noted)):
-        return Contract(name, dtype, encoded=True)
-    return Contract(name, dataset.dtype.base, needs=versions_of(raw_files(path, dataset.id)))
+        return DatasetSpec(name, dtype, encoded=True)
+    return DatasetSpec(name, dataset.dtype.base, needs=versions_of(raw_files(path, dataset.id)))
 
 
 def ordinary_source(path: Path, name: str | None) -> Source:
@@ -109,12 +109,12 @@ def ordinary_source(path: Path, name: str | None) -> Source:
         if dataset.is_virtual:
             return virtual_source(home, inner, file)
         layout = describe(dataset.id)
-        contract, shape = contract_of(file, dataset, home, inner), layout.shape
-        tag = read_stamp(file, home).get("tag", "") if contract.flags else ""
-    piece = Piece(str(home), contract, shape, 0, shape[0] if shape else 1, tag=tag)
+        spec, shape = spec_of(file, dataset, home, inner), layout.shape
+        tag = read_stamp(file, home).get("tag", "") if spec.flags else ""
+    piece = Piece(str(home), spec, shape, 0, shape[0] if shape else 1, tag=tag)
     return Source(
         shape,
-        contract.dtype,
+        spec.dtype,
         [piece],
         chunks=(*layout.chunks, *shape[len(layout.chunks) :]) if layout.chunks else None,
     )

@@ -9,7 +9,7 @@ import h5py
 from dask_h5dist._codecs import pipeline as codecs
 from dask_h5dist._hdf5.attrs import foreign_attrs
 from dask_h5dist._hdf5.datasets import is_chunked
-from dask_h5dist._hdf5.layout import describe, filter_name, survey
+from dask_h5dist._hdf5.layout import describe, filter_name, read_layout
 from dask_h5dist._hdf5.links import links_below, locate_node
 from dask_h5dist._hdf5.open import open_ordinary
 from dask_h5dist._hdf5.walk import reachable
@@ -54,7 +54,7 @@ def _coding(path: Path, name: str) -> Coding:
     with open_ordinary(path) as file:
         dataset = h5py.h5d.open(file.id, name.encode(errors="surrogateescape"))
         properties = dataset.get_create_plist()
-        layout = survey(dataset, properties, ours=False)
+        layout = read_layout(dataset, properties, ours=False)
         chunks = layout.chunks if properties.get_layout() == h5py.h5d.CHUNKED else None
         filters = tuple(_FILTER_NAMES.get(f.id) or filter_name(properties, f.id) for f in layout.pipeline)
         if layout.reason is None:
@@ -65,7 +65,7 @@ def _coding(path: Path, name: str) -> Coding:
 
 
 def _virtual_coding(path: Path, name: str, source: Source) -> Coding:
-    origins = list(dict.fromkeys((Path(piece.path), piece.contract.dataset) for piece in source.pieces))
+    origins = list(dict.fromkeys((Path(piece.path), piece.spec.dataset) for piece in source.pieces))
     if origins == [(path, name)]:
         return Coding(None, (), "h5py", "virtual dataset whose mappings or types only HDF5 can apply")
     reason = f"virtual dataset, resolved to its {len(origins)} source{'' if len(origins) == 1 else 's'}"

@@ -25,7 +25,7 @@ _jitter = random.SystemRandom()  # Leaves the user's random state alone, and dif
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def as_write_error(path: Path) -> Iterator[None]:
     """Name the file in whatever error the file system gives."""
     try:
         yield
@@ -53,7 +53,7 @@ def make_folder(folder: Path) -> None:
     """Create a folder and its parents, durably."""
     if not folder.is_dir():
         make_folder(folder.parent)
-        with writing(folder):
+        with as_write_error(folder):
             folder.mkdir(exist_ok=True)
             sync(folder.parent)
 
@@ -129,7 +129,7 @@ def make_durable(temporary: Path) -> None:
 
 def install(temporary: Path, target: Path, valid: Callable[[], bool] | None = None) -> bool:
     """Rename a durable file onto `target`, if `valid()` holds at that instant. Otherwise it stays."""
-    with writing(target):
+    with as_write_error(target):
         if valid is None:
             os.replace(temporary, target)
         elif not _swap(temporary, target, valid):
@@ -144,7 +144,7 @@ def replacing(target: Path, valid: Callable[[], bool] | None = None) -> Iterator
     temporary = temporary_name(target)
     try:
         yield temporary
-        with writing(target):
+        with as_write_error(target):
             make_durable(temporary)
         if not install(temporary, target, valid):
             raise ConflictError(

@@ -89,7 +89,7 @@ def remove(path: Path) -> None:
         pass
 
 
-def sweep(folder: Path) -> None:
+def remove_abandoned(folder: Path) -> None:
     """Remove the temporary files that dead writers left in a folder."""
     with suppress(OSError):
         for name in os.listdir(folder):
@@ -99,6 +99,6 @@ def sweep(folder: Path) -> None:
             if name.endswith(".tmp") and is_abandoned(path):
                 remove(path)
             elif name.endswith(CLAIMS_SUFFIX) and not path.is_symlink():
-                sweep(path)
+                remove_abandoned(path)
                 with suppress(OSError):
                     path.rmdir()

@@ -15,7 +15,7 @@ from dask_h5dist._codecs.encode import Coded, encode
 from dask_h5dist._codecs.pipeline import pipeline_for
 from dask_h5dist._hdf5.open import read_exactly
 from dask_h5dist._hdf5.writer import Writeback, drop_cached, write_all
-from dask_h5dist._io.local import sync, writing
+from dask_h5dist._io.local import as_write_error, sync
 from dask_h5dist._io.pacing import step_aside
 from dask_h5dist._io.scratch import read_segment
 from dask_h5dist._merge.addresses import read_addresses
@@ -55,7 +55,7 @@ def _share(job: MergeJob, part: Part, stack: ExitStack) -> Iterator[_Placed]:
     """Every chunk of the part, with its place in the output."""
     chunked, read_spilled = job.chunked(), _open_spill(job, part, stack)
     for piece in part.pieces:
-        name = piece.contract.dataset
+        name = piece.spec.dataset
         if name not in chunked:
             continue
         first, per_band = chunked[name]
@@ -123,7 +123,7 @@ def copy(job: MergeJob, part: Part, _laid_out: object) -> int:
     """
     if not job.file.exists() and job.published:
         return 0
-    with writing(job.out):
+    with as_write_error(job.out):
         if not job.deletes:
             return _transfer(job, part)
         try:

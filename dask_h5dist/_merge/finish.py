@@ -6,12 +6,19 @@ from contextlib import suppress
 from pathlib import Path
 
 from dask_h5dist._hdf5.records import stamp_of
-from dask_h5dist._io.local import install, make_durable, sync, writing
-from dask_h5dist._io.tempfiles import remove, sweep
+from dask_h5dist._io.local import as_write_error, install, make_durable, sync
+from dask_h5dist._io.tempfiles import remove, remove_abandoned
 from dask_h5dist._merge.addresses import read_addresses
 from dask_h5dist._merge.job import MergeJob, changed, fingerprint
 from dask_h5dist._merge.verify import checks_of, lacking
-from dask_h5dist._merge.write_block import first_seen, freeze, give_up, lasting_work, lasting_works, thaw
+from dask_h5dist._merge.write_block import (
+    block_writes,
+    give_up,
+    initial_fingerprint,
+    resumable_work_dir,
+    resumable_work_dirs,
+    unblock_writes,
+)
 from dask_h5dist._model.master import Master
 from dask_h5dist._store.locate import find_master, open_master
 from dask_h5dist._store.master import revision_of
@@ -21,8 +28,8 @@ from dask_h5dist.errors import ConflictError, ExistsError, H5DistError
 
 def tidy(out: Path, master: Path) -> None:
     """Remove what earlier tries left beside a finished output and its store."""
-    finished = lasting_work(out, stamp_of(out).get("merged") or "")
-    for work in lasting_works(out):
+    finished = resumable_work_dir(out, stamp_of(out).get("merged") or "")
+    for work in resumable_work_dirs(out):
         if work == finished:
             remove(work)
         else:  # It may belong to another store, and hold the only copy of its rows.
@@ -30,7 +37,7 @@ def tidy(out: Path, master: Path) -> None:
     if out == master or not master.exists():
         discard_stale(master)
     for folder in {out.parent, master.parent}:
-        sweep(folder)
+        remove_abandoned(folder)
 
 
 def _check(job: MergeJob, master: Master, copied: Sequence[int]) -> None:
@@ -45,8 +52,8 @@ def _check(job: MergeJob, master: Master, copied: Sequence[int]) -> None:
         raise changed(job)
     if not job.deletes:
         if job.in_place and not master.manifest.merged:
-            freeze(job, master)
-        elif revision_of(job.master) != job.revision or fingerprint(master) != first_seen(job.work):
+            block_writes(job, master)
+        elif revision_of(job.master) != job.revision or fingerprint(master) != initial_fingerprint(job.work):
             raise changed(job)
     output = open_master(job.file)
     if (job.deletes or job.in_place) and (lacked := lacking(output, master)):
@@ -61,14 +68,14 @@ def _check(job: MergeJob, master: Master, copied: Sequence[int]) -> None:
 
 def _publish(job: MergeJob, copied: Sequence[int]) -> None:
     _check(job, open_master(job.master), copied)
-    with writing(job.out):
+    with as_write_error(job.out):
         make_durable(job.file)
     if not (job.in_place or job.overwrite) and os.path.lexists(job.out):
         raise ExistsError(f"{job.out} appeared during the merge; move it, or pass overwrite=True.")
     install(job.file, job.out)
 
 
-def conclude(job: MergeJob, copied: Sequence[int], _laid_out: object) -> Path:
+def finish_merge(job: MergeJob, copied: Sequence[int], _laid_out: object) -> Path:
     """Check the output, give it its name, and remove what is no longer needed."""
     try:
         if not job.published:
@@ -76,18 +83,18 @@ def conclude(job: MergeJob, copied: Sequence[int], _laid_out: object) -> Path:
     except H5DistError:
         if not job.published:  # Otherwise another run of the same merge was quicker.
             raise
-    with writing(job.out):
+    with as_write_error(job.out):
         sync(job.out.parent)  # The run that renamed it may have been killed before it could.
     remove(job.work)
     if job.deletes and not job.in_place and stamp_of(job.master).get("merging"):
-        with writing(job.master):
+        with as_write_error(job.master):
             job.master.unlink(missing_ok=True)
             sync(job.master.parent)
     tidy(job.out, job.master)
     return job.out
 
 
-def is_outrun(job: MergeJob) -> bool:
+def lost_race_to_writer(job: MergeJob) -> bool:
     """Whether somebody else has changed the master, which explains files that went missing under us."""
     with suppress(H5DistError):
         manifest = open_master(job.master).manifest
@@ -105,7 +112,7 @@ def abandon(job: MergeJob) -> None:
         merging = master and master.manifest.merging
         # If the work was lost from under a merge that had deleted, the master must go on saying so.
         if master and merging and merging["job"] == job.id and _is_whole(master):
-            thaw(master)
+            unblock_writes(master)
 
 
 def _is_whole(master: Master) -> bool:

@@ -10,7 +10,7 @@ from dask.task_spec import List, Task, TaskRef
 from dask_h5dist._dask.compat import lazy_result
 from dask_h5dist._dask.run import literal, resolve_scheduler, run, run_each
 from dask_h5dist._merge.copy import copy
-from dask_h5dist._merge.finish import abandon, conclude, is_outrun
+from dask_h5dist._merge.finish import abandon, finish_merge, lost_race_to_writer
 from dask_h5dist._merge.job import MergeJob, Part, changed
 from dask_h5dist._merge.plan import begin, lay_out, survey
 from dask_h5dist._merge.start import Done, Existing, find_work
@@ -74,13 +74,13 @@ def merge_store(
         return work.done()
     job, parts = work
     if not compute:
-        return _graph(job, parts, conclude)
+        return _graph(job, parts, finish_merge)
     try:
         # The caller publishes the file, so that no task can do so after Ctrl-C.
         copied = run(_graph(job, parts, _bytes_copied), "merge", progress=progress, scheduler=scheduler)
-        return conclude(job, copied, None)
+        return finish_merge(job, copied, None)
     except BaseException as error:
-        lost_race = isinstance(error, DamagedError | WriteError) and is_outrun(job)
+        lost_race = isinstance(error, DamagedError | WriteError) and lost_race_to_writer(job)
         abandon(job)
         if lost_race:
             raise changed(job) from error

@@ -16,13 +16,13 @@ from dask_h5dist._hdf5.datasets import create_dataset, text_crcs, write_text, wr
 from dask_h5dist._hdf5.flags import create_flags, write_flags
 from dask_h5dist._hdf5.netcdf import name_dimensions
 from dask_h5dist._hdf5.writer import NewFile
-from dask_h5dist._io.local import make_folder, replacing, sync, writing
+from dask_h5dist._io.local import as_write_error, make_folder, replacing, sync
 from dask_h5dist._io.scratch import write_segment
 from dask_h5dist._io.tempfiles import remove, temporary_name
 from dask_h5dist._merge.addresses import read_addresses, write_addresses
 from dask_h5dist._merge.job import MergeJob, Part, changed, fingerprint
 from dask_h5dist._merge.shares import recode, share_of
-from dask_h5dist._merge.write_block import NOTE, first_seen, freeze
+from dask_h5dist._merge.write_block import NOTE, block_writes, initial_fingerprint
 from dask_h5dist._model.dtypes import Array, is_text
 from dask_h5dist._model.manifest import SKERCH, Merged, new_id
 from dask_h5dist._model.master import Master
@@ -33,7 +33,7 @@ from dask_h5dist._read.verify import check_piece, count_flags
 from dask_h5dist._store.external_edits import copy_additions
 from dask_h5dist._store.locate import open_master
 from dask_h5dist._store.master import write_manifest
-from dask_h5dist._store.metadata import annex_of, write_annex
+from dask_h5dist._store.metadata import metadata_of, write_metadata
 from dask_h5dist.errors import FlagError, H5DistError, UnwrittenError, WriteError
 
 
@@ -52,13 +52,13 @@ def begin(job: MergeJob) -> str:
     if is_planned(job):
         return ""
     # A step that is run again must not forget what the first run saw.
-    if (seen := first_seen(job.work)) is None:
+    if (seen := initial_fingerprint(job.work)) is None:
         master = open_master(job.master)
         if master.manifest.revision != job.revision:
             raise changed(job)
         make_folder(job.work)
         seen, draft = fingerprint(master), temporary_name(job.work / NOTE)
-        with writing(job.out):
+        with as_write_error(job.out):
             draft.write_text(seen)
             os.replace(draft, job.work / NOTE)
     return seen
@@ -87,10 +87,10 @@ def survey(job: MergeJob, part: Part, _begun: object) -> Survey | None:
         return None
     chunks, counts, chunked = {}, {}, job.chunked()
     draft = temporary_name(job.spill(part.index))
-    with ExitStack() as stack, writing(job.out):
+    with ExitStack() as stack, as_write_error(job.out):
         spill = None
         for piece in part.pieces:
-            name = piece.contract.dataset
+            name = piece.spec.dataset
             with open_piece(piece) as opened:
                 if piece is part.pieces[0]:
                     flags = None if opened is None else opened.contents.flags
@@ -148,7 +148,7 @@ def _write_skeleton(path: Path, job: MergeJob, master: Master, seen: str, survey
         for piece in master.pieces(schema.first) if uniform is None else ():
             if (flags := piece_flags(piece)) is not None:
                 write_flags(dataset, flags, piece.start)
-        write_annex(file, schema, annex_of(master))
+        write_metadata(file, schema, metadata_of(master))
         name_dimensions(file.h5, schema)
         copy_additions(master.path, schema, file.h5)
         source, earlier = os.path.relpath(job.master, job.out.parent), master.manifest.merged
@@ -164,7 +164,7 @@ def _write_skeleton(path: Path, job: MergeJob, master: Master, seen: str, survey
 def _indexed_addresses(path: Path, job: MergeJob) -> Array:
     """Read back all but the chunks, and return where HDF5 will look for those."""
     output, chunked = open_master(path), job.chunked()
-    annex_of(output)
+    metadata_of(output)
     addresses = [np.empty((0, 2), np.int64)]
     if not output.count:
         return addresses[0]
@@ -191,7 +191,7 @@ def _check_resumed(job: MergeJob) -> None:
             table = read_addresses(job.table, 0, job.chunk_count)
         except (FileNotFoundError, WriteError):
             # It is damaged, or release 0.1 began the merge. Either way, the output's own index has the same.
-            with replacing(job.table) as temporary, writing(job.out):
+            with replacing(job.table) as temporary, as_write_error(job.out):
                 write_addresses(temporary, _indexed_addresses(job.file, job))
         else:
             _check_skeleton(job.file, job, table)
@@ -211,12 +211,12 @@ def lay_out(job: MergeJob, seen: str, surveys: Sequence[Survey | None]) -> None:
             raise changed(job)
         draft = temporary_name(job.laid_out)
         try:
-            with writing(job.out):
+            with as_write_error(job.out):
                 draft.mkdir()
             table = _write_skeleton(draft / job.file.name, job, master, seen, measured)
             if job.deletes:
                 _check_skeleton(draft / job.file.name, job, table)
-            with writing(job.out):
+            with as_write_error(job.out):
                 write_addresses(draft / job.table.name, table)
                 for path in (draft / job.file.name, draft / job.table.name, draft):
                     sync(path)
@@ -231,4 +231,4 @@ def lay_out(job: MergeJob, seen: str, surveys: Sequence[Survey | None]) -> None:
     elif job.resumed:
         _check_resumed(job)
     if job.deletes:
-        freeze(job, master)
+        block_writes(job, master)

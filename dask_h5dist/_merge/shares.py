@@ -9,7 +9,7 @@ from dask_h5dist._codecs.encode import Coded, encode_array
 from dask_h5dist._codecs.pipeline import pipeline_for, same_coding
 from dask_h5dist._merge.job import MergeJob, Part
 from dask_h5dist._model.dtypes import Array, to_stored
-from dask_h5dist._read.pieces import Opened
+from dask_h5dist._read.pieces import OpenPiece
 from dask_h5dist._read.reader import read_rows
 from dask_h5dist._read.verify import band_numbers
 
@@ -24,9 +24,9 @@ class Share(NamedTuple):
     recoded: range  # Rows of the whole array.
 
 
-def share_of(job: MergeJob, opened: Opened) -> Share:
+def share_of(job: MergeJob, opened: OpenPiece) -> Share:
     piece, layout = opened.piece, opened.layout
-    variable = job.schema.variables[piece.contract.dataset]
+    variable = job.schema.variables[piece.spec.dataset]
     size = variable.chunks[0]
     first, end = -(-piece.start // size) * size, min(-(-piece.stop // size) * size, job.rows)
     copied, boundary = np.empty((4, 0), np.int64), first

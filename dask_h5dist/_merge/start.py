@@ -7,18 +7,24 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dask_h5dist._codecs.pipeline import parse_compression
-from dask_h5dist._io.local import writing
-from dask_h5dist._io.tempfiles import sweep, temporary_name
+from dask_h5dist._io.local import as_write_error
+from dask_h5dist._io.tempfiles import remove_abandoned, temporary_name
 from dask_h5dist._merge.finish import tidy
 from dask_h5dist._merge.job import MergeJob, Part, fingerprint, output_schema, split
 from dask_h5dist._merge.plan import check_flags
 from dask_h5dist._merge.verify import checks_of, lacking
-from dask_h5dist._merge.write_block import first_seen, is_frozen, lasting_work, thaw, work_of
+from dask_h5dist._merge.write_block import (
+    initial_fingerprint,
+    resumable_work_dir,
+    unblock_writes,
+    work_of,
+    writes_are_blocked,
+)
 from dask_h5dist._model.manifest import Merging, new_id
 from dask_h5dist._model.master import Master
 from dask_h5dist._read.reader import piece_flags
 from dask_h5dist._store.external_edits import check_additions_can_move
-from dask_h5dist._store.finalize import settle
+from dask_h5dist._store.finalize import finalize_commit
 from dask_h5dist._store.locate import absolute, find_master, open_master
 from dask_h5dist._store.master import read_master, refuse_borrowed
 from dask_h5dist._store.naming import own_files
@@ -34,7 +40,7 @@ class Done(NamedTuple):
 
     def __call__(self) -> Path:
         for path in self.leftovers:
-            with writing(path), suppress(FileNotFoundError):
+            with as_write_error(path), suppress(FileNotFoundError):
                 os.unlink(path)
         tidy(self.out, self.source)
         return self.out
@@ -85,18 +91,20 @@ def _holds_nothing_new(result: Master, store: Master) -> bool:
 def _begun(master: Master, merging: Merging, require_flag: str | None, *, overwrite: bool) -> MergeJob | None:
     """The deleting merge that a master records; None if it deleted nothing and cannot go on."""
     out, work = absolute(master.path.parent / merging["out"]), work_of(master, merging)
-    result, seen = _merged_file(out), first_seen(work)
+    result, seen = _merged_file(out), initial_fingerprint(work)
     schema, rows = output_schema(master, merging["compression"]), master.manifest.rows
     overwrite = overwrite or (_made_from(result, seen) and result is not None and not lacking(master, result))
     job = MergeJob(
         merging["job"], master.path, "", out, work, schema, rows, None, True, overwrite, resumed=True
     )
     published = job.published
-    if published or (job.file.exists() and (seen == fingerprint(master) or is_frozen(work))):
+    if published or (job.file.exists() and (seen == fingerprint(master) or writes_are_blocked(work))):
         if require_flag is not None:
             _require(open_master(out if published else job.file), require_flag)
         return job
-    if is_frozen(work) or not all(master.partition_path(index).exists() for index in range(master.count)):
+    if writes_are_blocked(work) or not all(
+        master.partition_path(index).exists() for index in range(master.count)
+    ):
         raise DamagedError(f"{job.file}, which holds the rows merged so far, is missing; restore it.")
     return None
 
@@ -112,7 +120,7 @@ def find_work(
     if master is None and result and deletes and (source := _source_of(result, given)):
         _require(result, require_flag)
         return Existing(checks_of(result), Done(result.path, source, []))
-    master = settle(master or open_master(given))
+    master = finalize_commit(master or open_master(given))
     manifest, target = master.manifest, target or master.path
     codec = manifest.schema.compression if compression == "keep" else codec
     if manifest.merged and target == master.path and codec == manifest.schema.compression:
@@ -135,9 +143,9 @@ def find_work(
                 )
             if job := _begun(master, merging, require_flag, overwrite=overwrite):
                 return job, split(master, job)
-        if (thawed := thaw(master)) is None:
+        if (unblocked := unblock_writes(master)) is None:
             raise ConflictError(f"Another call is merging {master.path}; let it finish the merge.")
-        master, manifest = thawed, thawed.manifest
+        master, manifest = unblocked, unblocked.manifest
     if target != master.path:
         if target.is_dir() or (target.parent == master.path.parent and target.name in manifest.files):
             raise ArgumentError(
@@ -162,9 +170,9 @@ def find_work(
         if os.path.lexists(target) and not overwrite:
             raise ExistsError(f"{target} exists; pass overwrite=True to replace it, or choose another name.")
     check_additions_can_move(master)
-    sweep(target.parent)
+    remove_abandoned(target.parent)
     job_id, schema, rows = new_id(), output_schema(master, codec), manifest.rows
-    work = lasting_work(target, job_id) if deletes else temporary_name(target)
+    work = resumable_work_dir(target, job_id) if deletes else temporary_name(target)
     job = MergeJob(
         job_id, master.path, manifest.revision, target, work, schema, rows, require_flag, deletes, overwrite
     )

@@ -14,7 +14,7 @@ from dask_h5dist._read.reader import read_rows
 from dask_h5dist._read.verify import check_piece
 from dask_h5dist._store.external_edits import additions_of
 from dask_h5dist._store.locate import open_master
-from dask_h5dist._store.metadata import annex_of, read_all_attrs
+from dask_h5dist._store.metadata import metadata_of, read_all_attrs
 from dask_h5dist.errors import ExistsError
 
 
@@ -32,19 +32,19 @@ def lacking(copy: Master, original: Master) -> str | None:
 
 
 def _check_metadata(path: Path) -> None:
-    annex_of(open_master(path))
+    metadata_of(open_master(path))
 
 
 def _compare(copy: Piece, original: Piece) -> None:
     """Comparing also finds what a checksum cannot: a zeroed chunk, or a value that somebody edited."""
-    dtype, shape = copy.contract.dtype, copy.shape
+    dtype, shape = copy.spec.dtype, copy.shape
     sources = [Source(shape, dtype, [piece]) for piece in (copy, original)]
     step = default_partition_size(Column(dtype, shape[1:]).row_bytes)
     for start in range(copy.start, copy.stop, step):
         rows = range(start, min(start + step, copy.stop))
         if not same_values(*(read_rows(source, rows) for source in sources)):
             raise ExistsError(
-                f"{copy.path} exists, and its rows {rows.start}:{rows.stop} of {copy.contract.dataset!r} "
+                f"{copy.path} exists, and its rows {rows.start}:{rows.stop} of {copy.spec.dataset!r} "
                 "differ from the store's; pass overwrite=True to replace it, or choose another name."
             )
 

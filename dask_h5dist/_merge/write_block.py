@@ -10,28 +10,28 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from dask_h5dist._io.local import evict_claims, sync, writing
+from dask_h5dist._io.local import as_write_error, evict_claims, sync
 from dask_h5dist._io.tempfiles import is_temporary, remove
 from dask_h5dist._merge.job import MergeJob, changed, fingerprint
 from dask_h5dist._model.manifest import Merging
 from dask_h5dist._model.master import Master
 from dask_h5dist._store.master import publish_master
-from dask_h5dist._store.metadata import annex_of
+from dask_h5dist._store.metadata import metadata_of
 from dask_h5dist.errors import DamagedError
 
 NOTE, FROZEN = "fingerprint", "frozen"
 
 
-def lasting_work(out: Path, job: str) -> Path:
+def resumable_work_dir(out: Path, job: str) -> Path:
     """The work folder of a merge that deletes. It is neither hidden nor swept away."""
     stem = os.fsencode(out.name)[:200].decode(errors="ignore")
     return out.with_name(f"{stem}.{job}.merging")
 
 
-def lasting_works(out: Path) -> list[Path]:
+def resumable_work_dirs(out: Path) -> list[Path]:
     """The work folders of all merges into `out` that delete."""
     found = (re.fullmatch(r".*\.([0-9a-f]{16})\.merging", name, re.DOTALL) for name in os.listdir(out.parent))
-    return [work for match in found if match and (work := lasting_work(out, match[1])).name == match[0]]
+    return [work for match in found if match and (work := resumable_work_dir(out, match[1])).name == match[0]]
 
 
 def work_of(master: Master, merging: Merging) -> Path:
@@ -39,14 +39,14 @@ def work_of(master: Master, merging: Merging) -> Path:
     work, out = (
         Path(os.path.realpath(master.path.parent / name)) for name in (merging["work"], merging["out"])
     )
-    if not (work == lasting_work(out, merging["job"]) if merging["deletes"] else is_temporary(work)):
+    if not (work == resumable_work_dir(out, merging["job"]) if merging["deletes"] else is_temporary(work)):
         raise DamagedError(
             f"{master.path} names {work} as the folder of a merge, which it is not; restore it."
         )
     return work
 
 
-def first_seen(work: Path) -> str | None:
+def initial_fingerprint(work: Path) -> str | None:
     """The fingerprint of the partitions when the merge began; None if it has been given up."""
     for name in (NOTE, FROZEN):
         with suppress(FileNotFoundError):
@@ -54,21 +54,21 @@ def first_seen(work: Path) -> str | None:
     return None
 
 
-def is_frozen(work: Path) -> bool:
+def writes_are_blocked(work: Path) -> bool:
     return (work / FROZEN).exists()
 
 
 def give_up(work: Path, *, deletes: bool) -> bool:
     """Stop a merge for good and remove its folder. False if it may have deleted a partition already."""
-    with writing(work):
+    with as_write_error(work):
         (work / NOTE).unlink(missing_ok=True)
-    if deletes and is_frozen(work):
+    if deletes and writes_are_blocked(work):
         return False
     remove(work)
     return True
 
 
-def freeze(job: MergeJob, master: Master) -> None:
+def block_writes(job: MergeJob, master: Master) -> None:
     """Close the store to writers, and prove that none has changed it since the merge began."""
     merging, folder = master.manifest.merging, master.path.parent
     if not merging or merging["job"] != job.id:
@@ -83,24 +83,24 @@ def freeze(job: MergeJob, master: Master) -> None:
         )
         # Sealed, or a deleted partition would pass for an unwritten one.
         manifest = master.manifest.revised(merging=merging, sealed=True)
-        master = publish_master(master.path, manifest, annex_of(master), job.revision)
-    if not is_frozen(job.work):
+        master = publish_master(master.path, manifest, metadata_of(master), job.revision)
+    if not writes_are_blocked(job.work):
         for index in range(master.count):
             evict_claims(master.partition_path(index))
-        if fingerprint(master) == first_seen(job.work):
-            with writing(job.out), suppress(FileNotFoundError):
+        if fingerprint(master) == initial_fingerprint(job.work):
+            with as_write_error(job.out), suppress(FileNotFoundError):
                 os.rename(job.work / NOTE, job.work / FROZEN)
-        if not is_frozen(job.work) and thaw(master):
+        if not writes_are_blocked(job.work) and unblock_writes(master):
             raise changed(job)
-    with writing(job.out):
+    with as_write_error(job.out):
         sync(job.work)
 
 
-def thaw(master: Master) -> Master | None:
+def unblock_writes(master: Master) -> Master | None:
     """Give up a store's merge and open it to writers again. None if that is too late."""
     manifest = master.manifest
     assert manifest.merging
     # The output goes first, so that a task still at work cannot publish it over later writes.
     if not give_up(work_of(master, manifest.merging), deletes=manifest.merging["deletes"]):
         return None
-    return publish_master(master.path, manifest.revised(merging=None), annex_of(master), manifest.revision)
+    return publish_master(master.path, manifest.revised(merging=None), metadata_of(master), manifest.revision)

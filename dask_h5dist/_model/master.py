@@ -6,21 +6,21 @@ from pathlib import Path
 
 from dask_h5dist._model.manifest import SKERCH, Header, Manifest
 from dask_h5dist._model.schema import Schema, Variable
-from dask_h5dist._model.source import Contract, Piece, Source
+from dask_h5dist._model.source import DatasetSpec, Piece, Source
 from dask_h5dist.errors import ArgumentError, UnknownNameError
 
 
-def variable_contract(schema: Schema, name: str, store: str, master: Path, *, sealed: bool) -> Contract:
+def variable_spec(schema: Schema, name: str, store: str, master: Path, *, sealed: bool) -> DatasetSpec:
     variable = schema.variables[name]
-    return Contract(
+    return DatasetSpec(
         name, variable.dtype, store != SKERCH, schema.flags, str(master), sealed, fill=variable.fill
     )
 
 
 def lone_source(path: Path, tag: str, name: str, variable: Variable, shape: tuple[int, ...]) -> Source:
     """A dataset that one of our files holds whole: the IDs or a static variable."""
-    contract = Contract(name, variable.dtype, encoded=True, master=str(path))
-    piece = Piece(str(path), contract, shape, 0, shape[0] if shape else 1, tag=tag)
+    spec = DatasetSpec(name, variable.dtype, encoded=True, master=str(path))
+    piece = Piece(str(path), spec, shape, 0, shape[0] if shape else 1, tag=tag)
     return Source(shape, variable.dtype, [piece], chunks=variable.chunks)
 
 
@@ -50,16 +50,16 @@ class Master:
 
     def pieces(self, name: str, indices: range | None = None) -> list[Piece]:
         manifest = self.manifest
-        contract = variable_contract(manifest.schema, name, manifest.store, self.path, sealed=manifest.sealed)
+        spec = variable_spec(manifest.schema, name, manifest.store, self.path, sealed=manifest.sealed)
         row, bounds = manifest.schema.variables[name].shape, manifest.bounds
         spans = [(i, bounds[i], bounds[i + 1]) for i in (range(self.count) if indices is None else indices)]
         if manifest.merged:
             path, shape = str(self.path), (manifest.rows, *row)
             tag = "" if manifest.store == SKERCH else manifest.store
-            return [Piece(path, contract, shape, start, stop, start, tag) for _, start, stop in spans]
+            return [Piece(path, spec, shape, start, stop, start, tag) for _, start, stop in spans]
         folder, files, tags = os.path.join(self.path.parent, ""), manifest.files, manifest.tags
         return [
-            Piece(folder + files[i], contract, (stop - start, *row), start, stop, 0, tags[i])
+            Piece(folder + files[i], spec, (stop - start, *row), start, stop, 0, tags[i])
             for i, start, stop in spans
         ]
 

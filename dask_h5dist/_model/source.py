@@ -11,7 +11,7 @@ from dask_h5dist._model.selection import Index, Pick
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Contract:
+class DatasetSpec:
     """What the pieces of one dataset have in common."""
 
     dataset: str
@@ -36,7 +36,7 @@ class Piece(NamedTuple):
     """Rows `start:stop` of an array, found from row `offset` on in a dataset of a file."""
 
     path: str
-    contract: Contract
+    spec: DatasetSpec
     shape: tuple[int, ...]  # What the whole dataset must have.
     start: int
     stop: int

@@ -8,7 +8,7 @@ from typing import Any
 
 import h5py
 
-from dask_h5dist._hdf5.disk_space import require_room
+from dask_h5dist._hdf5.disk_space import require_disk_space
 from dask_h5dist._model.chunking import TARGET_BYTES
 from dask_h5dist._objects import datasets, members, strategies, tensors
 from dask_h5dist._objects import toplevel as roots
@@ -228,5 +228,5 @@ def extend_group(group: h5py.Group, given: Mapping[Any, Any]) -> None:
             columns = list(_plan(group, given))
         _check_alignment(group, columns)
         if any(column.dataset is None or len(column.rows) for column in columns):
-            require_room(group.file, sum(column.growth for column in columns))
+            require_disk_space(group.file, sum(column.growth for column in columns))
             _apply(group, columns)

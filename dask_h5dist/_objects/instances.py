@@ -9,7 +9,7 @@ import h5py
 
 from dask_h5dist._objects import classes, members
 from dask_h5dist._objects.nodes import CLASS, CLASS_VERSION, Node, child, text_attribute, where
-from dask_h5dist._objects.read import blaming, incompatible, read_eagerly
+from dask_h5dist._objects.read import as_damaged_error, incompatible, read_eagerly
 from dask_h5dist._objects.strategies import Builtin
 from dask_h5dist._objects.versions import same_series
 from dask_h5dist._objects.walk import reading, unsupported, using, writing
@@ -75,7 +75,7 @@ def read_attributes(group: h5py.Group, cls: type) -> Any:
     state = members.read_members(group)
     if reading().fields is None:
         state.update(_defaults_for_missing(group, cls, state))
-    with blaming(f"Class {cls.__name__}", group):
+    with as_damaged_error(f"Class {cls.__name__}", group):
         return classes.rebuild(cls, state)
 
 
@@ -84,7 +84,10 @@ def read_instance(group: h5py.Group, cls: Any) -> Any:
     state = reading()
     if state.cls is not None or not hasattr(cls, "from_h5"):
         return read_attributes(group, cls)
-    with using(dataclasses.replace(state, hook_group=group)), blaming(f"{cls.__name__}.from_h5", group):
+    with (
+        using(dataclasses.replace(state, hook_group=group)),
+        as_damaged_error(f"{cls.__name__}.from_h5", group),
+    ):
         return cls.from_h5(group, strict=state.strict)
 
 
@@ -131,7 +134,7 @@ class NamedTuple(Builtin):
         stored = members.read_members(node)
         if stored.keys() != set(cls._fields):
             incompatible(node, f"the fields {list(stored)}", str(list(cls._fields)))
-        with blaming(f"Class {cls.__name__}", node):
+        with as_damaged_error(f"Class {cls.__name__}", node):
             values = {**cls._field_defaults, **stored}
             return tuple.__new__(cls, [values[field] for field in cls._fields])
 
@@ -153,7 +156,7 @@ class Enumeration(Builtin):
 
     def read(self, node: h5py.Group) -> Any:
         cls: Any = _stored_class(node)
-        with blaming(f"Class {cls.__name__}", node):
+        with as_damaged_error(f"Class {cls.__name__}", node):
             if "name" in node:
                 return cls.__members__[read_eagerly(child(node, "name"))]
             return cls(read_eagerly(child(node, "value")))

@@ -13,7 +13,7 @@ from dask_h5dist._objects.datasets import read_array
 from dask_h5dist._objects.instances import read_attributes, read_instance, resolve_class
 from dask_h5dist._objects.nodes import LEGACY_STRATEGY, Node, child, text_attribute, where
 from dask_h5dist._objects.pickled import require_permission, unpickle
-from dask_h5dist._objects.read import blaming, incompatible, read_value
+from dask_h5dist._objects.read import as_damaged_error, incompatible, read_value
 from dask_h5dist._objects.scalars import read_bytes
 from dask_h5dist._objects.strategies import Builtin, ReadOnly
 from dask_h5dist._objects.versions import not_from_the_future
@@ -71,7 +71,7 @@ def _read_torch_object(node: h5py.Dataset) -> Any:
         raise UnsupportedError(
             f"{where(node)} was saved by torch. Install it, or leave the member out with fields=."
         )
-    with blaming("torch.load", node):
+    with as_damaged_error("torch.load", node):
         return torch.load(io.BytesIO(read_bytes(node)), torch.get_default_device(), weights_only=False)
 
 
@@ -115,7 +115,7 @@ def _read_tagged(node: Node, tag: str) -> Any:
         )
     if not strategy.compatible(stored):
         incompatible(node, f"strategy {tag!r} at {stored}", str(dict(strategy.metadata())))
-    with blaming(f"Strategy {tag!r}", node):
+    with as_damaged_error(f"Strategy {tag!r}", node):
         return strategy.read(node)
 
 

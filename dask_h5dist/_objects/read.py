@@ -73,7 +73,7 @@ def read_node(node: Node, state: Reading) -> Any:
             if isinstance(node, h5py.Dataset):
                 require_own_data(node)
             return strategy.read(node)
-        with blaming(f"Strategy {strategy.name!r}", node):
+        with as_damaged_error(f"Strategy {strategy.name!r}", node):
             return strategy.read(node)
 
 
@@ -136,7 +136,7 @@ def explaining_damage(node: Node) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def blaming(code: str, node: Node) -> Iterator[None]:
+def as_damaged_error(code: str, node: Node) -> Iterator[None]:
     """Report a failure of the user's code as such, since the file may well be sound."""
     try:
         yield

@@ -10,13 +10,13 @@ import numpy as np
 from isal import isal_zlib
 
 from dask_h5dist._codecs.buffers import Bytes, as_bytes, scratch
-from dask_h5dist._codecs.decode import Decoder, welcome_slack
+from dask_h5dist._codecs.decode import Decoder, input_padding
 from dask_h5dist._codecs.pipeline import FLETCHER32, CodecError
 from dask_h5dist._hdf5.open import read_exactly
 from dask_h5dist._model.chunking import chunk_grid
 from dask_h5dist._model.dtypes import Array, from_stored, stored_as_is
 from dask_h5dist._model.selection import Key, Pick, outer
-from dask_h5dist._read.pieces import Opened, blaming, skippable_filters
+from dask_h5dist._read.pieces import OpenPiece, as_damaged_error, skippable_filters
 
 # Where a chunk goes: a byte offset in the destination, or keys in the chunk and in the destination.
 Place: TypeAlias = int | tuple[tuple[Key, ...], tuple[Key, ...]]
@@ -42,7 +42,7 @@ def _neighbours(table: Array, most: int) -> Iterator[tuple[int, int]]:
 
 
 def _read_stored(
-    opened: Opened, descriptor: int, table: Array, slack: int = 0
+    opened: OpenPiece, descriptor: int, table: Array, slack: int = 0
 ) -> Iterator[tuple[int, Bytes, int]]:
     """One read for a run of neighbours; yields each chunk's number, stored bytes and filter mask.
 
@@ -63,20 +63,20 @@ def _read_stored(
     for number, offset, size, mask in zip(numbers, offsets, sizes, masks, strict=True):
         data = buffer[offset - first : offset - first + size + (0 if mask else slack)]
         if suspicious and not data[-4:].any() and not crc_matches(opened, number, data):
-            raise CodecError(f"chunk {number} of {opened.piece.contract.dataset!r} has been zeroed")
+            raise CodecError(f"chunk {number} of {opened.piece.spec.dataset!r} has been zeroed")
         yield number, data, mask
 
 
-def stored_runs(opened: Opened, table: Array) -> Iterator[list[tuple[int, Bytes, int]]]:
+def stored_runs(opened: OpenPiece, table: Array) -> Iterator[list[tuple[int, Bytes, int]]]:
     """These chunks as `_read_stored` gives them, in file order. Each run is valid until the next is read."""
     table = table[:, np.argsort(table[1])]
     for low, high in _neighbours(table, table.shape[1]):
-        with blaming(opened.piece):
+        with as_damaged_error(opened.piece):
             run = list(_read_stored(opened, opened.descriptor, table[:, low:high]))
         yield run
 
 
-def crc_matches(opened: Opened, number: int, data: Bytes) -> bool:
+def crc_matches(opened: OpenPiece, number: int, data: Bytes) -> bool:
     crcs = opened.layout.crcs
     return crcs is not None and isal_zlib.crc32(data.data) == crcs[number]
 
@@ -84,11 +84,11 @@ def crc_matches(opened: Opened, number: int, data: Bytes) -> bool:
 class ChunkReader:
     """Reads a selection of one opened dataset into `out`."""
 
-    def __init__(self, opened: Opened, out: Array) -> None:
+    def __init__(self, opened: OpenPiece, out: Array) -> None:
         self._opened, self._layout, self._out = opened, opened.layout, out
-        contract = opened.piece.contract
-        self._as_is = stored_as_is(contract.dtype)
-        self._direct = self._as_is and out.dtype == contract.dtype
+        spec = opened.piece.spec
+        self._as_is = stored_as_is(spec.dtype)
+        self._direct = self._as_is and out.dtype == spec.dtype
         self._flat = as_bytes(out) if self._direct and out.flags.c_contiguous else None
 
     def batches(self, picks: tuple[Pick, ...], fill: Array | None) -> Iterator[Batch]:
@@ -150,10 +150,10 @@ class ChunkReader:
             unwritten, size = opened.contents.unwritten, layout.chunks[0]
             for band in np.unique(numbers // math.prod(chunk_grid(layout.shape, layout.chunks)[1:])).tolist():
                 if unwritten is None or not unwritten[band * size : (band + 1) * size].all():
-                    raise CodecError(f"a chunk of {opened.piece.contract.dataset!r} is absent")
+                    raise CodecError(f"a chunk of {opened.piece.spec.dataset!r} is absent")
         if fill is None:
             assert layout.fill is not None
-            fill = from_stored(layout.fill, opened.piece.contract.dtype)
+            fill = from_stored(layout.fill, opened.piece.spec.dtype)
         for place in places:
             if isinstance(place, int):
                 self._stretch(place).view(self._out.dtype)[:] = fill
@@ -173,7 +173,7 @@ class ChunkReader:
         return None
 
     def _put(self, data: Bytes, inside: tuple[Key, ...], target: tuple[Key, ...]) -> None:
-        layout, dtype = self._layout, self._opened.piece.contract.dtype
+        layout, dtype = self._layout, self._opened.piece.spec.dtype
         cells = data.view(dtype if self._as_is else layout.dtype).reshape(layout.chunks)
         cells = cells[outer(inside, layout.chunks)]
         self._out[outer(target, self._out.shape)] = cells if self._as_is else from_stored(cells, dtype)
@@ -181,7 +181,7 @@ class ChunkReader:
     def _decode(self, table: Array, places: list[Place], descriptor: int) -> None:
         size = self._layout.chunk_bytes
         decode, flat = Decoder(self._layout.pipeline, size), self._flat
-        stored = _read_stored(self._opened, descriptor, table, welcome_slack(self._layout.pipeline))
+        stored = _read_stored(self._opened, descriptor, table, input_padding(self._layout.pipeline))
         for (number, data, mask), place in zip(stored, places, strict=True):
             try:
                 if isinstance(place, int):
@@ -193,7 +193,7 @@ class ChunkReader:
                     decode(data, mask, cells)
                     self._put(cells, *place)
             except CodecError as error:
-                name = self._opened.piece.contract.dataset
+                name = self._opened.piece.spec.dataset
                 raise CodecError(f"chunk {number} of {name!r} is corrupt: {error}") from error
 
     def _copy(self, table: Array, places: list[Place], descriptor: int) -> None:

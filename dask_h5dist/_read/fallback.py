@@ -15,7 +15,7 @@ from dask_h5dist._hdf5.layout import describe, filter_name, read_pipeline
 from dask_h5dist._hdf5.open import open_by_path, open_descriptor
 from dask_h5dist._model.dtypes import Array, allocate
 from dask_h5dist._model.selection import Key, Pick, as_key, as_slice, outer
-from dask_h5dist._read.pieces import Opened
+from dask_h5dist._read.pieces import OpenPiece
 from dask_h5dist._read.virtual import check_sources
 from dask_h5dist.errors import FormatError
 
@@ -34,17 +34,17 @@ def missing_filters(dataset: Any) -> list[str]:
 
 
 @contextmanager
-def _open_dataset(opened: Opened) -> Iterator[Any]:
+def _open_dataset(opened: OpenPiece) -> Iterator[Any]:
     piece = opened.piece
     with open_by_path(piece.path) if opened.layout.by_path else open_descriptor(opened.descriptor) as file:
-        name = piece.contract.dataset.encode(errors="surrogateescape")
+        name = piece.spec.dataset.encode(errors="surrogateescape")
         dataset = h5py.h5d.open(file.id, name)
         if dataset.get_create_plist().get_external_count():
             dataset = _with_external_storage(file, name, dataset, os.path.dirname(piece.path))
         elif dataset.get_create_plist().get_layout() == h5py.h5d.VIRTUAL:
-            check_sources(Path(piece.path), h5py.Dataset(dataset), piece.contract.needs)
+            check_sources(Path(piece.path), h5py.Dataset(dataset), piece.spec.needs)
         if describe(dataset).shape != piece.shape:
-            raise ValueError(f"{piece.contract.dataset!r} no longer has shape {piece.shape}")
+            raise ValueError(f"{piece.spec.dataset!r} no longer has shape {piece.shape}")
         missing = missing_filters(dataset)
         try:
             yield h5py.Dataset(dataset)
@@ -52,7 +52,7 @@ def _open_dataset(opened: Opened) -> Iterator[Any]:
             if not missing:
                 raise
             raise FormatError(
-                f"{piece.contract.dataset!r} in {piece.path} needs the HDF5 filter {missing[0]}. Install "
+                f"{piece.spec.dataset!r} in {piece.path} needs the HDF5 filter {missing[0]}. Install "
                 "hdf5plugin, the extra dask-h5dist[hdf5plugin], wherever the file is read."
             ) from error
 
@@ -82,7 +82,7 @@ def _bands(pick: Pick, size: int) -> list[tuple[slice, Key, Key]]:
     return bands
 
 
-def read_with_h5py(opened: Opened, picks: tuple[Pick, ...]) -> Array:
+def read_with_h5py(opened: OpenPiece, picks: tuple[Pick, ...]) -> Array:
     """The picked cells as h5py gives them, densely packed."""
     shape = opened.piece.shape
     with _open_dataset(opened) as dataset:

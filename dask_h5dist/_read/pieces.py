@@ -15,7 +15,7 @@ from dask_h5dist._codecs.pipeline import LZF, CodecError
 from dask_h5dist._hdf5 import open as files
 from dask_h5dist._hdf5.datasets import holds_type
 from dask_h5dist._hdf5.flags import read_flags, unwritten_rows
-from dask_h5dist._hdf5.layout import Layout, survey
+from dask_h5dist._hdf5.layout import Layout, read_layout
 from dask_h5dist._hdf5.records import read_stamp, stamp_of
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._model.source import Piece
@@ -81,9 +81,9 @@ def _has_settled(status: os.stat_result) -> bool:
 
 
 def _contents(descriptor: int, piece: Piece) -> Contents:
-    contract, status = piece.contract, os.fstat(descriptor)
+    spec, status = piece.spec, os.fstat(descriptor)
     in_flux = files.flush_own_writes(status)
-    key = (status.st_dev, status.st_ctime_ns, files.signature(status), contract.dataset, contract.flags)
+    key = (status.st_dev, status.st_ctime_ns, files.signature(status), spec.dataset, spec.flags)
     if not in_flux and (known := cache.get(key)):
         return known
     lasting = not in_flux and _has_settled(status)
@@ -96,20 +96,20 @@ def _contents(descriptor: int, piece: Piece) -> Contents:
 
 
 def _read_contents(descriptor: int, piece: Piece) -> Contents:
-    contract = piece.contract
+    spec = piece.spec
     with files.open_descriptor(descriptor) as file:
         stamp = read_stamp(file, piece.path)
         tag = stamp.get("tag", "")
         _check_tag(piece, tag)
-        dataset = h5py.h5d.open(file.id, contract.dataset.encode(errors="surrogateescape"))
+        dataset = h5py.h5d.open(file.id, spec.dataset.encode(errors="surrogateescape"))
         properties = dataset.get_create_plist()
         if properties.get_layout() == h5py.h5d.VIRTUAL:
             # Even its shape may depend on other files, which HDF5 must not look for through a descriptor.
-            layout = Layout(piece.shape, contract.dtype, reason="virtual dataset", by_path=True)
+            layout = Layout(piece.shape, spec.dtype, reason="virtual dataset", by_path=True)
         else:
-            layout = survey(dataset, properties, ours=bool(tag))
+            layout = read_layout(dataset, properties, ours=bool(tag))
         empty = not (layout.table.size or layout.by_path or dataset.get_storage_size())
-        flags = None if contract.flags is None else read_flags(file, contract.flags, stamp)
+        flags = None if spec.flags is None else read_flags(file, spec.flags, stamp)
     unwritten = None if flags is None else unwritten_rows(flags)
     return Contents(layout, tag, flags, unwritten, bool(stamp.get("partial")), empty)
 
@@ -120,17 +120,17 @@ def _check_tag(piece: Piece, tag: str) -> None:
 
 
 def _fits(found: DType, piece: Piece) -> bool:
-    expected = piece.contract.dtype
-    return holds_type(found, expected) if piece.contract.encoded else bool(found == expected)
+    expected = piece.spec.dtype
+    return holds_type(found, expected) if piece.spec.encoded else bool(found == expected)
 
 
 def _check(piece: Piece, contents: Contents) -> None:
     layout = contents.layout
     _check_tag(piece, contents.tag)
     if layout.shape != piece.shape:
-        raise ValueError(f"{piece.contract.dataset!r} has shape {layout.shape}, not {piece.shape}")
+        raise ValueError(f"{piece.spec.dataset!r} has shape {layout.shape}, not {piece.shape}")
     if not _fits(layout.dtype, piece):
-        raise ValueError(f"{piece.contract.dataset!r} has dtype {layout.dtype}, not {piece.contract.dtype}")
+        raise ValueError(f"{piece.spec.dataset!r} has dtype {layout.dtype}, not {piece.spec.dtype}")
     if contents.flags is not None and not piece.box and len(contents.flags) != piece.shape[0]:
         raise ValueError(f"it has {len(contents.flags)} flags for {piece.shape[0]} rows")
     if piece.tag and (layout.by_path or (layout.reason or "").startswith("chunks")):
@@ -143,7 +143,7 @@ def skippable_filters(layout: Layout) -> int:
 
 
 def _remedy(piece: Piece) -> str:
-    master = piece.contract.master
+    master = piece.spec.master
     if master is None:
         return "Restore the file, or if it was changed on purpose, open it again."
     stamp = stamp_of(master)
@@ -160,7 +160,7 @@ def _remedy(piece: Piece) -> str:
 
 
 @contextmanager
-def blaming(piece: Piece) -> Iterator[None]:
+def as_damaged_error(piece: Piece) -> Iterator[None]:
     """Turn whatever goes wrong in reading a piece into an error with its file, rows and remedy."""
     try:
         yield
@@ -179,7 +179,7 @@ def blaming(piece: Piece) -> Iterator[None]:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Opened:
+class OpenPiece:
     piece: Piece
     descriptor: int
     contents: Contents
@@ -188,27 +188,27 @@ class Opened:
     def layout(self) -> Layout:
         return self.contents.layout
 
-    def sibling(self, dataset: str, shape: tuple[int, ...], dtype: DType) -> "Opened":
+    def sibling(self, dataset: str, shape: tuple[int, ...], dtype: DType) -> "OpenPiece":
         """Another dataset of the very same file."""
-        contract = replace(self.piece.contract, dataset=dataset, dtype=dtype, flags=None)
-        return _opened(self.descriptor, self.piece._replace(contract=contract, shape=shape))
+        spec = replace(self.piece.spec, dataset=dataset, dtype=dtype, flags=None)
+        return _opened(self.descriptor, self.piece._replace(spec=spec, shape=shape))
 
 
-def _opened(descriptor: int, piece: Piece) -> Opened:
-    with blaming(piece):
+def _opened(descriptor: int, piece: Piece) -> OpenPiece:
+    with as_damaged_error(piece):
         contents = _contents(descriptor, piece)
         _check(piece, contents)
-    return Opened(piece, descriptor, contents)
+    return OpenPiece(piece, descriptor, contents)
 
 
 @contextmanager
-def open_piece(piece: Piece) -> Iterator[Opened | None]:
+def open_piece(piece: Piece) -> Iterator[OpenPiece | None]:
     """Open and check a piece. Yields None for a partition that has not been written yet."""
-    with blaming(piece):
+    with as_damaged_error(piece):
         try:
             descriptor = os.open(piece.path, os.O_RDONLY)
         except FileNotFoundError:
-            if piece.contract.sealed or not _still_unsealed(piece):
+            if piece.spec.sealed or not _still_unsealed(piece):
                 raise
             descriptor = None
     if descriptor is None:
@@ -222,6 +222,6 @@ def open_piece(piece: Piece) -> Iterator[Opened | None]:
 
 def _still_unsealed(piece: Piece) -> bool:
     """The job may have finished, and the file been lost or merged away, since the manifest was read."""
-    stamp = stamp_of(piece.contract.master or "")
+    stamp = stamp_of(piece.spec.master or "")
     # A file that is there by now was written after we looked.
     return stamp.get("sealed") is False or os.path.exists(piece.path)

@@ -23,7 +23,7 @@ from dask_h5dist._hdf5.open import version_of
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._model.selection import Selection
 from dask_h5dist._model.source import Source
-from dask_h5dist._read.reader import Filling, read_source
+from dask_h5dist._read.reader import AllowUnwritten, read_source
 from dask_h5dist.errors import H5DistError, UnsupportedError
 
 _CHILD = (
@@ -78,7 +78,7 @@ def _shares(source: Source, selection: Selection, count: int) -> list[tuple[slic
 def read_in_processes(
     source: Source,
     selection: Selection,
-    filling: Filling | None,
+    filling: AllowUnwritten | None,
     out: Array | None,
     processes: int,
     threads: int,

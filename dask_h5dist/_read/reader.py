@@ -21,7 +21,7 @@ from dask_h5dist._model.source import Piece, Source
 from dask_h5dist._model.values import UNWRITTEN, decode_text
 from dask_h5dist._read.chunks import Batch, ChunkReader
 from dask_h5dist._read.fallback import read_with_h5py
-from dask_h5dist._read.pieces import Opened, blaming, open_piece
+from dask_h5dist._read.pieces import OpenPiece, as_damaged_error, open_piece
 from dask_h5dist.errors import UnwrittenError
 
 _Job: TypeAlias = Callable[[], None]
@@ -31,7 +31,7 @@ _SLAB_BYTES = 4 << 20
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Filling:
+class AllowUnwritten:
     """Permission to read unwritten rows. `value` goes where nothing is stored; None is the dataset's own."""
 
     value: Array | None = None
@@ -47,7 +47,7 @@ def read_source(
     selection: Selection | None = None,
     *,
     out: Array | None = None,
-    filling: Filling | None = None,
+    filling: AllowUnwritten | None = None,
     threads: int = 1,
 ) -> Array:
     """Read a selection, by default everything. Unwritten rows raise unless `filling` is given."""
@@ -98,12 +98,14 @@ def _run(jobs: Iterator[_Job], threads: int) -> None:
         raise errors[0]
 
 
-def _jobs(source: Source, picks: _Picks, out: Array, allowed: Filling | None) -> Generator[_Job, None, None]:
+def _jobs(
+    source: Source, picks: _Picks, out: Array, allowed: AllowUnwritten | None
+) -> Generator[_Job, None, None]:
     for piece in source.touching(picks[0]) if picks else source.pieces:
         local, inner = _localize(piece, picks)
         if not all(len(pick.source) for pick in local):
             continue
-        filling = Filling(piece.contract.fill) if allowed and allowed.value is None else allowed
+        filling = AllowUnwritten(piece.spec.fill) if allowed and allowed.value is None else allowed
         with open_piece(piece) as opened:
             if filling is None:
                 refuse_unwritten(piece, opened, inner)
@@ -113,7 +115,7 @@ def _jobs(source: Source, picks: _Picks, out: Array, allowed: Filling | None) ->
             elif (
                 inner is local and opened.layout.reason is None and not (filling and opened.contents.partial)
             ):
-                with blaming(piece):
+                with as_damaged_error(piece):
                     for batch in ChunkReader(opened, out).batches(local, filling.value if filling else None):
                         yield partial(_run_batch, piece, batch, os.dup(opened.descriptor))
             elif inner is local:
@@ -125,7 +127,7 @@ def _jobs(source: Source, picks: _Picks, out: Array, allowed: Filling | None) ->
                 scatter(out, local, values[np.ix_(*(repeats for _, repeats in distinct))])
 
 
-def _slabs(opened: Opened, picks: _Picks) -> Iterator[_Picks]:
+def _slabs(opened: OpenPiece, picks: _Picks) -> Iterator[_Picks]:
     """The picks in bands of whole chunks, so that a copy on the way to the result stays small."""
     if not picks:
         yield picks
@@ -141,7 +143,7 @@ def _slabs(opened: Opened, picks: _Picks) -> Iterator[_Picks]:
 
 def _run_batch(piece: Piece, batch: Batch, descriptor: int) -> None:
     try:
-        with blaming(piece):
+        with as_damaged_error(piece):
             batch(descriptor)
     finally:
         os.close(descriptor)
@@ -166,7 +168,7 @@ def _localize(piece: Piece, picks: _Picks) -> tuple[_Picks, _Picks]:
     return local, tuple(Pick.of(index if isinstance(index, range) else np.unique(index)) for index in cells)
 
 
-def refuse_unwritten(piece: Piece, opened: Opened | None, picks: _Picks) -> None:
+def refuse_unwritten(piece: Piece, opened: OpenPiece | None, picks: _Picks) -> None:
     """Raise if any picked row of the dataset is unwritten."""
     if opened is not None and opened.contents.unwritten is None:
         return
@@ -184,36 +186,38 @@ def refuse_unwritten(piece: Piece, opened: Opened | None, picks: _Picks) -> None
     )
 
 
-def read_opened(opened: Opened, picks: _Picks | None = None, filling: Filling | None = None) -> Array:
+def read_opened(
+    opened: OpenPiece, picks: _Picks | None = None, filling: AllowUnwritten | None = None
+) -> Array:
     """Picked cells of one opened dataset, by default all, densely packed. Flags are not enforced."""
-    piece, contract = opened.piece, opened.piece.contract
+    piece, spec = opened.piece, opened.piece.spec
     picks = tuple(pick.packed() for pick in picks or [Pick.of(range(size)) for size in piece.shape])
-    values = allocate(tuple(len(pick.source) for pick in picks), contract.dtype)
+    values = allocate(tuple(len(pick.source) for pick in picks), spec.dtype)
     if not values.size:
         return values
     fill = filling.value if filling else None
-    with blaming(piece):
+    with as_damaged_error(piece):
         if opened.layout.reason is None:
             for batch in ChunkReader(opened, values).batches(picks, fill):
                 batch(opened.descriptor)
-        elif contract.encoded and is_text(contract.dtype):
+        elif spec.encoded and is_text(spec.dtype):
             values = _read_text(opened, picks, fill)
         else:
             values = read_with_h5py(opened, picks)
-            values = from_stored(values, contract.dtype) if contract.encoded else values
+            values = from_stored(values, spec.dtype) if spec.encoded else values
     if fill is not None and opened.contents.partial and opened.contents.unwritten is not None:
         values[~stored_cells(opened, picks)] = fill
     return values
 
 
-def stored_cells(opened: Opened, picks: _Picks) -> Array:
+def stored_cells(opened: OpenPiece, picks: _Picks) -> Array:
     """Which picked cells hold something that was written."""
     piece, unwritten = opened.piece, opened.contents.unwritten
     shape = tuple(len(pick.source) for pick in picks)
     if unwritten is None:
         return np.ones(shape, bool)
     if opened.contents.partial:
-        name = stored_cells_name(piece.contract.dataset)
+        name = stored_cells_name(piece.spec.dataset)
         cells = read_opened(opened.sibling(name, piece.shape, np.dtype(bool)), picks)
     else:
         cells = np.full(shape, not opened.contents.empty)
@@ -221,18 +225,18 @@ def stored_cells(opened: Opened, picks: _Picks) -> Array:
     return cells
 
 
-def _read_text(opened: Opened, picks: _Picks, fill: Array | None) -> Array:
-    piece, dtype = opened.piece, opened.piece.contract.dtype
+def _read_text(opened: OpenPiece, picks: _Picks, fill: Array | None) -> Array:
+    piece, dtype = opened.piece, opened.piece.spec.dtype
     if piece.tag and opened.contents.empty:
         if opened.contents.unwritten is None or not opened.contents.unwritten.all():
-            raise ValueError(f"the strings of {piece.contract.dataset!r} are absent")
+            raise ValueError(f"the strings of {piece.spec.dataset!r} are absent")
         return np.full([len(pick.source) for pick in picks], blank(dtype) if fill is None else fill, dtype)
     # Checksums are by row, so whole rows are read.
     raw = read_with_h5py(opened, (*picks[:1], *(Pick.of(range(size)) for size in piece.shape[1:])))
     if piece.tag:
-        crcs = opened.sibling(text_crcs_name(piece.contract.dataset), piece.shape[:1] or (1,), np.dtype("u4"))
+        crcs = opened.sibling(text_crcs_name(piece.spec.dataset), piece.shape[:1] or (1,), np.dtype("u4"))
         if (read_opened(crcs, picks[:1]) != text_crcs(raw)).any():
-            raise ValueError(f"the checksum of a string in {piece.contract.dataset!r} is wrong")
+            raise ValueError(f"the checksum of a string in {piece.spec.dataset!r} is wrong")
     if picks:
         raw = raw[outer((slice(None), *(as_key(pick.source) for pick in picks[1:])), raw.shape)]
     return decode_text(raw, dtype)
@@ -240,7 +244,7 @@ def _read_text(opened: Opened, picks: _Picks, fill: Array | None) -> Array:
 
 def piece_flags(piece: Piece) -> Array | None:
     """The flags of a piece's rows, or None if its file has none."""
-    if piece.contract.flags is None:
+    if piece.spec.flags is None:
         return None
     with open_piece(piece) as opened:
         rows = piece.stop - piece.start

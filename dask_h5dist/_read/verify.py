@@ -17,7 +17,7 @@ from dask_h5dist._model.selection import Pick
 from dask_h5dist._model.source import Piece
 from dask_h5dist._model.values import UNWRITTEN
 from dask_h5dist._read.chunks import crc_matches, stored_runs
-from dask_h5dist._read.pieces import Opened, blaming, open_piece
+from dask_h5dist._read.pieces import OpenPiece, as_damaged_error, open_piece
 from dask_h5dist._read.reader import piece_flags, read_opened
 from dask_h5dist.errors import DamagedError
 
@@ -47,18 +47,18 @@ def count_flags(flags: Array) -> dict[str, int]:
     return dict(Counter(flags.tolist())) if word is None else {word: len(flags)}
 
 
-def band_numbers(opened: Opened, start: int, stop: int) -> Array:
+def band_numbers(opened: OpenPiece, start: int, stop: int) -> Array:
     """The numbers of the chunks that hold rows `start:stop` of the dataset."""
     layout = opened.layout
     per_band = math.prod(chunk_grid(layout.shape, layout.chunks)[1:])
     return np.arange(start // layout.chunks[0] * per_band, -(-stop // layout.chunks[0]) * per_band)
 
 
-def checked_chunks(opened: Opened, table: Array) -> Iterator[tuple[int, Bytes, int]]:
+def checked_chunks(opened: OpenPiece, table: Array) -> Iterator[tuple[int, Bytes, int]]:
     """Number, stored bytes and mask of these chunks, in file order, each proven sound."""
     layout = opened.layout
     for run in stored_runs(opened, table):
-        with blaming(opened.piece):
+        with as_damaged_error(opened.piece):
             for number, data, mask in run:
                 # A CRC that differs may only mean that another tool rewrote the chunk, so decoding decides.
                 if not crc_matches(opened, number, data):

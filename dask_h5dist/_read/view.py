@@ -13,7 +13,7 @@ from dask_h5dist._model.manifest import digest
 from dask_h5dist._model.selection import Pick, Selection, as_array, as_key
 from dask_h5dist._model.source import Piece, Source
 from dask_h5dist._model.values import parse_fillvalue
-from dask_h5dist._read.reader import Filling, piece_flags, read_source
+from dask_h5dist._read.reader import AllowUnwritten, piece_flags, read_source
 from dask_h5dist.errors import ArgumentError, SelectionError
 
 _UNWRITTEN = ("raise", "allow", "drop")
@@ -23,7 +23,7 @@ _UNWRITTEN = ("raise", "allow", "drop")
 class View:
     source: Source
     selection: Selection
-    filling: Filling | None = None
+    filling: AllowUnwritten | None = None
 
     @classmethod
     def of(
@@ -35,7 +35,7 @@ class View:
         fill, selection = parse_fillvalue(fillvalue, source.dtype), Selection.parse(source.shape, rows, roi)
         if unwritten == "drop" and source.shape:
             selection = _without_unwritten(source, selection)
-        return cls(source, selection, Filling(fill) if unwritten == "allow" else None)
+        return cls(source, selection, AllowUnwritten(fill) if unwritten == "allow" else None)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -60,12 +60,12 @@ class View:
     def source_token(self) -> str:
         """Changes whenever the data may have. It looks at every file's size and time, but opens none."""
         source, pieces = self.source, self.source.pieces
-        needs = {id(piece.contract.needs): piece.contract.needs for piece in pieces}.values()
+        needs = {id(piece.spec.needs): piece.spec.needs for piece in pieces}.values()
         versions = versions_of(
             [*(piece.path for piece in pieces), *(path for some in needs for path, _ in some)]
         )
         gaps = [(start, stop, _exact(fill)) for start, stop, fill in source.gaps]
-        fills = self.filling and [_exact(self.filling.value), *(_exact(p.contract.fill) for p in pieces)]
+        fills = self.filling and [_exact(self.filling.value), *(_exact(p.spec.fill) for p in pieces)]
         places = [_place(piece) for piece in pieces]
         return digest(source.shape, dtype_to_json(self.dtype), places, versions, gaps, fills)
 
@@ -79,7 +79,7 @@ def _place(piece: Piece) -> object:
     """Which cells a piece takes, and where it puts them."""
     box = piece.box and [[_bytes(index) for index in side] for side in piece.box]
     rows = (piece.start, piece.stop, piece.offset)
-    return piece.path, piece.tag, piece.contract.dataset, piece.shape, rows, box
+    return piece.path, piece.tag, piece.spec.dataset, piece.shape, rows, box
 
 
 def _exact(fill: Array | None) -> object:

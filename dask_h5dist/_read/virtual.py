@@ -18,7 +18,7 @@ from dask_h5dist._hdf5.links import locate_node, raw_files, referenced_file
 from dask_h5dist._hdf5.open import open_ordinary, versions_of
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._model.selection import Index, as_array
-from dask_h5dist._model.source import Box, Contract, Piece, Source
+from dask_h5dist._model.source import Box, DatasetSpec, Piece, Source
 from dask_h5dist.errors import DamagedError, FormatError
 
 _MAX_DEPTH = 8
@@ -227,7 +227,7 @@ def virtual_source(path: Path, name: str, file: Any) -> Source:
     needs = versions_of(resolver.files)
     shape, dtype = describe(dataset.id).shape, dataset.dtype.base
     if dataset.dtype.subdtype or not all(_is_simple(mapping, dtype) for mapping in mappings) or not shape:
-        piece = Piece(str(path), Contract(name, dtype, needs=needs), shape, 0, shape[0] if shape else 1)
+        piece = Piece(str(path), DatasetSpec(name, dtype, needs=needs), shape, 0, shape[0] if shape else 1)
         return Source(shape, dtype, [piece])
     flagged = name == "data" and has_flags(file)  # The layout of skerch up to 0.11.
     placed = [
@@ -240,12 +240,12 @@ def virtual_source(path: Path, name: str, file: Any) -> Source:
     pieces = []
     for origin, region, window in placed:
         flags = "flags" if flagged and origin.flagged else None
-        contract = Contract(
+        spec = DatasetSpec(
             origin.name, origin.layout.dtype, flags=flags, needs=needs if origin.layout.by_path else ()
         )
         start, stop, box = int(region[0][0]), int(region[0][-1]) + 1, None if as_rows else Box(region, window)
         pieces.append(
-            Piece(str(origin.path), contract, origin.layout.shape, start, stop, int(window[0][0]), box=box)
+            Piece(str(origin.path), spec, origin.layout.shape, start, stop, int(window[0][0]), box=box)
         )
     if as_rows:
         pieces.sort(key=lambda piece: piece.start)

@@ -15,7 +15,7 @@ from dask_h5dist._model.selection import Pick
 from dask_h5dist._model.source import Piece, Source
 from dask_h5dist._model.values import WRITTEN
 from dask_h5dist._read.chunks import stored_runs
-from dask_h5dist._read.pieces import Opened, open_piece
+from dask_h5dist._read.pieces import OpenPiece, open_piece
 from dask_h5dist._read.reader import piece_flags, read_rows, refuse_unwritten
 from dask_h5dist._read.verify import checked_chunks
 
@@ -83,14 +83,14 @@ def can_be_chunks(column: Column) -> bool:
     return column.form == "values" and not is_text(column.dtype) and column.width > 0
 
 
-def _has_row_chunks(opened: Opened, column: Column) -> bool:
+def _has_row_chunks(opened: OpenPiece, column: Column) -> bool:
     layout = opened.layout
     return (
         layout.reason is None
         and layout.contiguous is None
         and layout.chunks == (1, *column.shape)
         and layout.shape[1:] == column.shape
-        and opened.piece.contract.dtype == column.dtype
+        and opened.piece.spec.dtype == column.dtype
     )
 
 

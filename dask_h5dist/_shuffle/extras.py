@@ -8,7 +8,7 @@ from dask_h5dist._hdf5.attrs import Encoded, foreign_attrs
 from dask_h5dist._hdf5.open import open_ordinary
 from dask_h5dist._inputs.discover import path_of
 from dask_h5dist._inputs.inventory import N_EXAMPLES, Inventory
-from dask_h5dist._io.local import replacing, writing
+from dask_h5dist._io.local import as_write_error, replacing
 from dask_h5dist._model.arguments import some
 from dask_h5dist._model.attributes import Attrs, attr_label, common_attrs
 from dask_h5dist._model.dtypes import Array
@@ -96,5 +96,5 @@ def copy_parameters(source: Path | None, folder: Path) -> None:
         return
     text, target = source.read_bytes(), folder / PARAMETERS
     if not (target.is_file() and target.read_bytes() == text):
-        with replacing(target) as temporary, writing(target):
+        with replacing(target) as temporary, as_write_error(target):
             temporary.write_bytes(text)

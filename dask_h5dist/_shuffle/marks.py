@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from dask_h5dist._hdf5.open import open_own, unless_unreadable
+from dask_h5dist._hdf5.open import open_self_contained, unless_unreadable
 from dask_h5dist._hdf5.records import read_record
 from dask_h5dist._store.locate import find_master
 
@@ -28,7 +28,7 @@ def is_shuffle(token: str) -> bool:
 
 def shard_record(path: Path) -> dict[str, Any]:
     """The `token` and `index` of a shard; empty if it is absent, unreadable or not ours."""
-    with unless_unreadable(), open_own(path) as file:
+    with unless_unreadable(), open_self_contained(path) as file:
         return read_record(file, SHARD_RECORD, path) or {}
     return {}
 

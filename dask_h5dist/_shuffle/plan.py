@@ -15,7 +15,7 @@ from dask_h5dist._inputs.discover import path_of
 from dask_h5dist._inputs.inventory import Inventory, take_inventory
 from dask_h5dist._inputs.meaning import refuse_mixed_meanings
 from dask_h5dist._io.local import make_folder
-from dask_h5dist._io.tempfiles import remove, sweep
+from dask_h5dist._io.tempfiles import remove, remove_abandoned
 from dask_h5dist._model.manifest import check_partition_count, digest
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import free_name
@@ -74,7 +74,7 @@ class Shuffle:
             for path in keep.parent.iterdir():
                 if path != keep and path.is_dir():
                     remove(path)
-            sweep(keep)
+            remove_abandoned(keep)
 
     def run(self, index: int) -> Run:
         sources = [source.narrowed(self.order.schedule.run(index)) for source in self.sources]
@@ -200,8 +200,8 @@ def plan_shuffle(
     if not inventory.rows:
         raise ArgumentError(f"{path_of(listing.entries[0])} and any other inputs have no rows to shuffle.")
     pieces = [piece for source in inventory.sources.values() for piece in source.pieces]
-    contracts = dict.fromkeys(piece.contract for piece in pieces)
-    needed = [path for contract in contracts for path, _ in contract.needs]
+    contracts = dict.fromkeys(piece.spec for piece in pieces)
+    needed = [path for spec in contracts for path, _ in spec.needs]
     paths = dict.fromkeys([*(piece.path for piece in pieces), *needed])
     further = {path: version(path) for path in paths if path not in versions}
     _refuse_overlap(output, listing, further)

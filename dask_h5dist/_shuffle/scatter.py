@@ -19,7 +19,7 @@ import numpy as np
 from isal import isal_zlib
 
 from dask_h5dist._hdf5.open import flush_own_writes, is_exhaustion, signature
-from dask_h5dist._io.local import writing
+from dask_h5dist._io.local import as_write_error
 from dask_h5dist._io.tempfiles import remove, temporary_name
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.source import Source
@@ -155,11 +155,11 @@ class Run:
             return
         temporary = temporary_name(path)
         try:
-            with writing(path), open(temporary, "xb", buffering=1 << 18) as file:
+            with as_write_error(path), open(temporary, "xb", buffering=1 << 18) as file:
                 self._write(file)
             if changed := [name for name, known in self.versions.items() if version(name) != known]:
                 raise ConflictError(f"{changed[0]} changed while it was being shuffled; run the call again.")
-            with writing(path):
+            with as_write_error(path):
                 os.replace(temporary, path)
         finally:
             remove(temporary)

@@ -13,12 +13,12 @@ from dask_h5dist._codecs.pipeline import DEFLATE, Filter
 from dask_h5dist._hdf5.attrs import write_attrs
 from dask_h5dist._hdf5.datasets import create_dataset, write_coded, write_text
 from dask_h5dist._hdf5.netcdf import describe_times
-from dask_h5dist._hdf5.open import open_own, unless_unreadable
+from dask_h5dist._hdf5.open import open_self_contained, unless_unreadable
 from dask_h5dist._hdf5.records import write_record
 from dask_h5dist._hdf5.writer import CHECKSUMMED, NewFile
 from dask_h5dist._inputs.hdf5_file import DTYPE_RECORD, dataset_names, ordinary_source
 from dask_h5dist._inputs.inventory import N_EXAMPLES
-from dask_h5dist._io.local import replacing, writing
+from dask_h5dist._io.local import as_write_error, replacing
 from dask_h5dist._model.dtypes import DType, dtype_to_json, holds_bytes, is_text, stored_dtype
 from dask_h5dist._model.values import encode_text
 from dask_h5dist._read.verify import check_piece
@@ -76,7 +76,7 @@ def _file_checksum(path: Path) -> bytes:
 
 def _read_through(path: Path) -> None:
     """Raise if any dataset of a file does not decode."""
-    with open_own(path) as file:
+    with open_self_contained(path) as file:
         names = dataset_names(file)
     for name in names:
         for piece in ordinary_source(path, name).pieces:
@@ -118,11 +118,11 @@ class Shard:
     def write(self, buckets: Buckets, rows: range) -> None:
         with replacing(self.staged) as temporary:
             self._write_file(temporary, buckets, rows)
-            with writing(self.final):
+            with as_write_error(self.final):
                 self._checksum_path.write_bytes(_file_checksum(temporary))
 
     def _write_file(self, path: Path, buckets: Buckets, rows: range) -> None:
-        with NewFile(path, self.final, libver=CHECKSUMMED) as file, writing(self.final):
+        with NewFile(path, self.final, libver=CHECKSUMMED) as file, as_write_error(self.final):
             write_attrs(file.h5, {**self.attrs.get(ROOT, {}), N_EXAMPLES: np.int64(len(rows))}, None)
             write_record(file.h5, SHARD_RECORD, self.record)
             for number, column in enumerate(buckets.columns):

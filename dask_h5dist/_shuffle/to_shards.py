@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from dask_h5dist._codecs.pipeline import DEFLATE, FLETCHER32, SHUFFLE, Pipeline
-from dask_h5dist._io.local import replacing, sync, writing
-from dask_h5dist._io.tempfiles import sweep
+from dask_h5dist._io.local import as_write_error, replacing, sync
+from dask_h5dist._io.tempfiles import remove_abandoned
 from dask_h5dist._model.chunking import MAX_CHUNK_BYTES
 from dask_h5dist._model.dtypes import check_dtype
 from dask_h5dist._model.source import Source
@@ -65,9 +65,9 @@ class _Commit:
         surplus = _shards_in(folder).difference(names)
         if not (staged or surplus or warning.exists()):
             return
-        with replacing(warning) as temporary, writing(warning):
+        with replacing(warning) as temporary, as_write_error(warning):
             temporary.write_text(f"{self.token}\nThese shards are incomplete. Run the same shuffle again.\n")
-        with writing(folder):
+        with as_write_error(folder):
             for name in surplus:
                 os.unlink(folder / name)
             for name, path in staged.items():
@@ -75,7 +75,7 @@ class _Commit:
             sync(folder)
             os.unlink(warning)
             sync(folder)
-        sweep(folder)
+        remove_abandoned(folder)
 
 
 class ShardOutput:

@@ -24,17 +24,17 @@ from dask_h5dist._shuffle.outputs import Begun, Order
 from dask_h5dist._store.job import Request
 from dask_h5dist._store.locate import absolute, destination
 from dask_h5dist._store.master import current_master
-from dask_h5dist._store.metadata import Annex
+from dask_h5dist._store.metadata import StoreMetadata
 from dask_h5dist._store.partition import Precoded
 from dask_h5dist._store.plans import plans
-from dask_h5dist._store.slots import Slot
+from dask_h5dist._store.slots import PartitionWriter
 from dask_h5dist._store.start import start_job
 from dask_h5dist.errors import ExistsError, UnsupportedError
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class _Partition:
-    slot: Slot
+    slot: PartitionWriter
     inherited: bool  # Whether an earlier try has left a file for it.
 
     def is_written(self) -> bool:
@@ -106,7 +106,9 @@ def _request(order: Order, compression: str | None) -> Request:
     # An adaptor's notes describe all the variables of a store, or none.
     whole = set(dims) == {*schema.variables, *schema.statics}
     extra = first.manifest.extra if whole and isinstance(first, Master) else {}
-    return Request(schema, list(lengths), Annex(extras.attrs, ids, extras.statics), order.token, extra)
+    return Request(
+        schema, list(lengths), StoreMetadata(extras.attrs, ids, extras.statics), order.token, extra
+    )
 
 
 class StoreOutput:

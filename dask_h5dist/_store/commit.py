@@ -9,32 +9,42 @@ from typing import Any
 
 import numpy as np
 
-from dask_h5dist._io.tempfiles import sweep
+from dask_h5dist._io.tempfiles import remove_abandoned
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.manifest import Manifest, Plan, check_partition_count, make_tag
 from dask_h5dist._model.master import Master, lone_source
 from dask_h5dist._read.reader import read_source
-from dask_h5dist._store.finalize import settle
-from dask_h5dist._store.master import building_on, current_master, outrun, publish_master, revision_of
-from dask_h5dist._store.metadata import Annex, read_all_attrs, read_annex
+from dask_h5dist._store.finalize import finalize_commit
+from dask_h5dist._store.master import (
+    as_conflict_if_changed,
+    conflict_error,
+    current_master,
+    publish_master,
+    revision_of,
+)
+from dask_h5dist._store.metadata import StoreMetadata, read_all_attrs, read_metadata
 from dask_h5dist._store.naming import check_names_free, own_files, usual_names
 from dask_h5dist._store.plans import discard, discard_stale, read_plan
 from dask_h5dist.errors import ArgumentError, ConflictError
 
 
-def _gather_ids(master: Path, plan: Plan, annex: Annex, lengths: Mapping[int, int]) -> Array | None:
+def _gather_ids(
+    master: Path, plan: Plan, metadata: StoreMetadata, lengths: Mapping[int, int]
+) -> Array | None:
     variable = plan.schema.ids
     if variable is None:
         return None
-    if annex.ids is None:  # They were as lazy as the data, so only the partitions have them.
+    if metadata.ids is None:  # They were as lazy as the data, so only the partitions have them.
         parts = [np.empty(0, variable.dtype)]
         for block, rows in lengths.items():
             path, tag = master.with_name(plan.template.staged(plan.job, block)), make_tag(plan.job, block)
             parts.append(read_source(lone_source(path, tag, plan.schema.dim, variable, (rows,))))
         return np.concatenate(parts, dtype=variable.dtype)
-    if len(annex.ids) != sum(lengths.values()):
-        raise ArgumentError(f"ids has {len(annex.ids)} items; the source has {sum(lengths.values())} rows.")
-    return annex.ids
+    if len(metadata.ids) != sum(lengths.values()):
+        raise ArgumentError(
+            f"ids has {len(metadata.ids)} items; the source has {sum(lengths.values())} rows."
+        )
+    return metadata.ids
 
 
 def commit(master: Path, plan_path: Path, job: str, counts: Mapping[int, int]) -> None:
@@ -43,19 +53,19 @@ def commit(master: Path, plan_path: Path, job: str, counts: Mapping[int, int]) -
     plan = read_plan(plan_path)
     if not (current and job in current.manifest.jobs):
         if plan is None:
-            raise outrun(master)
+            raise conflict_error(master)
         try:
             if plan.base != (current and current.manifest.revision):
-                raise outrun(master)
-            with building_on(master, plan.base):
+                raise conflict_error(master)
+            with as_conflict_if_changed(master, plan.base):
                 current = _switch(master, plan_path, plan, current, counts)
         except ConflictError:
             if revision_of(master) != plan.base:
                 discard(plan_path, plan, master)
             raise
-    settle(current)
+    finalize_commit(current)
     discard_stale(master, keep=plan_path)
-    sweep(master.parent)
+    remove_abandoned(master.parent)
     if plan:  # Last of all: while it is there, the same call again knows that its rows are in.
         discard(plan_path, plan, master)
 
@@ -63,8 +73,8 @@ def commit(master: Path, plan_path: Path, job: str, counts: Mapping[int, int]) -
 def _switch(path: Path, plan_path: Path, plan: Plan, old: Master | None, counts: Mapping[int, int]) -> Master:
     every = ((block, counts[block] if rows is None else rows) for block, rows in enumerate(plan.lengths))
     lengths = {block: rows for block, rows in every if rows}
-    annex = read_annex(plan_path, plan.store, plan.schema)
-    annex = replace(annex, ids=_gather_ids(path, plan, annex, lengths))
+    metadata = read_metadata(plan_path, plan.store, plan.schema)
+    metadata = replace(metadata, ids=_gather_ids(path, plan, metadata, lengths))
     bounds = list(accumulate(lengths.values(), initial=plan.start))
     files = [plan.template.staged(plan.job, block) for block in lengths]
     tags, jobs = [make_tag(plan.job, block) for block in lengths], [plan.job]
@@ -79,12 +89,12 @@ def _switch(path: Path, plan_path: Path, plan: Plan, old: Master | None, counts:
         jobs, unknown = kept.jobs + jobs, kept.unknown
         check_partition_count(len(files))
         attrs = read_all_attrs(old)  # Another tool may have added some while the job ran.
-        for owner, given in annex.attrs.items():
+        for owner, given in metadata.attrs.items():
             attrs.setdefault(owner, {}).update(given)
-        annex = replace(annex, attrs=attrs)
-        if plan.schema.ids and annex.ids is not None:
-            ids = [read_source(old.source(plan.schema.dim)), annex.ids]
-            annex = replace(annex, ids=np.concatenate(ids, dtype=plan.schema.ids.dtype))
+        metadata = replace(metadata, attrs=attrs)
+        if plan.schema.ids and metadata.ids is not None:
+            ids = [read_source(old.source(plan.schema.dim)), metadata.ids]
+            metadata = replace(metadata, ids=np.concatenate(ids, dtype=plan.schema.ids.dtype))
     manifest = Manifest(
         plan.store,
         plan.template,
@@ -100,4 +110,4 @@ def _switch(path: Path, plan_path: Path, plan: Plan, old: Master | None, counts:
         retired=retired,
         unknown=unknown,
     )
-    return publish_master(path, manifest, annex, plan.base)
+    return publish_master(path, manifest, metadata, plan.base)

@@ -17,7 +17,7 @@ from dask_h5dist._hdf5.attrs import RESERVED, foreign_attrs
 from dask_h5dist._hdf5.datasets import holds_type
 from dask_h5dist._hdf5.links import links_below
 from dask_h5dist._hdf5.netcdf import TIME_ATTRS, derived_attrs
-from dask_h5dist._hdf5.open import H5PY_ERRORS, is_damage, open_own
+from dask_h5dist._hdf5.open import H5PY_ERRORS, is_damage, open_self_contained
 from dask_h5dist._hdf5.records import read_record
 from dask_h5dist._model.attributes import ROOT, same_attr
 from dask_h5dist._model.dtypes import DType
@@ -143,7 +143,7 @@ def added_nodes(root: Any, schema: Schema, path: Path) -> list[str]:
 
 def additions_of(master: Master) -> list[str]:
     """As `added_nodes`, for a file that is not open."""
-    with open_own(master.path) as file:
+    with open_self_contained(master.path) as file:
         return added_nodes(file, master.manifest.schema, master.path)
 
 
@@ -160,7 +160,7 @@ def is_edited(master: Master) -> bool:
     schema, path = master.manifest.schema, master.path
     if not master.manifest.merged or master.manifest.store == SKERCH:
         return False
-    with open_own(path) as file:
+    with open_self_contained(path) as file:
         if added_nodes(file, schema, path) or added_attrs(file, schema, path).keys() - {ROOT}:
             return True
         owners = {ROOT, *_noted_attrs(file, path)}
@@ -206,13 +206,13 @@ def _refuse_unmovable(file: Any, schema: Schema, path: Path, added: list[str]) -
 def check_additions_can_move(master: Master) -> None:
     """Refuse, before anything is written, a job that would have to drop what another tool has added."""
     schema, path = master.manifest.schema, master.path
-    with open_own(path) as file:
+    with open_self_contained(path) as file:
         _refuse_unmovable(file, schema, path, added_nodes(file, schema, path))
 
 
 def copy_additions(path: Path, schema: Schema, target: Any) -> None:
     """Copy the nodes that were added to the file at `path` into its successor. Attributes go by the annex."""
-    with open_own(path) as file:
+    with open_self_contained(path) as file:
         if added := added_nodes(file, schema, path):
             _refuse_unmovable(file, schema, path, added)
         for name in added:

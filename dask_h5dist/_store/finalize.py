@@ -3,11 +3,11 @@
 import errno
 import os
 
-from dask_h5dist._io.local import evict_claims, install, sync, writing
+from dask_h5dist._io.local import as_write_error, evict_claims, install, sync
 from dask_h5dist._io.tempfiles import remove, temporary_name
 from dask_h5dist._model.master import Master
 from dask_h5dist._store.master import amend_master, publish_master, read_master, revision_of
-from dask_h5dist._store.metadata import annex_of
+from dask_h5dist._store.metadata import metadata_of
 from dask_h5dist._store.naming import usual_names
 from dask_h5dist.errors import ConflictError
 
@@ -19,7 +19,7 @@ def _link(master: Master, staged: str, name: str) -> bool:
     path, revision = master.path, master.manifest.revision
     temporary = temporary_name(path.with_name(name))
     try:
-        with writing(path.with_name(name)):
+        with as_write_error(path.with_name(name)):
             try:
                 os.link(path.with_name(staged), temporary)
             except OSError as error:
@@ -36,11 +36,11 @@ def _link(master: Master, staged: str, name: str) -> bool:
     return True
 
 
-def settle(master: Master) -> Master:
+def finalize_commit(master: Master) -> Master:
     """Finish what follows a commit. Anybody may do it, any number of times."""
     while master.manifest.retired is not None:
         try:
-            master = _settle(master)
+            master = _finalize(master)
         except ConflictError:
             latest = read_master(master.path)
             if latest is None or latest.manifest.revision == master.manifest.revision:
@@ -49,7 +49,7 @@ def settle(master: Master) -> Master:
     return master
 
 
-def _settle(master: Master) -> Master:
+def _finalize(master: Master) -> Master:
     manifest, path = master.manifest, master.path
     files = list(manifest.files)
     for index, name in enumerate(usual_names(manifest.template, manifest.bounds)):
@@ -63,7 +63,7 @@ def _settle(master: Master) -> Master:
     if files == manifest.files:
         return amend_master(master, retired=None)
     settled = publish_master(
-        path, manifest.revised(files=files, retired=None), annex_of(master), manifest.revision
+        path, manifest.revised(files=files, retired=None), metadata_of(master), manifest.revision
     )
     for name in set(manifest.files).difference(files):
         remove(path.with_name(name))

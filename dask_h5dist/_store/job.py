@@ -7,14 +7,14 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
-from dask_h5dist._io.tempfiles import remove, sweep
+from dask_h5dist._io.tempfiles import remove, remove_abandoned
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.manifest import SKERCH, Header, Plan, block_of, make_tag
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.schema import Schema
 from dask_h5dist._store.commit import commit
-from dask_h5dist._store.master import Bookmark, amend_master, current_master, revision_of
-from dask_h5dist._store.metadata import Annex, read_annex
+from dask_h5dist._store.master import RevisionProbe, amend_master, current_master, revision_of
+from dask_h5dist._store.metadata import StoreMetadata, read_metadata
 from dask_h5dist._store.plans import (
     discard,
     discard_stale,
@@ -24,7 +24,7 @@ from dask_h5dist._store.plans import (
     running,
     write_plan,
 )
-from dask_h5dist._store.slots import UNKNOWN, Slot
+from dask_h5dist._store.slots import UNKNOWN, PartitionWriter
 from dask_h5dist.errors import ConflictError
 
 
@@ -34,7 +34,7 @@ class Request:
 
     schema: Schema
     lengths: list[int | None]  # Rows of each block; None where unknown.
-    annex: Annex
+    metadata: StoreMetadata
     token: str
     extra: Mapping[str, Any]
     placeholders: bool = False  # Whether the job only lays the store out, for others to fill.
@@ -62,7 +62,7 @@ class Finish:
         else:
             _seal(self.master, self.store)
             discard_stale(self.master)
-            sweep(self.master.parent)
+            remove_abandoned(self.master.parent)
         return self.master
 
     @property
@@ -78,7 +78,7 @@ class Finish:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Job:
-    slots: Mapping[int, Slot]  # By block. Blocks known to be empty have none.
+    slots: Mapping[int, PartitionWriter]  # By block. Blocks known to be empty have none.
     finish: Finish
     resumed: bool = False  # Whether some slots may be filled already.
     plan: Plan | None = None  # Of a staged job.
@@ -89,10 +89,10 @@ class Job:
             write_plan(
                 self.finish.master,
                 self.plan,
-                read_annex(self.finish.master, self.plan.store, self.plan.schema),
+                read_metadata(self.finish.master, self.plan.store, self.plan.schema),
             )
 
-    def drop_if_outrun(self) -> None:
+    def discard_if_conflicting(self) -> None:
         """Remove the files of a staged job, not committed, that another writer has made pointless."""
         if (path := self.finish.plan) is None:
             return
@@ -126,26 +126,26 @@ def _seal(path: Path, store: str) -> None:
 
 
 def in_place(master: Master, request: Request, *, resumed: bool = False) -> Job:
-    manifest, ids = master.manifest, request.annex.ids
+    manifest, ids = master.manifest, request.metadata.ids
     if request.known is None:
         blocks = [block_of(tag) for tag in manifest.tags]
     else:
         blocks = [block for block, rows in enumerate(request.lengths) if rows]
-    slots, bookmark = {}, Bookmark.of(master)
+    slots, probe = {}, RevisionProbe.of(master)
     for index, (block, (start, stop)) in enumerate(zip(blocks, pairwise(manifest.bounds), strict=True)):
         own_ids = None if ids is None else ids[start:stop]
         first = index == 0 and manifest.store != SKERCH
         header, path = master.header(index), master.partition_path(index)
-        slots[block] = Slot(block, header, path, master.path, None, own_ids, first, bookmark=bookmark)
+        slots[block] = PartitionWriter(block, header, path, master.path, None, own_ids, first, probe=probe)
     return Job(slots, Finish(master.path, manifest.store), resumed)
 
 
 def staged(master: Path, path: Path, plan: Plan, ids: Array | None, *, resumed: bool = False) -> Job:
     known = None not in plan.lengths
     starts = list(accumulate((rows or 0 for rows in plan.lengths), initial=0))
-    slots: dict[int, Slot] = {}
+    slots: dict[int, PartitionWriter] = {}
     old = current_master(master)
-    bookmark = Bookmark.of(old) if old and old.manifest.revision == plan.base else None
+    probe = RevisionProbe.of(old) if old and old.manifest.revision == plan.base else None
     for block, rows in enumerate(plan.lengths):
         if rows == 0:
             continue
@@ -156,7 +156,7 @@ def staged(master: Path, path: Path, plan: Plan, ids: Array | None, *, resumed: 
         own_ids = ids[starts[block] : starts[block + 1]] if known and ids is not None else None
         target = master.with_name(plan.template.staged(plan.job, block))
         first = not slots and not plan.start
-        slots[block] = Slot(
-            block, header, target, master, path, own_ids, first, holds_ids=ids is None, bookmark=bookmark
+        slots[block] = PartitionWriter(
+            block, header, target, master, path, own_ids, first, holds_ids=ids is None, probe=probe
         )
     return Job(slots, Finish(master, plan.store, path, plan.job), resumed, plan)

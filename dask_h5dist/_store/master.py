@@ -14,17 +14,17 @@ import numpy as np
 from dask_h5dist._hdf5.attrs import ordered_group
 from dask_h5dist._hdf5.datasets import create_dataset, creation_list, new_dataset
 from dask_h5dist._hdf5.netcdf import name_dimensions
-from dask_h5dist._hdf5.open import H5PY_ERRORS, is_damage, open_own, unless_unreadable
+from dask_h5dist._hdf5.open import H5PY_ERRORS, is_damage, open_self_contained, unless_unreadable
 from dask_h5dist._hdf5.records import is_netcdf_copy, read_record, stamp_of, write_record
 from dask_h5dist._hdf5.writer import NewFile
-from dask_h5dist._io.local import replacing, writing
+from dask_h5dist._io.local import as_write_error, replacing
 from dask_h5dist._model.dtypes import Array, DType, is_text
 from dask_h5dist._model.manifest import SKERCH, Manifest
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.values import UNWRITTEN
 from dask_h5dist._store.external_edits import copy_additions, matches_manifest
-from dask_h5dist._store.metadata import Annex, write_annex
+from dask_h5dist._store.metadata import StoreMetadata, write_metadata
 from dask_h5dist._store.skerch import skerch_manifest
 from dask_h5dist.errors import ConflictError, DamagedError, ExistsError
 
@@ -62,7 +62,7 @@ def _virtual(
     new_dataset(file, name, dtype, h5py.h5s.create_simple(shape), properties)
 
 
-def publish_master(path: Path, manifest: Manifest, annex: Annex, base: str | None) -> Master:
+def publish_master(path: Path, manifest: Manifest, metadata: StoreMetadata, base: str | None) -> Master:
     """Publish a master in place of revision `base`, or with None where there is no file yet."""
     schema = manifest.schema
     # While a merge deletes partitions, virtual datasets would show other tools fill values.
@@ -75,7 +75,7 @@ def publish_master(path: Path, manifest: Manifest, annex: Annex, base: str | Non
                     fill = np.array(np.nan, variable.dtype)  # What other tools see for a lost file.
                 _virtual(file.h5, manifest, name, variable.shape, variable.dtype, fill)
             _virtual(file.h5, manifest, schema.flags, (), np.dtype("O"), np.array(UNWRITTEN, object))
-        write_annex(file, schema, annex)
+        write_metadata(file, schema, metadata)
         if virtual:
             name_dimensions(file.h5, schema)
         if base is not None and stamp_of(path).get("tag", SKERCH) == manifest.store:
@@ -89,7 +89,7 @@ def amend_master(master: Master, **changes: Any) -> Master:
     """Publish a change to the manifest that leaves the rest of the master as it is."""
     path, base, manifest = master.path, master.manifest.revision, master.manifest.revised(**changes)
     with replacing(path, lambda: revision_of(path) == base) as temporary:
-        with writing(path):
+        with as_write_error(path):
             shutil.copyfile(path, temporary)
         with NewFile(temporary, path, existing=True) as file:
             write_manifest(file.h5, manifest)
@@ -101,7 +101,7 @@ def revision_of(path: Path) -> str | None:
     return stamp_of(path).get("revision", SKERCH) if os.path.lexists(path) else None
 
 
-class Bookmark(NamedTuple):
+class RevisionProbe(NamedTuple):
     """Where a master's bytes spell its revision, which no master of another store and no merge repeats.
 
     Finding it still there takes one small read, where opening the file would take h5py's lock.
@@ -111,7 +111,7 @@ class Bookmark(NamedTuple):
     text: bytes
 
     @classmethod
-    def of(cls, master: Master) -> "Bookmark | None":
+    def of(cls, master: Master) -> "RevisionProbe | None":
         text = f'"revision":"{master.manifest.revision}"'.encode()
         with (
             suppress(OSError, ValueError),
@@ -131,7 +131,7 @@ class Bookmark(NamedTuple):
 def read_master(path: Path) -> Master | None:
     """The store or merged file at `path`; None for any other HDF5 file, or one that was made so."""
     try:
-        with open_own(path) as file:
+        with open_self_contained(path) as file:
             private = file.get(PRIVATE) if file.id.links.exists(PRIVATE.encode()) else None
             record = (
                 None if private is None or is_netcdf_copy(file) else read_record(private, "manifest", path)
@@ -156,7 +156,7 @@ def is_edited_into_ordinary(path: Path) -> bool:
     """Whether a merged file is there that is sound, but no longer what its manifest says."""
     with unless_unreadable():
         if stamp_of(path).get("merged") and read_master(path) is None:
-            with open_own(path) as file:
+            with open_self_contained(path) as file:
                 return read_record(file[PRIVATE], "manifest", path) is not None
     return False
 
@@ -166,21 +166,21 @@ def current_master(path: Path) -> Master | None:
     return read_master(path) if path.exists() else None
 
 
-def outrun(path: Path) -> ConflictError:
+def conflict_error(path: Path) -> ConflictError:
     return ConflictError(
         f"Another writer changed the store {path} while this job ran, so none of it was kept. Run it again."
     )
 
 
 @contextmanager
-def building_on(path: Path, revision: str | None) -> Iterator[None]:
+def as_conflict_if_changed(path: Path, revision: str | None) -> Iterator[None]:
     """What looks like damage, or a file in the way, is a lost race if the master has moved on."""
     try:
         yield
     except (ConflictError, DamagedError, ExistsError) as error:
         if revision_of(path) == revision:
             raise
-        raise outrun(path) from error
+        raise conflict_error(path) from error
 
 
 def refuse_borrowed(master: Master) -> None:

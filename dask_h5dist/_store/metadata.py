@@ -12,7 +12,7 @@ from typing import Any
 from dask_h5dist._hdf5.attrs import foreign_attrs, ordered_group, read_attrs, write_attrs
 from dask_h5dist._hdf5.datasets import write_array
 from dask_h5dist._hdf5.netcdf import mark_gaps
-from dask_h5dist._hdf5.open import H5PY_ERRORS, is_damage, open_own
+from dask_h5dist._hdf5.open import H5PY_ERRORS, is_damage, open_self_contained
 from dask_h5dist._hdf5.records import read_record, write_record
 from dask_h5dist._hdf5.writer import NewFile
 from dask_h5dist._model.attributes import ROOT as ROOT
@@ -29,42 +29,44 @@ IN_PARTITION = f"{PRIVATE}/annex/"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Annex:
+class StoreMetadata:
     attrs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # By owner: ROOT or a dataset.
     ids: Array | None = None
     statics: Mapping[str, Array] = field(default_factory=dict)
     # The manifest's `token`, `blocks` and `extra`, which the partitions' headers do not repeat.
-    origin: Mapping[str, Any] = field(default_factory=dict)
+    job_info: Mapping[str, Any] = field(default_factory=dict)
 
 
-def write_annex(file: NewFile, schema: Schema, annex: Annex, prefix: str = "") -> None:
+def write_metadata(file: NewFile, schema: Schema, metadata: StoreMetadata, prefix: str = "") -> None:
     """Write it after the variables, if the file has them; empty groups otherwise carry their attributes."""
     root = ordered_group(file.h5["/"], prefix)
     private = ordered_group(root, PRIVATE)
-    arrays = {name: (annex.statics[name], variable) for name, variable in schema.statics.items()}
-    if schema.ids and annex.ids is not None:
-        arrays[schema.dim] = (annex.ids, schema.ids)
+    arrays = {name: (metadata.statics[name], variable) for name, variable in schema.statics.items()}
+    if schema.ids and metadata.ids is not None:
+        arrays[schema.dim] = (metadata.ids, schema.ids)
     for name, (values, variable) in arrays.items():
         chunks = tuple(min(size, max(1, n)) for size, n in zip(variable.chunks, values.shape, strict=True))
         # Always gzip, so that a reader without the store's codec can still open the file.
         write_array(file, prefix + name, values, variable.dtype, chunks, "gzip")
     kinds = {}
-    for owner, attrs in annex.attrs.items():
+    for owner, attrs in metadata.attrs.items():
         if attrs:
             node = root[owner] if owner != ROOT and owner in root else ordered_group(root, owner)
             kinds[owner] = write_attrs(node, attrs, private)
     for name, (values, variable) in arrays.items():
         if values.dtype.kind in "fmM" and (values != values).any():
             mark_gaps(root[name], variable.dtype)
-    write_record(private, "annex", {"attrs": kinds, "ids": None if annex.ids is None else len(annex.ids)})
+    write_record(
+        private, "annex", {"attrs": kinds, "ids": None if metadata.ids is None else len(metadata.ids)}
+    )
     if prefix:
-        write_record(private, "origin", dict(annex.origin))
+        write_record(private, "origin", dict(metadata.job_info))
 
 
 @contextmanager
 def _opened(path: Path, prefix: str) -> Iterator[Any]:
     try:
-        with open_own(path) as file:
+        with open_self_contained(path) as file:
             yield file[prefix or "/"]
     except H5PY_ERRORS as error:
         if not is_damage(error):
@@ -87,7 +89,7 @@ def _read_notes(path: Path, schema: Schema, prefix: str) -> tuple[dict[str, dict
         return attrs, notes["ids"]
 
 
-def _read_origin(path: Path, prefix: str) -> dict[str, Any]:
+def _read_job_info(path: Path, prefix: str) -> dict[str, Any]:
     with _opened(path, prefix) as root:
         if PRIVATE not in root:
             return {}
@@ -107,7 +109,7 @@ def description_of(master: Master) -> Description:
     return Description(master.manifest.schema, read_all_attrs(master), master.manifest.extra)
 
 
-def _read_contents(path: Path, tag: str, schema: Schema, prefix: str) -> Annex:
+def _read_contents(path: Path, tag: str, schema: Schema, prefix: str) -> StoreMetadata:
     attrs, id_count = _read_notes(path, schema, prefix)
     ids = None
     if schema.ids and id_count is not None:
@@ -116,14 +118,14 @@ def _read_contents(path: Path, tag: str, schema: Schema, prefix: str) -> Annex:
         name: read_source(lone_source(path, tag, prefix + name, variable, variable.shape))
         for name, variable in schema.statics.items()
     }
-    return Annex(attrs, ids, statics)
+    return StoreMetadata(attrs, ids, statics)
 
 
-def read_annex(path: Path, tag: str, schema: Schema, prefix: str = "") -> Annex:
+def read_metadata(path: Path, tag: str, schema: Schema, prefix: str = "") -> StoreMetadata:
     """The annex of a master or a plan, or with `IN_PARTITION` the first partition's copy."""
-    return replace(_read_contents(path, tag, schema, prefix), origin=_read_origin(path, prefix))
+    return replace(_read_contents(path, tag, schema, prefix), job_info=_read_job_info(path, prefix))
 
 
-def annex_of(master: Master) -> Annex:
-    """Without `origin`: the caller has the manifest already."""
+def metadata_of(master: Master) -> StoreMetadata:
+    """Without `job_info`: the caller has the manifest already."""
     return _read_contents(master.path, master.manifest.store, master.manifest.schema, "")

@@ -19,7 +19,7 @@ from dask_h5dist._model.manifest import Header
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.schema import Variable
 from dask_h5dist._read.reader import stored_cells_name
-from dask_h5dist._store.metadata import IN_PARTITION, Annex, write_annex
+from dask_h5dist._store.metadata import IN_PARTITION, StoreMetadata, write_metadata
 
 
 class Precoded(NamedTuple):
@@ -37,7 +37,7 @@ class Rows:
     flags: Array
     ids: Array | None = None
     stored: Mapping[str, Array] = field(default_factory=dict)  # Which cells hold something, if not all.
-    annex: Annex | None = None
+    metadata: StoreMetadata | None = None
 
 
 def _chunks(header: Header, variable: Variable) -> tuple[int, ...]:
@@ -65,8 +65,8 @@ def write_partition(temporary: Path, target: Path, header: Header, rows: Rows) -
         for name, cells in rows.stored.items():
             chunks = _chunks(header, schema.variables[name])
             write_array(file, stored_cells_name(name), cells, cells.dtype, chunks, "gzip")
-        if rows.annex:
-            write_annex(file, schema, rows.annex, IN_PARTITION)
+        if rows.metadata:
+            write_metadata(file, schema, rows.metadata, IN_PARTITION)
 
 
 def _write_column(

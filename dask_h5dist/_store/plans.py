@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from dask_h5dist._hdf5.open import open_own, unless_unreadable
+from dask_h5dist._hdf5.open import open_self_contained, unless_unreadable
 from dask_h5dist._hdf5.records import read_record, write_record
 from dask_h5dist._hdf5.writer import NewFile
-from dask_h5dist._io.local import replacing, writing
+from dask_h5dist._io.local import as_write_error, replacing
 from dask_h5dist._io.tempfiles import is_abandoned, is_in_use, remove, temporary_name, temporary_prefix
 from dask_h5dist._model.manifest import Plan
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._store.master import current_master, revision_of
-from dask_h5dist._store.metadata import Annex, write_annex
+from dask_h5dist._store.metadata import StoreMetadata, write_metadata
 
 # The jobs under way in this process. The name of a plan only says which process owns it, not which thread.
 _running: list[str] = []
@@ -33,17 +33,17 @@ def is_live(path: Path, plan: Plan) -> bool:
     return plan.job in _running or is_in_use(path)
 
 
-def write_plan(master: Path, plan: Plan, annex: Annex) -> Path:
+def write_plan(master: Path, plan: Plan, metadata: StoreMetadata) -> Path:
     path = temporary_name(master, "plan")
     with replacing(path) as temporary, NewFile(temporary, master) as file:
-        write_annex(file, plan.schema, annex)
+        write_metadata(file, plan.schema, metadata)
         write_record(file.h5[PRIVATE], "stamp", {"tag": plan.store})
         write_record(file.h5[PRIVATE], "plan", plan.to_json())
     return path
 
 
 def read_plan(path: Path) -> Plan | None:
-    with unless_unreadable(), open_own(path) as file:
+    with unless_unreadable(), open_self_contained(path) as file:
         return Plan.from_json(read_record(file[PRIVATE], "plan", path))
     return None
 
@@ -71,7 +71,7 @@ def adopt(path: Path, master: Path) -> Path:
     if not is_abandoned(path):
         return path
     mine = temporary_name(master, "plan")
-    with writing(master):
+    with as_write_error(master):
         os.rename(path, mine)
     return mine
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from dask_h5dist._hdf5.flags import same_flag
 from dask_h5dist._hdf5.open import Signature, signature_of
-from dask_h5dist._io.local import back_off, install, make_durable, mark_changed, writing
+from dask_h5dist._io.local import as_write_error, back_off, install, make_durable, mark_changed
 from dask_h5dist._io.tempfiles import remove, temporary_name
 from dask_h5dist._model.dtypes import Array, allocate
 from dask_h5dist._model.manifest import SKERCH, Header
@@ -18,11 +18,11 @@ from dask_h5dist._model.selection import Pick
 from dask_h5dist._model.source import Piece, Source
 from dask_h5dist._model.values import UNWRITTEN, WRITTEN
 from dask_h5dist._read.pieces import open_piece
-from dask_h5dist._read.reader import Filling, piece_flags, read_opened, read_rows, stored_cells
-from dask_h5dist._store.finalize import settle
+from dask_h5dist._read.reader import AllowUnwritten, piece_flags, read_opened, read_rows, stored_cells
+from dask_h5dist._store.finalize import finalize_commit
 from dask_h5dist._store.locate import open_master
 from dask_h5dist._store.master import refuse_merging, revision_of
-from dask_h5dist._store.metadata import read_annex
+from dask_h5dist._store.metadata import read_metadata
 from dask_h5dist._store.partition import Rows, write_partition
 from dask_h5dist.errors import ArgumentError, ConflictError, DamagedError, UnwrittenError
 
@@ -41,7 +41,7 @@ class Edit:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Site:
+class PartitionRef:
     """One partition of one revision of a store. Its size does not depend on the store's."""
 
     master: Path
@@ -52,7 +52,7 @@ class Site:
     ids: Source | None
 
     @classmethod
-    def of(cls, master: Master, index: int) -> "Site":
+    def of(cls, master: Master, index: int) -> "PartitionRef":
         schema = master.manifest.schema
         ids = master.source(schema.dim) if schema.ids else None
         pieces = master.partition_pieces(index)
@@ -69,22 +69,22 @@ def writable(master: Master) -> Master:
             f"{master.path} is a merged file; write windows into it with to_hdf5(region=...)."
         )
     refuse_merging(master)
-    return settle(master)
+    return finalize_commit(master)
 
 
 def _covers(edit: Edit, piece: Piece, first_axis: int = 0) -> bool:
-    window = edit.windows.get(piece.contract.dataset)
+    window = edit.windows.get(piece.spec.dataset)
     sizes = list(zip(window or (), piece.shape, strict=False))[first_axis:]
     return window is not None and all(len(range(size)[key]) == size for key, size in sizes)
 
 
-def _present(site: Site, edit: Edit) -> tuple[dict[str, Array], dict[str, Array], Array]:
+def _present(partition: PartitionRef, edit: Edit) -> tuple[dict[str, Array], dict[str, Array], Array]:
     """The partition's values, which of their cells hold something, and its flags."""
-    flags = same_flag(UNWRITTEN, site.header.rows)
+    flags = same_flag(UNWRITTEN, partition.header.rows)
     columns, stored = {}, {}
-    for piece in site.pieces:
-        name, covered = piece.contract.dataset, _covers(edit, piece)
-        fill = site.header.schema.variables[name].fill
+    for piece in partition.pieces:
+        name, covered = piece.spec.dataset, _covers(edit, piece)
+        fill = partition.header.schema.variables[name].fill
         try:
             with open_piece(piece) as opened:
                 if opened is not None:
@@ -95,13 +95,13 @@ def _present(site: Site, edit: Edit) -> tuple[dict[str, Array], dict[str, Array]
                     else:
                         stored[name] = stored_cells(opened, tuple(Pick.of(range(n)) for n in piece.shape))
                     if not covered:
-                        columns[name] = read_opened(opened, filling=Filling(fill))
+                        columns[name] = read_opened(opened, filling=AllowUnwritten(fill))
         except DamagedError:
             if not covered:
                 raise
         stored.setdefault(name, np.zeros(piece.shape, bool))
         if name not in columns and not covered:
-            columns[name] = allocate(piece.shape, piece.contract.dtype)
+            columns[name] = allocate(piece.shape, piece.spec.dtype)
             columns[name][...] = fill
     return columns, stored, flags
 
@@ -114,14 +114,14 @@ def _rows_where(stored: Mapping[str, Array], *, whole: bool) -> Array:
     return rows
 
 
-def _edited(site: Site, edit: Edit) -> Rows:
-    if edit.flags is not None and all(_covers(edit, piece) for piece in site.pieces):
+def _edited(partition: PartitionRef, edit: Edit) -> Rows:
+    if edit.flags is not None and all(_covers(edit, piece) for piece in partition.pieces):
         return Rows(edit.values, edit.flags)
-    columns, stored, flags = _present(site, edit)
+    columns, stored, flags = _present(partition, edit)
     complete = _rows_where(stored, whole=True)
     rewritten = np.ones(len(flags), bool)
-    for piece in site.pieces:
-        name, touched = piece.contract.dataset, np.zeros(len(flags), bool)
+    for piece in partition.pieces:
+        name, touched = piece.spec.dataset, np.zeros(len(flags), bool)
         if name in edit.windows:
             window = edit.windows[name]
             if name in columns:
@@ -137,119 +137,123 @@ def _edited(site: Site, edit: Edit) -> Rows:
     if edit.flags is not None:
         flags = flags.astype(np.promote_types(flags.dtype, edit.flags.dtype))
         flags[edit.rows] = edit.flags
-        _refuse_empty(site, (flags != UNWRITTEN) & ~_rows_where(stored, whole=False))
+        _refuse_empty(partition, (flags != UNWRITTEN) & ~_rows_where(stored, whole=False))
     return Rows(columns, flags, stored=stored if (flags == UNWRITTEN).any() else {})
 
 
-def _refuse_empty(site: Site, rows: Array) -> None:
-    if rows.any() and any(all(piece.shape) for piece in site.pieces):
-        row = site.pieces[0].start + int(np.argmax(rows))
+def _refuse_empty(partition: PartitionRef, rows: Array) -> None:
+    if rows.any() and any(all(piece.shape) for piece in partition.pieces):
+        row = partition.pieces[0].start + int(np.argmax(rows))
         raise UnwrittenError(
-            f"Row {row} of {site.master} holds no data, and a flag would hide that; write it first."
+            f"Row {row} of {partition.master} holds no data, and a flag would hide that; write it first."
         )
 
 
-def _following(site: Site, step: Callable[[Site], _T]) -> tuple[Site, _T]:
+def _following(partition: PartitionRef, step: Callable[[PartitionRef], _T]) -> tuple[PartitionRef, _T]:
     """Do a step that reads the store. What looks like damage may only be a newer master."""
     while True:
         try:
-            return site, step(site)
+            return partition, step(partition)
         except DamagedError:
-            if revision_of(site.master) == site.revision:
+            if revision_of(partition.master) == partition.revision:
                 raise
-        site = _refreshed(site)
+        partition = _refreshed(partition)
 
 
-def check_flaggable(site: Site, edit: Edit) -> None:
+def check_flaggable(partition: PartitionRef, edit: Edit) -> None:
     """Raise now what setting these flags would raise."""
 
-    def check(site: Site) -> None:
-        flags = piece_flags(site.pieces[0])
+    def check(partition: PartitionRef) -> None:
+        flags = piece_flags(partition.pieces[0])
         if flags is not None and (flags[edit.rows] == UNWRITTEN).any():
-            _edited(site, edit)
+            _edited(partition, edit)
 
-    _following(site, check)
+    _following(partition, check)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Draft:
     """An edited partition, durable under a temporary name, and the version that it builds on."""
 
-    site: Site
+    partition: PartitionRef
     windows: Mapping[str, tuple[slice, ...]]
     file: Path
     base: Signature | None
 
 
-def prepare(site: Site, edit: Edit, file: Path) -> Draft:
-    site, base = _following(site, lambda site: _write_draft(site, edit, file))
-    return Draft(site, edit.windows, file, base)
+def prepare(partition: PartitionRef, edit: Edit, file: Path) -> Draft:
+    partition, base = _following(partition, lambda partition: _write_draft(partition, edit, file))
+    return Draft(partition, edit.windows, file, base)
 
 
-def _write_draft(site: Site, edit: Edit, temporary: Path) -> Signature | None:
+def _write_draft(partition: PartitionRef, edit: Edit, temporary: Path) -> Signature | None:
     # Taken first: if the file changes while we read it, publishing fails.
-    base = signature_of(site.path)
-    rows, header, piece = _edited(site, edit), site.header, site.pieces[0]
-    if site.ids is not None:
-        rows = replace(rows, ids=read_rows(site.ids, range(piece.start, piece.stop)))
-    if site.index == 0 and header.store != SKERCH:
-        rows = replace(rows, annex=read_annex(site.master, header.store, header.schema))
-    write_partition(temporary, site.path, header, rows)
-    with writing(site.path):
+    base = signature_of(partition.path)
+    rows, header, piece = _edited(partition, edit), partition.header, partition.pieces[0]
+    if partition.ids is not None:
+        rows = replace(rows, ids=read_rows(partition.ids, range(piece.start, piece.stop)))
+    if partition.index == 0 and header.store != SKERCH:
+        rows = replace(rows, metadata=read_metadata(partition.master, header.store, header.schema))
+    write_partition(temporary, partition.path, header, rows)
+    with as_write_error(partition.path):
         make_durable(temporary)
     return base
 
 
 def publish(draft: Draft, wanted: Callable[[], bool] = lambda: True) -> bool:
     """Make a draft the partition. If another writer was first, the draft stays and this returns False."""
-    site = draft.site
+    partition = draft.partition
 
     def valid() -> bool:
-        unchanged = signature_of(site.path) == draft.base and revision_of(site.master) == site.revision
+        unchanged = (
+            signature_of(partition.path) == draft.base and revision_of(partition.master) == partition.revision
+        )
         return unchanged and wanted()
 
-    if not install(draft.file, site.path, valid):
+    if not install(draft.file, partition.path, valid):
         return False
-    mark_changed(site.master)  # xarray tells versions of a file apart by this time alone.
+    mark_changed(partition.master)  # xarray tells versions of a file apart by this time alone.
     return True
 
 
-def _refreshed(site: Site) -> Site:
-    if revision_of(site.master) == site.revision:
-        return site
-    master = writable(open_master(site.master))
-    if master.manifest.store != site.header.store:
-        raise ConflictError(f"The store {site.master} was replaced during this write, which was not kept.")
-    return Site.of(master, site.index)
+def _refreshed(partition: PartitionRef) -> PartitionRef:
+    if revision_of(partition.master) == partition.revision:
+        return partition
+    master = writable(open_master(partition.master))
+    if master.manifest.store != partition.header.store:
+        raise ConflictError(
+            f"The store {partition.master} was replaced during this write, which was not kept."
+        )
+    return PartitionRef.of(master, partition.index)
 
 
-def apply(site: Site, edit: Edit, wanted: Callable[[], bool] = lambda: True) -> None:
+def apply(partition: PartitionRef, edit: Edit, wanted: Callable[[], bool] = lambda: True) -> None:
     """Edit a partition. After losing a race the edit is applied again, on top of the winner's."""
     for attempt in range(_ATTEMPTS):
-        temporary = temporary_name(site.path)
+        temporary = temporary_name(partition.path)
         try:
-            if publish(prepare(site, edit, temporary), wanted):
+            if publish(prepare(partition, edit, temporary), wanted):
                 return
         finally:
             remove(temporary)
         if not wanted():
-            raise ConflictError(f"The write to {site.path} was given up by its caller.")
+            raise ConflictError(f"The write to {partition.path} was given up by its caller.")
         back_off(attempt + 2)
-        site = _refreshed(site)
-    raise ConflictError(f"Other writers kept changing {site.path}; this write was not kept. Repeat it.")
+        partition = _refreshed(partition)
+    raise ConflictError(f"Other writers kept changing {partition.path}; this write was not kept. Repeat it.")
 
 
 def reapply(draft: Draft) -> None:
     """Apply the windows of a draft that lost a race on top of the winner's partition."""
     values = {}
-    for piece in draft.site.pieces:
-        if window := draft.windows.get(piece.contract.dataset):
-            contract = replace(piece.contract, sealed=True)
-            with open_piece(piece._replace(path=str(draft.file), contract=contract)) as opened:
+    for piece in draft.partition.pieces:
+        if window := draft.windows.get(piece.spec.dataset):
+            spec = replace(piece.spec, sealed=True)
+            with open_piece(piece._replace(path=str(draft.file), spec=spec)) as opened:
                 assert opened is not None
                 picks = tuple(
                     Pick.of(range(size)[key]) for key, size in zip(window, piece.shape, strict=True)
                 )
-                values[piece.contract.dataset] = read_opened(opened, picks)
+                values[piece.spec.dataset] = read_opened(opened, picks)
     # An interrupted caller removes its drafts, and a task that outlives the call must publish nothing.
-    apply(_refreshed(draft.site), Edit(draft.windows, values), draft.file.exists)
+    apply(_refreshed(draft.partition), Edit(draft.windows, values), draft.file.exists)

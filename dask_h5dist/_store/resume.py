@@ -12,13 +12,13 @@ from dask_h5dist._model.master import Master
 from dask_h5dist._model.values import same_values
 from dask_h5dist._store.job import Finish, Job, Request, in_place, staged
 from dask_h5dist._store.locate import destination
-from dask_h5dist._store.metadata import Annex, annex_of, read_annex
+from dask_h5dist._store.metadata import StoreMetadata, metadata_of, read_metadata
 from dask_h5dist._store.plans import adopt, is_live, plans, waiting_plans
 from dask_h5dist.errors import ArgumentError
 
 
-def _annex_difference(stored: Annex, request: Request) -> str | None:
-    given = request.annex
+def _metadata_difference(stored: StoreMetadata, request: Request) -> str | None:
+    given = request.metadata
     if given.ids is not None and stored.ids is not None and not same_values(stored.ids, given.ids):
         return "other IDs"
     for name, values in given.statics.items():
@@ -27,7 +27,7 @@ def _annex_difference(stored: Annex, request: Request) -> str | None:
     return None
 
 
-def _store_difference(old: Master, request: Request, annex: Annex) -> str | None:
+def _store_difference(old: Master, request: Request, metadata: StoreMetadata) -> str | None:
     manifest, known = old.manifest, request.known
     if problem := difference(manifest.schema, request.schema):
         return problem
@@ -37,14 +37,14 @@ def _store_difference(old: Master, request: Request, annex: Annex) -> str | None
         return f"another shape: {manifest.rows} rows, not {sum(known)}"
     if known is not None and known != (stored := [stop - start for start, stop in pairwise(manifest.bounds)]):
         return f"another partitioning: lengths {stored!s:.60}, not {known!s:.60}"
-    return _annex_difference(annex, request)
+    return _metadata_difference(metadata, request)
 
 
-def cut_short(old: Master, mode: str, request: Request) -> Job | None:
+def find_interrupted_job(old: Master, mode: str, request: Request) -> Job | None:
     """What is left of this very call, if it was killed after it had made or changed the master."""
     manifest = old.manifest
     if request.placeholders and not manifest.sealed and not manifest.token:
-        kept = annex_of(old)
+        kept = metadata_of(old)
         same = manifest.schema.to_json() == request.schema.to_json()
         if same and _store_difference(old, request, kept) is None:
             return in_place(old, request)
@@ -67,7 +67,7 @@ def _warn_if_other(token: str, request: Request, path: Path) -> None:
 
 def _plan_difference(path: Path, plan: Plan, request: Request) -> str | None:
     problem = difference(plan.schema, request.schema, exact=not plan.appends)
-    problem = problem or _annex_difference(read_annex(path, plan.store, plan.schema), request)
+    problem = problem or _metadata_difference(read_metadata(path, plan.store, plan.schema), request)
     return problem or ("another partitioning" if plan.lengths != request.lengths else None)
 
 
@@ -82,8 +82,8 @@ def _has_same_shape(plan: Plan, request: Request) -> bool:
 
 def _fits_earlier_job(old: Master, request: Request) -> bool:
     """Whether the request could be the source of the store, or of one of the jobs that have built it."""
-    manifest, annex, ids = old.manifest, annex_of(old), request.annex.ids
-    if _store_difference(old, request, annex) is None:
+    manifest, metadata, ids = old.manifest, metadata_of(old), request.metadata.ids
+    if _store_difference(old, request, metadata) is None:
         return True
     if len(manifest.jobs) < 2 or difference(manifest.schema, request.schema, exact=False):
         return False
@@ -94,7 +94,9 @@ def _fits_earlier_job(old: Master, request: Request) -> bool:
             fits = block_of(manifest.tags[indices[-1]]) < len(request.lengths)
         else:
             fits = request.known == [stop - start for start, stop in pairwise(bounds)]
-        if fits and (ids is None or annex.ids is None or same_values(annex.ids[bounds[0] : bounds[-1]], ids)):
+        if fits and (
+            ids is None or metadata.ids is None or same_values(metadata.ids[bounds[0] : bounds[-1]], ids)
+        ):
             return True
     return False
 
@@ -142,17 +144,17 @@ def resume(path: Path, old: Master | None, request: Request) -> Job | None:
     if found := _plan_to_finish(path, old, request):
         plan_path, plan = found
         _warn_if_other(plan.token, request, path)
-        ids = read_annex(plan_path, plan.store, plan.schema).ids
+        ids = read_metadata(plan_path, plan.store, plan.schema).ids
         return staged(path, adopt(plan_path, path), plan, ids, resumed=True)
     if old is None:
         return None
-    annex = annex_of(old)
-    if problem := _store_difference(old, request, annex):
+    metadata = metadata_of(old)
+    if problem := _store_difference(old, request, metadata):
         raise ArgumentError(f"Cannot resume {path}: it has {problem}. Give the same source, or use mode='w'.")
     _warn_if_other(old.manifest.token, request, path)
     if old.manifest.merged:
         return Job({}, Finish(path, old.manifest.store))
-    return in_place(old, replace(request, annex=annex), resumed=True)
+    return in_place(old, replace(request, metadata=metadata), resumed=True)
 
 
 def begun_lengths(given: Any, token: str, rows: int) -> list[int] | None:

@@ -11,12 +11,12 @@ from dask_h5dist._hdf5.records import stamp_of
 from dask_h5dist._io.local import mark_changed, replacing
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.manifest import Header, job_of
-from dask_h5dist._model.master import lone_source, variable_contract
+from dask_h5dist._model.master import lone_source, variable_spec
 from dask_h5dist._model.schema import Schema
 from dask_h5dist._model.source import Piece
 from dask_h5dist._model.values import UNWRITTEN, WRITTEN, exact_cast, parse_flags, same_values
-from dask_h5dist._store.master import Bookmark, outrun
-from dask_h5dist._store.metadata import read_annex
+from dask_h5dist._store.master import RevisionProbe, conflict_error
+from dask_h5dist._store.metadata import read_metadata
 from dask_h5dist._store.partition import Precoded, Rows, write_partition
 from dask_h5dist._store.plans import is_committed
 from dask_h5dist.errors import ArgumentError, ConflictError, DamagedError
@@ -44,7 +44,7 @@ def conform(
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Slot:
+class PartitionWriter:
     """The place of one block in a job. Its size does not depend on the number of blocks."""
 
     block: int
@@ -55,7 +55,7 @@ class Slot:
     ids: Array | None
     first: bool  # Whether it keeps the copy of the annex.
     holds_ids: bool = False  # Whether the partition is the only place where its IDs are.
-    bookmark: Bookmark | None = None  # In the master that the job began with.
+    probe: RevisionProbe | None = None  # In the master that the job began with.
 
     def write(self, blocks: Mapping[str, Any], ids: Any = None, flags: Any = None) -> int:
         """Write and publish the partition; return its number of rows."""
@@ -79,7 +79,7 @@ class Slot:
                     return rows
                 if self.plan.exists():
                     raise
-                raise outrun(self.master) from error
+                raise conflict_error(self.master) from error
         return rows
 
     def lay_out(self) -> None:
@@ -93,7 +93,9 @@ class Slot:
     def _publish(self, rows: Rows, *, replaces: bool) -> None:
         header = replace(self.header, rows=len(rows.flags))
         if self.first:
-            rows = replace(rows, annex=read_annex(self.plan or self.master, header.store, header.schema))
+            rows = replace(
+                rows, metadata=read_metadata(self.plan or self.master, header.store, header.schema)
+            )
 
         def valid() -> bool:
             if self.plan:
@@ -107,13 +109,13 @@ class Slot:
         mark_changed(self.plan or self.master)
 
     def _is_committed(self) -> bool:
-        if self.bookmark and self.bookmark.is_in(self.master):
+        if self.probe and self.probe.is_in(self.master):
             return False
         return is_committed(self.master, job_of(self.header.tag))
 
     def _store_is_open(self) -> bool:
         """A task can outlive its job, and must not then put a partition into a newer or merged store."""
-        if self.bookmark and self.bookmark.is_in(self.master):
+        if self.probe and self.probe.is_in(self.master):
             return True
         stamp = stamp_of(self.master)
         ours = stamp.get("tag", "") == (self.header.store if self.header.tag or stamp else "")
@@ -129,7 +131,7 @@ class Slot:
         pieces = [
             Piece(
                 str(self.path),
-                variable_contract(header.schema, name, header.store, self.master, sealed=True),
+                variable_spec(header.schema, name, header.store, self.master, sealed=True),
                 (rows, *variable.shape),
                 start,
                 start + rows,

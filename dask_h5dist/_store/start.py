@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dask_h5dist._io.local import make_folder
-from dask_h5dist._io.tempfiles import sweep
+from dask_h5dist._io.tempfiles import remove_abandoned
 from dask_h5dist._model.attributes import attr_label, relabelling
 from dask_h5dist._model.compatibility import Description, appended_schema, meaning_change
 from dask_h5dist._model.manifest import SKERCH, Manifest, Plan, check_partition_count, make_tag, new_id
@@ -16,14 +16,14 @@ from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import Template
 from dask_h5dist._model.values import exact_cast, same_values
 from dask_h5dist._store.external_edits import check_additions_can_move
-from dask_h5dist._store.finalize import settle
+from dask_h5dist._store.finalize import finalize_commit
 from dask_h5dist._store.job import Job, Request, in_place, staged
 from dask_h5dist._store.locate import destination
-from dask_h5dist._store.master import building_on, publish_master, refuse_borrowed, refuse_merging
-from dask_h5dist._store.metadata import Annex, annex_of, description_of
+from dask_h5dist._store.master import as_conflict_if_changed, publish_master, refuse_borrowed, refuse_merging
+from dask_h5dist._store.metadata import StoreMetadata, description_of, metadata_of
 from dask_h5dist._store.naming import check_names_free, own_files, usual_names
 from dask_h5dist._store.plans import discard_stale, plans, write_plan
-from dask_h5dist._store.resume import cut_short, resume
+from dask_h5dist._store.resume import find_interrupted_job, resume
 from dask_h5dist.errors import ArgumentError, ConflictError, ExistsError
 
 MODES = ("w-", "w", "resume", "append")
@@ -38,7 +38,7 @@ def start_job(given: Any, mode: str, request: Request, *, tidy: bool = True) -> 
         raise ArgumentError(f"mode={mode!r}; expected one of {MODES}.")
     check_partition_count(len(request.lengths))
     path, template, old = destination(given)
-    if old and (job := cut_short(old, mode, request)):
+    if old and (job := find_interrupted_job(old, mode, request)):
         return job
     if old and mode == "w-":
         raise ExistsError(
@@ -50,8 +50,8 @@ def start_job(given: Any, mode: str, request: Request, *, tidy: bool = True) -> 
     if old and mode == "w":
         _refuse_replacing(old)
     if tidy:
-        sweep(path.parent)
-    old = old and settle(old)
+        remove_abandoned(path.parent)
+    old = old and finalize_commit(old)
     if mode == "resume" and old and not plans(path):
         _check_meaning(description_of(old), request, f"resume {path}")
     if mode == "resume" and (job := resume(path, old, request)):
@@ -65,11 +65,11 @@ def start_job(given: Any, mode: str, request: Request, *, tidy: bool = True) -> 
     store, start, base = new_id(), 0, None if old is None else old.manifest.revision
     appends = mode == "append" and old is not None
     if old is not None and appends:
-        with building_on(path, base):
+        with as_conflict_if_changed(path, base):
             store, start, request = old.manifest.store, old.manifest.rows, _continuing(old, request)
     if request.known is not None:
         bounds = list(accumulate(request.known, initial=start))
-        with building_on(path, base) if old else nullcontext():
+        with as_conflict_if_changed(path, base) if old else nullcontext():
             check_names_free(path, usual_names(template, bounds), own)
     make_folder(path.parent)
     if tidy:
@@ -81,7 +81,7 @@ def start_job(given: Any, mode: str, request: Request, *, tidy: bool = True) -> 
     plan = Plan(
         new_id(), store, template, request.schema, lengths, base, start, appends, token, request.extra, mode
     )
-    return staged(path, write_plan(path, plan, request.annex), plan, request.annex.ids)
+    return staged(path, write_plan(path, plan, request.metadata), plan, request.metadata.ids)
 
 
 def _refuse_replacing(old: Master) -> None:
@@ -110,14 +110,14 @@ def _begin(path: Path, template: Template, store: str, request: Request) -> Mast
         extra=request.extra,
     )
     try:
-        return publish_master(path, manifest, request.annex, None)
+        return publish_master(path, manifest, request.metadata, None)
     except ConflictError:
         raise ExistsError(f"Another writer has just made a store at {path}.") from None
 
 
 def _check_meaning(stored: Description, request: Request, action: str) -> None:
     """All rows of a store share its attributes, so the new ones must mean what the old ones do."""
-    if problem := meaning_change(stored, Description(request.schema, request.annex.attrs, request.extra)):
+    if problem := meaning_change(stored, Description(request.schema, request.metadata.attrs, request.extra)):
         raise ArgumentError(f"Cannot {action}: it has {problem}.")
 
 
@@ -133,18 +133,18 @@ def _continuing(old: Master, request: Request) -> Request:
         )
     check_partition_count(old.count + len(request.lengths))
     check_additions_can_move(old)
-    schema, kept = appended_schema(manifest.schema, request.schema, old.path), annex_of(old)
+    schema, kept = appended_schema(manifest.schema, request.schema, old.path), metadata_of(old)
     _check_meaning(Description(manifest.schema, kept.attrs, manifest.extra), request, f"append to {old.path}")
-    for name, values in request.annex.statics.items():
+    for name, values in request.metadata.statics.items():
         if name not in kept.statics or not same_values(values, kept.statics[name]):
             raise ArgumentError(
                 f"{name!r} lacks the dimension {schema.dim!r} and differs from that in {old.path}."
             )
-    ids = request.annex.ids
+    ids = request.metadata.ids
     if schema.ids and ids is not None:
         ids = exact_cast(ids, schema.ids.dtype, "ids")
     # The source may have another name for the IDs, if one of the two names is a default.
-    given = {schema.dim if o == request.schema.dim else o: a for o, a in request.annex.attrs.items()}
+    given = {schema.dim if o == request.schema.dim else o: a for o, a in request.metadata.attrs.items()}
     changed = [
         attr_label(o, key) for o, own in given.items() for key in relabelling(kept.attrs.get(o, {}), own)
     ]
@@ -157,4 +157,6 @@ def _continuing(old: Master, request: Request) -> Request:
     attrs = {
         owner: {**kept.attrs.get(owner, {}), **given.get(owner, {})} for owner in {**kept.attrs, **given}
     }
-    return replace(request, schema=schema, annex=Annex(attrs, ids, kept.statics), extra=manifest.extra)
+    return replace(
+        request, schema=schema, metadata=StoreMetadata(attrs, ids, kept.statics), extra=manifest.extra
+    )

@@ -16,13 +16,13 @@ from dask_h5dist._codecs.decode import Decoder
 from dask_h5dist._codecs.encode import Coded
 from dask_h5dist._hdf5.attrs import write_attrs
 from dask_h5dist._hdf5.datasets import create_dataset
-from dask_h5dist._hdf5.disk_space import require_room
+from dask_h5dist._hdf5.disk_space import require_disk_space
 from dask_h5dist._hdf5.layout import describe
 from dask_h5dist._hdf5.netcdf import describe_times
 from dask_h5dist._hdf5.records import write_record
 from dask_h5dist._hdf5.writer import NewFile
 from dask_h5dist._inputs.hdf5_file import DTYPE_RECORD
-from dask_h5dist._io.local import replacing, sync, touch, writing
+from dask_h5dist._io.local import as_write_error, replacing, sync, touch
 from dask_h5dist._model.dtypes import dtype_to_json, is_text
 from dask_h5dist._model.selection import as_key
 from dask_h5dist._to_hdf5.journal import Journal
@@ -62,7 +62,7 @@ class Assembly:
 
     def __call__(self, spills: Sequence[Spill], group: Any = None) -> Path:
         path = self.target.path
-        with writing(path):
+        with as_write_error(path):
             if self.journal:
                 spills = self.journal.first_spills(spills)
             if group is not None or os.path.lexists(path) or not self._new_file(spills):
@@ -102,7 +102,7 @@ class Assembly:
             if self.journal and self.journal.has_made(target.path, root.get(target.name)):
                 sync(target.path)
                 return
-            require_room(root.file, _room(target, spills))
+            require_disk_space(root.file, _room(target, spills))
             if target.exists:
                 now = existing_target(target.path, target.name, root)
                 if (now.shape, now.dtype, now.chunks, now.pipeline) != (

@@ -21,8 +21,8 @@ from dask_h5dist._dask.load import reblock
 from dask_h5dist._dask.run import resolve_scheduler, run, run_once
 from dask_h5dist._dask.table import checked_array, has_unknown_length, is_lazy
 from dask_h5dist._hdf5.datasets import is_chunked
-from dask_h5dist._io.local import make_folder, writing
-from dask_h5dist._io.tempfiles import remove, sweep, temporary_name
+from dask_h5dist._io.local import as_write_error, make_folder
+from dask_h5dist._io.tempfiles import remove, remove_abandoned, temporary_name
 from dask_h5dist._model.chunking import choose_chunks, parse_chunks
 from dask_h5dist._model.design import Column, default_partition_size
 from dask_h5dist._model.dtypes import Array, DType
@@ -100,7 +100,7 @@ def _placed(array: Any, target: Target, region: Any) -> tuple[Any, tuple[range, 
 
 
 def _spill_unattended(order: Order, *block: Any) -> Spill:
-    with writing(order.target.path):
+    with as_write_error(order.target.path):
         order.work.mkdir(exist_ok=True)
     return spill(order, *block)
 
@@ -109,7 +109,7 @@ def _assemble_unattended(assembly: Assembly, work: Path, spills: Sequence[Spill]
     """The journal covers a worker that dies during the change, and `run_once` one that dies after it."""
     run_once(work.name, partial(assembly, spills))
     remove(work)
-    sweep(work.parent)
+    remove_abandoned(work.parent)
     return assembly.target.path
 
 
@@ -167,10 +167,10 @@ def write_single(
     if not compute:
         return result
     try:
-        with writing(path):
+        with as_write_error(path):
             work.mkdir()  # Not by the tasks, or one that outlives an interrupted call would make it again.
         assembly(run(result, "to_hdf5", progress=progress, scheduler=scheduler), group)
     finally:
         remove(work)
-    sweep(work.parent)
+    remove_abandoned(work.parent)
     return path

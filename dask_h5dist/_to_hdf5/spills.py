@@ -11,7 +11,7 @@ import numpy as np
 
 from dask_h5dist._codecs.buffers import Bytes, as_bytes
 from dask_h5dist._codecs.encode import Coded, encode_array
-from dask_h5dist._io.local import writing
+from dask_h5dist._io.local import as_write_error
 from dask_h5dist._model.dtypes import Array, is_text, stored_dtype, to_stored
 from dask_h5dist._model.selection import Pick, as_key
 from dask_h5dist._model.values import encode_text, exact_cast
@@ -92,7 +92,7 @@ def spill(order: Order, block: Any = None) -> Spill:
         raise ArgumentError(f"{what} has shape {values.shape}; expected {shape}.")
     entries = []
     # Its own name each time, so that a task that is run twice cannot spoil the other's file.
-    with writing(target.path), tempfile.NamedTemporaryFile(dir=order.work, delete=False) as file:
+    with as_write_error(target.path), tempfile.NamedTemporaryFile(dir=order.work, delete=False) as file:
         for cells, chunk, coded in _parts(target, order.window, values) if values.size else ():
             file.writelines(chunk.parts)
             entries.append(Entry(cells, chunk.size, chunk.crc, chunk.mask if coded else None))

@@ -18,7 +18,7 @@ from dask_h5dist._hdf5.layout import describe, same_in_memory
 from dask_h5dist._hdf5.links import locate_node
 from dask_h5dist._hdf5.open import open_ordinary, plain_file
 from dask_h5dist._hdf5.records import read_stamp
-from dask_h5dist._inputs.hdf5_file import contract_of
+from dask_h5dist._inputs.hdf5_file import spec_of
 from dask_h5dist._model.dtypes import OBJECT_BYTES, DType, is_text
 from dask_h5dist._store.locate import absolute, is_hdf5
 from dask_h5dist.errors import (
@@ -138,7 +138,7 @@ def existing_target(path: Path, name: str, group: Any) -> Target:
         if not isinstance(dataset, h5py.Dataset):
             raise UnknownNameError(f"{path} has no dataset {name!r}; leave out region= to create it.")
         layout, merged = describe(dataset.id), read_stamp(root.file, path)
-        dtype = contract_of(root.file, dataset, path, dataset.name).dtype
+        dtype = spec_of(root.file, dataset, path, dataset.name).dtype
         if dtype.kind == "O" and h5py.check_string_dtype(dataset.dtype) and not merged:
             dtype = OBJECT_BYTES if dataset.dtype.metadata["vlen"] is bytes else np.dtype("O")
         elif layout.by_path or dataset.dtype.hasobject or dataset.dtype.subdtype or dataset.shape is None:

@@ -35,11 +35,7 @@ def _flagged(catalogue: Catalogue) -> Entry | None:
     """A variable whose files have flags for its rows."""
     for entry in catalogue.entries.values():
         source = entry.view.source
-        if (
-            entry.dims[:1] == (catalogue.dim,)
-            and source.pieces
-            and all(p.contract.flags for p in source.pieces)
-        ):
+        if entry.dims[:1] == (catalogue.dim,) and source.pieces and all(p.spec.flags for p in source.pieces):
             return entry
     return None
 

@@ -11,15 +11,15 @@ import numpy as np
 
 from dask_h5dist._dask.load import FileArray, as_dask
 from dask_h5dist._hdf5.handles import any_inherited
-from dask_h5dist._hdf5.open import open_own
+from dask_h5dist._hdf5.open import open_self_contained
 from dask_h5dist._model.dtypes import Array, stored_dtype
 from dask_h5dist._model.selection import Selection, as_key
-from dask_h5dist._model.source import Contract, Piece, Source
+from dask_h5dist._model.source import DatasetSpec, Piece, Source
 from dask_h5dist._objects import datasets, dtypes
 from dask_h5dist._objects import toplevel as roots
 from dask_h5dist._objects.strategies import Builtin
 from dask_h5dist._objects.walk import unsupported, writing
-from dask_h5dist._read.pieces import blaming
+from dask_h5dist._read.pieces import as_damaged_error
 from dask_h5dist._read.view import View
 from dask_h5dist._to_hdf5.api import to_hdf5
 from dask_h5dist.errors import DamagedError
@@ -50,14 +50,13 @@ class _MemberView(View):
         for piece in self.source.pieces:
             if not self._is_same_dump(piece):
                 raise DamagedError(
-                    f"{piece.contract.dataset!r} of {piece.path} was replaced after it was loaded. "
-                    "Load it again."
+                    f"{piece.spec.dataset!r} of {piece.path} was replaced after it was loaded. Load it again."
                 )
         return values
 
     def _is_same_dump(self, piece: Piece) -> bool:
-        with blaming(piece), open_own(piece.path) as file:
-            return roots.dump_id(file[piece.contract.dataset]) == self.dump_id
+        with as_damaged_error(piece), open_self_contained(piece.path) as file:
+            return roots.dump_id(file[piece.spec.dataset]) == self.dump_id
 
 
 def open_lazily(dataset: h5py.Dataset) -> Any:
@@ -67,7 +66,7 @@ def open_lazily(dataset: h5py.Dataset) -> Any:
         return da.from_array(datasets.read_whole(dataset), chunks="auto" if dataset.size else -1)
     datasets.require_sound(dataset)
     rows = datasets.selected_rows(dataset)
-    piece = Piece(path, Contract(dataset.name, dataset.dtype), dataset.shape, 0, len(dataset))
+    piece = Piece(path, DatasetSpec(dataset.name, dataset.dtype), dataset.shape, 0, len(dataset))
     source = Source(dataset.shape, dataset.dtype, [piece], chunks=dataset.chunks)
     selection = Selection.parse(dataset.shape, None if rows is None else as_key(rows))
     view = _MemberView(source, selection, dump_id=roots.dump_id(dataset))

@@ -11,7 +11,7 @@ import h5py
 from dask_h5dist._hdf5.handles import refuse_inherited
 from dask_h5dist._hdf5.open import plain_file, version_of
 from dask_h5dist._hdf5.writer import NewFile
-from dask_h5dist._io.local import make_folder, replacing, writing
+from dask_h5dist._io.local import as_write_error, make_folder, replacing
 from dask_h5dist._objects import toplevel as roots
 from dask_h5dist._objects.nodes import where
 from dask_h5dist._store.locate import is_hdf5
@@ -44,7 +44,7 @@ def _open(path: Path, *, writable: bool) -> h5py.File:
     if not is_hdf5(path):
         raise FormatError(f"{path} is not an HDF5 file.")
     if writable:
-        with writing(path):
+        with as_write_error(path):
             return plain_file(path, writable=True)
     try:
         return plain_file(path)
@@ -69,7 +69,7 @@ def for_editing(target: Target) -> Iterator[h5py.Group]:
         if not isinstance(group, h5py.Group):
             group = stack.enter_context(_open(_as_path(target), writable=True))
         _require_open(group, writable=True)
-        with writing(Path(group.file.filename)):
+        with as_write_error(Path(group.file.filename)):
             yield group
 
 

@@ -23,6 +23,7 @@ from dask_h5dist._api import write as writing
 from dask_h5dist._api.shared import parse_shape
 from dask_h5dist._hdf5.handles import any_inherited
 from dask_h5dist._hdf5.open import open_ordinary, plain_file
+from dask_h5dist._merge.api import merge
 from dask_h5dist._model.arguments import PathArg
 from dask_h5dist._model.design import even_lengths
 from dask_h5dist._model.manifest import SKERCH
@@ -246,7 +247,7 @@ class DistributedHDF5Tensor:
                     raise ArgumentError(
                         f"{master.path} is not virtual but a part or a merged file; expected an index."
                     )
-            writing.merge(
+            merge(
                 all_path,
                 out_path,
                 require_flag=check_success_flag,

@@ -64,7 +64,7 @@ def read_attributes(share: Share, with_parent: bool) -> dict[str, Any]:
     """Control values have most attributes on their group, which wins where both have one."""
     assert share.data is not None
     # A virtual dataset need not repeat the attributes of its sources.
-    places = [(Path(p.path), p.contract.dataset) for p in share.data.pieces[:1]]
+    places = [(Path(p.path), p.spec.dataset) for p in share.data.pieces[:1]]
     found: dict[str, Any] = {}
     for path, name in [*places, (share.file.path, share.name)]:
         for owner in (name, name.rpartition("/")[0])[: 1 + with_parent]:

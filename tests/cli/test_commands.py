@@ -199,7 +199,7 @@ def test_an_interrupted_create_is_finished_by_the_same_command(h5dist, monkeypat
 
     args = ("create", "new", "--shape", "4,2", "--dtype", "f4", "--partition-size", 2)
     with monkeypatch.context() as patch:
-        patch.setattr("dask_h5dist._store.slots.Slot.lay_out", fail)
+        patch.setattr("dask_h5dist._store.slots.PartitionWriter.lay_out", fail)
         h5dist(*args, code=1)
     h5dist(*args)
     assert all(partition.path.exists() for partition in h5d.Store("new").partitions)

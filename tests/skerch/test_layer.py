@@ -111,7 +111,7 @@ def test_an_interrupted_create_is_finished_by_the_same_call(monkeypatch):
         raise OSError("no space left")
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="no space"):
-        patch.setattr("dask_h5dist._store.slots.Slot.lay_out", fail)
+        patch.setattr("dask_h5dist._store.slots.PartitionWriter.lay_out", fail)
         Tensor.create("d/x_{}.h5", (4, 3), 2, "f4")
     with pytest.raises(h5d.ExistsError):
         Tensor.create("d/x_{}.h5", (6, 3), 2, "f4")

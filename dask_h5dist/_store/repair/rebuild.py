@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from dask_h5dist._hdf5.open import H5PY_ERRORS, is_exhaustion, open_own
+from dask_h5dist._hdf5.open import H5PY_ERRORS, is_exhaustion, open_self_contained
 from dask_h5dist._hdf5.records import read_stamp, stamp_of
-from dask_h5dist._io.local import writing
+from dask_h5dist._io.local import as_write_error
 from dask_h5dist._model.arguments import some
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.manifest import Manifest, new_id
@@ -20,9 +20,15 @@ from dask_h5dist._model.values import exact_cast, same_values
 from dask_h5dist._read.reader import read_source
 from dask_h5dist._store.locate import absolute, find_master, new_location
 from dask_h5dist._store.master import is_edited_into_ordinary, publish_master, read_master
-from dask_h5dist._store.metadata import IN_PARTITION, Annex, annex_of, read_annex
+from dask_h5dist._store.metadata import IN_PARTITION, StoreMetadata, metadata_of, read_metadata
 from dask_h5dist._store.repair.infer import check_order, infer_manifest
-from dask_h5dist._store.repair.scan import Remains, nothing_left, remains_of, salvaged_manifest, scan
+from dask_h5dist._store.repair.scan import (
+    FoundPartitions,
+    find_partitions,
+    nothing_left,
+    salvaged_manifest,
+    scan,
+)
 from dask_h5dist.errors import ArgumentError, DamagedError, ExistsError, FormatError
 
 
@@ -40,23 +46,23 @@ def _locate(given: Any) -> tuple[Path, Template]:
     raise nothing_left(path)
 
 
-def _copy_of_annex(master: Master) -> Annex | None:
+def _copy_of_metadata(master: Master) -> StoreMetadata | None:
     manifest = master.manifest
     if not master.count:
         return None
     path, tag = master.partition_path(0), manifest.tags[0]
     try:
-        with open_own(path) as file:
+        with open_self_contained(path) as file:
             stamp = read_stamp(file, path)
         if stamp.get("tag") == tag:
-            return read_annex(path, tag, manifest.schema, IN_PARTITION)
+            return read_metadata(path, tag, manifest.schema, IN_PARTITION)
     except H5PY_ERRORS as error:
         if isinstance(error, FormatError) or is_exhaustion(error):
             raise  # The copy is not lost, so no master may be made without it.
     return None
 
 
-def _length(path: Path, remains: Remains, rows: int | None) -> int:
+def _length(path: Path, remains: FoundPartitions, rows: int | None) -> int:
     """The store's length. Guessing it would turn a lost last partition into a shorter array."""
     first, last = remains.survivors[0], remains.survivors[-1]
     recorded = max(survivor.header.total or 0 for survivor in remains.survivors)
@@ -71,9 +77,11 @@ def _length(path: Path, remains: Remains, rows: int | None) -> int:
         return seen
     if first.start == 0 and first.job == last.job:
         with suppress(DamagedError):
-            copy = read_annex(path.with_name(first.name), first.header.tag, first.header.schema, IN_PARTITION)
+            copy = read_metadata(
+                path.with_name(first.name), first.header.tag, first.header.schema, IN_PARTITION
+            )
             later = sum(start >= last.stop for start, _ in remains.unreadable)
-            if copy.origin.get("blocks") == last.block + 1 + later:
+            if copy.job_info.get("blocks") == last.block + 1 + later:
                 return seen
     raise DamagedError(
         f"The last rows of {path} came from a source of unknown length, so nothing shows whether a partition "
@@ -82,7 +90,7 @@ def _length(path: Path, remains: Remains, rows: int | None) -> int:
 
 
 def _inferred(path: Path, template: Template, rows: int | None, notes: list[str]) -> Manifest:
-    remains = remains_of(scan(path.parent), template)
+    remains = find_partitions(scan(path.parent), template)
     check_order(remains.survivors)
     if remains.strangers:
         notes.append(
@@ -96,7 +104,7 @@ def _inferred(path: Path, template: Template, rows: int | None, notes: list[str]
     return infer_manifest(remains.survivors, _length(path, remains, rows), remains.unreadable)
 
 
-def _ids(master: Master, copy: Annex | None, given: Any, notes: list[str]) -> Array | None:
+def _ids(master: Master, copy: StoreMetadata | None, given: Any, notes: list[str]) -> Array | None:
     manifest, variable = master.manifest, master.manifest.schema.ids
     if variable is None:
         if given is not None:
@@ -128,29 +136,29 @@ def _ids(master: Master, copy: Annex | None, given: Any, notes: list[str]) -> Ar
     return None
 
 
-def _with_annex(master: Master, given_ids: Any, notes: list[str]) -> tuple[Manifest, Annex]:
-    manifest, copy = master.manifest, _copy_of_annex(master)
+def _with_metadata(master: Master, given_ids: Any, notes: list[str]) -> tuple[Manifest, StoreMetadata]:
+    manifest, copy = master.manifest, _copy_of_metadata(master)
     schema, ids = manifest.schema, _ids(master, copy, given_ids, notes)
     if copy is None:
         statics = f", nor the variables {list(schema.statics)}" if schema.statics else ""
         notes.append(f"The first partition is damaged too, so no attributes could be restored{statics}.")
-    annex = replace(copy or Annex(), ids=ids)
+    metadata = replace(copy or StoreMetadata(), ids=ids)
     kept = replace(schema, ids=None if ids is None else schema.ids, statics=schema.statics if copy else {})
-    extra = manifest.extra or annex.origin.get("extra", {})
+    extra = manifest.extra or metadata.job_info.get("extra", {})
     if kept.ids is not schema.ids or len(kept.statics) < len(schema.statics):
         # The adaptors' notes would describe what is gone.
-        extra, attrs = {}, {owner: a for owner, a in annex.attrs.items() if owner != schema.dim}
-        annex = replace(annex, attrs=attrs)
+        extra, attrs = {}, {owner: a for owner, a in metadata.attrs.items() if owner != schema.dim}
+        metadata = replace(metadata, attrs=attrs)
     if not manifest.token and len(manifest.jobs) == 1:
         manifest = replace(
-            manifest, token=annex.origin.get("token", ""), blocks=annex.origin.get("blocks", 0)
+            manifest, token=metadata.job_info.get("token", ""), blocks=metadata.job_info.get("blocks", 0)
         )
-    return manifest.revised(schema=kept, extra=extra), annex
+    return manifest.revised(schema=kept, extra=extra), metadata
 
 
 def _is_whole(master: Master) -> bool:
     try:
-        annex_of(master)
+        metadata_of(master)
     except DamagedError:
         return False
     return True
@@ -168,7 +176,7 @@ def _surviving_manifest(path: Path) -> Manifest | None:
         return salvaged_manifest(path)
     if master is not None:
         return master.manifest
-    with open_own(path) as file:
+    with open_self_contained(path) as file:
         is_ours = file.id.links.exists(PRIVATE.encode())
     if is_edited_into_ordinary(path):
         raise ExistsError(
@@ -205,11 +213,11 @@ def repair_master(given: Any, rows: int | None, ids: Any) -> tuple[Path, list[st
         ):
             raise DamagedError(f"{path} is a merged file with no partitions to rebuild it from; restore it.")
         manifest = replace(manifest, merged=None)
-    manifest, annex = _with_annex(Master(path, manifest), ids, notes)
+    manifest, metadata = _with_metadata(Master(path, manifest), ids, notes)
     if os.path.lexists(path):
         # It may have been merged in place, and then hold the only copy of some rows.
         aside = path.with_name(f".{path.name}.damaged-{new_id()}")
-        with writing(path):
+        with as_write_error(path):
             os.rename(path, aside)
         notes.append(f"The damaged master is kept as {aside}.")
-    return publish_master(path, manifest, annex, None).path, notes
+    return publish_master(path, manifest, metadata, None).path, notes

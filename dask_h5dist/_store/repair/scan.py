@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from dask_h5dist._hdf5.open import H5PY_ERRORS, is_exhaustion, open_own
+from dask_h5dist._hdf5.open import H5PY_ERRORS, is_exhaustion, open_self_contained
 from dask_h5dist._hdf5.records import parse_record, read_stamp
 from dask_h5dist._model.manifest import SKERCH, Header, Manifest, block_of, job_of
 from dask_h5dist._model.names import Template
@@ -39,7 +39,7 @@ class Scan:
 
 
 @dataclass(frozen=True, slots=True)
-class Remains:
+class FoundPartitions:
     survivors: list[Survivor]  # In order.
     unreadable: dict[tuple[int, int], str]  # By the rows in their names.
     strangers: list[str]
@@ -59,7 +59,7 @@ def scan(folder: Path) -> Scan:
         if name.startswith(".") or not _PARTITION_NAME.search(name) or (folder / name).is_dir():
             continue
         try:
-            with open_own(folder / name) as file:
+            with open_self_contained(folder / name) as file:
                 stamp = read_stamp(file, folder / name)
             if stamp.get("store", SKERCH) == SKERCH:
                 found.foreign.append(name)
@@ -108,7 +108,7 @@ def _owner(found: Scan, template: Template) -> str:
     return store
 
 
-def remains_of(found: Scan, template: Template) -> Remains:
+def find_partitions(found: Scan, template: Template) -> FoundPartitions:
     store = _owner(found, template)
     own = {name: header for name, header in found.headers.items() if header.store == store}
     survivors = [
@@ -134,7 +134,7 @@ def remains_of(found: Scan, template: Template) -> Remains:
     # Our numbers always have a leading zero, which tells them from names such as run_2019-2020.h5.
     ours = re.compile("0[0-9]+-0[0-9]+".join(map(re.escape, template.text.split("{}"))))
     named = [(template.rows_of(name), name) for name in found.unreadable if ours.fullmatch(name)]
-    return Remains(
+    return FoundPartitions(
         sorted(survivors, key=lambda survivor: survivor.start),
         {rows: name for rows, name in named if rows and rows[0] < rows[1]},
         [name for name in (*found.headers, *found.foreign) if template.rows_of(name) and name not in adopted],
