@@ -1,22 +1,69 @@
-"""Imports point one way."""
+"""Imports point one way, and only the storage layer calls the file system."""
 
 import ast
 import graphlib
+import re
 from pathlib import Path
 
 import dask_h5dist
 
 PACKAGE = Path(dask_h5dist.__file__).parent
-PUBLIC = ("mapreduce", "objects", "skerch", "structured", "training", "xfel")
-LAYERS = [("errors",), ("_format",), ("_codecs",), ("_storage",), ("_objects",), ("_graphs",), ("_xarray",)]
-LAYERS += [("_api",), PUBLIC, ("_cli",), ("__main__",)]
+LAYERS = [
+    ("errors",),
+    ("_model",),
+    ("_format",),
+    ("_io", "_codecs"),
+    ("_hdf5",),
+    ("_read", "_objects"),
+    ("_store",),
+    ("_inputs",),
+    ("_dask",),
+    ("_xarray",),
+    ("_api",),
+    ("_merge", "_to_hdf5", "_shuffle"),
+    ("structured",),
+    ("mapreduce", "objects", "skerch", "training", "xfel"),
+    ("_cli",),
+    ("__main__",),
+]
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names}
+NO_DASK = {"dask", "distributed", "xarray"}
 FORBIDDEN = {
-    "_format": {"h5py", "dask", "xarray"},
-    "_codecs": {"h5py", "dask", "xarray"},
-    "_storage": {"dask", "distributed", "xarray"},
-    "_graphs": {"h5py", "xarray"},
+    **dict.fromkeys(("_model", "_io", "_codecs"), NO_DASK | {"h5py"}),
+    **dict.fromkeys(("_hdf5", "_read", "_store", "_inputs"), NO_DASK),
+    "_objects": {"dask", "distributed"},
+    "_dask": {"h5py", "xarray"},
 }
+
+# What of these modules only handles names, or has nothing to do with files.
+HARMLESS = re.compile(
+    r"os\.(PathLike|SEEK_\w+|environ|fs(de|en)code|fspath|getpid|pathsep|register_at_fork|sched_\w+|urandom"
+    r"|path(\.(abspath|basename|dirname|expanduser|isabs|join|relpath|split))?)|glob\.escape|io\.BytesIO"
+)
+FILE_MODULES = {"os", "shutil", "glob", "tempfile", "io"}
+FILE_METHODS = {
+    "exists",
+    "is_file",
+    "is_dir",
+    "is_symlink",
+    "stat",
+    "lstat",
+    "unlink",
+    "mkdir",
+    "rmdir",
+    "touch",
+}
+FILE_METHODS |= {
+    "read_text",
+    "read_bytes",
+    "write_text",
+    "write_bytes",
+    "iterdir",
+    "glob",
+    "rglob",
+    "resolve",
+}
+FILE_METHODS |= {"samefile", "fromfile", "tofile"}
 
 
 def imports():
@@ -34,7 +81,7 @@ def test_layers():
         layer, parts = [*module.split("."), None][1], target.split(".")
         assert parts[0] not in FORBIDDEN.get(layer, ()), (module, target)
         if layer in RANK and parts[0] == "dask_h5dist" and parts[1:] and parts[1] in RANK:
-            assert RANK[parts[1]] <= RANK[layer], (module, target)
+            assert parts[1] == layer or RANK[parts[1]] < RANK[layer], (module, target)
             if layer == "_cli" and parts[1] != "_cli":
                 assert not any(part.startswith("_") for part in parts), (module, target)
 
@@ -47,3 +94,37 @@ def test_no_cycles():
         if home in graph and home not in (module, "dask_h5dist"):
             graph[module].add(home)
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
+
+
+def test_every_package_has_a_layer():
+    names = {path.stem for path in PACKAGE.iterdir() if path.is_dir() or path.suffix == ".py"}
+    assert names - {"__init__", "__pycache__"} == set(RANK)
+
+
+def is_harmless(text):
+    return HARMLESS.fullmatch(text) or text.startswith("os.environ.")
+
+
+def file_system_calls(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] in FILE_MODULES:
+            yield from (
+                name for alias in node.names if not is_harmless(name := f"{node.module}.{alias.name}")
+            )
+        elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name | ast.Attribute):
+            text = ast.unparse(node)
+            if text.partition(".")[0] in FILE_MODULES and not is_harmless(text):
+                yield text
+        if isinstance(node, ast.Call):
+            owner, _, name = ast.unparse(node.func).rpartition(".")
+            ours_or_h5py = re.search(r"^(storage|disk|h5py\..*)$|links$", owner)
+            if (owner, name) == ("", "open") or (owner and name in FILE_METHODS and not ours_or_h5py):
+                yield ast.unparse(node.func)
+
+
+def test_only_the_storage_layer_calls_the_file_system():
+    # The command is a user of the public API, and shared memory is a file without a name.
+    exempt = ("_io/", "_cli/", "_read/shared_memory.py")
+    for path in PACKAGE.rglob("*.py"):
+        if not path.relative_to(PACKAGE).as_posix().startswith(exempt):
+            assert not list(file_system_calls(path)), path

@@ -19,17 +19,14 @@ from dask_h5dist._dask.compat import refuse_under_planning
 from dask_h5dist._dask.load import as_dask, index_loaded
 from dask_h5dist._dask.regions import write_window
 from dask_h5dist._dask.table import flatten, is_lazy
-from dask_h5dist._hdf5.open import Signature, signature_of
 from dask_h5dist._model.dtypes import Array
-from dask_h5dist._model.manifest import SKERCH
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.selection import Pick, as_key, parse_index
 from dask_h5dist._model.values import parse_flags
 from dask_h5dist._objects.attributes import decode_attrs
 from dask_h5dist._read.reader import piece_flags, read_source
 from dask_h5dist._read.view import View
-from dask_h5dist._store.locate import open_master
-from dask_h5dist._store.master import revision_of
+from dask_h5dist._store.locate import MasterCache, open_master
 from dask_h5dist._store.metadata import ROOT, read_all_attrs
 from dask_h5dist._store.regions import Edit, PartitionRef, apply, check_flaggable, writable
 from dask_h5dist._store.slots import conform
@@ -62,31 +59,18 @@ class Store:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._known: Master | None = open_master(path)
-        self._master = self._known.path
-        self._signature: Signature | None = None
+        self._cache = MasterCache(open_master(path))
+        self._master = self._cache.path
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_master": self._master, "_known": None, "_signature": None}
+        return {"_master": self._master}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._master = state["_master"]
+        self._cache = MasterCache(self._master)
 
     def _current(self) -> Master:
-        signature, known = signature_of(self._master), self._known
-        if (
-            known is None
-            or signature is None
-            or (signature != self._signature and self._is_stale(known, signature))
-        ):
-            known = self._known = open_master(self._master)
-        self._signature = signature
-        return known
-
-    def _is_stale(self, known: Master, signature: Signature) -> bool:
-        # Every write touches the master, and reading it anew each time would make filling a store quadratic.
-        if known.manifest.merged:
-            return True  # Other tools edit it, and leave the revision as it is.
-        if known.manifest.revision == SKERCH and signature[:2] != (self._signature or ())[:2]:
-            return True  # Its masters have no revision.
-        return revision_of(self._master) != known.manifest.revision
+        return self._cache.current()
 
     def _steadily(
         self, look: Callable[[Master], _T], alarming: Callable[[_T], object] = lambda _: False

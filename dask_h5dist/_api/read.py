@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from dask_h5dist._dask.load import as_dask
+from dask_h5dist._dask.parallel import read_view
 from dask_h5dist._inputs.discover import open_source
 from dask_h5dist._model.arguments import PathArg, Unwritten
 from dask_h5dist._model.dtypes import Array
-from dask_h5dist._read.parallel import read_view
 from dask_h5dist._read.view import View
 
 

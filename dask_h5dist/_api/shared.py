@@ -10,7 +10,7 @@ import numpy as np
 
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.nesting import shown
-from dask_h5dist._read.processes import shared_array
+from dask_h5dist._read.shared_memory import shared_array
 from dask_h5dist.errors import ArgumentError
 
 _MAX_AXES = 64  # NumPy's limit.

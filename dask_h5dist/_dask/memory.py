@@ -1,7 +1,6 @@
 """How much memory one task may fill, on whichever scheduler is in force."""
 
 import math
-import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,9 +11,11 @@ from typing import Any
 import dask
 import dask.local
 import dask.system
+import psutil
 from dask.utils import parse_bytes
 
 from dask_h5dist._dask.run import client_of, resolve_scheduler
+from dask_h5dist._io import disk
 from dask_h5dist.errors import ArgumentError
 
 
@@ -22,7 +23,7 @@ def _cgroup_files(root: Path) -> Iterator[Path]:
     """The limits of our cgroup and of those above it. A batch system sets them deep in the tree."""
     lines = ["0::/", "0:memory:/"]
     with suppress(OSError):
-        lines += (root / "proc/self/cgroup").read_text().splitlines()
+        lines += disk.read_system_file(root / "proc/self/cgroup").decode().splitlines()
     for line in lines:
         _, controllers, place = line.split(":", 2)
         group = Path(place.lstrip("/"))
@@ -35,10 +36,10 @@ def _cgroup_files(root: Path) -> Iterator[Path]:
 
 def machine_memory(root: Path = Path("/")) -> int:
     """The bytes that this process and its siblings may use."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits = [int(psutil.virtual_memory().total)]
     for path in _cgroup_files(root):
         with suppress(OSError, ValueError):  # No such limit, or the word "max".
-            limits.append(int(path.read_text()))
+            limits.append(int(disk.read_system_file(path)))
     return min(limits)
 
 

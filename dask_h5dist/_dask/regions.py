@@ -4,7 +4,6 @@ Nothing is published until the graph has ended. So a value may be read from the 
 value changes nothing, and a task that Dask runs again never sees the result of its first run.
 """
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,8 +17,9 @@ from dask_h5dist._dask.compat import block_keys, lazy_result, map_recipes, refus
 from dask_h5dist._dask.load import reblock
 from dask_h5dist._dask.run import run, run_each
 from dask_h5dist._dask.table import bare, is_lazy
-from dask_h5dist._io.local import as_write_error
-from dask_h5dist._io.tempfiles import remove, temporary_name
+from dask_h5dist._io import disk
+from dask_h5dist._io.base import as_write_error
+from dask_h5dist._io.tempfiles import temporary_name
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.manifest import new_id
 from dask_h5dist._model.master import Master
@@ -63,7 +63,7 @@ def _publish(drafts: list[Draft], scheduler: Any) -> None:
     try:
         for draft, beside in zip(drafts, moved, strict=True):
             with as_write_error(draft.partition.path):
-                os.rename(draft.file, beside.file)
+                disk.rename(draft.file, beside.file)
         if losers := [draft for draft in moved if not publish(draft)]:
             run_each(reapply, losers, "write", progress=False, scheduler=scheduler)
     except Exception as error:
@@ -72,7 +72,7 @@ def _publish(drafts: list[Draft], scheduler: Any) -> None:
         raise
     finally:
         for draft in moved:
-            remove(draft.file)
+            disk.remove(draft.file)
 
 
 def _fitted(value: Any, selection: Selection, dtype: Any, name: str) -> Any:
@@ -135,7 +135,7 @@ def write_window(
     graph = lazy_result(task.key, {task.key: task}, [prepared])
     try:
         with as_write_error(master.path):
-            folder.mkdir()
+            disk.make_scratch_folder(folder)
         _publish(run(graph, "write", progress=progress, scheduler=scheduler), scheduler)
     finally:
-        remove(folder)
+        disk.remove(folder)

@@ -23,6 +23,7 @@ from dask_h5dist._dask.compat import block_keys, lazy_result, map_recipes
 from dask_h5dist._dask.load import reblock
 from dask_h5dist._dask.run import literal, resolve_scheduler, run, run_each
 from dask_h5dist._dask.table import Table, checked, has_unknown_length, is_lazy
+from dask_h5dist._io import storage
 from dask_h5dist._model.design import Column, default_partition_size, design_schema, even_lengths
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.manifest import new_id
@@ -80,7 +81,7 @@ def _count_and_finish(finish: Finish, then: Callable[[Path], Any], *counted: Any
 
 def _rows_kept(slot: PartitionWriter) -> int:
     """The rows of a slot that an earlier try has filled soundly; 0 if it must be written."""
-    pieces = slot.pieces() if slot.path.exists() else []
+    pieces = slot.pieces() if storage.exists(slot.path) else []
     return pieces[0].shape[0] if pieces and examine(pieces, "checksums").done else 0
 
 

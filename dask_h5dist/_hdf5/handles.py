@@ -16,6 +16,8 @@ import h5py
 # Private, but the only way to make several h5py calls one step for other threads.
 from h5py._objects import phil as h5py_lock
 
+from dask_h5dist._io import disk
+from dask_h5dist._io.base import Blob
 from dask_h5dist.errors import ConflictError
 
 # What h5py raises on a file that makes no sense.
@@ -44,11 +46,12 @@ def _open_files() -> Iterator[Any]:
                 yield file
 
 
-def held_open(status: os.stat_result) -> Any:
+def held_open(wanted: Blob | str | Path) -> Any:
     """h5py's ID of this file if the process has it open, else None. Call with h5py's lock held."""
     for file in _open_files():
         with suppress(*H5PY_ERRORS):
-            if os.path.samestat(os.fstat(file.get_vfd_handle()), status):
+            local_id = wanted.local_id if isinstance(wanted, Blob) else disk.local_id(wanted)
+            if disk.local_id(file.get_vfd_handle()) == local_id:
                 return file
     return None
 
@@ -101,8 +104,8 @@ def _note_fork() -> None:
 def _opened_by_ancestor(descriptor: int) -> bool:
     """Ask Linux who took HDF5's lock. Where there is no lock, a forked process must assume the worst."""
     try:
-        locks = Path(f"/proc/self/fdinfo/{descriptor}").read_bytes()
-        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+        locks = disk.read_system_file(f"/proc/self/fdinfo/{descriptor}")
+        flags = int(disk.read_system_file("/proc/self/stat").rpartition(b")")[2].split()[6])
     except OSError:
         return False
     if holder := re.search(rb"FLOCK +\w+ +WRITE +([0-9]+)", locks):

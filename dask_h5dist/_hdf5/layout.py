@@ -67,15 +67,15 @@ def same_in_memory(kind: Any, dtype: DType) -> bool:
 def describe(dataset: Any, properties: Any = None) -> Layout:
     """All of a layout but its chunks' places, from a low-level ID and, if at hand, its creation list."""
     kind, properties = dataset.get_type(), properties or dataset.get_create_plist()
-    dtype, storage, shape = kind.dtype, properties.get_layout(), dataset.shape
-    chunks = properties.get_chunk() if storage == h5py.h5d.CHUNKED else ()
+    dtype, layout_class, shape = kind.dtype, properties.get_layout(), dataset.shape
+    chunks = properties.get_chunk() if layout_class == h5py.h5d.CHUNKED else ()
     pipeline = read_pipeline(properties)
-    by_path = storage == h5py.h5d.VIRTUAL or properties.get_external_count() > 0
+    by_path = layout_class == h5py.h5d.VIRTUAL or properties.get_external_count() > 0
     if by_path:
-        reason = "virtual dataset" if storage == h5py.h5d.VIRTUAL else "external storage"
+        reason = "virtual dataset" if layout_class == h5py.h5d.VIRTUAL else "external storage"
     elif not shape:
         reason = "scalar" if shape == () else "null dataspace"
-    elif storage == h5py.h5d.COMPACT:
+    elif layout_class == h5py.h5d.COMPACT:
         reason = "compact storage"
     elif dtype.hasobject:
         reason = "variable-length values or references"

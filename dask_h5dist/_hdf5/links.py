@@ -7,6 +7,7 @@ from typing import Any
 import h5py
 
 from dask_h5dist._hdf5.open import open_ordinary
+from dask_h5dist._io import disk, storage
 from dask_h5dist.errors import DamagedError
 
 _MAX_LINKS = 16  # HDF5's own limit.
@@ -15,7 +16,7 @@ _MAX_LINKS = 16  # HDF5's own limit.
 def anchored(path: str | Path) -> Path:
     """An absolute path whose last part stays a link if it is one: HDF5 looks for other files beside that."""
     folder, name = os.path.split(path)
-    return Path(os.path.realpath(folder), name)
+    return disk.real_path(folder) / name
 
 
 def own_children(group: Any, kind: type = object) -> dict[str, Any]:
@@ -48,13 +49,13 @@ def referenced_file(referrer: Path, name: str, prefix_variable: str) -> Path:
     This is HDF5's search but for its last resort, the working directory, where a namesake may lie.
     """
     folder = referrer.parent
-    if os.path.isabs(name) and os.path.isfile(name):
+    if os.path.isabs(name) and storage.is_file(name):
         return anchored(name)
     short = os.path.basename(name) if os.path.isabs(name) else name
     prefixes = os.environ.get(prefix_variable, "").replace("${ORIGIN}", f"{folder}/").split(os.pathsep)
     places = [Path(prefix, short) for prefix in prefixes if prefix] + [folder / short]
-    places.append(referrer.resolve().parent / short)
-    return anchored(next((place for place in places if place.is_file()), folder / name))
+    places.append(disk.real_path(referrer).parent / short)
+    return anchored(next((place for place in places if storage.is_file(place)), folder / name))
 
 
 def locate_node(path: Path, name: str) -> tuple[Path, str]:
@@ -75,7 +76,7 @@ def locate_node(path: Path, name: str) -> tuple[Path, str]:
                 if kind == h5py.h5l.TYPE_EXTERNAL:
                     target, value = map(os.fsdecode, links.get_val(here))
                     other = referenced_file(path, target, "HDF5_EXT_PREFIX")
-                    if not other.is_file():
+                    if not storage.is_file(other):
                         raise DamagedError(
                             f"{other}, which {name!r} in {path} links to, is missing. Restore it."
                         )

@@ -1,16 +1,14 @@
 """Opening HDF5 files for reading, without taking file locks or clashing with the caller's handles."""
 
 import errno
-import io
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import h5py
 
-from dask_h5dist._codecs.buffers import Bytes
 from dask_h5dist._hdf5.handles import (
     H5PY_ERRORS,
     any_inherited,
@@ -21,9 +19,9 @@ from dask_h5dist._hdf5.handles import (
     refuse_inherited,
     share,
 )
+from dask_h5dist._io import storage
+from dask_h5dist._io.base import Blob, Version
 from dask_h5dist.errors import DamagedError, H5DistError
-
-Signature: TypeAlias = tuple[int, int, int]
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, 524)  # The last is Linux's ENOTSUPP.
 
@@ -50,31 +48,10 @@ def unless_unreadable() -> Iterator[None]:
             raise
 
 
-def signature(status: os.stat_result) -> Signature:
-    """What changes when a file is replaced or rewritten, and is the same from every machine."""
-    return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def signature_of(path: str | Path) -> Signature | None:
-    try:
-        return signature(os.stat(path))
-    except OSError:
-        return None
-
-
-def read_exactly(descriptor: int, out: Bytes, offset: int) -> None:
-    done = os.preadv(descriptor, [out.data], offset)
-    while done < len(out):
-        count = os.preadv(descriptor, [out[done:].data], offset + done)
-        if not count:
-            raise OSError(f"it ends at byte {offset + done}, within the data")
-        done += count
-
-
-def flush_own_writes(status: os.stat_result) -> bool:
+def flush_own_writes(wanted: Blob | str | Path) -> bool:
     """Put what this process has written through h5py into the file. True if it is open for writing."""
     with h5py_lock:
-        file = held_open(status)
+        file = held_open(wanted)
         if file is None or not is_writable(file):
             return False
         if not is_inherited(file):
@@ -90,18 +67,18 @@ def access_through(stream: Any) -> Any:
 
 
 @contextmanager
-def open_descriptor(descriptor: int) -> Iterator[Any]:
-    """The file behind a descriptor, even if its name has since been given to another.
+def open_from_blob(blob: Blob) -> Iterator[Any]:
+    """The file behind a blob, even if its name has since been given to another.
 
     HDF5 cannot follow references to other files this way: use `open_by_path` for virtual datasets,
     external storage and external links.
     """
-    with h5py_lock, io.FileIO(descriptor, closefd=False) as raw:
+    with h5py_lock, blob.stream() as raw:
         try:
-            file = h5py.File(h5py.h5f.open(b"descriptor", h5py.h5f.ACC_RDONLY, fapl=access_through(raw)))
+            file = h5py.File(h5py.h5f.open(b"blob", h5py.h5f.ACC_RDONLY, fapl=access_through(raw)))
         except OSError as error:
             # Newer files are marked while open for writing, and then only that handle can read them.
-            held = held_open(os.fstat(descriptor))
+            held = held_open(blob)
             if held is None and "open for write" in str(error):
                 raise OSError(
                     "another process has it open for writing (wait for it), or was killed while it had "
@@ -117,9 +94,9 @@ def open_descriptor(descriptor: int) -> Iterator[Any]:
 @contextmanager
 def open_self_contained(path: str | Path) -> Iterator[Any]:
     """A file of which only self-contained parts will be read."""
-    with io.FileIO(path) as raw:
-        flush_own_writes(os.fstat(raw.fileno()))
-        with open_descriptor(raw.fileno()) as file:
+    with storage.open_blob(path) as blob:
+        flush_own_writes(blob)
+        with open_from_blob(blob) as file:
             yield file
 
 
@@ -137,7 +114,7 @@ def _open_for_reading(path: str | Path, inherited: Any) -> Any:
 def plain_file(path: str | Path, *, writable: bool = False) -> Any:
     """A file as h5py opens it by its path. A writer takes HDF5's lock, where the file system has locks."""
     with h5py_lock:
-        held = held_open(os.stat(path))
+        held = held_open(path)
         if held is not None and writable:
             refuse_inherited(held)
         # HDF5 refuses to open one file under two locking settings.
@@ -177,11 +154,7 @@ def versions_of(paths: Iterable[str | Path]) -> tuple[tuple[str, object], ...]:
     return tuple((path, version_of(path)) for path in dict.fromkeys(map(str, paths)))
 
 
-def version_of(path: str) -> object:
-    """Like a signature, but it also shows what this process has written and HDF5 still holds back."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
+def version_of(path: str) -> Version | None:
+    """A file's version, which also shows what this process has written and HDF5 still holds back."""
     # A file open for writing can change twice within one tick of its clock.
-    return os.urandom(8) if flush_own_writes(status) else signature(status)
+    return os.urandom(8) if flush_own_writes(path) else storage.version(path)

@@ -1,6 +1,5 @@
 """The datasets that a name can reach in an ordinary file, also through soft and external links."""
 
-import os
 import posixpath
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -10,6 +9,7 @@ import h5py
 from dask_h5dist._hdf5.links import links_below, locate_node
 from dask_h5dist._hdf5.netcdf import is_bare, is_scale
 from dask_h5dist._hdf5.open import open_ordinary
+from dask_h5dist._io import disk
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist.errors import DamagedError
 
@@ -45,7 +45,7 @@ class _Search:
     def _visit(self, name: str) -> list[str]:
         """Note the datasets at and below a name, and return the links below it."""
         home, inner = locate_node(self._path, f"{self._group}/{name}")
-        real = os.path.realpath(home)
+        real = str(disk.real_path(home))
         with open_ordinary(home) as file:
             node = file.get(inner.encode(errors="surrogateescape"))
             if node is None:

@@ -16,6 +16,7 @@ from dask_h5dist._inputs.folders import (
 )
 from dask_h5dist._inputs.folders import path_of as path_of
 from dask_h5dist._inputs.meaning import warn_of_mixed_meanings
+from dask_h5dist._io import disk, storage
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import natural_key
 from dask_h5dist._model.source import Source
@@ -31,28 +32,28 @@ def list_inputs(given: Any) -> list[Path | Master]:
         return _refuse_repeats([entry for item in given for entry in list_inputs(item)])
     path = absolute(given)
     if master := find_master(given):
-        if path.is_dir():
+        if storage.is_folder(path):
             check_only_store(path, master)
         return [master]
     if edited := edited_master(given):
         return [edited]
-    if path.is_file():
+    if storage.is_file(path):
         return [anchored(os.path.expanduser(os.fsdecode(given)).rstrip("/"))]
     # A name that exists is always taken literally.
-    pattern = None if path.is_dir() else as_pattern(os.path.expanduser(os.fsdecode(given)))
-    names = files_in_folder(path) if pattern is None else glob.glob(pattern, recursive=True)
+    pattern = None if storage.is_folder(path) else as_pattern(os.path.expanduser(os.fsdecode(given)))
+    names = files_in_folder(path) if pattern is None else disk.glob(pattern)
     if not names:
         raise NotFoundError(f"No store or HDF5 file is at {path}; check the path.")
     found: list[Path | Master] = []
     skipped = []
     for name in sorted(names, key=natural_key):
-        if not os.path.exists(name):
+        if not storage.exists(name):
             raise NotFoundError(f"{name} is a link to a file that is missing; restore it or remove the link.")
         if master := find_master(name):
             found.append(master)
-            if os.path.isdir(name):
+            if storage.is_folder(name):
                 check_only_store(absolute(name), master)
-        elif os.path.isfile(name):
+        elif storage.is_file(name):
             found.append(anchored(name))
         elif edited := edited_master(name):
             found.append(edited)
@@ -70,13 +71,13 @@ def list_inputs(given: Any) -> list[Path | Master]:
 def as_pattern(text: str) -> str:
     """Escape the leading folders that exist, whose names may contain brackets."""
     head = os.path.dirname(text)
-    while head and not os.path.isdir(head):
+    while head and not storage.is_folder(head):
         head = os.path.dirname(head)
     return glob.escape(head) + text[len(head) :]
 
 
 def _refuse_repeats(inputs: list[Path | Master]) -> list[Path | Master]:
-    paths = {entry.path if isinstance(entry, Master) else entry.resolve() for entry in inputs}
+    paths = {entry.path if isinstance(entry, Master) else disk.real_path(entry) for entry in inputs}
     for master in inputs:
         if isinstance(master, Master) and len(inputs) > 1:
             for name in master.manifest.files:

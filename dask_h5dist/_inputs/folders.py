@@ -9,6 +9,7 @@ from pathlib import Path
 
 from dask_h5dist._hdf5.open import unless_unreadable
 from dask_h5dist._hdf5.records import stamp_of
+from dask_h5dist._io import disk, storage
 from dask_h5dist._model.arguments import some
 from dask_h5dist._model.manifest import SKERCH
 from dask_h5dist._model.master import Master
@@ -29,12 +30,14 @@ def _is_input(path: Path) -> bool:
     """A file that only has the suffix of an HDF5 file counts, so that its damage shows."""
     if path.name.startswith(".") or path.name.endswith(_COPIES):
         return False
-    return (path.suffix.lower() in SUFFIXES and not path.is_dir()) or (path.is_file() and is_hdf5(path))
+    return (path.suffix.lower() in SUFFIXES and not storage.is_folder(path)) or (
+        storage.is_file(path) and is_hdf5(path)
+    )
 
 
 def files_in_folder(folder: Path) -> list[str]:
     """The HDF5 files of a folder."""
-    return [str(folder / name) for name in os.listdir(folder) if _is_input(folder / name)]
+    return [str(folder / name) for name in storage.list_folder(folder) if _is_input(folder / name)]
 
 
 def _is_partition(entry: Path | Master) -> bool:
@@ -72,7 +75,7 @@ def _refuse_orphans(paths: Iterable[str], found: Sequence[Path | Master]) -> Non
     }
     series = {_master_for(path): path for path in paths if not path.endswith(_COPIES)}
     for master, path in series.items():
-        if master is None or os.path.exists(master) or os.path.realpath(master) in owned:
+        if master is None or storage.exists(master) or str(disk.real_path(master)) in owned:
             continue
         is_orphan = False
         with unless_unreadable():
@@ -87,7 +90,7 @@ def _refuse_orphans(paths: Iterable[str], found: Sequence[Path | Master]) -> Non
 def check_only_store(folder: Path, master: Master) -> None:
     """A folder stands for its only store. Raise if that is so because another has lost its master."""
     if master.path.name != folder.name + MASTER_SUFFIX:
-        _refuse_orphans(glob.glob(os.path.join(glob.escape(str(folder)), "*-*")), [master])
+        _refuse_orphans(disk.glob(os.path.join(glob.escape(str(folder)), "*-*")), [master])
 
 
 def check_matched_masters(pattern: str, found: Sequence[Path | Master]) -> None:
@@ -96,24 +99,24 @@ def check_matched_masters(pattern: str, found: Sequence[Path | Master]) -> None:
     before, is_for_masters, after = name.rpartition("ALL")
     if is_for_masters:
         partitions = os.path.join(folder, f"{before}[0-9]*-*[0-9]{after}")
-        _refuse_orphans(glob.glob(partitions, recursive=True), found)
+        _refuse_orphans(disk.glob(partitions), found)
 
 
 def warn_of_begun_store(folder: str | Path) -> None:
     """For a folder without a master. A store of unknown length has only a hidden plan until it is done."""
-    if glob.glob(".*.h5dist-*.plan", root_dir=folder):
+    if disk.glob(".*.h5dist-*.plan", folder):
         warnings.warn(f"The store in {folder} is unfinished, and is left out; finish its job.", stacklevel=3)
 
 
 def _holds_data(folder: str, matched: Collection[str]) -> bool:
     """Whether an HDF5 file lies at or below a folder, other than at or below the paths in `matched`."""
-    for parent, folders, names in os.walk(folder):
+    for parent, folders, names in disk.walk(folder):
         folders[:] = [n for n in folders if not n.startswith(".") and os.path.join(parent, n) not in matched]
         paths = [path for name in names if (path := os.path.join(parent, name)) not in matched]
         _refuse_orphans(paths, [])
         if not any("ALL" in name and not name.startswith(".") for name in names):
             warn_of_begun_store(parent)
-        if any(os.access(path, os.R_OK) and _is_input(Path(path)) for path in paths):
+        if any(disk.is_readable(path) and _is_input(Path(path)) for path in paths):
             return True
     return False
 

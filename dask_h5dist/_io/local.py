@@ -1,156 +1,192 @@
-"""Publishing a file whole, and replacing one only if nobody else has, without file locks.
+"""The back end for a local or mounted file system."""
 
-To replace a file conditionally, a writer moves its finished temporary file into the target's folder
-of claims, moves every other claim back out, checks its condition, and renames its claim onto the
-target. Of two racing writers at least one sees the other's claim. It either evicts that claim, whose
-rename then fails, or comes too late to, and then its check sees the new file. A dead writer's claim
-is evicted like any other, so it blocks nobody.
-"""
-
+import copy
 import errno
+import io
 import os
-import random
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, BinaryIO, Self
 
+from dask_h5dist._io import disk
+from dask_h5dist._io.base import Blob, Condition, Kind, LocalId, Storage, Version, Writer, as_write_error
+from dask_h5dist._io.claims import install
 from dask_h5dist._io.pacing import step_aside
-from dask_h5dist._io.tempfiles import CLAIMS_SUFFIX, remove, temporary_name
-from dask_h5dist.errors import ConflictError, H5DistError, WriteError
+from dask_h5dist._io.tempfiles import temporary_name
+from dask_h5dist.errors import ConflictError
 
-_ATTEMPTS = 50
-_jitter = random.SystemRandom()  # Leaves the user's random state alone, and differs after a fork.
-
-
-@contextmanager
-def as_write_error(path: Path) -> Iterator[None]:
-    """Name the file in whatever error the file system gives."""
-    try:
-        yield
-    except H5DistError:
-        raise
-    except OSError as error:
-        message = f"Cannot write {path}: {error.strerror or error}. Remove the cause and run the call again."
-        raise (WriteError(error.errno, message) if error.errno else WriteError(message)) from error
+_MAX_PARTS = 512  # Below any system's limit on the buffers of one call.
+_WRITEBACK_BYTES = 2 << 20
+_NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 
-def sync(path: Path) -> None:
-    """Make a file's contents, or a folder's list of names, durable."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        # Some network and FUSE file systems have no fsync for folders.
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not stat.S_ISDIR(os.fstat(descriptor).st_mode):
-            raise
-    finally:
-        os.close(descriptor)
+def _version(status: os.stat_result) -> Version:
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def make_folder(folder: Path) -> None:
-    """Create a folder and its parents, durably."""
-    if not folder.is_dir():
-        make_folder(folder.parent)
-        with as_write_error(folder):
-            folder.mkdir(exist_ok=True)
-            sync(folder.parent)
+def _is_past_tick(status: os.stat_result) -> bool:
+    """Whether a further change would move the file's times, which tick coarsely."""
+    tick = 20_000_000 if status.st_ctime_ns % 1_000_000_000 else 2_000_000_000
+    return time.time_ns() - status.st_ctime_ns > tick
 
 
-def touch(path: Path) -> None:
-    """Give a file a new modification time, finer than the kernel's tick where we may."""
-    now = time.time_ns()
-    try:
-        os.utime(path, ns=(now, now))
-    except PermissionError:
-        with suppress(PermissionError):
-            os.utime(path)
+class LocalBlob(Blob):
+    def __init__(self, path: str | Path) -> None:
+        self._descriptor = os.open(path, os.O_RDONLY)
+        self._status = status = os.fstat(self._descriptor)
+        self.size, self.version = status.st_size, _version(status)
+        self.local_id = LocalId(status.st_dev, status.st_ino)
+
+    @property
+    def cache_key(self) -> Hashable | None:
+        status = self._status
+        return (status.st_dev, status.st_ctime_ns, self.version) if _is_past_tick(status) else None
+
+    def read_into(self, out: Any, offset: int) -> None:
+        view, done = memoryview(out), 0
+        while done < len(view):
+            count = os.preadv(self._descriptor, [view[done:]], offset + done)
+            if not count:
+                raise OSError(f"it ends at byte {offset + done}, within the data")
+            done += count
+
+    def stream(self) -> BinaryIO:
+        return io.FileIO(self._descriptor, closefd=False)
+
+    def duplicate(self) -> Self:
+        other = copy.copy(self)
+        other._descriptor = os.dup(self._descriptor)
+        return other
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
 
 
-def mark_changed(path: Path) -> None:
-    """Touch a file after a write that has been kept, and so must not be reported as failed."""
-    with suppress(OSError):
-        touch(path)
+class LocalWriter(Writer):
+    """Context manager for a new file that is written where it lies, or with `existing` for an old one."""
 
+    def __init__(self, path: Path, name: Path | None = None, *, existing: bool = False) -> None:
+        self.name, self.path = name or path, path
+        with as_write_error(self.name):
+            self._file = io.FileIO(path, "r+" if existing else "x+")
+        self._descriptor = self._file.fileno()
+        self._sent = self._end = 0  # The final bytes between these are not yet on their way to the disk.
 
-def back_off(attempt: int) -> None:
-    time.sleep(_jitter.uniform(0, min(0.2, 0.001 * 2**attempt)))
+    def __enter__(self) -> Self:
+        return self
 
+    def __exit__(self, *error: object) -> None:
+        # After an interrupt HDF5 may hold on to us, and flush when the number stands for another file.
+        self._descriptor = -1
+        with as_write_error(self.name):
+            self._file.close()
 
-def _claims(target: Path) -> Path:
-    return target.with_name(f".{target.name}{CLAIMS_SUFFIX}")
+    @property
+    def local_id(self) -> LocalId:
+        return disk.local_id(self._descriptor)
 
+    def write(self, parts: Sequence[Any], offset: int, *, final: bool = False) -> None:
+        position = offset
+        for first in range(0, len(parts), _MAX_PARTS):
+            some = parts[first : first + _MAX_PARTS]
+            done, size = os.pwritev(self._descriptor, some, position), sum(map(len, some))
+            if done < size:
+                data = memoryview(b"".join(some))
+                while done < size:
+                    done += os.pwrite(self._descriptor, data[done:], position + done)
+            position += size
+        if final:
+            self._start_writeback(offset, position)
 
-def evict_claims(target: Path, *, keep: str | None = None) -> None:
-    """Make every writer that is about to replace `target` check its condition again."""
-    claims = _claims(target)
-    with suppress(FileNotFoundError):
-        for name in os.listdir(claims):
-            if name != keep:
-                with suppress(FileNotFoundError):
-                    os.rename(claims / name, target.with_name(name))
+    def _start_writeback(self, start: int, stop: int) -> None:
+        """Send fresh bytes to the disk now, so that the final fsync has little left to wait for."""
+        if not self._sent <= start <= self._end + _WRITEBACK_BYTES:
+            self._sent = start
+        self._end = stop
+        # Whole pages only: writing to a page that is on its way out may have to wait.
+        if (edge := stop // _WRITEBACK_BYTES * _WRITEBACK_BYTES) > self._sent:
+            self._advise_unneeded(self._sent, edge - self._sent)
+            self._sent = edge
 
-
-def _swap(temporary: Path, target: Path, valid: Callable[[], bool]) -> bool:
-    claims = _claims(target)
-    claim = claims / temporary.name
-    for attempt in range(_ATTEMPTS):
-        with suppress(FileExistsError):
-            os.mkdir(claims)
-        try:
-            os.rename(temporary, claim)
-        except FileNotFoundError:
-            os.stat(temporary)  # If that is there, a finishing writer just removed the folder.
-            continue
-        try:
-            evict_claims(target, keep=claim.name)
-            if not valid():
-                return False
-            with suppress(FileNotFoundError):
-                os.rename(claim, target)
-                return True
-        finally:
-            # Even after success: renaming one link of a file onto another does nothing.
-            if os.path.lexists(claim):
-                with suppress(FileNotFoundError):
-                    os.rename(claim, temporary)
+    def _advise_unneeded(self, offset: int, size: int) -> None:
+        """This starts the write of dirty pages, and evicts clean ones. The size 0 means all."""
+        if hasattr(os, "posix_fadvise"):
             with suppress(OSError):
-                os.rmdir(claims)
-        back_off(attempt)
-    return False
+                os.posix_fadvise(self._descriptor, offset, size, os.POSIX_FADV_DONTNEED)
+
+    def read_into(self, out: Any, offset: int) -> int:
+        return os.preadv(self._descriptor, [out], offset)
+
+    def size(self) -> int:
+        return os.fstat(self._descriptor).st_size
+
+    def truncate(self, size: int) -> None:
+        os.ftruncate(self._descriptor, size)
+
+    def sync(self) -> None:
+        """Make the file durable, under a modification time that no earlier version had."""
+        with as_write_error(self.name):
+            disk.touch(self._descriptor)
+            step_aside()
+            os.fsync(self._descriptor)
+
+    def drop_cache(self) -> None:
+        """Make the next reads of a synced file come from the disk."""
+        # All of the file: the kernel keeps any unit of its cache that a range covers only in part.
+        self._advise_unneeded(0, 0)
 
 
-def make_durable(temporary: Path) -> None:
-    touch(temporary)
-    step_aside()
-    sync(temporary)
+class LocalStorage(Storage):
+    def open(self, path: str | Path) -> Blob:
+        return LocalBlob(path)
 
+    def version(self, path: str | Path) -> Version | None:
+        try:
+            return _version(os.stat(path))
+        except OSError:
+            return None
 
-def install(temporary: Path, target: Path, valid: Callable[[], bool] | None = None) -> bool:
-    """Rename a durable file onto `target`, if `valid()` holds at that instant. Otherwise it stays."""
-    with as_write_error(target):
-        if valid is None:
-            os.replace(temporary, target)
-        elif not _swap(temporary, target, valid):
-            return False
-        sync(target.parent)
-    return True
+    def kind(self, path: str | Path) -> Kind:
+        try:
+            mode = os.lstat(path).st_mode
+        except OSError as error:
+            if error.errno not in _NOT_THERE:
+                raise
+            return Kind.ABSENT
+        if stat.S_ISLNK(mode):
+            try:
+                mode = os.stat(path).st_mode
+            except OSError:
+                return Kind.BROKEN_LINK
+        return Kind.FILE if stat.S_ISREG(mode) else Kind.FOLDER if stat.S_ISDIR(mode) else Kind.OTHER
 
+    @contextmanager
+    def put(self, path: Path, only_if: Condition | None = None) -> Iterator[Writer]:
+        temporary = temporary_name(path)
+        try:
+            with LocalWriter(temporary, path) as writer:
+                yield writer
+                writer.sync()
+            if not install(temporary, path, only_if):
+                raise ConflictError(
+                    f"Another writer changed {path} or its store first; this write was not kept. "
+                    "Open the store again and repeat it."
+                )
+        except BaseException:
+            disk.remove(temporary)
+            raise
 
-@contextmanager
-def replacing(target: Path, valid: Callable[[], bool] | None = None) -> Iterator[Path]:
-    """Yield a temporary name whose file becomes `target`, whole, if the block succeeds."""
-    temporary = temporary_name(target)
-    try:
-        yield temporary
-        with as_write_error(target):
-            make_durable(temporary)
-        if not install(temporary, target, valid):
-            raise ConflictError(
-                f"Another writer changed {target} or its store first; this write was not kept. "
-                "Open the store again and repeat it."
-            )
-    except BaseException:
-        remove(temporary)
-        raise
+    def delete(self, path: str | Path) -> None:
+        with as_write_error(Path(path)), suppress(FileNotFoundError):
+            os.unlink(path)
+
+    def list(self, folder: str | Path) -> list[str]:
+        try:
+            return os.listdir(folder)
+        except (FileNotFoundError, NotADirectoryError):
+            return []

@@ -5,11 +5,14 @@ import hashlib
 import os
 import re
 import secrets
-import shutil
 import socket
 import time
 from contextlib import suppress
 from pathlib import Path
+
+import psutil
+
+from dask_h5dist._io import disk
 
 CLAIMS_SUFFIX = ".claims"
 # We cannot ask another machine about its processes, so its files must lie untouched this long.
@@ -51,16 +54,10 @@ def _local_owner(path: Path) -> int | None:
 
 def _is_running(process: int) -> bool:
     try:
-        os.kill(process, 0)  # Signal 0 only asks whether the process exists.
-    except ProcessLookupError:
-        return False
-    except OSError:
-        return True
-    try:
         # A killed process exists until it is waited for, and in a container perhaps nobody waits.
-        return not Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].startswith(b" Z")
-    except OSError:
-        return True
+        return bool(psutil.Process(process).status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return bool(psutil.pid_exists(process))  # Another user's process may be hidden, but for its ID.
 
 
 def is_in_use(path: Path) -> bool:
@@ -79,16 +76,6 @@ def is_abandoned(path: Path) -> bool:
         return False
 
 
-def remove(path: Path) -> None:
-    """Remove a temporary file or folder, if it is there and we can."""
-    try:
-        os.unlink(path)
-    except (IsADirectoryError, PermissionError):
-        shutil.rmtree(path, ignore_errors=True)
-    except OSError:
-        pass
-
-
 def remove_abandoned(folder: Path) -> None:
     """Remove the temporary files that dead writers left in a folder."""
     with suppress(OSError):
@@ -97,7 +84,7 @@ def remove_abandoned(folder: Path) -> None:
                 continue
             path = folder / name
             if name.endswith(".tmp") and is_abandoned(path):
-                remove(path)
+                disk.remove(path)
             elif name.endswith(CLAIMS_SUFFIX) and not path.is_symlink():
                 remove_abandoned(path)
                 with suppress(OSError):

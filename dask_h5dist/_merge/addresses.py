@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from dask_h5dist._io import storage
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist.errors import WriteError
 
@@ -20,14 +21,15 @@ def _checksums(addresses: Array, first: int) -> Array:
     return sums
 
 
-def write_addresses(path: Path, addresses: Array) -> None:
-    path.write_bytes(np.column_stack([addresses, _checksums(addresses, 0)]).astype("<i8").tobytes())
+def encode_addresses(addresses: Array) -> bytes:
+    return np.column_stack([addresses, _checksums(addresses, 0)]).astype("<i8").tobytes()
 
 
 def read_addresses(path: Path, first: int, count: int) -> Array:
     """Offset and size of `count` chunks, from number `first` on."""
-    cells = np.fromfile(path, "<i8", 3 * count, offset=_ENTRY_BYTES * first)
-    entries = cells[: len(cells) // 3 * 3].reshape(-1, 3)
+    with storage.open_blob(path) as blob:
+        raw = blob.read(_ENTRY_BYTES * first, _ENTRY_BYTES * count)
+    entries = np.frombuffer(raw, "<i8", len(raw) // _ENTRY_BYTES * 3).reshape(-1, 3)
     if len(entries) != count or (entries[:, 2] != _checksums(entries, first)).any():
         raise WriteError(f"The scratch file {path} does not read back; check the disk and merge again.")
     return entries[:, :2]

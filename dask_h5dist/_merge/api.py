@@ -1,8 +1,8 @@
 """`merge`."""
 
-import os
 from typing import Any, Literal
 
+from dask_h5dist._io import storage
 from dask_h5dist._merge.graph import merge_store
 from dask_h5dist._model.arguments import Compression, PathArg
 from dask_h5dist._model.nesting import shown
@@ -61,7 +61,7 @@ def merge(
     if require_flag is not None and not isinstance(require_flag, str):
         raise ArgumentError(f"require_flag={shown(require_flag)}; expected a string.")
     for folder in () if out is None else absolute(out).parents:
-        if os.path.isfile(folder):
+        if storage.is_file(folder):
             raise ExistsError(f"{folder} is a file, so nothing can be made below it; choose another out.")
     return merge_store(
         path,

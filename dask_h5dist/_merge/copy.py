@@ -1,7 +1,5 @@
 """Copying one partition's share into the laid-out file, beside the other tasks."""
 
-import io
-import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -13,10 +11,9 @@ from dask_h5dist._codecs.buffers import scratch
 from dask_h5dist._codecs.deflate import padded
 from dask_h5dist._codecs.encode import Coded, encode
 from dask_h5dist._codecs.pipeline import pipeline_for
-from dask_h5dist._hdf5.open import read_exactly
-from dask_h5dist._hdf5.writer import Writeback, drop_cached, write_all
-from dask_h5dist._io.local import as_write_error, sync
-from dask_h5dist._io.pacing import step_aside
+from dask_h5dist._io import disk, storage
+from dask_h5dist._io.base import as_write_error
+from dask_h5dist._io.local import LocalWriter
 from dask_h5dist._io.scratch import read_segment
 from dask_h5dist._merge.addresses import read_addresses
 from dask_h5dist._merge.job import MergeJob, Part, changed
@@ -47,7 +44,7 @@ def _open_spill(job: MergeJob, part: Part, stack: ExitStack) -> Callable[[int], 
         (job.unchecked_spill(part.index), _read_unchecked),
     ):
         with suppress(FileNotFoundError):
-            return partial(read, stack.enter_context(open(path, "rb")))
+            return partial(read, stack.enter_context(stack.enter_context(storage.open_blob(path)).stream()))
     return lambda size: None
 
 
@@ -79,12 +76,12 @@ def _share(job: MergeJob, part: Part, stack: ExitStack) -> Iterator[_Placed]:
             yield _Placed(offset, size, Coded([padded(b"".join(chunk.parts), size)]) if job.pads else chunk)
 
 
-def _read_back(job: MergeJob, descriptor: int, written: list[tuple[int, int, int]]) -> None:
+def _read_back(job: MergeJob, writer: LocalWriter, written: list[tuple[int, int, int]]) -> None:
     """Check the disk's copy of synced chunks, each given by offset, size and CRC."""
-    drop_cached(descriptor)
+    writer.drop_cache()
     for offset, size, crc in written:
-        read_exactly(descriptor, data := scratch("stored", size), offset)
-        if Coded([data]).crc != crc:
+        data = scratch("stored", size)
+        if writer.read_into(data, offset) != size or Coded([data]).crc != crc:
             raise WriteError(
                 f"What was written to {job.file} does not read back; check the disk and merge again."
             )
@@ -93,19 +90,16 @@ def _read_back(job: MergeJob, descriptor: int, written: list[tuple[int, int, int
 def _transfer(job: MergeJob, part: Part) -> int:
     written: list[tuple[int, int, int]] = []
     with ExitStack() as stack:
-        descriptor = stack.enter_context(io.FileIO(job.file, "r+")).fileno()
-        writeback = Writeback(descriptor)
+        writer = stack.enter_context(LocalWriter(job.file, job.out, existing=True))
         for offset, size, chunk in _share(job, part, stack):
             if chunk.size != size:
                 raise changed(job) if not job.deletes else _coded_differently(job)
-            write_all(descriptor, chunk.parts, offset)
+            writer.write(chunk.parts, offset, final=True)
             written.append((offset, size, chunk.crc if job.deletes else 0))
-            writeback.wrote(offset, offset + size)
         if written:
-            step_aside()
-            os.fsync(descriptor)
+            writer.sync()
             if job.deletes:
-                _read_back(job, descriptor, written)
+                _read_back(job, writer, written)
     return sum(size for _, size, _ in written)
 
 
@@ -121,7 +115,7 @@ def copy(job: MergeJob, part: Part, _laid_out: object) -> int:
 
     A merge that deletes leaves a marker instead, and frees the partitions that nobody needs any more.
     """
-    if not job.file.exists() and job.published:
+    if not storage.exists(job.file) and job.published:
         return 0
     with as_write_error(job.out):
         if not job.deletes:
@@ -136,15 +130,16 @@ def copy(job: MergeJob, part: Part, _laid_out: object) -> int:
 
 def _move(job: MergeJob, part: Part) -> None:
     marker = job.marker(part.index)
-    if not marker.exists():
+    if not storage.exists(marker):
         try:
             _transfer(job, part)
         except H5DistError:
-            if not marker.exists():  # Otherwise another run of this task was quicker, and freed the source.
+            if not storage.exists(
+                marker
+            ):  # Otherwise another run of this task was quicker, and freed the source.
                 raise
-        marker.touch()
-    free = [path for path, readers in part.releases if all(job.marker(n).exists() for n in readers)]
-    sync(job.work)  # Only now, so that the markers of the other tasks are durable too.
+        disk.write_bytes(marker)
+    free = [path for path, readers in part.releases if all(storage.exists(job.marker(n)) for n in readers)]
+    disk.sync(job.work)  # Only now, so that the markers of the other tasks are durable too.
     for path in (*free, str(job.spill(part.index))):
-        with suppress(FileNotFoundError):
-            os.unlink(path)
+        storage.delete(path)

@@ -1,13 +1,14 @@
 """The end of a merge: checking and publishing the result, or giving it up."""
 
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from dask_h5dist._hdf5.records import stamp_of
-from dask_h5dist._io.local import as_write_error, install, make_durable, sync
-from dask_h5dist._io.tempfiles import remove, remove_abandoned
+from dask_h5dist._io import disk, storage
+from dask_h5dist._io.base import as_write_error
+from dask_h5dist._io.claims import install
+from dask_h5dist._io.tempfiles import remove_abandoned
 from dask_h5dist._merge.addresses import read_addresses
 from dask_h5dist._merge.job import MergeJob, changed, fingerprint
 from dask_h5dist._merge.verify import checks_of, lacking
@@ -31,10 +32,10 @@ def tidy(out: Path, master: Path) -> None:
     finished = resumable_work_dir(out, stamp_of(out).get("merged") or "")
     for work in resumable_work_dirs(out):
         if work == finished:
-            remove(work)
+            disk.remove(work)
         else:  # It may belong to another store, and hold the only copy of its rows.
             give_up(work, deletes=True)
-    if out == master or not master.exists():
+    if out == master or not storage.exists(master):
         discard_stale(master)
     for folder in {out.parent, master.parent}:
         remove_abandoned(folder)
@@ -43,10 +44,11 @@ def tidy(out: Path, master: Path) -> None:
 def _check(job: MergeJob, master: Master, copied: Sequence[int]) -> None:
     """A range that nobody filled could read as zeros, so every byte must be accounted for."""
     if job.deletes:
-        complete = all(job.marker(index).exists() for index in range(master.count))
+        complete = all(storage.exists(job.marker(index)) for index in range(master.count))
     else:
         complete = (
-            job.table.exists() and sum(copied) == read_addresses(job.table, 0, job.chunk_count)[:, 1].sum()
+            storage.exists(job.table)
+            and sum(copied) == read_addresses(job.table, 0, job.chunk_count)[:, 1].sum()
         )
     if not complete:
         raise changed(job)
@@ -69,8 +71,9 @@ def _check(job: MergeJob, master: Master, copied: Sequence[int]) -> None:
 def _publish(job: MergeJob, copied: Sequence[int]) -> None:
     _check(job, open_master(job.master), copied)
     with as_write_error(job.out):
-        make_durable(job.file)
-    if not (job.in_place or job.overwrite) and os.path.lexists(job.out):
+        disk.touch(job.file)
+        disk.sync(job.file)
+    if not (job.in_place or job.overwrite) and storage.is_taken(job.out):
         raise ExistsError(f"{job.out} appeared during the merge; move it, or pass overwrite=True.")
     install(job.file, job.out)
 
@@ -84,12 +87,12 @@ def finish_merge(job: MergeJob, copied: Sequence[int], _laid_out: object) -> Pat
         if not job.published:  # Otherwise another run of the same merge was quicker.
             raise
     with as_write_error(job.out):
-        sync(job.out.parent)  # The run that renamed it may have been killed before it could.
-    remove(job.work)
+        disk.sync(job.out.parent)  # The run that renamed it may have been killed before it could.
+    disk.remove(job.work)
     if job.deletes and not job.in_place and stamp_of(job.master).get("merging"):
         with as_write_error(job.master):
-            job.master.unlink(missing_ok=True)
-            sync(job.master.parent)
+            storage.delete(job.master)
+            disk.sync(job.master.parent)
     tidy(job.out, job.master)
     return job.out
 
@@ -116,4 +119,4 @@ def abandon(job: MergeJob) -> None:
 
 
 def _is_whole(master: Master) -> bool:
-    return set(master.manifest.files) <= set(os.listdir(master.path.parent))
+    return set(master.manifest.files) <= set(storage.list_folder(master.path.parent))

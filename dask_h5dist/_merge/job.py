@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dask_h5dist._hdf5.datasets import is_chunked
-from dask_h5dist._hdf5.open import signature_of
 from dask_h5dist._hdf5.records import stamp_of
+from dask_h5dist._io import storage
 from dask_h5dist._model.chunking import chunk_grid
 from dask_h5dist._model.manifest import digest
 from dask_h5dist._model.master import Master
@@ -150,4 +150,4 @@ def fingerprint(master: Master) -> str:
     """Changes when any partition does."""
     manifest, folder = master.manifest, master.path.parent
     paths = [master.path] if manifest.merged else [os.path.join(folder, name) for name in manifest.files]
-    return digest(manifest.store, manifest.jobs, [signature_of(path) for path in paths])
+    return digest(manifest.store, manifest.jobs, [storage.version(path) for path in paths])

@@ -16,10 +16,12 @@ from dask_h5dist._hdf5.datasets import create_dataset, text_crcs, write_text, wr
 from dask_h5dist._hdf5.flags import create_flags, write_flags
 from dask_h5dist._hdf5.netcdf import name_dimensions
 from dask_h5dist._hdf5.writer import NewFile
-from dask_h5dist._io.local import as_write_error, make_folder, replacing, sync
+from dask_h5dist._io import disk, storage
+from dask_h5dist._io.base import as_write_error
+from dask_h5dist._io.local import LocalWriter
 from dask_h5dist._io.scratch import write_segment
-from dask_h5dist._io.tempfiles import remove, temporary_name
-from dask_h5dist._merge.addresses import read_addresses, write_addresses
+from dask_h5dist._io.tempfiles import temporary_name
+from dask_h5dist._merge.addresses import encode_addresses, read_addresses
 from dask_h5dist._merge.job import MergeJob, Part, changed, fingerprint
 from dask_h5dist._merge.shares import recode, share_of
 from dask_h5dist._merge.write_block import NOTE, block_writes, initial_fingerprint
@@ -44,7 +46,7 @@ class Survey:
 
 
 def is_planned(job: MergeJob) -> bool:
-    return job.laid_out.exists() or job.published
+    return storage.exists(job.laid_out) or job.published
 
 
 def begin(job: MergeJob) -> str:
@@ -56,11 +58,11 @@ def begin(job: MergeJob) -> str:
         master = open_master(job.master)
         if master.manifest.revision != job.revision:
             raise changed(job)
-        make_folder(job.work)
+        disk.make_folder(job.work)
         seen, draft = fingerprint(master), temporary_name(job.work / NOTE)
         with as_write_error(job.out):
-            draft.write_text(seen)
-            os.replace(draft, job.work / NOTE)
+            disk.write_bytes(draft, seen.encode())
+            disk.rename(draft, job.work / NOTE)
     return seen
 
 
@@ -106,14 +108,14 @@ def survey(job: MergeJob, part: Part, _begun: object) -> Survey | None:
             for chunk in recode(job, part, name, share.recoded):
                 measured.append((with_room(chunk.size) if job.pads else chunk.size, chunk.mask))
                 if job.spills:
-                    spill = spill or stack.enter_context(open(draft, "wb"))
+                    spill = spill or stack.enter_context(disk.create_stream(draft))
                     write_segment(spill, chunk.parts)
             chunks[name] = np.array(measured, np.int64).reshape(-1, 2)
         if spill:
             spill.close()
             if job.deletes:  # Such a merge is resumed, not begun again.
-                sync(draft)
-            os.replace(draft, job.spill(part.index))
+                disk.sync(draft)
+            disk.rename(draft, job.spill(part.index))
     return Survey(chunks, next(iter(counts)) if len(counts) == 1 else None)
 
 
@@ -130,7 +132,7 @@ def _write_strings(file: NewFile, dataset: Any, master: Master, name: str) -> No
 
 def _write_skeleton(path: Path, job: MergeJob, master: Master, seen: str, surveys: Sequence[Survey]) -> Array:
     schema, table, chunked = job.schema, [], job.chunked()
-    with NewFile(path, job.out) as file:
+    with LocalWriter(path, job.out) as writer, NewFile(writer) as file:
         for name, variable in schema.variables.items():
             shape, dtype = (job.rows, *variable.shape), variable.dtype
             pipeline = pipeline_for(schema.compression, dtype.itemsize)
@@ -191,8 +193,7 @@ def _check_resumed(job: MergeJob) -> None:
             table = read_addresses(job.table, 0, job.chunk_count)
         except (FileNotFoundError, WriteError):
             # It is damaged, or release 0.1 began the merge. Either way, the output's own index has the same.
-            with replacing(job.table) as temporary, as_write_error(job.out):
-                write_addresses(temporary, _indexed_addresses(job.file, job))
+            storage.put_bytes(job.table, encode_addresses(_indexed_addresses(job.file, job)))
         else:
             _check_skeleton(job.file, job, table)
     except H5DistError:
@@ -205,29 +206,29 @@ def lay_out(job: MergeJob, seen: str, surveys: Sequence[Survey | None]) -> None:
     if job.published:
         return
     master = open_master(job.master)
-    if not job.laid_out.exists():
+    if not storage.exists(job.laid_out):
         measured = [entry for entry in surveys if entry]
         if master.manifest.revision != job.revision or not seen or len(measured) < len(surveys):
             raise changed(job)
         draft = temporary_name(job.laid_out)
         try:
             with as_write_error(job.out):
-                draft.mkdir()
+                disk.make_scratch_folder(draft)
             table = _write_skeleton(draft / job.file.name, job, master, seen, measured)
             if job.deletes:
                 _check_skeleton(draft / job.file.name, job, table)
             with as_write_error(job.out):
-                write_addresses(draft / job.table.name, table)
+                disk.write_bytes(draft / job.table.name, encode_addresses(table))
                 for path in (draft / job.file.name, draft / job.table.name, draft):
-                    sync(path)
+                    disk.sync(path)
                 try:
-                    os.rename(draft, job.laid_out)
+                    disk.rename(draft, job.laid_out)
                 except OSError:
-                    if not job.laid_out.exists():  # Or another run of this step was quicker.
+                    if not storage.exists(job.laid_out):  # Or another run of this step was quicker.
                         raise
-                sync(job.work)
+                disk.sync(job.work)
         finally:
-            remove(draft)
+            disk.remove(draft)
     elif job.resumed:
         _check_resumed(job)
     if job.deletes:

@@ -1,13 +1,12 @@
 """Finding what is left to do for a call to merge, which may have been made, and killed, before."""
 
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dask_h5dist._codecs.pipeline import parse_compression
-from dask_h5dist._io.local import as_write_error
+from dask_h5dist._io import storage
 from dask_h5dist._io.tempfiles import remove_abandoned, temporary_name
 from dask_h5dist._merge.finish import tidy
 from dask_h5dist._merge.job import MergeJob, Part, fingerprint, output_schema, split
@@ -40,8 +39,7 @@ class Done(NamedTuple):
 
     def __call__(self) -> Path:
         for path in self.leftovers:
-            with as_write_error(path), suppress(FileNotFoundError):
-                os.unlink(path)
+            storage.delete(path)
         tidy(self.out, self.source)
         return self.out
 
@@ -55,7 +53,7 @@ class Existing(NamedTuple):
 
 def _merged_file(out: Path) -> Master | None:
     with suppress(H5DistError):
-        if out.is_file() and (master := read_master(out)) and master.manifest.merged:
+        if storage.is_file(out) and (master := read_master(out)) and master.manifest.merged:
             return master
     return None
 
@@ -98,12 +96,12 @@ def _begun(master: Master, merging: Merging, require_flag: str | None, *, overwr
         merging["job"], master.path, "", out, work, schema, rows, None, True, overwrite, resumed=True
     )
     published = job.published
-    if published or (job.file.exists() and (seen == fingerprint(master) or writes_are_blocked(work))):
+    if published or (storage.exists(job.file) and (seen == fingerprint(master) or writes_are_blocked(work))):
         if require_flag is not None:
             _require(open_master(out if published else job.file), require_flag)
         return job
     if writes_are_blocked(work) or not all(
-        master.partition_path(index).exists() for index in range(master.count)
+        storage.exists(master.partition_path(index)) for index in range(master.count)
     ):
         raise DamagedError(f"{job.file}, which holds the rows merged so far, is missing; restore it.")
     return None
@@ -147,12 +145,14 @@ def find_work(
             raise ConflictError(f"Another call is merging {master.path}; let it finish the merge.")
         master, manifest = unblocked, unblocked.manifest
     if target != master.path:
-        if target.is_dir() or (target.parent == master.path.parent and target.name in manifest.files):
+        if storage.is_folder(target) or (
+            target.parent == master.path.parent and target.name in manifest.files
+        ):
             raise ArgumentError(
                 f"out={str(target)!r} is a folder or a partition; expected the name of a new file."
             )
-        blocker = next(parent for parent in target.parents if os.path.lexists(parent))
-        if not blocker.is_dir():
+        blocker = next(parent for parent in target.parents if storage.is_taken(parent))
+        if not storage.is_folder(blocker):
             raise ArgumentError(
                 f"out={str(target)!r} lies below {blocker}, which is no folder; choose another path."
             )
@@ -167,7 +167,7 @@ def find_work(
             return Existing(checks_of(result, master), Done(target, master.path, []))
         if result and current and deletes and not overwrite:
             overwrite = _holds_nothing_new(result, master)
-        if os.path.lexists(target) and not overwrite:
+        if storage.is_taken(target) and not overwrite:
             raise ExistsError(f"{target} exists; pass overwrite=True to replace it, or choose another name.")
     check_additions_can_move(master)
     remove_abandoned(target.parent)

@@ -10,8 +10,10 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from dask_h5dist._io.local import as_write_error, evict_claims, sync
-from dask_h5dist._io.tempfiles import is_temporary, remove
+from dask_h5dist._io import disk, storage
+from dask_h5dist._io.base import as_write_error
+from dask_h5dist._io.claims import evict_claims
+from dask_h5dist._io.tempfiles import is_temporary
 from dask_h5dist._merge.job import MergeJob, changed, fingerprint
 from dask_h5dist._model.manifest import Merging
 from dask_h5dist._model.master import Master
@@ -30,15 +32,16 @@ def resumable_work_dir(out: Path, job: str) -> Path:
 
 def resumable_work_dirs(out: Path) -> list[Path]:
     """The work folders of all merges into `out` that delete."""
-    found = (re.fullmatch(r".*\.([0-9a-f]{16})\.merging", name, re.DOTALL) for name in os.listdir(out.parent))
+    found = (
+        re.fullmatch(r".*\.([0-9a-f]{16})\.merging", name, re.DOTALL)
+        for name in storage.list_folder(out.parent)
+    )
     return [work for match in found if match and (work := resumable_work_dir(out, match[1])).name == match[0]]
 
 
 def work_of(master: Master, merging: Merging) -> Path:
     """The work folder that a master names. We will remove it, so the name must be one of ours."""
-    work, out = (
-        Path(os.path.realpath(master.path.parent / name)) for name in (merging["work"], merging["out"])
-    )
+    work, out = (disk.real_path(master.path.parent / name) for name in (merging["work"], merging["out"]))
     if not (work == resumable_work_dir(out, merging["job"]) if merging["deletes"] else is_temporary(work)):
         raise DamagedError(
             f"{master.path} names {work} as the folder of a merge, which it is not; restore it."
@@ -50,21 +53,20 @@ def initial_fingerprint(work: Path) -> str | None:
     """The fingerprint of the partitions when the merge began; None if it has been given up."""
     for name in (NOTE, FROZEN):
         with suppress(FileNotFoundError):
-            return (work / name).read_text()
+            return storage.read_bytes(work / name).decode()
     return None
 
 
 def writes_are_blocked(work: Path) -> bool:
-    return (work / FROZEN).exists()
+    return storage.exists(work / FROZEN)
 
 
 def give_up(work: Path, *, deletes: bool) -> bool:
     """Stop a merge for good and remove its folder. False if it may have deleted a partition already."""
-    with as_write_error(work):
-        (work / NOTE).unlink(missing_ok=True)
+    storage.delete(work / NOTE)
     if deletes and writes_are_blocked(work):
         return False
-    remove(work)
+    disk.remove(work)
     return True
 
 
@@ -89,11 +91,11 @@ def block_writes(job: MergeJob, master: Master) -> None:
             evict_claims(master.partition_path(index))
         if fingerprint(master) == initial_fingerprint(job.work):
             with as_write_error(job.out), suppress(FileNotFoundError):
-                os.rename(job.work / NOTE, job.work / FROZEN)
+                disk.rename(job.work / NOTE, job.work / FROZEN)
         if not writes_are_blocked(job.work) and unblock_writes(master):
             raise changed(job)
     with as_write_error(job.out):
-        sync(job.work)
+        disk.sync(job.work)
 
 
 def unblock_writes(master: Master) -> Master | None:

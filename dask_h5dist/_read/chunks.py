@@ -12,7 +12,7 @@ from isal import isal_zlib
 from dask_h5dist._codecs.buffers import Bytes, as_bytes, scratch
 from dask_h5dist._codecs.decode import Decoder, input_padding
 from dask_h5dist._codecs.pipeline import FLETCHER32, CodecError
-from dask_h5dist._hdf5.open import read_exactly
+from dask_h5dist._io.base import Blob
 from dask_h5dist._model.chunking import chunk_grid
 from dask_h5dist._model.dtypes import Array, from_stored, stored_as_is
 from dask_h5dist._model.selection import Key, Pick, outer
@@ -20,8 +20,8 @@ from dask_h5dist._read.pieces import OpenPiece, as_damaged_error, skippable_filt
 
 # Where a chunk goes: a byte offset in the destination, or keys in the chunk and in the destination.
 Place: TypeAlias = int | tuple[tuple[Key, ...], tuple[Key, ...]]
-# Reading some neighbouring chunks, given a descriptor of the file.
-Batch: TypeAlias = Callable[[int], None]
+# Reading some neighbouring chunks, given the open file.
+Batch: TypeAlias = Callable[[Blob], None]
 
 _BATCH_STORED = 1 << 20  # Stays in the processor's cache between reading and decoding.
 _BATCH_DECODED = 4 << 20
@@ -42,7 +42,7 @@ def _neighbours(table: Array, most: int) -> Iterator[tuple[int, int]]:
 
 
 def _read_stored(
-    opened: OpenPiece, descriptor: int, table: Array, slack: int = 0
+    opened: OpenPiece, blob: Blob, table: Array, slack: int = 0
 ) -> Iterator[tuple[int, Bytes, int]]:
     """One read for a run of neighbours; yields each chunk's number, stored bytes and filter mask.
 
@@ -57,7 +57,7 @@ def _read_stored(
     end = offsets[-1] + sizes[-1] - first
     buffer = scratch("stored", end + slack)
     buffer[end:] = 0
-    read_exactly(descriptor, buffer[:end], first)
+    blob.read_into(buffer[:end], first)
     # Fletcher-32 accepts a chunk that was zeroed whole.
     suspicious = layout.crcs is not None and layout.pipeline[-1:] == ((FLETCHER32, ()),)
     for number, offset, size, mask in zip(numbers, offsets, sizes, masks, strict=True):
@@ -72,7 +72,7 @@ def stored_runs(opened: OpenPiece, table: Array) -> Iterator[list[tuple[int, Byt
     table = table[:, np.argsort(table[1])]
     for low, high in _neighbours(table, table.shape[1]):
         with as_damaged_error(opened.piece):
-            run = list(_read_stored(opened, opened.descriptor, table[:, low:high]))
+            run = list(_read_stored(opened, opened.blob, table[:, low:high]))
         yield run
 
 
@@ -178,10 +178,10 @@ class ChunkReader:
         cells = cells[outer(inside, layout.chunks)]
         self._out[outer(target, self._out.shape)] = cells if self._as_is else from_stored(cells, dtype)
 
-    def _decode(self, table: Array, places: list[Place], descriptor: int) -> None:
+    def _decode(self, table: Array, places: list[Place], blob: Blob) -> None:
         size = self._layout.chunk_bytes
         decode, flat = Decoder(self._layout.pipeline, size), self._flat
-        stored = _read_stored(self._opened, descriptor, table, input_padding(self._layout.pipeline))
+        stored = _read_stored(self._opened, blob, table, input_padding(self._layout.pipeline))
         for (number, data, mask), place in zip(stored, places, strict=True):
             try:
                 if isinstance(place, int):
@@ -196,7 +196,7 @@ class ChunkReader:
                 name = self._opened.piece.spec.dataset
                 raise CodecError(f"chunk {number} of {name!r} is corrupt: {error}") from error
 
-    def _copy(self, table: Array, places: list[Place], descriptor: int) -> None:
+    def _copy(self, table: Array, places: list[Place], blob: Blob) -> None:
         layout = self._layout
         size, offsets = layout.chunk_bytes, table[1].tolist()
         if (table[2] != size).any():
@@ -213,7 +213,7 @@ class ChunkReader:
                     ):
                         break
                     count += 1
-                read_exactly(descriptor, self._stretch(place, count), offset)
+                blob.read_into(self._stretch(place, count), offset)
             else:
                 # Only from the first cell wanted to the last: the rest may not even exist.
                 ends = [
@@ -221,6 +221,6 @@ class ChunkReader:
                 ]
                 low, high = np.ravel_multi_index(tuple(np.array(ends)), layout.chunks) * layout.dtype.itemsize
                 cells = scratch("cells", size)
-                read_exactly(descriptor, cells[low : high + layout.dtype.itemsize], offset + int(low))
+                blob.read_into(cells[low : high + layout.dtype.itemsize], offset + int(low))
                 self._put(cells, *place)
             position += count

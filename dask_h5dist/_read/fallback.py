@@ -12,7 +12,7 @@ import h5py
 import numpy as np
 
 from dask_h5dist._hdf5.layout import describe, filter_name, read_pipeline
-from dask_h5dist._hdf5.open import open_by_path, open_descriptor
+from dask_h5dist._hdf5.open import open_by_path, open_from_blob
 from dask_h5dist._model.dtypes import Array, allocate
 from dask_h5dist._model.selection import Key, Pick, as_key, as_slice, outer
 from dask_h5dist._read.pieces import OpenPiece
@@ -36,7 +36,7 @@ def missing_filters(dataset: Any) -> list[str]:
 @contextmanager
 def _open_dataset(opened: OpenPiece) -> Iterator[Any]:
     piece = opened.piece
-    with open_by_path(piece.path) if opened.layout.by_path else open_descriptor(opened.descriptor) as file:
+    with open_by_path(piece.path) if opened.layout.by_path else open_from_blob(opened.blob) as file:
         name = piece.spec.dataset.encode(errors="surrogateescape")
         dataset = h5py.h5d.open(file.id, name)
         if dataset.get_create_plist().get_external_count():

@@ -1,8 +1,7 @@
-"""Opening a piece: a descriptor, the layout of that very file, and proof that it is the right file."""
+"""Opening a piece: a blob, the layout of that very file, and proof that it is the right file."""
 
 import os
 import threading
-import time
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +16,8 @@ from dask_h5dist._hdf5.datasets import holds_type
 from dask_h5dist._hdf5.flags import read_flags, unwritten_rows
 from dask_h5dist._hdf5.layout import Layout, read_layout
 from dask_h5dist._hdf5.records import read_stamp, stamp_of
+from dask_h5dist._io import storage
+from dask_h5dist._io.base import Blob
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._model.source import Piece
 from dask_h5dist.errors import DamagedError
@@ -74,37 +75,29 @@ class _Cache:
 cache = _Cache()
 
 
-def _has_settled(status: os.stat_result) -> bool:
-    """Whether a further change would move the file's times, which tick coarsely."""
-    tick = 20_000_000 if status.st_ctime_ns % 1_000_000_000 else 2_000_000_000
-    return time.time_ns() - status.st_ctime_ns > tick
-
-
-def _contents(descriptor: int, piece: Piece) -> Contents:
-    spec, status = piece.spec, os.fstat(descriptor)
-    in_flux = files.flush_own_writes(status)
-    key = (status.st_dev, status.st_ctime_ns, files.signature(status), spec.dataset, spec.flags)
-    if not in_flux and (known := cache.get(key)):
+def _contents(blob: Blob, piece: Piece) -> Contents:
+    file_key = None if files.flush_own_writes(blob) else blob.cache_key
+    key = (file_key, piece.spec.dataset, piece.spec.flags)
+    if known := cache.get(key):
         return known
-    lasting = not in_flux and _has_settled(status)
     with files.h5py_lock:
         # Another thread may have listed the same chunks while this one waited for the lock.
-        contents = (cache.get(key) if lasting else None) or _read_contents(descriptor, piece)
-        if lasting and not contents.layout.by_path:
+        contents = cache.get(key) or _read_contents(blob, piece)
+        if file_key is not None and not contents.layout.by_path:
             cache.put(key, contents)
     return contents
 
 
-def _read_contents(descriptor: int, piece: Piece) -> Contents:
+def _read_contents(blob: Blob, piece: Piece) -> Contents:
     spec = piece.spec
-    with files.open_descriptor(descriptor) as file:
+    with files.open_from_blob(blob) as file:
         stamp = read_stamp(file, piece.path)
         tag = stamp.get("tag", "")
         _check_tag(piece, tag)
         dataset = h5py.h5d.open(file.id, spec.dataset.encode(errors="surrogateescape"))
         properties = dataset.get_create_plist()
         if properties.get_layout() == h5py.h5d.VIRTUAL:
-            # Even its shape may depend on other files, which HDF5 must not look for through a descriptor.
+            # Even its shape may depend on other files, which HDF5 must not look for through a blob.
             layout = Layout(piece.shape, spec.dtype, reason="virtual dataset", by_path=True)
         else:
             layout = read_layout(dataset, properties, ours=bool(tag))
@@ -151,7 +144,7 @@ def _remedy(piece: Piece) -> str:
         return "Restore the file, or if it was replaced on purpose, open it again."
     if stamp.get("merging"):
         return f"A merge into {stamp['merging']} has begun: run the same call again to finish the merge."
-    if stamp.get("merged") or not os.path.exists(master):
+    if stamp.get("merged") or not storage.exists(master):
         return "If the store was merged, finish the merge and open the merged file; otherwise restore it."
     return (
         "Restore the file, or write its rows again with store(..., mode='resume'). "
@@ -181,7 +174,7 @@ def as_damaged_error(piece: Piece) -> Iterator[None]:
 @dataclass(frozen=True, slots=True, eq=False)
 class OpenPiece:
     piece: Piece
-    descriptor: int
+    blob: Blob
     contents: Contents
 
     @property
@@ -191,14 +184,14 @@ class OpenPiece:
     def sibling(self, dataset: str, shape: tuple[int, ...], dtype: DType) -> "OpenPiece":
         """Another dataset of the very same file."""
         spec = replace(self.piece.spec, dataset=dataset, dtype=dtype, flags=None)
-        return _opened(self.descriptor, self.piece._replace(spec=spec, shape=shape))
+        return _opened(self.blob, self.piece._replace(spec=spec, shape=shape))
 
 
-def _opened(descriptor: int, piece: Piece) -> OpenPiece:
+def _opened(blob: Blob, piece: Piece) -> OpenPiece:
     with as_damaged_error(piece):
-        contents = _contents(descriptor, piece)
+        contents = _contents(blob, piece)
         _check(piece, contents)
-    return OpenPiece(piece, descriptor, contents)
+    return OpenPiece(piece, blob, contents)
 
 
 @contextmanager
@@ -206,22 +199,20 @@ def open_piece(piece: Piece) -> Iterator[OpenPiece | None]:
     """Open and check a piece. Yields None for a partition that has not been written yet."""
     with as_damaged_error(piece):
         try:
-            descriptor = os.open(piece.path, os.O_RDONLY)
+            blob = storage.open_blob(piece.path)
         except FileNotFoundError:
             if piece.spec.sealed or not _still_unsealed(piece):
                 raise
-            descriptor = None
-    if descriptor is None:
+            blob = None
+    if blob is None:
         yield None
         return
-    try:
-        yield _opened(descriptor, piece)
-    finally:
-        os.close(descriptor)
+    with blob:
+        yield _opened(blob, piece)
 
 
 def _still_unsealed(piece: Piece) -> bool:
     """The job may have finished, and the file been lost or merged away, since the manifest was read."""
     stamp = stamp_of(piece.spec.master or "")
     # A file that is there by now was written after we looked.
-    return stamp.get("sealed") is False or os.path.exists(piece.path)
+    return stamp.get("sealed") is False or storage.exists(piece.path)

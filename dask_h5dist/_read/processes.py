@@ -4,65 +4,27 @@ The readers are fresh interpreters. A fork is not safe beside threads, and `mult
 the caller's script again. The memory is a file without a name, so nothing outlives a kill.
 """
 
-import math
 import mmap
-import os
 import pickle
 import subprocess
 import sys
-import tempfile
-import weakref
 from contextlib import ExitStack, suppress
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
 from dask_h5dist._codecs.buffers import address
 from dask_h5dist._hdf5.open import version_of
-from dask_h5dist._model.dtypes import Array, DType
+from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.selection import Selection
 from dask_h5dist._model.source import Source
 from dask_h5dist._read.reader import AllowUnwritten, read_source
-from dask_h5dist.errors import H5DistError, UnsupportedError
+from dask_h5dist._read.shared_memory import memory_of, shared_array
+from dask_h5dist.errors import H5DistError
 
 _CHILD = (
     "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import " + __name__ + " as m; m.serve()"
 )
-
-
-class _SharedMemory(mmap.mmap):
-    descriptor: int
-
-
-def shared_array(shape: tuple[int, ...], dtype: DType) -> Array:
-    if dtype.hasobject:
-        raise UnsupportedError(f"dtype {dtype} refers to Python objects, which processes cannot share.")
-    if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create("h5dist")
-    else:
-        with tempfile.TemporaryFile() as file:
-            descriptor = os.dup(file.fileno())
-    try:
-        size = max(1, math.prod(shape) * dtype.itemsize)
-        os.ftruncate(descriptor, size)
-        memory = _SharedMemory(descriptor, size)
-    except BaseException:
-        os.close(descriptor)
-        raise
-    memory.descriptor = descriptor
-    weakref.finalize(memory, os.close, descriptor)
-    return np.ndarray(shape, dtype, memory)
-
-
-def can_share(shape: tuple[int, ...], dtype: DType) -> bool:
-    return math.prod(shape) > 1 and not dtype.hasobject
-
-
-def _memory_of(array: Any) -> _SharedMemory | None:
-    while isinstance(array, np.ndarray):
-        array = array.base
-    return array if isinstance(array, _SharedMemory) else None
 
 
 def _shares(source: Source, selection: Selection, count: int) -> list[tuple[slice, ...]]:
@@ -83,8 +45,8 @@ def read_in_processes(
     processes: int,
     threads: int,
 ) -> Array:
-    target = out if out is not None and _memory_of(out) else shared_array(selection.shape, source.dtype)
-    memory = _memory_of(target)
+    target = out if out is not None and memory_of(out) else shared_array(selection.shape, source.dtype)
+    memory = memory_of(target)
     assert memory is not None
     for path in {piece.path for piece in source.pieces}:
         version_of(path)  # Flushes what this process has written and the others could not see.

@@ -1,7 +1,6 @@
 """The one reader: a selection of a source, piece by piece, into an array."""
 
 import math
-import os
 import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
@@ -14,6 +13,7 @@ import numpy as np
 from dask_h5dist._hdf5.datasets import text_crcs, text_crcs_name
 from dask_h5dist._hdf5.flags import same_flag
 from dask_h5dist._hdf5.open import h5py_lock
+from dask_h5dist._io.base import Blob
 from dask_h5dist._model.dtypes import Array, allocate, blank, from_stored, is_text, memory_itemsize
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.selection import Pick, Selection, as_array, as_key, outer, scatter
@@ -117,7 +117,7 @@ def _jobs(
             ):
                 with as_damaged_error(piece):
                     for batch in ChunkReader(opened, out).batches(local, filling.value if filling else None):
-                        yield partial(_run_batch, piece, batch, os.dup(opened.descriptor))
+                        yield partial(_run_batch, piece, batch, opened.blob.duplicate())
             elif inner is local:
                 for slab in _slabs(opened, local):
                     scatter(out, slab, read_opened(opened, slab, filling))
@@ -141,12 +141,9 @@ def _slabs(opened: OpenPiece, picks: _Picks) -> Iterator[_Picks]:
         rows = rows.clip(stop, layout.shape[0], stop)
 
 
-def _run_batch(piece: Piece, batch: Batch, descriptor: int) -> None:
-    try:
-        with as_damaged_error(piece):
-            batch(descriptor)
-    finally:
-        os.close(descriptor)
+def _run_batch(piece: Piece, batch: Batch, blob: Blob) -> None:
+    with blob, as_damaged_error(piece):
+        batch(blob)
 
 
 def _localize(piece: Piece, picks: _Picks) -> tuple[_Picks, _Picks]:
@@ -199,7 +196,7 @@ def read_opened(
     with as_damaged_error(piece):
         if opened.layout.reason is None:
             for batch in ChunkReader(opened, values).batches(picks, fill):
-                batch(opened.descriptor)
+                batch(opened.blob)
         elif spec.encoded and is_text(spec.dtype):
             values = _read_text(opened, picks, fill)
         else:

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import re
 import resource
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from dask_h5dist._hdf5.flags import has_flags
 from dask_h5dist._hdf5.layout import Layout, describe
 from dask_h5dist._hdf5.links import locate_node, raw_files, referenced_file
 from dask_h5dist._hdf5.open import open_ordinary, versions_of
+from dask_h5dist._io import storage
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._model.selection import Index, as_array
 from dask_h5dist._model.source import Box, DatasetSpec, Piece, Source
@@ -87,7 +87,7 @@ class _Resolver:
         path = home if file_name == "." else referenced_file(home, file_name, "HDF5_VDS_PREFIX")
         if (path, name) not in self.origins:
             lost = f"a source of a virtual dataset in {home}, is missing. Restore it."
-            if not path.is_file():
+            if not storage.is_file(path):
                 raise DamagedError(f"{path}, {lost}")
             place, inner = locate_node(path, name)
             with open_ordinary(place) as file:
@@ -148,12 +148,14 @@ class _Resolver:
 def _refuse_gap(home: Path, pattern: str, count: int) -> None:
     """HDF5 ends a numbered series at its first absent file, which would hide the later ones."""
     path = home.parent / _numbered(pattern, "\n")
-    if "\n" in path.name and path.parent.is_dir():
+    if "\n" in path.name and storage.is_folder(path.parent):
         series = re.compile("([0-9]+)".join(map(re.escape, path.name.split("\n"))))
         later = [
-            name for name in os.listdir(path.parent) if (m := series.fullmatch(name)) and int(m[1]) > count
+            name
+            for name in storage.list_folder(path.parent)
+            if (m := series.fullmatch(name)) and int(m[1]) > count
         ]
-        if later and not (absent := home.parent / _numbered(pattern, count)).exists():
+        if later and not storage.exists(absent := home.parent / _numbered(pattern, count)):
             raise DamagedError(f"{absent}, a source of a virtual dataset in {home}, is missing. Restore it.")
 
 

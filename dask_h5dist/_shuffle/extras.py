@@ -8,7 +8,7 @@ from dask_h5dist._hdf5.attrs import Encoded, foreign_attrs
 from dask_h5dist._hdf5.open import open_ordinary
 from dask_h5dist._inputs.discover import path_of
 from dask_h5dist._inputs.inventory import N_EXAMPLES, Inventory
-from dask_h5dist._io.local import as_write_error, replacing
+from dask_h5dist._io import storage
 from dask_h5dist._model.arguments import some
 from dask_h5dist._model.attributes import Attrs, attr_label, common_attrs
 from dask_h5dist._model.dtypes import Array
@@ -71,7 +71,9 @@ def _keep_parameters(extras: Extras, listing: Listing, output: Path) -> None:
     roots = set(listing.roots)
     between = {up for home in homes for up in home.parents if roots.intersection((up, *up.parents))}
     folders = sorted((homes | roots | between) - {output}, key=lambda path: (len(path.parts), path))
-    texts = {path: path.read_bytes() for folder in folders if (path := folder / PARAMETERS).is_file()}
+    texts = {
+        path: storage.read_bytes(path) for folder in folders if storage.is_file(path := folder / PARAMETERS)
+    }
     first = next(iter(texts), None)
     # One that describes only a part of the data would be wrong about the whole.
     if first and (len(set(texts.values())) == 1 or all(home.is_relative_to(first.parent) for home in homes)):
@@ -94,7 +96,6 @@ def gather_extras(listing: Listing, inventory: Inventory, output: Path, *, plain
 def copy_parameters(source: Path | None, folder: Path) -> None:
     if source is None:
         return
-    text, target = source.read_bytes(), folder / PARAMETERS
-    if not (target.is_file() and target.read_bytes() == text):
-        with replacing(target) as temporary, as_write_error(target):
-            temporary.write_bytes(text)
+    text, target = storage.read_bytes(source), folder / PARAMETERS
+    if not (storage.is_file(target) and storage.read_bytes(target) == text):
+        storage.put_bytes(target, text)

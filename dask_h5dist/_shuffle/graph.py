@@ -1,7 +1,6 @@
 """The shuffle graph: runs, one barrier, and groups of outputs. The caller commits them, if it waits."""
 
 import operator
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,7 +11,7 @@ from dask.task_spec import List, Task, TaskRef
 
 from dask_h5dist._dask.compat import lazy_result
 from dask_h5dist._dask.run import has_run, literal, run, run_each, run_once
-from dask_h5dist._io.tempfiles import remove
+from dask_h5dist._io import disk, storage
 from dask_h5dist._model.manifest import new_id
 from dask_h5dist._shuffle.gather import Group
 from dask_h5dist._shuffle.outputs import Begun
@@ -89,7 +88,7 @@ def _take_part(job: Shuffle, peers: Peers, begun: Begun, **options: Any) -> None
     )
     if mine:
         folder = job.scratch.folder
-        peers.wait(lambda: {peers.owner(runs[name]) for name in runs.keys() - os.listdir(folder)})
+        peers.wait(lambda: {peers.owner(runs[name]) for name in runs.keys() - storage.list_folder(folder)})
         run_each(operator.call, mine, "gather", **options)
 
 
@@ -131,5 +130,5 @@ def shuffle_with_peers(job: Shuffle, me: int, count: int, timeout: float, **opti
             job.finish(_lead(job, peers, **options))()
         else:
             _follow(job, peers, **options)
-    remove(output.scratch)  # Again, in case a last sign of life got in the way.
+    disk.remove(output.scratch)  # Again, in case a last sign of life got in the way.
     return output.path

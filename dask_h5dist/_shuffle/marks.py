@@ -1,12 +1,12 @@
 """How the output of a shuffle says which job made it."""
 
-import os
 import re
 from pathlib import Path
 from typing import Any
 
 from dask_h5dist._hdf5.open import open_self_contained, unless_unreadable
 from dask_h5dist._hdf5.records import read_record
+from dask_h5dist._io import storage
 from dask_h5dist._store.locate import find_master
 
 SHARD_NAME = re.compile(r"data-[0-9]{5,}\.h5")
@@ -35,9 +35,9 @@ def shard_record(path: Path) -> dict[str, Any]:
 
 def holds_nested_output(folder: Path) -> bool:
     try:
-        token = (folder / UNFINISHED).read_text(errors="replace").partition("\n")[0]
+        token = storage.read_bytes(folder / UNFINISHED).decode(errors="replace").partition("\n")[0]
     except FileNotFoundError:
-        if shards := [name for name in os.listdir(folder) if SHARD_NAME.fullmatch(name)]:
+        if shards := [name for name in storage.list_folder(folder) if SHARD_NAME.fullmatch(name)]:
             records = (shard_record(folder / name) for name in sorted(shards)[:2])  # One may be damaged.
             token = next(filter(None, records), {}).get("token", "")
         else:

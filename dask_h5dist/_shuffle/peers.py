@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from dask_h5dist._io import disk, storage
 from dask_h5dist.errors import PeerTimeoutError
 
 _LONGEST_PAUSE = 2.0
@@ -31,7 +32,7 @@ class Peers:
     def _last_beat(self, peer: int) -> bytes:
         # Contents, not times: clocks differ between machines, and NFS caches what `stat` says.
         with suppress(OSError):
-            return self._pulse(peer).read_bytes()
+            return storage.read_bytes(self._pulse(peer))
         return b""
 
     @contextmanager
@@ -41,7 +42,7 @@ class Peers:
         def beat() -> None:
             while True:
                 with suppress(OSError):  # The folder goes when the job is done.
-                    self._pulse(self.me).write_bytes(os.urandom(8))
+                    disk.write_bytes(self._pulse(self.me), os.urandom(8))
                 if stop.wait(min(self.timeout / 8, _LONGEST_PAUSE)):
                     return
 

@@ -1,6 +1,5 @@
 """Planning a shuffle: everything that can be refused is refused here, before anything is written."""
 
-import os
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -14,8 +13,9 @@ from dask_h5dist._codecs.pipeline import parse_compression
 from dask_h5dist._inputs.discover import path_of
 from dask_h5dist._inputs.inventory import Inventory, take_inventory
 from dask_h5dist._inputs.meaning import refuse_mixed_meanings
-from dask_h5dist._io.local import make_folder
-from dask_h5dist._io.tempfiles import remove, remove_abandoned
+from dask_h5dist._io import disk, storage
+from dask_h5dist._io.base import Version
+from dask_h5dist._io.tempfiles import remove_abandoned
 from dask_h5dist._model.manifest import check_partition_count, digest
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import free_name
@@ -29,7 +29,7 @@ from dask_h5dist._shuffle.gather import CorruptRowError, Group
 from dask_h5dist._shuffle.marks import make_token
 from dask_h5dist._shuffle.outputs import Begun, Order, Output
 from dask_h5dist._shuffle.permutation import Permutation
-from dask_h5dist._shuffle.scatter import Run, Scratch, Version, version
+from dask_h5dist._shuffle.scatter import Run, Scratch, version
 from dask_h5dist._shuffle.schedule import COPIES, DEFAULT_MEMORY, Schedule
 from dask_h5dist._shuffle.to_shards import ShardOutput
 from dask_h5dist._shuffle.to_store import StoreOutput
@@ -54,7 +54,7 @@ class Finish:
     def __call__(self) -> Path:
         copy_parameters(self.parameters, self.scratch.parent)
         self.commit()
-        remove(self.scratch)
+        disk.remove(self.scratch)
         return self.path
 
 
@@ -69,11 +69,11 @@ class Shuffle:
     def make_scratch(self, *, tidy: bool) -> None:
         """With `tidy`, remove what other jobs, or this one under another memory limit, have left."""
         runs = self.scratch.folder
-        make_folder(runs)
+        disk.make_folder(runs)
         for keep in (runs.parent, runs) if tidy else ():
-            for path in keep.parent.iterdir():
-                if path != keep and path.is_dir():
-                    remove(path)
+            for path in map(keep.parent.joinpath, storage.list_folder(keep.parent)):
+                if path != keep and storage.is_folder(path):
+                    disk.remove(path)
             remove_abandoned(keep)
 
     def run(self, index: int) -> Run:
@@ -145,7 +145,7 @@ def _cell_bytes(columns: Sequence[Column], sources: Sequence[Source]) -> int:
     most = 0
     for path, count in rows.items():
         with suppress(OSError):  # Reading it will say what is wrong.
-            most = max(most, (os.path.getsize(path) - _FILE_OVERHEAD) // count)
+            most = max(most, (storage.size(path) - _FILE_OVERHEAD) // count)
     return most
 
 

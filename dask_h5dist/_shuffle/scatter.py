@@ -6,7 +6,6 @@ with them. The files are not synced, since most never need to reach the disk; th
 crash has spoilt one.
 """
 
-import os
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -18,17 +17,16 @@ from typing import Any, BinaryIO
 import numpy as np
 from isal import isal_zlib
 
-from dask_h5dist._hdf5.open import flush_own_writes, is_exhaustion, signature
-from dask_h5dist._io.local import as_write_error
-from dask_h5dist._io.tempfiles import remove, temporary_name
+from dask_h5dist._hdf5.open import flush_own_writes, is_exhaustion
+from dask_h5dist._io import disk, storage
+from dask_h5dist._io.base import Blob, Version, as_write_error
+from dask_h5dist._io.tempfiles import temporary_name
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.source import Source
 from dask_h5dist._shuffle.columns import Column, Packed, read_packed
 from dask_h5dist._shuffle.permutation import Permutation
 from dask_h5dist._shuffle.schedule import Schedule
 from dask_h5dist.errors import ConflictError, DamagedError
-
-Version = tuple[int, ...] | None
 
 _ENTRY = struct.Struct("<QQQ")
 _SIZE = np.dtype("<u8")
@@ -37,11 +35,11 @@ _SIZE = np.dtype("<u8")
 def version(path: str) -> Version:
     """Changes when a file does, even if its modification time is put back."""
     try:
-        flush_own_writes(os.stat(path))
-        status = os.stat(path)
+        flush_own_writes(path)
+        status = disk.status(path)
     except FileNotFoundError:
         return None
-    return (*signature(status), status.st_ctime_ns)
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -64,27 +62,24 @@ class Scratch:
         """The bytes that all the runs together have for each of these buckets."""
         total = np.zeros(len(buckets), _SIZE)
         for run in range(self.schedule.runs):
-            with self._opened(run) as descriptor:
-                index = _read_index(descriptor, column * self.schedule.buckets + buckets.start, len(buckets))
+            with self._opened(run) as blob:
+                index = _read_index(blob, column * self.schedule.buckets + buckets.start, len(buckets))
             total += np.frombuffer(index, _SIZE)[1::3]
         return total
 
     def read(self, run: int, column: int, first: int, counts: Sequence[int]) -> Packed:
         """The rows that a run has for the buckets from `first` on, given how many are for each."""
-        with self._opened(run) as descriptor:
-            segments = _read_segments(descriptor, column * self.schedule.buckets + first, len(counts))
+        with self._opened(run) as blob:
+            segments = _read_segments(blob, column * self.schedule.buckets + first, len(counts))
             parts = [_split(data, self.columns[column], n) for data, n in zip(segments, counts, strict=True)]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     @contextmanager
-    def _opened(self, run: int) -> Iterator[int]:
+    def _opened(self, run: int) -> Iterator[Blob]:
         path = self.path(run)
         try:
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                yield descriptor
-            finally:
-                os.close(descriptor)
+            with storage.open_blob(path) as blob:
+                yield blob
         except (OSError, ValueError) as error:
             if is_exhaustion(error):
                 raise
@@ -99,24 +94,23 @@ def _checksum(data: Any, entry: int) -> int:
     return isal_zlib.crc32(data, (entry + 1) & 0xFFFFFFFF)
 
 
-def _read_index(descriptor: int, first: int, count: int) -> bytes:
-    fields = os.pread(descriptor, count * _ENTRY.size, first * _ENTRY.size)
+def _read_index(blob: Blob, first: int, count: int) -> bytes:
+    fields = blob.read(first * _ENTRY.size, count * _ENTRY.size)
     if len(fields) < count * _ENTRY.size:
         raise ValueError("its index is cut short")
     return fields
 
 
-def _read_segments(descriptor: int, first: int, count: int) -> list[memoryview]:
+def _read_segments(blob: Blob, first: int, count: int) -> list[memoryview]:
     """Neighbours in the index are neighbours in the file, so one read serves. Unused ones are empty."""
-    entries = list(_ENTRY.iter_unpack(_read_index(descriptor, first, count)))
+    entries = list(_ENTRY.iter_unpack(_read_index(blob, first, count)))
     start = next((offset for offset, size, _ in entries if size), 0)
     ends = list(accumulate((size for _, size, _ in entries), initial=0))
     size = ends[-1]
-    if start + size > os.fstat(descriptor).st_size:
+    if start + size > blob.size:
         raise ValueError("it is cut short")
-    data = os.pread(descriptor, size, start)
-    while len(data) < size and (more := os.pread(descriptor, size - len(data), start + len(data))):
-        data += more
+    data = np.empty(size, np.uint8).data
+    blob.read_into(data, start)
     segments = [memoryview(data)[low:high] for low, high in pairwise(ends)]
     for entry, (fields, segment) in enumerate(zip(entries, segments, strict=True), first):
         if any(fields) and _checksum(segment, entry) != fields[2]:
@@ -155,14 +149,14 @@ class Run:
             return
         temporary = temporary_name(path)
         try:
-            with as_write_error(path), open(temporary, "xb", buffering=1 << 18) as file:
+            with as_write_error(path), disk.create_stream(temporary) as file:
                 self._write(file)
             if changed := [name for name, known in self.versions.items() if version(name) != known]:
                 raise ConflictError(f"{changed[0]} changed while it was being shuffled; run the call again.")
             with as_write_error(path):
-                os.replace(temporary, path)
+                disk.rename(temporary, path)
         finally:
-            remove(temporary)
+            disk.remove(temporary)
 
     def _write(self, file: BinaryIO) -> None:
         scratch, schedule = self.scratch, self.scratch.schedule
@@ -187,9 +181,9 @@ class Run:
 
     def _is_sound(self, path: Path) -> bool:
         """Whether an earlier try has left this run whole."""
-        with suppress(FileNotFoundError, ValueError), open(path, "rb") as file:
-            index = np.frombuffer(file.read(self.scratch.entries * _ENTRY.size), _SIZE)
+        with suppress(FileNotFoundError, ValueError), storage.open_blob(path) as blob:
+            index = np.frombuffer(blob.read(0, self.scratch.entries * _ENTRY.size), _SIZE)
             used = np.flatnonzero(index.reshape(self.scratch.entries, 3).any(axis=1)).tolist()
-            size = index.nbytes + sum(len(_read_segments(file.fileno(), entry, 1)[0]) for entry in used)
-            return bool(used) and size == os.fstat(file.fileno()).st_size
+            size = index.nbytes + sum(len(_read_segments(blob, entry, 1)[0]) for entry in used)
+            return bool(used) and size == blob.size
         return False

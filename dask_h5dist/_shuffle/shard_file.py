@@ -18,7 +18,8 @@ from dask_h5dist._hdf5.records import write_record
 from dask_h5dist._hdf5.writer import CHECKSUMMED, NewFile
 from dask_h5dist._inputs.hdf5_file import DTYPE_RECORD, dataset_names, ordinary_source
 from dask_h5dist._inputs.inventory import N_EXAMPLES
-from dask_h5dist._io.local import as_write_error, replacing
+from dask_h5dist._io import disk, storage
+from dask_h5dist._io.base import Blob, Writer, as_write_error
 from dask_h5dist._model.dtypes import DType, dtype_to_json, holds_bytes, is_text, stored_dtype
 from dask_h5dist._model.values import encode_text
 from dask_h5dist._read.verify import check_piece
@@ -66,11 +67,11 @@ def _write_column(file: NewFile, buckets: Buckets, number: int, rows: range) -> 
     return dataset
 
 
-def _file_checksum(path: Path) -> bytes:
-    crc = 0
-    with open(path, "rb", buffering=0) as file:
-        while block := file.read(1 << 20):
-            crc = isal_zlib.crc32(block, crc)
+def _file_checksum(file: Blob | Writer, size: int) -> bytes:
+    crc, buffer = 0, memoryview(bytearray(1 << 20))
+    for offset in range(0, size, len(buffer)):
+        file.read_into(block := buffer[: size - offset], offset)
+        crc = isal_zlib.crc32(block, crc)
     return b"%08x" % crc
 
 
@@ -103,26 +104,27 @@ class Shard:
         return self.staged.with_suffix(".crc")
 
     def is_sound(self) -> bool:
-        return self._passes(self.staged) or (not self.staged.exists() and self._passes(self.final))
+        return self._passes(self.staged) or (not storage.exists(self.staged) and self._passes(self.final))
 
     def _passes(self, path: Path) -> bool:
         if shard_record(path) != self.record:
             return False
         with unless_unreadable():
-            if self._checksum_path.exists():
-                return self._checksum_path.read_bytes() == _file_checksum(path)
+            if storage.exists(self._checksum_path):
+                with storage.open_blob(path) as blob:
+                    return storage.read_bytes(self._checksum_path) == _file_checksum(blob, blob.size)
             _read_through(path)
             return True
         return False
 
     def write(self, buckets: Buckets, rows: range) -> None:
-        with replacing(self.staged) as temporary:
-            self._write_file(temporary, buckets, rows)
-            with as_write_error(self.final):
-                self._checksum_path.write_bytes(_file_checksum(temporary))
+        with storage.put(self.staged) as writer, as_write_error(self.final):
+            writer.name = self.final
+            self._write_file(writer, buckets, rows)
+            disk.write_bytes(self._checksum_path, _file_checksum(writer, writer.size()))
 
-    def _write_file(self, path: Path, buckets: Buckets, rows: range) -> None:
-        with NewFile(path, self.final, libver=CHECKSUMMED) as file, as_write_error(self.final):
+    def _write_file(self, writer: Writer, buckets: Buckets, rows: range) -> None:
+        with NewFile(writer, libver=CHECKSUMMED) as file:
             write_attrs(file.h5, {**self.attrs.get(ROOT, {}), N_EXAMPLES: np.int64(len(rows))}, None)
             write_record(file.h5, SHARD_RECORD, self.record)
             for number, column in enumerate(buckets.columns):

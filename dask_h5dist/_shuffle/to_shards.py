@@ -1,12 +1,12 @@
 """Shards as Cerebras Model Zoo reads them. They wait in the scratch folder until all are written."""
 
-import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from dask_h5dist._codecs.pipeline import DEFLATE, FLETCHER32, SHUFFLE, Pipeline
-from dask_h5dist._io.local import as_write_error, replacing, sync
+from dask_h5dist._io import disk, storage
+from dask_h5dist._io.base import as_write_error
 from dask_h5dist._io.tempfiles import remove_abandoned
 from dask_h5dist._model.chunking import MAX_CHUNK_BYTES
 from dask_h5dist._model.dtypes import check_dtype
@@ -37,7 +37,11 @@ def _staged(work: Path, index: int) -> Path:
 
 def _shards_in(folder: Path) -> set[str]:
     """The names of the shards in a folder, which must hold nothing else that would be read as one."""
-    names = {name for name in os.listdir(folder) if name.endswith(".h5")} if folder.is_dir() else set()
+    names = (
+        {name for name in storage.list_folder(folder) if name.endswith(".h5")}
+        if storage.is_folder(folder)
+        else set()
+    )
     if strays := [name for name in names - {UNFINISHED} if not SHARD_NAME.fullmatch(name)]:
         raise ExistsError(
             f"{folder / min(strays)} would be read as one of the shards; move it, or choose another folder."
@@ -55,7 +59,7 @@ class _Commit:
     def __call__(self) -> None:
         folder, warning = self.folder, self.folder / UNFINISHED
         names = [_shard_name(index, self.count) for index in range(self.count)]
-        staged = {name: path for n, name in enumerate(names) if (path := _staged(self.work, n)).exists()}
+        staged = {name: path for n, name in enumerate(names) if storage.exists(path := _staged(self.work, n))}
         for name in set(names).difference(staged):
             if shard_record(folder / name).get("token") != self.token:
                 raise ConflictError(
@@ -63,18 +67,18 @@ class _Commit:
                     "file system, and only one shuffle may write to a folder; run the call again."
                 )
         surplus = _shards_in(folder).difference(names)
-        if not (staged or surplus or warning.exists()):
+        if not (staged or surplus or storage.exists(warning)):
             return
-        with replacing(warning) as temporary, as_write_error(warning):
-            temporary.write_text(f"{self.token}\nThese shards are incomplete. Run the same shuffle again.\n")
+        text = f"{self.token}\nThese shards are incomplete. Run the same shuffle again.\n"
+        storage.put_bytes(warning, text.encode())
         with as_write_error(folder):
             for name in surplus:
-                os.unlink(folder / name)
+                storage.delete(folder / name)
             for name, path in staged.items():
-                os.replace(path, folder / name)
-            sync(folder)
-            os.unlink(warning)
-            sync(folder)
+                disk.rename(path, folder / name)
+            disk.sync(folder)
+            storage.delete(warning)
+            disk.sync(folder)
         remove_abandoned(folder)
 
 
@@ -84,8 +88,8 @@ class ShardOutput:
     def __init__(self, out: Any) -> None:
         self.path = self.folder = absolute(out)
         self.scratch = self.folder / ".shuffling"
-        blocker = next(path for path in (self.folder, *self.folder.parents) if os.path.lexists(path))
-        if not blocker.is_dir():
+        blocker = next(path for path in (self.folder, *self.folder.parents) if storage.is_taken(path))
+        if not storage.is_folder(blocker):
             raise ExistsError(f"{blocker} is a file, and shards need a folder; choose another path.")
 
     def owns(self, path: Path) -> bool:
@@ -107,14 +111,14 @@ class ShardOutput:
 
     def check(self, order: Order) -> None:
         names = _shards_in(self.folder)
-        if order.overwrite or (self.folder / UNFINISHED).exists():
+        if order.overwrite or storage.exists(self.folder / UNFINISHED):
             return
         tokens = {name: shard_record(self.folder / name).get("token") for name in sorted(names)}
         # Beside shards of this job, an unreadable one is ours too, and is made again.
         ours = {order.token, None} if order.token in tokens.values() else set()
         expected = {_shard_name(index, order.schedule.outputs) for index in range(order.schedule.outputs)}
         others = [name for name, token in tokens.items() if token not in ours or name not in expected]
-        if others and not (self.folder / UNFINISHED).exists():  # A peer may have begun to commit.
+        if others and not storage.exists(self.folder / UNFINISHED):  # A peer may have begun to commit.
             raise ExistsError(
                 f"{self.folder / others[0]} is not from a shuffle of these inputs with these arguments; "
                 "choose another folder, or replace the shards with overwrite=True."
@@ -130,7 +134,7 @@ class ShardOutput:
         for index in range(count):
             staged, final = _staged(work, index), self.folder / _shard_name(index, count)
             record = {"token": order.token, "index": index}
-            inherited = staged.exists() or shard_record(final) == record
+            inherited = storage.exists(staged) or shard_record(final) == record
             targets[index] = Shard(staged, final, record, order.extras.attrs, inherited)
             resumed |= inherited
         return Begun(targets, _Commit(self.folder, work, order.token, count), resumed)
@@ -141,5 +145,5 @@ class ShardOutput:
         return (
             _shards_in(self.folder) == set(names)
             and all(shard_record(self.folder / name).get("token") == order.token for name in names)
-            and not (self.folder / UNFINISHED).exists()
+            and not storage.exists(self.folder / UNFINISHED)
         )

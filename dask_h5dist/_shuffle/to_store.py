@@ -9,6 +9,7 @@ from typing import Any
 
 from dask_h5dist._codecs.pipeline import DEFLATE, Pipeline, pipeline_for, same_coding
 from dask_h5dist._hdf5.records import stamp_of
+from dask_h5dist._io import storage
 from dask_h5dist._io.tempfiles import is_abandoned
 from dask_h5dist._model import design
 from dask_h5dist._model.dtypes import OBJECT_BYTES, DType, check_dtype, holds_bytes
@@ -43,7 +44,7 @@ class _Partition:
         return stamp_of(self.slot.path).get("tag") == self.slot.header.tag
 
     def is_sound(self) -> bool:
-        return self.slot.path.exists() and examine(self.slot.pieces(), "checksums").done
+        return storage.exists(self.slot.path) and examine(self.slot.pieces(), "checksums").done
 
     def write(self, buckets: Buckets, rows: range) -> None:
         schema, flags = self.slot.header.schema, None
@@ -165,7 +166,8 @@ class StoreOutput:
         mode = "resume" if ours or self._plans(order, old) else "w" if old or order.overwrite else "w-"
         job = start_job(self._given, mode, _request(order, self._compression), tidy=tidy)
         targets: dict[int, Target] = {
-            block: _Partition(slot, job.resumed and slot.path.exists()) for block, slot in job.slots.items()
+            block: _Partition(slot, job.resumed and storage.exists(slot.path))
+            for block, slot in job.slots.items()
         }
         return Begun(targets, partial(job.finish, {}), job.resumed)
 
@@ -174,4 +176,4 @@ class StoreOutput:
         if old is None or old.manifest.token != order.token:
             return False
         settled = old.manifest.sealed and old.manifest.retired is None
-        return settled and all(old.partition_path(index).exists() for index in range(old.count))
+        return settled and all(storage.exists(old.partition_path(index)) for index in range(old.count))

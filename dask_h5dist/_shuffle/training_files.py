@@ -1,6 +1,5 @@
 """The stores and files that hold training data, in an order that the file system has no say in."""
 
-import glob
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +15,7 @@ from dask_h5dist._inputs.folders import (
     report_skipped,
     warn_of_begun_store,
 )
+from dask_h5dist._io import disk, storage
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import natural_key
 from dask_h5dist._shuffle.marks import UNFINISHED, holds_nested_output
@@ -41,10 +41,10 @@ class _Search:
         real = absolute(given)
         # Not normalised: ".." after a link does not lead where the text suggests.
         path = Path(os.path.expanduser(os.fsdecode(given))).absolute()
-        if real.is_dir():
+        if storage.is_folder(real):
             self.listing.roots.append(real)
             self._walk(real, path)
-        elif real.exists() or find_master(real):
+        elif storage.exists(real) or find_master(real):
             self.found += [(path, entry) for entry in list_inputs(given)]
         elif path.name == "**":  # Folders are searched recursively anyway.
             self.add(path.parent)
@@ -55,18 +55,20 @@ class _Search:
         if folder in self._seen:  # Reached again through a link.
             return
         self._seen.add(folder)
-        names = sorted((name for name in os.listdir(folder) if not name.startswith(".")), key=natural_key)
+        names = sorted(
+            (name for name in storage.list_folder(folder) if not name.startswith(".")), key=natural_key
+        )
         if UNFINISHED in names:
             raise UnwrittenError(f"The shuffle into {folder} is unfinished; run the same call again.")
         if master := find_master(folder):
             self.found.append((shown, master))
             check_only_store(folder, master)
-            inside = [entry.path for entry in os.scandir(folder) if entry.is_dir() and entry.name[0] != "."]
+            inside = [str(folder / name) for name in names if storage.is_folder(folder / name)]
             report_skipped([path for path in inside if not holds_nested_output(Path(path))], [], folder)
             return
         warn_of_begun_store(folder)
         self._take([shown / os.path.basename(name) for name in files_in_folder(folder)], folder)
-        for name in (name for name in names if (folder / name).is_dir()):
+        for name in (name for name in names if storage.is_folder(folder / name)):
             below = absolute(folder / name)
             if not holds_nested_output(below):
                 self._walk(below, shown / name)
@@ -74,21 +76,21 @@ class _Search:
                 self.listing.skipped.append(below)
 
     def _match(self, pattern: Path) -> None:
-        head = next(folder for folder in pattern.parents if folder.is_dir())
+        head = next(folder for folder in pattern.parents if storage.is_folder(folder))
         self.listing.roots.append(absolute(head))
-        names = glob.glob(str(pattern.relative_to(head)), root_dir=head, recursive=True)
+        names = disk.glob(str(pattern.relative_to(head)), head)
         paths = [head / name for name in sorted(names, key=natural_key)]
-        if (output := self._output) and output.is_dir() and holds_nested_output(output):
+        if (output := self._output) and storage.is_folder(output) and holds_nested_output(output):
             paths = [path for path in paths if output not in (absolute(path), absolute(path.parent))]
-        self._take([path for path in paths if not path.is_dir()], pattern)
-        for path in filter(Path.is_dir, paths):
+        self._take([path for path in paths if not storage.is_folder(path)], pattern)
+        for path in filter(storage.is_folder, paths):
             self._walk(absolute(path), path)
         check_matched_masters(as_pattern(str(pattern)), [entry for _, entry in self.found])
 
     def _take(self, files: list[Path], where: Path) -> None:
         found = []
         for path in sorted(files, key=lambda path: natural_key(str(path))):
-            if not path.exists():
+            if not storage.exists(path):
                 raise NotFoundError(f"{path} is a link to a file that is missing; restore it or remove it.")
             found += [(path, entry) for entry in list_inputs(path)]
         if entries := [entry for _, entry in found]:

@@ -1,6 +1,5 @@
 """Making a staged job the store, with one rename of the master."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import accumulate
@@ -9,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dask_h5dist._io import storage
 from dask_h5dist._io.tempfiles import remove_abandoned
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.manifest import Manifest, Plan, check_partition_count, make_tag
@@ -80,7 +80,7 @@ def _switch(path: Path, plan_path: Path, plan: Plan, old: Master | None, counts:
     tags, jobs = [make_tag(plan.job, block) for block in lengths], [plan.job]
     retired = [] if plan.appends else own_files(old, path, plan.template)
     check_names_free(path, usual_names(plan.template, bounds), retired)
-    if lost := set(files).difference(os.listdir(path.parent)):
+    if lost := set(files).difference(storage.list_folder(path.parent)):
         raise ConflictError(f"{path.with_name(min(lost))} is gone; finish the job with mode='resume'.")
     unknown: Mapping[str, Any] = {}
     if plan.appends and old:

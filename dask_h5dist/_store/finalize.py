@@ -1,10 +1,11 @@
 """What follows a commit: usual names for the partitions, and an end to the replaced ones."""
 
 import errno
-import os
 
-from dask_h5dist._io.local import as_write_error, evict_claims, install, sync
-from dask_h5dist._io.tempfiles import remove, temporary_name
+from dask_h5dist._io import disk
+from dask_h5dist._io.base import as_write_error
+from dask_h5dist._io.claims import evict_claims, install
+from dask_h5dist._io.tempfiles import temporary_name
 from dask_h5dist._model.master import Master
 from dask_h5dist._store.master import amend_master, publish_master, read_master, revision_of
 from dask_h5dist._store.metadata import metadata_of
@@ -21,7 +22,7 @@ def _link(master: Master, staged: str, name: str) -> bool:
     try:
         with as_write_error(path.with_name(name)):
             try:
-                os.link(path.with_name(staged), temporary)
+                disk.link(path.with_name(staged), temporary)
             except OSError as error:
                 if error.errno == errno.ENOENT and revision_of(path) != revision:
                     raise ConflictError(f"Another writer changed the store {path}.") from error
@@ -32,7 +33,7 @@ def _link(master: Master, staged: str, name: str) -> bool:
         if not install(temporary, path.with_name(name), lambda: revision_of(path) == revision):
             raise ConflictError(f"Another writer changed the store {path}.")
     finally:
-        remove(temporary)
+        disk.remove(temporary)
     return True
 
 
@@ -59,13 +60,13 @@ def _finalize(master: Master) -> Master:
         raise ConflictError(f"Another writer changed the store {path}.")
     for name in set(manifest.retired or ()).difference(files):
         evict_claims(path.with_name(name))  # Or a late writer could bring the file back.
-        remove(path.with_name(name))
+        disk.remove(path.with_name(name))
     if files == manifest.files:
         return amend_master(master, retired=None)
     settled = publish_master(
         path, manifest.revised(files=files, retired=None), metadata_of(master), manifest.revision
     )
     for name in set(manifest.files).difference(files):
-        remove(path.with_name(name))
-    sync(path.parent)
+        disk.remove(path.with_name(name))
+    disk.sync(path.parent)
     return settled

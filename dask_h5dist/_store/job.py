@@ -1,13 +1,13 @@
 """A write under way: the slots that its tasks fill, and its last step."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
-from dask_h5dist._io.tempfiles import remove, remove_abandoned
+from dask_h5dist._io import disk, storage
+from dask_h5dist._io.tempfiles import remove_abandoned
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.manifest import SKERCH, Header, Plan, block_of, make_tag
 from dask_h5dist._model.master import Master
@@ -85,7 +85,7 @@ class Job:
 
     def keep_plan(self) -> None:
         """Leave the plan of a committed job behind, by which the same call again sees that it is done."""
-        if self.plan and self.finish.plan and not self.finish.plan.exists():
+        if self.plan and self.finish.plan and not storage.exists(self.finish.plan):
             write_plan(
                 self.finish.master,
                 self.plan,
@@ -104,7 +104,7 @@ class Job:
             return
         if not self.finish.committed:
             for file in (*(slot.path for slot in self.slots.values()), path):
-                remove(file)
+                disk.remove(file)
 
 
 def _seal(path: Path, store: str) -> None:
@@ -114,7 +114,7 @@ def _seal(path: Path, store: str) -> None:
             raise ConflictError(f"The store {path} was replaced or removed while this job wrote to it.")
         if master.manifest.sealed:
             return
-        if lost := set(master.manifest.files).difference(os.listdir(path.parent)):
+        if lost := set(master.manifest.files).difference(storage.list_folder(path.parent)):
             raise ConflictError(
                 f"{path.with_name(min(lost))} was written but is not there. Every worker must see the same "
                 "file system; finish the job with mode='resume'."

@@ -4,9 +4,12 @@ import os
 from pathlib import Path
 from typing import Any
 
+from dask_h5dist._io import disk, storage
+from dask_h5dist._io.base import Version
+from dask_h5dist._model.manifest import SKERCH
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import MASTER_SUFFIX, Template
-from dask_h5dist._store.master import is_edited_into_ordinary, read_master
+from dask_h5dist._store.master import is_edited_into_ordinary, read_master, revision_of
 from dask_h5dist.errors import ArgumentError, DamagedError, ExistsError, FormatError, NotFoundError
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -22,14 +25,14 @@ def absolute(path: Any) -> Path:
         raise ArgumentError(f"{text!r} is not a path in a local or mounted file system.")
     if any(len(name) > _MAX_NAME_BYTES for name in os.fsencode(text).split(b"/")):
         raise ArgumentError(f"{text!r:.80} has a name of over {_MAX_NAME_BYTES} bytes; choose a shorter one.")
-    return Path(os.path.realpath(os.path.expanduser(text)))
+    return disk.real_path(os.path.expanduser(text))
 
 
 def is_hdf5(path: Path) -> bool:
     """Whether a file has HDF5's signature, at its start or after a user block."""
-    with open(path, "rb", buffering=0) as file:
+    with storage.open_blob(path) as blob:
         offset = 0
-        while head := os.pread(file.fileno(), 8, offset):
+        while head := blob.read(offset, 8):
             if head == _SIGNATURE:
                 return True
             offset = max(512, 2 * offset)
@@ -37,17 +40,19 @@ def is_hdf5(path: Path) -> bool:
 
 
 def _is_template(path: Path) -> bool:
-    return "{}" in path.name and not path.exists()
+    return "{}" in path.name and not storage.exists(path)
 
 
 def _master_in(folder: Path) -> Master | None:
     named = folder / (folder.name + MASTER_SUFFIX)
-    if os.path.isfile(named) and (master := read_master(absolute(named))):
+    if storage.is_file(named) and (master := read_master(absolute(named))):
         return master
-    names = sorted(name for name in os.listdir(folder) if "ALL" in name and not name.startswith("."))
+    names = sorted(name for name in storage.list_folder(folder) if "ALL" in name and not name.startswith("."))
     paths = [absolute(folder / name) for name in names if not name.endswith(".part")]
     paths = [
-        path for path in paths if path.is_file() and (path.name.endswith(MASTER_SUFFIX) or is_hdf5(path))
+        path
+        for path in paths
+        if storage.is_file(path) and (path.name.endswith(MASTER_SUFFIX) or is_hdf5(path))
     ]
     # A partition of skerch's looks like its merged file, and its stem too may contain "ALL".
     masters = [master for path in paths if (master := read_master(path)) and _may_be_master(master)]
@@ -65,14 +70,14 @@ def find_master(given: Any) -> Master | None:
     path = absolute(given)
     if _is_template(path):
         path = absolute(path.with_name(Template(path.name).master))
-    if path.is_dir():
+    if storage.is_folder(path):
         return _master_in(path)
-    if not path.is_file():
+    if not storage.is_file(path):
         return None
     try:
         return read_master(path)
     except DamagedError:
-        if path.name.endswith(MASTER_SUFFIX) or not os.access(path, os.R_OK) or is_hdf5(path):
+        if path.name.endswith(MASTER_SUFFIX) or not disk.is_readable(path) or is_hdf5(path):
             raise
         raise FormatError(f"{path} is not an HDF5 file.") from None
 
@@ -80,7 +85,7 @@ def find_master(given: Any) -> Master | None:
 def edited_master(given: Any) -> Path | None:
     """The file of a store that was merged in place, if another tool has since made it an ordinary one."""
     path = absolute(given)
-    if path.is_dir():
+    if storage.is_folder(path):
         path /= path.name + MASTER_SUFFIX
     elif _is_template(path):
         path = path.with_name(Template(path.name).master)
@@ -94,7 +99,7 @@ def open_master(given: Any) -> Master:
     if master is not None:
         return master
     path = edited_master(given) or absolute(given)
-    if path.is_file():
+    if storage.is_file(path):
         edited = " since another tool changed its variables" if is_edited_into_ordinary(path) else ""
         raise FormatError(
             f"{path} is not a store or a merged file{edited}; load() reads it, `h5dist convert` makes one."
@@ -110,7 +115,7 @@ def new_location(given: Any) -> tuple[Path, Template]:
     path = absolute(given)
     if _is_template(path):
         folder, template = path.parent, Template(path.name)
-    elif path.name.endswith(MASTER_SUFFIX) and not path.is_dir():
+    elif path.name.endswith(MASTER_SUFFIX) and not storage.is_folder(path):
         folder, template = path.parent, Template(path.name.removesuffix("ALL.h5") + "{}.h5")
     else:
         folder, template = path, Template(path.name.replace("{}", "") + "_{}.h5")
@@ -122,13 +127,40 @@ def destination(given: Any) -> tuple[Path, Template, Master | None]:
     try:
         master = find_master(given)
     except FormatError:
-        if is_hdf5(absolute(given)) if absolute(given).is_file() else True:
+        if is_hdf5(absolute(given)) if storage.is_file(absolute(given)) else True:
             raise
         master = None
     if master is not None:
         return master.path, master.manifest.template, master
     path, template = new_location(given)
-    blocker = next((p for p in (path, *path.parents) if os.path.lexists(p)), None)
-    if blocker == path or (blocker and not blocker.is_dir()):
+    blocker = next((p for p in (path, *path.parents) if storage.is_taken(p)), None)
+    if blocker == path or (blocker and not storage.is_folder(blocker)):
         raise ExistsError(f"{blocker} is a file and not a store, and is never replaced; choose another path.")
     return path, template, None
+
+
+class MasterCache:
+    """The newest master at a path, which is parsed again only after it has changed."""
+
+    def __init__(self, master: Master | Path) -> None:
+        self._known = master if isinstance(master, Master) else None
+        self.path = master.path if isinstance(master, Master) else master
+        self._version: Version | None = None
+        self._skerch_file: object = None
+
+    def current(self) -> Master:
+        version, known = storage.version(self.path), self._known
+        if known is None or version is None or (version != self._version and self._is_stale(known)):
+            known = self._known = open_master(self.path)
+        self._version = version
+        return known
+
+    def _is_stale(self, known: Master) -> bool:
+        """Every write touches the master, and parsing it each time would make filling a store quadratic."""
+        if known.manifest.merged:
+            return True  # Other tools edit it, and leave its revision as it is.
+        if known.manifest.revision == SKERCH:  # Its masters have no revision.
+            before, self._skerch_file = self._skerch_file, (disk.local_id(self.path), storage.size(self.path))
+            if before != self._skerch_file:
+                return True
+        return revision_of(self.path) != known.manifest.revision

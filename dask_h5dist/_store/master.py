@@ -1,8 +1,6 @@
 """Writing and reading the master."""
 
-import mmap
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,7 +15,8 @@ from dask_h5dist._hdf5.netcdf import name_dimensions
 from dask_h5dist._hdf5.open import H5PY_ERRORS, is_damage, open_self_contained, unless_unreadable
 from dask_h5dist._hdf5.records import is_netcdf_copy, read_record, stamp_of, write_record
 from dask_h5dist._hdf5.writer import NewFile
-from dask_h5dist._io.local import as_write_error, replacing
+from dask_h5dist._io import storage
+from dask_h5dist._io.base import as_write_error
 from dask_h5dist._model.dtypes import Array, DType, is_text
 from dask_h5dist._model.manifest import SKERCH, Manifest
 from dask_h5dist._model.master import Master
@@ -67,7 +66,7 @@ def publish_master(path: Path, manifest: Manifest, metadata: StoreMetadata, base
     schema = manifest.schema
     # While a merge deletes partitions, virtual datasets would show other tools fill values.
     virtual = not (manifest.merging and manifest.merging["deletes"])
-    with replacing(path, lambda: revision_of(path) == base) as temporary, NewFile(temporary, path) as file:
+    with storage.put(path, lambda: revision_of(path) == base) as writer, NewFile(writer) as file:
         if virtual:
             for name, variable in schema.variables.items():
                 fill = None if is_text(variable.dtype) else variable.fillvalue
@@ -88,17 +87,17 @@ def publish_master(path: Path, manifest: Manifest, metadata: StoreMetadata, base
 def amend_master(master: Master, **changes: Any) -> Master:
     """Publish a change to the manifest that leaves the rest of the master as it is."""
     path, base, manifest = master.path, master.manifest.revision, master.manifest.revised(**changes)
-    with replacing(path, lambda: revision_of(path) == base) as temporary:
+    with storage.put(path, lambda: revision_of(path) == base) as writer:
         with as_write_error(path):
-            shutil.copyfile(path, temporary)
-        with NewFile(temporary, path, existing=True) as file:
+            writer.write([storage.read_bytes(path)], 0)
+        with NewFile(writer, existing=True) as file:
             write_manifest(file.h5, manifest)
     return Master(path, manifest)
 
 
 def revision_of(path: Path) -> str | None:
     """The revision of the master at `path`, or None if no file is there."""
-    return stamp_of(path).get("revision", SKERCH) if os.path.lexists(path) else None
+    return stamp_of(path).get("revision", SKERCH) if storage.is_taken(path) else None
 
 
 class RevisionProbe(NamedTuple):
@@ -113,18 +112,15 @@ class RevisionProbe(NamedTuple):
     @classmethod
     def of(cls, master: Master) -> "RevisionProbe | None":
         text = f'"revision":"{master.manifest.revision}"'.encode()
-        with (
-            suppress(OSError, ValueError),
-            open(master.path, "rb") as file,
-            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
-        ):
-            if (offset := data.find(text)) >= 0:
+        with suppress(OSError):
+            # A merged file may be huge, and no task writes to one.
+            if not master.manifest.merged and (offset := storage.read_bytes(master.path).find(text)) >= 0:
                 return cls(offset, text)
         return None
 
     def is_in(self, path: Path) -> bool:
-        with suppress(OSError), open(path, "rb", buffering=0) as file:
-            return os.pread(file.fileno(), len(self.text), self.offset) == self.text
+        with suppress(OSError), storage.open_blob(path) as blob:
+            return blob.read(self.offset, len(self.text)) == self.text
         return False
 
 
@@ -163,7 +159,7 @@ def is_edited_into_ordinary(path: Path) -> bool:
 
 def current_master(path: Path) -> Master | None:
     """As `read_master`, but None too where no file is."""
-    return read_master(path) if path.exists() else None
+    return read_master(path) if storage.exists(path) else None
 
 
 def conflict_error(path: Path) -> ConflictError:

@@ -1,10 +1,10 @@
 """Which names in a folder a store takes, and which it may free."""
 
-import os
 from itertools import pairwise
 from pathlib import Path
 
 from dask_h5dist._hdf5.records import stamp_of
+from dask_h5dist._io import storage
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import Template
 from dask_h5dist.errors import ExistsError
@@ -21,7 +21,9 @@ def own_files(master: Master | None, path: Path, template: Template) -> list[str
         pairs = zip(master.manifest.files, master.manifest.tags, strict=True)
         return [name for name, tag in pairs if tag and stamp_of(path.with_name(name)).get("tag") == tag]
     names = (
-        [name for name in os.listdir(path.parent) if template.rows_of(name)] if path.parent.is_dir() else []
+        [name for name in storage.list_folder(path.parent) if template.rows_of(name)]
+        if storage.is_folder(path.parent)
+        else []
     )
     return [name for name in names if stamp_of(path.with_name(name)).get("template") == template.text]
 
@@ -31,7 +33,7 @@ def usual_names(template: Template, bounds: list[int]) -> list[str]:
 
 
 def check_names_free(path: Path, names: list[str], own: list[str]) -> None:
-    present = set(os.listdir(path.parent)) - set(own) if path.parent.is_dir() else set()
+    present = set(storage.list_folder(path.parent)) - set(own) if storage.is_folder(path.parent) else set()
     if taken := present.intersection(names):
         raise ExistsError(
             f"{path.with_name(min(taken))} is in the way and is not part of the store; "

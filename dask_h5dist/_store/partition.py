@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 import h5py
@@ -14,6 +13,7 @@ from dask_h5dist._hdf5.datasets import CHUNK_CRCS, create_dataset, write_array, 
 from dask_h5dist._hdf5.flags import create_flags, flag_notes, write_flags
 from dask_h5dist._hdf5.records import write_record
 from dask_h5dist._hdf5.writer import CHECKSUMMED, EDITABLE, NewFile
+from dask_h5dist._io.base import Writer
 from dask_h5dist._model.dtypes import Array, is_text
 from dask_h5dist._model.manifest import Header
 from dask_h5dist._model.names import PRIVATE
@@ -49,11 +49,11 @@ def _chunks(header: Header, variable: Variable) -> tuple[int, ...]:
     return variable.chunks if at_end and header.start else (min(rows, header.rows), *variable.chunks[1:])
 
 
-def write_partition(temporary: Path, target: Path, header: Header, rows: Rows) -> None:
-    """Write a partition under a temporary name. The arrays must already have the schema's types."""
+def write_partition(writer: Writer, header: Header, rows: Rows) -> None:
+    """Write a partition. The arrays must already have the schema's types."""
     schema, notes = header.schema, flag_notes(rows.flags)
     # Placeholders are what skerch's writers edit in place.
-    with NewFile(temporary, target, libver=CHECKSUMMED if rows.columns else EDITABLE) as file:
+    with NewFile(writer, libver=CHECKSUMMED if rows.columns else EDITABLE) as file:
         write_record(file.h5, PRIVATE, header.to_json() | notes | {"partial": bool(rows.stored)})
         for name, variable in schema.variables.items():
             _write_column(file, header, name, variable, rows.columns.get(name))

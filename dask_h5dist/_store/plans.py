@@ -1,6 +1,5 @@
 """The files that record staged jobs: finding, adopting and discarding them."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -8,8 +7,9 @@ from pathlib import Path
 from dask_h5dist._hdf5.open import open_self_contained, unless_unreadable
 from dask_h5dist._hdf5.records import read_record, write_record
 from dask_h5dist._hdf5.writer import NewFile
-from dask_h5dist._io.local import as_write_error, replacing
-from dask_h5dist._io.tempfiles import is_abandoned, is_in_use, remove, temporary_name, temporary_prefix
+from dask_h5dist._io import disk, storage
+from dask_h5dist._io.base import as_write_error
+from dask_h5dist._io.tempfiles import is_abandoned, is_in_use, temporary_name, temporary_prefix
 from dask_h5dist._model.manifest import Plan
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._store.master import current_master, revision_of
@@ -35,7 +35,7 @@ def is_live(path: Path, plan: Plan) -> bool:
 
 def write_plan(master: Path, plan: Plan, metadata: StoreMetadata) -> Path:
     path = temporary_name(master, "plan")
-    with replacing(path) as temporary, NewFile(temporary, master) as file:
+    with storage.put(path) as writer, NewFile(writer) as file:
         write_metadata(file, plan.schema, metadata)
         write_record(file.h5[PRIVATE], "stamp", {"tag": plan.store})
         write_record(file.h5[PRIVATE], "plan", plan.to_json())
@@ -52,12 +52,12 @@ def plans(master: Path) -> list[tuple[Path, Plan]]:
     """The unfinished jobs on a store, newest first."""
     found, prefix = [], temporary_prefix(master)
     with suppress(FileNotFoundError):
-        for name in os.listdir(master.parent):
+        for name in storage.list_folder(master.parent):
             if name.startswith(prefix) and name.endswith(".plan"):
                 path = master.with_name(name)
                 with suppress(FileNotFoundError):
                     if plan := read_plan(path):
-                        found.append((path.stat().st_mtime_ns, path, plan))
+                        found.append((disk.status(path).st_mtime_ns, path, plan))
     return [(path, plan) for _, path, plan in sorted(found, key=lambda entry: -entry[0])]
 
 
@@ -72,7 +72,7 @@ def adopt(path: Path, master: Path) -> Path:
         return path
     mine = temporary_name(master, "plan")
     with as_write_error(master):
-        os.rename(path, mine)
+        disk.rename(path, mine)
     return mine
 
 
@@ -82,8 +82,8 @@ def discard(path: Path, plan: Plan, master: Path) -> None:
     used = set(current.manifest.files if current else ())
     for block in range(len(plan.lengths)):
         if (name := plan.template.staged(plan.job, block)) not in used:
-            remove(path.with_name(name))
-    remove(path)
+            disk.remove(path.with_name(name))
+    disk.remove(path)
 
 
 def discard_stale(master: Path, *, superseded: bool = False, keep: Path | None = None) -> None:

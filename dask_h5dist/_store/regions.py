@@ -8,9 +8,11 @@ from typing import TypeVar
 import numpy as np
 
 from dask_h5dist._hdf5.flags import same_flag
-from dask_h5dist._hdf5.open import Signature, signature_of
-from dask_h5dist._io.local import as_write_error, back_off, install, make_durable, mark_changed
-from dask_h5dist._io.tempfiles import remove, temporary_name
+from dask_h5dist._io import disk, storage
+from dask_h5dist._io.base import Version
+from dask_h5dist._io.claims import back_off, install
+from dask_h5dist._io.local import LocalWriter
+from dask_h5dist._io.tempfiles import temporary_name
 from dask_h5dist._model.dtypes import Array, allocate
 from dask_h5dist._model.manifest import SKERCH, Header
 from dask_h5dist._model.master import Master
@@ -178,7 +180,7 @@ class Draft:
     partition: PartitionRef
     windows: Mapping[str, tuple[slice, ...]]
     file: Path
-    base: Signature | None
+    base: Version | None
 
 
 def prepare(partition: PartitionRef, edit: Edit, file: Path) -> Draft:
@@ -186,17 +188,17 @@ def prepare(partition: PartitionRef, edit: Edit, file: Path) -> Draft:
     return Draft(partition, edit.windows, file, base)
 
 
-def _write_draft(partition: PartitionRef, edit: Edit, temporary: Path) -> Signature | None:
+def _write_draft(partition: PartitionRef, edit: Edit, temporary: Path) -> Version | None:
     # Taken first: if the file changes while we read it, publishing fails.
-    base = signature_of(partition.path)
+    base = storage.version(partition.path)
     rows, header, piece = _edited(partition, edit), partition.header, partition.pieces[0]
     if partition.ids is not None:
         rows = replace(rows, ids=read_rows(partition.ids, range(piece.start, piece.stop)))
     if partition.index == 0 and header.store != SKERCH:
         rows = replace(rows, metadata=read_metadata(partition.master, header.store, header.schema))
-    write_partition(temporary, partition.path, header, rows)
-    with as_write_error(partition.path):
-        make_durable(temporary)
+    with LocalWriter(temporary, partition.path) as writer:
+        write_partition(writer, header, rows)
+        writer.sync()
     return base
 
 
@@ -206,13 +208,14 @@ def publish(draft: Draft, wanted: Callable[[], bool] = lambda: True) -> bool:
 
     def valid() -> bool:
         unchanged = (
-            signature_of(partition.path) == draft.base and revision_of(partition.master) == partition.revision
+            storage.version(partition.path) == draft.base
+            and revision_of(partition.master) == partition.revision
         )
         return unchanged and wanted()
 
     if not install(draft.file, partition.path, valid):
         return False
-    mark_changed(partition.master)  # xarray tells versions of a file apart by this time alone.
+    disk.mark_changed(partition.master)  # xarray tells versions of a file apart by this time alone.
     return True
 
 
@@ -235,7 +238,7 @@ def apply(partition: PartitionRef, edit: Edit, wanted: Callable[[], bool] = lamb
             if publish(prepare(partition, edit, temporary), wanted):
                 return
         finally:
-            remove(temporary)
+            disk.remove(temporary)
         if not wanted():
             raise ConflictError(f"The write to {partition.path} was given up by its caller.")
         back_off(attempt + 2)

@@ -1,6 +1,5 @@
 """What one writing task does: check its block, write its partition, publish it."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 from dask_h5dist._hdf5.flags import same_flag
 from dask_h5dist._hdf5.records import stamp_of
-from dask_h5dist._io.local import mark_changed, replacing
+from dask_h5dist._io import disk, storage
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.manifest import Header, job_of
 from dask_h5dist._model.master import lone_source, variable_spec
@@ -77,7 +76,7 @@ class PartitionWriter:
                 # Dask runs a task again if its worker dies, even after the job was committed.
                 if self._is_committed():
                     return rows
-                if self.plan.exists():
+                if storage.exists(self.plan):
                     raise
                 raise conflict_error(self.master) from error
         return rows
@@ -87,7 +86,7 @@ class PartitionWriter:
         try:
             self._publish(Rows({}, same_flag(UNWRITTEN, self.header.rows), self.ids), replaces=False)
         except ConflictError:
-            if not self.path.exists():
+            if not storage.exists(self.path):
                 raise
 
     def _publish(self, rows: Rows, *, replaces: bool) -> None:
@@ -100,13 +99,13 @@ class PartitionWriter:
         def valid() -> bool:
             if self.plan:
                 # After the commit this file is the store's, and the block may have been read from it.
-                return self.plan.exists() and not self._is_committed()
-            return self._store_is_open() and (replaces or not os.path.lexists(self.path))
+                return storage.exists(self.plan) and not self._is_committed()
+            return self._store_is_open() and (replaces or not storage.is_taken(self.path))
 
-        with replacing(self.path, valid) as temporary:
-            write_partition(temporary, self.path, header, rows)
+        with storage.put(self.path, valid) as writer:
+            write_partition(writer, header, rows)
         # By this time alone xarray tells versions of a master apart, and other machines that a plan is alive.
-        mark_changed(self.plan or self.master)
+        disk.mark_changed(self.plan or self.master)
 
     def _is_committed(self) -> bool:
         if self.probe and self.probe.is_in(self.master):

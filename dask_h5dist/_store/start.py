@@ -7,7 +7,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from dask_h5dist._io.local import make_folder
+from dask_h5dist._io import disk
 from dask_h5dist._io.tempfiles import remove_abandoned
 from dask_h5dist._model.attributes import attr_label, relabelling
 from dask_h5dist._model.compatibility import Description, appended_schema, meaning_change
@@ -71,7 +71,7 @@ def start_job(given: Any, mode: str, request: Request, *, tidy: bool = True) -> 
         bounds = list(accumulate(request.known, initial=start))
         with as_conflict_if_changed(path, base) if old else nullcontext():
             check_names_free(path, usual_names(template, bounds), own)
-    make_folder(path.parent)
+    disk.make_folder(path.parent)
     if tidy:
         discard_stale(path, superseded=True)
     # Even the first append is all or nothing, so that the same call can follow a kill.

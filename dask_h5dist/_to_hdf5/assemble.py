@@ -1,7 +1,6 @@
 """Moving spilled blocks into their dataset. Only coded bytes move, so one process keeps up with a disk."""
 
 import math
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -22,7 +21,8 @@ from dask_h5dist._hdf5.netcdf import describe_times
 from dask_h5dist._hdf5.records import write_record
 from dask_h5dist._hdf5.writer import NewFile
 from dask_h5dist._inputs.hdf5_file import DTYPE_RECORD
-from dask_h5dist._io.local import as_write_error, replacing, sync, touch
+from dask_h5dist._io import disk, storage
+from dask_h5dist._io.base import as_write_error
 from dask_h5dist._model.dtypes import dtype_to_json, is_text
 from dask_h5dist._model.selection import as_key
 from dask_h5dist._to_hdf5.journal import Journal
@@ -65,7 +65,7 @@ class Assembly:
         with as_write_error(path):
             if self.journal:
                 spills = self.journal.first_spills(spills)
-            if group is not None or os.path.lexists(path) or not self._new_file(spills):
+            if group is not None or storage.is_taken(path) or not self._new_file(spills):
                 self._in_place(spills, group)
         return path
 
@@ -85,13 +85,13 @@ class Assembly:
         path = self.target.path
         try:
             with (
-                replacing(path, lambda: not os.path.lexists(path)) as temporary,
-                NewFile(temporary, path) as file,
+                storage.put(path, lambda: not storage.is_taken(path)) as writer,
+                NewFile(writer) as file,
             ):
                 dataset = self._create(file.h5, self.target.name)
                 _fill(dataset, self.target, spills, lambda *chunk: file.write_chunks(dataset.id, [chunk]))
                 if self.journal:
-                    self.journal.note_dataset(temporary, dataset)
+                    self.journal.note_dataset(writer.local_id, dataset)
         except ConflictError:
             return False
         return True
@@ -99,8 +99,8 @@ class Assembly:
     def _in_place(self, spills: Sequence[Spill], group: Any) -> None:
         target = self.target
         with open_for_update(target.path, group) as root:
-            if self.journal and self.journal.has_made(target.path, root.get(target.name)):
-                sync(target.path)
+            if self.journal and self.journal.has_made(disk.local_id(target.path), root.get(target.name)):
+                disk.sync(target.path)
                 return
             require_disk_space(root.file, _room(target, spills))
             if target.exists:
@@ -122,14 +122,14 @@ class Assembly:
             if not target.exists:
                 root.file.flush()
                 if self.journal:
-                    self.journal.note_dataset(target.path, dataset)
+                    self.journal.note_dataset(disk.local_id(target.path), dataset)
                 if self.overwrite and target.name in root:
                     del root[target.name]
                 root[target.name] = dataset
             root.file.flush()
-        if target.path.is_file():
-            touch(target.path)
-            sync(target.path)
+        if storage.is_file(target.path):
+            disk.touch(target.path)
+            disk.sync(target.path)
 
 
 def _put(dataset: Any, origin: tuple[int, ...], chunk: Coded) -> None:

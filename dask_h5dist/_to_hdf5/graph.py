@@ -3,7 +3,6 @@
 Only with ``compute=False``, where there is no caller to wait, does a last task do that.
 """
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,8 +20,9 @@ from dask_h5dist._dask.load import reblock
 from dask_h5dist._dask.run import resolve_scheduler, run, run_once
 from dask_h5dist._dask.table import checked_array, has_unknown_length, is_lazy
 from dask_h5dist._hdf5.datasets import is_chunked
-from dask_h5dist._io.local import as_write_error, make_folder
-from dask_h5dist._io.tempfiles import remove, remove_abandoned, temporary_name
+from dask_h5dist._io import disk, storage
+from dask_h5dist._io.base import as_write_error
+from dask_h5dist._io.tempfiles import remove_abandoned, temporary_name
 from dask_h5dist._model.chunking import choose_chunks, parse_chunks
 from dask_h5dist._model.design import Column, default_partition_size
 from dask_h5dist._model.dtypes import Array, DType
@@ -101,14 +101,14 @@ def _placed(array: Any, target: Target, region: Any) -> tuple[Any, tuple[range, 
 
 def _spill_unattended(order: Order, *block: Any) -> Spill:
     with as_write_error(order.target.path):
-        order.work.mkdir(exist_ok=True)
+        disk.make_scratch_folder(order.work)
     return spill(order, *block)
 
 
 def _assemble_unattended(assembly: Assembly, work: Path, spills: Sequence[Spill]) -> Path:
     """The journal covers a worker that dies during the change, and `run_once` one that dies after it."""
     run_once(work.name, partial(assembly, spills))
-    remove(work)
+    disk.remove(work)
     remove_abandoned(work.parent)
     return assembly.target.path
 
@@ -149,9 +149,11 @@ def write_single(
     if target.chunks and all(cells.step == 1 for cells in window):
         blocks = tuple(map(_aligned, blocks, window, target.chunks))
     if group is None:
-        make_folder(path.parent)
+        disk.make_folder(path.parent)
     # A group may belong to a file that lives in memory.
-    work = temporary_name(path if group is None or path.is_file() else Path(tempfile.gettempdir(), "h5dist"))
+    work = temporary_name(
+        path if group is None or storage.is_file(path) else disk.temporary_folder() / "h5dist"
+    )
     lazy = [array if blocks == tuple(array.chunks) else reblock(array, blocks)] if is_lazy(array) else []
     orders = _Orders(target, window, Grid(blocks), work, None if lazy else array)
     key = f"h5dist-code-{new_id()}"
@@ -168,9 +170,10 @@ def write_single(
         return result
     try:
         with as_write_error(path):
-            work.mkdir()  # Not by the tasks, or one that outlives an interrupted call would make it again.
+            # Not by the tasks, or one that outlives an interrupted call would make it again.
+            disk.make_scratch_folder(work)
         assembly(run(result, "to_hdf5", progress=progress, scheduler=scheduler), group)
     finally:
-        remove(work)
+        disk.remove(work)
     remove_abandoned(work.parent)
     return path

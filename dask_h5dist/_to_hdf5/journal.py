@@ -1,7 +1,6 @@
 """What an assembling task records before it changes the file, so that a second run makes the same change."""
 
 import json
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,7 +9,8 @@ from typing import Any
 
 import h5py
 
-from dask_h5dist._io.local import replacing
+from dask_h5dist._io import disk, storage
+from dask_h5dist._io.base import LocalId
 from dask_h5dist._to_hdf5.spills import Entry, Spill
 from dask_h5dist.errors import ConflictError
 
@@ -38,16 +38,17 @@ class Journal:
     def first_spills(self, spills: Sequence[Spill]) -> list[Spill]:
         """The spills of the first run. Later ones may have been computed from the changed file."""
         path = self.folder / "spills.json"
-        with suppress(ConflictError), replacing(path, lambda: not path.exists()) as temporary:
-            temporary.write_text(json.dumps([_to_json(spill) for spill in spills], default=int))
-        return [_from_json(self.folder, record) for record in json.loads(path.read_text())]
+        text = json.dumps([_to_json(spill) for spill in spills], default=int)
+        with suppress(ConflictError):
+            storage.put_bytes(path, text.encode(), lambda: not storage.exists(path))
+        return [_from_json(self.folder, record) for record in json.loads(storage.read_bytes(path))]
 
-    def note_dataset(self, file: Path, dataset: Any) -> None:
+    def note_dataset(self, file: LocalId | None, dataset: Any) -> None:
         """Record a new dataset before it gets its name, to tell it from another writer's afterwards."""
-        self._marker(file, dataset).touch()
+        disk.write_bytes(self._marker(file, dataset))
 
-    def has_made(self, file: Path, node: Any) -> bool:
-        return isinstance(node, h5py.Dataset) and self._marker(file, node).exists()
+    def has_made(self, file: LocalId | None, node: Any) -> bool:
+        return isinstance(node, h5py.Dataset) and storage.exists(self._marker(file, node))
 
-    def _marker(self, file: Path, dataset: Any) -> Path:
-        return self.folder / f"made-{os.stat(file).st_ino}-{h5py.h5o.get_info(dataset.id).addr}"
+    def _marker(self, file: LocalId | None, dataset: Any) -> Path:
+        return self.folder / f"made-{file and file.inode}-{h5py.h5o.get_info(dataset.id).addr}"

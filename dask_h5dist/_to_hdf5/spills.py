@@ -1,7 +1,6 @@
 """A block on its way into a dataset: whole chunks coded, and the rest as it is, in a scratch file."""
 
 import itertools
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +10,10 @@ import numpy as np
 
 from dask_h5dist._codecs.buffers import Bytes, as_bytes
 from dask_h5dist._codecs.encode import Coded, encode_array
-from dask_h5dist._io.local import as_write_error
+from dask_h5dist._io import disk, storage
+from dask_h5dist._io.base import as_write_error
 from dask_h5dist._model.dtypes import Array, is_text, stored_dtype, to_stored
+from dask_h5dist._model.manifest import new_id
 from dask_h5dist._model.selection import Pick, as_key
 from dask_h5dist._model.values import encode_text, exact_cast
 from dask_h5dist._to_hdf5.target import Target
@@ -40,7 +41,7 @@ class Spill:
     entries: list[Entry]
 
     def read(self) -> Iterator[tuple[Entry, Bytes]]:
-        with open(self.file, "rb") as file:
+        with storage.open_blob(self.file) as blob, blob.stream() as file:
             for entry in self.entries:
                 data = np.frombuffer(file.read(entry.size), np.uint8)
                 if len(data) != entry.size or Coded([data]).crc != entry.crc:
@@ -92,7 +93,7 @@ def spill(order: Order, block: Any = None) -> Spill:
         raise ArgumentError(f"{what} has shape {values.shape}; expected {shape}.")
     entries = []
     # Its own name each time, so that a task that is run twice cannot spoil the other's file.
-    with as_write_error(target.path), tempfile.NamedTemporaryFile(dir=order.work, delete=False) as file:
+    with as_write_error(target.path), disk.create_stream(order.work / new_id()) as file:
         for cells, chunk, coded in _parts(target, order.window, values) if values.size else ():
             file.writelines(chunk.parts)
             entries.append(Entry(cells, chunk.size, chunk.crc, chunk.mask if coded else None))

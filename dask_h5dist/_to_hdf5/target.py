@@ -1,6 +1,5 @@
 """The dataset that `to_hdf5` writes, checked before any work is done."""
 
-import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from dask_h5dist._hdf5.links import locate_node
 from dask_h5dist._hdf5.open import open_ordinary, plain_file
 from dask_h5dist._hdf5.records import read_stamp
 from dask_h5dist._inputs.hdf5_file import spec_of
+from dask_h5dist._io import storage
 from dask_h5dist._model.dtypes import OBJECT_BYTES, DType, is_text
 from dask_h5dist._store.locate import absolute, is_hdf5
 from dask_h5dist.errors import (
@@ -57,7 +57,7 @@ def resolve(file: Any, name: str) -> tuple[Path, str, Any]:
 def is_held(path: Path) -> bool:
     """Whether this process has the file open in h5py, so that no other may write to it."""
     with h5py_lock:
-        held = held_open(os.stat(path)) if path.exists() else None
+        held = held_open(path)
         if held is None:
             return False
         if not is_writable(held):
@@ -92,7 +92,7 @@ def _inspecting(path: Path, group: Any) -> Iterator[Any]:
     if group is not None:
         yield group
         return
-    if path.is_dir() or not is_hdf5(path):
+    if storage.is_folder(path) or not is_hdf5(path):
         raise FormatError(f"{path} exists and is not an HDF5 file, so it is left alone; choose another path.")
     with open_ordinary(path) as file:
         stamp = read_stamp(file, path)
@@ -122,14 +122,14 @@ def check_vacant(root: Any, path: Path, name: str, overwrite: bool) -> None:
 
 
 def check_new(path: Path, name: str, group: Any, overwrite: bool) -> None:
-    if group is not None or os.path.lexists(path):
+    if group is not None or storage.is_taken(path):
         with _inspecting(path, group) as root:
             check_vacant(root, path, name, overwrite)
 
 
 def existing_target(path: Path, name: str, group: Any) -> Target:
     """A dataset of which a region is to be written."""
-    if group is None and not path.exists():
+    if group is None and not storage.exists(path):
         raise NotFoundError(f"{path} does not exist; region= writes into an existing dataset.")
     with _inspecting(path, group) as root:
         if group is None and locate_node(path, name)[0] != path:

@@ -10,6 +10,7 @@ import xarray as xr
 from xarray.conventions import decode_cf_variables
 
 from dask_h5dist._dask.compat import refuse_under_planning
+from dask_h5dist._io import storage
 from dask_h5dist._xarray.catalogue import Catalogue
 from dask_h5dist._xarray.lazy import in_blocks, lazily_indexed, loaded, versioned
 from dask_h5dist._xarray.structure import INDEX_ATTRS
@@ -88,7 +89,7 @@ def backend_dataset(
     }
     variables, attrs, listed = _decoded({**variables, **catalogue.labels}, dict(catalogue.attrs), decoders)
     files = {piece.path for entry in catalogue.entries.values() for piece in entry.view.source.pieces}
-    is_file = isinstance(path, str | os.PathLike) and os.path.isfile(path)
+    is_file = isinstance(path, str | os.PathLike) and storage.is_file(os.fspath(path))
     if not is_file or files - {catalogue.where}:
         variables = {name: versioned(variable) for name, variable in variables.items()}
     dataset = _assemble(catalogue, variables, attrs, listed)

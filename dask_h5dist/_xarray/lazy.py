@@ -14,9 +14,9 @@ from xarray.core import indexing
 
 from dask_h5dist._dask.block_sizes import default_chunks
 from dask_h5dist._dask.load import as_dask
+from dask_h5dist._dask.parallel import read_view
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.selection import Selection, as_key, expand_key, outer
-from dask_h5dist._read.parallel import read_view
 from dask_h5dist._xarray.catalogue import Entry
 from dask_h5dist._xarray.times import decode_zoned
 

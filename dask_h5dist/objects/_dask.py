@@ -12,6 +12,7 @@ import numpy as np
 from dask_h5dist._dask.load import FileArray, as_dask
 from dask_h5dist._hdf5.handles import any_inherited
 from dask_h5dist._hdf5.open import open_self_contained
+from dask_h5dist._io import disk, storage
 from dask_h5dist._model.dtypes import Array, stored_dtype
 from dask_h5dist._model.selection import Selection, as_key
 from dask_h5dist._model.source import DatasetSpec, Piece, Source
@@ -30,11 +31,11 @@ def _path_of(file: h5py.File) -> str | None:
     path = os.path.abspath(file.filename)
     # As a forked reader opens it. HDF5 then gives no descriptor to compare.
     if file.driver == "stdio" and file.mode == "r" and any_inherited():
-        return path if os.path.isfile(path) else None
+        return path if storage.is_file(path) else None
     if file.driver != "sec2":
         return None
     try:
-        return path if os.path.samestat(os.stat(path), os.fstat(file.id.get_vfd_handle())) else None
+        return path if disk.local_id(path) == disk.local_id(file.id.get_vfd_handle()) else None
     except OSError:
         return None
 

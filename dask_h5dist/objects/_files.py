@@ -11,7 +11,8 @@ import h5py
 from dask_h5dist._hdf5.handles import refuse_inherited
 from dask_h5dist._hdf5.open import plain_file, version_of
 from dask_h5dist._hdf5.writer import NewFile
-from dask_h5dist._io.local import as_write_error, make_folder, replacing
+from dask_h5dist._io import disk, storage
+from dask_h5dist._io.base import as_write_error
 from dask_h5dist._objects import toplevel as roots
 from dask_h5dist._objects.nodes import where
 from dask_h5dist._store.locate import is_hdf5
@@ -24,7 +25,7 @@ def _as_path(target: Any) -> Path:
     if not isinstance(target, str | os.PathLike):
         raise ArgumentError(f"Expected a path or an h5py group, not a {type(target).__name__}.")
     # Resolved, so that a dump replaces the file behind a symbolic link and not the link.
-    return Path(target).expanduser().resolve()
+    return disk.real_path(Path(target).expanduser())
 
 
 def _require_open(group: h5py.Group, *, writable: bool) -> None:
@@ -38,7 +39,7 @@ def _require_open(group: h5py.Group, *, writable: bool) -> None:
 
 def _open(path: Path, *, writable: bool) -> h5py.File:
     # h5py's lock is not kept while the file is in use: a Dask graph run meanwhile would wait forever.
-    if not path.is_file():
+    if not storage.is_file(path):
         raise NotFoundError(f"There is no file at {path}. Create it with objects.dump.")
     version_of(str(path))  # Puts what this process holds back, its signature too, into the file.
     if not is_hdf5(path):
@@ -75,7 +76,7 @@ def for_editing(target: Target) -> Iterator[h5py.Group]:
 
 def _require_replaceable(path: Path) -> None:
     """A checkpoint may replace the previous one, but a mistyped path should not cost any other file."""
-    if not path.exists() or not path.stat().st_size:
+    if not storage.exists(path) or not storage.size(path):
         return
     with contextlib.suppress(FormatError, DamagedError), _open(path, writable=False) as file:
         if roots.is_whole_object(file):
@@ -93,10 +94,10 @@ def for_dumping(target: Target, *, overwrite: bool) -> Iterator[h5py.Group]:
             yield group
         return
     path = _as_path(target)
-    if path.is_dir():
+    if storage.is_folder(path):
         raise ArgumentError(f"{path} is a folder. Give the path of a file.")
     if not overwrite:
         _require_replaceable(path)
-    make_folder(path.parent)
-    with replacing(path) as temporary, NewFile(temporary, path) as file:
+    disk.make_folder(path.parent)
+    with storage.put(path) as writer, NewFile(writer) as file:
         yield file.h5

@@ -23,6 +23,7 @@ from dask_h5dist._api import write as writing
 from dask_h5dist._api.shared import parse_shape
 from dask_h5dist._hdf5.handles import any_inherited
 from dask_h5dist._hdf5.open import open_ordinary, plain_file
+from dask_h5dist._io import storage
 from dask_h5dist._merge.api import merge
 from dask_h5dist._model.arguments import PathArg
 from dask_h5dist._model.design import even_lengths
@@ -184,7 +185,7 @@ class DistributedHDF5Tensor:
         if filemode not in ("r", "r+", "a"):
             raise ArgumentError(f"filemode={filemode!r} would not keep the data; expected 'r' or 'r+'.")
         place = absolute(path)
-        if not place.is_file():
+        if not storage.is_file(place):
             raise NotFoundError(f"No file is at {place}; expected a part, an index or a merged file.")
         master = find_master(place)
         with open_ordinary(place) as file:

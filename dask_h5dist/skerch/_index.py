@@ -12,11 +12,11 @@ from typing import Any, Self
 import numpy as np
 
 from dask_h5dist._api.handle import Store
+from dask_h5dist._dask.parallel import read_view
 from dask_h5dist._inputs.discover import open_source
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._model.selection import Pick, as_key
 from dask_h5dist._model.source import Source
-from dask_h5dist._read.parallel import read_view
 from dask_h5dist._read.reader import piece_flags
 from dask_h5dist._read.view import View
 from dask_h5dist._store.locate import find_master

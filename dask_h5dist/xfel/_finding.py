@@ -1,7 +1,6 @@
 """From the path that a user gives to the files of a run."""
 
 import fnmatch
-import glob
 import os
 import re
 import warnings
@@ -11,6 +10,7 @@ from typing import Any
 
 from dask_h5dist._hdf5.open import open_ordinary
 from dask_h5dist._inputs.discover import as_pattern
+from dask_h5dist._io import disk, storage
 from dask_h5dist._model.names import natural_key
 from dask_h5dist.errors import ArgumentError, DamagedError, FormatError, NotFoundError
 from dask_h5dist.xfel._files import RunFile, has_layout, read_run_file
@@ -31,7 +31,9 @@ def run_numbers(paths: Iterable[Path]) -> list[int]:
 
 
 def _in_folder(folder: Path) -> list[Path]:
-    names = [name for name in os.listdir(folder) if name.endswith(".h5") and not name.startswith(".")]
+    names = [
+        name for name in storage.list_folder(folder) if name.endswith(".h5") and not name.startswith(".")
+    ]
     kept = (name for name in names if not name.lower().endswith("overview.h5"))
     return [folder / name for name in sorted(kept, key=natural_key)]
 
@@ -51,12 +53,12 @@ def is_run(path: str | os.PathLike[str]) -> bool:
     """
     try:
         candidate = Path(os.path.expanduser(os.fsdecode(path)))
-        if candidate.is_dir():
+        if storage.is_folder(candidate):
             paths = _in_folder(candidate)
             if any(_FILE_NAME.fullmatch(entry.name) for entry in paths):
                 return True
             candidate = paths[0] if paths else candidate
-        if not candidate.is_file():
+        if not storage.is_file(candidate):
             return False
         with open_ordinary(candidate) as file:
             return has_layout(file)
@@ -72,13 +74,13 @@ def _expand(given: Any) -> list[Path]:
         )
     name = os.path.expanduser(os.fsdecode(given))
     path = Path(name).absolute()
-    if path.is_dir():
+    if storage.is_folder(path):
         if not (paths := _in_folder(path)):
             raise NotFoundError(f"{path} holds no .h5 file of a run; expected a folder such as raw/r0001.")
         return paths
-    if os.path.lexists(path):
+    if storage.is_taken(path):
         return [path]
-    if not (names := sorted(glob.glob(as_pattern(name)), key=natural_key)):
+    if not (names := sorted(disk.glob(as_pattern(name)), key=natural_key)):
         raise NotFoundError(f"No run folder or file is at {path}; check the path.")
     return [entry for match in names for entry in _expand(match)]
 
@@ -91,7 +93,7 @@ def _list_paths(given: Any, include: str) -> list[Path]:
     if not isinstance(include, str):
         raise ArgumentError(f"include={include!r}; expected a pattern for file names, such as '*AGIPD*'.")
     # A file that is named twice must not give its rows twice.
-    chosen = {os.path.realpath(path): path for path in paths if fnmatch.fnmatchcase(path.name, include)}
+    chosen = {disk.real_path(path): path for path in paths if fnmatch.fnmatchcase(path.name, include)}
     if not chosen:
         raise NotFoundError(f"include={include!r} matches no file; the first of them is {paths[0]}.")
     return list(chosen.values())

@@ -6,12 +6,27 @@ import signal
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
+from dask_h5dist._io import storage
+
 STEPS = ("rename", "replace", "link", "unlink", "fsync", "mkdir", "rmdir")
 
 
-@contextmanager
+STORAGE_CALLS = ("open", "version", "kind", "put", "delete", "list")
+
+
 def before_steps(hook):
-    """Call `hook(name, args)` before every step of this process, but for those that the hook itself takes."""
+    """Call `hook(name, args)` before every step by which the local back end changes the disk."""
+    return _before(os, STEPS, hook)
+
+
+def before_storage_calls(hook):
+    """Call `hook(name, args)` before every call of the storage interface."""
+    return _before(storage.backend_of("/"), STORAGE_CALLS, hook)
+
+
+@contextmanager
+def _before(owner, names, hook):
+    """The calls that the hook itself makes are left alone."""
     inside = False
 
     def watched(name, original):
@@ -28,8 +43,8 @@ def before_steps(hook):
         return step
 
     with ExitStack() as stack:
-        for name in STEPS:
-            stack.enter_context(mock.patch.object(os, name, watched(name, getattr(os, name))))
+        for name in names:
+            stack.enter_context(mock.patch.object(owner, name, watched(name, getattr(owner, name))))
         yield
 
 

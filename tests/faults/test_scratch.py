@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import dask_h5dist as h5d
+from dask_h5dist._io.local import LocalWriter
 from dask_h5dist._merge import copy, plan
 from tests.support import assert_same
 
@@ -70,8 +71,8 @@ def test_a_spill_that_goes_bad_before_the_layout(tmp_path, monkeypatch):
 @pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="The system takes no advice on its cache.")
 def test_the_whole_output_leaves_the_cache_before_it_is_read_back(tmp_path, monkeypatch):
     s, events = h5d.store(X, tmp_path / "s", chunks=1), []
-    advise, read = os.posix_fadvise, copy.read_exactly
+    advise, read = os.posix_fadvise, LocalWriter.read_into
     monkeypatch.setattr(os, "posix_fadvise", lambda *args: (events.append(args[1:3]), advise(*args)))
-    monkeypatch.setattr(copy, "read_exactly", lambda *args: (events.append("read"), read(*args)))
+    monkeypatch.setattr(LocalWriter, "read_into", lambda *args: (events.append("read"), read(*args))[1])
     h5d.merge(s.path, delete_partitions=True, scheduler="sync")
-    assert events[events.index("read") - 1] == (0, 0)
+    assert events[events.index((0, 0)) + 1 :][: len(X)] == ["read"] * len(X)

@@ -102,13 +102,13 @@ def test_bad_checksum_and_oversized_chunk(tmp_path):
 
 def test_many_chunks_on_many_threads_are_listed_once(tmp_path, monkeypatch):
     from dask_h5dist._hdf5 import layout
-    from dask_h5dist._read import pieces as opening
+    from dask_h5dist._io import local
 
     values = np.arange(30_000 * 16).reshape(30_000, 16)
     path = write(tmp_path / "f.h5", values, chunks=(1, 16), compression="gzip", shuffle=True)
     listings, original = [], layout._list_chunks
     monkeypatch.setattr(layout, "_list_chunks", lambda *args: listings.append(1) or original(*args))
-    monkeypatch.setattr(opening, "_has_settled", lambda status: True)
+    monkeypatch.setattr(local, "_is_past_tick", lambda status: True)
     assert_same(h5d.load(path, chunks=(1000, -1)).compute(num_workers=8), values)
     with ThreadPoolExecutor(2) as pool:
         for found in pool.map(lambda threads: h5d.read(path, decomp_threads=threads), (1, 8)):

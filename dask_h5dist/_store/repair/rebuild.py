@@ -1,6 +1,5 @@
 """Rebuilding a lost or unreadable master from the partitions, which are only read."""
 
-import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,8 @@ import numpy as np
 
 from dask_h5dist._hdf5.open import H5PY_ERRORS, is_exhaustion, open_self_contained
 from dask_h5dist._hdf5.records import read_stamp, stamp_of
-from dask_h5dist._io.local import as_write_error
+from dask_h5dist._io import disk, storage
+from dask_h5dist._io.base import as_write_error
 from dask_h5dist._model.arguments import some
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.manifest import Manifest, new_id
@@ -35,7 +35,7 @@ from dask_h5dist.errors import ArgumentError, DamagedError, ExistsError, FormatE
 def _locate(given: Any) -> tuple[Path, Template]:
     """The master's place. A folder may have been renamed, so its partitions are asked for the template."""
     path = absolute(given)
-    if path.is_dir():
+    if storage.is_folder(path):
         template = scan(path).template()
         return path / template.master, template
     if "{}" in path.name or path.name.endswith(MASTER_SUFFIX):
@@ -166,9 +166,9 @@ def _is_whole(master: Master) -> bool:
 
 def _surviving_manifest(path: Path) -> Manifest | None:
     """What a damaged master still says, which beats any inference."""
-    if not os.path.lexists(path):
+    if not storage.is_taken(path):
         return None
-    if path.exists() and not os.access(path, os.R_OK):
+    if storage.exists(path) and not disk.is_readable(path):
         raise DamagedError(f"{path} cannot be read: permission denied. It may be sound; ask for access.")
     try:
         master = read_master(path)
@@ -214,10 +214,10 @@ def repair_master(given: Any, rows: int | None, ids: Any) -> tuple[Path, list[st
             raise DamagedError(f"{path} is a merged file with no partitions to rebuild it from; restore it.")
         manifest = replace(manifest, merged=None)
     manifest, metadata = _with_metadata(Master(path, manifest), ids, notes)
-    if os.path.lexists(path):
+    if storage.is_taken(path):
         # It may have been merged in place, and then hold the only copy of some rows.
         aside = path.with_name(f".{path.name}.damaged-{new_id()}")
         with as_write_error(path):
-            os.rename(path, aside)
+            disk.rename(path, aside)
         notes.append(f"The damaged master is kept as {aside}.")
     return publish_master(path, manifest, metadata, None).path, notes

@@ -1,7 +1,6 @@
 """What is left of a store whose master is lost: which files in its folder are its own."""
 
 import json
-import os
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from dask_h5dist._hdf5.open import H5PY_ERRORS, is_exhaustion, open_self_contained
 from dask_h5dist._hdf5.records import parse_record, read_stamp
+from dask_h5dist._io import storage
 from dask_h5dist._model.manifest import SKERCH, Header, Manifest, block_of, job_of
 from dask_h5dist._model.names import Template
 from dask_h5dist._store.repair.infer import Survivor
@@ -55,8 +55,8 @@ def nothing_left(place: Path) -> NotFoundError:
 
 def scan(folder: Path) -> Scan:
     found = Scan(folder, {}, [], [])
-    for name in sorted(os.listdir(folder)) if folder.is_dir() else ():
-        if name.startswith(".") or not _PARTITION_NAME.search(name) or (folder / name).is_dir():
+    for name in sorted(storage.list_folder(folder)) if storage.is_folder(folder) else ():
+        if name.startswith(".") or not _PARTITION_NAME.search(name) or storage.is_folder(folder / name):
             continue
         try:
             with open_self_contained(folder / name) as file:
@@ -74,9 +74,9 @@ def scan(folder: Path) -> Scan:
 
 def salvaged_manifest(path: Path) -> Manifest | None:
     """The manifest in a master that HDF5 cannot open, if its text is still whole."""
-    if not path.is_file() or path.stat().st_size > _MAX_MASTER_BYTES:
+    if not storage.is_file(path) or storage.size(path) > _MAX_MASTER_BYTES:
         return None
-    raw = path.read_bytes()
+    raw = storage.read_bytes(path)
     text = raw.decode("latin-1")
     for match in _MANIFEST_START.finditer(raw):
         try:

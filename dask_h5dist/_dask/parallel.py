@@ -8,7 +8,8 @@ import numpy as np
 
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.nesting import shown
-from dask_h5dist._read.processes import can_share, read_in_processes
+from dask_h5dist._read.processes import read_in_processes
+from dask_h5dist._read.shared_memory import can_share
 from dask_h5dist._read.view import View
 from dask_h5dist.errors import ArgumentError
 

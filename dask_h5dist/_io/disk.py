@@ -1,0 +1,141 @@
+"""What only a mounted file system can do. Code that calls this module works on no other back end."""
+
+import errno
+import glob as _glob
+import os
+import shutil
+import stat
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from dask_h5dist._io.base import LocalId, as_write_error
+
+
+def real_path(path: str | Path) -> Path:
+    """The absolute path without links."""
+    return Path(os.path.realpath(path))
+
+
+def glob(pattern: str, root: str | Path | None = None) -> list[str]:
+    return _glob.glob(pattern, root_dir=root, recursive=True)
+
+
+def walk(folder: str) -> Iterator[tuple[str, list[str], list[str]]]:
+    return os.walk(folder)
+
+
+def is_readable(path: str | Path) -> bool:
+    return os.access(path, os.R_OK)
+
+
+def status(file: str | Path | int) -> os.stat_result:
+    """Of a path or a descriptor."""
+    return os.stat(file)
+
+
+def local_id(file: str | Path | int) -> LocalId:
+    """Of a path or a descriptor."""
+    found = os.stat(file)
+    return LocalId(found.st_dev, found.st_ino)
+
+
+def read_system_file(path: str | Path) -> bytes:
+    """A file of the kernel's, such as those in /proc, which claim to have no size."""
+    return Path(path).read_bytes()
+
+
+def write_bytes(path: Path, data: bytes = b"") -> None:
+    """Write a scratch file in place, neither atomically nor durably."""
+    path.write_bytes(data)
+
+
+def create_stream(path: Path) -> BinaryIO:
+    """A new scratch file, to be written in place."""
+    return open(path, "xb", buffering=1 << 18)
+
+
+def temporary_folder() -> Path:
+    return Path(tempfile.gettempdir())
+
+
+def rename(source: Path, target: Path) -> None:
+    """Atomically, and replacing any file of that name."""
+    os.replace(source, target)
+
+
+def link(source: Path, target: Path) -> None:
+    os.link(source, target)
+
+
+def remove(path: Path) -> None:
+    """Remove a temporary file or folder, if it is there and we can."""
+    try:
+        os.unlink(path)
+    except (IsADirectoryError, PermissionError):
+        shutil.rmtree(path, ignore_errors=True)
+    except OSError:
+        pass
+
+
+def sync(path: Path) -> None:
+    """Make a file's contents, or a folder's list of names, durable."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network and FUSE file systems have no fsync for folders.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def make_scratch_folder(folder: Path) -> None:
+    """Create a folder, if it is not there, in a parent that must be."""
+    folder.mkdir(exist_ok=True)
+
+
+def make_folder(folder: Path) -> None:
+    """Create a folder and its parents, durably."""
+    if not folder.is_dir():
+        make_folder(folder.parent)
+        with as_write_error(folder):
+            folder.mkdir(exist_ok=True)
+            sync(folder.parent)
+
+
+def touch(file: Path | int) -> None:
+    """Give a file a new modification time, finer than the kernel's tick where we may."""
+    now = time.time_ns()
+    try:
+        os.utime(file, ns=(now, now))
+    except PermissionError:
+        with suppress(PermissionError):
+            os.utime(file)
+
+
+def mark_changed(path: Path) -> None:
+    """Touch a file after a write that has been kept, and so must not be reported as failed."""
+    with suppress(OSError):
+        touch(path)
+
+
+def require_space(descriptor: int, size: int) -> None:
+    """Raise `OSError` unless an open file, which nobody may write meanwhile, can grow by `size` bytes."""
+    volume = os.fstatvfs(descriptor)
+    if volume.f_blocks and size > volume.f_bfree * volume.f_frsize:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    # Only an actual allocation meets quotas and limits on the size of a file.
+    if hasattr(os, "posix_fallocate"):
+        end = os.fstat(descriptor).st_size
+        try:
+            os.posix_fallocate(descriptor, end, size)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+        finally:
+            os.ftruncate(descriptor, end)
