@@ -13,7 +13,6 @@ from dask.base import get_scheduler
 from dask.task_spec import DataNode, List, Task, TaskRef
 
 from dask_h5dist._dask.compat import lazy_result
-from dask_h5dist._io.pacing import PacedPool
 from dask_h5dist._model.manifest import new_id
 from dask_h5dist.errors import ArgumentError
 
@@ -68,9 +67,8 @@ def run(lazy: Any, label: str, *, progress: bool | None = None, scheduler: Any =
             stack.enter_context(TqdmCallback(desc=label, unit="task", tqdm_class=tqdm))
         if get is dask.threaded.get and dask.config.get("pool", None) is None:
             # Dask's shared pool would let the siblings of a failed task go on writing.
-            threads = dask.config.get("num_workers", None)
-            pool = ThreadPoolExecutor(threads, "h5dist") if threads else PacedPool(dask.system.CPU_COUNT)
-            options["pool"] = stack.enter_context(pool)
+            threads = dask.config.get("num_workers", None) or dask.system.CPU_COUNT
+            options["pool"] = stack.enter_context(ThreadPoolExecutor(threads, "h5dist"))
         return dask.compute(lazy, scheduler=get if client is None else client, **options)[0]
 
 

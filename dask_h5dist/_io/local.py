@@ -14,7 +14,6 @@ from typing import Any, BinaryIO, Self
 from dask_h5dist._io import disk
 from dask_h5dist._io.base import Blob, Condition, Kind, LocalId, Storage, Version, Writer, as_write_error
 from dask_h5dist._io.claims import install
-from dask_h5dist._io.pacing import step_aside
 from dask_h5dist._io.tempfiles import temporary_name
 from dask_h5dist.errors import ConflictError
 
@@ -132,7 +131,6 @@ class LocalWriter(Writer):
         """Make the file durable, under a modification time that no earlier version had."""
         with as_write_error(self.name):
             disk.touch(self._descriptor)
-            step_aside()
             os.fsync(self._descriptor)
 
     def drop_cache(self) -> None:
