@@ -1,9 +1,9 @@
 """Copying one partition's share into the laid-out file, beside the other tasks."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
-from functools import partial
-from typing import BinaryIO, NamedTuple
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from dask_h5dist._codecs.pipeline import pipeline_for
 from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import as_write_error
 from dask_h5dist._io.local import LocalWriter
-from dask_h5dist._io.scratch import read_segment
+from dask_h5dist._io.scratch import DamagedScratchError, ScratchReader
 from dask_h5dist._merge.addresses import read_addresses
 from dask_h5dist._merge.job import MergeJob, Part, changed
 from dask_h5dist._merge.shares import recode, share_of
@@ -29,28 +29,34 @@ class _Placed(NamedTuple):
     chunk: Coded
 
 
-def _read_unchecked(file: BinaryIO, size: int) -> bytes | None:
-    """The next chunk in a scratch file of release 0.1, which only merges to LZF left for a later call."""
-    data = file.read(8 + size)[8:]
-    # Such a chunk ends in its Fletcher-32, which would also accept zeros.
-    checksummed = encode(np.frombuffer(data[:-4], np.uint8), pipeline_for(None, 1))
-    return data if any(data) and b"".join(checksummed.parts) == data else None
+def _spilled_by_release_0_1(path: Path) -> Iterator[bytes | None]:
+    """Only merges to LZF left such a file for a later call. Each chunk follows its length, and has no CRC."""
+    with storage.open_blob(path) as blob:
+        offset = 0
+        while offset < blob.size:
+            data = blob.read(offset + 8, int.from_bytes(blob.read(offset, 8), "big"))
+            offset += 8 + len(data)
+            # The chunk ends in its Fletcher-32, which would also accept zeros.
+            checksummed = encode(np.frombuffer(data[:-4], np.uint8), pipeline_for(None, 1))
+            yield data if any(data) and b"".join(checksummed.parts) == data else None
 
 
-def _open_spill(job: MergeJob, part: Part, stack: ExitStack) -> Callable[[int], bytes | None]:
-    """A function that reads the part's next spilled chunk, given its size. It gives None for a bad one."""
-    for path, read in (
-        (job.spill(part.index), read_segment),
-        (job.unchecked_spill(part.index), _read_unchecked),
-    ):
-        with suppress(FileNotFoundError):
-            return partial(read, stack.enter_context(stack.enter_context(storage.open_blob(path)).stream()))
-    return lambda size: None
+def _spilled(job: MergeJob, part: Part) -> Generator[bytes | memoryview | None]:
+    """The part's chunks that were encoded during the survey, in order. None stands for a damaged one."""
+    if storage.exists(job.unchecked_spill(part.index)):
+        yield from _spilled_by_release_0_1(job.unchecked_spill(part.index))
+        return
+    with suppress(FileNotFoundError, DamagedScratchError), ScratchReader(job.spill(part.index)) as file:
+        for number in range(file.count):
+            try:
+                yield file.segment(number)
+            except DamagedScratchError:
+                yield None
 
 
 def _share(job: MergeJob, part: Part, stack: ExitStack) -> Iterator[_Placed]:
     """Every chunk of the part, with its place in the output."""
-    chunked, read_spilled = job.chunked(), _open_spill(job, part, stack)
+    chunked, spill = job.chunked(), stack.enter_context(closing(_spilled(job, part)))
     for piece in part.pieces:
         name = piece.spec.dataset
         if name not in chunked:
@@ -69,7 +75,7 @@ def _share(job: MergeJob, part: Part, stack: ExitStack) -> Iterator[_Placed]:
         # A chunk that was not spilled, or does not read back, is coded again from the partition.
         fresh = enumerate(recode(job, part, name, share.recoded))
         for position, (offset, size) in enumerate(places[copied:]):
-            if (spilled := read_spilled(size)) is not None:
+            if (spilled := next(spill, None)) is not None and len(spilled) == size:
                 yield _Placed(offset, size, Coded([spilled]))
                 continue
             chunk = next(chunk for number, chunk in fresh if number == position)

@@ -19,9 +19,9 @@ from dask_h5dist._hdf5.writer import NewFile
 from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import as_write_error
 from dask_h5dist._io.local import LocalWriter
-from dask_h5dist._io.scratch import write_segment
+from dask_h5dist._io.scratch import ScratchWriter
 from dask_h5dist._io.tempfiles import temporary_name
-from dask_h5dist._merge.addresses import encode_addresses, read_addresses
+from dask_h5dist._merge.addresses import read_addresses, write_addresses
 from dask_h5dist._merge.job import MergeJob, Part, changed, fingerprint
 from dask_h5dist._merge.shares import recode, share_of
 from dask_h5dist._merge.write_block import NOTE, block_writes, initial_fingerprint
@@ -89,7 +89,7 @@ def survey(job: MergeJob, part: Part, _begun: object) -> Survey | None:
         return None
     chunks, counts, chunked = {}, {}, job.chunked()
     draft = temporary_name(job.spill(part.index))
-    with ExitStack() as stack, as_write_error(job.out):
+    with as_write_error(job.out), ExitStack() as stack:
         spill = None
         for piece in part.pieces:
             name = piece.spec.dataset
@@ -108,11 +108,11 @@ def survey(job: MergeJob, part: Part, _begun: object) -> Survey | None:
             for chunk in recode(job, part, name, share.recoded):
                 measured.append((with_room(chunk.size) if job.pads else chunk.size, chunk.mask))
                 if job.spills:
-                    spill = spill or stack.enter_context(disk.create_stream(draft))
-                    write_segment(spill, chunk.parts)
+                    spill = spill or stack.enter_context(ScratchWriter(draft))
+                    spill.append(*chunk.parts)
             chunks[name] = np.array(measured, np.int64).reshape(-1, 2)
         if spill:
-            spill.close()
+            stack.close()
             if job.deletes:  # Such a merge is resumed, not begun again.
                 disk.sync(draft)
             disk.rename(draft, job.spill(part.index))
@@ -193,7 +193,10 @@ def _check_resumed(job: MergeJob) -> None:
             table = read_addresses(job.table, 0, job.chunk_count)
         except (FileNotFoundError, WriteError):
             # It is damaged, or release 0.1 began the merge. Either way, the output's own index has the same.
-            storage.put_bytes(job.table, encode_addresses(_indexed_addresses(job.file, job)))
+            table, draft = _indexed_addresses(job.file, job), temporary_name(job.table)
+            with as_write_error(job.table):
+                write_addresses(draft, table)
+                disk.rename(draft, job.table)
         else:
             _check_skeleton(job.file, job, table)
     except H5DistError:
@@ -218,7 +221,7 @@ def lay_out(job: MergeJob, seen: str, surveys: Sequence[Survey | None]) -> None:
             if job.deletes:
                 _check_skeleton(draft / job.file.name, job, table)
             with as_write_error(job.out):
-                disk.write_bytes(draft / job.table.name, encode_addresses(table))
+                write_addresses(draft / job.table.name, table)
                 for path in (draft / job.file.name, draft / job.table.name, draft):
                     disk.sync(path)
                 try:

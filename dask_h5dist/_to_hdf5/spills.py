@@ -10,8 +10,8 @@ import numpy as np
 
 from dask_h5dist._codecs.buffers import Bytes, as_bytes
 from dask_h5dist._codecs.encode import Coded, encode_array
-from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import as_write_error
+from dask_h5dist._io.scratch import DamagedScratchError, ScratchReader, ScratchWriter
 from dask_h5dist._model.dtypes import Array, is_text, stored_dtype, to_stored
 from dask_h5dist._model.manifest import new_id
 from dask_h5dist._model.selection import Pick, as_key
@@ -23,7 +23,6 @@ from dask_h5dist.errors import ArgumentError, WriteError
 class Entry(NamedTuple):
     window: tuple[range, ...]
     size: int
-    crc: int
     mask: int | None  # Of a coded chunk; None for plain cells.
 
 
@@ -41,14 +40,16 @@ class Spill:
     entries: list[Entry]
 
     def read(self) -> Iterator[tuple[Entry, Bytes]]:
-        with storage.open_blob(self.file) as blob, blob.stream() as file:
-            for entry in self.entries:
-                data = np.frombuffer(file.read(entry.size), np.uint8)
-                if len(data) != entry.size or Coded([data]).crc != entry.crc:
-                    raise WriteError(
-                        f"The scratch file {self.file} does not read back; write the dataset again."
-                    )
-                yield entry, data
+        try:
+            with ScratchReader(self.file) as file:
+                if file.count != len(self.entries):
+                    raise DamagedScratchError("it has another number of segments")
+                for entry, data in zip(self.entries, file, strict=True):
+                    yield entry, np.frombuffer(data, np.uint8)
+        except DamagedScratchError as error:
+            raise WriteError(
+                f"The scratch file {self.file} does not read back; write the dataset again."
+            ) from error
 
 
 def _plain(target: Target, values: Array) -> Coded:
@@ -93,8 +94,9 @@ def spill(order: Order, block: Any = None) -> Spill:
         raise ArgumentError(f"{what} has shape {values.shape}; expected {shape}.")
     entries = []
     # Its own name each time, so that a task that is run twice cannot spoil the other's file.
-    with as_write_error(target.path), disk.create_stream(order.work / new_id()) as file:
+    path = order.work / new_id()
+    with as_write_error(target.path), ScratchWriter(path) as file:
         for cells, chunk, coded in _parts(target, order.window, values) if values.size else ():
-            file.writelines(chunk.parts)
-            entries.append(Entry(cells, chunk.size, chunk.crc, chunk.mask if coded else None))
-    return Spill(Path(file.name), entries)
+            file.append(*chunk.parts)
+            entries.append(Entry(cells, chunk.size, chunk.mask if coded else None))
+    return Spill(path, entries)
