@@ -6,6 +6,7 @@ and what was added goes with it when it is written anew. Otherwise it is an ordi
 
 import itertools
 import posixpath
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,9 +18,9 @@ from dask_h5dist._hdf5.attrs import RESERVED, foreign_attrs
 from dask_h5dist._hdf5.datasets import holds_type
 from dask_h5dist._hdf5.links import links_below
 from dask_h5dist._hdf5.netcdf import TIME_ATTRS, derived_attrs
-from dask_h5dist._hdf5.open import H5PY_ERRORS, is_damage, open_self_contained
+from dask_h5dist._hdf5.open import H5PY_ERRORS, is_damage, open_ordinary, open_self_contained
 from dask_h5dist._hdf5.records import read_record
-from dask_h5dist._model.attributes import ROOT, same_attr
+from dask_h5dist._model.attributes import FILLS, PACKING, ROOT, same_attr
 from dask_h5dist._model.dtypes import DType
 from dask_h5dist._model.manifest import SKERCH, Manifest
 from dask_h5dist._model.master import Master
@@ -27,16 +28,19 @@ from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.schema import Schema
 from dask_h5dist.errors import ArgumentError
 
+# CF attributes that change how a variable's numbers are read. So does `units`, if it counts from a date.
+_CF_DECODING = {*PACKING, *FILLS, "_Unsigned", "calendar", "coordinates"}
+
 
 def _stored_types(schema: Schema) -> dict[str, DType]:
     ids = {schema.dim: schema.ids} if schema.ids else {}
     return {name: v.dtype for name, v in {**schema.variables, **schema.statics, **ids}.items()}
 
 
-def _noted_attrs(root: Any, path: Path) -> dict[str, set[str]]:
-    """The names of the attributes that we were given, by owner."""
-    notes = read_record(root[PRIVATE], "annex", path) if PRIVATE in root else None
-    return {owner: {name for name, _ in kinds} for owner, kinds in (notes or {}).get("attrs", {}).items()}
+def _our_attrs(root: Any, path: Path) -> dict[str, dict[str, str]]:
+    """The attributes that we stored: the kind of each (see `kind_of`), by owner and name."""
+    record = read_record(root[PRIVATE], "annex", path) if PRIVATE in root else None
+    return {owner: dict(kinds) for owner, kinds in (record or {}).get("attrs", {}).items()}
 
 
 def _exists(file: Any, name: str) -> bool:
@@ -59,8 +63,8 @@ def _keeps_time_units(file: Any, name: str, dtype: DType, path: Path) -> bool:
     """Whether the integers of a time type still count what the type says."""
     if dtype.kind not in "mM":
         return True
-    found, given = file[name].attrs, _noted_attrs(file, path).get(name, set())
-    if given.intersection(TIME_ATTRS):  # Then we wrote none of these.
+    found, given = file[name].attrs, _our_attrs(file, path).get(name, {}).keys()
+    if given & set(TIME_ATTRS):  # The user gave these, so we derived none.
         return True
     derived = derived_attrs(dtype)
     same = all(same_attr(found.get(key), derived.get(key)) for key in ("units", "calendar"))
@@ -86,13 +90,18 @@ def matches_manifest(file: Any, manifest: Manifest, path: Path) -> bool:
     return True
 
 
-def _attributes(root: Any, name: str) -> Iterator[Any]:
-    """The low-level IDs of a node's attributes. Opening a virtual dataset would parse all its mappings."""
+def _attributes(root: Any, owner: str) -> Iterator[tuple[str, Any]]:
+    """The names and low-level IDs of a node's attributes, without HDF5's and netCDF's bookkeeping.
+
+    The node is not opened, since for a virtual dataset that would parse all its mappings.
+    """
     for index in itertools.count():
         try:
-            yield h5py.h5a.open(root.id, obj_name=(name or ".").encode(), index=index)
+            attribute = h5py.h5a.open(root.id, obj_name=(owner or ".").encode(), index=index)
         except (KeyError, RuntimeError, OSError):  # h5py can count attributes only on an open node.
             return
+        if not RESERVED.fullmatch(name := attribute.name.decode(errors="surrogateescape")):
+            yield name, attribute
 
 
 def _owners(schema: Schema, noted: Collection[str]) -> tuple[list[str], set[str]]:
@@ -105,20 +114,49 @@ def _owners(schema: Schema, noted: Collection[str]) -> tuple[list[str], set[str]
     return datasets, groups
 
 
+def _is_netcdf_text(attribute: Any) -> bool:
+    """Whether netCDF-C wrote this as characters. h5py pads its strings in another way."""
+    kind = attribute.get_type()
+    is_fixed_text = kind.get_class() == h5py.h5t.STRING and not kind.is_variable_str()
+    return is_fixed_text and kind.get_strpad() == h5py.h5t.STR_NULLTERM
+
+
+def _is_rewritten(attribute: Any, kind: str) -> bool:
+    """Whether netCDF-C has replaced an attribute of ours. It writes a single value as an array of one."""
+    is_sequence = kind.removeprefix("=").startswith(("array", "list", "tuple"))
+    return _is_netcdf_text(attribute) or (attribute.shape == (1,) and not is_sequence)
+
+
+def _text_as_str(attribute: Any, value: Any) -> Any:
+    if _is_netcdf_text(attribute) and not attribute.shape:
+        return "" if isinstance(value, h5py.Empty) else value.decode(errors="surrogateescape")
+    return value[0] if attribute.shape == (1,) and isinstance(value[0], str) else value
+
+
 def added_attrs(root: Any, schema: Schema, path: Path) -> dict[str, dict[str, Any]]:
-    """The attributes that another tool has put on our datasets and groups, by owner."""
-    noted, types, added = _noted_attrs(root, path), _stored_types(schema), {}
-    for owner in itertools.chain(*_owners(schema, noted)):
-        known = noted.get(owner, set())
+    """The attributes that another tool has added to our nodes, or netCDF-C has replaced, by owner."""
+    ours, types = _our_attrs(root, path), _stored_types(schema)
+    added: dict[str, dict[str, Any]] = {}
+    for owner in itertools.chain(*_owners(schema, ours)):
+        kinds = ours.get(owner, {})
         derived = derived_attrs(types[owner]) if owner in types else {}
-        for attribute in _attributes(root, owner):
-            name = attribute.name.decode(errors="surrogateescape")
-            if name in known or RESERVED.fullmatch(name) or _has_value(attribute, derived.get(name)):
-                continue
-            found = foreign_attrs(root[owner or "."]).items()
-            added[owner] = {n: v for n, v in found if n not in known and not same_attr(v, derived.get(n))}
-            break
-    return {owner: attrs for owner, attrs in added.items() if attrs}
+        candidates = {
+            name: attribute
+            for name, attribute in _attributes(root, owner)
+            if (
+                _is_rewritten(attribute, kinds[name])
+                if name in kinds
+                else not _has_value(attribute, derived.get(name))
+            )
+        }
+        if not candidates:
+            continue
+        for name, stored in foreign_attrs(root[owner or "."]).items():
+            if name in candidates:
+                value = _text_as_str(candidates[name], stored)
+                if name in kinds or not same_attr(value, derived.get(name)):
+                    added.setdefault(owner, {})[name] = value
+    return added
 
 
 def _has_value(attribute: Any, value: Any) -> bool:
@@ -131,7 +169,7 @@ def _has_value(attribute: Any, value: Any) -> bool:
 
 def added_nodes(root: Any, schema: Schema, path: Path) -> list[str]:
     """The datasets, groups and links that another tool has put beside ours."""
-    datasets, groups = _owners(schema, _noted_attrs(root, path))
+    datasets, groups = _owners(schema, _our_attrs(root, path))
     ours = {*datasets, *groups}
     if PRIVATE in root:  # Otherwise skerch wrote the file, which has no dimensions.
         variables = [*schema.variables.values(), *schema.statics.values()]
@@ -147,24 +185,48 @@ def additions_of(master: Master) -> list[str]:
         return added_nodes(file, master.manifest.schema, master.path)
 
 
-def _is_netcdf_text(attribute: Any) -> bool:
-    """Whether netCDF-C wrote this text. h5py pads its strings in another way."""
-    kind = attribute.get_type()
-    is_fixed_text = kind.get_class() == h5py.h5t.STRING and not kind.is_variable_str()
-    is_own = RESERVED.fullmatch(attribute.name.decode(errors="replace"))
-    return is_fixed_text and kind.get_strpad() == h5py.h5t.STR_NULLTERM and not is_own
+def _is_our_merged_file(master: Master) -> bool:
+    return master.manifest.merged is not None and master.manifest.store != SKERCH
 
 
 def is_edited(master: Master) -> bool:
-    """Whether a merged file holds more than its manifest can show, which has room for global attributes."""
+    """Whether a merged file shows signs of an edit, so that the checksums of its strings may be stale."""
     schema, path = master.manifest.schema, master.path
-    if not master.manifest.merged or master.manifest.store == SKERCH:
+    if not _is_our_merged_file(master):
         return False
     with open_self_contained(path) as file:
         if added_nodes(file, schema, path) or added_attrs(file, schema, path).keys() - {ROOT}:
             return True
-        owners = {ROOT, *_noted_attrs(file, path)}
-        return any(_is_netcdf_text(attribute) for owner in owners for attribute in _attributes(file, owner))
+        return any(_is_netcdf_text(attribute) for _, attribute in _attributes(file, ROOT))
+
+
+def _changes_decoding(owner: str, name: str, value: Any) -> bool:
+    if owner == ROOT:
+        return name == "coordinates"
+    return name in _CF_DECODING or (name == "units" and " since " in str(value))
+
+
+def needs_netcdf_view(master: Master) -> bool:
+    """Whether a merged file has gained nodes, or attributes that change how its numbers are decoded."""
+    schema, path = master.manifest.schema, master.path
+    if not _is_our_merged_file(master):
+        return False
+    with open_self_contained(path) as file:
+        return bool(added_nodes(file, schema, path)) or any(
+            _changes_decoding(owner, name, value)
+            for owner, attrs in added_attrs(file, schema, path).items()
+            for name, value in attrs.items()
+        )
+
+
+def flags_dataset(path: Path) -> str | None:
+    """The name of our flags in an edited merged file or a copy of one. None if that is not certain."""
+    with open_ordinary(path) as file:
+        if not _exists(file, PRIVATE):
+            return None
+        names = [name for name in file if re.fullmatch("flags_*", name)]
+        texts = [name for name in names if getattr(file.get(name), "dtype", None) == np.dtype(object)]
+    return texts[0] if len(texts) == 1 else None
 
 
 def _holds_references(node: Any) -> bool:
@@ -193,10 +255,9 @@ def _refuse_unmovable(file: Any, schema: Schema, path: Path, added: list[str]) -
                 "cannot move to a new file, and it would be lost. Move it to a file of its own first; "
                 "to recompress a merged file with it, use nccopy or h5repack."
             )
-    for owner in itertools.chain(*_owners(schema, _noted_attrs(file, path))):
-        for attribute in _attributes(file, owner):
-            name = attribute.name.decode(errors="replace")
-            if not RESERVED.fullmatch(name) and attribute.get_type().detect_class(h5py.h5t.REFERENCE):
+    for owner in itertools.chain(*_owners(schema, _our_attrs(file, path))):
+        for name, attribute in _attributes(file, owner):
+            if attribute.get_type().detect_class(h5py.h5t.REFERENCE):
                 raise ArgumentError(
                     f"The attribute {name!r} of '/{owner}' in {path} holds references, which cannot move "
                     "to a new file, and it would be lost. Remove it first."

@@ -7,10 +7,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from dask_h5dist._inputs.concat import source_of
 from dask_h5dist._model.attributes import same_attr
 from dask_h5dist._model.master import Master
 from dask_h5dist._read.view import View
-from dask_h5dist._store.external_edits import is_edited
+from dask_h5dist._store.external_edits import needs_netcdf_view
 from dask_h5dist._store.metadata import ROOT, read_all_attrs
 from dask_h5dist._xarray.catalogue import Catalogue, Entry
 from dask_h5dist._xarray.cf import restored
@@ -34,11 +35,11 @@ def _has_other_time_units(master: Master) -> bool:
 
 
 def as_shown(entry: Path | Master) -> Path | Master:
-    """A merged file that another tool has edited opens as the netCDF file that it is."""
+    """A merged file whose manifest no longer describes its contents opens as an ordinary netCDF file."""
     if (
         isinstance(entry, Master)
         and entry.manifest.merged
-        and (is_edited(entry) or _has_other_time_units(entry))
+        and (needs_netcdf_view(entry) or _has_other_time_units(entry))
     ):
         return entry.path
     return entry
@@ -62,7 +63,7 @@ def store_catalogue(master: Master, name: str | None, decode_attrs: DecodeAttrs)
         if role.coord and stored not in structure.roles:
             indexed.add(stored)
         times = role.times or {}
-        view = View.of(master.source(stored))
+        view = View.of(source_of(master, stored))
         dtype = np.dtype(object) if "calendar" in times else view.dtype
         own_attrs, encoding = restored(attrs.get(stored, {}), structure.notes.get(stored, {}), dtype)
         entries[own_name(stored)] = Entry(

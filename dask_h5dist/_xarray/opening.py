@@ -1,6 +1,7 @@
 """From a path and the caller's options to a catalogue."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import xarray as xr
@@ -9,6 +10,7 @@ from dask_h5dist._inputs.discover import list_inputs
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.values import plain_array
 from dask_h5dist._read.view import View
+from dask_h5dist._store.external_edits import flags_dataset
 from dask_h5dist._xarray.axes import renamed, roi_keys
 from dask_h5dist._xarray.catalogue import Catalogue, Entry
 from dask_h5dist._xarray.from_file import file_catalogue
@@ -94,6 +96,9 @@ def _one_array(catalogue: Catalogue, options: Options) -> Catalogue:
     names = [name for name in names if name in catalogue.entries] or list(catalogue.data)
     if len(names) > 1 and isinstance(options.ids, str):
         names = [name for name in names if name != options.ids.strip("/")]
+    if len(names) > 1 and not asked and not catalogue.is_store:
+        flags = flags_dataset(Path(catalogue.where))
+        names = [name for name in names if name != flags]
     if len(names) != 1:
         raise ArgumentError(
             f"{catalogue.where} holds the variables {names}; choose one by its name, or use open_dataset."

@@ -60,12 +60,10 @@ def edit_values(file):
 NETCDF_EDITS = {
     "variable": add_variable,
     "group": add_group,
-    "string": edit_string,
-    "values": edit_values,
-    "global text": lambda file: file.setncattr("title", "other"),
-    "changed text": lambda file: file["a"].setncattr("units", "km"),
-    "changed list": lambda file: file["a"].setncattr("sizes", "none"),
     "packing": lambda file: file["a"].setncattr("scale_factor", 0.5),
+    "missing value": lambda file: file["a"].setncattr("missing_value", np.int16(3)),
+    "new time units": lambda file: file["a"].setncattr("units", "days since 2000-01-01"),
+    "coordinates": lambda file: file["a"].setncattr("coordinates", "label"),
     "time units": lambda file: file["when"].setncattr("units", "days since 2000-01-01"),
     "renamed": lambda file: file.renameVariable("a", "b"),
 }
@@ -86,6 +84,46 @@ def test_an_edit_by_netcdf_shows(merged, edit):
         for name in set(file) & {"a", "b", "new", "lat"}:
             assert_same(h5d.read(merged, name), file[name][:])
         assert h5d.read(merged, "label").tolist() == file["label"].asstr()[:].tolist()
+
+
+HARMLESS_EDITS = {
+    "string": edit_string,
+    "values": edit_values,
+    "global text": lambda file: file.setncattr("title", "other"),
+    "changed text": lambda file: file["a"].setncattr("units", "km"),
+    "changed list": lambda file: file["a"].setncattr("sizes", "none"),
+    "added text": lambda file: file["a"].setncatts({"comment": "checked", "by": "Zoë", "empty": ""}),
+}
+
+
+@pytest.mark.parametrize("edit", HARMLESS_EDITS.values(), ids=HARMLESS_EDITS)
+def test_an_edit_that_changes_no_decoding_shows_without_flags(merged, tmp_path, edit):
+    with netCDF4.Dataset(merged, "a") as file:
+        edit(file)
+    expected = xr.load_dataset(merged, engine="h5netcdf").drop_vars("flags")
+    xr.testing.assert_identical(xr.load_dataset(merged, engine="h5dist"), expected)
+    xr.testing.assert_identical(h5d.open_dataset(merged).compute(), expected)
+    assert h5d.Store(merged).attrs == expected.attrs
+    for name in ("a", "lat", "label"):
+        assert h5d.read(merged, name).tolist() == expected[name].values.tolist()
+
+
+def test_comments_keep_the_stored_object(tmp_path):
+    times = xr.date_range("2020", periods=2, tz="Europe/Berlin")
+    attrs = {"config": {"gain": 1}, "scale_factor": 0.5}
+    source = xr.DataArray(VALUES[:3, :2], {"t": times}, ("x", "t"), "v", attrs).to_dataset()
+    store = h5d.store(source, tmp_path / "s", dim="t")
+    path, other = (h5d.merge(store.path, tmp_path / name) for name in ("m.nc", "n.nc"))
+    with netCDF4.Dataset(path, "a") as file:
+        file.comment = source.attrs["comment"] = "by netCDF"
+    with h5py.File(path, "a") as file:
+        file["v"].attrs["comment"] = source.v.attrs["comment"] = "by h5py"
+    for given in (path, h5d.merge(path, tmp_path / "again.nc", compression="lzf")):
+        xr.testing.assert_identical(h5d.open_dataset(given).compute(), source)
+    assert set(h5d.open_dataset([path, other], flags=True).variables) == {"v", "t", "flags"}
+    with netCDF4.Dataset(path, "a") as file:
+        file["v"].scale_factor = 2.0
+    assert h5d.open_dataarray(path).values.tolist() == (2 * VALUES[:3, :2].T).tolist()
 
 
 def test_our_own_attributes_are_no_edit(tmp_path):
@@ -170,6 +208,9 @@ def test_a_copy_is_an_ordinary_file(merged, tmp_path, copy):
     assert_opens_like_h5netcdf(target)
     with h5py.File(target) as file:
         assert_same(h5d.read(target, "a"), file["a"][:])
+    lone = h5d.merge(h5d.store(dataset()[["a"]], tmp_path / "lone").path, tmp_path / "lone.nc")
+    copy(lone, tmp_path / "lone copy.nc")
+    assert h5d.open_dataarray(tmp_path / "lone copy.nc").name == "a"
 
 
 def annotate(path):
