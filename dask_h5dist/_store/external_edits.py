@@ -37,6 +37,13 @@ def _stored_types(schema: Schema) -> dict[str, DType]:
     return {name: v.dtype for name, v in {**schema.variables, **schema.statics, **ids}.items()}
 
 
+def _bare_dims(schema: Schema) -> set[str]:
+    """The dimensions without a coordinate. Each has an empty dataset as its dimension scale."""
+    variables = [*schema.variables.values(), *schema.statics.values()]
+    dims = {schema.dim, *(dim for variable in variables for dim in variable.dims)}
+    return dims - _stored_types(schema).keys()
+
+
 def _our_attrs(root: Any, path: Path) -> dict[str, dict[str, str]]:
     """The attributes that we stored: the kind of each (see `kind_of`), by owner and name."""
     record = read_record(root[PRIVATE], "annex", path) if PRIVATE in root else None
@@ -72,7 +79,7 @@ def _keeps_time_units(file: Any, name: str, dtype: DType, path: Path) -> bool:
 
 
 def matches_manifest(file: Any, manifest: Manifest, path: Path) -> bool:
-    """Whether a merged file still has every dataset that its manifest lists, with that shape and type."""
+    """Whether a merged file still has the datasets and dimensions that its manifest lists."""
     schema, rows = manifest.schema, manifest.rows
     expected = {name: (v.dtype, (rows, *v.shape)) for name, v in schema.variables.items()}
     expected |= {name: (v.dtype, v.shape) for name, v in schema.statics.items()}
@@ -87,7 +94,7 @@ def matches_manifest(file: Any, manifest: Manifest, path: Path) -> bool:
             # Damage is no edit. It is reported when this dataset is read, and must not hide the others.
             if not is_damage(error):
                 raise
-    return True
+    return all(_exists(file, dim) for dim in _bare_dims(schema))
 
 
 def _attributes(root: Any, owner: str) -> Iterator[tuple[str, Any]]:
@@ -172,8 +179,7 @@ def added_nodes(root: Any, schema: Schema, path: Path) -> list[str]:
     datasets, groups = _owners(schema, _our_attrs(root, path))
     ours = {*datasets, *groups}
     if PRIVATE in root:  # Otherwise skerch wrote the file, which has no dimensions.
-        variables = [*schema.variables.values(), *schema.statics.values()]
-        ours |= {PRIVATE, schema.dim, *(dim for variable in variables for dim in variable.dims)}
+        ours |= {PRIVATE, *_bare_dims(schema)}
     present = [group for group in sorted(groups) if not group or _exists(root, group)]
     members = [posixpath.join(group, name) for group in present for name in root[group or "."]]
     return [name for name in members if name not in ours]

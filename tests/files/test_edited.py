@@ -170,6 +170,17 @@ def test_a_replaced_dataset_makes_an_ordinary_file(tmp_path, replacement):
         h5d.repair(s.path)
 
 
+@pytest.mark.parametrize("dim", ["t", "x"])
+def test_a_renamed_dimension_makes_an_ordinary_file(tmp_path, dim):
+    source = xr.Dataset({"a": (("t", "x"), VALUES)})
+    path = h5d.merge(h5d.store(source, tmp_path / "s").path, tmp_path / "m.nc")
+    with netCDF4.Dataset(path, "a") as file:
+        file.renameDimension(dim, "new")
+    assert h5d.open_dataarray(path).dims == source.rename({dim: "new"}).a.dims
+    with pytest.raises(h5d.FormatError, match="another tool changed"):
+        h5d.Store(path)
+
+
 def test_other_units_for_dates_of_a_climate_calendar(tmp_path):
     dates = xr.date_range("2000-01-01", periods=4, calendar="noleap", use_cftime=True)
     s = h5d.store(xr.Dataset({"a": ("time", np.arange(4))}, {"time": dates}), tmp_path / "s")
