@@ -14,7 +14,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dask_h5dist._hdf5.attrs import RESERVED, foreign_attrs
+from dask_h5dist._hdf5.attrs import RESERVED, foreign_attrs, ordered_group
 from dask_h5dist._hdf5.datasets import holds_type
 from dask_h5dist._hdf5.links import links_below
 from dask_h5dist._hdf5.netcdf import TIME_ATTRS, derived_attrs
@@ -30,6 +30,7 @@ from dask_h5dist.errors import ArgumentError
 
 # CF attributes that change how a variable's numbers are read. So does `units`, if it counts from a date.
 _CF_DECODING = {*PACKING, *FILLS, "_Unsigned", "calendar", "coordinates"}
+_LABELS = "DIMENSION_LABELS"
 
 
 def _stored_types(schema: Schema) -> dict[str, DType]:
@@ -261,7 +262,7 @@ def _refuse_unmovable(file: Any, schema: Schema, path: Path, added: list[str]) -
                 "cannot move to a new file, and it would be lost. Move it to a file of its own first; "
                 "to recompress a merged file with it, use nccopy or h5repack."
             )
-    for owner in itertools.chain(*_owners(schema, _our_attrs(file, path))):
+    for owner in itertools.chain(*_owners(schema, _our_attrs(file, path)), _bare_dims(schema)):
         for name, attribute in _attributes(file, owner):
             if attribute.get_type().detect_class(h5py.h5t.REFERENCE):
                 raise ArgumentError(
@@ -277,11 +278,25 @@ def check_additions_can_move(master: Master) -> None:
         _refuse_unmovable(file, schema, path, added_nodes(file, schema, path))
 
 
+def _copy_dimension_notes(file: Any, schema: Schema, target: Any) -> None:
+    """Copy the labels of axes and the attributes of bare dimensions, which the metadata has no place for."""
+    bare = _bare_dims(schema)
+    notes = {dim: foreign_attrs(file[dim]) for dim in bare if any(_attributes(file, dim))}
+    for name in (*_stored_types(schema), schema.flags, *bare):
+        if _exists(file, name) and h5py.h5a.exists(file.id, _LABELS.encode(), obj_name=name.encode()):
+            notes.setdefault(name, {})[_LABELS] = file[name].attrs[_LABELS]
+    for name, attrs in notes.items():
+        # In a master without virtual datasets, empty groups stand in for them.
+        node = target[name] if _exists(target, name) else ordered_group(target, name)
+        node.attrs.update(attrs)
+
+
 def copy_additions(path: Path, schema: Schema, target: Any) -> None:
-    """Copy the nodes that were added to the file at `path` into its successor. Attributes go by the annex."""
+    """Copy what was added to the file at `path` into its successor, but for what `added_attrs` finds."""
     with open_self_contained(path) as file:
         if added := added_nodes(file, schema, path):
             _refuse_unmovable(file, schema, path, added)
+        _copy_dimension_notes(file, schema, target)
         for name in added:
             if _is_own_node(file, name):
                 file.copy(name, target, name)

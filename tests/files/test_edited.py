@@ -230,6 +230,8 @@ def annotate(path):
         file["alias"] = h5py.SoftLink("/a")
         file["a"].attrs["comment"] = "checked"
         file["flags"].attrs["by"] = "hand"
+        file["x"].attrs["axis"] = "X"
+        file["a"].dims[1].label = "across"
 
 
 def assert_annotated(path):
@@ -237,6 +239,7 @@ def assert_annotated(path):
         assert file["results/mean"][:].tolist() == [1.0, 2.0]
         assert file.get("alias", getlink=True).path == "/a"
         assert (file["a"].attrs["comment"], file["flags"].attrs["by"]) == ("checked", "hand")
+        assert (file["x"].attrs["axis"], file["a"].dims[1].label) == ("X", "across")
 
 
 def test_merging_again_keeps_additions(merged, tmp_path):
