@@ -11,7 +11,7 @@ from dask_h5dist._io.claims import install
 from dask_h5dist._io.tempfiles import remove_abandoned
 from dask_h5dist._merge.addresses import read_addresses
 from dask_h5dist._merge.job import MergeJob, changed, fingerprint
-from dask_h5dist._merge.verify import checks_of, lacking
+from dask_h5dist._merge.verify import checks_of, holds_no_edits, is_made_from, lacking, merged_file
 from dask_h5dist._merge.write_block import (
     block_writes,
     give_up,
@@ -68,12 +68,24 @@ def _check(job: MergeJob, master: Master, copied: Sequence[int]) -> None:
             check()
 
 
+def _may_replace_output(job: MergeJob) -> bool:
+    if job.in_place or job.overwrite:
+        return True
+    # The call that began the job found an earlier merge of this store there. It may have been edited since.
+    earlier = merged_file(job.out) if job.resumed else None
+    return (
+        earlier is not None
+        and is_made_from(earlier, initial_fingerprint(job.work))
+        and holds_no_edits(earlier, open_master(job.file))
+    )
+
+
 def _publish(job: MergeJob, copied: Sequence[int]) -> None:
     _check(job, open_master(job.master), copied)
     with as_write_error(job.out):
         disk.touch(job.file)
         disk.sync(job.file)
-    if not (job.in_place or job.overwrite) and storage.is_taken(job.out):
+    if storage.is_taken(job.out) and not _may_replace_output(job):
         raise ExistsError(f"{job.out} appeared during the merge; move it, or pass overwrite=True.")
     install(job.file, job.out)
 

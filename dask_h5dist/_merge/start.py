@@ -1,7 +1,5 @@
 """Finding what is left to do for a call to merge, which may have been made, and killed, before."""
 
-from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +9,15 @@ from dask_h5dist._io.tempfiles import remove_abandoned, temporary_name
 from dask_h5dist._merge.finish import tidy
 from dask_h5dist._merge.job import MergeJob, Part, fingerprint, output_schema, split
 from dask_h5dist._merge.plan import check_flags
-from dask_h5dist._merge.verify import checks_of, lacking
+from dask_h5dist._merge.verify import (
+    Check,
+    checks_of,
+    comparisons_of,
+    holds_no_edits,
+    is_made_from,
+    lacking,
+    merged_file,
+)
 from dask_h5dist._merge.write_block import (
     initial_fingerprint,
     resumable_work_dir,
@@ -25,9 +31,9 @@ from dask_h5dist._read.reader import piece_flags
 from dask_h5dist._store.external_edits import check_additions_can_move
 from dask_h5dist._store.finalize import finalize_commit
 from dask_h5dist._store.locate import absolute, find_master, open_master
-from dask_h5dist._store.master import read_master, refuse_borrowed
+from dask_h5dist._store.master import refuse_borrowed
 from dask_h5dist._store.naming import own_files
-from dask_h5dist.errors import ArgumentError, ConflictError, DamagedError, ExistsError, H5DistError
+from dask_h5dist.errors import ArgumentError, ConflictError, DamagedError, ExistsError
 
 
 class Done(NamedTuple):
@@ -47,15 +53,8 @@ class Done(NamedTuple):
 class Existing(NamedTuple):
     """A merged file from an earlier call. It may have come to harm since, so `done` follows its checks."""
 
-    checks: list[Callable[[], None]]
+    checks: list[Check]
     done: Done
-
-
-def _merged_file(out: Path) -> Master | None:
-    with suppress(H5DistError):
-        if storage.is_file(out) and (master := read_master(out)) and master.manifest.merged:
-            return master
-    return None
 
 
 def _require(result: Master, flag: str | None) -> None:
@@ -72,26 +71,11 @@ def _source_of(result: Master, given: Any) -> Path | None:
     return source if absolute(given) in names else None
 
 
-def _made_from(result: Master | None, seen: str | None) -> bool:
-    return bool(result and result.manifest.merged and result.manifest.merged["fingerprint"] == seen)
-
-
-def _holds_nothing_new(result: Master, store: Master) -> bool:
-    """Whether a merged file of this very store can be replaced without losing somebody's edits."""
-    if lacking(store, result):
-        return False
-    with suppress(DamagedError):
-        for check in checks_of(result, store):
-            check()
-    return True
-
-
 def _begun(master: Master, merging: Merging, require_flag: str | None, *, overwrite: bool) -> MergeJob | None:
     """The deleting merge that a master records; None if it deleted nothing and cannot go on."""
     out, work = absolute(master.path.parent / merging["out"]), work_of(master, merging)
-    result, seen = _merged_file(out), initial_fingerprint(work)
+    seen = initial_fingerprint(work)
     schema, rows = output_schema(master, merging["compression"]), master.manifest.rows
-    overwrite = overwrite or (_made_from(result, seen) and result is not None and not lacking(master, result))
     job = MergeJob(
         merging["job"], master.path, "", out, work, schema, rows, None, True, overwrite, resumed=True
     )
@@ -113,7 +97,7 @@ def find_work(
     """What remains to be done for this call."""
     codec = None if compression == "keep" else parse_compression(compression)
     target = None if out is None else absolute(out)
-    result = _merged_file(target) if target else None
+    result = merged_file(target) if target else None
     master = find_master(given)
     if master is None and result and deletes and (source := _source_of(result, given)):
         _require(result, require_flag)
@@ -156,7 +140,7 @@ def find_work(
             raise ArgumentError(
                 f"out={str(target)!r} lies below {blocker}, which is no folder; choose another path."
             )
-        current = result is not None and _made_from(result, fingerprint(master))
+        current = result is not None and is_made_from(result, fingerprint(master))
         if result and current and not (overwrite or deletes) and result.manifest.schema.compression == codec:
             _require(result, require_flag)
             if lacked := lacking(result, master):
@@ -164,9 +148,9 @@ def find_work(
                     f"{target} exists, and differs from the store in {lacked}; pass overwrite=True to "
                     "replace it, or choose another name."
                 )
-            return Existing(checks_of(result, master), Done(target, master.path, []))
+            return Existing(comparisons_of(result, master), Done(target, master.path, []))
         if result and current and deletes and not overwrite:
-            overwrite = _holds_nothing_new(result, master)
+            overwrite = holds_no_edits(result, master)
         if storage.is_taken(target) and not overwrite:
             raise ExistsError(f"{target} exists; pass overwrite=True to replace it, or choose another name.")
     check_additions_can_move(master)

@@ -288,7 +288,35 @@ def change_attribute(path):
         file["a"].attrs["units"] = "km"
 
 
-@pytest.mark.parametrize("change", [change_value, change_attribute, annotate])
+def change_id(path):
+    with h5py.File(path, "a") as file:
+        file["t"][1] = 11
+
+
+def change_static(path):
+    with h5py.File(path, "a") as file:
+        file["lat"][0] = 55
+
+
+def change_flag(path):
+    with h5py.File(path, "a") as file:
+        file["flags"][5] = "bad"
+
+
+def change_string(path):
+    with h5py.File(path, "a") as file:
+        file["label"][0] = "edited"
+
+
+def change_flag_beside_damage(path):
+    change_flag(path)
+    flip_byte(path, "a")
+
+
+CHANGES = [change_value, change_attribute, change_id, change_static, change_flag]
+
+
+@pytest.mark.parametrize("change", [*CHANGES, annotate, change_string, change_flag_beside_damage])
 def test_an_edited_output_is_replaced_only_on_request(store, merged, change):
     change(merged)
     edited = merged.read_bytes()
@@ -299,11 +327,24 @@ def test_an_edited_output_is_replaced_only_on_request(store, merged, change):
     assert_same(h5d.read(h5d.merge(store.path, merged, overwrite=True), "a"), VALUES)
 
 
-@pytest.mark.parametrize("change", [change_value, change_attribute])
+@pytest.mark.parametrize("change", CHANGES)
 def test_an_output_that_differs_is_no_result(store, merged, change):
     change(merged)
     with pytest.raises(h5d.ExistsError, match="differ"):
         h5d.merge(store.path, merged)
+
+
+@pytest.mark.parametrize("change", [None, change_value, change_id, change_flag])
+def test_an_output_edited_before_the_merge_is_resumed(store, merged, change, monkeypatch):
+    options = {"delete_partitions": True, "scheduler": "sync"}
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("dask_h5dist._merge.finish.install", lambda *args: 1 / 0)
+        h5d.merge(store.path, merged, **options)
+    if change:
+        change(merged)
+        with pytest.raises(h5d.ExistsError, match="overwrite=True"):
+            h5d.merge(store.path, merged, **options)
+    assert_same(h5d.read(h5d.merge(store.path, merged, overwrite=bool(change), **options), "a"), VALUES)
 
 
 def test_an_output_from_before_an_addition_is_no_result(store, merged):
