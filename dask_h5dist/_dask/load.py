@@ -8,7 +8,7 @@ import dask.array as da
 import numpy as np
 
 from dask_h5dist._dask.block_sizes import cut, parse_blocks
-from dask_h5dist._dask.compat import Grid, map_recipes
+from dask_h5dist._dask.compat import ArraySubclass, Grid, Position, map_recipes
 from dask_h5dist._hdf5.references import allow_pickling_references
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.selection import Selection
@@ -16,7 +16,7 @@ from dask_h5dist._read.view import View
 from dask_h5dist.errors import SelectionError
 
 
-def block_view(view: View, grid: Grid, position: tuple[int, ...]) -> View:
+def block_view(view: View, grid: Grid, position: Position) -> View:
     return view.select(grid.key(position)).narrowed()
 
 
@@ -31,8 +31,7 @@ def as_dask(view: View, chunks: Any = None, *, source_token: str | None = None) 
     parsed, source_token = parse_blocks(view, chunks), source_token or view.source_token()
     name = f"h5dist-load-{view.token(f'{source_token} {parsed}')}"
     array = map_recipes(_read_block, partial(block_view, view, Grid(parsed)), parsed, view.dtype, name)
-    if not da.array_expr_enabled():
-        array = FileArray(array.dask, array.name, array.chunks, meta=array._meta)
+    array = FileArray._adopt(array)
     array.__dict__["_h5dist"] = (array.name, view, source_token)
     return array
 
@@ -95,17 +94,7 @@ def _drops(item: Any) -> bool:
     return isinstance(item, int | np.integer) or (isinstance(item, np.ndarray) and not item.ndim)
 
 
-class _EqualToBase(type):
-    """xarray computes arrays together only if the set of their types has one member."""
-
-    def __eq__(cls, other: object) -> bool:
-        return other is cls or other is da.Array
-
-    def __hash__(cls) -> int:
-        return hash(da.Array)
-
-
-class FileArray(da.Array, metaclass=_EqualToBase):  # type: ignore[misc]
+class FileArray(ArraySubclass):
     """A Dask array whose indexing narrows what is read from the files.
 
     Dask's own optimiser reads whole blocks for lists, negative steps and chained slices.

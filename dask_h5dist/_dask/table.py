@@ -7,8 +7,8 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
-from dask.highlevelgraph import MaterializedLayer
 
+from dask_h5dist._dask.compat import is_from_memory, meta_of
 from dask_h5dist._dask.run import run
 from dask_h5dist._model.dtypes import OBJECT_BYTES, Array, DType, check_dtype, holds_bytes, is_text
 from dask_h5dist._model.foreign_arrays import (
@@ -109,33 +109,28 @@ def check_ids_length(ids: Any, lengths: Collection[int]) -> None:
         )
 
 
-def _in_memory(array: Any) -> bool:
-    layers = list(getattr(array.dask, "layers", {}).values())
-    return len(layers) == 1 and isinstance(layers[0], MaterializedLayer)
-
-
 def _masked_cells(block: Any) -> Array:
     found = np.ascontiguousarray(np.ma.getmaskarray(block)).view(bool).any()
     return np.full((1,) * block.ndim, found)
 
 
 def _checked_lazy(array: Any, what: str, scheduler: Any) -> tuple[Any, DType]:
-    if not isinstance(array._meta, np.ndarray | np.generic):
+    if not isinstance(meta_of(array), np.ndarray | np.generic):
         raise UnsupportedError(
-            f"{what} has blocks of type {type(array._meta).__name__}; expected NumPy arrays."
+            f"{what} has blocks of type {type(meta_of(array)).__name__}; expected NumPy arrays."
         )
     if np.isnan(array.shape[1:]).any():
         raise ArgumentError(
             f"{what} has shape {array.shape}, unknown past axis 0; call compute_chunk_sizes()."
         )
     check_dtype(array.dtype, what)
-    if isinstance(array._meta, np.ma.MaskedArray):
+    if isinstance(meta_of(array), np.ma.MaskedArray):
         # Worth an extra pass: otherwise the refusal could come days into the job.
         ones = tuple((1,) * count for count in array.numblocks)
         found = array.map_blocks(_masked_cells, chunks=ones, meta=np.empty((0,) * array.ndim, bool)).any()
         if run(found, "check", progress=False, scheduler=scheduler):
             check_mask(True, what)
-    if array.dtype.kind == "O" and not da.array_expr_enabled() and _in_memory(array):
+    if array.dtype.kind == "O" and is_from_memory(array):
         return array, _checked_eager(array.compute(scheduler="sync"), what)[1]
     return array, OBJECT_BYTES if holds_bytes(array.dtype) else array.dtype
 

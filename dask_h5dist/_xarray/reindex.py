@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 from dask.base import is_dask_collection
 
-from dask_h5dist._dask.compat import refuse_under_planning
+from dask_h5dist._dask.compat import meta_of, refuse_under_planning
 from dask_h5dist._dask.table import is_lazy
 from dask_h5dist._model.dtypes import Array, DType, blank
 from dask_h5dist._model.values import parse_fillvalue
@@ -56,7 +56,7 @@ def _take(variable: xr.Variable, dim: str, rows: Array, value: Any, name: Any) -
         mask = present.reshape([-1 if other == axis else 1 for other in range(len(shape))])
         if is_lazy(data):
             blocks = da.from_array(mask, [sizes if n == axis else 1 for n, sizes in enumerate(data.chunks)])
-            data = da.map_blocks(_filled, data, blocks, fill=fill, dtype=data.dtype, meta=data._meta)
+            data = da.map_blocks(_filled, data, blocks, fill=fill, dtype=data.dtype, meta=meta_of(data))
         else:
             data = _filled(data, mask, fill)
     return xr.Variable(variable.dims, data, variable.attrs)

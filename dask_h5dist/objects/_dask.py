@@ -9,6 +9,7 @@ import dask.array as da
 import h5py
 import numpy as np
 
+from dask_h5dist._dask.compat import meta_of
 from dask_h5dist._dask.load import FileArray, as_dask
 from dask_h5dist._hdf5.handles import any_inherited
 from dask_h5dist._hdf5.open import open_self_contained
@@ -88,9 +89,9 @@ class DaskArray(Builtin):
         return {"numpy": np.__version__}
 
     def write(self, group: h5py.Group, name: str, value: Any) -> None:
-        if type(value._meta) is not np.ndarray and value.ndim:
+        if type(meta_of(value)) is not np.ndarray and value.ndim:
             raise unsupported(
-                f"its blocks are of type {type(value._meta).__name__}. Map them to NumPy arrays."
+                f"its blocks are of type {type(meta_of(value)).__name__}. Map them to NumPy arrays."
             )
         if any(np.isnan(length) for length in value.shape):
             raise unsupported("its shape is unknown. Call compute_chunk_sizes() on it first.")

@@ -12,7 +12,7 @@ from dask.base import DaskMethodsMixin, tokenize
 from dask.utils import format_bytes
 
 from dask_h5dist._dask.aligned import Shape, is_unknown
-from dask_h5dist._dask.compat import refuse_under_planning
+from dask_h5dist._dask.compat import optimize_arrays, refuse_under_planning
 from dask_h5dist._dask.table import Table, flatten, is_lazy
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._model.nesting import shown
@@ -368,7 +368,7 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
         return partial(self._of, ndim=self._ndim, attrs=self._attrs)
 
     __dask_scheduler__ = staticmethod(dask.threaded.get)
-    __dask_optimize__ = staticmethod(_collection.optimize)
+    __dask_optimize__ = staticmethod(optimize_arrays)
 
     def __dask_graph__(self) -> Any:
         return _collection.merged_graph(self._lazy())

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import dask.array as da
-from dask.array.optimization import optimize as optimize_arrays
 from dask.base import replace_name_in_key
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
@@ -22,10 +20,6 @@ def merged_graph(arrays: Iterable[Any]) -> Any:
     if all(isinstance(graph, HighLevelGraph) for graph in graphs):
         return HighLevelGraph.merge(*graphs)
     return {key: task for graph in graphs for key, task in graph.items()}
-
-
-def optimize(graph: Any, keys: Any, **options: Any) -> Any:
-    return graph if da.array_expr_enabled() else optimize_arrays(graph, keys, **options)
 
 
 class AfterCompute:

@@ -4,12 +4,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-import dask.array as da
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from dask_h5dist._dask.aligned import is_unknown, parse_axes
-from dask_h5dist._dask.compat import refuse_under_planning
+from dask_h5dist._dask.compat import elemwise, refuse_under_planning
 from dask_h5dist._dask.table import is_lazy
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 from dask_h5dist.structured._tree import Leaves, check_lengths_known
@@ -76,7 +75,6 @@ def call_ufunc(ufunc: Any, options: dict[str, Any], *values: Any) -> Any:
             f"{ufunc.__name__} takes no {list(options)} on lazy fields; use astype() first."
         )
     # Dask would apply dtype= after the ufunc, by when the narrower type has overflowed.
-    elemwise = da.elemwise if da.array_expr_enabled() else da.core.elemwise
     return elemwise(partial(ufunc, **options), *values)
 
 

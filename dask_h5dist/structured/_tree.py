@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dask_h5dist._dask.aligned import Shape, check_unknown_blocks, comparable, is_unknown
-from dask_h5dist._dask.compat import refuse_under_planning
+from dask_h5dist._dask.compat import meta_of, refuse_under_planning
 from dask_h5dist._dask.table import bare, is_lazy
 from dask_h5dist._model.dtypes import DType
 from dask_h5dist._model.foreign_arrays import is_a
@@ -22,7 +22,7 @@ _LISTED = 8
 def as_leaf(value: Any, what: str) -> Any:
     """A Dask or NumPy array."""
     value = bare(value)
-    if isinstance(value._meta if is_lazy(value) else value, np.ma.MaskedArray):
+    if isinstance(meta_of(value) if is_lazy(value) else value, np.ma.MaskedArray):
         raise UnsupportedError(f"{what} is a masked array, whose mask would be lost; use its filled values.")
     if is_lazy(value):
         return value
