@@ -1,6 +1,5 @@
 """The `Store` class."""
 
-import operator
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -19,6 +18,7 @@ from dask_h5dist._dask.compat import refuse_under_planning
 from dask_h5dist._dask.load import as_dask, index_loaded
 from dask_h5dist._dask.regions import write_window
 from dask_h5dist._dask.table import flatten, is_lazy
+from dask_h5dist._model.arguments import as_integer
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.selection import Pick, as_key, parse_index
@@ -27,6 +27,7 @@ from dask_h5dist._objects.attributes import decode_attrs
 from dask_h5dist._read.reader import piece_flags, read_source
 from dask_h5dist._read.view import View
 from dask_h5dist._store.locate import MasterCache, open_master
+from dask_h5dist._store.master import retry_on_new_revision
 from dask_h5dist._store.metadata import ROOT, read_all_attrs
 from dask_h5dist._store.regions import Edit, PartitionRef, apply, check_flaggable, writable
 from dask_h5dist._store.slots import conform
@@ -72,19 +73,11 @@ class Store:
     def _current(self) -> Master:
         return self._cache.current()
 
-    def _steadily(
-        self, look: Callable[[Master], _T], alarming: Callable[[_T], object] = lambda _: False
-    ) -> _T:
-        """Look at one revision of the store, and again if what seemed damage was a writer moving files."""
-        while True:
-            master = self._current()
-            try:
-                found = look(master)
-                if not alarming(found) or self._current().manifest.revision == master.manifest.revision:
-                    return found
-            except DamagedError:
-                if self._current().manifest.revision == master.manifest.revision:
-                    raise
+    def _read(self, read: Callable[[Master], _T], should_retry: Callable[[_T], object] | None = None) -> _T:
+        """Read one revision of the store. A commit moves files, which looks like damage, so then retry."""
+        return retry_on_new_revision(
+            read, self._current(), lambda _: self._current(), DamagedError, should_retry
+        )
 
     @property
     def master(self) -> Path:
@@ -136,7 +129,7 @@ class Store:
     @property
     def ids(self) -> Array | None:
         """The labels of the rows, or None."""
-        return self._steadily(_read_ids)
+        return self._read(_read_ids)
 
     @property
     def attrs(self) -> dict[str, Any]:
@@ -173,7 +166,7 @@ class Store:
         >>> h5d.store(np.arange(2), "run").flags().tolist()
         ['OK', 'OK']
         """
-        return self._steadily(_read_flags)
+        return self._read(_read_flags)
 
     def status(self) -> Status:
         """Sort the partitions into done, pending and damaged, and count the flags.
@@ -186,7 +179,7 @@ class Store:
         >>> len(status.done), len(status.pending), status.flags
         (0, 2, {'initialized': 4})
         """
-        return self._steadily(status_of, lambda status: status.damaged)
+        return self._read(status_of, lambda status: status.damaged)
 
     def pending(self) -> list[Partition]:
         """List the partitions that hold an unwritten row, with those too damaged to tell.
@@ -219,7 +212,7 @@ class Store:
         >>> [(problem.kind, problem.start, problem.stop) for problem in s.verify()]
         [('damaged', 2, 4)]
         """
-        return self._steadily(
+        return self._read(
             partial(problems_of, progress=progress, scheduler=scheduler),
             lambda problems: any(problem.kind == "damaged" for problem in problems),
         )
@@ -245,15 +238,12 @@ class Store:
         ['initialized', 'initialized', 'OK', 'saturated']
         """
         master = writable(self._current())
-        if (
-            not isinstance(index, int | np.integer)
-            or isinstance(index, bool)
-            or not 0 <= index < master.count
-        ):
+        number = as_integer(index)
+        if number is None or not 0 <= number < master.count:
             raise SelectionError(
                 f"{self._master} has no partition {index!r}; expected 0 to {master.count - 1}."
             )
-        partition, schema = PartitionRef.of(master, operator.index(index)), master.manifest.schema
+        partition, schema = PartitionRef.of(master, number), master.manifest.schema
         blocks = _by_variable(master, block)
         if isinstance(block, Mapping):  # A Dataset's coordinates may be variables of the store.
             blocks |= {name: block[name] for name in getattr(block, "coords", ()) if name in schema.variables}
@@ -270,7 +260,7 @@ class Store:
                     f"Partition {index} of {name!r} has shape {array.shape}; expected {expected}."
                 )
         blocks |= dask.compute(lazy)[0] if lazy else {}
-        values: Any = conform(schema, blocks, partition.header.rows, f"Partition {index}")[0]
+        values: Any = conform(partition.header, blocks, f"Partition {index}")[0]
         windows = {name: (slice(None),) * array.ndim for name, array in values.items()}
         apply(partition, Edit(windows, values, slice(None), parse_flags(flags, partition.header.rows)))
 

@@ -3,10 +3,8 @@
 import warnings
 from typing import Any
 
-import numpy as np
-
 from dask_h5dist._api.handle import Store
-from dask_h5dist._model.arguments import PathArg
+from dask_h5dist._model.arguments import PathArg, as_integer
 from dask_h5dist._store.repair.rebuild import repair_master
 from dask_h5dist.errors import ArgumentError
 
@@ -47,9 +45,9 @@ def repair(path: PathArg, *, rows: int | None = None, ids: Any = None) -> Store:
     >>> len(s), s.attrs, [(problem.start, problem.stop) for problem in s.verify()]
     (6, {'unit': 'mm'}, [(4, 6)])
     """
-    if rows is not None and (isinstance(rows, bool) or not isinstance(rows, int | np.integer)):
+    if rows is not None and as_integer(rows) is None:
         raise ArgumentError(f"rows={rows!r}; expected the number of rows that the store had.")
-    master, notes = repair_master(path, None if rows is None else int(rows), ids)
+    master, notes = repair_master(path, as_integer(rows), ids)
     for note in notes:
         warnings.warn(note, stacklevel=2)
     return Store(master)

@@ -1,11 +1,11 @@
 """Reading a view into memory now, with threads and processes of our own."""
 
-import operator
 from typing import Any
 
 import dask.system
 import numpy as np
 
+from dask_h5dist._model.arguments import as_integer
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.nesting import shown
 from dask_h5dist._read.processes import read_in_processes
@@ -19,11 +19,8 @@ _BYTES_PER_PROCESS = 256 << 20  # Less than this is read before a process has st
 
 
 def _count(value: Any, name: str) -> int:
-    try:
-        count = operator.index(value)
-    except TypeError:
-        count = 0
-    if count < 1 and count != -1:
+    count = as_integer(value, allow_bool=True)
+    if count is None or (count < 1 and count != -1):
         raise ArgumentError(f"{name}={shown(value)}; expected a positive integer, or -1 to have it chosen.")
     return count
 

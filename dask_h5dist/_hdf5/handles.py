@@ -1,4 +1,6 @@
-"""The files that this process has open in h5py, and which of them it only inherited through a fork.
+"""h5py's global state: its lock, the files that are open in it, and which of them came through a fork.
+
+All use of h5py's private API is in this module.
 
 An inherited handle carries a copy of the parent's caches. Flushing it, which closing any other ID of the
 same file also does, writes that copy over whatever the parent has written since.
@@ -28,6 +30,11 @@ _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC.
 _inherited: dict[Any, Any] = {}
 
 __all__ = ["h5py_lock"]
+
+
+def holds_h5py_lock() -> bool:
+    """Whether this thread holds h5py's lock, as it does within a callback such as that of `visititems`."""
+    return bool(h5py_lock._is_owned())
 
 
 def _open_files() -> Iterator[Any]:

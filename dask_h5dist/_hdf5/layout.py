@@ -1,7 +1,7 @@
 """Where a dataset's bytes lie and how they are coded, or why only h5py can read it."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -14,9 +14,27 @@ from dask_h5dist._hdf5.datasets import CHUNK_CRCS
 from dask_h5dist._model.chunking import chunk_grid, fit_chunks
 from dask_h5dist._model.dtypes import Array, DType
 
-_NO_CHUNKS = np.empty((4, 0), np.int64)
-# In the list of chunks, that is. The offset of contiguous data has always counted it.
+# Older HDF5 lists chunk offsets without the user block. The offset of contiguous data always counts it.
 _OFFSETS_OMIT_USER_BLOCK = h5py.version.hdf5_version_tuple < (1, 14, 4)
+
+
+@dataclass(slots=True, eq=False)
+class ChunkTable:
+    """Stored chunks of a dataset, as one int64 array per field. Indexing it selects chunks."""
+
+    numbers: Array  # Positions in the grid of chunks, in C order.
+    offsets: Array  # In the file, in bytes.
+    sizes: Array  # As stored, in bytes.
+    masks: Array  # Bit k is set where filter k was skipped.
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, key: slice | Array) -> "ChunkTable":
+        return ChunkTable(self.numbers[key], self.offsets[key], self.sizes[key], self.masks[key])
+
+
+NO_CHUNKS = ChunkTable(*np.empty((4, 0), np.int64))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -28,8 +46,7 @@ class Layout:
     reason: str | None = None  # Why h5py must read it; None on the fast path.
     by_path: bool = False  # Whether it refers to other files.
     contiguous: int | None = None  # The byte offset of contiguous data, whose `chunks` are our own.
-    # Rows: number in C order (ascending), byte offset, size, filter mask.
-    table: Array = field(default_factory=lambda: _NO_CHUNKS)
+    table: ChunkTable = NO_CHUNKS  # Sorted by number.
     crcs: Array | None = None  # By chunk number, where the writer recorded them.
     fill: Array | None = None  # What h5py reads where no chunk is stored.
 
@@ -37,21 +54,21 @@ class Layout:
     def chunk_bytes(self) -> int:
         return math.prod(self.chunks) * self.dtype.itemsize
 
-    def locate(self, numbers: Array) -> tuple[Array, Array]:
-        """Which of these chunks are stored, and the columns of the table for those that are."""
+    def locate(self, numbers: Array) -> tuple[Array, ChunkTable]:
+        """A mask of which of these chunks are stored, and the table of those that are."""
         if self.contiguous is not None:
             cells = np.unravel_index(numbers, chunk_grid(self.shape, self.chunks))
             first = np.ravel_multi_index(
                 [n * size for n, size in zip(cells, self.chunks, strict=True)], self.shape
             )
             offsets = self.contiguous + first * self.dtype.itemsize
-            columns = (numbers, offsets, np.full_like(numbers, self.chunk_bytes), np.zeros_like(numbers))
-            return np.ones(len(numbers), bool), np.stack(columns)
-        if not self.table.size:
-            return np.zeros(len(numbers), bool), _NO_CHUNKS
-        places = np.minimum(self.table[0].searchsorted(numbers), self.table.shape[1] - 1)
-        found = self.table[0, places] == numbers
-        return found, self.table[:, places[found]]
+            sizes, masks = np.full_like(numbers, self.chunk_bytes), np.zeros_like(numbers)
+            return np.ones(len(numbers), bool), ChunkTable(numbers, offsets, sizes, masks)
+        if not self.table:
+            return np.zeros(len(numbers), bool), NO_CHUNKS
+        places = np.minimum(self.table.numbers.searchsorted(numbers), len(self.table) - 1)
+        found = self.table.numbers[places] == numbers
+        return found, self.table[places[found]]
 
 
 def read_pipeline(properties: Any) -> Pipeline:
@@ -86,7 +103,7 @@ def describe(dataset: Any, properties: Any = None) -> Layout:
     else:
         reason = None
     shape = (0,) if shape is None else (*shape, *dtype.shape)
-    return Layout(shape, dtype.base, chunks, pipeline, reason, by_path)
+    return Layout(shape, dtype.base, chunks=chunks, pipeline=pipeline, reason=reason, by_path=by_path)
 
 
 def filter_name(properties: Any, number: int) -> str:
@@ -111,9 +128,9 @@ def read_layout(dataset: Any, properties: Any, *, ours: bool) -> Layout:
     if isinstance(table, str):
         return replace(layout, reason=table)
     fill = crcs = None
-    if table.shape[1] < math.prod(grid):
-        gaps = np.flatnonzero(table[0] != np.arange(table.shape[1]))
-        cell = np.unravel_index(gaps[0] if len(gaps) else table.shape[1], grid)
+    if len(table) < math.prod(grid):
+        gaps = np.flatnonzero(table.numbers != np.arange(len(table)))
+        cell = np.unravel_index(gaps[0] if len(gaps) else len(table), grid)
         fill = _cell(dataset, tuple(int(n) * size for n, size in zip(cell, layout.chunks, strict=True)))
     if ours and h5py.h5a.exists(dataset, CHUNK_CRCS.encode()):
         attribute = h5py.h5a.open(dataset, CHUNK_CRCS.encode())
@@ -124,7 +141,7 @@ def read_layout(dataset: Any, properties: Any, *, ours: bool) -> Layout:
 
 
 def _cell(dataset: Any, position: tuple[int, ...]) -> Array:
-    """One cell as h5py reads it, which settles fill values and fill times at a stroke."""
+    """One cell as h5py reads it, which takes both the fill value and the fill time into account."""
     cell: Array = h5py.Dataset(dataset)[tuple(slice(n, n + 1) for n in position)]
     return cell.reshape(())
 
@@ -147,12 +164,12 @@ def _may_be_misplaced(dataset: Any, layout: Layout, places: Array, grid: tuple[i
     return len(places) != math.prod(grid) or bool((places >= grid).any())
 
 
-def _list_chunks(dataset: Any, layout: Layout, grid: tuple[int, ...], ours: bool) -> Array | str:
+def _list_chunks(dataset: Any, layout: Layout, grid: tuple[int, ...], ours: bool) -> ChunkTable | str:
     """The table of chunks, or the reason not to trust one."""
     entries: list[Any] = []
     dataset.chunk_iter(entries.append)
     if not entries:
-        return _NO_CHUNKS
+        return NO_CHUNKS
     origins, masks, offsets, sizes = zip(*entries, strict=True)
     cells = np.fromiter(chain.from_iterable(origins), np.int64).reshape(len(entries), -1)
     places = cells // layout.chunks
@@ -160,15 +177,17 @@ def _list_chunks(dataset: Any, layout: Layout, grid: tuple[int, ...], ours: bool
         return "an extensible chunk index along an inner axis"
     if (places >= grid).any():
         return "chunks outside the dataset"
-    table = np.array([np.ravel_multi_index(tuple(places.T), grid), offsets, sizes, masks], np.int64)
+    table = ChunkTable(
+        *np.array([np.ravel_multi_index(tuple(places.T), grid), offsets, sizes, masks], np.int64)
+    )
     if _OFFSETS_OMIT_USER_BLOCK:
-        table[1] += h5py.h5i.get_file_id(dataset).get_create_plist().get_userblock()
+        table.offsets += h5py.h5i.get_file_id(dataset).get_create_plist().get_userblock()
     if layout.pipeline and not ours:
-        # h5py cannot tell us whether edge chunks skip the filters; their size gives them away.
+        # h5py cannot tell us whether edge chunks skip the filters, so we go by their size.
         # HDF5 ignores the mask of such a chunk, and may leave an old one in the index.
         skips_all = (1 << len(layout.pipeline)) - 1
         at_edge = (cells + layout.chunks > layout.shape).any(axis=1)
-        if (at_edge & (table[2] == layout.chunk_bytes) & (table[3] != skips_all)).any():
+        if (at_edge & (table.sizes == layout.chunk_bytes) & (table.masks != skips_all)).any():
             return "edge chunks that may be unfiltered"
-    table = table[:, np.argsort(table[0])]
-    return "chunks listed twice" if (table[0, 1:] == table[0, :-1]).any() else table
+    table = table[np.argsort(table.numbers)]
+    return "chunks listed twice" if (table.numbers[1:] == table.numbers[:-1]).any() else table

@@ -2,13 +2,14 @@
 
 import errno
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 import h5py
 
+from dask_h5dist._codecs.pipeline import CodecError
 from dask_h5dist._hdf5.handles import (
     H5PY_ERRORS,
     any_inherited,
@@ -29,18 +30,29 @@ __all__ = ["H5PY_ERRORS", "h5py_lock"]
 
 
 def is_exhaustion(error: BaseException) -> bool:
-    """Whether the process ran out of something, which says nothing about the file."""
+    """Whether the process ran out of descriptors or memory, which says nothing about the file."""
     return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 def is_damage(error: BaseException) -> bool:
-    """Whether an error in reading speaks against the file, and is not already one of ours."""
+    """Whether an error in reading means that the file is damaged, and is not already one of ours."""
     return not (isinstance(error, H5DistError) or is_exhaustion(error))
 
 
 @contextmanager
+def translate_damage(message: Callable[[Exception], str]) -> Iterator[None]:
+    """Re-raise as `DamagedError`, with `message(error)`, any error of h5py or a codec that means damage."""
+    try:
+        yield
+    except (CodecError, *H5PY_ERRORS) as error:
+        if not is_damage(error):
+            raise
+        raise DamagedError(message(error)) from error
+
+
+@contextmanager
 def unless_unreadable() -> Iterator[None]:
-    """Leave the block if its file is absent, damaged or of a newer format."""
+    """Leave the `with` block silently if its file is absent, damaged or of a newer format."""
     try:
         yield
     except H5PY_ERRORS as error:
@@ -93,7 +105,7 @@ def open_from_blob(blob: Blob) -> Iterator[Any]:
 
 @contextmanager
 def open_self_contained(path: str | Path) -> Iterator[Any]:
-    """A file of which only self-contained parts will be read."""
+    """Open a file to read only what lies in it: no virtual datasets, external storage or external links."""
     with storage.open_blob(path) as blob:
         flush_own_writes(blob)
         with open_from_blob(blob) as file:
@@ -140,14 +152,12 @@ def open_by_path(path: str | Path) -> Iterator[Any]:
 
 @contextmanager
 def open_ordinary(path: Path) -> Iterator[Any]:
-    """Open a file to look at its structure; whatever goes wrong names it."""
-    try:
-        with open_by_path(path) as file:
-            yield file
-    except H5PY_ERRORS as error:
-        if not is_damage(error):
-            raise
-        raise DamagedError(f"{path} cannot be read as HDF5: {error}. Restore the file.") from error
+    """Open any HDF5 file to look at its structure. Errors become a `DamagedError` that names it."""
+    with (
+        translate_damage(lambda error: f"{path} cannot be read as HDF5: {error}. Restore the file."),
+        open_by_path(path) as file,
+    ):
+        yield file
 
 
 def versions_of(paths: Iterable[str | Path]) -> tuple[tuple[str, object], ...]:

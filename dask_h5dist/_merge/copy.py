@@ -66,11 +66,11 @@ def _share(job: MergeJob, part: Part, stack: ExitStack) -> Iterator[_Placed]:
             if opened is None:
                 raise changed(job)
             share = share_of(job, opened)
-            copied = share.copied.shape[1]
+            copied = len(share.copied)
             count = copied + -(-len(share.recoded) // job.schema.variables[name].chunks[0]) * per_band
             places = read_addresses(job.table, first + share.first_band * per_band, count).tolist()
             for number, data, mask in checked_chunks(opened, share.copied):
-                offset, size = places[number - share.copied[0, 0]]
+                offset, size = places[number - share.copied.numbers[0]]
                 yield _Placed(offset, size, Coded([data], mask))
         # A chunk that was not spilled, or does not read back, is coded again from the partition.
         fresh = enumerate(recode(job, part, name, share.recoded))

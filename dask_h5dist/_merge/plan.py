@@ -102,9 +102,9 @@ def survey(job: MergeJob, part: Part, _begun: object) -> Survey | None:
                 if name not in chunked or opened is None:
                     continue
                 share = share_of(job, opened)
-            if job.deletes and share.copied.size:
+            if job.deletes and share.copied:
                 check_piece(piece, "checksums")  # Damage must show while all partitions are still there.
-            measured = share.copied[2:].T.tolist()
+            measured = np.column_stack((share.copied.sizes, share.copied.masks)).tolist()
             for chunk in recode(job, part, name, share.recoded):
                 measured.append((with_room(chunk.size) if job.pads else chunk.size, chunk.mask))
                 if job.spills:
@@ -177,7 +177,7 @@ def _indexed_addresses(path: Path, job: MergeJob) -> Array:
             continue
         with open_piece(whole) as opened:
             assert opened is not None
-            addresses.append(opened.layout.table[1:3].T)
+            addresses.append(np.column_stack((opened.layout.table.offsets, opened.layout.table.sizes)))
     return np.concatenate(addresses)
 
 

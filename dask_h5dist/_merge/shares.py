@@ -7,8 +7,9 @@ import numpy as np
 
 from dask_h5dist._codecs.encode import Coded, encode_array
 from dask_h5dist._codecs.pipeline import pipeline_for, same_coding
+from dask_h5dist._hdf5.layout import NO_CHUNKS, ChunkTable
 from dask_h5dist._merge.job import MergeJob, Part
-from dask_h5dist._model.dtypes import Array, to_stored
+from dask_h5dist._model.dtypes import to_stored
 from dask_h5dist._read.pieces import OpenPiece
 from dask_h5dist._read.reader import read_rows
 from dask_h5dist._read.verify import band_numbers
@@ -20,7 +21,7 @@ class Share(NamedTuple):
     """A part's chunks of one variable: first those copied, then those coded again."""
 
     first_band: int
-    copied: Array  # Columns of the partition's table of chunks, in C order.
+    copied: ChunkTable  # In C order.
     recoded: range  # Rows of the whole array.
 
 
@@ -29,7 +30,7 @@ def share_of(job: MergeJob, opened: OpenPiece) -> Share:
     variable = job.schema.variables[piece.spec.dataset]
     size = variable.chunks[0]
     first, end = -(-piece.start // size) * size, min(-(-piece.stop // size) * size, job.rows)
-    copied, boundary = np.empty((4, 0), np.int64), first
+    copied, boundary = NO_CHUNKS, first
     if (
         layout.reason is None
         and layout.contiguous is None

@@ -1,4 +1,4 @@
-"""Checks of arguments that count something."""
+"""Types and checks of arguments that several public functions share."""
 
 import operator
 from os import PathLike
@@ -7,12 +7,22 @@ from typing import Any, Literal, TypeAlias
 from dask_h5dist._model.nesting import shown
 from dask_h5dist.errors import ArgumentError
 
+PathArg: TypeAlias = str | PathLike[str]
+Unwritten: TypeAlias = Literal["raise", "allow", "drop"]
+Compression: TypeAlias = Literal["gzip", "zstd", "lzf"] | None
+Mode: TypeAlias = Literal["w-", "w", "resume", "append"]
+
+
+def as_integer(value: Any, *, allow_bool: bool = False) -> int | None:
+    """An integer of any type as an `int`; None for any other value."""
+    try:
+        return None if isinstance(value, bool) and not allow_bool else operator.index(value)
+    except TypeError:
+        return None
+
 
 def parse_count(value: Any, name: str, least: int = 0, below: int | None = None) -> int:
-    try:
-        count = None if isinstance(value, bool) else operator.index(value)
-    except TypeError:
-        count = None
+    count = as_integer(value)
     if count is None or count < least or (below is not None and count >= below):
         span = f"of at least {least}" if below is None else f"from {least} to {below - 1}"
         raise ArgumentError(f"{name}={shown(value)}; expected an integer {span}.")
@@ -22,10 +32,3 @@ def parse_count(value: Any, name: str, least: int = 0, below: int | None = None)
 def some(items: Any, most: int = 20) -> str:
     """The first items of a sequence, and how many more it has."""
     return ", ".join(map(str, items[:most])) + (f" and {len(items) - most} more" if len(items) > most else "")
-
-
-PathArg: TypeAlias = str | PathLike[str]
-Unwritten: TypeAlias = Literal["raise", "allow", "drop"]
-
-Compression: TypeAlias = Literal["gzip", "zstd", "lzf"] | None
-Mode: TypeAlias = Literal["w-", "w", "resume", "append"]

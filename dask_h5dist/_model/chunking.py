@@ -19,7 +19,7 @@ def _even(length: int, limit: int) -> int:
 
 
 def fit_chunks(shape: Sequence[int], itemsize: int, limit: int = TARGET_BYTES) -> tuple[int, ...]:
-    """A chunk of at most `limit` bytes that is one stretch of a C-ordered array."""
+    """A chunk of at most `limit` bytes that is one contiguous range of a C-ordered array."""
     sizes = [max(1, size) for size in shape]
     return tuple(
         _even(size, max(1, limit // (itemsize * math.prod(sizes[axis + 1 :]))))
@@ -47,7 +47,7 @@ def choose_chunks(row_shape: Sequence[int], itemsize: int, bounds: Sequence[int]
     small = [n for n in range(1, min(math.isqrt(step), 2 * wanted) + 1) if step % n == 0]
     divisors = [n for n in (*small, *(step // n for n in small)) if n <= min(2 * wanted, longest)]
     best = min(divisors, key=lambda n: max(n / wanted, wanted / n))
-    # Much smaller chunks would cost every read more than they save the one merge.
+    # Much smaller chunks would slow every read, and only speed up a single merge.
     return (best if 16 * best >= wanted else wanted, *whole_row)
 
 

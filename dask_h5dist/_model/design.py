@@ -18,6 +18,8 @@ _STRING_BYTES = 32  # A guess, for sizing only.
 
 
 class Column(NamedTuple):
+    """The type and shape of one array of a source, before chunks are chosen for it."""
+
     dtype: DType
     shape: tuple[int, ...]  # Without axis 0, unless static.
     dims: tuple[str, ...] | None = None
@@ -62,13 +64,16 @@ def _dimension_names(
     named = {}
     for name, column in every.items():
         labels = []
-        for axis, size in enumerate(column.shape if column.dims is None else ()):
+        if column.dims is not None:
+            named[name] = tuple(column.dims)
+            continue
+        for axis, size in enumerate(column.shape):
             label = f"dim_{axis}"
             if label in nodes or label == dim or sizes.setdefault(label, size) != size:
                 label = free_name(f"{name.replace('/', '_')}_{label}", {*nodes, *sizes, dim})
                 sizes[label] = size
             labels.append(label)
-        named[name] = tuple(labels) if column.dims is None else tuple(column.dims)
+        named[name] = tuple(labels)
     return named
 
 
@@ -96,8 +101,8 @@ def design_schema(
     _check_tree([*columns, *statics], dim)
     dims = _dimension_names(columns, statics, dim)
     for option, given in (("chunks", chunks), ("fillvalue", fillvalue)):
-        if isinstance(given, Mapping) and (strangers := set(given) - set(columns)):
-            raise ArgumentError(f"{option} names {sorted(strangers)}; expected some of {list(columns)}.")
+        if isinstance(given, Mapping) and (unknown := set(given) - set(columns)):
+            raise ArgumentError(f"{option} names {sorted(unknown)}; expected some of {list(columns)}.")
     variables = {}
     for name, column in columns.items():
         wanted = chunks.get(name) if isinstance(chunks, Mapping) else chunks

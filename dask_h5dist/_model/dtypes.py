@@ -38,12 +38,12 @@ def check_dtype(dtype: DType, what: str) -> None:
         raise UnsupportedError(f"{what} has records nested over {MAX_NAME_DEPTH} deep; flatten them.")
     if dtype.kind == "O":
         marks: Any = dtype.metadata or {}
-        sound = "ref" not in marks and marks.get("vlen", str) in (str, bytes)
+        storable = "ref" not in marks and marks.get("vlen", str) in (str, bytes)
     else:
-        sound = dtype.kind == "U" or dtype == np.dtype("T") or _is_fixed(dtype)
-    if sound and _description_bytes(dtype) > _MAX_DESCRIPTION:
+        storable = dtype.kind == "U" or dtype == np.dtype("T") or _is_fixed(dtype)
+    if storable and _description_bytes(dtype) > _MAX_DESCRIPTION:
         raise UnsupportedError(f"{what} has more fields than an HDF5 type can hold; store them as variables.")
-    if not sound:
+    if not storable:
         raise UnsupportedError(f"{what} has dtype {dtype}, which cannot be stored; expected {_EXPECTED}.")
 
 
@@ -52,7 +52,7 @@ def _depth_exceeds(dtype: DType, levels: int) -> bool:
 
 
 def _description_bytes(dtype: DType) -> int:
-    """An upper estimate of the room that the type takes in an object header."""
+    """An upper estimate of the bytes that the type takes in an object header."""
     fields = (
         len(name.encode(errors="replace")) + _description_bytes(dtype[name].base)
         for name in dtype.names or ()

@@ -14,7 +14,9 @@ from dask_h5dist.errors import ArgumentError
 FORMAT_VERSION = 1
 FEATURES: tuple[str, ...] = ()  # What a record may name in `requires` and still be read.
 MAX_PARTITIONS = 1_000_000
-SKERCH = "skerch"  # The store ID of a dataset that skerch laid out. Its partitions have empty tags.
+SKERCH = "skerch"  # The store ID of a dataset that skerch laid out. Test it with `is_skerch`.
+NO_REVISION = "skerch"  # The revision of a master that skerch wrote. Test it with `has_revision`.
+UNKNOWN_ROWS = -1  # In the header of a block that is not yet computed. Test it with `rows_known`.
 
 
 def new_id() -> str:
@@ -22,7 +24,7 @@ def new_id() -> str:
 
 
 def digest(*state: object) -> str:
-    """A name for plain values that is the same in every process."""
+    """A hash of plain values that is the same in every process."""
     return hashlib.sha256(repr(state).encode()).hexdigest()[:32]
 
 
@@ -65,12 +67,18 @@ class Merged(TypedDict):
 
 
 class _Record:
-    """JSON for dataclasses that hold a template and a schema among plain fields.
+    """Base of the dataclasses that are stored as JSON, and that hold a store ID, a template and a schema.
 
     Each has a mapping `unknown` of the fields that a later release has added.
     """
 
     __slots__ = ()
+    store: str
+
+    @property
+    def is_skerch(self) -> bool:
+        """Whether skerch laid the store out. Its partitions then have no tags and no metadata."""
+        return self.store == SKERCH
 
     def to_json(self: Any) -> dict[str, Any]:
         data = {name: getattr(self, name) for name in field_names(type(self))}
@@ -97,12 +105,12 @@ class Manifest(_Record):
     bounds: list[int]  # Partition i holds rows bounds[i]:bounds[i + 1].
     files: list[str]
     tags: list[str]  # "<job>:<block>", repeated in the partition's header.
-    sealed: bool  # Every partition has existed, so that an absent one is lost, not unwritten.
+    sealed: bool  # Whether all partitions were written once, so that an absent one is lost.
     jobs: list[str] = field(default_factory=list)  # The job that made the store, then each append.
     token: str = ""  # Dask's token of the source.
     blocks: int = 0  # How many blocks the source had, empty ones too; 0 after an append.
     extra: Mapping[str, Any] = field(default_factory=dict)  # Notes of the adaptors.
-    retired: list[str] | None = None  # Files of a replaced store. None once the files are settled.
+    retired: list[str] | None = None  # Files of a replaced store, to delete. None once finalized.
     merging: Merging | None = None
     merged: Merged | None = None
     revision: str = field(default_factory=new_id)  # Changes whenever the master does.
@@ -121,13 +129,17 @@ class Manifest(_Record):
     def rows(self) -> int:
         return self.bounds[-1]
 
+    @property
+    def has_revision(self) -> bool:
+        return self.revision != NO_REVISION
+
     def revised(self, **changes: Any) -> Self:
         return replace(self, revision=new_id(), **changes)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Header(_Record):
-    """A partition's account of itself: enough to detect a swap, and to rebuild a lost master."""
+    """The record in each partition: enough to detect a swap, and to rebuild a lost master."""
 
     store: str
     template: Template
@@ -137,6 +149,10 @@ class Header(_Record):
     start: int | None  # None where the source's lengths were unknown.
     total: int | None  # The store's length when the partition was written.
     unknown: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def rows_known(self) -> bool:
+        return self.rows != UNKNOWN_ROWS
 
 
 @dataclass(frozen=True, slots=True, eq=False)

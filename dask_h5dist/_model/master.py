@@ -1,19 +1,25 @@
-"""A manifest at its place on disk, and the pieces that follow from it."""
+"""A manifest with its path, and the sources and pieces through which its variables are read."""
 
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from dask_h5dist._model.manifest import SKERCH, Header, Manifest
-from dask_h5dist._model.schema import Schema, Variable
+from dask_h5dist._model.manifest import Header, Manifest
+from dask_h5dist._model.schema import Variable
 from dask_h5dist._model.source import DatasetSpec, Piece, Source
 from dask_h5dist.errors import ArgumentError, UnknownNameError
 
 
-def variable_spec(schema: Schema, name: str, store: str, master: Path, *, sealed: bool) -> DatasetSpec:
-    variable = schema.variables[name]
+def variable_spec(record: Manifest | Header, name: str, master: Path, *, sealed: bool) -> DatasetSpec:
+    variable = record.schema.variables[name]
     return DatasetSpec(
-        name, variable.dtype, store != SKERCH, schema.flags, str(master), sealed, fill=variable.fill
+        name,
+        variable.dtype,
+        encoded=not record.is_skerch,
+        flags=record.schema.flags,
+        master=str(master),
+        sealed=sealed,
+        fill=variable.fill,
     )
 
 
@@ -30,6 +36,10 @@ class Master:
 
     path: Path
     manifest: Manifest
+
+    @property
+    def revision(self) -> str:
+        return self.manifest.revision
 
     @property
     def count(self) -> int:
@@ -50,16 +60,16 @@ class Master:
 
     def pieces(self, name: str, indices: range | None = None) -> list[Piece]:
         manifest = self.manifest
-        spec = variable_spec(manifest.schema, name, manifest.store, self.path, sealed=manifest.sealed)
+        spec = variable_spec(manifest, name, self.path, sealed=manifest.sealed)
         row, bounds = manifest.schema.variables[name].shape, manifest.bounds
         spans = [(i, bounds[i], bounds[i + 1]) for i in (range(self.count) if indices is None else indices)]
         if manifest.merged:
             path, shape = str(self.path), (manifest.rows, *row)
-            tag = "" if manifest.store == SKERCH else manifest.store
-            return [Piece(path, spec, shape, start, stop, start, tag) for _, start, stop in spans]
+            tag = "" if manifest.is_skerch else manifest.store
+            return [Piece(path, spec, shape, low, high, offset=low, tag=tag) for _, low, high in spans]
         folder, files, tags = os.path.join(self.path.parent, ""), manifest.files, manifest.tags
         return [
-            Piece(folder + files[i], spec, (stop - start, *row), start, stop, 0, tags[i])
+            Piece(folder + files[i], spec, (stop - start, *row), start, stop, tag=tags[i])
             for i, start, stop in spans
         ]
 
@@ -71,9 +81,8 @@ class Master:
         """A variable, a static variable or the IDs."""
         manifest, schema = self.manifest, self.manifest.schema
         if name is not None and name in schema.statics:
-            return lone_source(
-                self.path, manifest.store, name, schema.statics[name], schema.statics[name].shape
-            )
+            static = schema.statics[name]
+            return lone_source(self.path, manifest.store, name, static, static.shape)
         if name == schema.dim and schema.ids:
             return lone_source(self.path, manifest.store, schema.dim, schema.ids, (manifest.rows,))
         name = self.variable_name(name)
@@ -89,7 +98,12 @@ class Master:
     def header(self, index: int) -> Header:
         manifest = self.manifest
         start, stop = manifest.bounds[index : index + 2]
-        tag = manifest.tags[index]
         return Header(
-            manifest.store, manifest.template, manifest.schema, tag, stop - start, start, manifest.rows
+            store=manifest.store,
+            template=manifest.template,
+            schema=manifest.schema,
+            tag=manifest.tags[index],
+            rows=stop - start,
+            start=start,
+            total=manifest.rows,
         )

@@ -1,4 +1,4 @@
-"""What the rows of a store consist of, whatever their number."""
+"""The schema of a store: its variables, with their types, shapes and chunks."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -80,7 +80,7 @@ class Schema:
     variables: Mapping[str, Variable]
     dim: str
     compression: str | None
-    flags: str = "flags"  # The dataset of flags; it yields its name to a variable.
+    flags: str = "flags"  # The name of the dataset of flags; another one if a variable has this name.
     ids: Variable | None = None
     statics: Mapping[str, Variable] = field(default_factory=dict)
     auto_chunks: bool = True
@@ -88,7 +88,7 @@ class Schema:
 
     @property
     def first(self) -> str:
-        """A variable to ask for what all of them share, such as flags."""
+        """The name of the first variable. Flags, which all variables share, are read through it."""
         return next(iter(self.variables))
 
     def to_json(self) -> dict[str, Any]:

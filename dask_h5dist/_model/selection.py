@@ -57,7 +57,7 @@ def _check_bounds(extremes: tuple[int, int], size: int, axis: int) -> None:
 
 
 def _parse_range(key: range, size: int, axis: int) -> Index:
-    """A range means the list of its items, but is never written out unless it wraps around."""
+    """Index as with the list of the range's items, but build that list only if their signs differ."""
     if not key:
         return range(0)
     first, last = key[0], key[-1]
@@ -137,12 +137,12 @@ class Selection:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(len(index) for index, gone in zip(self.indices, self.dropped, strict=True) if not gone)
+        return tuple(len(index) for index, drop in zip(self.indices, self.dropped, strict=True) if not drop)
 
     @property
     def kept(self) -> list[int]:
         """The original axis of each axis of the result."""
-        return [axis for axis, gone in enumerate(self.dropped) if not gone]
+        return [axis for axis, drop in enumerate(self.dropped) if not drop]
 
     def select(self, key: Any) -> Self:
         """The selection that indexing the result with `key` would give."""
@@ -154,7 +154,7 @@ class Selection:
 
     def with_axes(self, result: Array) -> Array:
         """A view of the result in which the dropped axes have length 1."""
-        return result[(*(None if gone else slice(None) for gone in self.dropped), ...)]
+        return result[(*(None if drop else slice(None) for drop in self.dropped), ...)]
 
 
 class Pick(NamedTuple):
@@ -183,16 +183,16 @@ class Pick(NamedTuple):
         low, high = np.searchsorted(source, (start, stop))
         return Pick(source[low:high] + shift, self.target[low:high])
 
-    def through(self, region: Index, window: Index) -> "Pick":
-        """The part within `region`, moved to the matching positions of `window`."""
+    def through(self, region: Index, mapped: Index) -> "Pick":
+        """The part within `region`, moved to the matching positions of `mapped`."""
         if isinstance(region, range) and region.step == 1:
             inside = self.clip(region.start, region.stop)
-            return Pick(take(window, inside.source), inside.target)
+            return Pick(take(mapped, inside.source), inside.target)
         near = self.clip(int(region[0]), int(region[-1]) + 1, int(region[0]))
         source, cells = as_array(near.source), as_array(region)
         places = np.searchsorted(cells, source)
         found = cells[places] == source
-        return Pick(take(window, places[found]), as_array(near.target)[found])
+        return Pick(take(mapped, places[found]), as_array(near.target)[found])
 
     def packed(self) -> "Pick":
         """The same positions, going to a dense array of their own."""

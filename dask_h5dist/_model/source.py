@@ -1,4 +1,4 @@
-"""An array as a list of pieces of datasets: the one thing the reader reads."""
+"""The reader's input: an array described as a list of pieces of HDF5 datasets."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -26,10 +26,10 @@ class DatasetSpec:
 
 
 class Box(NamedTuple):
-    """A mapping that is not whole rows. Both sides are ascending, and alike but for axes of length 1."""
+    """A virtual dataset's mapping of other than whole rows. The sides differ only in axes of length 1."""
 
-    region: tuple[Index, ...]  # Cells of the array.
-    window: tuple[Index, ...]  # Cells of the dataset.
+    region: tuple[Index, ...]  # Cells of the array, ascending.
+    mapped: tuple[Index, ...]  # The cells of the dataset that they map to, ascending.
 
 
 class Piece(NamedTuple):
@@ -37,12 +37,17 @@ class Piece(NamedTuple):
 
     path: str
     spec: DatasetSpec
-    shape: tuple[int, ...]  # What the whole dataset must have.
+    shape: tuple[int, ...]  # The expected shape of the whole dataset.
     start: int
     stop: int
     offset: int = 0
-    tag: str = ""  # What the file must call itself. Empty for files that we did not write.
+    tag: str = ""  # The tag that the file's stamp must have.
     box: Box | None = None
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether this package wrote the file, so that it has a tag and checksums."""
+        return bool(self.tag)
 
 
 class Source:
@@ -105,10 +110,5 @@ class Source:
         """The same array with only the pieces that these rows need, small enough to travel with a task."""
         pieces = list(self.touching(Pick.of(rows)))
         return Source(
-            self.shape,
-            self.dtype,
-            pieces,
-            gaps=self.gaps,
-            overlaps=self.overlaps,
-            chunks=self.chunks,
+            self.shape, self.dtype, pieces, gaps=self.gaps, overlaps=self.overlaps, chunks=self.chunks
         )

@@ -12,6 +12,7 @@ from isal import isal_zlib
 from dask_h5dist._codecs.buffers import Bytes, as_bytes, scratch
 from dask_h5dist._codecs.decode import Decoder, input_padding
 from dask_h5dist._codecs.pipeline import FLETCHER32, CodecError
+from dask_h5dist._hdf5.layout import ChunkTable
 from dask_h5dist._io.base import Blob
 from dask_h5dist._model.chunking import chunk_grid
 from dask_h5dist._model.dtypes import Array, from_stored, stored_as_is
@@ -28,9 +29,9 @@ _BATCH_DECODED = 4 << 20
 _MAX_GAP = 32 << 10
 
 
-def _neighbours(table: Array, most: int) -> Iterator[tuple[int, int]]:
-    """Runs of at most `most` columns of a table, sorted by offset, that are worth one read."""
-    starts, stops = table[1], table[1] + table[2]
+def _neighbours(table: ChunkTable, most: int) -> Iterator[tuple[int, int]]:
+    """Split a table that is sorted by offset into runs of at most `most` chunks, each for one read."""
+    starts, stops = table.offsets, table.offsets + table.sizes
     gaps = starts[1:] - stops[:-1]
     breaks = (np.flatnonzero((gaps > _MAX_GAP) | (gaps < 0)) + 1).tolist()
     for low, end in itertools.pairwise([0, *breaks, len(starts)]):
@@ -42,37 +43,38 @@ def _neighbours(table: Array, most: int) -> Iterator[tuple[int, int]]:
 
 
 def _read_stored(
-    opened: OpenPiece, blob: Blob, table: Array, slack: int = 0
+    opened: OpenPiece, blob: Blob, table: ChunkTable, padding: int = 0
 ) -> Iterator[tuple[int, Bytes, int]]:
-    """One read for a run of neighbours; yields each chunk's number, stored bytes and filter mask.
+    """Read a run of neighbouring chunks at once; yield each one's number, stored bytes and filter mask.
 
-    With `slack`, the bytes of a chunk without a mask run on by that many.
+    The bytes of a chunk that skips no filter are followed by `padding` more.
     """
-    numbers, offsets, sizes, masks = table.tolist()
+    numbers, offsets = table.numbers.tolist(), table.offsets.tolist()
+    sizes, masks = table.sizes.tolist(), table.masks.tolist()
     layout, first = opened.layout, offsets[0]
     if max(sizes) > 2 * layout.chunk_bytes + (1 << 16) or min(sizes) < 1 or first < 0:
         raise CodecError("its index lists a chunk of an impossible size or place")
-    if opened.piece.tag and any(masks) and (table[3] & ~skippable_filters(layout)).any():
+    if opened.piece.is_ours and any(masks) and (table.masks & ~skippable_filters(layout)).any():
         raise CodecError("its index says that a chunk skips a filter")
     end = offsets[-1] + sizes[-1] - first
-    buffer = scratch("stored", end + slack)
+    buffer = scratch("stored", end + padding)
     buffer[end:] = 0
     blob.read_into(buffer[:end], first)
     # Fletcher-32 accepts a chunk that was zeroed whole.
-    suspicious = layout.crcs is not None and layout.pipeline[-1:] == ((FLETCHER32, ()),)
+    check_zeroed = layout.crcs is not None and layout.pipeline[-1:] == ((FLETCHER32, ()),)
     for number, offset, size, mask in zip(numbers, offsets, sizes, masks, strict=True):
-        data = buffer[offset - first : offset - first + size + (0 if mask else slack)]
-        if suspicious and not data[-4:].any() and not crc_matches(opened, number, data):
+        data = buffer[offset - first : offset - first + size + (0 if mask else padding)]
+        if check_zeroed and not data[-4:].any() and not crc_matches(opened, number, data):
             raise CodecError(f"chunk {number} of {opened.piece.spec.dataset!r} has been zeroed")
         yield number, data, mask
 
 
-def stored_runs(opened: OpenPiece, table: Array) -> Iterator[list[tuple[int, Bytes, int]]]:
+def stored_runs(opened: OpenPiece, table: ChunkTable) -> Iterator[list[tuple[int, Bytes, int]]]:
     """These chunks as `_read_stored` gives them, in file order. Each run is valid until the next is read."""
-    table = table[:, np.argsort(table[1])]
-    for low, high in _neighbours(table, table.shape[1]):
+    table = table[np.argsort(table.offsets)]
+    for low, high in _neighbours(table, len(table)):
         with as_damaged_error(opened.piece):
-            run = list(_read_stored(opened, opened.blob, table[:, low:high]))
+            run = list(_read_stored(opened, opened.blob, table[low:high]))
         yield run
 
 
@@ -92,22 +94,22 @@ class ChunkReader:
         self._flat = as_bytes(out) if self._direct and out.flags.c_contiguous else None
 
     def batches(self, picks: tuple[Pick, ...], fill: Array | None) -> Iterator[Batch]:
-        """The work, in independent parts. `fill` stands in for the dataset's fill value."""
+        """Split the read into independent batches. `fill`, if given, replaces the dataset's fill value."""
         layout = self._layout
         numbers, places = self._places(picks)
         found, table = layout.locate(numbers)
         if not found.all():
             self._fill_absent(numbers[~found], list(itertools.compress(places, ~found)), fill)
             places = list(itertools.compress(places, found))
-        order = np.argsort(table[1], kind="stable")
-        table, places = table[:, order], [places[n] for n in order.tolist()]
+        order = np.argsort(table.offsets, kind="stable")
+        table, places = table[order], [places[n] for n in order.tolist()]
         most = max(1, _BATCH_DECODED // layout.chunk_bytes)
         if layout.pipeline:
             for low, high in _neighbours(table, most):
-                yield partial(self._decode, table[:, low:high], places[low:high])
+                yield partial(self._decode, table[low:high], places[low:high])
         else:
             for low in range(0, len(places), most):
-                yield partial(self._copy, table[:, low : low + most], places[low : low + most])
+                yield partial(self._copy, table[low : low + most], places[low : low + most])
 
     def _places(self, picks: tuple[Pick, ...]) -> tuple[Array, list[Place]]:
         layout = self._layout
@@ -130,7 +132,7 @@ class ChunkReader:
         return np.array(numbers, np.int64), places
 
     def _whole_chunks(self, picks: tuple[Pick, ...]) -> tuple[range, range]:
-        """The chunks that are each one stretch of the destination, and their byte offsets there."""
+        """The chunks that are each one contiguous range of the destination, and their byte offsets there."""
         layout, (source, target) = self._layout, picks[0]
         if (
             self._flat is None
@@ -146,7 +148,7 @@ class ChunkReader:
 
     def _fill_absent(self, numbers: Array, places: list[Place], fill: Array | None) -> None:
         opened, layout = self._opened, self._layout
-        if opened.piece.tag:
+        if opened.piece.is_ours:
             unwritten, size = opened.contents.unwritten, layout.chunks[0]
             for band in np.unique(numbers // math.prod(chunk_grid(layout.shape, layout.chunks)[1:])).tolist():
                 if unwritten is None or not unwritten[band * size : (band + 1) * size].all():
@@ -156,11 +158,11 @@ class ChunkReader:
             fill = from_stored(layout.fill, opened.piece.spec.dtype)
         for place in places:
             if isinstance(place, int):
-                self._stretch(place).view(self._out.dtype)[:] = fill
+                self._byte_range(place).view(self._out.dtype)[:] = fill
             else:
                 self._out[outer(place[1], self._out.shape)] = fill
 
-    def _stretch(self, offset: int, chunks: int = 1) -> Bytes:
+    def _byte_range(self, offset: int, chunks: int = 1) -> Bytes:
         assert self._flat is not None
         return self._flat[offset : offset + chunks * self._layout.chunk_bytes]
 
@@ -178,7 +180,7 @@ class ChunkReader:
         cells = cells[outer(inside, layout.chunks)]
         self._out[outer(target, self._out.shape)] = cells if self._as_is else from_stored(cells, dtype)
 
-    def _decode(self, table: Array, places: list[Place], blob: Blob) -> None:
+    def _decode(self, table: ChunkTable, places: list[Place], blob: Blob) -> None:
         size = self._layout.chunk_bytes
         decode, flat = Decoder(self._layout.pipeline, size), self._flat
         stored = _read_stored(self._opened, blob, table, input_padding(self._layout.pipeline))
@@ -196,10 +198,10 @@ class ChunkReader:
                 name = self._opened.piece.spec.dataset
                 raise CodecError(f"chunk {number} of {name!r} is corrupt: {error}") from error
 
-    def _copy(self, table: Array, places: list[Place], blob: Blob) -> None:
+    def _copy(self, table: ChunkTable, places: list[Place], blob: Blob) -> None:
         layout = self._layout
-        size, offsets = layout.chunk_bytes, table[1].tolist()
-        if (table[2] != size).any():
+        size, offsets = layout.chunk_bytes, table.offsets.tolist()
+        if (table.sizes != size).any():
             raise CodecError("its index lists an unfiltered chunk of the wrong size")
         position = 0
         while position < len(places):
@@ -213,7 +215,7 @@ class ChunkReader:
                     ):
                         break
                     count += 1
-                blob.read_into(self._stretch(place, count), offset)
+                blob.read_into(self._byte_range(place, count), offset)
             else:
                 # Only from the first cell wanted to the last: the rest may not even exist.
                 ends = [

@@ -24,7 +24,7 @@ _BAND_BYTES = 4 << 20
 
 
 def missing_filters(dataset: Any) -> list[str]:
-    """The filters of a dataset (a low-level ID) that HDF5 lacks, having tried `hdf5plugin`."""
+    """The filters of a dataset (a low-level ID) that HDF5 lacks, even after importing `hdf5plugin`."""
     properties = dataset.get_create_plist()
     numbers = [step.id for step in read_pipeline(properties)]
     if not all(map(h5py.h5z.filter_avail, numbers)):
@@ -95,7 +95,7 @@ def read_with_h5py(opened: OpenPiece, picks: tuple[Pick, ...]) -> Array:
             size = stored * max(1, min(_BAND, _BAND_BYTES // step_bytes) // stored)
             axes.append(_bands(pick.packed(), size))
         for parts in itertools.product(*axes):
-            slices, inside, target = (tuple(part[k] for part in parts) for k in range(3))
+            slices, inside, target = zip(*parts, strict=True) if parts else ((), (), ())
             # The axes of an array type belong to the type, so h5py cannot slice them.
             cells = dataset[slices[:rank] or ...][(..., *slices[rank:])]
             out[outer(target, out.shape)] = cells[outer(inside, cells.shape)]

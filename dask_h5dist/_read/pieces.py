@@ -1,31 +1,31 @@
-"""Opening a piece: a blob, the layout of that very file, and proof that it is the right file."""
+"""Opening a piece: read the layout of its dataset, and check that the file is the expected one."""
 
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
 
 import h5py
 
-from dask_h5dist._codecs.pipeline import LZF, CodecError
-from dask_h5dist._hdf5 import open as files
+from dask_h5dist._codecs.pipeline import LZF
 from dask_h5dist._hdf5.datasets import holds_type
 from dask_h5dist._hdf5.flags import read_flags, unwritten_rows
+from dask_h5dist._hdf5.handles import h5py_lock
 from dask_h5dist._hdf5.layout import Layout, read_layout
+from dask_h5dist._hdf5.open import flush_own_writes, open_from_blob, translate_damage
 from dask_h5dist._hdf5.records import read_stamp, stamp_of
 from dask_h5dist._io import storage
 from dask_h5dist._io.base import Blob
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._model.source import Piece
-from dask_h5dist.errors import DamagedError
 
 _CACHE_BYTES = 64 << 20
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Contents:
     """What the metadata of one version of a file says about one of its datasets."""
 
@@ -37,13 +37,14 @@ class Contents:
     empty: bool  # Whether the dataset has no storage at all.
 
     @property
-    def weight(self) -> int:
+    def nbytes(self) -> int:
+        """About how much memory it takes."""
         flags = self.flags.nbytes if self.flags is not None and self.flags.strides != (0,) else 0
-        return 2048 + self.layout.table.nbytes + flags
+        return 2048 + 4 * self.layout.table.numbers.nbytes + flags
 
 
 class _Cache:
-    """Recent contents, so that the blocks of one large file do not each list all its chunks.
+    """An LRU cache of `Contents`, so that the blocks of one large file do not each list all its chunks.
 
     It holds no handles, and its keys change with the file.
     """
@@ -54,33 +55,33 @@ class _Cache:
 
     def reset(self) -> None:
         self._lock = threading.Lock()
-        self._entries: OrderedDict[Any, Contents] = OrderedDict()
-        self._weight = 0
+        self._entries: OrderedDict[Hashable, Contents] = OrderedDict()
+        self._nbytes = 0
 
-    def get(self, key: Any) -> Contents | None:
+    def get(self, key: Hashable) -> Contents | None:
         with self._lock:
             if key in self._entries:
                 self._entries.move_to_end(key)
             return self._entries.get(key)
 
-    def put(self, key: Any, contents: Contents) -> None:
+    def put(self, key: Hashable, contents: Contents) -> None:
         with self._lock:
             if key not in self._entries:
                 self._entries[key] = contents
-                self._weight += contents.weight
-            while self._weight > _CACHE_BYTES and len(self._entries) > 1:
-                self._weight -= self._entries.popitem(last=False)[1].weight
+                self._nbytes += contents.nbytes
+            while self._nbytes > _CACHE_BYTES and len(self._entries) > 1:
+                self._nbytes -= self._entries.popitem(last=False)[1].nbytes
 
 
 cache = _Cache()
 
 
 def _contents(blob: Blob, piece: Piece) -> Contents:
-    file_key = None if files.flush_own_writes(blob) else blob.cache_key
+    file_key = None if flush_own_writes(blob) else blob.cache_key
     key = (file_key, piece.spec.dataset, piece.spec.flags)
     if known := cache.get(key):
         return known
-    with files.h5py_lock:
+    with h5py_lock:
         # Another thread may have listed the same chunks while this one waited for the lock.
         contents = cache.get(key) or _read_contents(blob, piece)
         if file_key is not None and not contents.layout.by_path:
@@ -90,7 +91,7 @@ def _contents(blob: Blob, piece: Piece) -> Contents:
 
 def _read_contents(blob: Blob, piece: Piece) -> Contents:
     spec = piece.spec
-    with files.open_from_blob(blob) as file:
+    with open_from_blob(blob) as file:
         stamp = read_stamp(file, piece.path)
         tag = stamp.get("tag", "")
         _check_tag(piece, tag)
@@ -101,20 +102,16 @@ def _read_contents(blob: Blob, piece: Piece) -> Contents:
             layout = Layout(piece.shape, spec.dtype, reason="virtual dataset", by_path=True)
         else:
             layout = read_layout(dataset, properties, ours=bool(tag))
-        empty = not (layout.table.size or layout.by_path or dataset.get_storage_size())
+        empty = not (layout.table or layout.by_path or dataset.get_storage_size())
         flags = None if spec.flags is None else read_flags(file, spec.flags, stamp)
     unwritten = None if flags is None else unwritten_rows(flags)
-    return Contents(layout, tag, flags, unwritten, bool(stamp.get("partial")), empty)
+    is_partial = bool(stamp.get("partial"))
+    return Contents(layout=layout, tag=tag, flags=flags, unwritten=unwritten, partial=is_partial, empty=empty)
 
 
 def _check_tag(piece: Piece, tag: str) -> None:
-    if piece.tag and tag != piece.tag:
+    if piece.is_ours and tag != piece.tag:
         raise ValueError("it is not the file that the manifest lists: it has been swapped or replaced")
-
-
-def _fits(found: DType, piece: Piece) -> bool:
-    expected = piece.spec.dtype
-    return holds_type(found, expected) if piece.spec.encoded else bool(found == expected)
 
 
 def _check(piece: Piece, contents: Contents) -> None:
@@ -122,11 +119,12 @@ def _check(piece: Piece, contents: Contents) -> None:
     _check_tag(piece, contents.tag)
     if layout.shape != piece.shape:
         raise ValueError(f"{piece.spec.dataset!r} has shape {layout.shape}, not {piece.shape}")
-    if not _fits(layout.dtype, piece):
-        raise ValueError(f"{piece.spec.dataset!r} has dtype {layout.dtype}, not {piece.spec.dtype}")
+    dtype = piece.spec.dtype
+    if not (holds_type(layout.dtype, dtype) if piece.spec.encoded else layout.dtype == dtype):
+        raise ValueError(f"{piece.spec.dataset!r} has dtype {layout.dtype}, not {dtype}")
     if contents.flags is not None and not piece.box and len(contents.flags) != piece.shape[0]:
         raise ValueError(f"it has {len(contents.flags)} flags for {piece.shape[0]} rows")
-    if piece.tag and (layout.by_path or (layout.reason or "").startswith("chunks")):
+    if piece.is_ours and (layout.by_path or (layout.reason or "").startswith("chunks")):
         raise ValueError(f"it has {layout.reason}")
 
 
@@ -152,23 +150,19 @@ def _remedy(piece: Piece) -> str:
     )
 
 
-@contextmanager
-def as_damaged_error(piece: Piece) -> Iterator[None]:
-    """Turn whatever goes wrong in reading a piece into an error with its file, rows and remedy."""
-    try:
-        yield
-    except (CodecError, *files.H5PY_ERRORS) as error:
-        if not files.is_damage(error):
-            raise
-        if isinstance(error, FileNotFoundError):
-            problem = "is missing"
-        elif isinstance(error, PermissionError):
-            problem = "cannot be read: permission denied"
-        else:
-            problem = f"is damaged: {error.args[0] if isinstance(error, KeyError) else error}"
-        raise DamagedError(
-            f"{piece.path} (rows {piece.start}:{piece.stop}) {problem}. {_remedy(piece)}"
-        ) from error
+def _damage_message(piece: Piece, error: Exception) -> str:
+    if isinstance(error, FileNotFoundError):
+        problem = "is missing"
+    elif isinstance(error, PermissionError):
+        problem = "cannot be read: permission denied"
+    else:
+        problem = f"is damaged: {error.args[0] if isinstance(error, KeyError) else error}"
+    return f"{piece.path} (rows {piece.start}:{piece.stop}) {problem}. {_remedy(piece)}"
+
+
+def as_damaged_error(piece: Piece) -> AbstractContextManager[None]:
+    """Turn errors in reading a piece into a `DamagedError` with its file, rows and remedy."""
+    return translate_damage(partial(_damage_message, piece))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -182,7 +176,7 @@ class OpenPiece:
         return self.contents.layout
 
     def sibling(self, dataset: str, shape: tuple[int, ...], dtype: DType) -> "OpenPiece":
-        """Another dataset of the very same file."""
+        """Another dataset of the same open file."""
         spec = replace(self.piece.spec, dataset=dataset, dtype=dtype, flags=None)
         return _opened(self.blob, self.piece._replace(spec=spec, shape=shape))
 
@@ -212,7 +206,7 @@ def open_piece(piece: Piece) -> Iterator[OpenPiece | None]:
 
 
 def _still_unsealed(piece: Piece) -> bool:
-    """The job may have finished, and the file been lost or merged away, since the manifest was read."""
+    """Whether an absent partition is unwritten. The job may have finished since the manifest was read."""
     stamp = stamp_of(piece.spec.master or "")
     # A file that is there by now was written after we looked.
     return stamp.get("sealed") is False or storage.exists(piece.path)

@@ -1,7 +1,7 @@
 """Reading with several processes into shared memory.
 
 The readers are fresh interpreters. A fork is not safe beside threads, and `multiprocessing` would import
-the caller's script again. The memory is a file without a name, so nothing outlives a kill.
+the caller's script again.
 """
 
 import mmap
@@ -27,7 +27,7 @@ _CHILD = (
 )
 
 
-def _shares(source: Source, selection: Selection, count: int) -> list[tuple[slice, ...]]:
+def _split(source: Source, selection: Selection, count: int) -> list[tuple[slice, ...]]:
     """Keys that split the result along its first long axis, on chunk boundaries where that is easy."""
     shape = selection.shape
     axis = next(position for position, size in enumerate(shape) if size > 1)
@@ -51,7 +51,7 @@ def read_in_processes(
     for path in {piece.path for piece in source.pieces}:
         version_of(path)  # Flushes what this process has written and the others could not see.
     origin = address(np.frombuffer(memory, np.uint8))
-    mine, *others = _shares(source, selection, processes)
+    mine, *others = _split(source, selection, processes)
     with ExitStack() as stack:
         children = []
         for _ in others:
@@ -82,7 +82,7 @@ def read_in_processes(
 
 
 def serve() -> None:
-    """The whole life of a reading process."""
+    """The main function of a child process: read one request from stdin into the shared memory."""
     source, selection, filling, threads, (descriptor, shape, dtype, offset, strides) = pickle.load(
         sys.stdin.buffer
     )

@@ -1,4 +1,4 @@
-"""The one reader: a selection of a source, piece by piece, into an array."""
+"""The reader's entry point, `read_source`: a selection of a source, piece by piece, into an array."""
 
 import math
 import threading
@@ -12,7 +12,7 @@ import numpy as np
 
 from dask_h5dist._hdf5.datasets import text_crcs, text_crcs_name
 from dask_h5dist._hdf5.flags import same_flag
-from dask_h5dist._hdf5.open import h5py_lock
+from dask_h5dist._hdf5.handles import holds_h5py_lock
 from dask_h5dist._io.base import Blob
 from dask_h5dist._model.dtypes import Array, allocate, blank, from_stored, is_text, memory_itemsize
 from dask_h5dist._model.names import PRIVATE
@@ -24,7 +24,7 @@ from dask_h5dist._read.fallback import read_with_h5py
 from dask_h5dist._read.pieces import OpenPiece, as_damaged_error, open_piece
 from dask_h5dist.errors import UnwrittenError
 
-_Job: TypeAlias = Callable[[], None]
+_Step: TypeAlias = Callable[[], None]
 _Picks: TypeAlias = tuple[Pick, ...]
 
 _SLAB_BYTES = 4 << 20
@@ -58,12 +58,12 @@ def read_source(
     picks = tuple(Pick.of(index) for index in selection.indices)
     for start, stop, fill in source.gaps:
         selection.with_axes(out)[as_key(picks[0].clip(start, stop).target)] = fill
-    # Of overlapping boxes the later must win. And within a callback of h5py's, as in `visititems`, this
+    # Overlapping boxes must be read in order. And within a callback of h5py's, as in `visititems`, this
     # thread holds the lock that the others would wait for.
-    if out.nbytes < 1 << 20 or source.overlaps or h5py_lock._is_owned():
+    if out.nbytes < 1 << 20 or source.overlaps or holds_h5py_lock():
         threads = 1
-    with closing(_jobs(source, picks, selection.with_axes(out), filling)) as jobs:
-        _run(jobs, threads)
+    with closing(_steps(source, picks, selection.with_axes(out), filling)) as steps:
+        _run(steps, threads)
     return out
 
 
@@ -72,35 +72,35 @@ def read_rows(source: Source, rows: range, out: Array | None = None) -> Array:
     return read_source(source, Selection((rows, *rest.indices[1:]), rest.dropped), out=out)
 
 
-def _run(jobs: Iterator[_Job], threads: int) -> None:
-    """Run jobs as they are made, so that files are open only while they are being read."""
+def _run(steps: Iterator[_Step], threads: int) -> None:
+    """Run steps as they are made, so that files are open only while they are being read."""
     lock, errors = threading.Lock(), list[BaseException]()
 
     def work() -> None:
         try:
             while not errors:
                 with lock:
-                    job = next(jobs, None)
-                if job is None:
+                    step = next(steps, None)
+                if step is None:
                     return
-                job()
+                step()
         except BaseException as error:
             errors.append(error)
 
-    # Threads of our own, not a shared pool, which a forked child would inherit dead.
-    helpers = [threading.Thread(target=work, name="h5dist-read") for _ in range(threads - 1)]
-    for helper in helpers:
-        helper.start()
+    # Threads of our own, not a shared pool, whose threads a forked child would lack.
+    extra_threads = [threading.Thread(target=work, name="h5dist-read") for _ in range(threads - 1)]
+    for thread in extra_threads:
+        thread.start()
     work()
-    for helper in helpers:
-        helper.join()
+    for thread in extra_threads:
+        thread.join()
     if errors:
         raise errors[0]
 
 
-def _jobs(
+def _steps(
     source: Source, picks: _Picks, out: Array, allowed: AllowUnwritten | None
-) -> Generator[_Job, None, None]:
+) -> Generator[_Step, None, None]:
     for piece in source.touching(picks[0]) if picks else source.pieces:
         local, inner = _localize(piece, picks)
         if not all(len(pick.source) for pick in local):
@@ -147,21 +147,21 @@ def _run_batch(piece: Piece, batch: Batch, blob: Blob) -> None:
 
 
 def _localize(piece: Piece, picks: _Picks) -> tuple[_Picks, _Picks]:
-    """The picks within a piece: by the array's axes, and by the dataset's. Mostly one and the same."""
+    """The picks within a piece, by the array's axes and by the dataset's: one object if these agree."""
     if piece.box is None:
         local = (picks[0].clip(piece.start, piece.stop, piece.offset), *picks[1:]) if picks else ()
         return local, local
-    region, window = piece.box
-    if list(map(len, region)) == list(map(len, window)):
-        local = tuple(map(Pick.through, picks, region, window))
+    region, mapped = piece.box
+    if list(map(len, region)) == list(map(len, mapped)):
+        local = tuple(map(Pick.through, picks, region, mapped))
         return local, local
-    long_sides = iter([index for index in window if len(index) > 1])
+    long_sides = iter([index for index in mapped if len(index) > 1])
     local = tuple(
         pick.through(index, next(long_sides) if len(index) > 1 else range(1))
         for pick, index in zip(picks, region, strict=True)
     )
     wanted = iter([pick.source for pick, index in zip(local, region, strict=True) if len(index) > 1])
-    cells = [next(wanted) if len(index) > 1 else index for index in window]
+    cells = [next(wanted) if len(index) > 1 else index for index in mapped]
     return local, tuple(Pick.of(index if isinstance(index, range) else np.unique(index)) for index in cells)
 
 
@@ -224,13 +224,13 @@ def stored_cells(opened: OpenPiece, picks: _Picks) -> Array:
 
 def _read_text(opened: OpenPiece, picks: _Picks, fill: Array | None) -> Array:
     piece, dtype = opened.piece, opened.piece.spec.dtype
-    if piece.tag and opened.contents.empty:
+    if piece.is_ours and opened.contents.empty:
         if opened.contents.unwritten is None or not opened.contents.unwritten.all():
             raise ValueError(f"the strings of {piece.spec.dataset!r} are absent")
         return np.full([len(pick.source) for pick in picks], blank(dtype) if fill is None else fill, dtype)
     # Checksums are by row, so whole rows are read.
     raw = read_with_h5py(opened, (*picks[:1], *(Pick.of(range(size)) for size in piece.shape[1:])))
-    if piece.tag:
+    if piece.is_ours:
         crcs = opened.sibling(text_crcs_name(piece.spec.dataset), piece.shape[:1] or (1,), np.dtype("u4"))
         if (read_opened(crcs, picks[:1]) != text_crcs(raw)).any():
             raise ValueError(f"the checksum of a string in {piece.spec.dataset!r} is wrong")

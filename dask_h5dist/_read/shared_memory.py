@@ -1,4 +1,4 @@
-"""Arrays in memory that child processes can map. It is a file without a name, so nothing outlives a kill."""
+"""Arrays in memory that child processes can map. It is an anonymous file, so a kill leaks nothing."""
 
 import math
 import mmap

@@ -11,6 +11,7 @@ import numpy as np
 from dask_h5dist._codecs.buffers import Bytes, scratch
 from dask_h5dist._codecs.decode import Decoder
 from dask_h5dist._hdf5.flags import uniform_flag
+from dask_h5dist._hdf5.layout import ChunkTable
 from dask_h5dist._model.chunking import chunk_grid
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.selection import Pick
@@ -54,17 +55,16 @@ def band_numbers(opened: OpenPiece, start: int, stop: int) -> Array:
     return np.arange(start // layout.chunks[0] * per_band, -(-stop // layout.chunks[0]) * per_band)
 
 
-def checked_chunks(opened: OpenPiece, table: Array) -> Iterator[tuple[int, Bytes, int]]:
-    """Number, stored bytes and mask of these chunks, in file order, each proven sound."""
+def checked_chunks(opened: OpenPiece, table: ChunkTable) -> Iterator[tuple[int, Bytes, int]]:
+    """Number, stored bytes and mask of these chunks, in file order, each verified."""
     layout = opened.layout
     for run in stored_runs(opened, table):
         with as_damaged_error(opened.piece):
             for number, data, mask in run:
                 # A CRC that differs may only mean that another tool rewrote the chunk, so decoding decides.
                 if not crc_matches(opened, number, data):
-                    Decoder(layout.pipeline, layout.chunk_bytes)(
-                        data, mask, scratch("cells", layout.chunk_bytes)
-                    )
+                    size = layout.chunk_bytes
+                    Decoder(layout.pipeline, size)(data, mask, scratch("cells", size))
         yield from run
 
 

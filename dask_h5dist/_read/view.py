@@ -2,12 +2,13 @@
 
 import hashlib
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import numpy as np
 
 from dask_h5dist._hdf5.flags import unwritten_rows
 from dask_h5dist._hdf5.open import versions_of
+from dask_h5dist._model.arguments import Unwritten
 from dask_h5dist._model.dtypes import Array, DType, dtype_to_json
 from dask_h5dist._model.manifest import digest
 from dask_h5dist._model.selection import Pick, Selection, as_array, as_key
@@ -16,7 +17,7 @@ from dask_h5dist._model.values import parse_fillvalue
 from dask_h5dist._read.reader import AllowUnwritten, piece_flags, read_source
 from dask_h5dist.errors import ArgumentError, SelectionError
 
-_UNWRITTEN = ("raise", "allow", "drop")
+_UNWRITTEN = get_args(Unwritten)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -50,7 +51,7 @@ class View:
         return replace(self, selection=self.selection.select(key))
 
     def narrowed(self) -> Self:
-        """The same view, rid of the pieces that it does not touch."""
+        """The same view, without the pieces that it does not touch."""
         indices = self.selection.indices
         return replace(self, source=self.source.narrowed(indices[0])) if indices else self
 
@@ -64,39 +65,40 @@ class View:
         versions = versions_of(
             [*(piece.path for piece in pieces), *(path for some in needs for path, _ in some)]
         )
-        gaps = [(start, stop, _exact(fill)) for start, stop, fill in source.gaps]
-        fills = self.filling and [_exact(self.filling.value), *(_exact(p.spec.fill) for p in pieces)]
-        places = [_place(piece) for piece in pieces]
+        gaps = [(start, stop, _fill_token(fill)) for start, stop, fill in source.gaps]
+        fills = self.filling and [
+            _fill_token(self.filling.value),
+            *(_fill_token(p.spec.fill) for p in pieces),
+        ]
+        places = [_piece_token(piece) for piece in pieces]
         return digest(source.shape, dtype_to_json(self.dtype), places, versions, gaps, fills)
 
     def token(self, source_token: str) -> str:
         return digest(
-            source_token, [_bytes(index) for index in self.selection.indices], self.selection.dropped
+            source_token, [_index_token(index) for index in self.selection.indices], self.selection.dropped
         )
 
 
-def _place(piece: Piece) -> object:
+def _piece_token(piece: Piece) -> object:
     """Which cells a piece takes, and where it puts them."""
-    box = piece.box and [[_bytes(index) for index in side] for side in piece.box]
+    box = piece.box and [[_index_token(index) for index in side] for side in piece.box]
     rows = (piece.start, piece.stop, piece.offset)
     return piece.path, piece.tag, piece.spec.dataset, piece.shape, rows, box
 
 
-def _exact(fill: Array | None) -> object:
+def _fill_token(fill: Array | None) -> object:
     """A fill value in full. NumPy's own text for it is rounded, and a record's padding is arbitrary."""
     if fill is None:
         return None
     if fill.dtype.names:
-        return [_exact(fill[name]) for name in fill.dtype.names]
+        return [_fill_token(fill[name]) for name in fill.dtype.names]
     return fill.tolist()
 
 
-def _bytes(index: range | Array) -> object:
-    return (
-        index
-        if isinstance(index, range)
-        else hashlib.sha1(index.tobytes(), usedforsecurity=False).hexdigest()
-    )
+def _index_token(index: range | Array) -> object:
+    if isinstance(index, range):
+        return index
+    return hashlib.sha1(index.tobytes(), usedforsecurity=False).hexdigest()
 
 
 def _without_unwritten(source: Source, selection: Selection) -> Selection:

@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 import resource
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ _UNLIMITED = h5py.h5s.UNLIMITED
 
 
 class _Origin(NamedTuple):
-    """A source dataset as it is now."""
+    """A dataset that a virtual dataset maps to."""
 
     path: Path
     name: str
@@ -37,7 +37,7 @@ class _Origin(NamedTuple):
 class _Mapping(NamedTuple):
     origin: _Origin
     region: tuple[Index, ...] | None  # None where a selection is not a product of its axes.
-    window: tuple[Index, ...] | None
+    mapped: tuple[Index, ...] | None
 
 
 def _cells(space: Any, shape: tuple[int, ...]) -> tuple[Index, ...] | None:
@@ -112,13 +112,13 @@ class _Resolver:
             if space.get_select_type() == h5py.h5s.SEL_NONE:
                 continue
             names = properties.get_virtual_filename(index), properties.get_virtual_dsetname(index)
-            window = properties.get_virtual_srcspace(index)
+            src_space = properties.get_virtual_srcspace(index)
             if any("%b" in name.replace("%%", "") for name in names):
-                found += self._series(home, dataset.shape, names, space, window, depth)
+                found += self._series(home, dataset.shape, names, space, src_space, depth)
                 continue
-            origin = self.origin(home, *(_numbered(name, 0) for name in names), depth)  # type: ignore[call-arg, arg-type]
-            region, cells = _cells(space, dataset.shape), _cells(window, origin.layout.shape)
-            axis, source_axis = _unlimited_axis(space), _unlimited_axis(window)
+            origin = self.origin(home, _numbered(names[0], 0), _numbered(names[1], 0), depth)
+            region, cells = _cells(space, dataset.shape), _cells(src_space, origin.layout.shape)
+            axis, source_axis = _unlimited_axis(space), _unlimited_axis(src_space)
             if region and cells and axis is not None and source_axis is not None:
                 # A growing source may be shorter than its siblings; HDF5 fills the rest, and so do we.
                 length = min(len(region[axis]), len(cells[source_axis]))
@@ -128,7 +128,7 @@ class _Resolver:
         return found
 
     def _series(
-        self, home: Path, shape: tuple[int, ...], names: tuple[str, str], space: Any, window: Any, depth: int
+        self, home: Path, shape: tuple[int, ...], names: Sequence[str], space: Any, src_space: Any, depth: int
     ) -> Iterator[_Mapping]:
         """A mapping with a file per block, numbered through `%b`."""
         axis, region = _unlimited_axis(space), _cells(space, shape)
@@ -142,7 +142,7 @@ class _Resolver:
                 return
             origin = self.origin(home, file_name, name, depth)
             cells = (*region[:axis], range(first, first + block), *region[axis + 1 :])
-            yield _checked(home, _Mapping(origin, cells, _cells(window, origin.layout.shape)))
+            yield _checked(home, _Mapping(origin, cells, _cells(src_space, origin.layout.shape)))
 
 
 def _refuse_gap(home: Path, pattern: str, count: int) -> None:
@@ -160,12 +160,12 @@ def _refuse_gap(home: Path, pattern: str, count: int) -> None:
 
 
 def _checked(home: Path, mapping: _Mapping) -> _Mapping:
-    origin, region, window = mapping
-    if region is not None and window is not None:
+    origin, region, mapped = mapping
+    if region is not None and mapped is not None:
         inside = all(
-            not len(cells) or cells[-1] < n for cells, n in zip(window, origin.layout.shape, strict=True)
+            not len(cells) or cells[-1] < n for cells, n in zip(mapped, origin.layout.shape, strict=True)
         )
-        if not inside or math.prod(map(len, region)) != math.prod(map(len, window)):
+        if not inside or math.prod(map(len, region)) != math.prod(map(len, mapped)):
             raise DamagedError(
                 f"{origin.name!r} in {origin.path} has shape {origin.layout.shape}, which does not fit its "
                 f"place in a virtual dataset of {home}. Restore the file."
@@ -174,34 +174,34 @@ def _checked(home: Path, mapping: _Mapping) -> _Mapping:
 
 
 def _is_simple(mapping: _Mapping, dtype: DType) -> bool:
-    origin, region, window = mapping
-    if region is None or window is None or not region or not window:
+    origin, region, mapped = mapping
+    if region is None or mapped is None or not region or not mapped:
         return False
     found = origin.layout.dtype
     # HDF5 clamps where NumPy wraps, so only casts that change nothing are ours to make.
     castable = found == dtype or (found.kind in "iuf" and dtype.kind in "iuf" and np.can_cast(found, dtype))
-    return castable and [len(c) for c in region if len(c) != 1] == [len(c) for c in window if len(c) != 1]
+    return castable and [len(c) for c in region if len(c) != 1] == [len(c) for c in mapped if len(c) != 1]
 
 
 def _is_rows(
-    region: tuple[Index, ...], window: tuple[Index, ...], shape: tuple[int, ...], whole: tuple[int, ...]
+    region: tuple[Index, ...], mapped: tuple[Index, ...], shape: tuple[int, ...], whole: tuple[int, ...]
 ) -> bool:
-    ranges = all(isinstance(cells, range) and cells.step == 1 for cells in (*region, *window))
+    ranges = all(isinstance(cells, range) and cells.step == 1 for cells in (*region, *mapped))
     sizes = list(map(len, region))
-    return ranges and sizes == list(map(len, window)) and tuple(sizes[1:]) == shape[1:] == whole[1:]
+    return ranges and sizes == list(map(len, mapped)) and tuple(sizes[1:]) == shape[1:] == whole[1:]
 
 
 def _overlap(regions: list[tuple[Index, ...]]) -> bool:
     """Whether two regions may share a cell. Too many to compare count as overlapping."""
     regions = sorted(regions, key=lambda region: int(region[0][0]))
-    budget = 20 * len(regions) + 10_000
+    comparisons_left = 20 * len(regions) + 10_000
     for position, one in enumerate(regions):
         for later in range(position + 1, len(regions)):
             other = regions[later]
             if other[0][0] > one[0][-1]:
                 break
-            budget -= 1
-            if budget < 0:
+            comparisons_left -= 1
+            if comparisons_left < 0:
                 return True
             pairs = list(zip(one, other, strict=True))
             near = all(a[0] <= b[-1] and b[0] <= a[-1] for a, b in pairs)
@@ -233,21 +233,27 @@ def virtual_source(path: Path, name: str, file: Any) -> Source:
         return Source(shape, dtype, [piece])
     flagged = name == "data" and has_flags(file)  # The layout of skerch up to 0.11.
     placed = [
-        (m.origin, m.region, m.window) for m in mappings if m.region and m.window and all(map(len, m.region))
+        (origin, region, mapped)
+        for origin, region, mapped in mappings
+        if region and mapped and all(map(len, region))
     ]
     overlaps = _overlap([region for _, region, _ in placed])
     as_rows = (
         not overlaps and not flagged and all(_is_rows(r, w, shape, o.layout.shape) for o, r, w in placed)
     )
     pieces = []
-    for origin, region, window in placed:
+    for origin, region, mapped in placed:
         flags = "flags" if flagged and origin.flagged else None
         spec = DatasetSpec(
             origin.name, origin.layout.dtype, flags=flags, needs=needs if origin.layout.by_path else ()
         )
-        start, stop, box = int(region[0][0]), int(region[0][-1]) + 1, None if as_rows else Box(region, window)
+        start, stop, box = (
+            int(region[0][0]),
+            int(region[0][-1]) + 1,
+            None if as_rows else Box(region, mapped),
+        )
         pieces.append(
-            Piece(str(origin.path), spec, origin.layout.shape, start, stop, int(window[0][0]), box=box)
+            Piece(str(origin.path), spec, origin.layout.shape, start, stop, int(mapped[0][0]), box=box)
         )
     if as_rows:
         pieces.sort(key=lambda piece: piece.start)

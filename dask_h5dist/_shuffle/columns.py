@@ -115,11 +115,11 @@ def _copy_chunks(piece: Piece, rows: range, column: Column, out: Array) -> Array
         if not _has_row_chunks(opened, column) or not same_coding(layout.pipeline, column.pipeline):
             return np.empty(0, np.int64)
         table = layout.locate(np.arange(pick.source[0], pick.source[-1] + 1))[1]
-        table = table[:, table[3] == 0]  # The others skip a filter.
+        table = table[table.masks == 0]  # The others skip a filter.
         unchecked = chain.from_iterable(stored_runs(opened, table))
         for number, data, _ in unchecked if layout.crcs is None else checked_chunks(opened, table):
             out[number + shift] = data.tobytes()
-    places: Array = table[0] + shift
+    places: Array = table.numbers + shift
     return places
 
 

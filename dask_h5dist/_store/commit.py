@@ -1,4 +1,4 @@
-"""Making a staged job the store, with one rename of the master."""
+"""Committing a staged job: one atomic replacement of the master makes its partitions part of the store."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -34,7 +34,7 @@ def _gather_ids(
     variable = plan.schema.ids
     if variable is None:
         return None
-    if metadata.ids is None:  # They were as lazy as the data, so only the partitions have them.
+    if metadata.ids is None:  # The IDs were lazy, so only the partitions have them.
         parts = [np.empty(0, variable.dtype)]
         for block, rows in lengths.items():
             path, tag = master.with_name(plan.template.staged(plan.job, block)), make_tag(plan.job, block)
@@ -48,17 +48,17 @@ def _gather_ids(
 
 
 def commit(master: Path, plan_path: Path, job: str, counts: Mapping[int, int]) -> None:
-    """Make a staged job the store. `counts` has the rows of each block whose length the plan lacks."""
+    """Commit a staged job. `counts` has the rows of each block whose length the plan lacks."""
     current = current_master(master)
     plan = read_plan(plan_path)
     if not (current and job in current.manifest.jobs):
         if plan is None:
             raise conflict_error(master)
         try:
-            if plan.base != (current and current.manifest.revision):
+            if plan.base != (current and current.revision):
                 raise conflict_error(master)
             with as_conflict_if_changed(master, plan.base):
-                current = _switch(master, plan_path, plan, current, counts)
+                current = _publish(master, plan_path, plan, current, counts)
         except ConflictError:
             if revision_of(master) != plan.base:
                 discard(plan_path, plan, master)
@@ -66,11 +66,13 @@ def commit(master: Path, plan_path: Path, job: str, counts: Mapping[int, int]) -
     finalize_commit(current)
     discard_stale(master, keep=plan_path)
     remove_abandoned(master.parent)
-    if plan:  # Last of all: while it is there, the same call again knows that its rows are in.
+    if plan:  # Removed last: while the plan exists, a repeated call sees that the job was committed.
         discard(plan_path, plan, master)
 
 
-def _switch(path: Path, plan_path: Path, plan: Plan, old: Master | None, counts: Mapping[int, int]) -> Master:
+def _publish(
+    path: Path, plan_path: Path, plan: Plan, old: Master | None, counts: Mapping[int, int]
+) -> Master:
     every = ((block, counts[block] if rows is None else rows) for block, rows in enumerate(plan.lengths))
     lengths = {block: rows for block, rows in every if rows}
     metadata = read_metadata(plan_path, plan.store, plan.schema)
@@ -96,12 +98,12 @@ def _switch(path: Path, plan_path: Path, plan: Plan, old: Master | None, counts:
             ids = [read_source(old.source(plan.schema.dim)), metadata.ids]
             metadata = replace(metadata, ids=np.concatenate(ids, dtype=plan.schema.ids.dtype))
     manifest = Manifest(
-        plan.store,
-        plan.template,
-        plan.schema,
-        bounds,
-        files,
-        tags,
+        store=plan.store,
+        template=plan.template,
+        schema=plan.schema,
+        bounds=bounds,
+        files=files,
+        tags=tags,
         sealed=True,
         jobs=jobs,
         token=plan.token,

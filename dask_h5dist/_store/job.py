@@ -1,4 +1,4 @@
-"""A write under way: the slots that its tasks fill, and its last step."""
+"""A job: one call's write to a store, as a writer for each partition and a last step."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,11 +9,17 @@ from typing import Any
 from dask_h5dist._io import disk, storage
 from dask_h5dist._io.tempfiles import remove_abandoned
 from dask_h5dist._model.dtypes import Array
-from dask_h5dist._model.manifest import SKERCH, Header, Plan, block_of, make_tag
+from dask_h5dist._model.manifest import UNKNOWN_ROWS, Header, Plan, block_of, make_tag
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.schema import Schema
 from dask_h5dist._store.commit import commit
-from dask_h5dist._store.master import RevisionProbe, amend_master, current_master, revision_of
+from dask_h5dist._store.master import (
+    RevisionProbe,
+    amend_master,
+    current_master,
+    retry_on_new_revision,
+    revision_of,
+)
 from dask_h5dist._store.metadata import StoreMetadata, read_metadata
 from dask_h5dist._store.plans import (
     discard,
@@ -24,13 +30,13 @@ from dask_h5dist._store.plans import (
     running,
     write_plan,
 )
-from dask_h5dist._store.slots import UNKNOWN, PartitionWriter
+from dask_h5dist._store.slots import PartitionWriter
 from dask_h5dist.errors import ConflictError
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Request:
-    """What is to be stored, but for the data itself."""
+    """Everything that a job is to store, except the rows."""
 
     schema: Schema
     lengths: list[int | None]  # Rows of each block; None where unknown.
@@ -67,7 +73,7 @@ class Finish:
 
     @property
     def committed(self) -> bool:
-        """Whether a staged job has become the store, so that only tidying is left."""
+        """Whether a staged job has been committed, so that only cleaning up is left."""
         return self.plan is not None and is_committed(self.master, self.job)
 
     def abandon(self) -> None:
@@ -80,20 +86,17 @@ class Finish:
 class Job:
     slots: Mapping[int, PartitionWriter]  # By block. Blocks known to be empty have none.
     finish: Finish
-    resumed: bool = False  # Whether some slots may be filled already.
+    resumed: bool = False  # Whether some partitions may be written already.
     plan: Plan | None = None  # Of a staged job.
 
     def keep_plan(self) -> None:
-        """Leave the plan of a committed job behind, by which the same call again sees that it is done."""
+        """Keep the plan of a committed job on disk, so that a repeated call sees that it is done."""
         if self.plan and self.finish.plan and not storage.exists(self.finish.plan):
-            write_plan(
-                self.finish.master,
-                self.plan,
-                read_metadata(self.finish.master, self.plan.store, self.plan.schema),
-            )
+            master = self.finish.master
+            write_plan(master, self.plan, read_metadata(master, self.plan.store, self.plan.schema))
 
     def discard_if_conflicting(self) -> None:
-        """Remove the files of a staged job, not committed, that another writer has made pointless."""
+        """Remove the files of an uncommitted staged job, if another writer has committed first."""
         if (path := self.finish.plan) is None:
             return
         plan = read_plan(path)
@@ -108,10 +111,15 @@ class Job:
 
 
 def _seal(path: Path, store: str) -> None:
-    while True:
+    """Record in the master that every partition has been written."""
+
+    def latest() -> Master:
         master = current_master(path)
         if master is None or master.manifest.store != store:
             raise ConflictError(f"The store {path} was replaced or removed while this job wrote to it.")
+        return master
+
+    def seal(master: Master) -> None:
         if master.manifest.sealed:
             return
         if lost := set(master.manifest.files).difference(storage.list_folder(path.parent)):
@@ -119,13 +127,13 @@ def _seal(path: Path, store: str) -> None:
                 f"{path.with_name(min(lost))} was written but is not there. Every worker must see the same "
                 "file system; finish the job with mode='resume'."
             )
-        try:
-            amend_master(master, sealed=True)
-        except ConflictError:
-            continue
+        amend_master(master, sealed=True)
+
+    retry_on_new_revision(seal, latest(), lambda _: latest(), ConflictError)
 
 
 def in_place(master: Master, request: Request, *, resumed: bool = False) -> Job:
+    """A job that writes partitions under their final names, for a master that already lists them."""
     manifest, ids = master.manifest, request.metadata.ids
     if request.known is None:
         blocks = [block_of(tag) for tag in manifest.tags]
@@ -133,30 +141,46 @@ def in_place(master: Master, request: Request, *, resumed: bool = False) -> Job:
         blocks = [block for block, rows in enumerate(request.lengths) if rows]
     slots, probe = {}, RevisionProbe.of(master)
     for index, (block, (start, stop)) in enumerate(zip(blocks, pairwise(manifest.bounds), strict=True)):
-        own_ids = None if ids is None else ids[start:stop]
-        first = index == 0 and manifest.store != SKERCH
-        header, path = master.header(index), master.partition_path(index)
-        slots[block] = PartitionWriter(block, header, path, master.path, None, own_ids, first, probe=probe)
+        slots[block] = PartitionWriter(
+            block=block,
+            header=master.header(index),
+            path=master.partition_path(index),
+            master=master.path,
+            ids=None if ids is None else ids[start:stop],
+            holds_metadata=index == 0 and not manifest.is_skerch,
+            probe=probe,
+        )
     return Job(slots, Finish(master.path, manifest.store), resumed)
 
 
 def staged(master: Path, path: Path, plan: Plan, ids: Array | None, *, resumed: bool = False) -> Job:
+    """A job that writes partitions under temporary names, and commits them all at once."""
     known = None not in plan.lengths
     starts = list(accumulate((rows or 0 for rows in plan.lengths), initial=0))
     slots: dict[int, PartitionWriter] = {}
     old = current_master(master)
-    probe = RevisionProbe.of(old) if old and old.manifest.revision == plan.base else None
+    probe = RevisionProbe.of(old) if old and old.revision == plan.base else None
     for block, rows in enumerate(plan.lengths):
         if rows == 0:
             continue
-        start, total = (plan.start + starts[block], plan.start + starts[-1]) if known else (None, None)
         header = Header(
-            plan.store, plan.template, plan.schema, make_tag(plan.job, block), rows or UNKNOWN, start, total
+            store=plan.store,
+            template=plan.template,
+            schema=plan.schema,
+            tag=make_tag(plan.job, block),
+            rows=UNKNOWN_ROWS if rows is None else rows,
+            start=plan.start + starts[block] if known else None,
+            total=plan.start + starts[-1] if known else None,
         )
-        own_ids = ids[starts[block] : starts[block + 1]] if known and ids is not None else None
-        target = master.with_name(plan.template.staged(plan.job, block))
-        first = not slots and not plan.start
         slots[block] = PartitionWriter(
-            block, header, target, master, path, own_ids, first, holds_ids=ids is None, probe=probe
+            block=block,
+            header=header,
+            path=master.with_name(plan.template.staged(plan.job, block)),
+            master=master,
+            plan=path,
+            ids=ids[starts[block] : starts[block + 1]] if known and ids is not None else None,
+            holds_metadata=not slots and not plan.start,
+            holds_ids=ids is None,
+            probe=probe,
         )
     return Job(slots, Finish(master, plan.store, path, plan.job), resumed, plan)

@@ -6,7 +6,6 @@ from typing import Any
 
 from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import Version
-from dask_h5dist._model.manifest import SKERCH
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import MASTER_SUFFIX, Template
 from dask_h5dist._store.master import is_edited_into_ordinary, read_master, revision_of
@@ -17,7 +16,7 @@ _MAX_NAME_BYTES = 255
 
 
 def absolute(path: Any) -> Path:
-    """The real path, so that tasks find it from any folder and links do not hide what is the same."""
+    """The absolute path without links, so that it is valid in any task and each file has one path."""
     if not isinstance(path, str | bytes | os.PathLike):
         raise ArgumentError(f"Expected a path, not {path!r:.80}.")
     text = os.fsdecode(path)
@@ -127,7 +126,8 @@ def destination(given: Any) -> tuple[Path, Template, Master | None]:
     try:
         master = find_master(given)
     except FormatError:
-        if is_hdf5(absolute(given)) if storage.is_file(absolute(given)) else True:
+        path = absolute(given)
+        if not storage.is_file(path) or is_hdf5(path):
             raise
         master = None
     if master is not None:
@@ -156,11 +156,11 @@ class MasterCache:
         return known
 
     def _is_stale(self, known: Master) -> bool:
-        """Every write touches the master, and parsing it each time would make filling a store quadratic."""
+        """Whether the manifest has changed. Every write touches the master, so its version does not tell."""
         if known.manifest.merged:
             return True  # Other tools edit it, and leave its revision as it is.
-        if known.manifest.revision == SKERCH:  # Its masters have no revision.
+        if not known.manifest.has_revision:
             before, self._skerch_file = self._skerch_file, (disk.local_id(self.path), storage.size(self.path))
             if before != self._skerch_file:
                 return True
-        return revision_of(self.path) != known.manifest.revision
+        return revision_of(self.path) != known.revision

@@ -1,10 +1,10 @@
-"""Writing and reading the master."""
+"""Writing and reading the master, and detecting that another writer has changed it."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import h5py
 import numpy as np
@@ -12,13 +12,17 @@ import numpy as np
 from dask_h5dist._hdf5.attrs import ordered_group
 from dask_h5dist._hdf5.datasets import create_dataset, creation_list, new_dataset
 from dask_h5dist._hdf5.netcdf import name_dimensions
-from dask_h5dist._hdf5.open import H5PY_ERRORS, is_damage, open_self_contained, unless_unreadable
+from dask_h5dist._hdf5.open import (
+    open_self_contained,
+    translate_damage,
+    unless_unreadable,
+)
 from dask_h5dist._hdf5.records import is_netcdf_copy, read_record, stamp_of, write_record
 from dask_h5dist._hdf5.writer import NewFile
 from dask_h5dist._io import storage
 from dask_h5dist._io.base import as_write_error
 from dask_h5dist._model.dtypes import Array, DType, is_text
-from dask_h5dist._model.manifest import SKERCH, Manifest
+from dask_h5dist._model.manifest import NO_REVISION, SKERCH, Manifest
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.values import UNWRITTEN
@@ -28,8 +32,17 @@ from dask_h5dist._store.skerch import skerch_manifest
 from dask_h5dist.errors import ConflictError, DamagedError, ExistsError
 
 
-def write_manifest(file: Any, manifest: Manifest) -> None:
-    """The manifest, and a summary that a task can read at a cost that does not grow with the store."""
+class _AtRevision(Protocol):
+    @property
+    def revision(self) -> str: ...
+
+
+_State = TypeVar("_State", bound=_AtRevision)
+_T = TypeVar("_T")
+
+
+def write_manifest(file: h5py.File, manifest: Manifest) -> None:
+    """Write the manifest, and the stamp: a summary whose size does not grow with the store."""
     private = ordered_group(file, PRIVATE)
     stamp = {
         "tag": manifest.store,
@@ -44,8 +57,8 @@ def write_manifest(file: Any, manifest: Manifest) -> None:
         write_record(private, name, record)
 
 
-def _virtual(
-    file: Any, manifest: Manifest, name: str, row: tuple[int, ...], dtype: DType, fill: Array | None
+def _create_virtual_dataset(
+    file: h5py.File, manifest: Manifest, name: str, row: tuple[int, ...], dtype: DType, fill: Array | None
 ) -> None:
     shape = (manifest.rows, *row)
     if not all(shape):
@@ -72,8 +85,10 @@ def publish_master(path: Path, manifest: Manifest, metadata: StoreMetadata, base
                 fill = None if is_text(variable.dtype) else variable.fillvalue
                 if fill is None and variable.dtype.kind in "fc":
                     fill = np.array(np.nan, variable.dtype)  # What other tools see for a lost file.
-                _virtual(file.h5, manifest, name, variable.shape, variable.dtype, fill)
-            _virtual(file.h5, manifest, schema.flags, (), np.dtype("O"), np.array(UNWRITTEN, object))
+                _create_virtual_dataset(file.h5, manifest, name, variable.shape, variable.dtype, fill)
+            _create_virtual_dataset(
+                file.h5, manifest, schema.flags, (), np.dtype("O"), np.array(UNWRITTEN, object)
+            )
         write_metadata(file, schema, metadata)
         if virtual:
             name_dimensions(file.h5, schema)
@@ -86,7 +101,7 @@ def publish_master(path: Path, manifest: Manifest, metadata: StoreMetadata, base
 
 def amend_master(master: Master, **changes: Any) -> Master:
     """Publish a change to the manifest that leaves the rest of the master as it is."""
-    path, base, manifest = master.path, master.manifest.revision, master.manifest.revised(**changes)
+    path, base, manifest = master.path, master.revision, master.manifest.revised(**changes)
     with storage.put(path, lambda: revision_of(path) == base) as writer:
         with as_write_error(path):
             writer.write([storage.read_bytes(path)], 0)
@@ -97,13 +112,13 @@ def amend_master(master: Master, **changes: Any) -> Master:
 
 def revision_of(path: Path) -> str | None:
     """The revision of the master at `path`, or None if no file is there."""
-    return stamp_of(path).get("revision", SKERCH) if storage.is_taken(path) else None
+    return stamp_of(path).get("revision", NO_REVISION) if storage.is_taken(path) else None
 
 
 class RevisionProbe(NamedTuple):
-    """Where a master's bytes spell its revision, which no master of another store and no merge repeats.
+    """The byte offset of the revision ID in a master. No other master or merged file has the same ID.
 
-    Finding it still there takes one small read, where opening the file would take h5py's lock.
+    With it a task detects a new commit by one small read, and without h5py's lock.
     """
 
     offset: int
@@ -111,7 +126,7 @@ class RevisionProbe(NamedTuple):
 
     @classmethod
     def of(cls, master: Master) -> "RevisionProbe | None":
-        text = f'"revision":"{master.manifest.revision}"'.encode()
+        text = f'"revision":"{master.revision}"'.encode()
         with suppress(OSError):
             # A merged file may be huge, and no task writes to one.
             if not master.manifest.merged and (offset := storage.read_bytes(master.path).find(text)) >= 0:
@@ -125,31 +140,24 @@ class RevisionProbe(NamedTuple):
 
 
 def read_master(path: Path) -> Master | None:
-    """The store or merged file at `path`; None for any other HDF5 file, or one that was made so."""
-    try:
+    """The store or merged file at `path`; None for any other HDF5 file, or one edited into such a file."""
+    remedy = "Restore it, or if it is the master of a store, rebuild it with `h5dist repair`."
+    with translate_damage(lambda error: f"{path} cannot be read as HDF5: {error}. {remedy}"):
         with open_self_contained(path) as file:
             private = file.get(PRIVATE) if file.id.links.exists(PRIVATE.encode()) else None
-            record = (
-                None if private is None or is_netcdf_copy(file) else read_record(private, "manifest", path)
-            )
+            is_ours = private is not None and not is_netcdf_copy(file)
+            record = read_record(private, "manifest", path) if is_ours else None
             manifest = Manifest.from_json(record) if record else None
             if manifest and manifest.merged and not matches_manifest(file, manifest, path):
                 return None
-            foreign = private is None and PRIVATE not in file.attrs and "data" in file and "flags" in file
-        if foreign:
+            like_skerch = private is None and PRIVATE not in file.attrs and "data" in file and "flags" in file
+        if like_skerch:
             manifest = skerch_manifest(path)
-    except H5PY_ERRORS as error:
-        if not is_damage(error):
-            raise
-        raise DamagedError(
-            f"{path} cannot be read as HDF5: {error}. Restore it, or if it is the master of a store, "
-            "rebuild it with `h5dist repair`."
-        ) from error
     return None if manifest is None else Master(path, manifest)
 
 
 def is_edited_into_ordinary(path: Path) -> bool:
-    """Whether a merged file is there that is sound, but no longer what its manifest says."""
+    """Whether `path` is a readable merged file that no longer matches its manifest."""
     with unless_unreadable():
         if stamp_of(path).get("merged") and read_master(path) is None:
             with open_self_contained(path) as file:
@@ -170,13 +178,38 @@ def conflict_error(path: Path) -> ConflictError:
 
 @contextmanager
 def as_conflict_if_changed(path: Path, revision: str | None) -> Iterator[None]:
-    """What looks like damage, or a file in the way, is a lost race if the master has moved on."""
+    """Re-raise damage or a file in the way as a conflict, if another writer committed since `revision`."""
     try:
         yield
     except (ConflictError, DamagedError, ExistsError) as error:
         if revision_of(path) == revision:
             raise
         raise conflict_error(path) from error
+
+
+def retry_on_new_revision(
+    attempt: Callable[[_State], _T],
+    state: _State,
+    refresh: Callable[[_State], _State],
+    error: type[Exception],
+    should_retry: Callable[[_T], object] | None = None,
+) -> _T:
+    """Return `attempt(state)`, repeating it whenever another writer's commit may have made it fail.
+
+    It has failed if it raises `error`, or if `should_retry` holds for its result. It is then repeated with
+    `refresh(state)`, unless that has the same revision.
+    """
+    while True:
+        try:
+            result = attempt(state)
+        except error:
+            if (latest := refresh(state)).revision == state.revision:
+                raise
+        else:
+            failed = should_retry is not None and should_retry(result)
+            if not failed or (latest := refresh(state)).revision == state.revision:
+                return result
+        state = latest
 
 
 def refuse_borrowed(master: Master) -> None:

@@ -1,6 +1,6 @@
 """What a store holds besides its rows: attributes, IDs and static variables.
 
-The master has the annex at its root. The first partition has a copy, from which a lost master is rebuilt.
+The master has this metadata at its root. The first partition has a copy, for rebuilding a lost master.
 """
 
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ from typing import Any
 from dask_h5dist._hdf5.attrs import foreign_attrs, ordered_group, read_attrs, write_attrs
 from dask_h5dist._hdf5.datasets import write_array
 from dask_h5dist._hdf5.netcdf import mark_gaps
-from dask_h5dist._hdf5.open import H5PY_ERRORS, is_damage, open_self_contained
+from dask_h5dist._hdf5.open import open_self_contained, translate_damage
 from dask_h5dist._hdf5.records import read_record, write_record
 from dask_h5dist._hdf5.writer import NewFile
 from dask_h5dist._model.attributes import ROOT as ROOT
@@ -23,7 +23,6 @@ from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.schema import Schema
 from dask_h5dist._read.reader import read_source
 from dask_h5dist._store.external_edits import added_attrs
-from dask_h5dist.errors import DamagedError
 
 IN_PARTITION = f"{PRIVATE}/annex/"
 
@@ -65,16 +64,18 @@ def write_metadata(file: NewFile, schema: Schema, metadata: StoreMetadata, prefi
 
 @contextmanager
 def _opened(path: Path, prefix: str) -> Iterator[Any]:
-    try:
-        with open_self_contained(path) as file:
-            yield file[prefix or "/"]
-    except H5PY_ERRORS as error:
-        if not is_damage(error):
-            raise
-        raise DamagedError(f"The attributes in {path} cannot be read: {error}. Restore the file.") from error
+    with (
+        translate_damage(
+            lambda cause: f"The attributes in {path} cannot be read: {cause}. Restore the file."
+        ),
+        open_self_contained(path) as file,
+    ):
+        yield file[prefix or "/"]
 
 
-def _read_notes(path: Path, schema: Schema, prefix: str) -> tuple[dict[str, dict[str, Any]], int | None]:
+def _read_attrs_and_id_count(
+    path: Path, schema: Schema, prefix: str
+) -> tuple[dict[str, dict[str, Any]], int | None]:
     with _opened(path, prefix) as root:
         if PRIVATE not in root:  # A dataset of skerch's.
             return {ROOT: foreign_attrs(root)}, None
@@ -102,7 +103,7 @@ def _read_job_info(path: Path, prefix: str) -> dict[str, Any]:
 
 def read_all_attrs(master: Master) -> dict[str, dict[str, Any]]:
     """The attributes in a master or merged file, by owner."""
-    return _read_notes(master.path, master.manifest.schema, "")[0]
+    return _read_attrs_and_id_count(master.path, master.manifest.schema, "")[0]
 
 
 def description_of(master: Master) -> Description:
@@ -110,7 +111,7 @@ def description_of(master: Master) -> Description:
 
 
 def _read_contents(path: Path, tag: str, schema: Schema, prefix: str) -> StoreMetadata:
-    attrs, id_count = _read_notes(path, schema, prefix)
+    attrs, id_count = _read_attrs_and_id_count(path, schema, prefix)
     ids = None
     if schema.ids and id_count is not None:
         ids = read_source(lone_source(path, tag, prefix + schema.dim, schema.ids, (id_count,)))
@@ -122,7 +123,7 @@ def _read_contents(path: Path, tag: str, schema: Schema, prefix: str) -> StoreMe
 
 
 def read_metadata(path: Path, tag: str, schema: Schema, prefix: str = "") -> StoreMetadata:
-    """The annex of a master or a plan, or with `IN_PARTITION` the first partition's copy."""
+    """The metadata of a master or a plan, or with `IN_PARTITION` the first partition's copy."""
     return replace(_read_contents(path, tag, schema, prefix), job_info=_read_job_info(path, prefix))
 
 

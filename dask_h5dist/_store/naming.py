@@ -1,4 +1,4 @@
-"""Which names in a folder a store takes, and which it may free."""
+"""Which file names in a folder a store needs, and which files it may delete."""
 
 from itertools import pairwise
 from pathlib import Path
@@ -16,15 +16,11 @@ def own_files(master: Master | None, path: Path, template: Template) -> list[str
         if not master.manifest.merged:
             return master.manifest.files
         if master.manifest.merged["source"] != master.path.name:
-            return []  # Those it lists are still the store's that it was made from.
+            return []  # The partitions that it lists belong to the store that it was merged from.
         # Its partitions may be gone, and their names in other use.
         pairs = zip(master.manifest.files, master.manifest.tags, strict=True)
         return [name for name, tag in pairs if tag and stamp_of(path.with_name(name)).get("tag") == tag]
-    names = (
-        [name for name in storage.list_folder(path.parent) if template.rows_of(name)]
-        if storage.is_folder(path.parent)
-        else []
-    )
+    names = [name for name in storage.list_folder(path.parent) if template.rows_of(name)]
     return [name for name in names if stamp_of(path.with_name(name)).get("template") == template.text]
 
 
@@ -33,7 +29,7 @@ def usual_names(template: Template, bounds: list[int]) -> list[str]:
 
 
 def check_names_free(path: Path, names: list[str], own: list[str]) -> None:
-    present = set(storage.list_folder(path.parent)) - set(own) if storage.is_folder(path.parent) else set()
+    present = set(storage.list_folder(path.parent)) - set(own)
     if taken := present.intersection(names):
         raise ExistsError(
             f"{path.with_name(min(taken))} is in the way and is not part of the store; "

@@ -1,4 +1,4 @@
-"""The one partition writer."""
+"""Writing the HDF5 file of a partition."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -30,7 +30,7 @@ class Precoded(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Rows:
+class PartitionData:
     """The contents of a partition. With no columns it is a placeholder that takes no space."""
 
     columns: Mapping[str, Array | Precoded]
@@ -49,24 +49,24 @@ def _chunks(header: Header, variable: Variable) -> tuple[int, ...]:
     return variable.chunks if at_end and header.start else (min(rows, header.rows), *variable.chunks[1:])
 
 
-def write_partition(writer: Writer, header: Header, rows: Rows) -> None:
+def write_partition(writer: Writer, header: Header, data: PartitionData) -> None:
     """Write a partition. The arrays must already have the schema's types."""
-    schema, notes = header.schema, flag_notes(rows.flags)
+    schema, notes = header.schema, flag_notes(data.flags)
     # Placeholders are what skerch's writers edit in place.
-    with NewFile(writer, libver=CHECKSUMMED if rows.columns else EDITABLE) as file:
-        write_record(file.h5, PRIVATE, header.to_json() | notes | {"partial": bool(rows.stored)})
+    with NewFile(writer, libver=CHECKSUMMED if data.columns else EDITABLE) as file:
+        write_record(file.h5, PRIVATE, header.to_json() | notes | {"partial": bool(data.stored)})
         for name, variable in schema.variables.items():
-            _write_column(file, header, name, variable, rows.columns.get(name))
+            _write_column(file, header, name, variable, data.columns.get(name))
         flags = create_flags(file.h5, schema.flags, header.rows, notes["flag"])
         if notes["flag"] is None:
-            write_flags(flags, rows.flags)
-        if schema.ids and rows.ids is not None:
-            write_array(file, schema.dim, rows.ids, schema.ids.dtype, _chunks(header, schema.ids), "gzip")
-        for name, cells in rows.stored.items():
+            write_flags(flags, data.flags)
+        if schema.ids and data.ids is not None:
+            write_array(file, schema.dim, data.ids, schema.ids.dtype, _chunks(header, schema.ids), "gzip")
+        for name, cells in data.stored.items():
             chunks = _chunks(header, schema.variables[name])
             write_array(file, stored_cells_name(name), cells, cells.dtype, chunks, "gzip")
-        if rows.metadata:
-            write_metadata(file, schema, rows.metadata, IN_PARTITION)
+        if data.metadata:
+            write_metadata(file, schema, data.metadata, IN_PARTITION)
 
 
 def _write_column(

@@ -29,7 +29,7 @@ def running(job: str) -> Iterator[None]:
 
 
 def is_live(path: Path, plan: Plan) -> bool:
-    """Whether we can see that somebody is still at work on a job."""
+    """Whether a job is running, in this process or in another on this machine."""
     return plan.job in _running or is_in_use(path)
 
 
@@ -51,13 +51,12 @@ def read_plan(path: Path) -> Plan | None:
 def plans(master: Path) -> list[tuple[Path, Plan]]:
     """The unfinished jobs on a store, newest first."""
     found, prefix = [], temporary_prefix(master)
-    with suppress(FileNotFoundError):
-        for name in storage.list_folder(master.parent):
-            if name.startswith(prefix) and name.endswith(".plan"):
-                path = master.with_name(name)
-                with suppress(FileNotFoundError):
-                    if plan := read_plan(path):
-                        found.append((disk.status(path).st_mtime_ns, path, plan))
+    for name in storage.list_folder(master.parent):
+        if name.startswith(prefix) and name.endswith(".plan"):
+            path = master.with_name(name)
+            with suppress(FileNotFoundError):
+                if plan := read_plan(path):
+                    found.append((disk.status(path).st_mtime_ns, path, plan))
     return [(path, plan) for _, path, plan in sorted(found, key=lambda entry: -entry[0])]
 
 
@@ -67,7 +66,7 @@ def waiting_plans(master: Path, base: str | None) -> list[tuple[Path, Plan]]:
 
 
 def adopt(path: Path, master: Path) -> Path:
-    """Take over the plan of a dead job, so that nobody clears it away while we finish it."""
+    """Take over the plan of a dead job, so that no other writer discards it while we finish it."""
     if not is_abandoned(path):
         return path
     mine = temporary_name(master, "plan")

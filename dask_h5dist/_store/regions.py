@@ -1,9 +1,8 @@
-"""Changing one partition: read it, apply the edit, and publish it unless somebody else was first."""
+"""Editing regions or flags of one partition: read it, change it, and replace it by a compare-and-swap."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from dask_h5dist._io.claims import back_off, install
 from dask_h5dist._io.local import LocalWriter
 from dask_h5dist._io.tempfiles import temporary_name
 from dask_h5dist._model.dtypes import Array, allocate
-from dask_h5dist._model.manifest import SKERCH, Header
+from dask_h5dist._model.manifest import Header
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.selection import Pick
 from dask_h5dist._model.source import Piece, Source
@@ -23,28 +22,27 @@ from dask_h5dist._read.pieces import open_piece
 from dask_h5dist._read.reader import AllowUnwritten, piece_flags, read_opened, read_rows, stored_cells
 from dask_h5dist._store.finalize import finalize_commit
 from dask_h5dist._store.locate import open_master
-from dask_h5dist._store.master import refuse_merging, revision_of
+from dask_h5dist._store.master import refuse_merging, retry_on_new_revision, revision_of
 from dask_h5dist._store.metadata import read_metadata
-from dask_h5dist._store.partition import Rows, write_partition
+from dask_h5dist._store.partition import PartitionData, write_partition
 from dask_h5dist.errors import ArgumentError, ConflictError, DamagedError, UnwrittenError
 
 _ATTEMPTS = 12
-_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Edit:
-    """New values for windows of variables, or new flags for rows, counted within the partition."""
+    """New values for regions of variables, or new flags for rows, counted within the partition."""
 
-    windows: Mapping[str, tuple[slice, ...]] = field(default_factory=dict)
+    regions: Mapping[str, tuple[slice, ...]] = field(default_factory=dict)
     values: Mapping[str, Array] = field(default_factory=dict)
     rows: Array | slice | None = None
     flags: Array | None = None
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class PartitionRef:
-    """One partition of one revision of a store. Its size does not depend on the store's."""
+    """One partition of one revision of a store, small enough to travel with a task."""
 
     master: Path
     revision: str
@@ -56,9 +54,14 @@ class PartitionRef:
     @classmethod
     def of(cls, master: Master, index: int) -> "PartitionRef":
         schema = master.manifest.schema
-        ids = master.source(schema.dim) if schema.ids else None
-        pieces = master.partition_pieces(index)
-        return cls(master.path, master.manifest.revision, index, master.header(index), pieces, ids)
+        return cls(
+            master=master.path,
+            revision=master.revision,
+            index=index,
+            header=master.header(index),
+            pieces=master.partition_pieces(index),
+            ids=master.source(schema.dim) if schema.ids else None,
+        )
 
     @property
     def path(self) -> Path:
@@ -66,6 +69,7 @@ class PartitionRef:
 
 
 def writable(master: Master) -> Master:
+    """The master with its last commit finalized. Raises if the store takes no edits."""
     if master.manifest.merged:
         raise ArgumentError(
             f"{master.path} is a merged file; write windows into it with to_hdf5(region=...)."
@@ -75,12 +79,13 @@ def writable(master: Master) -> Master:
 
 
 def _covers(edit: Edit, piece: Piece, first_axis: int = 0) -> bool:
-    window = edit.windows.get(piece.spec.dataset)
-    sizes = list(zip(window or (), piece.shape, strict=False))[first_axis:]
-    return window is not None and all(len(range(size)[key]) == size for key, size in sizes)
+    """Whether the edit's region spans the piece on every axis from `first_axis` on."""
+    region = edit.regions.get(piece.spec.dataset)
+    sizes = list(zip(region or (), piece.shape, strict=False))[first_axis:]
+    return region is not None and all(len(range(size)[key]) == size for key, size in sizes)
 
 
-def _present(partition: PartitionRef, edit: Edit) -> tuple[dict[str, Array], dict[str, Array], Array]:
+def _read_partition(partition: PartitionRef, edit: Edit) -> tuple[dict[str, Array], dict[str, Array], Array]:
     """The partition's values, which of their cells hold something, and its flags."""
     flags = same_flag(UNWRITTEN, partition.header.rows)
     columns, stored = {}, {}
@@ -116,23 +121,23 @@ def _rows_where(stored: Mapping[str, Array], *, whole: bool) -> Array:
     return rows
 
 
-def _edited(partition: PartitionRef, edit: Edit) -> Rows:
+def _edited(partition: PartitionRef, edit: Edit) -> PartitionData:
     if edit.flags is not None and all(_covers(edit, piece) for piece in partition.pieces):
-        return Rows(edit.values, edit.flags)
-    columns, stored, flags = _present(partition, edit)
+        return PartitionData(edit.values, edit.flags)
+    columns, stored, flags = _read_partition(partition, edit)
     complete = _rows_where(stored, whole=True)
     rewritten = np.ones(len(flags), bool)
     for piece in partition.pieces:
         name, touched = piece.spec.dataset, np.zeros(len(flags), bool)
-        if name in edit.windows:
-            window = edit.windows[name]
+        if name in edit.regions:
+            region = edit.regions[name]
             if name in columns:
-                columns[name][window] = edit.values[name]
+                columns[name][region] = edit.values[name]
             else:
                 columns[name] = edit.values[name]
             if stored[name].flags.writeable:
-                stored[name][window] = True
-            touched[window[0]] = _covers(edit, piece, first_axis=1)
+                stored[name][region] = True
+            touched[region[0]] = _covers(edit, piece, first_axis=1)
         rewritten &= touched
     finished = rewritten | (_rows_where(stored, whole=True) & ~complete)
     flags = np.where(finished & (flags == UNWRITTEN), WRITTEN, flags)
@@ -140,7 +145,7 @@ def _edited(partition: PartitionRef, edit: Edit) -> Rows:
         flags = flags.astype(np.promote_types(flags.dtype, edit.flags.dtype))
         flags[edit.rows] = edit.flags
         _refuse_empty(partition, (flags != UNWRITTEN) & ~_rows_where(stored, whole=False))
-    return Rows(columns, flags, stored=stored if (flags == UNWRITTEN).any() else {})
+    return PartitionData(columns, flags, stored=stored if (flags == UNWRITTEN).any() else {})
 
 
 def _refuse_empty(partition: PartitionRef, rows: Array) -> None:
@@ -151,17 +156,6 @@ def _refuse_empty(partition: PartitionRef, rows: Array) -> None:
         )
 
 
-def _following(partition: PartitionRef, step: Callable[[PartitionRef], _T]) -> tuple[PartitionRef, _T]:
-    """Do a step that reads the store. What looks like damage may only be a newer master."""
-    while True:
-        try:
-            return partition, step(partition)
-        except DamagedError:
-            if revision_of(partition.master) == partition.revision:
-                raise
-        partition = _refreshed(partition)
-
-
 def check_flaggable(partition: PartitionRef, edit: Edit) -> None:
     """Raise now what setting these flags would raise."""
 
@@ -170,7 +164,7 @@ def check_flaggable(partition: PartitionRef, edit: Edit) -> None:
         if flags is not None and (flags[edit.rows] == UNWRITTEN).any():
             _edited(partition, edit)
 
-    _following(partition, check)
+    retry_on_new_revision(check, partition, _refreshed, DamagedError)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -178,32 +172,32 @@ class Draft:
     """An edited partition, durable under a temporary name, and the version that it builds on."""
 
     partition: PartitionRef
-    windows: Mapping[str, tuple[slice, ...]]
+    regions: Mapping[str, tuple[slice, ...]]
     file: Path
     base: Version | None
 
 
 def prepare(partition: PartitionRef, edit: Edit, file: Path) -> Draft:
-    partition, base = _following(partition, lambda partition: _write_draft(partition, edit, file))
-    return Draft(partition, edit.windows, file, base)
+    """Write the edited partition to the temporary file `file`."""
 
+    def write_draft(partition: PartitionRef) -> Draft:
+        # Taken first: if the file changes while we read it, publishing fails.
+        base = storage.version(partition.path)
+        data, header, piece = _edited(partition, edit), partition.header, partition.pieces[0]
+        if partition.ids is not None:
+            data = replace(data, ids=read_rows(partition.ids, range(piece.start, piece.stop)))
+        if partition.index == 0 and not header.is_skerch:
+            data = replace(data, metadata=read_metadata(partition.master, header.store, header.schema))
+        with LocalWriter(file, partition.path) as writer:
+            write_partition(writer, header, data)
+            writer.sync()
+        return Draft(partition, edit.regions, file, base)
 
-def _write_draft(partition: PartitionRef, edit: Edit, temporary: Path) -> Version | None:
-    # Taken first: if the file changes while we read it, publishing fails.
-    base = storage.version(partition.path)
-    rows, header, piece = _edited(partition, edit), partition.header, partition.pieces[0]
-    if partition.ids is not None:
-        rows = replace(rows, ids=read_rows(partition.ids, range(piece.start, piece.stop)))
-    if partition.index == 0 and header.store != SKERCH:
-        rows = replace(rows, metadata=read_metadata(partition.master, header.store, header.schema))
-    with LocalWriter(temporary, partition.path) as writer:
-        write_partition(writer, header, rows)
-        writer.sync()
-    return base
+    return retry_on_new_revision(write_draft, partition, _refreshed, DamagedError)
 
 
 def publish(draft: Draft, wanted: Callable[[], bool] = lambda: True) -> bool:
-    """Make a draft the partition. If another writer was first, the draft stays and this returns False."""
+    """Replace the partition by a draft. On a conflict this returns False, and the draft stays."""
     partition = draft.partition
 
     def valid() -> bool:
@@ -215,7 +209,7 @@ def publish(draft: Draft, wanted: Callable[[], bool] = lambda: True) -> bool:
 
     if not install(draft.file, partition.path, valid):
         return False
-    disk.mark_changed(partition.master)  # xarray tells versions of a file apart by this time alone.
+    disk.mark_changed(partition.master)  # Only the modification time tells xarray that a file changed.
     return True
 
 
@@ -231,7 +225,7 @@ def _refreshed(partition: PartitionRef) -> PartitionRef:
 
 
 def apply(partition: PartitionRef, edit: Edit, wanted: Callable[[], bool] = lambda: True) -> None:
-    """Edit a partition. After losing a race the edit is applied again, on top of the winner's."""
+    """Edit a partition. On a conflict the edit is applied again, to the other writer's version."""
     for attempt in range(_ATTEMPTS):
         temporary = temporary_name(partition.path)
         try:
@@ -247,16 +241,16 @@ def apply(partition: PartitionRef, edit: Edit, wanted: Callable[[], bool] = lamb
 
 
 def reapply(draft: Draft) -> None:
-    """Apply the windows of a draft that lost a race on top of the winner's partition."""
+    """After a conflict, apply the regions of a draft to the other writer's version of the partition."""
     values = {}
     for piece in draft.partition.pieces:
-        if window := draft.windows.get(piece.spec.dataset):
+        if region := draft.regions.get(piece.spec.dataset):
             spec = replace(piece.spec, sealed=True)
             with open_piece(piece._replace(path=str(draft.file), spec=spec)) as opened:
                 assert opened is not None
                 picks = tuple(
-                    Pick.of(range(size)[key]) for key, size in zip(window, piece.shape, strict=True)
+                    Pick.of(range(size)[key]) for key, size in zip(region, piece.shape, strict=True)
                 )
                 values[piece.spec.dataset] = read_opened(opened, picks)
     # An interrupted caller removes its drafts, and a task that outlives the call must publish nothing.
-    apply(_refreshed(draft.partition), Edit(draft.windows, values), draft.file.exists)
+    apply(_refreshed(draft.partition), Edit(draft.regions, values), draft.file.exists)

@@ -9,7 +9,7 @@ from typing import Any
 from dask_h5dist._hdf5.flags import has_flags
 from dask_h5dist._hdf5.open import open_by_path
 from dask_h5dist._model.chunking import choose_chunks
-from dask_h5dist._model.manifest import MAX_PARTITIONS, SKERCH, Manifest
+from dask_h5dist._model.manifest import MAX_PARTITIONS, NO_REVISION, SKERCH, Manifest
 from dask_h5dist._model.names import DEFAULT_DIM, Template
 from dask_h5dist._model.schema import Schema, Variable
 from dask_h5dist.errors import DamagedError
@@ -42,7 +42,7 @@ def _partitions(data: Any) -> list[tuple[int, int, str]] | None:
     return found if whole else None
 
 
-def _refuse_cut_merge(path: Path, data: Any, flags: Any) -> None:
+def _refuse_interrupted_merge(path: Path, data: Any, flags: Any) -> None:
     """skerch's merge grows its output part by part, so one that failed leaves a valid, shorter array."""
     planned = data.maxshape[0]
     grown = data.chunks and data.chunks[1:] == data.shape[1:] and flags.chunks == data.chunks[:1]
@@ -62,7 +62,7 @@ def skerch_manifest(path: Path) -> Manifest | None:
         data, flags = file["data"], file["flags"]
         if not data.shape or data.dtype.kind not in "biufc":
             return None
-        _refuse_cut_merge(path, data, flags)
+        _refuse_interrupted_merge(path, data, flags)
         if len(data) != len(flags):
             return None
         merged: Any = None
@@ -85,13 +85,13 @@ def skerch_manifest(path: Path) -> Manifest | None:
     dims = tuple(f"dim_{axis}" for axis in range(len(row)))
     variable = Variable(dtype, row, dims, choose_chunks(row, dtype.itemsize, bounds))
     return Manifest(
-        SKERCH,
-        _template(path.name),
-        Schema({"data": variable}, DEFAULT_DIM, compression),
-        bounds,
-        [name for _, _, name in partitions],
-        [""] * len(partitions),
+        store=SKERCH,
+        template=_template(path.name),
+        schema=Schema({"data": variable}, DEFAULT_DIM, compression),
+        bounds=bounds,
+        files=[name for _, _, name in partitions],
+        tags=[""] * len(partitions),
         sealed=True,
         merged=merged,
-        revision=SKERCH,
+        revision=NO_REVISION,
     )

@@ -1,6 +1,6 @@
-"""Working out a lost manifest from the headers of the partitions that remain."""
+"""Inferring a lost manifest from the headers of the partitions that remain."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -16,9 +16,11 @@ from dask_h5dist._model.manifest import (
 )
 from dask_h5dist.errors import DamagedError
 
+_Span = tuple[int, int]  # The start and stop of some rows.
+
 
 class Survivor(NamedTuple):
-    """A file that says which rows of the store it holds."""
+    """A partition whose header can still be read."""
 
     start: int
     name: str
@@ -52,7 +54,7 @@ def check_order(survivors: Sequence[Survivor]) -> None:
             )
 
 
-def _cuts(start: int, stop: int, count: int | None, size: int, named: Sequence[tuple[int, int]]) -> list[int]:
+def _guess_bounds(start: int, stop: int, count: int | None, size: int, named: Collection[_Span]) -> list[int]:
     """Bounds for lost rows: by the names of unreadable files, the number of blocks, or a neighbour's size."""
     edges = sorted({start, stop, *(edge for rows in named for edge in rows if start < edge < stop)})
     if count and len(edges) == 2 and (stop - start) % count == 0:
@@ -65,8 +67,8 @@ def _cuts(start: int, stop: int, count: int | None, size: int, named: Sequence[t
     return list(accumulate(lengths, initial=start))
 
 
-def _lost(
-    before: Survivor | None, after: Survivor | None, total: int, unreadable: Mapping[tuple[int, int], str]
+def _lost_entries(
+    before: Survivor | None, after: Survivor | None, total: int, unreadable: Mapping[_Span, str]
 ) -> Iterator[_Entry]:
     """Entries for the rows between two survivors.
 
@@ -85,10 +87,8 @@ def _lost(
     elif after:
         spans.append((start, stop, after, after.block))
     for low, high, sibling, count in spans:
-        bounds, template = (
-            _cuts(low, high, count, sibling.header.rows, list(unreadable)),
-            sibling.header.template,
-        )
+        bounds = _guess_bounds(low, high, count, sibling.header.rows, unreadable)
+        template = sibling.header.template
         first = sibling.block + 1 if sibling is before else sibling.block - (len(bounds) - 1)
         adjoins = low == sibling.stop or high == sibling.start
         job, first = (sibling.job, first) if adjoins and first >= 0 else (new_id(), 0)
@@ -97,25 +97,23 @@ def _lost(
             yield _Entry(rows[1], name, make_tag(job, block))
 
 
-def infer_manifest(
-    survivors: Sequence[Survivor], total: int, unreadable: Mapping[tuple[int, int], str]
-) -> Manifest:
-    """A manifest of `total` rows. It is sealed, so that the rows of no survivor count as damaged."""
+def infer_manifest(survivors: Sequence[Survivor], total: int, unreadable: Mapping[_Span, str]) -> Manifest:
+    """A manifest of `total` rows. It is sealed, so that rows without a survivor count as damaged."""
     entries: list[_Entry] = []
     for before, after in pairwise([None, *survivors, None]):
-        entries += _lost(before, after, total, unreadable)
+        entries += _lost_entries(before, after, total, unreadable)
         if after:
             entries.append(_Entry(after.stop, after.name, after.header.tag))
         check_partition_count(len(entries))
     # An append can widen strings, so the schema is that of the longest store that any header saw.
     newest = max(survivors, key=lambda survivor: survivor.header.total or survivor.stop).header
     return Manifest(
-        newest.store,
-        newest.template,
-        newest.schema,
-        [0, *(entry.stop for entry in entries)],
-        [entry.name for entry in entries],
-        [entry.tag for entry in entries],
+        store=newest.store,
+        template=newest.template,
+        schema=newest.schema,
+        bounds=[0, *(entry.stop for entry in entries)],
+        files=[entry.name for entry in entries],
+        tags=[entry.tag for entry in entries],
         sealed=True,
         jobs=list(dict.fromkeys(job_of(entry.tag) for entry in entries)),
     )

@@ -25,7 +25,7 @@ from dask_h5dist._store.repair.infer import check_order, infer_manifest
 from dask_h5dist._store.repair.scan import (
     FoundPartitions,
     find_partitions,
-    nothing_left,
+    no_partitions_error,
     salvaged_manifest,
     scan,
 )
@@ -43,7 +43,7 @@ def _locate(given: Any) -> tuple[Path, Template]:
     for header in scan(path.parent).headers.values():
         if header.template.master == path.name:
             return path, header.template
-    raise nothing_left(path)
+    raise no_partitions_error(path)
 
 
 def _copy_of_metadata(master: Master) -> StoreMetadata | None:
@@ -62,11 +62,11 @@ def _copy_of_metadata(master: Master) -> StoreMetadata | None:
     return None
 
 
-def _length(path: Path, remains: FoundPartitions, rows: int | None) -> int:
+def _length(path: Path, found: FoundPartitions, rows: int | None) -> int:
     """The store's length. Guessing it would turn a lost last partition into a shorter array."""
-    first, last = remains.survivors[0], remains.survivors[-1]
-    recorded = max(survivor.header.total or 0 for survivor in remains.survivors)
-    seen = max(recorded, last.stop, *(stop for _, stop in remains.unreadable))
+    first, last = found.survivors[0], found.survivors[-1]
+    recorded = max(survivor.header.total or 0 for survivor in found.survivors)
+    seen = max(recorded, last.stop, *(stop for _, stop in found.unreadable))
     if rows is not None:
         if rows < seen:
             raise ArgumentError(
@@ -80,7 +80,7 @@ def _length(path: Path, remains: FoundPartitions, rows: int | None) -> int:
             copy = read_metadata(
                 path.with_name(first.name), first.header.tag, first.header.schema, IN_PARTITION
             )
-            later = sum(start >= last.stop for start, _ in remains.unreadable)
+            later = sum(start >= last.stop for start, _ in found.unreadable)
             if copy.job_info.get("blocks") == last.block + 1 + later:
                 return seen
     raise DamagedError(
@@ -90,18 +90,18 @@ def _length(path: Path, remains: FoundPartitions, rows: int | None) -> int:
 
 
 def _inferred(path: Path, template: Template, rows: int | None, notes: list[str]) -> Manifest:
-    remains = find_partitions(scan(path.parent), template)
-    check_order(remains.survivors)
-    if remains.strangers:
+    found = find_partitions(scan(path.parent), template)
+    check_order(found.survivors)
+    if found.unrelated:
         notes.append(
-            f"Left out, as not the store's or not under their own names: {some(remains.strangers, 3)}."
+            f"Left out, as not the store's or not under their own names: {some(found.unrelated, 3)}."
         )
-    if remains.staged:
+    if found.staged:
         notes.append(
-            f"Left out, as staged by a job that is not known to have finished: {some(remains.staged, 3)}. "
+            f"Left out, as staged by a job that is not known to have finished: {some(found.staged, 3)}. "
             "Run that job again."
         )
-    return infer_manifest(remains.survivors, _length(path, remains, rows), remains.unreadable)
+    return infer_manifest(found.survivors, _length(path, found, rows), found.unreadable)
 
 
 def _ids(master: Master, copy: StoreMetadata | None, given: Any, notes: list[str]) -> Array | None:
@@ -128,7 +128,7 @@ def _ids(master: Master, copy: StoreMetadata | None, given: Any, notes: list[str
         return stated
     if known.all():
         return ids
-    # Any stand-in would pass for a real ID once its row was written again.
+    # A made-up ID would pass for a real one once its row was written again.
     notes.append(
         f"The IDs of {np.count_nonzero(~known)} rows, from row {np.argmin(known)} on, are lost, so the store "
         "now has none. If you have them, remove the new master and call repair(path, ids=...)."
@@ -156,7 +156,7 @@ def _with_metadata(master: Master, given_ids: Any, notes: list[str]) -> tuple[Ma
     return manifest.revised(schema=kept, extra=extra), metadata
 
 
-def _is_whole(master: Master) -> bool:
+def _has_readable_metadata(master: Master) -> bool:
     try:
         metadata_of(master)
     except DamagedError:
@@ -165,7 +165,7 @@ def _is_whole(master: Master) -> bool:
 
 
 def _surviving_manifest(path: Path) -> Manifest | None:
-    """What a damaged master still says, which beats any inference."""
+    """The manifest of a damaged master, if it can still be read. It is preferred to an inferred one."""
     if not storage.is_taken(path):
         return None
     if storage.exists(path) and not disk.is_readable(path):
@@ -193,7 +193,7 @@ def repair_master(given: Any, rows: int | None, ids: Any) -> tuple[Path, list[st
     master = None
     with suppress(DamagedError, FormatError):  # A newer format is refused again further on.
         master = find_master(given)
-    if master and _is_whole(master):
+    if master and _has_readable_metadata(master):
         if rows not in (None, master.manifest.rows) or ids is not None:
             raise ExistsError(
                 f"{master.path} is sound, so it is kept; to rebuild it anyway, remove it first."

@@ -1,4 +1,4 @@
-"""What is left of a store whose master is lost: which files in its folder are its own."""
+"""Finding the partitions of a store whose master is lost, among the files in its folder."""
 
 import json
 import re
@@ -34,7 +34,7 @@ class Scan:
         if len(found) > 1:
             raise ArgumentError(f"{self.folder} holds several stores; choose one of {found}.")
         if not found:
-            raise nothing_left(self.folder)
+            raise no_partitions_error(self.folder)
         return Template(found[0])
 
 
@@ -42,11 +42,11 @@ class Scan:
 class FoundPartitions:
     survivors: list[Survivor]  # In order.
     unreadable: dict[tuple[int, int], str]  # By the rows in their names.
-    strangers: list[str]
+    unrelated: list[str]  # Named like partitions, but of another store or with other rows.
     staged: list[str]  # Of jobs that are not known to have been committed.
 
 
-def nothing_left(place: Path) -> NotFoundError:
+def no_partitions_error(place: Path) -> NotFoundError:
     return NotFoundError(
         f"{place} has no readable partition that dask-h5dist wrote, so no master can be rebuilt; check the "
         "path. The parts of skerch's own datasets have no header: `h5dist convert` joins a list of them."
@@ -55,7 +55,7 @@ def nothing_left(place: Path) -> NotFoundError:
 
 def scan(folder: Path) -> Scan:
     found = Scan(folder, {}, [], [])
-    for name in sorted(storage.list_folder(folder)) if storage.is_folder(folder) else ():
+    for name in sorted(storage.list_folder(folder)):
         if name.startswith(".") or not _PARTITION_NAME.search(name) or storage.is_folder(folder / name):
             continue
         try:
@@ -97,7 +97,7 @@ def _owner(found: Scan, template: Template) -> str:
         if header.template == template and template.rows_of(name)
     )
     if not owners:
-        raise nothing_left(found.folder / template.text)
+        raise no_partitions_error(found.folder / template.text)
     store, count = owners.most_common(1)[0]
     if 2 * count <= owners.total():
         examples = {h.store: name for name, h in found.headers.items() if h.store in owners}
@@ -118,7 +118,7 @@ def find_partitions(found: Scan, template: Template) -> FoundPartitions:
         and rows[1] - rows[0] == header.rows
         and header.start in (None, rows[0])
     ]
-    # A file gets its usual name only after the commit, so one such file vouches for its whole job.
+    # A file gets its final name only after the commit, so one such file proves that its job was committed.
     committed, tags = {s.job for s in survivors}, {s.header.tag for s in survivors}
     staged = []
     for name, header in found.headers.items():
@@ -129,7 +129,7 @@ def find_partitions(found: Scan, template: Template) -> FoundPartitions:
             else:
                 staged.append(name)
     if not survivors:
-        raise nothing_left(found.folder / template.text)
+        raise no_partitions_error(found.folder / template.text)
     adopted = {survivor.name for survivor in survivors}
     # Our numbers always have a leading zero, which tells them from names such as run_2019-2020.h5.
     ours = re.compile("0[0-9]+-0[0-9]+".join(map(re.escape, template.text.split("{}"))))
