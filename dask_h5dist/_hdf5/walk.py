@@ -16,7 +16,8 @@ from dask_h5dist.errors import DamagedError
 _HARD = h5py.h5l.TYPE_HARD
 
 # A scale is a coordinate, a dimension is a scale without values, and a broken link may have led to anything.
-Kind = Literal["data", "scale", "dimension", "broken link"]
+# A dangling link is a soft link to a name that its own file lacks, so it hides no data.
+Kind = Literal["data", "scale", "dimension", "broken link", "dangling link"]
 
 
 class Reached(NamedTuple):
@@ -48,6 +49,9 @@ class _Search:
         real = str(disk.real_path(home))
         with open_ordinary(home) as file:
             node = file.get(inner.encode(errors="surrogateescape"))
+            if node is None and self._stays_in_file(name, home, file):
+                self.found.append(Reached(name, "dangling link"))
+                return []
             if node is None:
                 raise DamagedError(f"{home} has no {inner!r}.")
             if isinstance(node, h5py.Dataset):
@@ -66,6 +70,15 @@ class _Search:
                 else:
                     self._is_new(real, child)
             return links
+
+    def _stays_in_file(self, name: str, home: Path, file: h5py.File) -> bool:
+        """Whether a name is a soft link that ends in the file that holds it."""
+        parent, leaf = posixpath.split(name)
+        holder, group = locate_node(self._path, f"{self._group}/{parent}")
+        if not name or holder != home:
+            return False
+        link = f"{group}/{leaf}".encode(errors="surrogateescape")
+        return bool(file.id.links.get_info(link).type == h5py.h5l.TYPE_SOFT)
 
     def _is_new(self, real: str, node: h5py.HLObject) -> bool:
         """Whether a node is met for the first time. It is remembered."""

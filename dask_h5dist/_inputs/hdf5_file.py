@@ -57,7 +57,7 @@ def only_dataset(file: Any, path: Path) -> str:
     elif has_flags(file):
         return "data"
     else:
-        found = [entry for entry in reachable(path) if not entry.is_alias]
+        found = [entry for entry in reachable(path) if not entry.is_alias and entry.kind != "dangling link"]
         # The dimensions and coordinates of netCDF are not what the file is about.
         data = [entry for entry in found if entry.kind not in ("scale", "dimension")]
         names = [entry.name for entry in data or found]

@@ -128,16 +128,21 @@ def _places(group: Any) -> dict[str, str]:
 
 
 def _datasets_below(path: Path, group: str) -> list[str]:
-    return [e.name for e in reachable(path, group) if e.kind != "dimension" and not e.is_alias]
+    return [
+        e.name
+        for e in reachable(path, group)
+        if e.kind not in ("dimension", "dangling link") and not e.is_alias
+    ]
 
 
 def _report_links(path: Path, group: str, found: list[str], links: set[str], one_array: bool) -> None:
     """Speak up about a group's links that gave no variable: they lead to other groups, or are broken."""
     behind = [e for e in reachable(path, group) if own_name(e.name.split("/")[0]) in links and not e.is_alias]
-    if one_array and behind:
-        names = [*found, *(entry.name for entry in behind)]
+    if one_array and (others := [entry.name for entry in behind if entry.kind != "dangling link"]):
+        names = [*found, *others]
         raise ArgumentError(f"{path} holds the datasets {names[:30]}; choose one by its name.")
-    if broken := [entry.name for entry in behind if entry.kind == "broken link" and "/" not in entry.name]:
+    broken = [e.name for e in behind if e.kind in ("broken link", "dangling link") and "/" not in e.name]
+    if broken:
         warnings.warn(f"The broken links {broken[:30]} in {path} are left out.", stacklevel=2)
 
 

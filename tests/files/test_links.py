@@ -13,7 +13,6 @@ LINKS = {
     "to a group": (h5py.ExternalLink("frames.h5", "/entry"), "entry/far/data"),
     "to a lost file": (h5py.ExternalLink("lost.h5", "/entry/data"), "entry/far"),
     "to a lost name": (h5py.ExternalLink("frames.h5", "/lost"), "entry/far"),
-    "soft, to nothing": (h5py.SoftLink("/lost"), "entry/far"),
 }
 
 
@@ -66,7 +65,7 @@ def test_a_lone_broken_link_names_the_lost_file(tmp_path):
 
 
 def test_xarray_does_not_overlook_links_beside_a_variable(tmp_path):
-    for kind in ("to a group", "to a lost name", "soft, to nothing"):
+    for kind in ("to a group", "to a lost name"):
         path = write(tmp_path / "master.h5", {"far": LINKS[kind][0], "wavelength": [1.0]})
         with pytest.raises(h5d.ArgumentError, match="'wavelength', 'far"):
             h5d.open_dataarray(path)
@@ -80,3 +79,19 @@ def test_a_path_through_a_dataset_names_nothing(tmp_path):
     for opener in OPENERS:
         with pytest.raises(h5d.UnknownNameError, match="'x/y'"):
             opener(path, "x/y")
+
+
+@pytest.mark.filterwarnings("ignore:The broken links")
+@pytest.mark.parametrize("place", ["", "entry/"])
+def test_a_dangling_soft_link_hides_no_data(tmp_path, place):
+    path = write(tmp_path / "f.h5", {f"{place}x": X, f"{place}gone": h5py.SoftLink("/lost")})
+    assert np.array_equal(h5d.read(path), X)
+    assert np.array_equal(h5d.open_dataarray(path), X)
+    assert list(h5d.open_dataset(path)) == ["x"]
+    assert [entry.name for entry in h5d.list_datasets(path)] == [f"{place}gone", f"{place}x"]
+
+
+def test_a_soft_link_into_a_lost_file_may_hide_data(tmp_path):
+    nodes = {"x": X, "far": LINKS["to a lost file"][0], "near": h5py.SoftLink("/far")}
+    with pytest.raises(h5d.ArgumentError, match="'x', 'far', 'near'"):
+        h5d.read(write(tmp_path / "f.h5", nodes))
