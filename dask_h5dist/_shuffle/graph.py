@@ -119,11 +119,26 @@ def _follow(job: Shuffle, peers: Peers, **options: Any) -> None:
     peers.wait(lambda: () if output.is_finished(order) else (0,))
 
 
+def _check_finished(job: Shuffle, peers: Peers, **options: Any) -> None:
+    """Verify the checksums of a finished output. Peer 0 alone rewrites damaged files; the others wait."""
+    if peers.me == 0:
+        with peers.alive():
+            shuffle_graph(job, compute=True, **options)
+        disk.remove(job.output.scratch)  # Again, in case a last heartbeat got in the way.
+        return
+    begun = job.output.begin(job.order, tidy=False)
+    damaged = _pending(job, begun, job.groups(begun, begun.targets), **options)
+    if damaged:
+        scratch = job.output.scratch
+        peers.wait(lambda: [0] if any(map(Group.pending, damaged)) or storage.exists(scratch) else [])
+
+
 def shuffle_with_peers(job: Shuffle, me: int, count: int, timeout: float, **options: Any) -> Path:
     """Do one share of a shuffle, and return when all of it is done. Peer 0 begins and commits it."""
     output, peers = job.output, Peers(job.scratch.folder, me, count, timeout)
     if output.is_finished(job.order):
-        return output.path if me else job.finish(output.begin(job.order, tidy=True))()
+        _check_finished(job, peers, **options)
+        return output.path
     job.make_scratch(tidy=me == 0)
     with peers.alive():
         if me == 0:

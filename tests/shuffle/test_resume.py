@@ -183,3 +183,17 @@ def test_a_killed_peer_is_reported(zoo, forker):
     assert isinstance(caught.value, TimeoutError)
     assert not list(Path("out").glob("*.h5"))
     assert_same(read_shards(h5d.shuffle("in", "out", layout="shards"), "row"), h5d.permutation(40))
+
+
+@pytest.mark.parametrize("layout", ["store", "shards"])
+def test_peers_verify_a_finished_output(zoo, layout):
+    options = {**OPTIONS, "layout": layout}
+    h5d.shuffle("in", "out", **options)
+    path = min(Path("out").glob("*[0-9].h5"))
+    flip_byte(path, "data")
+    with pytest.raises(h5d.PeerTimeoutError, match="worker 0"):
+        h5d.shuffle("in", "out", num_parallel=2, worker_id=1, timeout=0.05, **options)
+    for worker in range(2):
+        h5d.shuffle("in", "out", num_parallel=2, worker_id=worker, **options)
+    assert_same(h5d.read("out", "data"), zoo["data"][h5d.permutation(40)])
+    assert not hidden(Path("out"))
