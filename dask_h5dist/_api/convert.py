@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,8 @@ from dask_h5dist._dask.load import as_dask
 from dask_h5dist._dask.store import store_table
 from dask_h5dist._dask.table import Table
 from dask_h5dist._inputs.concat import concatenate
-from dask_h5dist._inputs.discover import check_dataset_name, list_inputs, open_source, path_of
-from dask_h5dist._inputs.listing import ordinary_attrs
+from dask_h5dist._inputs.container import Container
+from dask_h5dist._inputs.discover import check_dataset_name, list_inputs, open_source
 from dask_h5dist._model.arguments import Compression, Mode, PathArg, some
 from dask_h5dist._model.attributes import Attrs, common_attrs, meaning_difference
 from dask_h5dist._model.compatibility import Description, difference, times_difference
@@ -28,7 +27,7 @@ from dask_h5dist._read.reader import piece_flags
 from dask_h5dist._read.view import View
 from dask_h5dist._store.external_edits import additions_of
 from dask_h5dist._store.locate import destination
-from dask_h5dist._store.metadata import ROOT, description_of, metadata_of, read_all_attrs
+from dask_h5dist._store.metadata import ROOT, description_of, metadata_of
 from dask_h5dist.errors import ArgumentError, H5DistError, UnwrittenError
 
 _MAX_BAND_BYTES = 256 << 20
@@ -56,8 +55,8 @@ def _flags(source: Source) -> Array | None:
     return flags
 
 
-def _shared(inputs: Sequence[Path | Master], attrs: Sequence[Attrs]) -> Attrs:
-    shared, dropped = common_attrs(zip(map(path_of, inputs), attrs, strict=True))
+def _shared(inputs: Sequence[Container | Master], attrs: Sequence[Attrs]) -> Attrs:
+    shared, dropped = common_attrs(zip([entry.path for entry in inputs], attrs, strict=True))
     if dropped:
         warnings.warn(
             f"Attributes that differ between the inputs are left out: {some(dropped)}.", stacklevel=4
@@ -147,21 +146,20 @@ def _of_stores(masters: Sequence[Master], name: str | None) -> tuple[Table, Sour
     return table, leading
 
 
-def _attrs_of(entry: Path | Master, name: str | None) -> Attrs:
-    if not isinstance(entry, Master):
-        return dict(zip((ROOT, "data"), ordinary_attrs(entry, name), strict=True))
-    attrs = read_all_attrs(entry)
-    return {ROOT: attrs[ROOT], "data": attrs.get(name or entry.variable_name(None), {})}
+def _attrs_of(entry: Container, name: str | None) -> Attrs:
+    name = name or entry.only_array()
+    attrs = entry.attrs([ROOT, name])
+    return {ROOT: attrs[ROOT], "data": attrs.get(name, {})}
 
 
-def _of_dataset(given: Any, inputs: Sequence[Path | Master], name: str | None) -> tuple[Table, Source]:
+def _of_dataset(given: Any, inputs: Sequence[Container], name: str | None) -> tuple[Table, Source]:
     source = open_source(given, name)
-    what = f"{'The dataset' if name is None else repr(name)} in {path_of(inputs[0])}"
+    what = f"{'The dataset' if name is None else repr(name)} in {inputs[0].path}"
     if not source.shape:
         raise ArgumentError(f"{what} is a scalar; expected an array whose axis 0 is the rows.")
     check_dtype(source.dtype, what)
-    labelled = [entry for entry in inputs if isinstance(entry, Master) and entry.manifest.schema.ids]
-    if labelled and not all(isinstance(entry, Master) for entry in inputs):
+    labelled = [entry for entry in inputs if entry.ids_name]
+    if labelled and not all(entry.master for entry in inputs):
         warnings.warn(f"The IDs of {labelled[0].path} are left out, as other inputs have none.", stacklevel=3)
     attrs = _storable(_shared(inputs, [_attrs_of(entry, name) for entry in inputs]))
     return Table({"data": as_dask(View.of(source))}, flags=_flags(source), attrs=attrs), source
@@ -225,7 +223,7 @@ def convert(
     """
     check_dataset_name(name)
     inputs, name = list_inputs(source), name and name.removeprefix("/")
-    masters = [entry for entry in inputs if isinstance(entry, Master)]
+    masters = [entry.master for entry in inputs if entry.master]
     if len(masters) == len(inputs) and (name is None or name in masters[0].manifest.schema.variables):
         table, leading = _of_stores(masters, name)
     else:

@@ -8,10 +8,8 @@ from typing import Any, Literal
 import numpy as np
 
 from dask_h5dist._inputs.discover import list_inputs
-from dask_h5dist._inputs.listing import file_entries, store_entries
+from dask_h5dist._inputs.listing import list_arrays
 from dask_h5dist._model.arguments import PathArg
-from dask_h5dist._model.master import Master
-from dask_h5dist._store.external_edits import needs_netcdf_view
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,10 +72,5 @@ def list_datasets(path: PathArg | Sequence[PathArg]) -> list[DatasetInfo]:
     """
     found = []
     for item in list_inputs(path):
-        if isinstance(item, Master) and needs_netcdf_view(item):
-            item = item.path
-        file, entries = (
-            (item.path, store_entries(item)) if isinstance(item, Master) else (item, file_entries(item))
-        )
-        found += [DatasetInfo(file, e.name, e.shape, e.dtype, *e.coding) for e in entries]
+        found += [DatasetInfo(item.path, e.name, e.shape, e.dtype, *e.coding) for e in list_arrays(item)]
     return found

@@ -1,8 +1,10 @@
 """Following soft and external links ourselves, so that a piece names the file that holds its bytes."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 
@@ -58,32 +60,57 @@ def referenced_file(referrer: Path, name: str, prefix_variable: str) -> Path:
     return anchored(next((place for place in places if storage.is_file(place)), folder / name))
 
 
-def locate_node(path: Path, name: str) -> tuple[Path, str]:
-    """The file and the link-free path of a node. An absent name is returned as far as it resolves."""
+class LinkTarget(NamedTuple):
+    """Where a name ends once its links are followed."""
+
+    path: Path
+    name: str  # Without links. An absent name is resolved as far as it goes.
+    file: Any  # `path`, open.
+
+    @property
+    def node(self) -> Any:
+        """The group, dataset or named type; None if it is absent."""
+        return self.file.get(self.name.encode(errors="surrogateescape"))
+
+
+def _follow_first_link(file: Any, path: Path, name: str, parts: list[str]) -> tuple[Path, str] | None:
+    """The file and name after the first soft or external link among `parts`; None if there is no link."""
+    links = file.id.links
+    for depth in range(1, len(parts) + 1):
+        here, rest = "/".join(parts[:depth]).encode(errors="surrogateescape"), parts[depth:]
+        if not links.exists(here):
+            break
+        kind = links.get_info(here).type
+        if kind == h5py.h5l.TYPE_SOFT:
+            value = links.get_val(here).decode(errors="surrogateescape")
+            parents = [] if value.startswith("/") else parts[: depth - 1]
+            return path, "/".join([*parents, value, *rest])
+        if kind == h5py.h5l.TYPE_EXTERNAL:
+            target, value = map(os.fsdecode, links.get_val(here))
+            other = referenced_file(path, target, "HDF5_EXT_PREFIX")
+            if not storage.is_file(other):
+                raise DamagedError(f"{other}, which {name!r} in {path} links to, is missing. Restore it.")
+            return other, "/".join([value, *rest])
+        if rest and h5py.h5o.get_info(file.id, here).type != h5py.h5o.TYPE_GROUP:
+            break
+    return None
+
+
+@contextmanager
+def open_node(path: Path, name: str, file: Any = None) -> Iterator[LinkTarget]:
+    """Follow the links in a name, and open the file where they end. Pass `file` if `path` is open already."""
     for _ in range(_MAX_LINKS + 1):
         parts = [part for part in name.split("/") if part not in ("", ".")]
-        with open_ordinary(path) as file:
-            for depth in range(1, len(parts) + 1):
-                here, rest = "/".join(parts[:depth]).encode(errors="surrogateescape"), parts[depth:]
-                links = file.id.links
-                if not links.exists(here):
-                    return path, "/".join(parts)
-                kind = links.get_info(here).type
-                if kind == h5py.h5l.TYPE_SOFT:
-                    value = links.get_val(here).decode(errors="surrogateescape")
-                    name = "/".join([*([] if value.startswith("/") else parts[: depth - 1]), value, *rest])
-                    break
-                if kind == h5py.h5l.TYPE_EXTERNAL:
-                    target, value = map(os.fsdecode, links.get_val(here))
-                    other = referenced_file(path, target, "HDF5_EXT_PREFIX")
-                    if not storage.is_file(other):
-                        raise DamagedError(
-                            f"{other}, which {name!r} in {path} links to, is missing. Restore it."
-                        )
-                    path, name = other, "/".join([value, *rest])
-                    break
-                if rest and h5py.h5o.get_info(file.id, here).type != h5py.h5o.TYPE_GROUP:
-                    return path, "/".join(parts)
-            else:
-                return path, "/".join(parts) or "/"
+        with open_ordinary(path) if file is None else nullcontext(file) as opened:
+            step = _follow_first_link(opened, path, name, parts)
+            if step is None:
+                yield LinkTarget(path, "/".join(parts) or "/", opened)
+                return
+        (path, name), file = step, None
     raise DamagedError(f"The links to {name!r} in {path} go round in a circle.")
+
+
+def locate_node(path: Path, name: str) -> tuple[Path, str]:
+    """The file and the link-free name of a node."""
+    with open_node(path, name) as target:
+        return target.path, target.name

@@ -1,102 +1,144 @@
-"""The datasets that a name can reach in an ordinary file, also through soft and external links."""
+"""The one walk over the groups, datasets and links of an ordinary file."""
 
 import posixpath
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, TypeAlias
 
 import h5py
 
-from dask_h5dist._hdf5.links import links_below, locate_node
+from dask_h5dist._hdf5.links import open_node
 from dask_h5dist._hdf5.netcdf import is_bare, is_scale
-from dask_h5dist._hdf5.open import open_ordinary
 from dask_h5dist._io import disk
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist.errors import DamagedError
 
-_HARD = h5py.h5l.TYPE_HARD
+NodeKind: TypeAlias = Literal[
+    "group",
+    "data",
+    "scale",  # A dimension scale with values: a coordinate.
+    "dimension",  # A dimension scale without values.
+    "link",  # A soft or external link that was not followed.
+    "dangling link",  # A soft link to a name that its own file lacks. It hides no data.
+    "broken link",  # Any other link that leads nowhere, or an unreadable node. It may hide data.
+]
+_Identity: TypeAlias = tuple[Path, int]  # The real path of a file, and an address in it.
 
-# A scale is a coordinate, a dimension is a scale without values, and a broken link may have led to anything.
-# A dangling link is a soft link to a name that its own file lacks, so it hides no data.
-Kind = Literal["data", "scale", "dimension", "broken link", "dangling link"]
 
-
-class Reached(NamedTuple):
-    name: str  # Relative to the group that was searched.
-    kind: Kind
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Node:
+    name: str  # Relative to the start of the walk, whose own name is "".
+    kind: NodeKind
+    shape: tuple[int, ...] | None = None
     is_alias: bool = False  # Whether the same dataset is listed earlier, under another name.
+    is_external: bool = False  # Whether this name is an external link.
+    error: DamagedError | None = None  # For a broken link whose file is missing or unreadable.
+
+    @property
+    def is_dataset(self) -> bool:
+        return self.kind in ("data", "scale", "dimension")
 
 
-class _Search:
-    def __init__(self, path: Path, group: str) -> None:
-        self._path, self._group = path, group
-        self._seen: set[tuple[str, int]] = set()  # The real path of the file, and the address in it.
-        self.found: list[Reached] = []
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Link:
+    name: str
+    is_external: bool
+    holder: Path  # The real path of the file that the link is in.
+    ancestors: frozenset[_Identity]
 
-    def follow(self, name: str) -> None:
+
+class _Walk:
+    def __init__(self, path: Path, start: str, *, follow_links: bool, every_path: bool) -> None:
+        self._path, self._start = path, start
+        self._follow_links, self._every_path = follow_links, every_path
+        self._seen: set[_Identity] = set()
+        self.nodes: list[Node] = []
+
+    def follow(self, link: _Link) -> None:
+        name, is_external, links = link.name, link.is_external, []
         try:
-            links = self._visit(name)
-        except DamagedError:
+            with open_node(self._path, f"{self._start}/{name}") as target:
+                real, node = disk.real_path(target.path), target.node
+                if node is not None:
+                    identity = (real, h5py.h5o.get_info(node.id).addr)
+                    links = self._visit(name, node.id, identity, link.ancestors, is_external=is_external)
+                elif is_external or real != link.holder:
+                    self.nodes.append(Node(name=name, kind="broken link", is_external=is_external))
+                elif name:
+                    self.nodes.append(Node(name=name, kind="dangling link"))
+        except DamagedError as error:
             if not name:
                 raise
-            self.found.append(Reached(name, "broken link"))
-            return
-        for link in links:
-            self.follow(link)
+            self.nodes.append(Node(name=name, kind="broken link", is_external=is_external, error=error))
+        for below in links:
+            self.follow(below)
 
-    def _visit(self, name: str) -> list[str]:
-        """Note the datasets at and below a name, and return the links below it."""
-        home, inner = locate_node(self._path, f"{self._group}/{name}")
-        real = str(disk.real_path(home))
-        with open_ordinary(home) as file:
-            node = file.get(inner.encode(errors="surrogateescape"))
-            if node is None and self._stays_in_file(name, home, file):
-                self.found.append(Reached(name, "dangling link"))
-                return []
-            if node is None:
-                raise DamagedError(f"{home} has no {inner!r}.")
-            if isinstance(node, h5py.Dataset):
-                self._note(name, real, node)
-            if not isinstance(node, h5py.Group) or not self._is_new(real, node):
-                return []
-            links = []
-            for below, kind in links_below(node).items():
-                if below.split("/")[0] == PRIVATE:
-                    continue
-                child = node.get(below.encode(errors="surrogateescape")) if kind == _HARD else None
-                if child is None:  # A link, or a node that HDF5 cannot open.
-                    links.append(posixpath.join(name, below))
-                elif isinstance(child, h5py.Dataset):
-                    self._note(posixpath.join(name, below), real, child)
-                else:
-                    self._is_new(real, child)
-            return links
-
-    def _stays_in_file(self, name: str, home: Path, file: h5py.File) -> bool:
-        """Whether a name is a soft link that ends in the file that holds it."""
-        parent, leaf = posixpath.split(name)
-        holder, group = locate_node(self._path, f"{self._group}/{parent}")
-        if not name or holder != home:
-            return False
-        link = f"{group}/{leaf}".encode(errors="surrogateescape")
-        return bool(file.id.links.get_info(link).type == h5py.h5l.TYPE_SOFT)
-
-    def _is_new(self, real: str, node: h5py.HLObject) -> bool:
-        """Whether a node is met for the first time. It is remembered."""
-        identity = (real, h5py.h5o.get_info(node.id).addr)
-        is_new = identity not in self._seen
+    def _visit(
+        self,
+        name: str,
+        node: Any,
+        identity: _Identity,
+        ancestors: frozenset[_Identity],
+        *,
+        is_external: bool = False,
+    ) -> list[_Link]:
+        """Note a node, given by its low-level ID, and all below it. Return the links still to be followed."""
+        is_alias = identity in self._seen
         self._seen.add(identity)
-        return is_new
+        if isinstance(node, h5py.h5d.DatasetID):
+            kind = _dataset_kind(node)
+            self.nodes.append(
+                Node(name=name, kind=kind, shape=node.shape, is_alias=is_alias, is_external=is_external)
+            )
+        is_repeat = identity in ancestors if self._every_path else is_alias
+        if not isinstance(node, h5py.h5g.GroupID) or is_repeat:
+            return []
+        self.nodes.append(Node(name=name, kind="group"))
+        return self._visit_members(name, node, identity[0], ancestors | {identity})
 
-    def _note(self, name: str, real: str, dataset: h5py.Dataset) -> None:
-        kind: Kind = "dimension" if is_bare(dataset) else "scale" if is_scale(dataset) else "data"
-        self.found.append(Reached(name, kind, is_alias=not self._is_new(real, dataset)))
+    def _visit_members(
+        self, name: str, group: Any, real: Path, ancestors: frozenset[_Identity]
+    ) -> list[_Link]:
+        links = []
+        for member in list(group) if self._every_path else sorted(group):
+            if member == PRIVATE.encode():
+                continue
+            below = posixpath.join(name, member.decode(errors="surrogateescape"))
+            info = group.links.get_info(member)
+            if info.type == h5py.h5l.TYPE_HARD:
+                try:
+                    node = h5py.h5o.open(group, member)
+                except KeyError as error:
+                    damage = DamagedError(f"{real} cannot be read as HDF5: {error}. Restore the file.")
+                    self.nodes.append(Node(name=below, kind="broken link", error=damage))
+                else:
+                    links += self._visit(below, node, (real, info.u), ancestors)
+                continue
+            is_external = info.type != h5py.h5l.TYPE_SOFT
+            link = _Link(name=below, is_external=is_external, holder=real, ancestors=ancestors)
+            if not self._follow_links:
+                self.nodes.append(Node(name=below, kind="link", is_external=is_external))
+            elif self._every_path:
+                self.follow(link)
+            else:
+                links.append(link)
+        return links
 
 
-def reachable(path: Path, group: str = "/") -> list[Reached]:
-    """The datasets and broken links below a group, but for our own bookkeeping.
+def _dataset_kind(dataset_id: Any) -> NodeKind:
+    if not h5py.h5ds.is_scale(dataset_id):  # The usual case, which needs no high-level object.
+        return "data"
+    dataset = h5py.Dataset(dataset_id)
+    return "dimension" if is_bare(dataset) else "scale" if is_scale(dataset) else "data"
 
-    The file's own datasets come first. Each group is entered once, so links may go round in a circle.
+
+def walk(path: Path, start: str = "/", *, follow_links: bool = True, every_path: bool = False) -> list[Node]:
+    """The nodes at and below a name, but for our own bookkeeping. Parents come before their members.
+
+    By default each group is entered once, members come in the order of their names, and what lies behind
+    links comes last, so that a dataset's own name precedes its aliases. With `every_path` the walk is what
+    indexing in h5py would find, in h5py's order. Links may go round in a circle.
     """
-    search = _Search(path, group)
-    search.follow("")
-    return search.found
+    state = _Walk(path, start, follow_links=follow_links, every_path=every_path)
+    state.follow(_Link(name="", is_external=False, holder=disk.real_path(path), ancestors=frozenset()))
+    return state.nodes

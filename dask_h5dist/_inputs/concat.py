@@ -1,45 +1,25 @@
-"""One array of each input, and several of those joined on axis 0."""
+"""Joining the arrays of several inputs on axis 0."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
-from dask_h5dist._inputs.folders import path_of as path_of
-from dask_h5dist._inputs.hdf5_file import ordinary_source
-from dask_h5dist._model.dtypes import DType, is_text
-from dask_h5dist._model.master import Master
+from dask_h5dist._model.dtypes import DType
 from dask_h5dist._model.source import Piece, Source
-from dask_h5dist._store.external_edits import is_edited
 from dask_h5dist.errors import ArgumentError
 
 
-def source_of(entry: Path | Master, name: str | None) -> Source:
-    if not isinstance(entry, Master):
-        return ordinary_source(entry, name)
-    schema = entry.manifest.schema
-    name = name and name.removeprefix("/")
-    known = name is None or name in schema.variables or name in schema.statics or name == schema.dim
-    if not known and (entry.manifest.merged or name == schema.flags):
-        return ordinary_source(entry.path, name)
-    source = entry.source(name)
-    if is_text(source.dtype) and is_edited(entry):  # Our checksums of its strings may be out of date.
-        pieces = [piece._replace(tag="") for piece in source.pieces]
-        return Source(source.shape, source.dtype, pieces, chunks=source.chunks, bounds=source.bounds)
-    return source
-
-
-def _meaning(dtype: DType) -> object:
+def _metadata(dtype: DType) -> object:
     """What NumPy leaves out when it compares types: an enum's members, and what objects stand for."""
     if dtype.names:
-        return [_meaning(dtype[name].base) for name in dtype.names]
-    marks = dict(dtype.metadata or {})
-    marks.pop("h5py_encoding", None)
-    return {"vlen": bytes} if marks.get("vlen") is str else marks
+        return [_metadata(dtype[name].base) for name in dtype.names]
+    metadata = dict(dtype.metadata or {})
+    metadata.pop("h5py_encoding", None)
+    return {"vlen": bytes} if metadata.get("vlen") is str else metadata
 
 
 def _common_dtype(a: DType, b: DType) -> DType | None:
-    if _meaning(a) != _meaning(b):
+    if _metadata(a) != _metadata(b):
         return None
     if a == b or (b.kind != "T" and a == b.newbyteorder()):
         return a
@@ -50,7 +30,7 @@ def _shown(dtype: DType) -> str:
     return f"{dtype} {dict(dtype.metadata)}" if dtype.metadata else str(dtype)
 
 
-def _moved(piece: Piece, rows: int) -> Piece:
+def _shifted(piece: Piece, rows: int) -> Piece:
     box = piece.box
     if box:
         first = box.region[0]
@@ -78,7 +58,7 @@ def concatenate(sources: Sequence[Source], labels: Sequence[object]) -> Source:
                 f"on axis 0 with {labels[0]}, which has {first.shape} and {_shown(first.dtype)}."
             )
         dtype, start = common, bounds[-1]
-        pieces += [_moved(piece, start) for piece in source.pieces if piece.stop > piece.start]
+        pieces += [_shifted(piece, start) for piece in source.pieces if piece.stop > piece.start]
         gaps += [(start + low, start + high, fill) for low, high, fill in source.gaps]
         bounds += [start + stop for stop in (source.bounds or (0, source.shape[0]))[1:] if stop]
     stores = all(source.bounds for source in sources)

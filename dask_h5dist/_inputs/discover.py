@@ -2,11 +2,11 @@
 
 import glob
 import os
-from pathlib import Path
 from typing import Any
 
 from dask_h5dist._hdf5.links import anchored
-from dask_h5dist._inputs.concat import concatenate, source_of
+from dask_h5dist._inputs.concat import concatenate
+from dask_h5dist._inputs.container import Container, FileContainer, StoreContainer
 from dask_h5dist._inputs.folders import (
     check_matched_masters,
     check_only_store,
@@ -14,17 +14,15 @@ from dask_h5dist._inputs.folders import (
     refuse_partitions,
     report_skipped,
 )
-from dask_h5dist._inputs.folders import path_of as path_of
 from dask_h5dist._inputs.meaning import warn_of_mixed_meanings
 from dask_h5dist._io import disk, storage
-from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import natural_key
 from dask_h5dist._model.source import Source
 from dask_h5dist._store.locate import absolute, edited_master, find_master
 from dask_h5dist.errors import ArgumentError, NotFoundError
 
 
-def list_inputs(given: Any) -> list[Path | Master]:
+def list_inputs(given: Any) -> list[Container]:
     """The stores and ordinary files that a path, glob, folder or list stands for, in order."""
     if isinstance(given, list | tuple):
         if not given:
@@ -34,29 +32,29 @@ def list_inputs(given: Any) -> list[Path | Master]:
     if master := find_master(given):
         if storage.is_folder(path):
             check_only_store(path, master)
-        return [master]
+        return [StoreContainer(master)]
     if edited := edited_master(given):
-        return [edited]
+        return [FileContainer(edited)]
     if storage.is_file(path):
-        return [anchored(os.path.expanduser(os.fsdecode(given)).rstrip("/"))]
+        return [FileContainer(anchored(os.path.expanduser(os.fsdecode(given)).rstrip("/")))]
     # A name that exists is always taken literally.
     pattern = None if storage.is_folder(path) else as_pattern(os.path.expanduser(os.fsdecode(given)))
     names = files_in_folder(path) if pattern is None else disk.glob(pattern)
     if not names:
         raise NotFoundError(f"No store or HDF5 file is at {path}; check the path.")
-    found: list[Path | Master] = []
+    found: list[Container] = []
     skipped = []
     for name in sorted(names, key=natural_key):
         if not storage.exists(name):
             raise NotFoundError(f"{name} is a link to a file that is missing; restore it or remove the link.")
         if master := find_master(name):
-            found.append(master)
+            found.append(StoreContainer(master))
             if storage.is_folder(name):
                 check_only_store(absolute(name), master)
         elif storage.is_file(name):
-            found.append(anchored(name))
+            found.append(FileContainer(anchored(name)))
         elif edited := edited_master(name):
-            found.append(edited)
+            found.append(FileContainer(edited))
         else:
             skipped.append(name)
     if not found:
@@ -76,10 +74,10 @@ def as_pattern(text: str) -> str:
     return glob.escape(head) + text[len(head) :]
 
 
-def _refuse_repeats(inputs: list[Path | Master]) -> list[Path | Master]:
-    paths = {entry.path if isinstance(entry, Master) else disk.real_path(entry) for entry in inputs}
-    for master in inputs:
-        if isinstance(master, Master) and len(inputs) > 1:
+def _refuse_repeats(inputs: list[Container]) -> list[Container]:
+    paths = {entry.path if entry.master else disk.real_path(entry.path) for entry in inputs}
+    for entry in inputs:
+        if (master := entry.master) and len(inputs) > 1:
             for name in master.manifest.files:
                 if name and (path := master.path.with_name(name)) in paths and path != master.path:
                     raise ArgumentError(
@@ -98,11 +96,13 @@ def open_source(given: Any, name: str | None = None) -> Source:
     """One array from anything that `load` accepts."""
     check_dataset_name(name)
     inputs = list_inputs(given)
-    sources = [source_of(inputs[0], name)]
-    if name is None and len(inputs) > 1 and not isinstance(inputs[0], Master) and not sources[0].gaps:
+    sources = [inputs[0].source(name)]
+    if name is None and len(inputs) > 1 and inputs[0].master is None and not sources[0].gaps:
         # A file that holds some other dataset alone is a misfit, not more of the same.
-        name = next((piece.spec.dataset for piece in sources[0].pieces if piece.path == str(inputs[0])), None)
-    sources += [source_of(entry, name) for entry in inputs[1:]]
-    source = concatenate(sources, [path_of(entry) for entry in inputs])
+        name = next(
+            (piece.spec.dataset for piece in sources[0].pieces if piece.path == str(inputs[0].path)), None
+        )
+    sources += [entry.source(name) for entry in inputs[1:]]
+    source = concatenate(sources, [entry.path for entry in inputs])
     warn_of_mixed_meanings(inputs, [name])
     return source

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from dask_h5dist._hdf5.open import unless_unreadable
 from dask_h5dist._hdf5.records import stamp_of
+from dask_h5dist._inputs.container import Container, FileContainer, StoreContainer
 from dask_h5dist._io import disk, storage
 from dask_h5dist._model.arguments import some
 from dask_h5dist._model.manifest import SKERCH
@@ -20,10 +21,6 @@ from dask_h5dist.errors import DamagedError
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".nc", ".nc4", ".nxs", ".nx5", ".mat", ".cxi", ".h5ad")
 _COPIES = ("~", ".bak", ".old", ".orig", ".part", ".tmp")  # Their rows would come twice.
 _NAMED_FOR_ROWS = re.compile(r"(.*)(?<![0-9])[0-9]+-[0-9]+(.*)")
-
-
-def path_of(entry: Path | Master) -> Path:
-    return entry.path if isinstance(entry, Master) else entry
 
 
 def _is_input(path: Path) -> bool:
@@ -40,12 +37,13 @@ def files_in_folder(folder: Path) -> list[str]:
     return [str(folder / name) for name in storage.list_folder(folder) if _is_input(folder / name)]
 
 
-def _is_partition(entry: Path | Master) -> bool:
-    if isinstance(entry, Path):
-        return "template" in stamp_of(entry)
+def _is_partition(entry: Container) -> bool:
+    if entry.master is None:
+        return "template" in stamp_of(entry.path)
+    manifest = entry.master.manifest
     # A part of skerch's looks like its merged file, but is named for its rows.
-    named = re.findall("([0-9]+)-([0-9]+)", entry.path.name) if entry.manifest.store == SKERCH else []
-    return any(len(a) == len(b) and int(b) - int(a) == entry.manifest.rows for a, b in named)
+    named = re.findall("([0-9]+)-([0-9]+)", entry.path.name) if manifest.store == SKERCH else []
+    return any(len(a) == len(b) and int(b) - int(a) == manifest.rows for a, b in named)
 
 
 def _master_for(path: str) -> str | None:
@@ -55,10 +53,10 @@ def _master_for(path: str) -> str | None:
     return os.path.join(folder, f"{match[1]}ALL{match[2]}") if match else None
 
 
-def refuse_partitions(found: Sequence[Path | Master], path: Path) -> None:
+def refuse_partitions(found: Sequence[Container], path: Path) -> None:
     """Only the master knows which partitions there should be."""
     # One file of each series of names is opened, rather than all.
-    series = {_master_for(str(path_of(entry))): entry for entry in found}
+    series = {_master_for(str(entry.path)): entry for entry in found}
     if any(map(_is_partition, (found[0], *series.values()))):
         raise DamagedError(
             f"{path} gives partitions without their master, so lost rows would go unnoticed. Open the store "
@@ -66,12 +64,12 @@ def refuse_partitions(found: Sequence[Path | Master], path: Path) -> None:
         )
 
 
-def _refuse_orphans(paths: Iterable[str], found: Sequence[Path | Master]) -> None:
+def _refuse_orphans(paths: Iterable[str], found: Sequence[Container]) -> None:
     """Raise if any of these files is a partition whose master is lost, and not of a store in `found`."""
     owned = {
-        os.path.join(os.path.dirname(entry.path), entry.manifest.template.master)
+        os.path.join(os.path.dirname(entry.path), entry.master.manifest.template.master)
         for entry in found
-        if isinstance(entry, Master)
+        if entry.master
     }
     series = {_master_for(path): path for path in paths if not path.endswith(_COPIES)}
     for master, path in series.items():
@@ -79,7 +77,10 @@ def _refuse_orphans(paths: Iterable[str], found: Sequence[Path | Master]) -> Non
             continue
         is_orphan = False
         with unless_unreadable():
-            is_orphan = _is_partition(find_master(path) or Path(path))
+            found_master = find_master(path)
+            is_orphan = _is_partition(
+                StoreContainer(found_master) if found_master else FileContainer(Path(path))
+            )
         if is_orphan:
             raise DamagedError(
                 f"{path} is a partition of a store whose master is lost, so its rows would be left out. "
@@ -90,10 +91,10 @@ def _refuse_orphans(paths: Iterable[str], found: Sequence[Path | Master]) -> Non
 def check_only_store(folder: Path, master: Master) -> None:
     """A folder stands for its only store. Raise if that is so because another has lost its master."""
     if master.path.name != folder.name + MASTER_SUFFIX:
-        _refuse_orphans(disk.glob(os.path.join(glob.escape(str(folder)), "*-*")), [master])
+        _refuse_orphans(disk.glob(os.path.join(glob.escape(str(folder)), "*-*")), [StoreContainer(master)])
 
 
-def check_matched_masters(pattern: str, found: Sequence[Path | Master]) -> None:
+def check_matched_masters(pattern: str, found: Sequence[Container]) -> None:
     """A glob for masters, such as `*_ALL.h5`, cannot match one that is lost; look for its partitions."""
     folder, name = os.path.split(pattern)
     before, is_for_masters, after = name.rpartition("ALL")

@@ -9,10 +9,10 @@ import numpy as np
 from dask_h5dist._hdf5.datasets import holds_type
 from dask_h5dist._hdf5.flags import has_flags
 from dask_h5dist._hdf5.layout import describe
-from dask_h5dist._hdf5.links import locate_node, raw_files
+from dask_h5dist._hdf5.links import open_node, raw_files
 from dask_h5dist._hdf5.open import open_ordinary, versions_of
 from dask_h5dist._hdf5.records import is_netcdf_copy, read_record, read_stamp
-from dask_h5dist._hdf5.walk import reachable
+from dask_h5dist._hdf5.walk import walk
 from dask_h5dist._model.dtypes import dtype_from_json, is_text
 from dask_h5dist._model.manifest import Manifest
 from dask_h5dist._model.master import Master
@@ -27,19 +27,6 @@ DTYPE_RECORD = "_h5dist_dtype"  # On a lone dataset of ours whose type HDF5 cann
 _LISTED = 30
 
 
-def dataset_names(group: Any) -> list[str]:
-    """Every dataset below a group, once each, but for our own bookkeeping. Links are not followed."""
-    names: list[str] = []
-
-    def note(name: bytes, info: Any) -> None:
-        text = name.decode(errors="surrogateescape")
-        if info.type == h5py.h5o.TYPE_DATASET and text.split("/")[0] != PRIVATE:
-            names.append(text)
-
-    h5py.h5o.visit(group.id, note, info=True)
-    return names
-
-
 def _listing(names: list[str]) -> str:
     more = f" and {len(names) - _LISTED} more (see `h5dist info`)" if len(names) > _LISTED else ""
     return f"{names[:_LISTED]}{more}"
@@ -47,22 +34,32 @@ def _listing(names: list[str]) -> str:
 
 def offered_names(path: Path) -> str:
     """The hint for a wrong name."""
-    return _listing([entry.name for entry in reachable(path)])
+    return _listing([node.name for node in walk(path) if node.kind != "group"])
 
 
-def only_dataset(file: Any, path: Path) -> str:
+def own_datasets(path: Path) -> list[str]:
+    """Every dataset in the file itself, once each."""
+    return [node.name for node in walk(path, follow_links=False) if node.is_dataset and not node.is_alias]
+
+
+def _main_datasets(file: Any, path: Path) -> list[str]:
+    """The datasets that a file is about: not its flags, nor the dimensions and coordinates of netCDF."""
     stamp = read_stamp(file, path)
     if stamp and not stamp.get("merged"):
-        names = list(stamp.get("schema", {}).get("variables", ())) or dataset_names(file)
-    elif has_flags(file):
-        return "data"
-    else:
-        found = [entry for entry in reachable(path) if not entry.is_alias and entry.kind != "dangling link"]
-        # The dimensions and coordinates of netCDF are not what the file is about.
-        data = [entry for entry in found if entry.kind not in ("scale", "dimension")]
-        names = [entry.name for entry in data or found]
-        if len(names) == 2 and "flags" in names and file.id.links.exists(PRIVATE.encode()):
-            names.remove("flags")  # It was a merged file, whose flags are not what it is about either.
+        return list(stamp.get("schema", {}).get("variables", ())) or own_datasets(path)
+    if has_flags(file):
+        return ["data"]
+    nodes = [node for node in walk(path) if not node.is_alias and node.kind not in ("group", "dangling link")]
+    data = [node for node in nodes if node.kind not in ("scale", "dimension")]
+    names = [node.name for node in data or nodes]
+    if len(names) == 2 and "flags" in names and file.id.links.exists(PRIVATE.encode()):
+        names.remove("flags")  # It was once a merged file.
+    return names
+
+
+def only_dataset(path: Path) -> str:
+    with open_ordinary(path) as file:
+        names = _main_datasets(file, path)
     if len(names) != 1:
         held = f"the datasets {_listing(names)}; choose one by its name" if names else "no dataset"
         raise ArgumentError(f"{path} holds {held}.")
@@ -98,12 +95,9 @@ def spec_of(file: Any, dataset: Any, path: Path, name: str) -> DatasetSpec:
 
 
 def ordinary_source(path: Path, name: str | None) -> Source:
-    if name is None:
-        with open_ordinary(path) as file:
-            name = only_dataset(file, path)
-    home, inner = locate_node(path, name)
-    with open_ordinary(home) as file:
-        dataset = file.get(inner.encode(errors="surrogateescape"))
+    name = only_dataset(path) if name is None else name
+    with open_node(path, name) as target:
+        (home, inner, file), dataset = target, target.node
         if not isinstance(dataset, h5py.Dataset):
             raise UnknownNameError(f"{path} has no dataset {name!r}; expected one of {offered_names(path)}.")
         if dataset.is_virtual:

@@ -2,24 +2,25 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import h5py
 
 from dask_h5dist._codecs import pipeline as codecs
-from dask_h5dist._hdf5.attrs import foreign_attrs
 from dask_h5dist._hdf5.datasets import is_chunked
 from dask_h5dist._hdf5.layout import describe, filter_name, read_layout
-from dask_h5dist._hdf5.links import links_below, locate_node
+from dask_h5dist._hdf5.links import open_node
 from dask_h5dist._hdf5.open import open_ordinary
-from dask_h5dist._hdf5.walk import reachable
-from dask_h5dist._inputs.hdf5_file import only_dataset, ordinary_source
+from dask_h5dist._hdf5.walk import walk
+from dask_h5dist._inputs.container import Container
+from dask_h5dist._inputs.hdf5_file import ordinary_source
 from dask_h5dist._model.dtypes import DType, is_text
 from dask_h5dist._model.manifest import SKERCH
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import natural_key
 from dask_h5dist._model.source import Source
 from dask_h5dist._read.fallback import missing_filters
+from dask_h5dist._store.external_edits import needs_netcdf_view
 from dask_h5dist.errors import H5DistError, UnknownNameError
 
 Reader = Literal["fast", "h5py", "none"]
@@ -43,7 +44,7 @@ class Coding(NamedTuple):
     reason: str
 
 
-class Entry(NamedTuple):
+class ListedArray(NamedTuple):
     name: str
     shape: tuple[int, ...] | None
     dtype: DType | None
@@ -77,13 +78,12 @@ def _virtual_coding(path: Path, name: str, source: Source) -> Coding:
     return Coding(source.chunks, filters, "fast", reason)
 
 
-def _entry(path: Path, name: str) -> Entry | None:
+def _entry(path: Path, name: str) -> ListedArray | None:
     """One bad dataset must not hide the others. None for a link to something else than a dataset."""
     shape = dtype = None
     try:
-        home, inner = locate_node(path, name)
-        with open_ordinary(home) as file:
-            dataset = file.get(inner.encode(errors="surrogateescape"))
+        with open_node(path, name) as target:
+            home, inner, dataset = target.path, target.name, target.node
             if dataset is None:
                 raise UnknownNameError(f"It links to {inner!r}, which {home} lacks.")
             if not isinstance(dataset, h5py.Dataset):
@@ -93,23 +93,20 @@ def _entry(path: Path, name: str) -> Entry | None:
         source = ordinary_source(home, inner)
         coding = _virtual_coding(home, inner, source) if is_virtual else _coding(home, inner)
     except H5DistError as error:
-        return Entry(name, shape, dtype, Coding(None, (), "none", str(error)))
-    return Entry(name, source.shape, source.dtype, coding)
+        return ListedArray(name, shape, dtype, Coding(None, (), "none", str(error)))
+    return ListedArray(name, source.shape, source.dtype, coding)
 
 
-def file_entries(path: Path) -> Iterator[Entry]:
-    with open_ordinary(path) as file:
-        external = {name for name, kind in links_below(file).items() if kind == h5py.h5l.TYPE_EXTERNAL}
-    names = [entry.name for entry in reachable(path) if not entry.is_alias or entry.name in external]
+def _file_entries(path: Path) -> Iterator[ListedArray]:
+    names = [
+        node.name for node in walk(path) if node.kind != "group" and (node.is_external or not node.is_alias)
+    ]
     return filter(None, (_entry(path, name) for name in sorted(names, key=natural_key)))
 
 
-def store_entries(master: Master) -> Iterator[Entry]:
+def _store_entries(master: Master) -> Iterator[ListedArray]:
     """From the manifest, so that no partition is opened."""
-    manifest, schema = master.manifest, master.manifest.schema
-    if manifest.store == SKERCH:
-        yield from file_entries(master.path)
-        return
+    schema = master.manifest.schema
     for name in (*schema.variables, *([schema.dim] if schema.ids else []), *schema.statics):
         source = master.source(name)
         if is_chunked(source.shape, source.dtype):
@@ -118,14 +115,11 @@ def store_entries(master: Master) -> Iterator[Entry]:
             coding = Coding(source.chunks, filters, "fast", "chunks decoded in parallel")
         else:
             coding = Coding(None, (), "h5py", "strings" if is_text(source.dtype) else "scalar or empty")
-        yield Entry(name, source.shape, source.dtype, coding)
+        yield ListedArray(name, source.shape, source.dtype, coding)
 
 
-def ordinary_attrs(path: Path, name: str | None) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The attributes of a file, and of the dataset that `load` takes from it."""
-    with open_ordinary(path) as file:
-        own = foreign_attrs(file)
-        name = only_dataset(file, path) if name is None else name
-    home, inner = locate_node(path, name)
-    with open_ordinary(home) as file:
-        return own, foreign_attrs(file[inner.encode(errors="surrogateescape")])
+def list_arrays(container: Container) -> Iterator[ListedArray]:
+    master = container.master
+    if master is None or master.manifest.store == SKERCH or needs_netcdf_view(master):
+        return _file_entries(container.path)
+    return _store_entries(master)

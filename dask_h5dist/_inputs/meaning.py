@@ -2,16 +2,9 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-import h5py
-
-from dask_h5dist._hdf5.attrs import foreign_attrs
-from dask_h5dist._hdf5.links import locate_node
-from dask_h5dist._hdf5.open import open_ordinary
-from dask_h5dist._inputs.folders import path_of
-from dask_h5dist._inputs.hdf5_file import only_dataset
+from dask_h5dist._inputs.container import Container
 from dask_h5dist._model.attributes import PACKING, ROOT, meaning_difference
 from dask_h5dist._model.master import Master
 from dask_h5dist._store.metadata import read_all_attrs
@@ -66,23 +59,6 @@ def check_meanings(datasets: Iterable[Labelled], *, refuse: bool) -> None:
         )
 
 
-def _is_here(file: Any, name: str) -> bool:
-    """Whether only hard links lead to a dataset that exists."""
-    parts = [part for part in name.encode(errors="surrogateescape").split(b"/") if part not in (b"", b".")]
-    steps = (b"/".join(parts[: depth + 1]) for depth in range(len(parts)))
-    return all(file.id.links.get_info(step).type == h5py.h5l.TYPE_HARD for step in steps)
-
-
-def _in_file(path: Path, name: str | None) -> Mapping[str, Any]:
-    with open_ordinary(path) as file:
-        name = name or only_dataset(file, path)
-        if _is_here(file, name):  # As most are, which saves opening the file twice more.
-            return foreign_attrs(file[name.encode(errors="surrogateescape")])
-    home, inner = locate_node(path, name)
-    with open_ordinary(home) as file:
-        return foreign_attrs(file[inner.encode(errors="surrogateescape")])
-
-
 def _in_store(master: Master, name: str | None) -> Mapping[str, Any]:
     attrs, variables = read_all_attrs(master), list(master.manifest.schema.variables)
     name = name.removeprefix("/") if name else variables[0]
@@ -91,12 +67,16 @@ def _in_store(master: Master, name: str | None) -> Mapping[str, Any]:
     return attrs.get(name, {})
 
 
-def _labelled(entry: Path | Master, name: str | None) -> Labelled:
-    attrs = _in_store(entry, name) if isinstance(entry, Master) else _in_file(entry, name)
-    return (f"{name!r} in {path_of(entry)}" if name else str(path_of(entry))), attrs
+def _labelled(entry: Container, name: str | None) -> Labelled:
+    if entry.master:
+        attrs = _in_store(entry.master, name)
+    else:
+        owner = name or entry.only_array()
+        attrs = entry.attrs([owner])[owner]
+    return (f"{name!r} in {entry.path}" if name else str(entry.path)), attrs
 
 
-def refuse_mixed_meanings(inputs: Sequence[Path | Master], names: Iterable[str]) -> None:
+def refuse_mixed_meanings(inputs: Sequence[Container], names: Iterable[str]) -> None:
     """For results that carry attributes."""
     if len(inputs) < 2:
         return
@@ -104,7 +84,7 @@ def refuse_mixed_meanings(inputs: Sequence[Path | Master], names: Iterable[str])
         check_meanings((_labelled(entry, name) for entry in inputs), refuse=True)
 
 
-def warn_of_mixed_meanings(inputs: Sequence[Path | Master], names: Iterable[str | None]) -> None:
+def warn_of_mixed_meanings(inputs: Sequence[Container], names: Iterable[str | None]) -> None:
     """For results that are the stored numbers alone. The name None stands for the only dataset."""
     if len(inputs) < 2:
         return

@@ -4,19 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dask_h5dist._hdf5.attrs import Encoded, foreign_attrs
-from dask_h5dist._hdf5.open import open_ordinary
-from dask_h5dist._inputs.discover import path_of
-from dask_h5dist._inputs.inventory import N_EXAMPLES, Inventory
+from dask_h5dist._hdf5.attrs import Encoded
+from dask_h5dist._inputs.container import N_EXAMPLES, Container
+from dask_h5dist._inputs.inventory import Inventory
 from dask_h5dist._io import storage
 from dask_h5dist._model.arguments import some
 from dask_h5dist._model.attributes import Attrs, attr_label, common_attrs
 from dask_h5dist._model.dtypes import Array
-from dask_h5dist._model.master import Master
 from dask_h5dist._model.values import same_values
 from dask_h5dist._read.reader import read_source
 from dask_h5dist._shuffle.training_files import Listing
-from dask_h5dist._store.metadata import ROOT, read_all_attrs
+from dask_h5dist._store.metadata import ROOT
 
 PARAMETERS = "data_params.json"
 
@@ -33,19 +31,16 @@ class Extras:
             self.warnings.append(f"The shuffle leaves out {what}: {some(names)}.")
 
 
-def _attrs_of(entry: Path | Master, names: Sequence[str]) -> Attrs:
-    if isinstance(entry, Master):
-        return {owner: a for owner, a in read_all_attrs(entry).items() if owner == ROOT or owner in names}
-    with open_ordinary(entry) as file:
-        nodes = {ROOT: file, **{name: file.get(name) for name in names}}
-        found = {owner: foreign_attrs(node) for owner, node in nodes.items() if node is not None}
-    found[ROOT].pop(N_EXAMPLES, None)  # It describes the one file.
-    return found
+def _attrs_of(entry: Container, names: Sequence[str]) -> Attrs:
+    attrs = entry.attrs([ROOT, *names])
+    if entry.master is None:
+        attrs[ROOT].pop(N_EXAMPLES, None)  # It describes the one file.
+    return attrs
 
 
 def _keep_attrs(extras: Extras, inventory: Inventory, *, plain: bool) -> None:
     names = [*inventory.sources, *extras.statics]
-    common, differing = common_attrs((path_of(e), _attrs_of(e, names)) for e in inventory.entries)
+    common, differing = common_attrs((e.path, _attrs_of(e, names)) for e in inventory.entries)
     extras.leave_out("attributes that differ between the inputs", differing)
     trees = [(o, n) for o, own in common.items() for n, v in own.items() if plain and isinstance(v, Encoded)]
     extras.leave_out("attributes that only a store can hold", [attr_label(*key) for key in trees])
@@ -57,7 +52,7 @@ def _keep_attrs(extras: Extras, inventory: Inventory, *, plain: bool) -> None:
 def _shared_statics(inventory: Inventory) -> Mapping[str, Array]:
     """The static variables that every input, being a store, has alike."""
     statics = {}
-    masters = [entry for entry in inventory.entries if isinstance(entry, Master)]
+    masters = [entry.master for entry in inventory.entries if entry.master]
     for name in inventory.others if len(masters) == len(inventory.entries) else ():
         if all(name in master.manifest.schema.statics for master in masters):
             values = read_source(masters[0].source(name))
@@ -67,7 +62,7 @@ def _shared_statics(inventory: Inventory) -> Mapping[str, Array]:
 
 
 def _keep_parameters(extras: Extras, listing: Listing, output: Path) -> None:
-    homes = {path_of(entry).parent for entry in listing.entries}
+    homes = {entry.path.parent for entry in listing.entries}
     roots = set(listing.roots)
     between = {up for home in homes for up in home.parents if roots.intersection((up, *up.parents))}
     folders = sorted((homes | roots | between) - {output}, key=lambda path: (len(path.parts), path))

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from dask_h5dist._codecs.pipeline import parse_compression
-from dask_h5dist._inputs.discover import path_of
 from dask_h5dist._inputs.inventory import Inventory, take_inventory
 from dask_h5dist._inputs.meaning import refuse_mixed_meanings
 from dask_h5dist._io import disk, storage
@@ -167,7 +166,7 @@ def _schedule(
     )
 
 
-def _open_output(out: Any, layout: str, compression: Any, first: Path | Master | None) -> Output:
+def _open_output(out: Any, layout: str, compression: Any, first: Master | None) -> Output:
     if layout == "shards":
         if compression not in ("keep", "gzip"):
             raise ArgumentError(f"compression={compression!r}; shards are always 'gzip'.")
@@ -175,7 +174,7 @@ def _open_output(out: Any, layout: str, compression: Any, first: Path | Master |
     if layout != "store":
         raise ArgumentError(f"layout={layout!r}; expected 'store' or 'shards'.")
     if compression == "keep":
-        compression = first.manifest.schema.compression if isinstance(first, Master) else "gzip"
+        compression = first.manifest.schema.compression if first else "gzip"
     return StoreOutput(out, parse_compression(compression))
 
 
@@ -192,13 +191,13 @@ def plan_shuffle(
     overwrite: bool,
 ) -> Shuffle:
     listing = find_inputs(inputs, _open_output(out, layout, compression, None).folder)
-    output = _open_output(out, layout, compression, listing.entries[0])
+    output = _open_output(out, layout, compression, listing.entries[0].master)
     # Noted before their contents are, so that no change can fall between the two unseen.
-    versions = {str(path): version(str(path)) for path in map(path_of, listing.entries)}
+    versions = {str(entry.path): version(str(entry.path)) for entry in listing.entries}
     _refuse_overlap(output, listing, versions)
     inventory = take_inventory(listing.entries, names, warn=False)
     if not inventory.rows:
-        raise ArgumentError(f"{path_of(listing.entries[0])} and any other inputs have no rows to shuffle.")
+        raise ArgumentError(f"{listing.entries[0].path} and any other inputs have no rows to shuffle.")
     pieces = [piece for source in inventory.sources.values() for piece in source.pieces]
     contracts = dict.fromkeys(piece.spec for piece in pieces)
     needed = [path for spec in contracts for path, _ in spec.needs]
@@ -219,7 +218,7 @@ def plan_shuffle(
     extras = gather_extras(listing, inventory, output.folder, plain=output.plain)
     refuse_mixed_meanings(listing.entries, list(inventory.sources))
 
-    homes = {*listing.roots, *(path_of(entry).parent for entry in listing.entries)}
+    homes = {*listing.roots, *(entry.path.parent for entry in listing.entries)}
     identity = (
         _REVISION,
         seed,

@@ -13,11 +13,11 @@ from dask_h5dist._codecs.pipeline import DEFLATE, Filter
 from dask_h5dist._hdf5.attrs import write_attrs
 from dask_h5dist._hdf5.datasets import create_dataset, write_coded, write_text
 from dask_h5dist._hdf5.netcdf import describe_times
-from dask_h5dist._hdf5.open import open_self_contained, unless_unreadable
+from dask_h5dist._hdf5.open import unless_unreadable
 from dask_h5dist._hdf5.records import write_record
 from dask_h5dist._hdf5.writer import CHECKSUMMED, NewFile
-from dask_h5dist._inputs.hdf5_file import DTYPE_RECORD, dataset_names, ordinary_source
-from dask_h5dist._inputs.inventory import N_EXAMPLES
+from dask_h5dist._inputs.container import N_EXAMPLES
+from dask_h5dist._inputs.hdf5_file import DTYPE_RECORD, ordinary_source, own_datasets
 from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import Blob, Writer, as_write_error
 from dask_h5dist._model.dtypes import DType, dtype_to_json, holds_bytes, is_text, stored_dtype
@@ -77,9 +77,7 @@ def _file_checksum(file: Blob | Writer, size: int) -> bytes:
 
 def _read_through(path: Path) -> None:
     """Raise if any dataset of a file does not decode."""
-    with open_self_contained(path) as file:
-        names = dataset_names(file)
-    for name in names:
+    for name in own_datasets(path):
         for piece in ordinary_source(path, name).pieces:
             check_piece(piece, "values")
 

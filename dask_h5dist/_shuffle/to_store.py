@@ -80,7 +80,7 @@ def _store_dtype(dtype: DType) -> DType:
 def _request(order: Order, compression: str | None) -> Request:
     inventory, extras = order.inventory, order.extras
     first = inventory.entries[0]
-    model = first.manifest.schema if isinstance(first, Master) else None
+    model = first.master.manifest.schema if first.master else None
     columns = [column for column in order.columns if column.form != "flags"]
     dims: Mapping[str, tuple[str, ...]] = (
         {name: v.dims for name, v in {**model.variables, **model.statics}.items()} if model else {}
@@ -106,7 +106,7 @@ def _request(order: Order, compression: str | None) -> Request:
     )
     # An adaptor's notes describe all the variables of a store, or none.
     whole = set(dims) == {*schema.variables, *schema.statics}
-    extra = first.manifest.extra if whole and isinstance(first, Master) else {}
+    extra = first.extra if whole else {}
     return Request(
         schema, list(lengths), StoreMetadata(extras.attrs, ids, extras.statics), order.token, extra
     )

@@ -5,18 +5,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from dask_h5dist._inputs.container import Container, StoreContainer
 from dask_h5dist._inputs.discover import as_pattern, list_inputs
 from dask_h5dist._inputs.folders import (
     check_matched_masters,
     check_only_store,
     files_in_folder,
-    path_of,
     refuse_partitions,
     report_skipped,
     warn_of_begun_store,
 )
 from dask_h5dist._io import disk, storage
-from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import natural_key
 from dask_h5dist._shuffle.marks import UNFINISHED, holds_nested_output
 from dask_h5dist._store.locate import absolute, find_master
@@ -25,7 +24,7 @@ from dask_h5dist.errors import ArgumentError, NotFoundError, UnwrittenError
 
 @dataclass(slots=True)
 class Listing:
-    entries: list[Path | Master] = field(default_factory=list)
+    entries: list[Container] = field(default_factory=list)
     roots: list[Path] = field(default_factory=list)  # The folders that were searched.
     skipped: list[Path] = field(default_factory=list)  # Folders with an earlier shuffle of these inputs.
 
@@ -34,7 +33,7 @@ class _Search:
     def __init__(self, output: Path | None) -> None:
         self.listing, self._output = Listing(), output
         # Each with the path that led to it, which links do not change, to sort by.
-        self.found: list[tuple[Path, Path | Master]] = []
+        self.found: list[tuple[Path, Container]] = []
         self._seen: set[Path] = set()
 
     def add(self, given: Any) -> None:
@@ -61,7 +60,7 @@ class _Search:
         if UNFINISHED in names:
             raise UnwrittenError(f"The shuffle into {folder} is unfinished; run the same call again.")
         if master := find_master(folder):
-            self.found.append((shown, master))
+            self.found.append((shown, StoreContainer(master)))
             check_only_store(folder, master)
             inside = [str(folder / name) for name in names if storage.is_folder(folder / name)]
             report_skipped([path for path in inside if not holds_nested_output(Path(path))], [], folder)
@@ -99,11 +98,11 @@ class _Search:
         self.found += found
 
 
-def _refuse_repeats(entries: list[Path | Master]) -> None:
+def _refuse_repeats(entries: list[Container]) -> None:
     seen: set[Path] = set()
     for entry in entries:
-        names = entry.manifest.files if isinstance(entry, Master) and len(entries) > 1 else ()
-        paths = {absolute(path_of(entry)), *(path_of(entry).with_name(name) for name in names if name)}
+        names = entry.master.manifest.files if entry.master and len(entries) > 1 else ()
+        paths = {absolute(entry.path), *(entry.path.with_name(name) for name in names if name)}
         if again := seen.intersection(paths):
             raise ArgumentError(
                 f"{min(again)} is among the inputs twice, by itself, through a link or as part of a store, "

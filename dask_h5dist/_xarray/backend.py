@@ -98,20 +98,19 @@ class H5DistBackend(BackendEntrypoint):
     ) -> dict[str, xr.Dataset]:
         """Open a group and all below it. Call it through `xarray.open_groups`."""
         from dask_h5dist._inputs.discover import list_inputs
-        from dask_h5dist._model.master import Master
         from dask_h5dist._xarray.conventions import PhonyNames
         from dask_h5dist._xarray.decode import split_by_group
         from dask_h5dist._xarray.from_file import group_paths
         from dask_h5dist._xarray.from_store import as_shown
 
         first, base = as_shown(list_inputs(filename_or_obj)[0]), (group or "").strip("/")
-        if isinstance(first, Master):
+        if first.master:
             groups = split_by_group(self.open_dataset(filename_or_obj, group=group, **options), base)
         else:
             phony = PhonyNames()
             groups = {
                 path: self.open_dataset(filename_or_obj, group=f"{base}/{path}", _phony=phony, **options)
-                for path in group_paths(first, base)
+                for path in group_paths(first.path, base)
             }
         # As in xarray's own engines, paths are relative if a group was asked for.
         return {(path or "." if group else f"/{path}"): dataset for path, dataset in groups.items()}

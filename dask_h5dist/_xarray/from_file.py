@@ -12,13 +12,12 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dask_h5dist._hdf5.links import locate_node, own_children
+from dask_h5dist._hdf5.links import open_node, own_children
 from dask_h5dist._hdf5.netcdf import TIME_ATTRS, is_bare
-from dask_h5dist._hdf5.open import open_ordinary
-from dask_h5dist._hdf5.walk import reachable
+from dask_h5dist._hdf5.walk import walk
 from dask_h5dist._inputs.hdf5_file import offered_names, ordinary_source
 from dask_h5dist._model.dtypes import Array, blank
-from dask_h5dist._model.names import DEFAULT_DIM, PRIVATE, free_name
+from dask_h5dist._model.names import DEFAULT_DIM, free_name
 from dask_h5dist._model.source import Box, Source
 from dask_h5dist._read.view import View
 from dask_h5dist._xarray.catalogue import Catalogue, Entry
@@ -40,17 +39,10 @@ class _Found:
 
 def group_paths(path: Path, name: str) -> list[str]:
     """A group and all below it, parents first, relative to that group."""
-    home, inner = locate_node(path, name)
-
-    def walk(group: Any, prefix: str, above: tuple[Any, ...]) -> list[str]:
-        children = own_children(group, h5py.Group)
-        below = [(n, g) for n, g in children.items() if n != PRIVATE and g.id not in above]
-        return [prefix, *(p for n, g in below for p in walk(g, posixpath.join(prefix, n), (*above, g.id)))]
-
-    with open_ordinary(home) as file:
-        if not isinstance(group := file.get(inner), h5py.Group):
-            raise UnknownNameError(f"{path} has no group {name!r}; see `h5dist info`.")
-        return walk(group, "", (group.id,))
+    nodes = walk(path, name, follow_links=False, every_path=True)
+    if not nodes or nodes[0].kind != "group":
+        raise UnknownNameError(f"{path} has no group {name!r}; see `h5dist info`.")
+    return [node.name for node in nodes if node.kind == "group"]
 
 
 def file_catalogue(
@@ -68,9 +60,8 @@ def file_catalogue(
     datasets with `rows` rows, by default as many as the largest has, share the dimension of the rows.
     `one_array` says that the caller will take the group's only variable.
     """
-    home, inner = locate_node(path, name or "/")
-    with open_ordinary(home) as file:
-        node = file.get(inner.encode(errors="surrogateescape"))
+    with open_node(path, name or "/") as target:
+        (home, inner, file), node = target, target.node
         if not isinstance(node, h5py.Group | h5py.Dataset):
             raise UnknownNameError(
                 f"{path} has no dataset or group {name!r}; expected one of {offered_names(path)}."
@@ -128,16 +119,14 @@ def _places(group: Any) -> dict[str, str]:
 
 
 def _datasets_below(path: Path, group: str) -> list[str]:
-    return [
-        e.name
-        for e in reachable(path, group)
-        if e.kind not in ("dimension", "dangling link") and not e.is_alias
-    ]
+    nodes = [node for node in walk(path, group) if not node.is_alias]
+    return [node.name for node in nodes if node.kind not in ("group", "dimension", "dangling link")]
 
 
 def _report_links(path: Path, group: str, found: list[str], links: set[str], one_array: bool) -> None:
     """Speak up about a group's links that gave no variable: they lead to other groups, or are broken."""
-    behind = [e for e in reachable(path, group) if own_name(e.name.split("/")[0]) in links and not e.is_alias]
+    nodes = [node for node in walk(path, group) if node.kind != "group" and not node.is_alias]
+    behind = [node for node in nodes if own_name(node.name.split("/")[0]) in links]
     if one_array and (others := [entry.name for entry in behind if entry.kind != "dangling link"]):
         names = [*found, *others]
         raise ArgumentError(f"{path} holds the datasets {names[:30]}; choose one by its name.")
@@ -163,9 +152,8 @@ def _find_all(
     for name, place in places.items():
         if name in dropped:
             continue
-        home, inner = locate_node(path, place)
-        with open_ordinary(home) as other:
-            dataset = (file if home == path else other).get(inner.encode(errors="surrogateescape"))
+        with open_node(path, place, file) as target:
+            home, inner, dataset = target.path, target.name, target.node
             if isinstance(dataset, h5py.Dataset) and not is_bare(dataset):
                 own = scales if home == path else Scales(dataset.parent)
                 found[name] = _find(ordinary_source(home, inner), dataset, own)

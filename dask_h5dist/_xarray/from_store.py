@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from dask_h5dist._inputs.concat import source_of
+from dask_h5dist._inputs.container import Container, FileContainer, StoreContainer
 from dask_h5dist._model.attributes import same_attr
 from dask_h5dist._model.master import Master
 from dask_h5dist._read.view import View
@@ -34,14 +33,11 @@ def _has_other_time_units(master: Master) -> bool:
     )
 
 
-def as_shown(entry: Path | Master) -> Path | Master:
+def as_shown(entry: Container) -> Container:
     """A merged file whose manifest no longer describes its contents opens as an ordinary netCDF file."""
-    if (
-        isinstance(entry, Master)
-        and entry.manifest.merged
-        and (needs_netcdf_view(entry) or _has_other_time_units(entry))
-    ):
-        return entry.path
+    master = entry.master
+    if master and master.manifest.merged and (needs_netcdf_view(master) or _has_other_time_units(master)):
+        return FileContainer(entry.path)
     return entry
 
 
@@ -63,7 +59,7 @@ def store_catalogue(master: Master, name: str | None, decode_attrs: DecodeAttrs)
         if role.coord and stored not in structure.roles:
             indexed.add(stored)
         times = role.times or {}
-        view = View.of(source_of(master, stored))
+        view = View.of(StoreContainer(master).source(stored))
         dtype = np.dtype(object) if "calendar" in times else view.dtype
         own_attrs, encoding = restored(attrs.get(stored, {}), structure.notes.get(stored, {}), dtype)
         entries[own_name(stored)] = Entry(

@@ -7,7 +7,6 @@ from typing import Any
 import xarray as xr
 
 from dask_h5dist._inputs.discover import list_inputs
-from dask_h5dist._model.master import Master
 from dask_h5dist._model.values import plain_array
 from dask_h5dist._read.view import View
 from dask_h5dist._store.external_edits import flags_dataset
@@ -47,11 +46,13 @@ def open_catalogue(path: Any, options: Options) -> Catalogue:
 def _describe(path: Any, options: Options, dropped: frozenset[str], rows: int | None) -> Catalogue:
     inputs, catalogues = list_inputs(path), []
     for item in map(as_shown, inputs):
-        if isinstance(item, Master):
-            catalogue = store_catalogue(item, options.name, options.decode_attrs).without(dropped)
+        if item.master:
+            catalogue = store_catalogue(item.master, options.name, options.decode_attrs).without(dropped)
         else:
             phony, hint = (options.phony, rows) if len(inputs) == 1 else (None, None)
-            catalogue = file_catalogue(item, options.name, dropped, phony, hint, one_array=options.one_array)
+            catalogue = file_catalogue(
+                item.path, options.name, dropped, phony, hint, one_array=options.one_array
+            )
             if catalogue.is_netcdf and options.dim in catalogue.sizes:
                 catalogue = replace(catalogue, dim=options.dim)
         catalogues.append(catalogue)

@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 
 from dask_h5dist.errors import DamagedError
-from dask_h5dist.xfel._files import RunFile, datasets_below, open_node, read_index
+from dask_h5dist.xfel._files import RunFile, datasets_below, open_or_none, read_index
 from dask_h5dist.xfel._finding import sequence_of
 from dask_h5dist.xfel._rows import outside
 
@@ -35,7 +35,7 @@ def _index_problems(file: RunFile, source: str, group: str) -> Iterator[tuple[in
             relation = "leave a gap after" if step > 0 else "start before the end of"
             yield int(slot), f"its rows of {top} {relation} those of the train before"
     for name in datasets_below(file.path, top):
-        with open_node(file.path, f"{top}/{name}") as node:
+        with open_or_none(file.path, f"{top}/{name}") as node:
             length = node.shape[0] if isinstance(node, h5py.Dataset) and node.shape else 0
         for slot in np.flatnonzero(outside(first, count, length))[:1]:
             yield int(slot), f"its rows lie outside {top}/{name}, which has {length}"

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from dask_h5dist._hdf5.links import links_below, locate_node
+from dask_h5dist._hdf5.links import open_node
 from dask_h5dist._hdf5.open import open_ordinary
-from dask_h5dist._inputs.hdf5_file import dataset_names
+from dask_h5dist._hdf5.walk import walk
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist.errors import DamagedError, FormatError
 
@@ -23,7 +23,6 @@ AUXILIARY = ("REDUCTION", "ERRATA")
 _TRAIN_IDS = "INDEX/trainId"
 _SOURCE_LISTS = ("METADATA/dataSources/dataSourceId", "METADATA/dataSourceId")
 _AGGREGATOR = re.compile(r"-R\d+-(\w+)-S\d+\.h5$")
-_MAX_LINK_DEPTH = 4  # A link may lead back to a group above it.
 
 
 class Listing(NamedTuple):
@@ -156,17 +155,16 @@ def read_run_file(path: Path) -> RunFile:
 
 
 @contextmanager
-def open_node(path: Path, name: str) -> Iterator[Any]:
+def open_or_none(path: Path, name: str) -> Iterator[Any]:
     """A group or dataset, or None. Links never lead to a namesake in the working directory."""
-    home, inner = locate_node(path, name)
-    with open_ordinary(home) as file:
-        yield None if inner == "/" else file.get(inner.encode(errors="surrogateescape"))
+    with open_node(path, name) as target:
+        yield None if target.name == "/" else target.node
 
 
 def read_index_at(path: Path, name: str, length: int) -> Index:
     with open_ordinary(path) as file:
         train_ids = _column(file, _TRAIN_IDS, length, path).view(np.uint64)
-    with open_node(path, name) as group:
+    with open_or_none(path, name) as group:
         if not isinstance(group, h5py.Group):
             raise DamagedError(f"{path} lists a source but lacks its index {name}. Restore the file.")
         first = _column(group, "first", length, path)
@@ -183,17 +181,7 @@ def read_index(file: RunFile, source: str, group: str) -> Index:
     return index
 
 
-def datasets_below(path: Path, name: str, depth: int = 0) -> list[str]:
+def datasets_below(path: Path, name: str) -> list[str]:
     """The paths of the datasets in a group, relative to it. Corrected files link to some of theirs."""
-    with open_node(path, name) as node:
-        if not isinstance(node, h5py.Group):
-            return [] if node is None else [""]
-        found = dataset_names(node)
-        links = [link for link, kind in links_below(node).items() if kind != h5py.h5l.TYPE_HARD]
-    for link in links if depth < _MAX_LINK_DEPTH else ():
-        try:
-            below = datasets_below(path, f"{name}/{link}", depth + 1)
-        except DamagedError:
-            below = [""]  # Still listed, so that asking for it tells what is lost.
-        found += [f"{link}/{rest}".rstrip("/") for rest in below]
-    return found
+    # A link into a lost file is still listed, so that asking for it tells what is lost.
+    return [node.name for node in walk(path, name, every_path=True) if node.is_dataset or node.error]

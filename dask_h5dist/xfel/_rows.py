@@ -15,7 +15,7 @@ from dask_h5dist._inputs.hdf5_file import ordinary_source
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.source import Source
 from dask_h5dist.errors import ArgumentError, DamagedError
-from dask_h5dist.xfel._files import RunFile, open_node, read_index
+from dask_h5dist.xfel._files import RunFile, open_or_none, read_index
 from dask_h5dist.xfel._finding import sequence_of
 from dask_h5dist.xfel._stamps import Stamp
 
@@ -53,7 +53,7 @@ def read_share(file: RunFile, source: str, group: str, name: str) -> Share:
             "padding. They are left out; Run.validate() lists every such slot.",
             stacklevel=2,
         )
-    with open_node(file.path, name) as node:
+    with open_or_none(file.path, name) as node:
         present = isinstance(node, h5py.Dataset) and bool(node.shape)
     data = ordinary_source(file.path, name) if present else None
     stamp = Stamp.of(file.path, version, index)
@@ -68,7 +68,7 @@ def read_attributes(share: Share, with_parent: bool) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for path, name in [*places, (share.file.path, share.name)]:
         for owner in (name, name.rpartition("/")[0])[: 1 + with_parent]:
-            with open_node(path, owner) as node:
+            with open_or_none(path, owner) as node:
                 found.update({} if node is None else node.attrs)
     return found
 

@@ -10,7 +10,7 @@ from dask_h5dist._inputs.hdf5_file import ordinary_source
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._read.view import View
 from dask_h5dist.errors import ArgumentError, UnknownNameError
-from dask_h5dist.xfel._files import CONTROL, RunFile, datasets_below, open_node
+from dask_h5dist.xfel._files import CONTROL, RunFile, datasets_below, open_or_none
 from dask_h5dist.xfel._finding import run_numbers
 from dask_h5dist.xfel._key import KeyData
 from dask_h5dist.xfel._labels import decoded, holds_strings
@@ -76,7 +76,7 @@ class SourceData(Trains):
         endings = ("", ".value") if self.section == CONTROL else ("",)
         for file in self._files:
             for name in ((key + ending).replace(".", "/") for ending in endings):
-                with open_node(file.path, f"{section}/{self._stored}/{name}") as node:
+                with open_or_none(file.path, f"{section}/{self._stored}/{name}") as node:
                     if isinstance(node, h5py.Dataset) and node.shape and all(name.split("/")):
                         return name
         # The name of a dataset may itself hold a dot.

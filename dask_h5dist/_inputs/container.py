@@ -1,0 +1,196 @@
+"""`Container`: the arrays, attributes and sources of one input, which is a store or an ordinary file."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+from dask_h5dist._hdf5.attrs import foreign_attrs
+from dask_h5dist._hdf5.links import open_node
+from dask_h5dist._hdf5.open import open_ordinary
+from dask_h5dist._hdf5.walk import Node, walk
+from dask_h5dist._inputs.hdf5_file import only_dataset, ordinary_source
+from dask_h5dist._model.attributes import Attrs
+from dask_h5dist._model.dtypes import is_text
+from dask_h5dist._model.master import Master
+from dask_h5dist._model.source import Source
+from dask_h5dist._store.external_edits import additions_of, is_edited
+from dask_h5dist._store.metadata import read_all_attrs
+from dask_h5dist.errors import UnknownNameError
+
+N_EXAMPLES = "n_examples"  # The attribute in which a Cerebras Model Zoo file declares its rows.
+
+
+class Arrays(NamedTuple):
+    shapes: dict[str, tuple[int, ...]]  # A shape is empty if the array cannot have rows.
+    rows: int | None  # If the input declares them.
+
+
+class Tree(NamedTuple):
+    """The arrays below a group. Names are relative to the group, whose own attributes have the owner ""."""
+
+    names: list[str]
+    attrs: Attrs
+
+
+def join_names(group: str, name: str) -> str:
+    return f"{group}/{name}".strip("/")
+
+
+def is_within(name: str, group: str) -> bool:
+    return not group or name == group or name.startswith(f"{group}/")
+
+
+class Container(ABC):
+    path: Path
+    master: Master | None = None  # For what only a store has: a schema, IDs and partitions.
+
+    @property
+    def extra(self) -> Mapping[str, Any]:
+        """What an adaptor has noted in the manifest."""
+        return self.master.manifest.extra if self.master else {}
+
+    @property
+    def ids_name(self) -> str | None:
+        """The name of the array of IDs, if there is one."""
+        return self.master.manifest.schema.dim if self.master and self.master.manifest.schema.ids else None
+
+    @abstractmethod
+    def only_array(self) -> str:
+        """The name of the array that is meant when none is named. Raises if there are several."""
+
+    @abstractmethod
+    def arrays(self) -> Arrays:
+        """Every array, without entering groups that are only linked to."""
+
+    @abstractmethod
+    def tree(self, group: str, wanted: Sequence[str]) -> Tree:
+        """The arrays of a group that lie at or below the names in `wanted`."""
+
+    @abstractmethod
+    def attrs(self, owners: Collection[str]) -> Attrs:
+        """The attributes of these arrays and groups. An owner without any may be left out."""
+
+    @abstractmethod
+    def source(self, name: str | None) -> Source:
+        """The named array, or the only one."""
+
+
+class FileContainer(Container):
+    """An ordinary HDF5 file."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def only_array(self) -> str:
+        return only_dataset(self.path)
+
+    def _walk(self, start: str, **options: bool) -> list[Node]:
+        nodes = walk(self.path, start, **options)
+        for node in nodes:
+            if node.error:
+                raise node.error
+        return nodes
+
+    def arrays(self) -> Arrays:
+        with open_ordinary(self.path) as file:
+            declared = np.asarray(file.attrs.get(N_EXAMPLES, ""))
+        nodes = self._walk("/", follow_links=False)
+        shapes = {node.name: node.shape or () for node in nodes if node.kind in ("data", "scale")}
+        for link in (node.name for node in nodes if node.kind == "link"):
+            try:
+                shapes[link] = self.source(link).shape
+            except UnknownNameError:  # It leads to a group, or nowhere.
+                shapes[link] = ()
+        is_count = declared.size == 1 and declared.dtype.kind in "iu"
+        return Arrays(shapes, int(declared.item()) if is_count else None)
+
+    def tree(self, group: str, wanted: Sequence[str]) -> Tree:
+        owners, datasets = [], {}
+        for name in wanted:
+            parts = name.split("/")
+            owners += ["/".join(parts[:depth]) for depth in range(len(parts))]
+            for node in self._walk(join_names(group, name), every_path=True):
+                owners.append(join_names(name, node.name))
+                if node.is_dataset:
+                    datasets[owners[-1]] = node
+        # A dimension scale counts only if it is named, or is shaped like the data.
+        data_shapes = {node.shape for node in datasets.values() if node.kind == "data"}
+        names = [
+            name
+            for name, node in datasets.items()
+            if name in wanted or (node.kind != "dimension" and (not data_shapes or node.shape in data_shapes))
+        ]
+        attrs = _relative_to(group, self.attrs([join_names(group, owner) for owner in owners]))
+        return Tree(names, {owner: _without_nulls(own) for owner, own in attrs.items()})
+
+    def attrs(self, owners: Collection[str]) -> Attrs:
+        found = {}
+        with open_ordinary(self.path) as file:
+            for owner in dict.fromkeys(owners):
+                with open_node(self.path, owner, file) as target:
+                    if (node := target.node) is not None:
+                        found[owner] = foreign_attrs(node)
+        return found
+
+    def source(self, name: str | None) -> Source:
+        return ordinary_source(self.path, name)
+
+
+class StoreContainer(Container):
+    """A store, or a merged file. What the manifest does not list is read as from an ordinary file."""
+
+    master: Master
+
+    def __init__(self, master: Master) -> None:
+        self.path, self.master = master.path, master
+
+    def only_array(self) -> str:
+        return self.master.variable_name(None)
+
+    def arrays(self) -> Arrays:
+        schema, rows = self.master.manifest.schema, self.master.manifest.rows
+        shapes = {name: (rows, *variable.shape) for name, variable in schema.variables.items()}
+        if schema.ids:
+            shapes[schema.dim] = (rows,)
+        return Arrays(shapes | dict.fromkeys([*schema.statics, *additions_of(self.master)], ()), rows)
+
+    def tree(self, group: str, wanted: Sequence[str]) -> Tree:
+        schema, names = self.master.manifest.schema, []
+        for start in (join_names(group, name) for name in wanted):
+            # These are no part of the tree that was stored, so they come only when named.
+            if start in schema.statics or start == self.ids_name:
+                names.append(start)
+            else:
+                names += [name for name in schema.variables if is_within(name, start)]
+        if self.master.manifest.merged and (not names or is_edited(self.master)):
+            return FileContainer(self.path).tree(group, wanted)
+        relative = [name[len(group) :].lstrip("/") for name in dict.fromkeys(names)]
+        return Tree(relative, _relative_to(group, read_all_attrs(self.master)))
+
+    def attrs(self, owners: Collection[str]) -> Attrs:
+        return {owner: own for owner, own in read_all_attrs(self.master).items() if owner in owners}
+
+    def source(self, name: str | None) -> Source:
+        manifest, schema = self.master.manifest, self.master.manifest.schema
+        name = name and name.removeprefix("/")
+        is_listed = name is None or name in schema.variables or name in schema.statics or name == schema.dim
+        if not is_listed and (manifest.merged or name == schema.flags):
+            return ordinary_source(self.path, name)
+        source = self.master.source(name)
+        if is_text(source.dtype) and is_edited(self.master):  # Our checksums of its strings may be stale.
+            pieces = [piece._replace(tag="") for piece in source.pieces]
+            return Source(source.shape, source.dtype, pieces, chunks=source.chunks, bounds=source.bounds)
+        return source
+
+
+def _relative_to(group: str, attrs: Attrs) -> Attrs:
+    return {owner[len(group) :].lstrip("/"): own for owner, own in attrs.items() if is_within(owner, group)}
+
+
+def _without_nulls(attrs: Mapping[str, Any]) -> dict[str, Any]:
+    """An attribute without a value, as netCDF writes for an empty string, becomes an empty array."""
+    return {k: np.empty(0, v.dtype) if isinstance(v, h5py.Empty) else v for k, v in attrs.items()}
