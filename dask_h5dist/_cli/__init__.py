@@ -1,28 +1,23 @@
-"""The `h5dist` command. Each module named below has a `command`, and uses the public API alone.
+"""The `h5dist` command. Its subcommands use the public API alone.
 
 They import nothing heavy until they run, so that `h5dist --help` is quick.
 """
 
-import importlib
-
 import click
 
 from dask_h5dist import __version__
+from dask_h5dist._cli.convert import convert_command
+from dask_h5dist._cli.create import create_command
+from dask_h5dist._cli.create_hdf5_layout_lop import create_hdf5_layout_lop_command
+from dask_h5dist._cli.demo import demo_command
+from dask_h5dist._cli.info import info_command
+from dask_h5dist._cli.merge import merge_command
+from dask_h5dist._cli.merge_hdf5 import merge_hdf5_command
 from dask_h5dist._cli.output import Commands
-
-_MODULES = (
-    "demo",
-    "info",
-    "status",
-    "verify",
-    "create",
-    "convert",
-    "merge",
-    "shuffle",
-    "repair",
-    "create_hdf5_layout_lop",
-    "merge_hdf5",
-)
+from dask_h5dist._cli.repair import repair_command
+from dask_h5dist._cli.shuffle import shuffle_command
+from dask_h5dist._cli.status import status_command
+from dask_h5dist._cli.verify import verify_command
 
 
 @click.group("h5dist", cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -34,5 +29,15 @@ def main() -> None:
     """
 
 
-for _name in _MODULES:
-    main.add_command(importlib.import_module(f"{__name__}.{_name}").command, _name)
+# In the order in which `--help` lists them.
+main.add_command(demo_command)
+main.add_command(info_command)
+main.add_command(status_command)
+main.add_command(verify_command)
+main.add_command(create_command)
+main.add_command(convert_command)
+main.add_command(merge_command)
+main.add_command(shuffle_command)
+main.add_command(repair_command)
+main.add_command(create_hdf5_layout_lop_command)
+main.add_command(merge_hdf5_command)

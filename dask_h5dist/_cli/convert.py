@@ -30,7 +30,7 @@ from dask_h5dist._cli.output import say, summary
     help="Refuse, replace, finish or extend a store that is already at OUT.",
 )
 @scheduler_options
-def command(
+def convert_command(
     paths: tuple[str, ...],
     name: str | None,
     source: str | None,

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import dask_h5dist as h5d
-from dask_h5dist._cli.options import Shape, chunks_option, codec_of, compression_option
+from dask_h5dist._cli.options import ShapeType, chunks_option, codec_of, compression_option
 from dask_h5dist._cli.output import say, summary
 
 
@@ -34,7 +34,7 @@ def _attrs(pairs: tuple[str, ...]) -> dict[str, str]:
 
 @click.command("create")
 @click.argument("path")
-@click.option("--shape", type=Shape(), required=True, help="The whole array's, such as 1000,512,512.")
+@click.option("--shape", type=ShapeType(), required=True, help="The whole array's, such as 1000,512,512.")
 @click.option("--dtype", required=True, help="A NumPy type, such as float32.")
 @click.option("--partition-size", type=int, required=True, metavar="ROWS", help="Rows per partition.")
 @click.option("--dim", metavar="NAME", help="The name of axis 0.  [default: sample]")
@@ -42,7 +42,7 @@ def _attrs(pairs: tuple[str, ...]) -> dict[str, str]:
 @click.option("--fillvalue", metavar="VALUE", help="What unwritten cells read as, where that is allowed.")
 @click.option("--attr", "attrs", multiple=True, metavar="NAME=TEXT", help="An attribute; may be repeated.")
 @compression_option
-def command(
+def create_command(
     path: str, dtype: str, fillvalue: str | None, attrs: tuple[str, ...], compression: str, **options: Any
 ) -> None:
     """Lay out an empty store for independent writers.

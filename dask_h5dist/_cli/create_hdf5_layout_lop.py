@@ -5,7 +5,7 @@ import tempfile
 
 import click
 
-from dask_h5dist._cli.options import Shape
+from dask_h5dist._cli.options import ShapeType
 from dask_h5dist._cli.output import counted, say
 from dask_h5dist.errors import ExistsError
 
@@ -16,13 +16,13 @@ _COUNT = click.IntRange(min=1)
 @click.option(
     "--hdf5dir", metavar="DIR", help="A new or empty folder. Without it, a temporary one is offered."
 )
-@click.option("--lop_shape", type=Shape(), default="100,200", show_default=True, help="Height and width.")
+@click.option("--lop_shape", type=ShapeType(), default="100,200", show_default=True, help="Height and width.")
 @click.option("--dtype", default="float32", show_default=True, help="A NumPy type.")
 @click.option("--partsize", type=_COUNT, default=1, show_default=True, metavar="ROWS", help="Rows per part.")
 @click.option("--lo", type=_COUNT, metavar="N", help="The number of left outer measurements.")
 @click.option("--ro", type=_COUNT, metavar="N", help="The number of right outer measurements.")
 @click.option("--inner", type=_COUNT, metavar="N", help="The number of inner measurements.")
-def command(
+def create_hdf5_layout_lop_command(
     hdf5dir: str | None,
     lop_shape: tuple[int, ...],
     dtype: str,

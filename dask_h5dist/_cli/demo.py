@@ -101,7 +101,7 @@ def _warm_up() -> None:
 @click.option("--frames", type=click.IntRange(min=1), default=256, show_default=True, help="Each is 512 KiB.")
 @click.option("--scheduler", metavar="ADDRESS", help="Work on the Dask cluster at this address.")
 @click.option("--workers", type=click.IntRange(min=1), metavar="N", help="Local processes.  [default: 2]")
-def command(folder: Path | None, frames: int, scheduler: str | None, workers: int | None) -> None:
+def demo_command(folder: Path | None, frames: int, scheduler: str | None, workers: int | None) -> None:
     """Store, load, merge and check generated frames.
 
     It needs no input, works on a local cluster and prints what it measured. The store `run` and the merged

@@ -11,7 +11,7 @@ import click
 
 import dask_h5dist as h5d
 from dask_h5dist._cli.options import json_option
-from dask_h5dist._cli.output import counted, say, size_text, table
+from dask_h5dist._cli.output import counted, say, size_text, table_lines
 
 _MAX_ATTRS = 30
 _Report = tuple[dict[str, Any], list[str]]  # For programs, and for people.
@@ -68,11 +68,11 @@ def _of_store(store: "h5d.Store") -> _Report:
         *([("IDs", f"{span['first']} to {span['last']} ({span['dtype']})")] if span else []),
     ]
     columns = [(v.name, v.dtype, v.shape, ", ".join(v.dims), f"chunks {v.chunks}") for v in variables]
-    lines = [f"{kind} {data['path']}", *table(facts, "  "), "variables"]
-    lines += table([*columns, *((e.name, e.dtype, e.shape, "", "") for e in statics)], "  ")
+    lines = [f"{kind} {data['path']}", *table_lines(facts, "  "), "variables"]
+    lines += table_lines([*columns, *((e.name, e.dtype, e.shape, "", "") for e in statics)], "  ")
     if attrs:
         shown = itertools.islice(attrs.items(), _MAX_ATTRS)
-        lines += ["attributes", *table([(key, f"{_plain(value)!r:.80}") for key, value in shown], "  ")]
+        lines += ["attributes", *table_lines([(key, f"{_plain(value)!r:.80}") for key, value in shown], "  ")]
         lines += [f"  and {len(attrs) - _MAX_ATTRS} more"] * (len(attrs) > _MAX_ATTRS)
     return data, lines
 
@@ -84,7 +84,7 @@ def _of_files(paths: tuple[str, ...]) -> _Report:
         for e in group:
             known = ("-" if item is None else f"{item!s:.40}" for item in (e.dtype, e.shape, e.chunks))
             rows.append((e.name, *known, "+".join(e.filters) or "-", f"{e.reader}: {e.reason}"))
-        lines += [f"file {file}", *table(rows, "  ")]
+        lines += [f"file {file}", *table_lines(rows, "  ")]
     data = {"kind": "files", "datasets": [dataclasses.asdict(entry) for entry in entries]}
     return data, lines or [f"No dataset is in {', '.join(paths)}."]
 
@@ -111,7 +111,7 @@ def _report(path: str) -> _Report:
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
 @click.option("--datasets", is_flag=True, help="List the datasets, whatever kind of thing PATH is.")
 @json_option
-def command(paths: tuple[str, ...], datasets: bool, as_json: bool) -> None:
+def info_command(paths: tuple[str, ...], datasets: bool, as_json: bool) -> None:
     """Describe a store, HDF5 files or an XFEL run.
 
     A store or merged file shows its variables, IDs and attributes; a European XFEL run its sources and

@@ -23,7 +23,7 @@ from dask_h5dist._cli.output import say, size_text
 )
 @click.option("--overwrite", is_flag=True, help="Let OUT replace an existing file.")
 @scheduler_options
-def command(path: str, out: str | None, compression: str, **options: Any) -> None:
+def merge_command(path: str, out: str | None, compression: str, **options: Any) -> None:
     """Merge a store into one plain HDF5 file.
 
     Without OUT, the store's master itself becomes the merged file. IDs, flags and attributes are kept, and

@@ -14,7 +14,7 @@ from dask_h5dist._cli.output import say
 @click.option("--ok_flag", metavar="WORD", help="Refuse unless every row has this flag.")
 @click.option("--delete_subfiles", is_flag=True, help="Delete each part once its copy is checked.")
 @scheduler_options
-def command(
+def merge_hdf5_command(
     in_path: str, out_path: str | None, ok_flag: str | None, delete_subfiles: bool, scheduler: Any
 ) -> None:
     """Merge into one LZF file, as skerch does.

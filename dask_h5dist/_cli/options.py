@@ -26,7 +26,7 @@ def codec_of(choice: str) -> Any:
     return None if choice == "none" else choice
 
 
-class Shape(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+class ShapeType(click.ParamType):  # type: ignore[type-arg, unused-ignore]
     """Lengths separated by commas."""
 
     name = "shape"
@@ -44,7 +44,7 @@ class Shape(click.ParamType):  # type: ignore[type-arg, unused-ignore]
 
 chunks_option = click.option(
     "--chunks",
-    type=Shape(),
+    type=ShapeType(),
     callback=lambda _ctx, _param, sizes: sizes[0] if sizes and len(sizes) == 1 else sizes,
     help="HDF5 chunks; one number counts whole rows.  [default: about 1 MiB]",
 )

@@ -21,7 +21,7 @@ def say(*lines: object, err: bool = False) -> None:
         click.echo(printable(line), err=err)
 
 
-def table(rows: Sequence[Sequence[object]], indent: str = "") -> list[str]:
+def table_lines(rows: Sequence[Sequence[object]], indent: str = "") -> list[str]:
     """Lines with their columns aligned."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

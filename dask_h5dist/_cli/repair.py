@@ -9,7 +9,7 @@ from dask_h5dist._cli.output import counted, say, summary
 @click.command("repair")
 @click.argument("path")
 @click.option("--rows", type=click.IntRange(min=0), metavar="N", help="The store's length, if you know it.")
-def command(path: str, rows: int | None) -> None:
+def repair_command(path: str, rows: int | None) -> None:
     """Rebuild a lost or unreadable master.
 
     It is made from the partitions, which are not changed; a sound master is left alone. The rows of a lost

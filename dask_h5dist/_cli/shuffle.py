@@ -62,7 +62,7 @@ from dask_h5dist._cli.output import counted, say
     help="Give up when another of those runs shows no sign of life for this long.",
 )
 @scheduler_options
-def command(
+def shuffle_command(
     inputdir: str, outdir: str, num_output_chunks: int, variables: tuple[str, ...], **options: Any
 ) -> None:
     """Shuffle the rows of HDF5 files into one random order.

@@ -10,7 +10,7 @@ import click
 
 import dask_h5dist as h5d
 from dask_h5dist._cli.options import json_option
-from dask_h5dist._cli.output import counted, say, table
+from dask_h5dist._cli.output import counted, say, table_lines
 
 _STATES = ("done", "pending", "damaged")
 _MAX_RUNS = 12
@@ -33,9 +33,9 @@ def _lines(path: str, status: "h5d.Status") -> list[str]:
     groups = {state: getattr(status, state) for state in _STATES}
     total = sum(map(len, groups.values()))
     lines = [f"{path}: {len(status.done):,} of {counted(total, 'partition')} done"]
-    lines += table([(s, f"{len(p):,}", f"[{_runs(p)}]" if p else "") for s, p in groups.items()], "  ")
+    lines += table_lines([(s, f"{len(p):,}", f"[{_runs(p)}]" if p else "") for s, p in groups.items()], "  ")
     flags = Counter(status.flags).most_common(_MAX_FLAGS)
-    lines += ["flags", *table([(f"{flag:.60}", counted(rows, "row")) for flag, rows in flags], "  ")]
+    lines += ["flags", *table_lines([(f"{flag:.60}", counted(rows, "row")) for flag, rows in flags], "  ")]
     lines += [f"  and {len(status.flags) - len(flags):,} more"] * (len(status.flags) > len(flags))
     return lines + ["`h5dist verify` says what is wrong with the damaged ones."] * bool(status.damaged)
 
@@ -57,7 +57,7 @@ def _json(status: "h5d.Status") -> str:
     help="The pause between looks.",
 )
 @json_option
-def command(path: str, watch: bool, interval: float, as_json: bool) -> None:
+def status_command(path: str, watch: bool, interval: float, as_json: bool) -> None:
     """Show done, pending and damaged partitions.
 
     It also counts the flags. It reads no data and takes no lock, so it is safe beside live writers;

@@ -15,7 +15,7 @@ from dask_h5dist._cli.output import counted, say
 @click.argument("path")
 @json_option
 @scheduler_options
-def command(path: str, as_json: bool, scheduler: Any) -> None:
+def verify_command(path: str, as_json: bool, scheduler: Any) -> None:
     """Decode every chunk and list every problem.
 
     PATH is a store, a merged file or a dataset of skerch's. The exit code is 1 if any rows are damaged or

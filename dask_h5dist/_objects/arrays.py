@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_h5dist._objects import dtypes
-from dask_h5dist._objects.datasets import read_array, read_whole, write_array
+from dask_h5dist._objects.datasets import read_array_node, read_in_memory, write_array_node
 from dask_h5dist._objects.nodes import child
 from dask_h5dist._objects.read import read_eagerly
-from dask_h5dist._objects.scalars import read_bytes, read_text, write_bytes, write_text
+from dask_h5dist._objects.scalars import read_bytes_node, read_text_node, write_bytes_node, write_text_node
 from dask_h5dist._objects.strategies import Builtin
 from dask_h5dist._objects.write import write_member
 
@@ -33,10 +33,10 @@ class Array(_NumPyBacked):
         return type(value) in (np.ndarray, np.memmap) and value.dtype.kind not in "OT"
 
     def write(self, group: h5py.Group, name: str, value: NDArray[Any]) -> None:
-        write_array(group, name, np.asarray(value))
+        write_array_node(group, name, np.asarray(value))
 
     def read(self, node: h5py.Dataset) -> Any:
-        return read_array(node)
+        return read_array_node(node)
 
 
 class ObjectArray(_NumPyBacked):
@@ -94,20 +94,20 @@ class Scalar(_NumPyBacked):
     def write(self, group: h5py.Group, name: str, value: np.generic) -> None:
         # As arrays, these two would lose trailing NUL characters.
         if isinstance(value, np.str_):
-            node = write_text(group, name, value[:])
+            node = write_text_node(group, name, value[:])
         elif isinstance(value, np.bytes_):
-            node = write_bytes(group, name, value[:])
+            node = write_bytes_node(group, name, value[:])
         else:
-            node = write_array(group, name, np.asarray(value))
+            node = write_array_node(group, name, np.asarray(value))
         node.attrs["type"] = type(value).__name__
 
     def read(self, node: h5py.Dataset) -> Any:
         cls = SCALAR_TYPES[node.attrs["type"]]
         if cls is np.str_:
-            return cls(read_text(node))
+            return cls(read_text_node(node))
         if cls is np.bytes_:
-            return cls(read_bytes(node))
-        value = read_whole(node).reshape(())[()]
+            return cls(read_bytes_node(node))
+        value = read_in_memory(node).reshape(())[()]
         return value if type(value) is cls else cls(value)
 
 
@@ -115,13 +115,13 @@ class DType(_NumPyBacked):
     name = "numpy_dtype"
 
     def applies(self, value: Any) -> bool:
-        return isinstance(value, np.dtype) and dtypes.to_text(value) is not None
+        return isinstance(value, np.dtype) and dtypes.dtype_to_text(value) is not None
 
     def write(self, group: h5py.Group, name: str, value: np.dtype[Any]) -> None:
-        write_text(group, name, str(dtypes.to_text(value)))
+        write_text_node(group, name, str(dtypes.dtype_to_text(value)))
 
     def read(self, node: h5py.Dataset) -> np.dtype[Any]:
-        return dtypes.from_text(read_text(node))
+        return dtypes.dtype_from_text(read_text_node(node))
 
 
 STRATEGIES = (Array(), ObjectArray(), MaskedArray(), Scalar(), DType())

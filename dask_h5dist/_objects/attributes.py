@@ -10,7 +10,7 @@ from dask_h5dist._hdf5.attrs import Encoded, kind_of
 from dask_h5dist._hdf5.writer import EDITABLE
 from dask_h5dist._model.nesting import Survey, shown
 from dask_h5dist._objects.read import read_node
-from dask_h5dist._objects.walk import Reading, Writing
+from dask_h5dist._objects.walk import DumpState, LoadState
 from dask_h5dist._objects.write import write_node
 from dask_h5dist.errors import ArgumentError, H5DistError
 
@@ -18,14 +18,14 @@ from dask_h5dist.errors import ArgumentError, H5DistError
 def _encode(value: Any, place: str) -> Encoded:
     buffer = io.BytesIO()
     with h5py.File(buffer, "w", libver=EDITABLE) as image:
-        write_node(image, "value", value, Writing(is_attribute=True, place=place))
+        write_node(image, "value", value, DumpState(is_attribute=True, place=place))
     return Encoded(buffer.getvalue())
 
 
 def _decode(encoded: Encoded, name: str) -> Any:
     try:
         with h5py.File(io.BytesIO(encoded.image), "r") as image:
-            return read_node(image["value"], Reading())
+            return read_node(image["value"], LoadState())
     except H5DistError as error:
         raise type(error)(f"Cannot read attrs[{name!r}]: {error}") from error
 

@@ -12,7 +12,7 @@ from dask_h5dist._objects.nodes import text_attribute
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 
 
-class Rows(NamedTuple):
+class NewRows(NamedTuple):
     """A NumPy or Dask array, and what a column that begins with it is marked as."""
 
     array: Any
@@ -20,7 +20,7 @@ class Rows(NamedTuple):
     torch_dtype: str | None = None
 
 
-def _survives(item: Any, stacked: Array, what: str) -> bool:
+def _keeps_value(item: Any, stacked: Array, what: str) -> bool:
     """Whether an item of a list is still what it was, now that NumPy has given all of them one dtype."""
     if stacked.dtype.kind in "OSU":
         return stacked.dtype.kind != "S" or np.asarray(item).dtype.kind == "S"
@@ -37,7 +37,7 @@ def _from_list(rows: Any, dataset: "h5py.Dataset | None", what: str) -> Array:
     """Python numbers have no width, so they take the column's if that changes none of them."""
     array, leaves = plain_array(rows, what), list(leaves_of(rows))
     for item in leaves:
-        if not _survives(item, array, what):
+        if not _keeps_value(item, array, what):
             raise UnsupportedError(
                 f"{what} mix types, so {item!r:.60} would be cast to {array.dtype}. Give them all one type."
             )
@@ -50,14 +50,14 @@ def _from_list(rows: Any, dataset: "h5py.Dataset | None", what: str) -> Array:
     return exact_cast(array, dtype, what) if same_kind and dtype.kind in "iufc" else array
 
 
-def _check_fit(dataset: h5py.Dataset, rows: Rows, what: str) -> None:
+def _check_fit(dataset: h5py.Dataset, rows: NewRows, what: str) -> None:
     shape, given = rows.array.shape, rows.array.dtype
     if shape[1:] != dataset.shape[1:]:
         raise ArgumentError(
             f"{what} have shape {shape}, but each row of the column has shape {dataset.shape[1:]}. "
             "Rows are never broadcast; stack them along a first axis."
         )
-    dtype, narrow = datasets.dtype_of(dataset), text_attribute(dataset, tensors.TORCH_DTYPE)
+    dtype, torch_dtype = datasets.dtype_of(dataset), text_attribute(dataset, tensors.TORCH_DTYPE)
     # The width of a string array is an accident of its longest item.
     is_text = given.kind == dtype.kind in "SU"
     if is_text and given.itemsize > dtype.itemsize:
@@ -65,24 +65,24 @@ def _check_fit(dataset: h5py.Dataset, rows: Rows, what: str) -> None:
             f"{what} have dtype {given}, but the column has the fixed width {dtype}. "
             "Begin a column of text with an array whose dtype is wide enough for every row."
         )
-    if rows.torch_dtype != narrow or not (is_text or np.can_cast(given, dtype, "equiv")):
+    if rows.torch_dtype != torch_dtype or not (is_text or np.can_cast(given, dtype, "equiv")):
         raise UnsupportedError(
-            f"{what} have dtype {rows.torch_dtype or given}, but the column has {narrow or dtype}. "
+            f"{what} have dtype {rows.torch_dtype or given}, but the column has {torch_dtype or dtype}. "
             "Rows are never cast; convert them yourself."
         )
 
 
-def checked_rows(given: Any, dataset: "h5py.Dataset | None", what: str) -> Rows:
+def checked_rows(given: Any, dataset: "h5py.Dataset | None", what: str) -> NewRows:
     """The rows that were given for a column, which is None if it does not exist yet."""
     if tensors.is_tensor(given):
-        array, narrow = tensors.to_numpy(given)
-        rows = Rows(array, "torch", narrow)
+        array, torch_dtype = tensors.to_numpy(given)
+        rows = NewRows(array, "torch", torch_dtype)
     elif getattr(strategies.for_value(given), "name", None) == "dask":
-        rows = Rows(given, "dask")
+        rows = NewRows(given, "dask")
     elif isinstance(given, list | tuple):
-        rows = Rows(_from_list(given, dataset, what))
+        rows = NewRows(_from_list(given, dataset, what))
     else:
-        rows = Rows(plain_array(given, what))
+        rows = NewRows(plain_array(given, what))
     shape, dtype = rows.array.shape, rows.array.dtype
     if not shape or any(np.isnan(length) for length in shape):
         raise ArgumentError(f"{what} have shape {shape}. Give an array of known shape, even for one row.")

@@ -10,7 +10,7 @@ from dask_h5dist._objects import members, packing
 from dask_h5dist._objects.nodes import child
 from dask_h5dist._objects.read import read_value
 from dask_h5dist._objects.strategies import Builtin
-from dask_h5dist._objects.walk import reading, writing
+from dask_h5dist._objects.walk import dump_state, load_state
 from dask_h5dist._objects.write import write_member
 
 
@@ -31,7 +31,9 @@ class Sequence(Builtin):
             write_member(node, str(index), item, f"[{index}]")
 
     def read(self, node: Any) -> Any:
-        return self.types[0](read_items(node) if isinstance(node, h5py.Group) else packing.read_packed(node))
+        return self.types[0](
+            read_items(node) if isinstance(node, h5py.Group) else packing.unpack_container(node)
+        )
 
 
 class Dict(Builtin):
@@ -41,7 +43,7 @@ class Dict(Builtin):
         self.name, self.types = name, (cls,)
 
     def write(self, group: h5py.Group, name: str, value: dict[Any, Any]) -> None:
-        observables = writing().observables
+        observables = dump_state().observables
         # Only its own length counts, so that one large member does not hide its siblings in a text.
         if (
             len(value) > packing.JSON_ABOVE
@@ -55,7 +57,7 @@ class Dict(Builtin):
     def read(self, node: Any) -> Any:
         if isinstance(node, h5py.Group):
             return self.types[0](members.read_members(node))
-        return self.types[0](members.select(packing.read_packed(node), reading().fields, node))
+        return self.types[0](members.select(packing.unpack_container(node), load_state().fields, node))
 
 
 STRATEGIES = (

@@ -19,7 +19,7 @@ from dask_h5dist._objects.nodes import (
     text_attribute,
     where,
 )
-from dask_h5dist._objects.walk import reading, unsupported, writing
+from dask_h5dist._objects.walk import dump_state, load_state, unsupported
 from dask_h5dist.errors import DamagedError
 
 DTYPE = "h5dist_dtype"
@@ -31,7 +31,7 @@ _COLUMN_CHUNK_BYTES = 2**16
 _SLAB_BYTES = 2**26
 
 
-def create_checked(group: h5py.Group, name: str, array: NDArray[Any]) -> h5py.Dataset:
+def create_with_checksums(group: h5py.Group, name: str, array: NDArray[Any]) -> h5py.Dataset:
     """Store an array whose dtype HDF5 has, with checksums unless it is tiny."""
     if array.ndim == 0 or array.nbytes < _CHECKSUM_FROM_BYTES:
         return group.create_dataset(name, data=array)
@@ -90,19 +90,19 @@ def append(column: h5py.Dataset, rows: Any) -> None:
             raise unsupported(
                 f"a block of the array for {column.name!r} is not of its declared dtype and shape."
             )
-        append_stored(column, dtypes.encode(slab.astype(dtype, copy=False)))
+        append_stored(column, dtypes.encode_array(slab.astype(dtype, copy=False)))
 
 
 def record_dtype(dataset: h5py.Dataset, dtype: np.dtype[Any]) -> None:
     if dtype.kind not in "biufcS":
-        dataset.attrs[DTYPE] = dtypes.to_text(dtype)
+        dataset.attrs[DTYPE] = dtypes.dtype_to_text(dtype)
 
 
 def dtype_of(dataset: h5py.Dataset) -> np.dtype[Any]:
     """The dtype of the array that a dataset stands for."""
     text = text_attribute(dataset, DTYPE)
     if text is not None:
-        return dtypes.from_text(text)
+        return dtypes.dtype_from_text(text)
     dtype: np.dtype[Any] = dataset.dtype
     return np.dtype(dtype.str) if dtype.kind == "S" else dtype
 
@@ -112,13 +112,13 @@ def require_storable(dtype: np.dtype[Any]) -> None:
         raise unsupported(f"no HDF5 dataset can hold the dtype {dtype}. Convert it to one of fixed size.")
 
 
-def write_array(group: h5py.Group, name: str, array: Any) -> h5py.Dataset:
+def write_array_node(group: h5py.Group, name: str, array: Any) -> h5py.Dataset:
     """Store a NumPy array, as a column that can grow if it was declared an observable."""
     require_storable(array.dtype)
     if array.ndim > 32:
         raise unsupported(f"it has {array.ndim} axes, and HDF5 allows 32.")
-    if not writing().is_observable:
-        dataset = create_checked(group, name, dtypes.encode(array))
+    if not dump_state().is_observable:
+        dataset = create_with_checksums(group, name, dtypes.encode_array(array))
         record_dtype(dataset, array.dtype)
         return dataset
     if array.ndim == 0:
@@ -135,7 +135,7 @@ def row_count(dataset: h5py.Dataset) -> int:
 
 def selected_rows(dataset: h5py.Dataset) -> range | NDArray[np.intp] | None:
     """The rows that the current load wants of a dataset. None stands for the dataset as it is."""
-    state = reading()
+    state = load_state()
     if state.rows and dataset.name in state.rows:
         return state.rows[dataset.name]
     return range(row_count(dataset)) if COMMITTED in dataset.attrs else None
@@ -159,7 +159,7 @@ def _read_rows(dataset: h5py.Dataset, rows: range | NDArray[np.intp]) -> NDArray
     return found[order]
 
 
-def require_sound(dataset: h5py.Dataset) -> None:
+def require_complete(dataset: h5py.Dataset) -> None:
     """Refuse data that lies elsewhere or lacks a chunk, which HDF5 would read as zeros."""
     require_own_data(dataset)
     if dataset.chunks is None or COMMITTED in dataset.attrs or not is_marked(dataset):
@@ -173,19 +173,19 @@ def require_sound(dataset: h5py.Dataset) -> None:
         )
 
 
-def read_whole(dataset: h5py.Dataset) -> NDArray[Any]:
+def read_in_memory(dataset: h5py.Dataset) -> NDArray[Any]:
     """Read the selected rows into memory."""
-    require_sound(dataset)
+    require_complete(dataset)
     rows = selected_rows(dataset)
     stored: NDArray[Any] = dataset[...] if rows is None else _read_rows(dataset, rows)
-    return stored if stored.dtype.hasobject else dtypes.decode(stored, dtype_of(dataset))
+    return stored if stored.dtype.hasobject else dtypes.decode_array(stored, dtype_of(dataset))
 
 
 def wants_lazy(dataset: h5py.Dataset) -> bool:
-    return reading().lazy and dataset.shape is not None and not dataset.dtype.hasobject
+    return load_state().lazy and dataset.shape is not None and not dataset.dtype.hasobject
 
 
-def read_array(dataset: h5py.Dataset) -> Any:
+def read_array_node(dataset: h5py.Dataset) -> Any:
     """Read the selected rows as a NumPy array or, under `lazy`, as a Dask array."""
-    open_lazily = reading().open_lazily
-    return open_lazily(dataset) if open_lazily and wants_lazy(dataset) else read_whole(dataset)
+    open_lazily = load_state().open_lazily
+    return open_lazily(dataset) if open_lazily and wants_lazy(dataset) else read_in_memory(dataset)

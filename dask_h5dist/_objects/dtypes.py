@@ -17,16 +17,16 @@ from dask_h5dist._model.dtypes import (
 from dask_h5dist.errors import UnsupportedError
 
 
-def to_text(dtype: np.dtype[Any]) -> str | None:
+def dtype_to_text(dtype: np.dtype[Any]) -> str | None:
     """Describe a dtype as JSON. None means that it would not come back the same."""
     try:
         text = json.dumps(dtype_to_json(dtype))
-        return text if from_text(text) == dtype else None
+        return text if dtype_from_text(text) == dtype else None
     except (TypeError, ValueError):
         return None
 
 
-def from_text(text: str) -> np.dtype[Any]:
+def dtype_from_text(text: str) -> np.dtype[Any]:
     return dtype_from_json(json.loads(text))
 
 
@@ -43,7 +43,7 @@ def is_storable(dtype: np.dtype[Any]) -> bool:
     return True
 
 
-def encode(array: NDArray[Any]) -> NDArray[Any]:
+def encode_array(array: NDArray[Any]) -> NDArray[Any]:
     if array.dtype.kind != "U":
         return to_stored(array)
     native = array.astype(array.dtype.newbyteorder("="), copy=False)
@@ -52,7 +52,7 @@ def encode(array: NDArray[Any]) -> NDArray[Any]:
     return encoded.reshape(array.shape).view(stored)
 
 
-def decode(stored: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+def decode_array(stored: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     if stored.dtype.itemsize != dtype.itemsize:
         raise ValueError(f"data of type {stored.dtype} is described as {dtype}")
     if dtype.kind != "U":

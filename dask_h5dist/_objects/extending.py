@@ -10,8 +10,7 @@ import h5py
 
 from dask_h5dist._hdf5.disk_space import require_disk_space
 from dask_h5dist._model.chunking import TARGET_BYTES
-from dask_h5dist._objects import datasets, members, strategies, tensors
-from dask_h5dist._objects import toplevel as roots
+from dask_h5dist._objects import datasets, members, strategies, tensors, toplevel
 from dask_h5dist._objects.check_rows import checked_rows
 from dask_h5dist._objects.nodes import (
     COMMITTED,
@@ -23,15 +22,15 @@ from dask_h5dist._objects.nodes import (
     text_attribute,
     where,
 )
-from dask_h5dist._objects.read import check_versions, explaining_damage, strategy_of
+from dask_h5dist._objects.read import check_versions, report_damage, strategy_of
 from dask_h5dist._objects.selecting import column_of, has_rows, is_observable
-from dask_h5dist._objects.walk import Writing, using
+from dask_h5dist._objects.walk import DumpState, use_state
 from dask_h5dist._objects.write import mark, write_node
 from dask_h5dist.errors import ArgumentError
 
 
 @dataclasses.dataclass(frozen=True)
-class _Column:
+class _ColumnAppend:
     """One column and the checked rows to append to it."""
 
     group: h5py.Group
@@ -68,7 +67,7 @@ class _Column:
 def _new_path(group: h5py.Group, key: Any, position: int) -> str:
     if type(key) is not str:
         raise ArgumentError(f"A new column of {where(group)} needs a string as its name, not {key!r}.")
-    path = members.path_of(key, position, attributes=members.holds_attributes(group))
+    path = members.member_path(key, position, attributes=members.holds_attributes(group))
     # Only a group with a list of keys can have members whose node is not named after them.
     is_unnamed = STRATEGY not in group.attrs and not members.is_plain_name(path.rpartition("/")[2])
     if is_unnamed or path in group:
@@ -76,9 +75,9 @@ def _new_path(group: h5py.Group, key: Any, position: int) -> str:
     return path
 
 
-def _plan(group: Any, given: Mapping[Any, Any], depth: int = 0) -> Iterator[_Column]:
+def _plan(group: Any, given: Mapping[Any, Any], depth: int = 0) -> Iterator[_ColumnAppend]:
     """Yield the columns that were given, and the other observables of their groups."""
-    if members.is_packed_dict(roots.unwrap(group)):
+    if members.is_packed_dict(toplevel.value_node(group)):
         raise ArgumentError(
             f"{where(group)} is a large dict that was packed into one dataset, so it has no columns. "
             "Dump it with an empty array for each of them."
@@ -88,12 +87,12 @@ def _plan(group: Any, given: Mapping[Any, Any], depth: int = 0) -> Iterator[_Col
             f"{where(group)} is no dict or object with a node per member, so it has no columns."
         )
     check_versions(group, strategy_of(group))
-    paths = members.listing(group)
+    paths = members.member_paths(group)
     for key, path in paths.items():
         if key in given:
             continue
         if is_observable(node := column_of(child(group, path))):
-            yield _Column(group, key, path, node)
+            yield _ColumnAppend(group, key, path, node)
         elif JOINED in node.attrs:
             yield from _plan(node, {}, depth + 1)
     for key, rows in given.items():
@@ -107,14 +106,14 @@ def _plan(group: Any, given: Mapping[Any, Any], depth: int = 0) -> Iterator[_Col
             paths[key] = _new_path(group, key, len(paths))
         elif has_rows(node):
             check_versions(node, strategy_of(node))
-            datasets.require_sound(node)
+            datasets.require_complete(node)
         else:
             raise ArgumentError(f"{where(node)} is not an array with rows, so it cannot be extended.")
-        what = f"The rows for {_Column(group, key, paths[key], node).label!r}"
-        yield _Column(group, key, paths[key], node, *checked_rows(rows, node, what))
+        what = f"The rows for {_ColumnAppend(group, key, paths[key], node).label!r}"
+        yield _ColumnAppend(group, key, paths[key], node, *checked_rows(rows, node, what))
 
 
-def _check_alignment(group: h5py.Group, columns: list[_Column]) -> None:
+def _check_alignment(group: h5py.Group, columns: list[_ColumnAppend]) -> None:
     before = {column.label: column.length for column in columns if column.dataset is not None}
     if len(set(before.values())) > 1:
         raise ArgumentError(
@@ -129,17 +128,19 @@ def _check_alignment(group: h5py.Group, columns: list[_Column]) -> None:
         )
 
 
-def _put(undo: contextlib.ExitStack, scratch: h5py.Group, name: str, group: h5py.Group, path: str) -> None:
+def _move_into_place(
+    undo: contextlib.ExitStack, scratch: h5py.Group, name: str, group: h5py.Group, path: str
+) -> None:
     """Move a finished node from `scratch` into its place, setting aside what was there."""
     if "/" in path and members.PRIVATE not in group:
         undo.callback(group.pop, members.PRIVATE, None)
     parent, target = members.parent_for(group, path)
     if target in parent:
-        roots.move(undo, parent, target, scratch, f"{name}.old")
-    roots.move(undo, scratch, name, parent, target)
+        toplevel.move(undo, parent, target, scratch, f"{name}.old")
+    toplevel.move(undo, scratch, name, parent, target)
 
 
-def _make_growable(column: _Column, scratch: h5py.Group, name: str) -> h5py.Dataset:
+def _make_growable(column: _ColumnAppend, scratch: h5py.Group, name: str) -> h5py.Dataset:
     """Create a new column, or a copy that can grow of an array that cannot."""
     old = column.dataset
     if old is None:
@@ -152,21 +153,21 @@ def _make_growable(column: _Column, scratch: h5py.Group, name: str) -> h5py.Data
         for slab in datasets.slabs(old, column.length):
             datasets.append_stored(dataset, slab)
         for attribute in old.attrs:
-            roots.copy_attribute(old, dataset, attribute)
+            toplevel.copy_attribute(old, dataset, attribute)
         strategy = text_attribute(old, STRATEGY) or text_attribute(old, LEGACY_STRATEGY) or "numpy"
     mark(dataset, strategies.named(strategy) or strategy_of(dataset))
     return dataset
 
 
-def _list_new_keys(undo: contextlib.ExitStack, scratch: h5py.Group, columns: list[_Column]) -> None:
+def _list_new_keys(undo: contextlib.ExitStack, scratch: h5py.Group, columns: list[_ColumnAppend]) -> None:
     new = [column for column in columns if column.dataset is None and STRATEGY in column.group.attrs]
     for number, group in enumerate(dict.fromkeys(column.group for column in new)):
-        keys = [*members.listing(group), *(column.key for column in new if column.group == group)]
-        write_node(scratch, f"keys{number}", keys, Writing())
-        _put(undo, scratch, f"keys{number}", group, members.KEYS)
+        keys = [*members.member_paths(group), *(column.key for column in new if column.group == group)]
+        write_node(scratch, f"keys{number}", keys, DumpState())
+        _move_into_place(undo, scratch, f"keys{number}", group, members.KEYS)
 
 
-def _join(undo: contextlib.ExitStack, columns: list[_Column]) -> None:
+def _mark_joined(undo: contextlib.ExitStack, columns: list[_ColumnAppend]) -> None:
     """Mark the members whose columns grow with those of a group above, so that none is left behind later."""
     holders = {column.group.name.rstrip("/") + "/": column.group for column in columns}
     for group in holders.values():
@@ -196,20 +197,20 @@ def _append_in_place(undo: contextlib.ExitStack, group: h5py.Group, growing: lis
     group.file.flush()
 
 
-def _apply(group: h5py.Group, columns: list[_Column]) -> None:
+def _apply(group: h5py.Group, columns: list[_ColumnAppend]) -> None:
     growing = [(column.dataset, column.rows) for column in columns if column.can_grow and len(column.rows)]
-    aside = [column for column in columns if not column.can_grow]
+    copied = [column for column in columns if not column.can_grow]
     with (
-        roots.scratch_group(group) if aside else contextlib.nullcontext() as scratch,
+        toplevel.scratch_group(group) if copied else contextlib.nullcontext() as scratch,
         contextlib.ExitStack() as undo,
     ):
-        for number, column in enumerate(aside):
+        for number, column in enumerate(copied):
             datasets.append(_make_growable(column, scratch, str(number)), column.rows)
         _append_in_place(undo, group, growing)
-        for number, column in enumerate(aside):
-            _put(undo, scratch, str(number), column.group, column.path)
-        _list_new_keys(undo, scratch, aside)
-        _join(undo, columns)
+        for number, column in enumerate(copied):
+            _move_into_place(undo, scratch, str(number), column.group, column.path)
+        _list_new_keys(undo, scratch, copied)
+        _mark_joined(undo, columns)
         for dataset, _ in growing:
             del dataset.attrs[COMMITTED]
         group.file.flush()
@@ -223,8 +224,8 @@ def extend_group(group: h5py.Group, given: Mapping[Any, Any]) -> None:
             f"The columns of {where(group)} share their rows with those of a group above it. "
             "Extend that one, and give this member's rows as a mapping."
         )
-    with using(Writing(place=f"the rows for {where(group)}")):
-        with explaining_damage(group):
+    with use_state(DumpState(place=f"the rows for {where(group)}")):
+        with report_damage(group):
             columns = list(_plan(group, given))
         _check_alignment(group, columns)
         if any(column.dataset is None or len(column.rows) for column in columns):

@@ -9,10 +9,10 @@ import h5py
 
 from dask_h5dist._objects import classes, members
 from dask_h5dist._objects.nodes import CLASS, CLASS_VERSION, Node, child, text_attribute, where
-from dask_h5dist._objects.read import as_damaged_error, incompatible, read_eagerly
+from dask_h5dist._objects.read import read_eagerly, report_incompatible, report_user_errors
 from dask_h5dist._objects.strategies import Builtin
 from dask_h5dist._objects.versions import same_series
-from dask_h5dist._objects.walk import reading, unsupported, using, writing
+from dask_h5dist._objects.walk import dump_state, load_state, unsupported, use_state
 from dask_h5dist._objects.write import write_member
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 
@@ -25,7 +25,7 @@ def _record_class(node: Node, cls: type) -> None:
 
 def resolve_class(node: Node, name: str) -> type:
     """Find the class that a node names, bearing in mind the one on which `from_h5` was called."""
-    found, asked = classes.find(name), reading().cls
+    found, asked = classes.find(name), load_state().cls
     if asked is not None:
         # The second test is for a class that was defined again, as when a notebook cell is rerun.
         if found is None or issubclass(asked, found) or classes.name_of(found) == classes.name_of(asked):
@@ -44,7 +44,7 @@ def _stored_class(node: Node) -> type:
     cls = resolve_class(node, node.attrs[CLASS])
     written, present = text_attribute(node, CLASS_VERSION), getattr(cls, "h5_version", None)
     if not same_series({"class": str(written)}, {"class": str(present)}):
-        incompatible(node, f"{cls.__name__}.h5_version {written}", str(present))
+        report_incompatible(node, f"{cls.__name__}.h5_version {written}", str(present))
     return cls
 
 
@@ -52,7 +52,9 @@ def _defaults_for_missing(node: h5py.Group, cls: type, stored: Container[str]) -
     """Report fields that a dataclass has gained since the node was written, and return their defaults."""
     gained = classes.missing_fields(cls, stored)
     if gained:
-        incompatible(node, f"a {cls.__name__} without {[field.name for field in gained]}", "one with them")
+        report_incompatible(
+            node, f"a {cls.__name__} without {[field.name for field in gained]}", "one with them"
+        )
     defaults: dict[str, Any] = {}
     for field in gained:
         if field.default_factory is not dataclasses.MISSING:
@@ -62,31 +64,31 @@ def _defaults_for_missing(node: h5py.Group, cls: type, stored: Container[str]) -
     return defaults
 
 
-def write_attributes(group: h5py.Group, instance: object) -> None:
+def write_instance_state(group: h5py.Group, instance: object) -> None:
     state = classes.state_of(instance)
     if not all(type(name) is str for name in state):
         raise unsupported("the names of its attributes must be strings.")
     declared = getattr(type(instance), "h5_observables", ())
-    observables = {*([declared] if isinstance(declared, str) else declared), *writing().observables}
+    observables = {*([declared] if isinstance(declared, str) else declared), *dump_state().observables}
     members.write_members(group, state, attributes=True, observables=observables)
 
 
-def read_attributes(group: h5py.Group, cls: type) -> Any:
+def read_instance_state(group: h5py.Group, cls: type) -> Any:
     state = members.read_members(group)
-    if reading().fields is None:
+    if load_state().fields is None:
         state.update(_defaults_for_missing(group, cls, state))
-    with as_damaged_error(f"Class {cls.__name__}", group):
+    with report_user_errors(f"Class {cls.__name__}", group):
         return classes.rebuild(cls, state)
 
 
 def read_instance(group: h5py.Group, cls: Any) -> Any:
     """Read an instance, through its class's `from_h5` unless that is what called us."""
-    state = reading()
+    state = load_state()
     if state.cls is not None or not hasattr(cls, "from_h5"):
-        return read_attributes(group, cls)
+        return read_instance_state(group, cls)
     with (
-        using(dataclasses.replace(state, hook_group=group)),
-        as_damaged_error(f"{cls.__name__}.from_h5", group),
+        use_state(dataclasses.replace(state, hook_group=group)),
+        report_user_errors(f"{cls.__name__}.from_h5", group),
     ):
         return cls.from_h5(group, strict=state.strict)
 
@@ -100,11 +102,11 @@ class Instance(Builtin):
 
     def write(self, group: h5py.Group, name: str, value: Any) -> None:
         node = group.create_group(name, track_order=True)
-        state = writing()
+        state = dump_state()
         if state.in_hook or not hasattr(value, "to_h5"):
-            write_attributes(node, value)
+            write_instance_state(node, value)
         else:
-            with using(dataclasses.replace(state, hook_group=node)):
+            with use_state(dataclasses.replace(state, hook_group=node)):
                 value.to_h5(node)
         _record_class(node, type(value))
 
@@ -126,15 +128,15 @@ class NamedTuple(Builtin):
         _record_class(node, type(value))
 
     def read(self, node: h5py.Group) -> Any:
-        if reading().fields is not None:
+        if load_state().fields is not None:
             raise ArgumentError(
                 f"{where(node)} is a named tuple, which needs all its fields. Leave fields= out."
             )
         cls: Any = _stored_class(node)
         stored = members.read_members(node)
         if stored.keys() != set(cls._fields):
-            incompatible(node, f"the fields {list(stored)}", str(list(cls._fields)))
-        with as_damaged_error(f"Class {cls.__name__}", node):
+            report_incompatible(node, f"the fields {list(stored)}", str(list(cls._fields)))
+        with report_user_errors(f"Class {cls.__name__}", node):
             values = {**cls._field_defaults, **stored}
             return tuple.__new__(cls, [values[field] for field in cls._fields])
 
@@ -156,7 +158,7 @@ class Enumeration(Builtin):
 
     def read(self, node: h5py.Group) -> Any:
         cls: Any = _stored_class(node)
-        with as_damaged_error(f"Class {cls.__name__}", node):
+        with report_user_errors(f"Class {cls.__name__}", node):
             if "name" in node:
                 return cls.__members__[read_eagerly(child(node, "name"))]
             return cls(read_eagerly(child(node, "value")))

@@ -38,7 +38,7 @@ class _XarrayBacked(Builtin):
         return True
 
 
-class Variable(_XarrayBacked):
+class XarrayVariable(_XarrayBacked):
     name = "xarray_variable"
     class_name = "Variable"
 
@@ -99,7 +99,7 @@ def _read_coordinates(node: h5py.Group) -> Any:
     return xarray.Coordinates(ordered, indexes=dict(dataset.xindexes))
 
 
-class DataArray(_XarrayBacked):
+class XarrayDataArray(_XarrayBacked):
     name = "xarray_dataarray"
     class_name = "DataArray"
 
@@ -117,7 +117,7 @@ class DataArray(_XarrayBacked):
         return array
 
 
-class Dataset(_XarrayBacked):
+class XarrayDataset(_XarrayBacked):
     name = "xarray_dataset"
     class_name = "Dataset"
 
@@ -133,7 +133,7 @@ class Dataset(_XarrayBacked):
         return _xarray().Dataset(variables, _read_coordinates(node), attrs)
 
 
-class DataTree(_XarrayBacked):
+class XarrayDataTree(_XarrayBacked):
     name = "xarray_datatree"
     class_name = "DataTree"
 
@@ -149,4 +149,4 @@ class DataTree(_XarrayBacked):
         return _xarray().DataTree.from_dict(datasets, name=read_eagerly(child(node, "name")))
 
 
-STRATEGIES = (Variable(), DataArray(), Dataset(), DataTree())
+STRATEGIES = (XarrayVariable(), XarrayDataArray(), XarrayDataset(), XarrayDataTree())

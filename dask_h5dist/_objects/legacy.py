@@ -9,15 +9,15 @@ import numpy as np
 
 from dask_h5dist._objects import classes, members, restricted, strategies, tensors
 from dask_h5dist._objects.containers import read_items
-from dask_h5dist._objects.datasets import read_array
-from dask_h5dist._objects.instances import read_attributes, read_instance, resolve_class
+from dask_h5dist._objects.datasets import read_array_node
+from dask_h5dist._objects.instances import read_instance, read_instance_state, resolve_class
 from dask_h5dist._objects.nodes import LEGACY_STRATEGY, Node, child, text_attribute, where
 from dask_h5dist._objects.pickled import require_permission, unpickle
-from dask_h5dist._objects.read import as_damaged_error, incompatible, read_value
-from dask_h5dist._objects.scalars import read_bytes
+from dask_h5dist._objects.read import read_value, report_incompatible, report_user_errors
+from dask_h5dist._objects.scalars import read_bytes_node
 from dask_h5dist._objects.strategies import Builtin, ReadOnly
-from dask_h5dist._objects.versions import not_from_the_future
-from dask_h5dist._objects.walk import UNMARKED, reading
+from dask_h5dist._objects.versions import not_newer
+from dask_h5dist._objects.walk import UNMARKED, load_state
 from dask_h5dist.errors import FormatError, UnsupportedError
 
 _METADATA = "H5Data_metadata"
@@ -42,26 +42,26 @@ def _load_pickle(opaque: Any, node: Node) -> Any:
     try:
         return restricted.loads(data, where(node))
     except UnsupportedError:
-        if not reading().allow_pickle:
+        if not load_state().allow_pickle:
             raise
     return unpickle(data, node)
 
 
-def class_name(group: h5py.Group) -> str:
-    return restricted.class_name(group.attrs[_CLASS].tobytes(), where(group))
+def h5able_class_name(group: h5py.Group) -> str:
+    return restricted.pickled_class_name(group.attrs[_CLASS].tobytes(), where(group))
 
 
 def _read_h5able(group: h5py.Group) -> Any:
-    name = class_name(group)
-    if reading().cls is not None or classes.find(name) is not None:
+    name = h5able_class_name(group)
+    if load_state().cls is not None or classes.find(name) is not None:
         return read_instance(group, resolve_class(group, name))
-    if not reading().allow_pickle:
+    if not load_state().allow_pickle:
         raise UnsupportedError(
             f"{where(group)} holds an instance of {name}, which is not registered. Call "
             f"objects.register(cls, aliases=[{name!r}]), or pass allow_pickle=True to have it imported."
         )
     # The imported class's own from_h5 would unpickle again, and knows nothing of our options.
-    return read_attributes(group, unpickle(group.attrs[_CLASS].tobytes(), group))
+    return read_instance_state(group, unpickle(group.attrs[_CLASS].tobytes(), group))
 
 
 def _read_torch_object(node: h5py.Dataset) -> Any:
@@ -71,8 +71,8 @@ def _read_torch_object(node: h5py.Dataset) -> Any:
         raise UnsupportedError(
             f"{where(node)} was saved by torch. Install it, or leave the member out with fields=."
         )
-    with as_damaged_error("torch.load", node):
-        return torch.load(io.BytesIO(read_bytes(node)), torch.get_default_device(), weights_only=False)
+    with report_user_errors("torch.load", node):
+        return torch.load(io.BytesIO(read_bytes_node(node)), torch.get_default_device(), weights_only=False)
 
 
 def _read_number(node: h5py.Dataset) -> Any:
@@ -81,7 +81,7 @@ def _read_number(node: h5py.Dataset) -> Any:
 
 _READERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("integer", "float", "bool", "complex"), _read_number),
-    **dict.fromkeys(("numpy", "extendable"), read_array),
+    **dict.fromkeys(("numpy", "extendable"), read_array_node),
     **dict.fromkeys(("torch", "observable"), tensors.read_tensor),
     "torch.Size": tensors.read_size,
     "torch.object": _read_torch_object,
@@ -98,8 +98,8 @@ def _check_library(node: Node, tag: str, stored: dict[str, Any]) -> None:
         return
     library = "torch" if tag.startswith("torch") or tag == "observable" else "numpy"
     current = tensors.torch_versions() if library == "torch" else {"numpy": np.__version__}
-    if not not_from_the_future({library: stored["version"]}, current):
-        incompatible(node, f"{library} {stored['version']}", current[library])
+    if not not_newer({library: stored["version"]}, current):
+        report_incompatible(node, f"{library} {stored['version']}", current[library])
 
 
 def _read_tagged(node: Node, tag: str) -> Any:
@@ -114,8 +114,8 @@ def _read_tagged(node: Node, tag: str) -> Any:
             "objects.register_strategy, or leave the member out with fields=."
         )
     if not strategy.compatible(stored):
-        incompatible(node, f"strategy {tag!r} at {stored}", str(dict(strategy.metadata())))
-    with as_damaged_error(f"Strategy {tag!r}", node):
+        report_incompatible(node, f"strategy {tag!r} at {stored}", str(dict(strategy.metadata())))
+    with report_user_errors(f"Strategy {tag!r}", node):
         return strategy.read(node)
 
 
@@ -126,8 +126,8 @@ class Unmarked(ReadOnly):
         if (tag := text_attribute(node, LEGACY_STRATEGY)) is not None:
             return _read_tagged(node, tag)
         if isinstance(node, h5py.Group):
-            cls = reading().cls
-            return members.read_members(node) if cls is None else read_attributes(node, cls)
+            cls = load_state().cls
+            return members.read_members(node) if cls is None else read_instance_state(node, cls)
         if is_pickle(node):
             return _load_pickle(node[()], node)
-        return read_array(node) if node.shape else node[()]
+        return read_array_node(node) if node.shape else node[()]

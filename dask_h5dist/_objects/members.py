@@ -21,7 +21,7 @@ from dask_h5dist._objects.nodes import (
 )
 from dask_h5dist._objects.read import read_eagerly, read_value
 from dask_h5dist._objects.scalars import fits_hdf5_string
-from dask_h5dist._objects.walk import reading, unsupported
+from dask_h5dist._objects.walk import load_state, unsupported
 from dask_h5dist._objects.write import write_member
 from dask_h5dist.errors import UnknownNameError
 
@@ -37,7 +37,7 @@ def is_plain_name(key: object) -> bool:
     return "/" not in key and not key.startswith(".") and fits_hdf5_string(key)
 
 
-def path_of(key: Any, position: int, *, attributes: bool) -> str:
+def member_path(key: Any, position: int, *, attributes: bool) -> str:
     """Where a member lies in its group."""
     folder = ""
     if attributes and key.startswith("_"):
@@ -61,8 +61,8 @@ def write_members(
     write_member(group, KEYS, list(members), ".keys()")
     lengths = {}
     for position, (key, value) in enumerate(members.items()):
-        parent, name = parent_for(group, path_of(key, position, attributes=attributes))
-        step = f".{key}" if attributes else f"[{short(key)}]"
+        parent, name = parent_for(group, member_path(key, position, attributes=attributes))
+        step = f".{key}" if attributes else f"[{short_repr(key)}]"
         write_member(parent, name, value, step, observable=key in observables)
         if key in observables:
             if OBSERVABLE not in parent[name].attrs:
@@ -74,7 +74,7 @@ def write_members(
         raise unsupported(f"its observables differ in length: {lengths}. Give each the same rows.")
 
 
-def short(key: object) -> str:
+def short_repr(key: object) -> str:
     # Python refuses to print an integer of thousands of digits.
     try:
         text = repr(key)
@@ -100,12 +100,12 @@ def is_packed_dict(node: Any) -> bool:
     return isinstance(node, h5py.Dataset) and text_attribute(node, STRATEGY) in DICT_STRATEGIES
 
 
-def listing(group: h5py.Group) -> dict[Any, str]:
+def member_paths(group: h5py.Group) -> dict[Any, str]:
     """Map the key of each member to its path in the group."""
     attributes = holds_attributes(group)
     if STRATEGY in group.attrs:
         keys = read_eagerly(child(group, KEYS))
-        return {key: path_of(key, position, attributes=attributes) for position, key in enumerate(keys)}
+        return {key: member_path(key, position, attributes=attributes) for position, key in enumerate(keys)}
     paths = {name: name for name in group if not name.startswith(SCRATCH)}
     if attributes and PRIVATE in paths:
         private = child(group, PRIVATE)
@@ -122,11 +122,11 @@ def select(members: Mapping[Any, Any], fields: Iterable[Any] | None, node: Any) 
     wanted = dict.fromkeys(fields)
     for field in wanted:
         if field not in members:
-            known = ", ".join(short(key) for key in list(members)[:20])
+            known = ", ".join(short_repr(key) for key in list(members)[:20])
             raise UnknownNameError(f"{where(node)} has no field {field!r}. Choose from: {known}.")
     return {key: value for key, value in members.items() if key in wanted}
 
 
 def read_members(group: h5py.Group) -> dict[Any, Any]:
-    paths = select(listing(group), reading().fields, group)
+    paths = select(member_paths(group), load_state().fields, group)
     return {key: read_value(child(group, path)) for key, path in paths.items()}

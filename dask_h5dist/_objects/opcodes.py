@@ -128,7 +128,7 @@ def _measure(value: Any, known: dict[Term, tuple[int, int]], depth: int) -> tupl
     return known[value]
 
 
-def parse(data: bytes) -> Any:
+def parse_pickle(data: bytes) -> Any:
     """Return a literal, a `Global` or a `Term`. The tree is finite and within the limits."""
     parser = _Parser()
     for opcode, argument, _ in pickletools.genops(data):

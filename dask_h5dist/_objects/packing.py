@@ -13,11 +13,11 @@ import numpy as np
 
 from dask_h5dist._objects import scalars
 from dask_h5dist._objects.arrays import SCALAR_TYPES
-from dask_h5dist._objects.datasets import create_checked, read_array, read_whole
+from dask_h5dist._objects.datasets import create_with_checksums, read_array_node, read_in_memory
 from dask_h5dist._objects.nodes import MAX_DEPTH
-from dask_h5dist._objects.scalars import fits_hdf5_string, read_text, write_text
-from dask_h5dist._objects.strategies import claims_any
-from dask_h5dist._objects.walk import writing
+from dask_h5dist._objects.scalars import fits_hdf5_string, read_text_node, write_text_node
+from dask_h5dist._objects.strategies import has_custom_strategy
+from dask_h5dist._objects.walk import dump_state
 
 ITEMS = "items"
 # Plain data stays a browsable tree up to this many values.
@@ -40,7 +40,7 @@ def _only_type(items: Collection[Any]) -> type | None:
 
 
 def _levels_left() -> int:
-    return MAX_DEPTH - len(writing().ancestors) + 1
+    return MAX_DEPTH - len(dump_state().ancestors) + 1
 
 
 def _are_small_arrays_of_one_kind(arrays: Collection[Any]) -> bool:
@@ -56,16 +56,16 @@ def _are_small_arrays_of_one_kind(arrays: Collection[Any]) -> bool:
 def write_uniform(group: h5py.Group, name: str, items: Collection[Any]) -> bool:
     """Store items of one type, or equally long rows of numbers, as an array. Tell whether they are such."""
     cls, shape, label = _only_type(items), [len(items)], ""
-    if claims_any(items):
+    if has_custom_strategy(items):
         return False
     if cls in (list, tuple) and len(lengths := set(map(len, items))) == 1 and _levels_left() > 1:
         shape.append(lengths.pop())
         items, label = list(itertools.chain.from_iterable(items)), f"{cls.__name__} of "
         cls = _only_type(items)
-    if cls is None or _levels_left() < 1 or (label and claims_any(items)):
+    if cls is None or _levels_left() < 1 or (label and has_custom_strategy(items)):
         return False
     if cls is np.ndarray and not label and len(items) > JSON_ABOVE and _are_small_arrays_of_one_kind(items):
-        create_checked(group, name, np.array(items, next(iter(items)).dtype)).attrs[ITEMS] = _ARRAYS
+        create_with_checksums(group, name, np.array(items, next(iter(items)).dtype)).attrs[ITEMS] = _ARRAYS
         return True
     if cls is str and not label and fits_hdf5_string("".join(items)):
         node = group.create_dataset(name, data=list(items), dtype=h5py.string_dtype())
@@ -78,7 +78,7 @@ def write_uniform(group: h5py.Group, name: str, items: Collection[Any]) -> bool:
     except OverflowError:
         return False
     label += cls.__name__ if cls in _PYTHON_NUMBERS else f"numpy.{_NUMPY_NUMBERS[cls]}"
-    create_checked(group, name, array.reshape(shape)).attrs[ITEMS] = label
+    create_with_checksums(group, name, array.reshape(shape)).attrs[ITEMS] = label
     return True
 
 
@@ -95,7 +95,7 @@ class _JsonEncoder:
     def encode(self, value: Any, levels_left: int) -> Any:
         cls = type(value)
         self.count += 1
-        if levels_left < 0 or claims_any((value,)):
+        if levels_left < 0 or has_custom_strategy((value,)):
             raise _NotPlainError
         if value is None or cls is bool or cls is str:
             return value
@@ -157,23 +157,25 @@ def write_json(group: h5py.Group, name: str, items: list[Any] | dict[Any, Any]) 
     if encoder.count <= JSON_ABOVE:
         return False
     # Escapes would fuse two lone surrogates into one character.
-    write_text(group, name, json.dumps(data, ensure_ascii=False, separators=(",", ":"))).attrs[ITEMS] = "json"
+    write_text_node(group, name, json.dumps(data, ensure_ascii=False, separators=(",", ":"))).attrs[ITEMS] = (
+        "json"
+    )
     return True
 
 
-def read_packed(node: h5py.Dataset) -> Any:
+def unpack_container(node: h5py.Dataset) -> Any:
     """Return the list or dict that `write_uniform` or `write_json` stored."""
     label = node.attrs[ITEMS]
     if label == "json":
-        return json.loads(read_text(node), object_hook=_unwrap)
+        return json.loads(read_text_node(node), object_hook=_unwrap)
     if label == "str":
         return node.asstr()[...].tolist()
     if label == _ARRAYS:
-        stacked = read_array(node)
+        stacked = read_array_node(node)
         # Copies, so that one item that is kept does not keep all the others in memory.
         return [stacked[index].copy() for index in range(len(stacked))]
     row_type, _, item_type = label.rpartition(" of ")
-    array = read_whole(node)
+    array = read_in_memory(node)
     if item_type.startswith("numpy."):
         array = array.view(SCALAR_TYPES[item_type.removeprefix("numpy.")])
         return list(map(_SEQUENCES[row_type], array)) if row_type else list(array)

@@ -8,14 +8,14 @@ from typing import Any
 import h5py
 
 from dask_h5dist._objects.nodes import where
-from dask_h5dist._objects.scalars import read_bytes, write_bytes
+from dask_h5dist._objects.scalars import read_bytes_node, write_bytes_node
 from dask_h5dist._objects.strategies import Builtin
-from dask_h5dist._objects.walk import PICKLE, reading, unsupported
+from dask_h5dist._objects.walk import PICKLE, load_state, unsupported
 from dask_h5dist.errors import FormatError, UnsupportedError
 
 
 def require_permission(node: h5py.Dataset) -> None:
-    if not reading().allow_pickle:
+    if not load_state().allow_pickle:
         raise UnsupportedError(
             f"{where(node)} is a pickle, and loading one can run code. Pass allow_pickle=True if you trust "
             "the file, or leave the member out with fields=."
@@ -43,8 +43,8 @@ class Pickled(Builtin):
             data = pickle.dumps(value, protocol=5)
         except (AttributeError, RecursionError, TypeError, pickle.PicklingError) as error:
             raise unsupported(f"no strategy applies to it, and pickle failed too: {error}.") from error
-        write_bytes(group, name, data)
+        write_bytes_node(group, name, data)
 
     def read(self, node: h5py.Dataset) -> Any:
         require_permission(node)
-        return unpickle(read_bytes(node), node)
+        return unpickle(read_bytes_node(node), node)

@@ -22,7 +22,7 @@ from dask_h5dist._objects.nodes import (
 )
 from dask_h5dist._objects.strategies import Builtin, Strategy
 from dask_h5dist._objects.versions import VersionWarning
-from dask_h5dist._objects.walk import FORMAT, FORMAT_KEY, UNMARKED, Reading, reading, using
+from dask_h5dist._objects.walk import FORMAT, FORMAT_KEY, UNMARKED, LoadState, load_state, use_state
 from dask_h5dist.errors import DamagedError, FormatError, H5DistError
 
 
@@ -49,7 +49,7 @@ def read_value(node: Node) -> Any:
     ...     objects.read_value(file["seeds"])
     {1, 2}
     """
-    outer = reading()
+    outer = load_state()
     return read_node(
         node, dataclasses.replace(outer, depth=outer.depth + 1, fields=None, cls=None, hook_group=None)
     )
@@ -57,23 +57,23 @@ def read_value(node: Node) -> Any:
 
 def read_eagerly(node: Node) -> Any:
     """Read a part that is of no use as a Dask array, whatever `lazy` says."""
-    with using(dataclasses.replace(reading(), lazy=False)):
+    with use_state(dataclasses.replace(load_state(), lazy=False)):
         return read_value(node)
 
 
-def read_node(node: Node, state: Reading) -> Any:
+def read_node(node: Node, state: LoadState) -> Any:
     """Check the marks of a node and read its value."""
     # The outermost `read_value` starts at depth 1.
     if state.depth > MAX_DEPTH + 1:
         raise FormatError(f"{where(node)} is nested more than {MAX_DEPTH} levels deep, or contains itself.")
-    with using(state), explaining_damage(node):
+    with use_state(state), report_damage(node):
         strategy = strategy_of(node)
         check_versions(node, strategy)
         if isinstance(strategy, Builtin):
             if isinstance(node, h5py.Dataset):
                 require_own_data(node)
             return strategy.read(node)
-        with as_damaged_error(f"Strategy {strategy.name!r}", node):
+        with report_user_errors(f"Strategy {strategy.name!r}", node):
             return strategy.read(node)
 
 
@@ -94,17 +94,17 @@ def check_versions(node: Node, strategy: Strategy) -> None:
     stored = json.loads(node.attrs[VERSIONS])
     written = stored.pop(FORMAT_KEY)
     if written > FORMAT:
-        incompatible(node, f"object format {written}", f"format {FORMAT}")
+        report_incompatible(node, f"object format {written}", f"format {FORMAT}")
     if not strategy.compatible(stored):
-        incompatible(node, f"strategy {strategy.name!r} at {stored}", str(dict(strategy.metadata())))
+        report_incompatible(node, f"strategy {strategy.name!r} at {stored}", str(dict(strategy.metadata())))
 
 
-def incompatible(node: Node, written: str, present: str) -> None:
+def report_incompatible(node: Node, written: str, present: str) -> None:
     """Raise or warn, as `strict` says, about a node of another version."""
     message = (
         f"{where(node)} is of an incompatible version: it was written with {written}; here is {present}."
     )
-    if reading().strict:
+    if load_state().strict:
         raise FormatError(f"{message} Use a matching version, or pass strict=False to try anyway.")
     warnings.warn(message, VersionWarning, stacklevel=2)
 
@@ -123,7 +123,7 @@ _MISMATCHES = (
 
 
 @contextlib.contextmanager
-def explaining_damage(node: Node) -> Iterator[None]:
+def report_damage(node: Node) -> Iterator[None]:
     """Report a failure to make sense of `node` as damage."""
     try:
         yield
@@ -136,7 +136,7 @@ def explaining_damage(node: Node) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def as_damaged_error(code: str, node: Node) -> Iterator[None]:
+def report_user_errors(code: str, node: Node) -> Iterator[None]:
     """Report a failure of the user's code as such, since the file may well be sound."""
     try:
         yield

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from dask_h5dist._objects import classes
 from dask_h5dist._objects.arrays import SCALAR_TYPES
-from dask_h5dist._objects.opcodes import Global, RefusedError, Term, parse
+from dask_h5dist._objects.opcodes import Global, RefusedError, Term, parse_pickle
 from dask_h5dist.errors import DamagedError, UnsupportedError
 
 _CONTAINERS: dict[str, type] = {cls.__name__: cls for cls in (list, tuple, set, frozenset)}
@@ -221,7 +221,7 @@ def _decode(data: bytes, place: str, build: Callable[[Any], Any]) -> Any:
         with warnings.catch_warnings():
             # Damaged escapes and dtype codes draw warnings from the parsers, on top of the error below.
             warnings.simplefilter("ignore")
-            return build(parse(data))
+            return build(parse_pickle(data))
     except RefusedError as refusal:
         raise UnsupportedError(
             f"The pickle in {place} was not loaded, because {refusal}. Register the class with "
@@ -241,6 +241,6 @@ def loads(data: bytes, place: str) -> Any:
     return _decode(data, place, _Builder().value)
 
 
-def class_name(data: bytes, place: str) -> str:
+def pickled_class_name(data: bytes, place: str) -> str:
     """Return the qualified name of the class that a pickle refers to."""
     return str(_decode(data, place, lambda reference: reference.name))

@@ -13,7 +13,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dask_h5dist._objects.datasets import create_checked
+from dask_h5dist._objects.datasets import create_with_checksums
 from dask_h5dist._objects.nodes import text_attribute, where
 from dask_h5dist._objects.strategies import Builtin
 from dask_h5dist._objects.walk import unsupported
@@ -28,24 +28,24 @@ def fits_hdf5_string(text: str) -> bool:
         return False
 
 
-def write_bytes(group: h5py.Group, name: str, data: bytes | bytearray) -> h5py.Dataset:
-    return create_checked(group, name, np.frombuffer(data, np.uint8))
+def write_bytes_node(group: h5py.Group, name: str, data: bytes | bytearray) -> h5py.Dataset:
+    return create_with_checksums(group, name, np.frombuffer(data, np.uint8))
 
 
-def read_bytes(node: h5py.Dataset) -> bytes:
+def read_bytes_node(node: h5py.Dataset) -> bytes:
     if node.dtype != np.uint8:
         raise TypeError(f"expected bytes, found {node.dtype}")
     return bytes(node[...].tobytes())
 
 
-def write_text(group: h5py.Group, name: str, text: str) -> h5py.Dataset:
+def write_text_node(group: h5py.Group, name: str, text: str) -> h5py.Dataset:
     if fits_hdf5_string(text):
         return group.create_dataset(name, data=text, dtype=h5py.string_dtype())
-    return write_bytes(group, name, text.encode("utf-8", "surrogatepass"))
+    return write_bytes_node(group, name, text.encode("utf-8", "surrogatepass"))
 
 
-def read_text(node: h5py.Dataset) -> str:
-    data: bytes = node[()] if node.shape == () else read_bytes(node)
+def read_text_node(node: h5py.Dataset) -> str:
+    data: bytes = node[()] if node.shape == () else read_bytes_node(node)
     return data.decode("utf-8", "surrogatepass")
 
 
@@ -69,7 +69,7 @@ class Number(Builtin):
     def write(self, group: h5py.Group, name: str, value: Any) -> None:
         if type(value) is int and not -(2**63) <= value < 2**63:
             # Python limits the length of decimal conversions, but not of hexadecimal ones.
-            write_text(group, name, hex(value))
+            write_text_node(group, name, hex(value))
         else:
             group.create_dataset(name, data=value)
 
@@ -86,10 +86,10 @@ class Binary(Builtin):
         self.name, self.types = cls.__name__, (cls,)
 
     def write(self, group: h5py.Group, name: str, value: bytes) -> None:
-        write_bytes(group, name, value)
+        write_bytes_node(group, name, value)
 
     def read(self, node: h5py.Dataset) -> Any:
-        return self.types[0](read_bytes(node))
+        return self.types[0](read_bytes_node(node))
 
 
 class Textual(Builtin):
@@ -106,10 +106,10 @@ class Textual(Builtin):
         self.show, self.parse = show, parse or cls
 
     def write(self, group: h5py.Group, name: str, value: Any) -> None:
-        write_text(group, name, self.show(value))
+        write_text_node(group, name, self.show(value))
 
     def read(self, node: h5py.Dataset) -> Any:
-        return self.parse(read_text(node))
+        return self.parse(read_text_node(node))
 
 
 class Clock(Builtin):
@@ -119,7 +119,7 @@ class Clock(Builtin):
         self.name, self.types, self._cls = cls.__name__, (cls,), cls
 
     def write(self, group: h5py.Group, name: str, value: dt.datetime | dt.time) -> None:
-        node = write_text(group, name, value.replace(tzinfo=None).isoformat())
+        node = write_text_node(group, name, value.replace(tzinfo=None).isoformat())
         zone = value.tzinfo
         if type(zone) is dt.timezone:
             offset = zone.utcoffset(None)
@@ -136,7 +136,7 @@ class Clock(Builtin):
             node.attrs["fold"] = 1
 
     def read(self, node: h5py.Dataset) -> dt.datetime | dt.time:
-        value = self._cls.fromisoformat(read_text(node))
+        value = self._cls.fromisoformat(read_text_node(node))
         return value.replace(tzinfo=self._zone(node), fold=int(node.attrs.get("fold", 0)))
 
     @staticmethod

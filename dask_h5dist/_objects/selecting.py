@@ -72,7 +72,9 @@ def plan_rows(top: Node, fields: tuple[Any, ...] | None, rows: Any) -> dict[str,
         return {}
     chosen = [top]
     if members.has_members(top):
-        chosen = [child(top, path) for path in members.select(members.listing(top), fields, top).values()]
+        chosen = [
+            child(top, path) for path in members.select(members.member_paths(top), fields, top).values()
+        ]
     columns = [found for node in chosen for found in _observables(node, top.name)]
     if not columns and next(_observables(top, top.name), None) is None:
         columns = [(top.name, node) for node in chosen if has_rows(node)]

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import h5py
 
-from dask_h5dist._objects.versions import not_from_the_future, same_series
+from dask_h5dist._objects.versions import not_newer, same_series
 from dask_h5dist.errors import ArgumentError, UnknownNameError, UnsupportedError
 
 
@@ -80,7 +80,7 @@ class Builtin(Strategy):
 
     def compatible(self, stored: Mapping[str, str | int]) -> bool:
         # These layouts use no internals of any library, so no upgrade can break them.
-        return not_from_the_future(stored, self.metadata())
+        return not_newer(stored, self.metadata())
 
 
 class ReadOnly(Builtin):
@@ -171,7 +171,7 @@ def named(name: str) -> Strategy | None:
     return _builtin.get(name) or _custom.get(name)
 
 
-def claims_any(values: Iterable[object]) -> bool:
+def has_custom_strategy(values: Iterable[object]) -> bool:
     """Whether a strategy of the user's applies to one of the values, which then needs its own node."""
     return bool(_custom) and any(strategy.applies(value) for value in values for strategy in _custom.values())
 

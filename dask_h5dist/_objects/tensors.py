@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_h5dist._objects.datasets import read_array, read_whole, write_array
+from dask_h5dist._objects.datasets import read_array_node, read_in_memory, write_array_node
 from dask_h5dist._objects.nodes import child, text_attribute, where
 from dask_h5dist._objects.read import read_eagerly
 from dask_h5dist._objects.strategies import Builtin
@@ -83,7 +83,7 @@ def to_numpy(tensor: Any) -> tuple[NDArray[Any], str | None]:
 
 
 def read_tensor(node: h5py.Dataset) -> Any:
-    array = read_array(node)
+    array = read_array_node(node)
     if not isinstance(array, np.ndarray) or (torch := installed_torch()) is None:
         return array
     tensor = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
@@ -93,7 +93,7 @@ def read_tensor(node: h5py.Dataset) -> Any:
 
 
 def read_size(node: h5py.Dataset) -> Any:
-    lengths = [int(length) for length in read_whole(node)]
+    lengths = [int(length) for length in read_in_memory(node)]
     torch = installed_torch()
     return tuple(lengths) if torch is None else torch.Size(lengths)
 
@@ -110,10 +110,10 @@ class Tensor(_TorchBacked):
         return is_tensor(value)
 
     def write(self, group: h5py.Group, name: str, value: Any) -> None:
-        array, narrow = to_numpy(value)
-        node = write_array(group, name, array)
-        if narrow is not None:
-            node.attrs[TORCH_DTYPE] = narrow
+        array, torch_dtype = to_numpy(value)
+        node = write_array_node(group, name, array)
+        if torch_dtype is not None:
+            node.attrs[TORCH_DTYPE] = torch_dtype
 
     def read(self, node: h5py.Dataset) -> Any:
         return read_tensor(node)
@@ -127,7 +127,7 @@ class Size(_TorchBacked):
         return torch is not None and type(value) is torch.Size
 
     def write(self, group: h5py.Group, name: str, value: Any) -> None:
-        write_array(group, name, np.array(value, np.int64))
+        write_array_node(group, name, np.array(value, np.int64))
 
     def read(self, node: h5py.Dataset) -> Any:
         return read_size(node)

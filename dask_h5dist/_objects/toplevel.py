@@ -26,7 +26,7 @@ from dask_h5dist._objects.nodes import (
 )
 from dask_h5dist._objects.read import check_versions, read_value, strategy_of
 from dask_h5dist._objects.strategies import Builtin, ReadOnly
-from dask_h5dist._objects.walk import Writing
+from dask_h5dist._objects.walk import DumpState
 from dask_h5dist._objects.write import mark, write_node
 from dask_h5dist.errors import ExistsError
 
@@ -42,7 +42,7 @@ class Wrapper(ReadOnly):
         return read_value(child(node, VALUE))
 
 
-def is_object(group: h5py.Group) -> bool:
+def holds_object(group: h5py.Group) -> bool:
     """Whether a group is an object, or has values as its children like the top group of a tdg file."""
     if is_marked(group):
         return True
@@ -54,7 +54,7 @@ def is_object(group: h5py.Group) -> bool:
 
 def _unlisted(group: h5py.Group) -> set[str]:
     """The children of an object that are none of its members."""
-    paths = members.listing(group).values() if members.KEYS in group else [VALUE]
+    paths = members.member_paths(group).values() if members.KEYS in group else [VALUE]
     return set(group) - {members.KEYS, *(path.partition("/")[0] for path in paths)}
 
 
@@ -70,7 +70,7 @@ def dump_id(node: Node) -> str | None:
     return text_attribute(node, DUMP_ID)
 
 
-def unwrap(node: Node) -> Any:
+def value_node(node: Node) -> Any:
     """Return the node that holds the value of a root."""
     if text_attribute(node, STRATEGY) != Wrapper.name:
         return node
@@ -99,7 +99,7 @@ def copy_attribute(source: Node, target: Node, name: str) -> None:
     target.attrs.create(name, source.attrs[name], dtype=source.attrs.get_id(name).dtype)
 
 
-def write_root(group: h5py.Group, value: Any, state: Writing, *, overwrite: bool) -> None:
+def write_toplevel(group: h5py.Group, value: Any, state: DumpState, *, overwrite: bool) -> None:
     """Make `group` the object. It is written aside first, so a failure leaves the group as it was."""
     if is_marked(group) and not overwrite:
         raise ExistsError(f"{where(group)} already holds an object. Pass overwrite=True to replace it.")

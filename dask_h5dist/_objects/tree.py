@@ -18,7 +18,7 @@ from dask_h5dist._objects.nodes import (
     text_attribute,
 )
 from dask_h5dist._objects.packing import ITEMS
-from dask_h5dist._objects.read import explaining_damage, read_value
+from dask_h5dist._objects.read import read_value, report_damage
 from dask_h5dist._objects.scalars import STRATEGIES as SCALARS
 from dask_h5dist._objects.selecting import has_rows, is_observable
 from dask_h5dist.errors import H5DistError
@@ -39,7 +39,7 @@ def _summary(node: Any) -> str:
     kind = _kind(node)
     if isinstance(node, h5py.Group):
         if kind == "h5able" and STRATEGY not in node.attrs:
-            return f"object {legacy.class_name(node)}"
+            return f"object {legacy.h5able_class_name(node)}"
         detail = text_attribute(node, CLASS) or text_attribute(node, "distribution")
         return f"{kind} {detail}" if detail else kind
     if ITEMS in node.attrs:
@@ -52,21 +52,21 @@ def _summary(node: Any) -> str:
             ", observable" if is_observable(node) and kind != "observable" else ""
         )
     if kind in _SHOWN and node.nbytes <= _MAX_SHOWN_BYTES:
-        return f"{kind} = {members.short(read_value(node))}"
+        return f"{kind} = {members.short_repr(read_value(node))}"
     return kind
 
 
 def _children(node: Any) -> list[tuple[str, str]]:
     """The label and path of each node to show below this one."""
     if members.has_members(node):
-        paths = members.listing(node).items()
-        return [(key if members.is_plain_name(key) else members.short(key), path) for key, path in paths]
+        paths = members.member_paths(node).items()
+        return [(key if members.is_plain_name(key) else members.short_repr(key), path) for key, path in paths]
     return [(name, name) for name in own_children(node)] if isinstance(node, h5py.Group) else []
 
 
 def _lines(parent: Any, path: str | None, label: str, indent: str, depth: int) -> Iterator[str]:
     try:
-        with explaining_damage(parent):
+        with report_damage(parent):
             node = parent if path is None else child(parent, path)
             summary, children = _summary(node), _children(node)
     except H5DistError as error:

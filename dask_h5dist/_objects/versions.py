@@ -35,7 +35,7 @@ def same_series(stored: Mapping[str, object], current: Mapping[str, object]) -> 
     )
 
 
-def not_from_the_future(stored: Mapping[str, object], current: Mapping[str, object]) -> bool:
+def not_newer(stored: Mapping[str, object], current: Mapping[str, object]) -> bool:
     """Whether no library was of a later release series than the installed one."""
     return all(
         (_series(stored[name]) or ()) <= (_series(current[name]) or ())

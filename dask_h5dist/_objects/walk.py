@@ -24,7 +24,7 @@ UNMARKED = "unmarked"
 
 
 @dataclasses.dataclass(frozen=True)
-class Writing:
+class DumpState:
     """The options of a dump, and how far it has descended."""
 
     allow_pickle: bool = False
@@ -40,7 +40,7 @@ class Writing:
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading:
+class LoadState:
     """The options of a load, and how far it has descended."""
 
     strict: bool = True
@@ -57,22 +57,22 @@ class Reading:
     hook_group: "h5py.Group | None" = None  # The group that this load handed to a class's `from_h5`.
 
 
-_writing: ContextVar[Writing | None] = ContextVar("writing", default=None)
-_reading: ContextVar[Reading | None] = ContextVar("reading", default=None)
+_dump_state: ContextVar[DumpState | None] = ContextVar("dump_state", default=None)
+_load_state: ContextVar[LoadState | None] = ContextVar("load_state", default=None)
 
 
-def writing() -> Writing:
-    return _writing.get() or Writing()
+def dump_state() -> DumpState:
+    return _dump_state.get() or DumpState()
 
 
-def reading() -> Reading:
-    return _reading.get() or Reading()
+def load_state() -> LoadState:
+    return _load_state.get() or LoadState()
 
 
 @contextlib.contextmanager
-def using(state: Writing | Reading) -> Iterator[None]:
+def use_state(state: DumpState | LoadState) -> Iterator[None]:
     """Make `state` that of the current walk."""
-    variable: ContextVar[Any] = _writing if isinstance(state, Writing) else _reading
+    variable: ContextVar[Any] = _dump_state if isinstance(state, DumpState) else _load_state
     token = variable.set(state)
     try:
         yield
@@ -82,4 +82,4 @@ def using(state: Writing | Reading) -> Iterator[None]:
 
 def unsupported(reason: str) -> UnsupportedError:
     """The error for the value that is being written."""
-    return UnsupportedError(f"Cannot store {writing().place}: {reason}")
+    return UnsupportedError(f"Cannot store {dump_state().place}: {reason}")

@@ -12,7 +12,15 @@ from dask_h5dist._objects import strategies
 from dask_h5dist._objects.classes import can_register, is_plain, is_registered, qualified_name, state_of
 from dask_h5dist._objects.nodes import MAX_DEPTH, STRATEGY, VERSIONS, Node, where
 from dask_h5dist._objects.strategies import Builtin, Strategy
-from dask_h5dist._objects.walk import FORMAT, FORMAT_KEY, PICKLE, Writing, unsupported, using, writing
+from dask_h5dist._objects.walk import (
+    FORMAT,
+    FORMAT_KEY,
+    PICKLE,
+    DumpState,
+    dump_state,
+    unsupported,
+    use_state,
+)
 from dask_h5dist.errors import ArgumentError, ExistsError
 
 
@@ -44,9 +52,9 @@ def write_value(group: h5py.Group, name: str, value: Any) -> None:
         raise ArgumentError(f"{name!r} cannot name a node. Give a string without a slash.")
     if name in group:
         raise ExistsError(f"{where(group)} already has a member {name!r}. Delete it or choose another name.")
-    outermost = not writing().ancestors
+    outermost = not dump_state().ancestors
     try:
-        with using(Writing(place=name) if outermost else writing()):
+        with use_state(DumpState(place=name) if outermost else dump_state()):
             write_member(group, name, value, "" if outermost else f".{name}")
     except BaseException:
         group.pop(name, None)
@@ -55,18 +63,18 @@ def write_value(group: h5py.Group, name: str, value: Any) -> None:
 
 def write_member(group: h5py.Group, name: str, value: Any, step: str, *, observable: bool = False) -> None:
     """Write a part of the current value. `step` leads to it in Python syntax, such as ``[3]``."""
-    outer = writing()
-    state = Writing(
+    outer = dump_state()
+    state = DumpState(
         outer.allow_pickle, outer.is_attribute, outer.place + step, outer.ancestors, is_observable=observable
     )
     write_node(group, name, value, state)
 
 
-def write_node(group: h5py.Group, name: str, value: Any, state: Writing) -> None:
+def write_node(group: h5py.Group, name: str, value: Any, state: DumpState) -> None:
     """Write and mark the node of one value."""
     if not state.ancestors:
         Survey(value, _parts).check_sharing(state.place)
-    with using(dataclasses.replace(state, ancestors=(*state.ancestors, id(value)))):
+    with use_state(dataclasses.replace(state, ancestors=(*state.ancestors, id(value)))):
         if id(value) in state.ancestors:
             raise unsupported("it contains itself. Break the cycle.")
         if len(state.ancestors) > MAX_DEPTH:
@@ -94,12 +102,12 @@ def _parts(value: Any) -> Collection[Any] | None:
 
 def _strategy_for(value: object) -> Strategy:
     strategy = strategies.for_value(value)
-    if strategy is None and writing().is_attribute and isinstance(value, Mapping):
+    if strategy is None and dump_state().is_attribute and isinstance(value, Mapping):
         strategy = strategies.named("dict")
-    if strategy is None and writing().allow_pickle:
+    if strategy is None and dump_state().allow_pickle:
         strategy = strategies.named(PICKLE)
     if strategy is None:
-        last_resort = "" if writing().is_attribute else ", or pass allow_pickle=True"
+        last_resort = "" if dump_state().is_attribute else ", or pass allow_pickle=True"
         first = "Register its class with objects.register" if can_register(type(value)) else "Convert it"
         raise unsupported(
             f"no strategy applies to a {qualified_name(type(value))}. {first}, "

@@ -16,18 +16,18 @@ from dask_h5dist._dask.table import flatten
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._model.values import plain_array
 from dask_h5dist.errors import ArgumentError, H5DistError, UnsupportedError
-from dask_h5dist.mapreduce._inputs import Inputs, Layout
+from dask_h5dist.mapreduce._inputs import Arguments, Inputs
 from dask_h5dist.structured import Structured
 from dask_h5dist.structured._tree import check_paths
 
-LONE = ""  # The path of a result that is one array.
+SINGLE_ARRAY = ""  # The path of a result that is one array.
 
 
-class Form(NamedTuple):
+class ResultSpec(NamedTuple):
     """The type of a result, and its shape past the frame."""
 
     dtype: DType
-    beyond: Shape
+    trailing_shape: Shape
 
 
 def _read_only(block: Any) -> Array:
@@ -38,7 +38,7 @@ def _read_only(block: Any) -> Array:
 
 def _by_path(result: Any) -> dict[str, Any]:
     if not isinstance(result, Mapping | Structured):
-        return {LONE: result}
+        return {SINGLE_ARRAY: result}
     pairs = []
     for path, value in flatten(result if isinstance(result, Mapping) else result.leaves):
         is_tree = isinstance(value, Structured)
@@ -48,12 +48,12 @@ def _by_path(result: Any) -> dict[str, Any]:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Call:
+class BlockFunction:
     """What every task of one operation has in common."""
 
     func: Callable[..., Any]
     options: Mapping[str, Any]
-    layout: Layout
+    arguments: Arguments
     cell: int
     limit: int
 
@@ -66,7 +66,7 @@ class Call:
                 f"The keyword arguments {lazy} are lazy, and every task would compute them anew; "
                 "compute them first, or pass them among the arrays."
             )
-        return cls(func, options, inputs.layout, inputs.cell, inputs.limit)
+        return cls(func, options, inputs.arguments, inputs.cell, inputs.limit)
 
     @property
     def name(self) -> str:
@@ -89,12 +89,14 @@ class Call:
 
     def __call__(self, blocks: Sequence[Any]) -> dict[str, Array]:
         try:
-            result = self.func(*self.layout.regroup([_read_only(block) for block in blocks]), **self.options)
+            result = self.func(
+                *self.arguments.regroup([_read_only(block) for block in blocks]), **self.options
+            )
         except ValueError as error:
             if "read-only" not in str(error):
                 raise
             # Other tasks may share the blocks, so a function that writes to them gets copies.
-            result = self.func(*self.layout.regroup([np.array(block) for block in blocks]), **self.options)
+            result = self.func(*self.arguments.regroup([np.array(block) for block in blocks]), **self.options)
         results = _by_path(result)
         for value in results.values():
             if value is None or isinstance(value, tuple | np.ma.MaskedArray) or is_dask_collection(value):
@@ -104,39 +106,41 @@ class Call:
                 )
         return {path: plain_array(value, f"The result of {self.name}") for path, value in results.items()}
 
-    def conform(
-        self, results: Mapping[str, Array], forms: Mapping[str, Form], frame: Shape | None
+    def check_results(
+        self, results: Mapping[str, Array], specs: Mapping[str, ResultSpec], frame: Shape | None
     ) -> dict[str, Array]:
         """The results in the types that the graph promises. With `frame` None, any shape will do."""
-        if set(results) != set(forms):
-            raise ArgumentError(f"{self.name} returned the fields {list(results)}; expected {list(forms)}.")
-        for path, (dtype, beyond) in forms.items():
+        if set(results) != set(specs):
+            raise ArgumentError(f"{self.name} returned the fields {list(results)}; expected {list(specs)}.")
+        for path, (dtype, trailing_shape) in specs.items():
             found, what = results[path], f"{self.name} returned {f'{path!r} with ' if path else ''}"
-            if frame is not None and found.shape != (*frame, *beyond):
+            if frame is not None and found.shape != (*frame, *trailing_shape):
                 raise ArgumentError(
-                    f"{what}shape {found.shape}; expected {(*frame, *beyond)}. Apart from the axes of the "
+                    f"{what}shape {found.shape}; expected {(*frame, *trailing_shape)}. Apart from the axes of the "
                     "block that it keeps, the shape of a result must not depend on the block."
                 )
             if not np.can_cast(found.dtype, dtype):
                 raise ArgumentError(
                     f"{what}dtype {found.dtype}, which does not fit the expected {dtype}; pass meta=."
                 )
-        return {path: results[path].astype(form.dtype, copy=False) for path, form in forms.items()}
+        return {path: results[path].astype(spec.dtype, copy=False) for path, spec in specs.items()}
 
 
-def _from_meta(meta: Any, frame: int) -> dict[str, Form]:
-    forms = {}
+def _from_meta(meta: Any, frame: int) -> dict[str, ResultSpec]:
+    specs = {}
     for path, example in _by_path(meta).items():
         try:
             is_array = isinstance(example, np.ndarray | np.generic)
-            forms[path] = (
-                Form(example.dtype, example.shape[frame:]) if is_array else Form(np.dtype(example), ())
+            specs[path] = (
+                ResultSpec(example.dtype, example.shape[frame:])
+                if is_array
+                else ResultSpec(np.dtype(example), ())
             )
         except (TypeError, ValueError):
             raise ArgumentError(
                 f"meta={meta!r:.80}; expected a dtype, an array like a result, or a dictionary of them."
             ) from None
-    return forms
+    return specs
 
 
 def _sample_shape(inputs: Inputs, chunks: Chunks) -> tuple[int, ...]:
@@ -149,9 +153,9 @@ def _sample_shape(inputs: Inputs, chunks: Chunks) -> tuple[int, ...]:
     return tuple(shape)
 
 
-def result_forms(
-    call: Call, inputs: Inputs, chunks: Chunks, meta: Any, *, keeps_frame: bool
-) -> dict[str, Form]:
+def result_specs(
+    call: BlockFunction, inputs: Inputs, chunks: Chunks, meta: Any, *, keeps_frame: bool
+) -> dict[str, ResultSpec]:
     """What the function returns, from `meta` or else from a trial on a few ones."""
     ndim = len(chunks)
     if meta is not None:
@@ -177,4 +181,4 @@ def result_forms(
                 f"{call.name} turned a block of shape {shape} into {result.shape}, but must keep the "
                 "axes that are split. Name those with distaxes=, or use accumulate() for a fixed shape."
             )
-    return {path: Form(a.dtype, a.shape[ndim if keeps_frame else 0 :]) for path, a in results.items()}
+    return {path: ResultSpec(a.dtype, a.shape[ndim if keeps_frame else 0 :]) for path, a in results.items()}

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 from dask_h5dist._dask.aligned import parse_axes
 from dask_h5dist._dask.memory import limit_in_bytes
 from dask_h5dist.errors import ArgumentError
-from dask_h5dist.mapreduce._calls import Call
+from dask_h5dist.mapreduce._calls import BlockFunction
 from dask_h5dist.mapreduce._inputs import Inputs
-from dask_h5dist.mapreduce._tasks import accumulated, mapped, reduced
+from dask_h5dist.mapreduce._tasks import accumulate_graph, map_graph, reduce_graph
 from dask_h5dist.structured import Structured
 from dask_h5dist.structured._indexing import index_array
 from dask_h5dist.structured._tree import as_leaf
@@ -66,7 +66,7 @@ def map(
     settings = {"memory_limit": memory_limit, "distaxes": distaxes, "meta": meta, **kwargs}
     if arrays:
         inputs = Inputs.parse(arrays, distaxes, memory_limit)
-        return mapped(Call.of(func, kwargs, inputs), inputs, meta)
+        return map_graph(BlockFunction.of(func, kwargs, inputs), inputs, meta)
     if func is None:
         return functools.partial(map, **settings)
     if not callable(func):
@@ -79,7 +79,7 @@ def map(
     return over_blocks
 
 
-def _itself(block: Any) -> Any:
+def _identity(block: Any) -> Any:
     return block
 
 
@@ -124,7 +124,7 @@ def reduce(
         return Structured._of(leaves, 0 if axes is None else array.ndim - len(axes))
     array = as_leaf(array, "The array")
     inputs = Inputs.parse([array], "all", memory_limit)
-    return reduced(Call.of(_itself, {}, inputs), inputs, array.dtype, op, axis, dtype)
+    return reduce_graph(BlockFunction.of(_identity, {}, inputs), inputs, array.dtype, op, axis, dtype)
 
 
 def map_reduce(
@@ -158,7 +158,7 @@ def map_reduce(
     array([20., 20.])
     """
     inputs = Inputs.parse(arrays, distaxes, memory_limit)
-    return reduced(Call.of(func, kwargs, inputs), inputs, meta, op, axis)
+    return reduce_graph(BlockFunction.of(func, kwargs, inputs), inputs, meta, op, axis)
 
 
 def accumulate(
@@ -193,7 +193,7 @@ def accumulate(
     array([3, 3, 2, 2])
     """
     inputs = Inputs.parse(arrays, distaxes, memory_limit)
-    return accumulated(Call.of(func, kwargs, inputs), inputs, meta, op)
+    return accumulate_graph(BlockFunction.of(func, kwargs, inputs), inputs, meta, op)
 
 
 def fragments(
@@ -227,7 +227,7 @@ def fragments(
     ]
 
     def cut(key: tuple[slice, ...]) -> tuple[Any, ...]:
-        slabs = inputs.layout.regroup([index_array(array, key) for array in inputs.arrays])
+        slabs = inputs.arguments.regroup([index_array(array, key) for array in inputs.arrays])
         return (*slabs, tuple(span.start for span in key)) if offset else tuple(slabs)
 
     return (cut(key) for key in itertools.product(*spans))

@@ -24,23 +24,23 @@ from dask_h5dist.structured._tree import Attrs, as_leaf, check_labels_agree, lis
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class Arguments:
     """How to regroup flat arrays: for each argument, None or a structure's paths, axes and attributes."""
 
-    arguments: tuple[tuple[list[str], int, Attrs] | None, ...]
+    structures: tuple[tuple[list[str], int, Attrs] | None, ...]
 
     def regroup(self, arrays: Sequence[Any]) -> list[Any]:
         rest = iter(arrays)
         return [
             next(rest) if tree is None else Structured._of({path: next(rest) for path in tree[0]}, *tree[1:])
-            for tree in self.arguments
+            for tree in self.structures
         ]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Inputs:
     arrays: list[Any]  # Structures are given by their leaves.
-    layout: Layout
+    arguments: Arguments
     shape: Shape  # Of the frame: the leading axes, up to the last that may be split.
     axes: tuple[int, ...]  # Those that may be split.
     limit: int
@@ -71,7 +71,7 @@ class Inputs:
             trees.append((list(value.leaves), value.ndim, value._attrs) if is_tree else None)
         shape = shapes["array 1"][:ndim]
         check_unknown_blocks(arrays, len(shape))
-        return cls(list(arrays.values()), Layout(tuple(trees)), shape, axes, limit_in_bytes(memory_limit))
+        return cls(list(arrays.values()), Arguments(tuple(trees)), shape, axes, limit_in_bytes(memory_limit))
 
     @property
     def cell(self) -> int:

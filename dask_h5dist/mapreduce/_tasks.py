@@ -13,42 +13,46 @@ from dask_h5dist._dask.aligned import Shape, each_block, extract, in_blocks, par
 from dask_h5dist._dask.compat import Chunks
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist.errors import ArgumentError, UnsupportedError
-from dask_h5dist.mapreduce._calls import LONE, Call, Form, result_forms
-from dask_h5dist.mapreduce._combining import Nothing, combined
+from dask_h5dist.mapreduce._calls import SINGLE_ARRAY, BlockFunction, ResultSpec, result_specs
+from dask_h5dist.mapreduce._combining import EmptyPartial, combine_partials
 from dask_h5dist.mapreduce._inputs import Inputs
 from dask_h5dist.structured import Structured
 from dask_h5dist.structured._tree import check_lengths_known
 
 
-def _run(task: Callable[..., Any], label: str, inputs: Inputs, chunks: Chunks) -> Any:
+def _map_blocks(task: Callable[..., Any], label: str, inputs: Inputs, chunks: Chunks) -> Any:
     arrays = [in_blocks(array, chunks) for array in inputs.arrays]
     return each_block(
         task, arrays, chunks, f"h5dist-{label}-{tokenize(task, chunks, [a.name for a in arrays])}"
     )
 
 
-def _gathered(arrays: dict[str, Any], ndim: int) -> Any:
+def _array_or_structure(arrays: dict[str, Any], ndim: int) -> Any:
     """One array, or a structure. It has `ndim` axes unless its fields agree on more."""
-    if LONE in arrays:
-        return arrays[LONE]
+    if SINGLE_ARRAY in arrays:
+        return arrays[SINGLE_ARRAY]
     rests = {array.shape[ndim:] for array in arrays.values()}
     return Structured._of(arrays, ndim + (len(rests.pop()) if len(rests) == 1 else 0))
 
 
-def _map_block(call: Call, forms: Mapping[str, Form], expected: Array, *blocks: Any) -> dict[str, Array]:
+def _map_block(
+    call: BlockFunction, specs: Mapping[str, ResultSpec], expected: Array, *blocks: Any
+) -> dict[str, Array]:
     shape = call.block_shape(expected, blocks)
     if not math.prod(shape):
-        return {path: np.empty((*shape, *form.beyond), form.dtype) for path, form in forms.items()}
-    return call.conform(call(blocks), forms, shape)
+        return {path: np.empty((*shape, *spec.trailing_shape), spec.dtype) for path, spec in specs.items()}
+    return call.check_results(call(blocks), specs, shape)
 
 
-def mapped(call: Call, inputs: Inputs, meta: Any) -> Any:
+def map_graph(call: BlockFunction, inputs: Inputs, meta: Any) -> Any:
     check_lengths_known(inputs.arrays, "join mapped blocks")
     chunks = inputs.blocks()
-    forms = result_forms(call, inputs, chunks, meta, keeps_frame=True)
-    results = _run(partial(_map_block, call, forms), "map", inputs, chunks)
-    arrays = {path: extract(results, path, chunks, form.beyond, form.dtype) for path, form in forms.items()}
-    return _gathered(arrays, len(chunks))
+    specs = result_specs(call, inputs, chunks, meta, keeps_frame=True)
+    results = _map_blocks(partial(_map_block, call, specs), "map", inputs, chunks)
+    arrays = {
+        path: extract(results, path, chunks, spec.trailing_shape, spec.dtype) for path, spec in specs.items()
+    }
+    return _array_or_structure(arrays, len(chunks))
 
 
 def _check_ufunc(op: Any) -> None:
@@ -83,8 +87,8 @@ def _without(shape: Shape, axes: tuple[int, ...] | None, start: int = 0) -> Shap
 
 @dataclass(frozen=True, slots=True, eq=False)
 class _ReduceBlock:
-    call: Call
-    forms: Mapping[str, Form]
+    call: BlockFunction
+    specs: Mapping[str, ResultSpec]
     op: Any
     axes: tuple[int, ...] | None
     dtype: Any
@@ -92,68 +96,87 @@ class _ReduceBlock:
     def __call__(self, expected: Array, *blocks: Any) -> dict[str, Any]:
         shape = self.call.block_shape(expected, blocks)
         if not math.prod(shape):
-            return {p: Nothing(_without((*shape, *f.beyond), self.axes)) for p, f in self.forms.items()}
-        results = self.call.conform(self.call(blocks), self.forms, None if self.axes is None else shape)
+            return {
+                p: EmptyPartial(_without((*shape, *f.trailing_shape), self.axes))
+                for p, f in self.specs.items()
+            }
+        results = self.call.check_results(self.call(blocks), self.specs, None if self.axes is None else shape)
         return {path: self._reduce(values) for path, values in results.items()}
 
     def _reduce(self, values: Array) -> Any:
         shape = _without(values.shape, self.axes)
         if not values.size:
-            return Nothing(shape)
+            return EmptyPartial(shape)
         values = values if values.ndim or self.axes is not None else values[None]
         return np.asarray(self.op.reduce(values, self.axes, self.dtype, keepdims=True)).reshape(shape)
 
 
-def reduced(call: Call, inputs: Inputs, meta: Any, op: Any, axis: Any, dtype: Any = None) -> Any:
+def reduce_graph(
+    call: BlockFunction, inputs: Inputs, meta: Any, op: Any, axis: Any, dtype: Any = None
+) -> Any:
     _check_ufunc(op)
     chunks = inputs.blocks()
     ndim = len(chunks)
-    forms = result_forms(call, inputs, chunks, meta, keeps_frame=axis is not None)
-    kinds = {path: _reduced_dtype(op, form.dtype, dtype, path) for path, form in forms.items()}
-    rank = min(len(form.beyond) for form in forms.values()) + ndim
+    specs = result_specs(call, inputs, chunks, meta, keeps_frame=axis is not None)
+    dtypes = {path: _reduced_dtype(op, spec.dtype, dtype, path) for path, spec in specs.items()}
+    rank = min(len(spec.trailing_shape) for spec in specs.values()) + ndim
     axes = None if axis is None else parse_axes(axis, rank, "axis")
     split = tuple(n for n in range(ndim) if axes is None or n in axes)
-    if not all(_is_reorderable(op, kind) for kind in kinds.values()):
+    if not all(_is_reorderable(op, each) for each in dtypes.values()):
         if (max(array.ndim for array in inputs.arrays) if axes is None else len(axes)) > 1:
             raise ArgumentError(
                 f"The result of {op.__name__} depends on the order; give it one axis to reduce."
             )
         inputs = replace(inputs, axes=tuple(n for n in inputs.axes if n not in split))
         chunks = inputs.blocks(f", since {op.__name__} depends on the order and needs its axis whole")
-    results = _run(_ReduceBlock(call, forms, op, axes, dtype), "partial", inputs, chunks)
+    results = _map_blocks(_ReduceBlock(call, specs, op, axes, dtype), "partial", inputs, chunks)
     arrays = {
-        path: combined(results, path, chunks, split, Form(kinds[path], _without(form.beyond, axes, ndim)), op)
-        for path, form in forms.items()
+        path: combine_partials(
+            results,
+            path,
+            chunks,
+            split,
+            ResultSpec(dtypes[path], _without(spec.trailing_shape, axes, ndim)),
+            op,
+        )
+        for path, spec in specs.items()
     }
-    return _gathered(arrays, ndim - len(split))
+    return _array_or_structure(arrays, ndim - len(split))
 
 
 def _accumulate_block(
-    call: Call, forms: Mapping[str, Form], kinds: Mapping[str, DType], expected: Array, *blocks: Any
+    call: BlockFunction,
+    specs: Mapping[str, ResultSpec],
+    dtypes: Mapping[str, DType],
+    expected: Array,
+    *blocks: Any,
 ) -> dict[str, Any]:
     if not math.prod(call.block_shape(expected, blocks)):
-        return {path: Nothing(form.beyond) for path, form in forms.items()}
+        return {path: EmptyPartial(spec.trailing_shape) for path, spec in specs.items()}
     # A copy, since a view would keep its whole block in memory.
-    return {path: part.astype(kinds[path]) for path, part in call.conform(call(blocks), forms, ()).items()}
+    return {
+        path: part.astype(dtypes[path]) for path, part in call.check_results(call(blocks), specs, ()).items()
+    }
 
 
-def accumulated(call: Call, inputs: Inputs, meta: Any, op: Any) -> Any:
+def accumulate_graph(call: BlockFunction, inputs: Inputs, meta: Any, op: Any) -> Any:
     if isinstance(op, np.ufunc) or not callable(op):
         _check_ufunc(op)
     chunks = inputs.blocks()
-    forms = result_forms(call, inputs, chunks, meta, keeps_frame=False)
-    kinds = {path: form.dtype for path, form in forms.items()}
+    specs = result_specs(call, inputs, chunks, meta, keeps_frame=False)
+    dtypes = {path: spec.dtype for path, spec in specs.items()}
     if isinstance(op, np.ufunc):
         # As in NumPy's own reductions, sums of small integers and of booleans are widened.
-        kinds = {path: _reduced_dtype(op, kind, None, path) for path, kind in kinds.items()}
-        if not all(_is_reorderable(op, kind) for kind in kinds.values()):
+        dtypes = {path: _reduced_dtype(op, each, None, path) for path, each in dtypes.items()}
+        if not all(_is_reorderable(op, each) for each in dtypes.values()):
             raise ArgumentError(
                 f"The result of {op.__name__} would depend on how the arrays are cut; "
                 "expected an op whose order is free, such as np.add or np.maximum."
             )
-    results = _run(partial(_accumulate_block, call, forms, kinds), "partial", inputs, chunks)
+    results = _map_blocks(partial(_accumulate_block, call, specs, dtypes), "partial", inputs, chunks)
     every = tuple(range(len(chunks)))
     arrays = {
-        p: combined(results, p, chunks, every, Form(kinds[p], form.beyond), op) for p, form in forms.items()
+        p: combine_partials(results, p, chunks, every, ResultSpec(dtypes[p], spec.trailing_shape), op)
+        for p, spec in specs.items()
     }
-    return _gathered(arrays, 0)
+    return _array_or_structure(arrays, 0)

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from typing import Any, ClassVar, Self, TypeVar, cast
 
 from dask_h5dist._objects import classes
-from dask_h5dist._objects.instances import read_attributes, write_attributes
+from dask_h5dist._objects.instances import read_instance_state, write_instance_state
 from dask_h5dist._objects.selecting import parse_fields, plan_rows
-from dask_h5dist._objects.walk import reading, using, writing
+from dask_h5dist._objects.walk import dump_state, load_state, use_state
 from dask_h5dist.errors import ArgumentError
-from dask_h5dist.objects._files import Target
+from dask_h5dist.objects._files import FileOrGroup
 from dask_h5dist.objects._functions import dump_as, load_as
 
 C = TypeVar("C", bound=type)
@@ -92,7 +92,7 @@ class H5able:
         super().__init_subclass__(**kwargs)
         classes.add(cls)
 
-    def to_h5(self, group: Target, *, allow_pickle: bool = False, overwrite: bool = False) -> None:
+    def to_h5(self, group: FileOrGroup, *, allow_pickle: bool = False, overwrite: bool = False) -> None:
         """Store this instance. The parameters are those of `dump`.
 
         Examples
@@ -107,18 +107,18 @@ class H5able:
         ...     print(file["first/beta"][()], file["first/_/seed"][()])
         0.5 7
         """
-        state = writing()
+        state = dump_state()
         if state.hook_group is not None and state.hook_group == group and state.ancestors[-1] == id(self):
             # A dump of something larger has prepared this group and called us, or an override of ours.
-            with using(dataclasses.replace(state, allow_pickle=state.allow_pickle or allow_pickle)):
-                write_attributes(group, self)
+            with use_state(dataclasses.replace(state, allow_pickle=state.allow_pickle or allow_pickle)):
+                write_instance_state(group, self)
         else:
             dump_as(self, group, (), allow_pickle=allow_pickle, overwrite=overwrite, in_hook=True)
 
     @classmethod
     def from_h5(
         cls,
-        group: Target,
+        group: FileOrGroup,
         strict: bool = True,
         *,
         allow_pickle: bool = False,
@@ -138,7 +138,7 @@ class H5able:
         >>> vars(Run.from_h5("run.h5", fields=["beta"]))
         {'beta': 0.5}
         """
-        state = reading()
+        state = load_state()
         if state.hook_group is None or state.hook_group != group:
             return cast(Self, load_as(cls, group, strict, allow_pickle, fields, rows, lazy))
         # A load of something larger has checked this group and called us, or an override of ours.
@@ -151,5 +151,5 @@ class H5able:
             fields=chosen,
             rows={**plan_rows(group, chosen, rows), **state.rows},
         )
-        with using(state):
-            return cast(Self, read_attributes(group, cls))
+        with use_state(state):
+            return cast(Self, read_instance_state(group, cls))

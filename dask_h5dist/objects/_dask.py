@@ -17,10 +17,9 @@ from dask_h5dist._io import disk, storage
 from dask_h5dist._model.dtypes import Array, stored_dtype
 from dask_h5dist._model.selection import Selection, as_key
 from dask_h5dist._model.source import DatasetSpec, Piece, Source
-from dask_h5dist._objects import datasets, dtypes
-from dask_h5dist._objects import toplevel as roots
+from dask_h5dist._objects import datasets, dtypes, toplevel
 from dask_h5dist._objects.strategies import Builtin
-from dask_h5dist._objects.walk import unsupported, writing
+from dask_h5dist._objects.walk import dump_state, unsupported
 from dask_h5dist._read.pieces import as_damaged_error
 from dask_h5dist._read.view import View
 from dask_h5dist._to_hdf5.api import to_hdf5
@@ -58,32 +57,32 @@ class _MemberView(View):
 
     def _is_same_dump(self, piece: Piece) -> bool:
         with as_damaged_error(piece), open_self_contained(piece.path) as file:
-            return roots.dump_id(file[piece.spec.dataset]) == self.dump_id
+            return toplevel.dump_id(file[piece.spec.dataset]) == self.dump_id
 
 
 def open_lazily(dataset: h5py.Dataset) -> Any:
     """Return the selected rows of a dataset as a Dask array."""
     path = _path_of(dataset.file)
     if path is None or not dataset.shape or not dataset.size:
-        return da.from_array(datasets.read_whole(dataset), chunks="auto" if dataset.size else -1)
-    datasets.require_sound(dataset)
+        return da.from_array(datasets.read_in_memory(dataset), chunks="auto" if dataset.size else -1)
+    datasets.require_complete(dataset)
     rows = datasets.selected_rows(dataset)
     piece = Piece(path, DatasetSpec(dataset.name, dataset.dtype), dataset.shape, 0, len(dataset))
     source = Source(dataset.shape, dataset.dtype, [piece], chunks=dataset.chunks)
     selection = Selection.parse(dataset.shape, None if rows is None else as_key(rows))
-    view = _MemberView(source, selection, dump_id=roots.dump_id(dataset))
+    view = _MemberView(source, selection, dump_id=toplevel.dump_id(dataset))
     array = as_dask(view, source_token=f"{view.source_token()} {view.dump_id}")
     dtype = datasets.dtype_of(dataset)
     if array.dtype == dtype and datasets.DTYPE not in dataset.attrs:
         return array
-    return array.map_blocks(dtypes.decode, dtype, meta=np.empty((0,) * array.ndim, dtype))
+    return array.map_blocks(dtypes.decode_array, dtype, meta=np.empty((0,) * array.ndim, dtype))
 
 
 class DaskArray(Builtin):
     name = "dask"
 
     def applies(self, value: Any) -> bool:
-        return type(value) in (da.Array, FileArray) and not writing().is_attribute
+        return type(value) in (da.Array, FileArray) and not dump_state().is_attribute
 
     def metadata(self) -> Mapping[str, str]:
         return {"numpy": np.__version__}
@@ -96,10 +95,10 @@ class DaskArray(Builtin):
         if any(np.isnan(length) for length in value.shape):
             raise unsupported("its shape is unknown. Call compute_chunk_sizes() on it first.")
         datasets.require_storable(value.dtype)
-        if writing().is_observable:
-            datasets.write_array(group, name, value)
+        if dump_state().is_observable:
+            datasets.write_array_node(group, name, value)
         elif not value.ndim or not value.size:
-            datasets.write_array(group, name, np.asarray(value))
+            datasets.write_array_node(group, name, np.asarray(value))
         else:
             to_hdf5(_in_stored_form(value), group, name)
             datasets.record_dtype(group[name], value.dtype)
@@ -121,4 +120,4 @@ def _encode_block(block: Any, dtype: np.dtype[Any]) -> Any:
         block.dtype.kind == dtype.kind == "U" and block.itemsize < dtype.itemsize
     ):
         raise unsupported(f"a block has dtype {block.dtype}, but the Dask array declares {dtype}.")
-    return dtypes.encode(block.astype(dtype, copy=False))
+    return dtypes.encode_array(block.astype(dtype, copy=False))

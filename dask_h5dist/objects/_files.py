@@ -13,12 +13,12 @@ from dask_h5dist._hdf5.open import plain_file, version_of
 from dask_h5dist._hdf5.writer import NewFile
 from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import as_write_error
-from dask_h5dist._objects import toplevel as roots
+from dask_h5dist._objects import toplevel
 from dask_h5dist._objects.nodes import where
 from dask_h5dist._store.locate import is_hdf5
 from dask_h5dist.errors import ArgumentError, DamagedError, ExistsError, FormatError, NotFoundError
 
-Target: TypeAlias = "str | os.PathLike[str] | h5py.Group"
+FileOrGroup: TypeAlias = "str | os.PathLike[str] | h5py.Group"
 
 
 def _as_path(target: Any) -> Path:
@@ -54,7 +54,7 @@ def _open(path: Path, *, writable: bool) -> h5py.File:
 
 
 @contextlib.contextmanager
-def for_reading(target: Target) -> Iterator[h5py.Group]:
+def for_reading(target: FileOrGroup) -> Iterator[h5py.Group]:
     if isinstance(target, h5py.Group):
         _require_open(target, writable=False)
         yield target
@@ -64,7 +64,7 @@ def for_reading(target: Target) -> Iterator[h5py.Group]:
 
 
 @contextlib.contextmanager
-def for_editing(target: Target) -> Iterator[h5py.Group]:
+def for_editing(target: FileOrGroup) -> Iterator[h5py.Group]:
     with contextlib.ExitStack() as stack:
         group = target
         if not isinstance(group, h5py.Group):
@@ -79,7 +79,7 @@ def _require_replaceable(path: Path) -> None:
     if not storage.exists(path) or not storage.size(path):
         return
     with contextlib.suppress(FormatError, DamagedError), _open(path, writable=False) as file:
-        if roots.is_whole_object(file):
+        if toplevel.is_whole_object(file):
             return
     raise ExistsError(
         f"{path} holds something other than one dumped object. Pass overwrite=True to replace it."
@@ -87,7 +87,7 @@ def _require_replaceable(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def for_dumping(target: Target, *, overwrite: bool) -> Iterator[h5py.Group]:
+def for_dumping(target: FileOrGroup, *, overwrite: bool) -> Iterator[h5py.Group]:
     """Yield the group itself, or the root of a new file that replaces the path if the block succeeds."""
     if isinstance(target, h5py.Group):
         with for_editing(target) as group:

@@ -6,22 +6,21 @@ from typing import Any
 
 import h5py
 
-from dask_h5dist._objects import classes, tree
-from dask_h5dist._objects import toplevel as roots
+from dask_h5dist._objects import classes, toplevel, tree
 from dask_h5dist._objects.extending import extend_group
 from dask_h5dist._objects.nodes import where
-from dask_h5dist._objects.read import explaining_damage, read_node
+from dask_h5dist._objects.read import read_node, report_damage
 from dask_h5dist._objects.selecting import parse_fields, plan_rows
-from dask_h5dist._objects.walk import Reading, Writing, reading, using, writing
+from dask_h5dist._objects.walk import DumpState, LoadState, dump_state, load_state, use_state
 from dask_h5dist.errors import ArgumentError, FormatError, NotFoundError, UnknownNameError
 from dask_h5dist.objects import _files
 from dask_h5dist.objects._dask import open_lazily
-from dask_h5dist.objects._files import Target
+from dask_h5dist.objects._files import FileOrGroup
 
 
 def dump(
     obj: Any,
-    file_or_group: Target,
+    file_or_group: FileOrGroup,
     *,
     observables: Iterable[Any] = (),
     allow_pickle: bool = False,
@@ -71,7 +70,7 @@ def _is_below(hook_group: "h5py.Group | None", group: h5py.Group) -> bool:
 
 def dump_as(
     obj: Any,
-    target: Target,
+    target: FileOrGroup,
     observables: Iterable[Any],
     *,
     allow_pickle: bool,
@@ -83,9 +82,9 @@ def dump_as(
     members = obj if isinstance(obj, dict) else classes.state_of(obj) if names else {}
     if unknown := [name for name in names if name not in members]:
         raise UnknownNameError(f"observables= names {unknown}, which the {type(obj).__name__} does not have.")
-    state = Writing(allow_pickle=allow_pickle, observables=names, in_hook=in_hook)
+    state = DumpState(allow_pickle=allow_pickle, observables=names, in_hook=in_hook)
     with _files.for_dumping(target, overwrite=overwrite) as group:
-        if _is_below((outer := writing()).hook_group, group):
+        if _is_below((outer := dump_state()).hook_group, group):
             assert outer.hook_group is not None
             # An override may hand its own instance on, to the inherited method with another group.
             is_own = in_hook and outer.ancestors[-1] == id(obj)
@@ -96,11 +95,11 @@ def dump_as(
                 place=outer.place + group.name.removeprefix(outer.hook_group.name).replace("/", "."),
                 ancestors=outer.ancestors[:-1] if is_own else outer.ancestors,
             )
-        roots.write_root(group, obj, state, overwrite=overwrite)
+        toplevel.write_toplevel(group, obj, state, overwrite=overwrite)
 
 
 def load(
-    file_or_group: Target,
+    file_or_group: FileOrGroup,
     strict: bool = True,
     allow_pickle: bool = False,
     *,
@@ -143,26 +142,32 @@ def load(
 
 
 def load_as(
-    cls: type | None, target: Target, strict: bool, allow_pickle: bool, fields: Any, rows: Any, lazy: bool
+    cls: type | None,
+    target: FileOrGroup,
+    strict: bool,
+    allow_pickle: bool,
+    fields: Any,
+    rows: Any,
+    lazy: bool,
 ) -> Any:
     """Load an object. `cls` is the class whose `from_h5` is the caller, if any."""
     with _files.for_reading(target) as group:
         # The depth carries over from a surrounding load, so that hooks cannot follow links in a circle.
-        outer = reading()
+        outer = load_state()
         depth, inherited = outer.depth, {}
         if _is_below(outer.hook_group, group):
             strict, allow_pickle = strict and outer.strict, allow_pickle or outer.allow_pickle
             lazy, inherited = lazy or outer.lazy, dict(outer.rows)
-        with using(Reading(strict, allow_pickle)), explaining_damage(group):
-            if not roots.is_object(group):
+        with use_state(LoadState(strict, allow_pickle)), report_damage(group):
+            if not toplevel.holds_object(group):
                 raise FormatError(
                     f"{where(group)} holds no object. Pass the group that it was dumped into, or read "
                     "arrays with dask_h5dist.load."
                 )
-            node = roots.unwrap(group)
+            node = toplevel.value_node(group)
             fields = parse_fields(node, fields)
             selection = plan_rows(node, fields, rows) | inherited
-        state = Reading(strict, allow_pickle, lazy, open_lazily, selection, depth, fields, cls)
+        state = LoadState(strict, allow_pickle, lazy, open_lazily, selection, depth, fields, cls)
         value = read_node(node, state)
         if cls is not None and not isinstance(value, cls):
             raise ArgumentError(
@@ -171,7 +176,7 @@ def load_as(
         return value
 
 
-def extend(group: Target, columns: Mapping[Any, Any]) -> None:
+def extend(group: FileOrGroup, columns: Mapping[Any, Any]) -> None:
     """Append rows to the observables of a stored object: to all of them, or to none.
 
     Afterwards every observable of the object must have the same length. An array member becomes an
@@ -207,7 +212,7 @@ def extend(group: Target, columns: Mapping[Any, Any]) -> None:
         extend_group(opened, columns)
 
 
-def is_object(file_or_group: Target) -> bool:
+def is_object(file_or_group: FileOrGroup) -> bool:
     """Tell whether a file or group holds something that `load` reads.
 
     Parameters
@@ -227,13 +232,13 @@ def is_object(file_or_group: Target) -> bool:
     (True, False)
     """
     try:
-        with _files.for_reading(file_or_group) as group, explaining_damage(group):
-            return roots.is_object(group)
+        with _files.for_reading(file_or_group) as group, report_damage(group):
+            return toplevel.holds_object(group)
     except (NotFoundError, FormatError):
         return False
 
 
-def describe(file_or_group: Target) -> str:
+def describe(file_or_group: FileOrGroup) -> str:
     """Draw an object as a tree, without loading its arrays, classes or pickles.
 
     Parameters
@@ -255,5 +260,5 @@ def describe(file_or_group: Target) -> str:
     ├── sites: list of 3 int
     └── field: numpy float64 (4, 2)
     """
-    with _files.for_reading(file_or_group) as group, using(Reading()), explaining_damage(group):
-        return tree.draw(roots.unwrap(group), group.name)
+    with _files.for_reading(file_or_group) as group, use_state(LoadState()), report_damage(group):
+        return tree.draw(toplevel.value_node(group), group.name)

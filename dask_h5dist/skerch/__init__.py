@@ -19,7 +19,7 @@ from typing import Any, TypeAlias
 
 import h5py
 
-from dask_h5dist._api import write as writing
+from dask_h5dist._api import write
 from dask_h5dist._api.shared import parse_shape
 from dask_h5dist._hdf5.handles import any_inherited
 from dask_h5dist._hdf5.open import open_ordinary, plain_file
@@ -40,8 +40,8 @@ LO_FMT = "leftouter_{}.h5"
 RO_FMT = "rightouter_{}.h5"
 INNER_FMT = "inner_{}.h5"
 
-_Layout: TypeAlias = tuple[str, list[str], list[tuple[int, int]]]
-_MaybeLayout: TypeAlias = _Layout | tuple[None, None, None]
+_Created: TypeAlias = tuple[str, list[str], list[tuple[int, int]]]
+_MaybeCreated: TypeAlias = _Created | tuple[None, None, None]
 
 
 def _open_part(path: Path, *, writable: bool) -> Any:
@@ -60,7 +60,7 @@ def _codec(compression: Any) -> Any:
     return "gzip" if type(compression) is int and 0 <= compression <= 9 else compression
 
 
-def _split(basepath_fmt: PathArg) -> tuple[str, Template]:
+def _new_location(basepath_fmt: PathArg) -> tuple[str, Template]:
     """The folder and template of a new dataset. Only one whose layout is unfinished may exist."""
     absolute(basepath_fmt)
     folder, name = os.path.split(os.fsdecode(basepath_fmt))
@@ -123,7 +123,7 @@ class DistributedHDF5Tensor:
         partition_size: int,
         dtype: Any,
         compression: Any = "lzf",
-    ) -> _Layout:
+    ) -> _Created:
         """Lay out an empty dataset. An existing one is refused, unless a kill left it half laid out.
 
         Parameters
@@ -148,8 +148,8 @@ class DistributedHDF5Tensor:
         >>> h5d.skerch.DistributedHDF5Tensor.create("a_{}.h5", (3, 2), 2, "f4")
         ('a_ALL.h5', ['a_00-02.h5', 'a_02-03.h5'], [(0, 2), (2, 3)])
         """
-        folder, template = _split(basepath_fmt)
-        parts = writing.create(
+        folder, template = _new_location(basepath_fmt)
+        parts = write.create(
             basepath_fmt, shape, dtype, partition_size=partition_size, compression=_codec(compression)
         ).partitions
         return (
@@ -275,7 +275,7 @@ def create_hdf5_layout_lop(
     lo_fmt: str = LO_FMT,
     ro_fmt: str = RO_FMT,
     inner_fmt: str = INNER_FMT,
-) -> tuple[_MaybeLayout, _MaybeLayout, _MaybeLayout]:
+) -> tuple[_MaybeCreated, _MaybeCreated, _MaybeCreated]:
     """Lay out the datasets for sketches of a linear operator.
 
     Parameters
@@ -311,7 +311,7 @@ def create_hdf5_layout_lop(
     if len(dict(wanted)) < len(wanted):
         raise ArgumentError(f"The templates {lo_fmt!r}, {ro_fmt!r} and {inner_fmt!r} must differ.")
     for path, shape in wanted:  # A refusal must not leave some of the three behind.
-        _split(path)
+        _new_location(path)
         even_lengths(shape[0], partition_size)
     left, right, inner = (
         (None, None, None)

@@ -33,7 +33,7 @@ from dask_h5dist.structured._tree import (
     shared_ndim,
 )
 
-_SHOWN = 40
+_MAX_SHOWN_FIELDS = 40
 
 
 class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
@@ -93,7 +93,7 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
             isinstance(a, Mapping) for a in (attrs or {}).values()
         ):
             raise ArgumentError(f"attrs is {shown(attrs)}; expected a mapping of attributes for each path.")
-        owners |= {self._known(owner): dict(own) for owner, own in (attrs or {}).items()}
+        owners |= {self._checked_path(owner): dict(own) for owner, own in (attrs or {}).items()}
         self._attrs.update({owner: dict(own) for owner, own in owners.items() if own})
 
     def __getstate__(self) -> tuple[Leaves, int, Attrs]:
@@ -164,7 +164,7 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
         >>> s[1:].E.attrs_of("x")
         {'unit': 'V/m'}
         """
-        return dict(self._attrs.get(self._known(path), {}))
+        return dict(self._attrs.get(self._checked_path(path), {}))
 
     def keys(self) -> list[str]:
         """The names of the fields and groups at the top.
@@ -176,7 +176,7 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
         """
         return list(dict.fromkeys(path.split("/")[0] for path in self._leaves))
 
-    def _known(self, path: Any) -> str:
+    def _checked_path(self, path: Any) -> str:
         if not isinstance(path, str) or (path.strip("/") and path not in self):
             raise UnknownNameError(
                 f"The structure has no field {path!r}; it has {list(self._leaves)!s:.400}."
@@ -190,12 +190,12 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str):
-            path = self._known(key)
+            path = self._checked_path(key)
             if not path or path in self._leaves:
                 return self._leaves[path] if path else self
             return self._of(below(self._leaves, path), self._ndim, below(self._attrs, path))
         if isinstance(key, list) and key and all(isinstance(name, str) for name in key):
-            groups = [f"{self._known(name)}/".lstrip("/") for name in key]
+            groups = [f"{self._checked_path(name)}/".lstrip("/") for name in key]
             chosen = {p: a for group in groups for p, a in self._leaves.items() if f"{p}/".startswith(group)}
             return self._of(chosen, self._ndim, self._attrs)
         leaves = index_leaves(self._leaves, self.shape, key)
@@ -236,13 +236,13 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
 
     def __repr__(self) -> str:
         size = "unknown size" if is_unknown(self.shape) else format_bytes(self.nbytes)
-        lines = [f"<Structured shape={self.shape}, {size}, {'lazy' if self._lazy() else 'in memory'}>"]
-        shown = list(self._leaves.items())[:_SHOWN]
+        lines = [f"<Structured shape={self.shape}, {size}, {'lazy' if self._lazy_leaves() else 'in memory'}>"]
+        shown = list(self._leaves.items())[:_MAX_SHOWN_FIELDS]
         width = max(len(path) for path, _ in shown)
         for path, leaf in shown:
             lines.append(f"  {path:{width}}  {leaf.dtype} {leaf.shape[self._ndim :] or ''}".rstrip())
-        if len(self._leaves) > _SHOWN:
-            lines.append(f"  and {len(self._leaves) - _SHOWN} more")
+        if len(self._leaves) > _MAX_SHOWN_FIELDS:
+            lines.append(f"  and {len(self._leaves) - _MAX_SHOWN_FIELDS} more")
         return "\n".join(lines)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
@@ -361,7 +361,7 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
     def _h5dist_table(self) -> Table:
         return _convert.to_table(self._leaves, self._ndim, self._attrs)
 
-    def _lazy(self) -> list[Any]:
+    def _lazy_leaves(self) -> list[Any]:
         return [leaf for leaf in self._leaves.values() if is_lazy(leaf)]
 
     def _builder(self) -> Callable[[Leaves], Self]:
@@ -371,13 +371,13 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
     __dask_optimize__ = staticmethod(optimize_arrays)
 
     def __dask_graph__(self) -> Any:
-        return _collection.merged_graph(self._lazy())
+        return _collection.merged_graph(self._lazy_leaves())
 
     def __dask_keys__(self) -> list[Any]:
-        return [leaf.__dask_keys__() for leaf in self._lazy()]
+        return [leaf.__dask_keys__() for leaf in self._lazy_leaves()]
 
     def __dask_layers__(self) -> tuple[str, ...]:
-        return tuple(leaf.name for leaf in self._lazy())
+        return tuple(leaf.name for leaf in self._lazy_leaves())
 
     def __dask_tokenize__(self) -> Any:
         return tokenize(list(self._leaves.items()), self._ndim, self._attrs)

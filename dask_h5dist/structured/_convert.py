@@ -14,7 +14,7 @@ from dask_h5dist._model.names import DEFAULT_DIM, free_name
 from dask_h5dist.errors import ArgumentError
 from dask_h5dist.structured._tree import Attrs, Leaves, check_lengths_known, shared_ndim
 
-NDIM_NOTE = "structured_ndim"  # In a store's manifest.
+NDIM_KEY = "structured_ndim"  # In a store's manifest.
 
 
 def _pack(leaves: Leaves, ndim: int, dtype: DType) -> Array:
@@ -66,7 +66,7 @@ def to_table(leaves: Leaves, ndim: int, attrs: Attrs) -> Table:
         chunks = common_chunks(arrays, ndim, [0])
         leaves = {path: in_blocks(leaf, chunks) if is_lazy(leaf) else leaf for path, leaf in leaves.items()}
     dim = free_name(DEFAULT_DIM, {path.split("/")[0] for path in leaves})
-    return Table(leaves, dim=dim, attrs=attrs, extra={NDIM_NOTE: ndim})
+    return Table(leaves, dim=dim, attrs=attrs, extra={NDIM_KEY: ndim})
 
 
 def with_known_sizes(leaves: Leaves) -> Leaves:

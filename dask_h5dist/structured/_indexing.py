@@ -54,10 +54,12 @@ def _parse(item: Any, shape: Shape) -> Any:
         except UnsupportedError as error:
             raise SelectionError(f"Cannot index a structure with {shown(item)}. {error}") from None
     if isinstance(item, np.ndarray) or is_lazy(item):
-        sound = item.dtype.kind in "iu" or (item.dtype == bool and item.ndim > 0)
+        is_valid = item.dtype.kind in "iu" or (item.dtype == bool and item.ndim > 0)
     else:
-        sound = item is None or item is Ellipsis or isinstance(item, slice | np.integer) or type(item) is int
-    if not sound:
+        is_valid = (
+            item is None or item is Ellipsis or isinstance(item, slice | np.integer) or type(item) is int
+        )
+    if not is_valid:
         raise SelectionError(
             f"Cannot index a structure with {shown(item)}; expected names, integers, slices or a mask."
         )
@@ -75,15 +77,15 @@ def _axes_taken(item: Any) -> int:
 def _without_ellipsis(key: Any, shape: Shape) -> tuple[Any, ...]:
     """An ellipsis stands for axes of the structure, not for those that a field has beyond them."""
     items = [_parse(item, shape) for item in (key if isinstance(key, tuple) else (key,))]
-    gaps = [position for position, item in enumerate(items) if item is Ellipsis]
+    ellipses = [position for position, item in enumerate(items) if item is Ellipsis]
     spare = len(shape) - sum(map(_axes_taken, items))
-    if spare < 0 or len(gaps) > 1:
+    if spare < 0 or len(ellipses) > 1:
         raise SelectionError(
             f"The index {shown(key)} has too many entries for a structure of shape {shape}; "
             "to index the further axes of a field, select the field first."
         )
-    if gaps:
-        items[gaps[0] : gaps[0] + 1] = [slice(None)] * spare
+    if ellipses:
+        items[ellipses[0] : ellipses[0] + 1] = [slice(None)] * spare
     return tuple(items)
 
 
@@ -104,8 +106,8 @@ def index_leaves(leaves: Leaves, shape: Shape, key: Any) -> Leaves:
 
 def _index_lazy(leaves: Leaves, shape: Shape, items: tuple[Any, ...]) -> Leaves:
     ndim, arrays = len(shape), list(leaves.values())
-    alone = all(isinstance(item, slice) and item == slice(None) for item in items[1:])
-    if items and alone and _is_mask(items[0]) and (is_lazy(items[0]) or items[0].ndim > 1):
+    only_first_axis = all(isinstance(item, slice) and item == slice(None) for item in items[1:])
+    if items and only_first_axis and _is_mask(items[0]) and (is_lazy(items[0]) or items[0].ndim > 1):
         return _masked(leaves, shape, items[0])
     if any(map(is_lazy, items)) or not all(map(is_lazy, arrays)):
         # Lengths that are unknown must be the same block by block, and NumPy orders axes unlike Dask.

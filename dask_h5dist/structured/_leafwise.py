@@ -50,13 +50,13 @@ def call_leafwise(func: Callable[..., Any], operands: Sequence[Operand]) -> Leav
     for path in paths:
         values = [operand.value[path] if operand.is_tree else operand.value for operand in operands]
         check_lengths_known(filter(is_lazy, values), "do arithmetic on arrays")
-        further = [v.ndim - o.ndim if o.is_tree else 0 for v, o in zip(values, operands, strict=True)]
-        if len({*further, 0}) > 2:
+        trailing = [v.ndim - o.ndim if o.is_tree else 0 for v, o in zip(values, operands, strict=True)]
+        if len({*trailing, 0}) > 2:
             raise ArgumentError(f"The field {path!r} has another number of axes in each structure.")
-        padding = (..., *[None] * max(further))
+        padding = (..., *[None] * max(trailing))
         arguments = [
-            value[padding] if operand.ndim and own < max(further) else value
-            for value, operand, own in zip(values, operands, further, strict=True)
+            value[padding] if operand.ndim and own < max(trailing) else value
+            for value, operand, own in zip(values, operands, trailing, strict=True)
         ]
         _check_blocks(list(filter(is_lazy, arguments)))
         try:

@@ -14,7 +14,7 @@ from dask_h5dist._objects.attributes import decode_attrs
 from dask_h5dist._read.view import View
 from dask_h5dist.errors import ArgumentError
 from dask_h5dist.structured._array import Structured
-from dask_h5dist.structured._convert import NDIM_NOTE
+from dask_h5dist.structured._convert import NDIM_KEY
 from dask_h5dist.structured._tree import shared_ndim
 
 _MOST_SHARES = 8  # However many fields there are, the blocks of the largest stay worth a task.
@@ -23,11 +23,11 @@ _MOST_SHARES = 8  # However many fields there are, the blocks of the largest sta
 def _choose_chunks(arrays: Sequence[Any], ndim: int, axes: tuple[int, ...], given: Any) -> Chunks:
     leader = max(arrays, key=lambda array: cell_bytes(array, ndim))
     if given is not None:
-        further = (-1,) * (leader.ndim - ndim)
+        trailing = (-1,) * (leader.ndim - ndim)
         if isinstance(given, int):
             given = tuple(given if axis in axes else -1 for axis in range(ndim))
         chunks: Chunks = reblock(
-            leader, (*given, *further) if isinstance(given, tuple | list) else given
+            leader, (*given, *trailing) if isinstance(given, tuple | list) else given
         ).chunks
         if any(len(sizes) > 1 for axis, sizes in enumerate(chunks) if axis not in axes):
             raise ArgumentError(f"chunks={given!r} splits an axis that is not among the distaxes, {axes}.")
@@ -104,7 +104,7 @@ def open(
         for name, source in found.sources.items()
     }
     if ndim is None and wanted is None and not group.strip("/"):
-        ndim = found.extra.get(NDIM_NOTE)
+        ndim = found.extra.get(NDIM_KEY)
     ndim = shared_ndim(leaves, ndim, f" of {group!r} in {path!s:.200}")
     blocks = _choose_chunks(list(leaves.values()), ndim, parse_distaxes(distaxes, ndim), chunks)
     attrs = {owner: decode_attrs(own) for owner, own in found.attrs.items()}

@@ -16,7 +16,7 @@ from dask_h5dist.errors import ArgumentError, UnsupportedError
 Leaves: TypeAlias = dict[str, Any]
 Attrs: TypeAlias = dict[str, dict[str, Any]]
 
-_LISTED = 8
+_MAX_LISTED_NAMES = 8
 
 
 def as_leaf(value: Any, what: str) -> Any:
@@ -80,7 +80,7 @@ def list_shapes(shapes: Mapping[str, Shape]) -> str:
     for name, shape in shapes.items():
         names.setdefault(comparable(shape), []).append(name)
     return "; ".join(
-        f"{shapes[same[0]]} for {', '.join(same[:_LISTED])}{', ...' if len(same) > _LISTED else ''}"
+        f"{shapes[same[0]]} for {', '.join(same[:_MAX_LISTED_NAMES])}{', ...' if len(same) > _MAX_LISTED_NAMES else ''}"
         for same in names.values()
     )
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dask_h5dist import objects
-from dask_h5dist._objects import toplevel as roots
+from dask_h5dist._objects import toplevel
 from dask_h5dist.errors import (
     ArgumentError,
     DamagedError,
@@ -70,14 +70,14 @@ def test_other_files_are_replaced_only_on_request(path, beside_an_object):
 @pytest.mark.parametrize("failure", ["value", "last step"])
 def test_failed_dump_into_a_group_changes_nothing(group, overwrite, failure, monkeypatch):
     group["other"], group.attrs["note"] = [1, 2], "mine"
-    before, copy = snapshot(group), roots.copy_attribute
+    before, copy = snapshot(group), toplevel.copy_attribute
 
     def interrupt(source, target, name):
         if name == "h5dist_strategy":
             raise KeyboardInterrupt
         copy(source, target, name)
 
-    monkeypatch.setattr(roots, "copy_attribute", interrupt)
+    monkeypatch.setattr(toplevel, "copy_attribute", interrupt)
     with pytest.raises(UnsupportedError if failure == "value" else KeyboardInterrupt):
         objects.dump(BAD if failure == "value" else {"é": 1}, group, overwrite=overwrite)
     assert snapshot(group) == before
