@@ -6,18 +6,12 @@ They import nothing heavy until they run, so that `h5dist --help` is quick.
 import click
 
 from dask_h5dist import __version__
-from dask_h5dist._cli.convert import convert_command
-from dask_h5dist._cli.create import create_command
-from dask_h5dist._cli.create_hdf5_layout_lop import create_hdf5_layout_lop_command
 from dask_h5dist._cli.demo import demo_command
+from dask_h5dist._cli.health import repair_command, status_command, verify_command
 from dask_h5dist._cli.info import info_command
-from dask_h5dist._cli.merge import merge_command
-from dask_h5dist._cli.merge_hdf5 import merge_hdf5_command
 from dask_h5dist._cli.output import Commands
-from dask_h5dist._cli.repair import repair_command
-from dask_h5dist._cli.shuffle import shuffle_command
-from dask_h5dist._cli.status import status_command
-from dask_h5dist._cli.verify import verify_command
+from dask_h5dist._cli.skerch import create_hdf5_layout_lop_command, merge_hdf5_command
+from dask_h5dist._cli.write import convert_command, create_command, merge_command, shuffle_command
 
 
 @click.group("h5dist", cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from dask_h5dist._objects import dtypes
+from dask_h5dist._objects import datasets
 from dask_h5dist._objects.datasets import read_array_node, read_in_memory, write_array_node
 from dask_h5dist._objects.nodes import child
 from dask_h5dist._objects.read import read_eagerly
@@ -115,13 +115,13 @@ class DType(_NumPyBacked):
     name = "numpy_dtype"
 
     def applies(self, value: Any) -> bool:
-        return isinstance(value, np.dtype) and dtypes.dtype_to_text(value) is not None
+        return isinstance(value, np.dtype) and datasets.dtype_to_text(value) is not None
 
     def write(self, group: h5py.Group, name: str, value: np.dtype[Any]) -> None:
-        write_text_node(group, name, str(dtypes.dtype_to_text(value)))
+        write_text_node(group, name, str(datasets.dtype_to_text(value)))
 
     def read(self, node: h5py.Dataset) -> np.dtype[Any]:
-        return dtypes.dtype_from_text(read_text_node(node))
+        return datasets.dtype_from_text(read_text_node(node))
 
 
 STRATEGIES = (Array(), ObjectArray(), MaskedArray(), Scalar(), DType())

@@ -9,8 +9,8 @@ import h5py
 from dask_h5dist._hdf5.attrs import Encoded, kind_of
 from dask_h5dist._hdf5.writer import EDITABLE
 from dask_h5dist._model.nesting import Survey, shown
+from dask_h5dist._objects.nodes import DumpState, LoadState
 from dask_h5dist._objects.read import read_node
-from dask_h5dist._objects.walk import DumpState, LoadState
 from dask_h5dist._objects.write import write_node
 from dask_h5dist.errors import ArgumentError, H5DistError
 

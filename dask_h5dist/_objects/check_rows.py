@@ -7,7 +7,7 @@ import numpy as np
 
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.values import exact_cast, leaves_of, plain_array
-from dask_h5dist._objects import datasets, dtypes, strategies, tensors
+from dask_h5dist._objects import datasets, strategies, tensors
 from dask_h5dist._objects.nodes import text_attribute
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 
@@ -86,7 +86,7 @@ def checked_rows(given: Any, dataset: "h5py.Dataset | None", what: str) -> NewRo
     shape, dtype = rows.array.shape, rows.array.dtype
     if not shape or any(np.isnan(length) for length in shape):
         raise ArgumentError(f"{what} have shape {shape}. Give an array of known shape, even for one row.")
-    if not dtypes.is_storable(dtype):
+    if not datasets.is_storable(dtype):
         raise UnsupportedError(f"{what} have dtype {dtype}. Convert them to one of fixed size.")
     if dataset is not None:
         _check_fit(dataset, rows, what)

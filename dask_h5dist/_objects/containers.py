@@ -7,10 +7,9 @@ from typing import Any
 import h5py
 
 from dask_h5dist._objects import members, packing
-from dask_h5dist._objects.nodes import child
+from dask_h5dist._objects.nodes import child, dump_state, load_state
 from dask_h5dist._objects.read import read_value
 from dask_h5dist._objects.strategies import Builtin
-from dask_h5dist._objects.walk import dump_state, load_state
 from dask_h5dist._objects.write import write_member
 
 

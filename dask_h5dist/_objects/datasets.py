@@ -1,5 +1,6 @@
 """Arrays as datasets: their layout, their exact dtype, and reading all or some of their rows."""
 
+import json
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -9,18 +10,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_h5dist._model.chunking import TARGET_BYTES, fit_chunks
-from dask_h5dist._model.dtypes import stored_dtype
-from dask_h5dist._objects import dtypes
+from dask_h5dist._model.dtypes import (
+    check_dtype,
+    dtype_from_json,
+    dtype_to_json,
+    from_stored,
+    stored_dtype,
+    to_stored,
+)
 from dask_h5dist._objects.nodes import (
     COMMITTED,
     OBSERVABLE,
+    dump_state,
     is_marked,
+    load_state,
     require_own_data,
     text_attribute,
+    unsupported,
     where,
 )
-from dask_h5dist._objects.walk import dump_state, load_state, unsupported
-from dask_h5dist.errors import DamagedError
+from dask_h5dist.errors import DamagedError, UnsupportedError
 
 DTYPE = "h5dist_dtype"
 
@@ -90,25 +99,25 @@ def append(column: h5py.Dataset, rows: Any) -> None:
             raise unsupported(
                 f"a block of the array for {column.name!r} is not of its declared dtype and shape."
             )
-        append_stored(column, dtypes.encode_array(slab.astype(dtype, copy=False)))
+        append_stored(column, encode_array(slab.astype(dtype, copy=False)))
 
 
 def record_dtype(dataset: h5py.Dataset, dtype: np.dtype[Any]) -> None:
     if dtype.kind not in "biufcS":
-        dataset.attrs[DTYPE] = dtypes.dtype_to_text(dtype)
+        dataset.attrs[DTYPE] = dtype_to_text(dtype)
 
 
 def dtype_of(dataset: h5py.Dataset) -> np.dtype[Any]:
     """The dtype of the array that a dataset stands for."""
     text = text_attribute(dataset, DTYPE)
     if text is not None:
-        return dtypes.dtype_from_text(text)
+        return dtype_from_text(text)
     dtype: np.dtype[Any] = dataset.dtype
     return np.dtype(dtype.str) if dtype.kind == "S" else dtype
 
 
 def require_storable(dtype: np.dtype[Any]) -> None:
-    if not dtypes.is_storable(dtype):
+    if not is_storable(dtype):
         raise unsupported(f"no HDF5 dataset can hold the dtype {dtype}. Convert it to one of fixed size.")
 
 
@@ -118,7 +127,7 @@ def write_array_node(group: h5py.Group, name: str, array: Any) -> h5py.Dataset:
     if array.ndim > 32:
         raise unsupported(f"it has {array.ndim} axes, and HDF5 allows 32.")
     if not dump_state().is_observable:
-        dataset = create_with_checksums(group, name, dtypes.encode_array(array))
+        dataset = create_with_checksums(group, name, encode_array(array))
         record_dtype(dataset, array.dtype)
         return dataset
     if array.ndim == 0:
@@ -178,7 +187,7 @@ def read_in_memory(dataset: h5py.Dataset) -> NDArray[Any]:
     require_complete(dataset)
     rows = selected_rows(dataset)
     stored: NDArray[Any] = dataset[...] if rows is None else _read_rows(dataset, rows)
-    return stored if stored.dtype.hasobject else dtypes.decode_array(stored, dtype_of(dataset))
+    return stored if stored.dtype.hasobject else decode_array(stored, dtype_of(dataset))
 
 
 def wants_lazy(dataset: h5py.Dataset) -> bool:
@@ -189,3 +198,46 @@ def read_array_node(dataset: h5py.Dataset) -> Any:
     """Read the selected rows as a NumPy array or, under `lazy`, as a Dask array."""
     open_lazily = load_state().open_lazily
     return open_lazily(dataset) if open_lazily and wants_lazy(dataset) else read_in_memory(dataset)
+
+
+def dtype_to_text(dtype: np.dtype[Any]) -> str | None:
+    """Describe a dtype as JSON. None means that it would not come back the same."""
+    try:
+        text = json.dumps(dtype_to_json(dtype))
+        return text if dtype_from_text(text) == dtype else None
+    except (TypeError, ValueError):
+        return None
+
+
+def dtype_from_text(text: str) -> np.dtype[Any]:
+    return dtype_from_json(json.loads(text))
+
+
+def is_storable(dtype: np.dtype[Any]) -> bool:
+    """Whether arrays of this dtype fit in one dataset."""
+    if dtype.hasobject or not dtype.itemsize:
+        return False
+    if dtype == np.dtype(f"V{dtype.itemsize}"):
+        return True
+    try:
+        check_dtype(dtype, "The array")
+    except UnsupportedError:
+        return False
+    return True
+
+
+def encode_array(array: NDArray[Any]) -> NDArray[Any]:
+    if array.dtype.kind != "U":
+        return to_stored(array)
+    native = array.astype(array.dtype.newbyteorder("="), copy=False)
+    stored = stored_dtype(array.dtype)
+    encoded = np.asarray(np.strings.encode(native, "utf-8", "surrogatepass"), stored)
+    return encoded.reshape(array.shape).view(stored)
+
+
+def decode_array(stored: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    if stored.dtype.itemsize != dtype.itemsize:
+        raise ValueError(f"data of type {stored.dtype} is described as {dtype}")
+    if dtype.kind != "U":
+        return from_stored(stored, dtype)
+    return np.asarray(np.strings.decode(stored, "utf-8", "surrogatepass")).astype(dtype).reshape(stored.shape)

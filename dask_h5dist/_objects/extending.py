@@ -18,13 +18,14 @@ from dask_h5dist._objects.nodes import (
     LEGACY_STRATEGY,
     MAX_DEPTH,
     STRATEGY,
+    DumpState,
     child,
     text_attribute,
+    use_state,
     where,
 )
 from dask_h5dist._objects.read import check_versions, report_damage, strategy_of
 from dask_h5dist._objects.selecting import column_of, has_rows, is_observable
-from dask_h5dist._objects.walk import DumpState, use_state
 from dask_h5dist._objects.write import mark, write_node
 from dask_h5dist.errors import ArgumentError
 

@@ -8,11 +8,21 @@ from typing import Any
 import h5py
 
 from dask_h5dist._objects import classes, members
-from dask_h5dist._objects.nodes import CLASS, CLASS_VERSION, Node, child, text_attribute, where
+from dask_h5dist._objects.nodes import (
+    CLASS,
+    CLASS_VERSION,
+    Node,
+    child,
+    dump_state,
+    load_state,
+    text_attribute,
+    unsupported,
+    use_state,
+    where,
+)
 from dask_h5dist._objects.read import read_eagerly, report_incompatible, report_user_errors
 from dask_h5dist._objects.strategies import Builtin
 from dask_h5dist._objects.versions import same_series
-from dask_h5dist._objects.walk import dump_state, load_state, unsupported, use_state
 from dask_h5dist._objects.write import write_member
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 

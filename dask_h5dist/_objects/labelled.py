@@ -8,10 +8,9 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dask_h5dist._objects.nodes import child
+from dask_h5dist._objects.nodes import child, unsupported
 from dask_h5dist._objects.read import read_eagerly, read_value
 from dask_h5dist._objects.strategies import Builtin
-from dask_h5dist._objects.walk import unsupported
 from dask_h5dist._objects.write import write_member
 
 # The rest of an encoding describes the file that the variable came from.

@@ -11,13 +11,20 @@ from dask_h5dist._objects import classes, members, restricted, strategies, tenso
 from dask_h5dist._objects.containers import read_items
 from dask_h5dist._objects.datasets import read_array_node
 from dask_h5dist._objects.instances import read_instance, read_instance_state, resolve_class
-from dask_h5dist._objects.nodes import LEGACY_STRATEGY, Node, child, text_attribute, where
+from dask_h5dist._objects.nodes import (
+    LEGACY_STRATEGY,
+    UNMARKED,
+    Node,
+    child,
+    load_state,
+    text_attribute,
+    where,
+)
 from dask_h5dist._objects.pickled import require_permission, unpickle
 from dask_h5dist._objects.read import read_value, report_incompatible, report_user_errors
 from dask_h5dist._objects.scalars import read_bytes_node
 from dask_h5dist._objects.strategies import Builtin, ReadOnly
 from dask_h5dist._objects.versions import not_newer
-from dask_h5dist._objects.walk import UNMARKED, load_state
 from dask_h5dist.errors import FormatError, UnsupportedError
 
 _METADATA = "H5Data_metadata"

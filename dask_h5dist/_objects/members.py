@@ -16,12 +16,13 @@ from dask_h5dist._objects.nodes import (
     STRATEGY,
     child,
     is_marked,
+    load_state,
     text_attribute,
+    unsupported,
     where,
 )
 from dask_h5dist._objects.read import read_eagerly, read_value
 from dask_h5dist._objects.scalars import fits_hdf5_string
-from dask_h5dist._objects.walk import load_state, unsupported
 from dask_h5dist._objects.write import write_member
 from dask_h5dist.errors import UnknownNameError
 

@@ -14,10 +14,9 @@ import numpy as np
 from dask_h5dist._objects import scalars
 from dask_h5dist._objects.arrays import SCALAR_TYPES
 from dask_h5dist._objects.datasets import create_with_checksums, read_array_node, read_in_memory
-from dask_h5dist._objects.nodes import MAX_DEPTH
+from dask_h5dist._objects.nodes import MAX_DEPTH, dump_state
 from dask_h5dist._objects.scalars import fits_hdf5_string, read_text_node, write_text_node
 from dask_h5dist._objects.strategies import has_custom_strategy
-from dask_h5dist._objects.walk import dump_state
 
 ITEMS = "items"
 # Plain data stays a browsable tree up to this many values.

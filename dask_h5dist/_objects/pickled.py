@@ -7,10 +7,9 @@ from typing import Any
 
 import h5py
 
-from dask_h5dist._objects.nodes import where
+from dask_h5dist._objects.nodes import PICKLE, load_state, unsupported, where
 from dask_h5dist._objects.scalars import read_bytes_node, write_bytes_node
 from dask_h5dist._objects.strategies import Builtin
-from dask_h5dist._objects.walk import PICKLE, load_state, unsupported
 from dask_h5dist.errors import FormatError, UnsupportedError
 
 

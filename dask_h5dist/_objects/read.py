@@ -14,15 +14,18 @@ from dask_h5dist._objects import strategies
 from dask_h5dist._objects.nodes import (
     MAX_DEPTH,
     STRATEGY,
+    UNMARKED,
     VERSIONS,
+    LoadState,
     Node,
+    load_state,
     require_own_data,
     text_attribute,
+    use_state,
     where,
 )
 from dask_h5dist._objects.strategies import Builtin, Strategy
-from dask_h5dist._objects.versions import VersionWarning
-from dask_h5dist._objects.walk import FORMAT, FORMAT_KEY, UNMARKED, LoadState, load_state, use_state
+from dask_h5dist._objects.versions import FORMAT, FORMAT_KEY, VersionWarning
 from dask_h5dist.errors import DamagedError, FormatError, H5DistError
 
 

@@ -14,9 +14,8 @@ import h5py
 import numpy as np
 
 from dask_h5dist._objects.datasets import create_with_checksums
-from dask_h5dist._objects.nodes import text_attribute, where
+from dask_h5dist._objects.nodes import text_attribute, unsupported, where
 from dask_h5dist._objects.strategies import Builtin
-from dask_h5dist._objects.walk import unsupported
 from dask_h5dist.errors import UnsupportedError
 
 

@@ -10,10 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dask_h5dist._objects.datasets import read_array_node, read_in_memory, write_array_node
-from dask_h5dist._objects.nodes import child, text_attribute, where
+from dask_h5dist._objects.nodes import child, text_attribute, unsupported, where
 from dask_h5dist._objects.read import read_eagerly
 from dask_h5dist._objects.strategies import Builtin
-from dask_h5dist._objects.walk import unsupported
 from dask_h5dist._objects.write import write_member
 from dask_h5dist.errors import UnsupportedError
 

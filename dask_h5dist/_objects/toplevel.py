@@ -18,6 +18,7 @@ from dask_h5dist._objects.nodes import (
     EXTRAS,
     SCRATCH,
     STRATEGY,
+    DumpState,
     Node,
     child,
     is_marked,
@@ -26,7 +27,6 @@ from dask_h5dist._objects.nodes import (
 )
 from dask_h5dist._objects.read import check_versions, read_value, strategy_of
 from dask_h5dist._objects.strategies import Builtin, ReadOnly
-from dask_h5dist._objects.walk import DumpState
 from dask_h5dist._objects.write import mark, write_node
 from dask_h5dist.errors import ExistsError
 

@@ -41,3 +41,7 @@ def not_newer(stored: Mapping[str, object], current: Mapping[str, object]) -> bo
         (_series(stored[name]) or ()) <= (_series(current[name]) or ())
         for name in stored.keys() & current.keys()
     )
+
+
+FORMAT = 1
+FORMAT_KEY = "h5dist_format"

@@ -10,17 +10,20 @@ import h5py
 from dask_h5dist._model.nesting import Survey, members_of
 from dask_h5dist._objects import strategies
 from dask_h5dist._objects.classes import can_register, is_plain, is_registered, qualified_name, state_of
-from dask_h5dist._objects.nodes import MAX_DEPTH, STRATEGY, VERSIONS, Node, where
-from dask_h5dist._objects.strategies import Builtin, Strategy
-from dask_h5dist._objects.walk import (
-    FORMAT,
-    FORMAT_KEY,
+from dask_h5dist._objects.nodes import (
+    MAX_DEPTH,
     PICKLE,
+    STRATEGY,
+    VERSIONS,
     DumpState,
+    Node,
     dump_state,
     unsupported,
     use_state,
+    where,
 )
+from dask_h5dist._objects.strategies import Builtin, Strategy
+from dask_h5dist._objects.versions import FORMAT, FORMAT_KEY
 from dask_h5dist.errors import ArgumentError, ExistsError
 
 

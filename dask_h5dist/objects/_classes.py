@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Self, TypeVar, cast
 
 from dask_h5dist._objects import classes
 from dask_h5dist._objects.instances import read_instance_state, write_instance_state
+from dask_h5dist._objects.nodes import dump_state, load_state, use_state
 from dask_h5dist._objects.selecting import parse_fields, plan_rows
-from dask_h5dist._objects.walk import dump_state, load_state, use_state
 from dask_h5dist.errors import ArgumentError
 from dask_h5dist.objects._files import FileOrGroup
 from dask_h5dist.objects._functions import dump_as, load_as

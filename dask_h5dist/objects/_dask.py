@@ -17,9 +17,9 @@ from dask_h5dist._io import disk, storage
 from dask_h5dist._model.dtypes import Array, stored_dtype
 from dask_h5dist._model.selection import Selection, as_key
 from dask_h5dist._model.source import DatasetSpec, Piece, Source
-from dask_h5dist._objects import datasets, dtypes, toplevel
+from dask_h5dist._objects import datasets, toplevel
+from dask_h5dist._objects.nodes import dump_state, unsupported
 from dask_h5dist._objects.strategies import Builtin
-from dask_h5dist._objects.walk import dump_state, unsupported
 from dask_h5dist._read.pieces import as_damaged_error
 from dask_h5dist._read.view import View
 from dask_h5dist._to_hdf5.api import to_hdf5
@@ -75,7 +75,7 @@ def open_lazily(dataset: h5py.Dataset) -> Any:
     dtype = datasets.dtype_of(dataset)
     if array.dtype == dtype and datasets.DTYPE not in dataset.attrs:
         return array
-    return array.map_blocks(dtypes.decode_array, dtype, meta=np.empty((0,) * array.ndim, dtype))
+    return array.map_blocks(datasets.decode_array, dtype, meta=np.empty((0,) * array.ndim, dtype))
 
 
 class DaskArray(Builtin):
@@ -120,4 +120,4 @@ def _encode_block(block: Any, dtype: np.dtype[Any]) -> Any:
         block.dtype.kind == dtype.kind == "U" and block.itemsize < dtype.itemsize
     ):
         raise unsupported(f"a block has dtype {block.dtype}, but the Dask array declares {dtype}.")
-    return dtypes.encode_array(block.astype(dtype, copy=False))
+    return datasets.encode_array(block.astype(dtype, copy=False))

@@ -8,10 +8,9 @@ import h5py
 
 from dask_h5dist._objects import classes, toplevel, tree
 from dask_h5dist._objects.extending import extend_group
-from dask_h5dist._objects.nodes import where
+from dask_h5dist._objects.nodes import DumpState, LoadState, dump_state, load_state, use_state, where
 from dask_h5dist._objects.read import read_node, report_damage
 from dask_h5dist._objects.selecting import parse_fields, plan_rows
-from dask_h5dist._objects.walk import DumpState, LoadState, dump_state, load_state, use_state
 from dask_h5dist.errors import ArgumentError, FormatError, NotFoundError, UnknownNameError
 from dask_h5dist.objects import _files
 from dask_h5dist.objects._dask import open_lazily

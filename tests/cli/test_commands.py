@@ -160,7 +160,7 @@ def test_create_then_watch_until_done(h5dist, monkeypatch):
             for index in next(steps):
                 store.write(index, np.ones((2, 2), "f4"))
 
-    monkeypatch.setattr("dask_h5dist._cli.status.time", Writers)
+    monkeypatch.setattr("dask_h5dist._cli.health.time", Writers)
     reports = [json.loads(line) for line in h5dist("status", "job", "--watch", "--json").stdout.splitlines()]
     assert [report["pending"] for report in reports] == [[0, 1, 2], [0, 2], []]
     assert reports[1]["flags"] == {"initialized": 4, "OK": 2}

@@ -1,16 +1,18 @@
-"""`h5dist status`."""
+"""`h5dist status`, `verify` and `repair`."""
 
+import dataclasses
 import json
 import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import click
 
 import dask_h5dist as h5d
-from dask_h5dist._cli.options import json_option
-from dask_h5dist._cli.output import counted, say, table_lines
+from dask_h5dist._cli.options import json_option, scheduler_options
+from dask_h5dist._cli.output import counted, say, summary, table_lines
 
 _STATES = ("done", "pending", "damaged")
 _MAX_RUNS = 12
@@ -77,3 +79,54 @@ def status_command(path: str, watch: bool, interval: float, as_json: bool) -> No
         time.sleep(interval)
     if status.damaged:
         click.get_current_context().exit(1)
+
+
+@click.command("verify")
+@click.argument("path")
+@json_option
+@scheduler_options
+def verify_command(path: str, as_json: bool, scheduler: Any) -> None:
+    """Decode every chunk and list every problem.
+
+    PATH is a store, a merged file or a dataset of skerch's. The exit code is 1 if any rows are damaged or
+    unwritten.
+    """
+    store = h5d.Store(path)
+    problems = store.verify(scheduler=scheduler)
+    size = f"{counted(len(store), 'row')} in {counted(len(store.partitions), 'partition')}"
+    if as_json:
+        report = {
+            "path": store.master,
+            "ok": not problems,
+            "problems": list(map(dataclasses.asdict, problems)),
+        }
+        click.echo(json.dumps(report, indent=2, default=str))
+    elif problems:
+        say(*(f"{problem.kind}: {problem}" for problem in problems))
+        say(f"{path}: {counted(len(problems), 'problem')} among {size}.")
+    else:
+        say(f"{path}: {size}, all sound.")
+    if problems:
+        click.get_current_context().exit(1)
+
+
+@click.command("repair")
+@click.argument("path")
+@click.option("--rows", type=click.IntRange(min=0), metavar="N", help="The store's length, if you know it.")
+def repair_command(path: str, rows: int | None) -> None:
+    """Rebuild a lost or unreadable master.
+
+    It is made from the partitions, which are not changed; a sound master is left alone. The rows of a lost
+    partition stay in the store, as damage, and make the exit code 1. Files of other stores and of
+    unfinished jobs are left out.
+
+    An append leaves earlier partitions untouched: if all partitions of the last append are lost with the
+    master, only --rows can tell.
+    """
+    store = h5d.repair(path, rows=rows)
+    say(f"The master is in order: {summary(store)}.")
+    if damaged := store.status().damaged:
+        raise click.ClickException(
+            f"{counted(len(damaged), 'partition')} missing or damaged, the first being {damaged[0].path}; "
+            "`h5dist verify` lists each with its remedy."
+        )
