@@ -109,9 +109,9 @@ def demo_command(folder: Path | None, frames: int, scheduler: str | None, worker
     """
     if folder is None and scheduler is not None:
         raise click.UsageError("With --scheduler, give a DIR that every worker can see.")
-    for taken in (folder / name for name in ("run", "run.h5") if folder):
-        if os.path.lexists(taken):
-            raise h5d.ExistsError(f"{taken} exists; remove it, or choose another folder.")
+    for name in ("run", "run.h5"):
+        if folder and os.path.lexists(folder / name):
+            raise h5d.ExistsError(f"{folder / name} exists; remove it, or choose another folder.")
     with ExitStack() as stack:
         place = folder or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="h5dist-demo-")))
         _run(place, frames, stack.enter_context(connected(scheduler, workers or (None if scheduler else 2))))

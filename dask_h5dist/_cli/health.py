@@ -28,7 +28,7 @@ def _runs(partitions: Sequence["h5d.Partition"]) -> str:
         else:
             runs.append([partition.index] * 2)
     shown = [str(first) if first == last else f"{first}-{last}" for first, last in runs[:_MAX_RUNS]]
-    return ",".join(shown + ["..."] * (len(runs) > _MAX_RUNS))
+    return ",".join(shown) + (",..." if len(runs) > _MAX_RUNS else "")
 
 
 def _lines(path: str, status: "h5d.Status") -> list[str]:
@@ -38,8 +38,11 @@ def _lines(path: str, status: "h5d.Status") -> list[str]:
     lines += table_lines([(s, f"{len(p):,}", f"[{_runs(p)}]" if p else "") for s, p in groups.items()], "  ")
     flags = Counter(status.flags).most_common(_MAX_FLAGS)
     lines += ["flags", *table_lines([(f"{flag:.60}", counted(rows, "row")) for flag, rows in flags], "  ")]
-    lines += [f"  and {len(status.flags) - len(flags):,} more"] * (len(status.flags) > len(flags))
-    return lines + ["`h5dist verify` says what is wrong with the damaged ones."] * bool(status.damaged)
+    if len(status.flags) > len(flags):
+        lines.append(f"  and {len(status.flags) - len(flags):,} more")
+    if status.damaged:
+        lines.append("`h5dist verify` says what is wrong with the damaged ones.")
+    return lines
 
 
 def _json(status: "h5d.Status") -> str:

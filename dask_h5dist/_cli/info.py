@@ -14,7 +14,7 @@ from dask_h5dist._cli.options import json_option
 from dask_h5dist._cli.output import counted, say, size_text, table_lines
 
 _MAX_ATTRS = 30
-_Report = tuple[dict[str, Any], list[str]]  # For programs, and for people.
+_Report = tuple[dict[str, Any], list[str]]  # The data for --json, and the lines of text.
 
 
 def _plain(value: Any) -> Any:
@@ -41,11 +41,8 @@ def _bytes_on_disk(store: "h5d.Store") -> int:
 
 def _of_store(store: "h5d.Store") -> _Report:
     ids, attrs, variables = store.ids, store.attrs, store.variables.values()
-    kind, size, count = (
-        "merged file" if store.merged else "store",
-        _bytes_on_disk(store),
-        len(store.partitions),
-    )
+    kind = "merged file" if store.merged else "store"
+    size, count = _bytes_on_disk(store), len(store.partitions)
     span = None if ids is None or not len(ids) else {"dtype": ids.dtype, "first": ids[0], "last": ids[-1]}
     others = h5d.list_datasets(store.master)
     statics = [entry for entry in others if entry.name not in (*store.variables, store.dim, "flags")]
@@ -73,7 +70,8 @@ def _of_store(store: "h5d.Store") -> _Report:
     if attrs:
         shown = itertools.islice(attrs.items(), _MAX_ATTRS)
         lines += ["attributes", *table_lines([(key, f"{_plain(value)!r:.80}") for key, value in shown], "  ")]
-        lines += [f"  and {len(attrs) - _MAX_ATTRS} more"] * (len(attrs) > _MAX_ATTRS)
+        if len(attrs) > _MAX_ATTRS:
+            lines.append(f"  and {len(attrs) - _MAX_ATTRS} more")
     return data, lines
 
 
@@ -93,7 +91,7 @@ def _report(path: str) -> _Report:
     try:
         store = h5d.Store(path)
     except (h5d.NotFoundError, h5d.FormatError):
-        pass  # If it is none of the rest either, listing it gives the fitting error.
+        pass  # Not a store. If it is nothing else either, `_of_files` raises the error.
     else:
         return _of_store(store)
     from dask_h5dist import objects, xfel

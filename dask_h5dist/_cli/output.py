@@ -1,4 +1,4 @@
-"""What reaches the terminal: text that stays text, tables, and errors of one line."""
+"""Terminal output: escaped text, tables, and one-line errors."""
 
 import re
 import warnings
@@ -46,7 +46,9 @@ def size_text(size: float) -> str:
 
 def _with_flags(message: str, command: click.Command | None) -> str:
     """Spell the keywords that a message names, such as `overwrite=True`, as the command's options."""
-    for option in command.params if command else ():
+    if command is None:
+        return message
+    for option in command.params:
         if isinstance(option, click.Option):
             flag = max(option.opts, key=len)
             message = re.sub(rf"(?<= ){option.name}=True\b", flag, message)

@@ -68,7 +68,9 @@ def create_command(
             **options,
         )
     except h5d.ExistsError as error:
-        with suppress(h5d.NotFoundError, h5d.FormatError):  # The core's refusal names modes that we lack.
+        with suppress(
+            h5d.NotFoundError, h5d.FormatError
+        ):  # The API's message suggests mode=, which is no option.
             raise h5d.ExistsError(
                 f"A store is already at {h5d.Store(path).path}; remove it, or choose another path."
             ) from error

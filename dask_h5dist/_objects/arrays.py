@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from dask_h5dist._objects import datasets
 from dask_h5dist._objects.datasets import read_array_node, read_in_memory, write_array_node
-from dask_h5dist._objects.nodes import child
 from dask_h5dist._objects.read import read_eagerly
 from dask_h5dist._objects.scalars import read_bytes_node, read_text_node, write_bytes_node, write_text_node
 from dask_h5dist._objects.strategies import Builtin
@@ -58,11 +57,11 @@ class ObjectArray(_NumPyBacked):
             write_member(node, "string_dtype", options, ".dtype")
 
     def read(self, node: h5py.Group) -> NDArray[Any]:
-        items = read_eagerly(child(node, "items"))
+        items = read_eagerly(node, "items")
         # np.array would turn items that are sequences into further axes.
-        array = np.fromiter(items, object, len(items)).reshape(read_eagerly(child(node, "shape")))
+        array = np.fromiter(items, object, len(items)).reshape(read_eagerly(node, "shape"))
         if "string_dtype" in node:
-            return array.astype(np.dtypes.StringDType(**read_eagerly(child(node, "string_dtype"))))
+            return array.astype(np.dtypes.StringDType(**read_eagerly(node, "string_dtype")))
         return array
 
 
@@ -77,7 +76,7 @@ class MaskedArray(_NumPyBacked):
         node.attrs["hard_mask"] = bool(value.hardmask)
 
     def read(self, node: h5py.Group) -> Any:
-        data, mask, fill_value = (read_eagerly(child(node, part)) for part in ("data", "mask", "fill_value"))
+        data, mask, fill_value = (read_eagerly(node, part) for part in ("data", "mask", "fill_value"))
         # NumPy's default fill value overflows narrow integers, and is refused when it is passed explicitly.
         array: Any = np.ma.MaskedArray(data, mask, hard_mask=bool(node.attrs["hard_mask"]))
         if np.asarray(fill_value).tobytes() != np.asarray(array.fill_value).tobytes():

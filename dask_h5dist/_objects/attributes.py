@@ -1,4 +1,4 @@
-"""Attributes on their way into and out of a store."""
+"""Encode a store's attributes that HDF5 has no type for as object trees, and decode them."""
 
 import io
 from collections.abc import Mapping

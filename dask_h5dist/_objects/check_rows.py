@@ -13,7 +13,7 @@ from dask_h5dist.errors import ArgumentError, UnsupportedError
 
 
 class NewRows(NamedTuple):
-    """A NumPy or Dask array, and what a column that begins with it is marked as."""
+    """A NumPy or Dask array, and the attributes to give a column that is created from it."""
 
     array: Any
     strategy: str = "numpy"
@@ -21,7 +21,7 @@ class NewRows(NamedTuple):
 
 
 def _keeps_value(item: Any, stacked: Array, what: str) -> bool:
-    """Whether an item of a list is still what it was, now that NumPy has given all of them one dtype."""
+    """Whether an item of a list keeps its value and type in `stacked`, the array made of that list."""
     if stacked.dtype.kind in "OSU":
         return stacked.dtype.kind != "S" or np.asarray(item).dtype.kind == "S"
     if hasattr(item, "dtype"):
@@ -34,7 +34,7 @@ def _keeps_value(item: Any, stacked: Array, what: str) -> bool:
 
 
 def _from_list(rows: Any, dataset: "h5py.Dataset | None", what: str) -> Array:
-    """Python numbers have no width, so they take the column's if that changes none of them."""
+    """Stack a list. Python numbers take the column's dtype, provided that the cast is exact."""
     array, leaves = plain_array(rows, what), list(leaves_of(rows))
     for item in leaves:
         if not _keeps_value(item, array, what):
@@ -58,7 +58,7 @@ def _check_fit(dataset: h5py.Dataset, rows: NewRows, what: str) -> None:
             "Rows are never broadcast; stack them along a first axis."
         )
     dtype, torch_dtype = datasets.dtype_of(dataset), text_attribute(dataset, tensors.TORCH_DTYPE)
-    # The width of a string array is an accident of its longest item.
+    # A string array is only as wide as its longest item, so a narrower one fits.
     is_text = given.kind == dtype.kind in "SU"
     if is_text and given.itemsize > dtype.itemsize:
         raise UnsupportedError(

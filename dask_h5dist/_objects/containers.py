@@ -43,12 +43,9 @@ class Dict(Builtin):
 
     def write(self, group: h5py.Group, name: str, value: dict[Any, Any]) -> None:
         observables = dump_state().observables
-        # Only its own length counts, so that one large member does not hide its siblings in a text.
-        if (
-            len(value) > packing.JSON_ABOVE
-            and not observables
-            and packing.write_json(group, name, dict(value))
-        ):
+        # Only the number of its own items counts, so that a small dict with one large member stays a group.
+        is_large = len(value) > packing.JSON_ABOVE
+        if is_large and not observables and packing.write_json(group, name, dict(value)):
             return
         node = group.create_group(name, track_order=True)
         members.write_members(node, value, attributes=False, observables=observables)
@@ -60,7 +57,7 @@ class Dict(Builtin):
 
 
 STRATEGIES = (
-    *(Sequence(cls) for cls in (list, tuple, set, frozenset)),
+    *(Sequence(cls) for cls in packing.SEQUENCES.values()),
     Dict("dict", dict),
     Dict("ordered_dict", OrderedDict),
 )

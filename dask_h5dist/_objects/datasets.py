@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from dask_h5dist._model.chunking import TARGET_BYTES, fit_chunks
 from dask_h5dist._model.dtypes import (
+    Array,
+    DType,
     check_dtype,
     dtype_from_json,
     dtype_to_json,
@@ -40,7 +42,7 @@ _COLUMN_CHUNK_BYTES = 2**16
 _SLAB_BYTES = 2**26
 
 
-def create_with_checksums(group: h5py.Group, name: str, array: NDArray[Any]) -> h5py.Dataset:
+def create_with_checksums(group: h5py.Group, name: str, array: Array) -> h5py.Dataset:
     """Store an array whose dtype HDF5 has, with checksums unless it is tiny."""
     if array.ndim == 0 or array.nbytes < _CHECKSUM_FROM_BYTES:
         return group.create_dataset(name, data=array)
@@ -49,14 +51,11 @@ def create_with_checksums(group: h5py.Group, name: str, array: NDArray[Any]) -> 
     return group.create_dataset(name, data=array, chunks=chunks, fletcher32=True, rdcc_nbytes=0)
 
 
-def create_column(
-    group: h5py.Group, name: str, dtype: np.dtype[Any], row_shape: tuple[int, ...]
-) -> h5py.Dataset:
+def create_column(group: h5py.Group, name: str, dtype: DType, row_shape: tuple[int, ...]) -> h5py.Dataset:
     """Create an observable without rows."""
     stored = stored_dtype(dtype)
-    limit = (
-        TARGET_BYTES if math.prod(row_shape) * stored.itemsize > _COLUMN_CHUNK_BYTES else _COLUMN_CHUNK_BYTES
-    )
+    row_bytes = math.prod(row_shape) * stored.itemsize
+    limit = TARGET_BYTES if row_bytes > _COLUMN_CHUNK_BYTES else _COLUMN_CHUNK_BYTES
     dataset = group.create_dataset(
         name,
         shape=(0, *row_shape),
@@ -72,7 +71,7 @@ def create_column(
     return dataset
 
 
-def slabs(array: Any, length: int) -> Iterator[NDArray[Any]]:
+def slabs(array: Any, length: int) -> Iterator[Array]:
     """Yield the first rows of a dataset or of a NumPy or Dask array, holding few in memory at a time."""
     if hasattr(array, "blocks"):
         yield from (np.asarray(array.blocks[index]) for index in range(array.numblocks[0]))
@@ -82,7 +81,7 @@ def slabs(array: Any, length: int) -> Iterator[NDArray[Any]]:
         yield array[start : min(start + step, length)]
 
 
-def append_stored(column: h5py.Dataset, rows: NDArray[Any]) -> None:
+def append_stored(column: h5py.Dataset, rows: Array) -> None:
     """Append rows that are already in the column's stored form."""
     start = len(column)
     column.resize(start + len(rows), axis=0)
@@ -102,21 +101,21 @@ def append(column: h5py.Dataset, rows: Any) -> None:
         append_stored(column, encode_array(slab.astype(dtype, copy=False)))
 
 
-def record_dtype(dataset: h5py.Dataset, dtype: np.dtype[Any]) -> None:
+def record_dtype(dataset: h5py.Dataset, dtype: DType) -> None:
     if dtype.kind not in "biufcS":
         dataset.attrs[DTYPE] = dtype_to_text(dtype)
 
 
-def dtype_of(dataset: h5py.Dataset) -> np.dtype[Any]:
+def dtype_of(dataset: h5py.Dataset) -> DType:
     """The dtype of the array that a dataset stands for."""
     text = text_attribute(dataset, DTYPE)
     if text is not None:
         return dtype_from_text(text)
-    dtype: np.dtype[Any] = dataset.dtype
+    dtype: DType = dataset.dtype
     return np.dtype(dtype.str) if dtype.kind == "S" else dtype
 
 
-def require_storable(dtype: np.dtype[Any]) -> None:
+def require_storable(dtype: DType) -> None:
     if not is_storable(dtype):
         raise unsupported(f"no HDF5 dataset can hold the dtype {dtype}. Convert it to one of fixed size.")
 
@@ -143,14 +142,14 @@ def row_count(dataset: h5py.Dataset) -> int:
 
 
 def selected_rows(dataset: h5py.Dataset) -> range | NDArray[np.intp] | None:
-    """The rows that the current load wants of a dataset. None stands for the dataset as it is."""
+    """The rows that the current load wants of a dataset. None means all of them."""
     state = load_state()
     if state.rows and dataset.name in state.rows:
         return state.rows[dataset.name]
     return range(row_count(dataset)) if COMMITTED in dataset.attrs else None
 
 
-def _read_rows(dataset: h5py.Dataset, rows: range | NDArray[np.intp]) -> NDArray[Any]:
+def _read_rows(dataset: h5py.Dataset, rows: range | NDArray[np.intp]) -> Array:
     """Read rows in any order, touching only the chunks that hold them."""
     if not len(rows) or not dataset.size:
         return np.empty((len(rows), *dataset.shape[1:]), dataset.dtype)
@@ -182,25 +181,23 @@ def require_complete(dataset: h5py.Dataset) -> None:
         )
 
 
-def read_in_memory(dataset: h5py.Dataset) -> NDArray[Any]:
+def read_in_memory(dataset: h5py.Dataset) -> Array:
     """Read the selected rows into memory."""
     require_complete(dataset)
     rows = selected_rows(dataset)
-    stored: NDArray[Any] = dataset[...] if rows is None else _read_rows(dataset, rows)
+    stored: Array = dataset[...] if rows is None else _read_rows(dataset, rows)
     return stored if stored.dtype.hasobject else decode_array(stored, dtype_of(dataset))
-
-
-def wants_lazy(dataset: h5py.Dataset) -> bool:
-    return load_state().lazy and dataset.shape is not None and not dataset.dtype.hasobject
 
 
 def read_array_node(dataset: h5py.Dataset) -> Any:
     """Read the selected rows as a NumPy array or, under `lazy`, as a Dask array."""
-    open_lazily = load_state().open_lazily
-    return open_lazily(dataset) if open_lazily and wants_lazy(dataset) else read_in_memory(dataset)
+    state = load_state()
+    if state.lazy and state.open_lazily and dataset.shape is not None and not dataset.dtype.hasobject:
+        return state.open_lazily(dataset)
+    return read_in_memory(dataset)
 
 
-def dtype_to_text(dtype: np.dtype[Any]) -> str | None:
+def dtype_to_text(dtype: DType) -> str | None:
     """Describe a dtype as JSON. None means that it would not come back the same."""
     try:
         text = json.dumps(dtype_to_json(dtype))
@@ -209,11 +206,11 @@ def dtype_to_text(dtype: np.dtype[Any]) -> str | None:
         return None
 
 
-def dtype_from_text(text: str) -> np.dtype[Any]:
+def dtype_from_text(text: str) -> DType:
     return dtype_from_json(json.loads(text))
 
 
-def is_storable(dtype: np.dtype[Any]) -> bool:
+def is_storable(dtype: DType) -> bool:
     """Whether arrays of this dtype fit in one dataset."""
     if dtype.hasobject or not dtype.itemsize:
         return False
@@ -226,7 +223,8 @@ def is_storable(dtype: np.dtype[Any]) -> bool:
     return True
 
 
-def encode_array(array: NDArray[Any]) -> NDArray[Any]:
+def encode_array(array: Array) -> Array:
+    """Convert to the dtype on disk: as in a store, except that text keeps a fixed width."""
     if array.dtype.kind != "U":
         return to_stored(array)
     native = array.astype(array.dtype.newbyteorder("="), copy=False)
@@ -235,7 +233,7 @@ def encode_array(array: NDArray[Any]) -> NDArray[Any]:
     return encoded.reshape(array.shape).view(stored)
 
 
-def decode_array(stored: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+def decode_array(stored: Array, dtype: DType) -> Array:
     if stored.dtype.itemsize != dtype.itemsize:
         raise ValueError(f"data of type {stored.dtype} is described as {dtype}")
     if dtype.kind != "U":

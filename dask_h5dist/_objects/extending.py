@@ -15,12 +15,11 @@ from dask_h5dist._objects.check_rows import checked_rows
 from dask_h5dist._objects.nodes import (
     COMMITTED,
     JOINED,
-    LEGACY_STRATEGY,
     MAX_DEPTH,
     STRATEGY,
     DumpState,
     child,
-    text_attribute,
+    strategy_name,
     use_state,
     where,
 )
@@ -30,7 +29,7 @@ from dask_h5dist._objects.write import mark, write_node
 from dask_h5dist.errors import ArgumentError
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class _ColumnAppend:
     """One column and the checked rows to append to it."""
 
@@ -93,7 +92,7 @@ def _plan(group: Any, given: Mapping[Any, Any], depth: int = 0) -> Iterator[_Col
         if key in given:
             continue
         if is_observable(node := column_of(child(group, path))):
-            yield _ColumnAppend(group, key, path, node)
+            yield _ColumnAppend(group=group, key=key, path=path, dataset=node)
         elif JOINED in node.attrs:
             yield from _plan(node, {}, depth + 1)
     for key, rows in given.items():
@@ -110,8 +109,9 @@ def _plan(group: Any, given: Mapping[Any, Any], depth: int = 0) -> Iterator[_Col
             datasets.require_complete(node)
         else:
             raise ArgumentError(f"{where(node)} is not an array with rows, so it cannot be extended.")
-        what = f"The rows for {_ColumnAppend(group, key, paths[key], node).label!r}"
-        yield _ColumnAppend(group, key, paths[key], node, *checked_rows(rows, node, what))
+        column = _ColumnAppend(group=group, key=key, path=paths[key], dataset=node)
+        new = checked_rows(rows, node, f"The rows for {column.label!r}")
+        yield dataclasses.replace(column, rows=new.array, strategy=new.strategy, torch_dtype=new.torch_dtype)
 
 
 def _check_alignment(group: h5py.Group, columns: list[_ColumnAppend]) -> None:
@@ -132,7 +132,7 @@ def _check_alignment(group: h5py.Group, columns: list[_ColumnAppend]) -> None:
 def _move_into_place(
     undo: contextlib.ExitStack, scratch: h5py.Group, name: str, group: h5py.Group, path: str
 ) -> None:
-    """Move a finished node from `scratch` into its place, setting aside what was there."""
+    """Move a finished node from `scratch` into its place, and what was there into `scratch`."""
     if "/" in path and members.PRIVATE not in group:
         undo.callback(group.pop, members.PRIVATE, None)
     parent, target = members.parent_for(group, path)
@@ -142,7 +142,7 @@ def _move_into_place(
 
 
 def _make_growable(column: _ColumnAppend, scratch: h5py.Group, name: str) -> h5py.Dataset:
-    """Create a new column, or a copy that can grow of an array that cannot."""
+    """Create a new column, or a resizable copy of an array of fixed size."""
     old = column.dataset
     if old is None:
         dataset = datasets.create_column(scratch, name, column.rows.dtype, column.rows.shape[1:])
@@ -155,7 +155,7 @@ def _make_growable(column: _ColumnAppend, scratch: h5py.Group, name: str) -> h5p
             datasets.append_stored(dataset, slab)
         for attribute in old.attrs:
             toplevel.copy_attribute(old, dataset, attribute)
-        strategy = text_attribute(old, STRATEGY) or text_attribute(old, LEGACY_STRATEGY) or "numpy"
+        strategy = strategy_name(old) or "numpy"
     mark(dataset, strategies.named(strategy) or strategy_of(dataset))
     return dataset
 
@@ -169,7 +169,7 @@ def _list_new_keys(undo: contextlib.ExitStack, scratch: h5py.Group, columns: lis
 
 
 def _mark_joined(undo: contextlib.ExitStack, columns: list[_ColumnAppend]) -> None:
-    """Mark the members whose columns grow with those of a group above, so that none is left behind later."""
+    """Mark nested groups that were extended with an ancestor, so that later appends must include them."""
     holders = {column.group.name.rstrip("/") + "/": column.group for column in columns}
     for group in holders.values():
         while any(f"{group.name}/".startswith(name) and group != top for name, top in holders.items()):
@@ -185,7 +185,7 @@ def _roll_back(dataset: h5py.Dataset, length: int) -> None:
 
 
 def _append_in_place(undo: contextlib.ExitStack, group: h5py.Group, growing: list[tuple[Any, Any]]) -> None:
-    """Append under a note of the old length, which readers obey if this process dies before removing it."""
+    """Record the committed length, then append. After a crash, readers ignore the rows beyond it."""
     for dataset, _ in growing:
         length = datasets.row_count(dataset)
         undo.callback(_roll_back, dataset, length)
@@ -200,17 +200,17 @@ def _append_in_place(undo: contextlib.ExitStack, group: h5py.Group, growing: lis
 
 def _apply(group: h5py.Group, columns: list[_ColumnAppend]) -> None:
     growing = [(column.dataset, column.rows) for column in columns if column.can_grow and len(column.rows)]
-    copied = [column for column in columns if not column.can_grow]
+    staged = [column for column in columns if not column.can_grow]
     with (
-        toplevel.scratch_group(group) if copied else contextlib.nullcontext() as scratch,
+        toplevel.scratch_group(group) if staged else contextlib.nullcontext() as scratch,
         contextlib.ExitStack() as undo,
     ):
-        for number, column in enumerate(copied):
+        for number, column in enumerate(staged):
             datasets.append(_make_growable(column, scratch, str(number)), column.rows)
         _append_in_place(undo, group, growing)
-        for number, column in enumerate(copied):
+        for number, column in enumerate(staged):
             _move_into_place(undo, scratch, str(number), column.group, column.path)
-        _list_new_keys(undo, scratch, copied)
+        _list_new_keys(undo, scratch, staged)
         _mark_joined(undo, columns)
         for dataset, _ in growing:
             del dataset.attrs[COMMITTED]

@@ -12,7 +12,6 @@ from dask_h5dist._objects.nodes import (
     CLASS,
     CLASS_VERSION,
     Node,
-    child,
     dump_state,
     load_state,
     text_attribute,
@@ -170,8 +169,8 @@ class Enumeration(Builtin):
         cls: Any = _stored_class(node)
         with report_user_errors(f"Class {cls.__name__}", node):
             if "name" in node:
-                return cls.__members__[read_eagerly(child(node, "name"))]
-            return cls(read_eagerly(child(node, "value")))
+                return cls.__members__[read_eagerly(node, "name")]
+            return cls(read_eagerly(node, "value"))
 
 
 STRATEGIES = (Instance(), NamedTuple(), Enumeration())

@@ -1,6 +1,5 @@
 """Strategies for xarray objects. xarray is imported only to read one of them."""
 
-import importlib
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -18,14 +17,16 @@ _KEPT_ENCODING = ("_FillValue", "add_offset", "calendar", "dtype", "missing_valu
 
 
 def _xarray() -> Any:
-    return importlib.import_module("xarray")
+    import xarray
+
+    return xarray
 
 
 class _XarrayBacked(Builtin):
     class_name: str
 
     def applies(self, value: Any) -> bool:
-        # Nobody can hold such a value without having imported xarray.
+        # If xarray has not been imported, the value cannot be one of its objects.
         module = sys.modules.get("xarray")
         return module is not None and type(value) is getattr(module, self.class_name, None)
 
@@ -33,7 +34,7 @@ class _XarrayBacked(Builtin):
         return {"xarray": _xarray().__version__}
 
     def compatible(self, stored: Mapping[str, str | int]) -> bool:
-        # Its versions are dates, which say nothing about breaks.
+        # xarray's versions are dates, and do not signal breaking changes.
         return True
 
 
@@ -55,10 +56,10 @@ class XarrayVariable(_XarrayBacked):
             write_member(node, "encoding", encoding, ".encoding")
 
     def read(self, node: h5py.Group) -> Any:
-        extras = {part: read_eagerly(child(node, part)) for part in ("attrs", "encoding") if part in node}
+        extras = {part: read_eagerly(node, part) for part in ("attrs", "encoding") if part in node}
         data = read_value(child(node, "data"))
         # The slow path would turn an array of objects into one of dates or strings.
-        return _xarray().Variable(read_eagerly(child(node, "dims")), data, **extras, fastpath=data.ndim > 0)
+        return _xarray().Variable(read_eagerly(node, "dims"), data, **extras, fastpath=data.ndim > 0)
 
 
 def _write_coordinates(node: h5py.Group, value: Any) -> None:
@@ -75,26 +76,24 @@ def _write_coordinates(node: h5py.Group, value: Any) -> None:
         name: item.to_base_variable() for name, item in value.coords.variables.items() if name not in derived
     }
     indexed = {name for names in groups for name in names}
-    write_member(
-        node, "coords", {name: item for name, item in variables.items() if name not in indexed}, ".coords"
-    )
-    write_member(
-        node, "indexes", [{name: variables[name] for name in names} for names in groups], ".xindexes"
-    )
+    unindexed = {name: item for name, item in variables.items() if name not in indexed}
+    by_index = [{name: variables[name] for name in names} for names in groups]
+    write_member(node, "coords", unindexed, ".coords")
+    write_member(node, "indexes", by_index, ".xindexes")
     write_member(node, "order", list(value.coords), ".coords")
 
 
 def _read_coordinates(node: h5py.Group) -> Any:
     xarray = _xarray()
     # An index lives in memory, whatever `lazy` says.
-    groups = read_eagerly(child(node, "indexes"))
+    groups = read_eagerly(node, "indexes")
     variables = read_value(child(node, "coords"))
     for indexed in groups:
         variables.update(indexed)
     dataset = xarray.Dataset(coords=xarray.Coordinates(variables, indexes={}))
     for indexed in groups:
         dataset = dataset.set_xindex(list(indexed))
-    ordered = {name: dataset.variables[name] for name in read_eagerly(child(node, "order"))}
+    ordered = {name: dataset.variables[name] for name in read_eagerly(node, "order")}
     return xarray.Coordinates(ordered, indexes=dict(dataset.xindexes))
 
 
@@ -112,7 +111,7 @@ class XarrayDataArray(_XarrayBacked):
         variable = read_value(child(node, "variable"))
         array = _xarray().DataArray(variable, coords=_read_coordinates(node))
         # Assigned afterwards, since the constructor names an unnamed array after its Dask graph.
-        array.name, array.encoding = read_eagerly(child(node, "name")), variable.encoding
+        array.name, array.encoding = read_eagerly(node, "name"), variable.encoding
         return array
 
 
@@ -128,7 +127,7 @@ class XarrayDataset(_XarrayBacked):
         _write_coordinates(node, value)
 
     def read(self, node: h5py.Group) -> Any:
-        variables, attrs = read_value(child(node, "data_vars")), read_eagerly(child(node, "attrs"))
+        variables, attrs = read_value(child(node, "data_vars")), read_eagerly(node, "attrs")
         return _xarray().Dataset(variables, _read_coordinates(node), attrs)
 
 
@@ -145,7 +144,7 @@ class XarrayDataTree(_XarrayBacked):
 
     def read(self, node: h5py.Group) -> Any:
         datasets = read_value(child(node, "datasets"))
-        return _xarray().DataTree.from_dict(datasets, name=read_eagerly(child(node, "name")))
+        return _xarray().DataTree.from_dict(datasets, name=read_eagerly(node, "name"))
 
 
 STRATEGIES = (XarrayVariable(), XarrayDataArray(), XarrayDataset(), XarrayDataTree())

@@ -82,12 +82,8 @@ def _read_torch_object(node: h5py.Dataset) -> Any:
         return torch.load(io.BytesIO(read_bytes_node(node)), torch.get_default_device(), weights_only=False)
 
 
-def _read_number(node: h5py.Dataset) -> Any:
-    return node[()].item()
-
-
 _READERS: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(("integer", "float", "bool", "complex"), _read_number),
+    **dict.fromkeys(("integer", "float", "bool", "complex"), lambda node: node[()].item()),
     **dict.fromkeys(("numpy", "extendable"), read_array_node),
     **dict.fromkeys(("torch", "observable"), tensors.read_tensor),
     "torch.Size": tensors.read_size,

@@ -17,6 +17,7 @@ from dask_h5dist._objects.nodes import (
     child,
     is_marked,
     load_state,
+    strategy_name,
     text_attribute,
     unsupported,
     where,
@@ -51,9 +52,9 @@ def parent_for(group: h5py.Group, path: str) -> tuple[h5py.Group, str]:
     folder, _, name = path.rpartition("/")
     if not folder:
         return group, name
-    return (
-        group.require_group(folder) if folder in group else group.create_group(folder, track_order=True)
-    ), name
+    if folder not in group:
+        group.create_group(folder, track_order=True)
+    return group.require_group(folder), name
 
 
 def write_members(
@@ -86,7 +87,7 @@ def short_repr(key: object) -> str:
 
 def holds_attributes(group: h5py.Group) -> bool:
     """Whether the members are attributes, of which the private ones lie under `_`."""
-    return (text_attribute(group, STRATEGY) or text_attribute(group, LEGACY_STRATEGY)) not in DICT_STRATEGIES
+    return strategy_name(group) not in DICT_STRATEGIES
 
 
 def has_members(node: Any) -> bool:
@@ -105,7 +106,7 @@ def member_paths(group: h5py.Group) -> dict[Any, str]:
     """Map the key of each member to its path in the group."""
     attributes = holds_attributes(group)
     if STRATEGY in group.attrs:
-        keys = read_eagerly(child(group, KEYS))
+        keys = read_eagerly(group, KEYS)
         return {key: member_path(key, position, attributes=attributes) for position, key in enumerate(keys)}
     paths = {name: name for name in group if not name.startswith(SCRATCH)}
     if attributes and PRIVATE in paths:

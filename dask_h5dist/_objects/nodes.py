@@ -23,18 +23,22 @@ STRATEGY = "h5dist_strategy"
 VERSIONS = "h5dist_versions"
 CLASS = "h5dist_class"
 CLASS_VERSION = "h5dist_class_version"
-# On the top of a dump: tells it from a later one in the same place.
+# On the top group of a dump: a random ID, by which lazy arrays detect that it was overwritten.
 DUMP_ID = "h5dist_dump_id"
 OBSERVABLE = "h5dist_observable"
 # On a member whose observables have been extended together with those of a group above it.
 JOINED = "h5dist_joined"
-# On the top of a dump: the children that an overridden `to_h5` wrote, which no list of keys mentions.
+# On the top group of a dump: the children that an overridden `to_h5` wrote, which no list of keys mentions.
 EXTRAS = "h5dist_extras"
 # Present only while rows are being appended: how many of them are known to be complete.
 COMMITTED = "h5dist_committed_rows"
 LEGACY_STRATEGY = "H5Data_strategy"
 # Starts the name of a group in which nodes are prepared. One is left behind only if its process is killed.
 SCRATCH = ".h5dist-scratch-"
+
+# The names of two strategies that are looked up by name, since they apply to no type.
+PICKLE = "pickle"
+UNMARKED = "unmarked"
 
 # Levels of nesting. Every level takes several Python frames, and Python allows 1,000 of those.
 MAX_DEPTH = 64
@@ -57,6 +61,11 @@ def text_attribute(node: Node, name: str) -> str | None:
     if not isinstance(value, str):
         raise DamagedError(f"Attribute {name} on {where(node)} should be text. Restore the file from a copy.")
     return value
+
+
+def strategy_name(node: Node) -> str | None:
+    """The strategy that this package, tdg or supervillain recorded on a node, if any."""
+    return text_attribute(node, STRATEGY) or text_attribute(node, LEGACY_STRATEGY)
 
 
 def is_marked(node: Node) -> bool:
@@ -86,11 +95,7 @@ def require_own_data(dataset: h5py.Dataset) -> None:
         raise FormatError(f"{where(dataset)} keeps its data in other files. Read it with dask_h5dist.load.")
 
 
-PICKLE = "pickle"
-UNMARKED = "unmarked"
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class DumpState:
     """The options of a dump, and how far it has descended."""
 
@@ -106,7 +111,7 @@ class DumpState:
     hook_group: "h5py.Group | None" = None  # The group that this dump handed to the value's `to_h5`.
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class LoadState:
     """The options of a load, and how far it has descended."""
 
@@ -129,16 +134,18 @@ _load_state: ContextVar[LoadState | None] = ContextVar("load_state", default=Non
 
 
 def dump_state() -> DumpState:
+    """The state of the dump in progress, or the defaults outside of one."""
     return _dump_state.get() or DumpState()
 
 
 def load_state() -> LoadState:
+    """The state of the load in progress, or the defaults outside of one."""
     return _load_state.get() or LoadState()
 
 
 @contextlib.contextmanager
 def use_state(state: DumpState | LoadState) -> Iterator[None]:
-    """Make `state` that of the current walk."""
+    """Set the state of the current dump or load, for the duration of the block."""
     variable: ContextVar[Any] = _dump_state if isinstance(state, DumpState) else _load_state
     token = variable.set(state)
     try:

@@ -27,7 +27,7 @@ _ARRAYS = "numpy.ndarray"
 
 _PYTHON_NUMBERS: dict[type, str] = {bool: "?", int: "i8", float: "f8", complex: "c16"}
 _NUMPY_NUMBERS = {cls: name for name, cls in SCALAR_TYPES.items() if np.dtype(cls).kind in "biufc"}
-_SEQUENCES: dict[str, type] = {cls.__name__: cls for cls in (list, tuple, set, frozenset)}
+SEQUENCES: dict[str, type] = {cls.__name__: cls for cls in (list, tuple, set, frozenset)}
 _TEXTUAL = {each.types[0]: each for each in scalars.STRATEGIES if isinstance(each, scalars.Textual)}
 # Long doubles have padding, and differ between machines.
 _PORTABLE_NUMBERS = {cls: name for cls, name in _NUMPY_NUMBERS.items() if np.dtype(cls).char not in "gG"}
@@ -53,7 +53,7 @@ def _are_small_arrays_of_one_kind(arrays: Collection[Any]) -> bool:
 
 
 def write_uniform(group: h5py.Group, name: str, items: Collection[Any]) -> bool:
-    """Store items of one type, or equally long rows of numbers, as an array. Tell whether they are such."""
+    """Store items of one type, or equally long rows of numbers, as an array. Return whether they were."""
     cls, shape, label = _only_type(items), [len(items)], ""
     if has_custom_strategy(items):
         return False
@@ -108,7 +108,7 @@ class _JsonEncoder:
             return {"bytes": value.hex()}
         if cls is dict:
             return {"dict": [[self.encode(part, levels_left - 1) for part in item] for item in value.items()]}
-        if cls in _SEQUENCES.values():
+        if cls in SEQUENCES.values():
             items = [self.encode(item, levels_left - 1) for item in value]
             return items if cls is list else {cls.__name__: items}
         if cls in _TEXTUAL:
@@ -129,7 +129,7 @@ def _numpy_number(content: list[str]) -> Any:
 
 
 _FROM_JSON: dict[str, Callable[[Any], Any]] = {
-    **_SEQUENCES,
+    **SEQUENCES,
     "int": lambda text: int(text, 16),
     "float": lambda text: struct.unpack(">d", bytes.fromhex(text))[0],
     "complex": lambda parts: complex(*parts),
@@ -147,7 +147,7 @@ def _unwrap(wrapped: dict[str, Any]) -> Any:
 
 
 def write_json(group: h5py.Group, name: str, items: list[Any] | dict[Any, Any]) -> bool:
-    """Store many plain values as one JSON text. Tell whether they are many and plain."""
+    """Store many plain values as one JSON text. Return False if they are few, or not plain."""
     encoder = _JsonEncoder()
     try:
         data = encoder.encode(items, _levels_left())
@@ -177,5 +177,5 @@ def unpack_container(node: h5py.Dataset) -> Any:
     array = read_in_memory(node)
     if item_type.startswith("numpy."):
         array = array.view(SCALAR_TYPES[item_type.removeprefix("numpy.")])
-        return list(map(_SEQUENCES[row_type], array)) if row_type else list(array)
+        return list(map(SEQUENCES[row_type], array)) if row_type else list(array)
     return list(map(tuple, array.tolist())) if row_type == "tuple" else array.tolist()

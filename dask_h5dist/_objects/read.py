@@ -1,4 +1,4 @@
-"""Read one value: check the marks of its node, and tell damage from a failure of the user's code."""
+"""Read one value: check the marks of its node, and distinguish damage from a failure of the user's code."""
 
 import contextlib
 import dataclasses
@@ -18,6 +18,7 @@ from dask_h5dist._objects.nodes import (
     VERSIONS,
     LoadState,
     Node,
+    child,
     load_state,
     require_own_data,
     text_attribute,
@@ -58,10 +59,10 @@ def read_value(node: Node) -> Any:
     )
 
 
-def read_eagerly(node: Node) -> Any:
-    """Read a part that is of no use as a Dask array, whatever `lazy` says."""
+def read_eagerly(group: h5py.Group, name: str) -> Any:
+    """Read a child into memory even under `lazy`, since it is of no use as a Dask array."""
     with use_state(dataclasses.replace(load_state(), lazy=False)):
-        return read_value(node)
+        return read_value(child(group, name))
 
 
 def read_node(node: Node, state: LoadState) -> Any:

@@ -19,11 +19,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._objects import classes
 from dask_h5dist._objects.arrays import SCALAR_TYPES
 from dask_h5dist._objects.nodes import MAX_DEPTH
+from dask_h5dist._objects.packing import SEQUENCES
 from dask_h5dist.errors import DamagedError, UnsupportedError
 
 # Shared references let a short pickle stand for an enormous tree.
@@ -155,11 +156,10 @@ def parse_pickle(data: bytes) -> Any:
     return parser.stack[0]
 
 
-_CONTAINERS: dict[str, type] = {cls.__name__: cls for cls in (list, tuple, set, frozenset)}
 # Types that may appear as values, for example as the dtype among keyword arguments.
 _TYPES: dict[str, type] = {
     **{f"builtins.{cls.__name__}": cls for cls in (object, bool, int, float, complex, str, bytes, dict)},
-    **{f"builtins.{name}": cls for name, cls in _CONTAINERS.items()},
+    **{f"builtins.{name}": cls for name, cls in SEQUENCES.items()},
     **{f"numpy.{name}": cls for name, cls in SCALAR_TYPES.items()},
     "numpy.ndarray": np.ndarray,
 }
@@ -179,7 +179,7 @@ def _typed(cls: Callable[..., Any], *allowed: type) -> Callable[..., Any]:
 def _clock(cls: type[dt.date] | type[dt.time]) -> Callable[..., Any]:
     def construct(packed: bytes, *zone: Any) -> Any:
         value = _typed(cls, bytes, dt.timezone)(packed, *zone)
-        # These classes take their pickled bytes on trust, so parsing is what catches a 45th of May.
+        # These classes do not validate their pickled bytes, so parse the result to catch impossible dates.
         cls.fromisoformat(value.isoformat())
         return value
 
@@ -193,7 +193,7 @@ def _latin1(text: str, encoding: str) -> bytes:
     return text.encode("latin1")
 
 
-def _dtype(code: str, state: tuple[Any, ...]) -> np.dtype[Any]:
+def _dtype(code: str, state: tuple[Any, ...]) -> DType:
     _, order, subarray, names, fields, itemsize, *_ = state
     if not re.fullmatch(r"[biufcSUVOMm]\d{1,9}", code) or order not in ("<", ">", "|", "="):
         raise RefusedError(f"it holds the dtype {code!r}")
@@ -206,11 +206,11 @@ def _dtype(code: str, state: tuple[Any, ...]) -> np.dtype[Any]:
     elif code[0] in "Mm":
         unit, step = state[-1][1][:2]
         description += "" if unit == b"generic" else f"[{step:d}{unit.decode()}]"
-    dtype: np.dtype[Any] = np.dtype(description)
+    dtype: DType = np.dtype(description)
     return dtype
 
 
-def _array(data: Any, dtype: np.dtype[Any], shape: tuple[int, ...], order: Any) -> NDArray[Any]:
+def _array(data: Any, dtype: DType, shape: tuple[int, ...], order: Any) -> Array:
     if not isinstance(dtype, np.dtype) or order not in ("C", "F"):
         raise TypeError("unexpected arguments for an array")
     if dtype.kind == "O" and type(data) is list:
@@ -224,7 +224,7 @@ def _array(data: Any, dtype: np.dtype[Any], shape: tuple[int, ...], order: Any) 
     return np.frombuffer(bytearray(data), dtype).reshape(shape, order=order)
 
 
-def _scalar(dtype: np.dtype[Any], data: bytes) -> Any:
+def _scalar(dtype: DType, data: bytes) -> Any:
     return dtype.type() if data == b"" and dtype.kind in "SU" else _array(data, dtype, (), "C")[()]
 
 
@@ -315,7 +315,7 @@ class _Builder:
         if term.state:
             raise ValueError(f"a {term.kind} is given attributes")
         items = [self.value(item) for item in term.items]
-        return dict(_pairs(items)) if term.kind == "dict" else _CONTAINERS[term.kind](items)
+        return dict(_pairs(items)) if term.kind == "dict" else SEQUENCES[term.kind](items)
 
     def call(self, term: Term) -> Any:
         target, packed = term.head

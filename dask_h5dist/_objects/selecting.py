@@ -21,7 +21,7 @@ from dask_h5dist._objects.nodes import (
 )
 from dask_h5dist.errors import ArgumentError, SelectionError
 
-_ARRAY_STRATEGIES = ("numpy", "torch", "dask")
+ARRAY_STRATEGIES = ("numpy", "torch", "dask")
 _ARRAYS_IN_PARTS = ("numpy_masked", "numpy_objects")
 
 
@@ -36,7 +36,7 @@ def has_rows(node: Node) -> bool:
     if not isinstance(node, h5py.Dataset) or not node.shape or node.dtype.hasobject:
         return False
     if STRATEGY in node.attrs:
-        return text_attribute(node, STRATEGY) in _ARRAY_STRATEGIES
+        return text_attribute(node, STRATEGY) in ARRAY_STRATEGIES
     return text_attribute(node, LEGACY_STRATEGY) in (None, *legacy.ARRAY_TAGS)
 
 

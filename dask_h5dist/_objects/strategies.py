@@ -79,7 +79,7 @@ class Builtin(Strategy):
         return type(value) in self.types
 
     def compatible(self, stored: Mapping[str, str | int]) -> bool:
-        # These layouts use no internals of any library, so no upgrade can break them.
+        # These layouts use no internals of any library, so only files from newer versions are refused.
         return not_newer(stored, self.metadata())
 
 

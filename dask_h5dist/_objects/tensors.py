@@ -7,10 +7,10 @@ from typing import Any
 
 import h5py
 import numpy as np
-from numpy.typing import NDArray
 
+from dask_h5dist._model.dtypes import Array
 from dask_h5dist._objects.datasets import read_array_node, read_in_memory, write_array_node
-from dask_h5dist._objects.nodes import child, text_attribute, unsupported, where
+from dask_h5dist._objects.nodes import text_attribute, unsupported, where
 from dask_h5dist._objects.read import read_eagerly
 from dask_h5dist._objects.strategies import Builtin
 from dask_h5dist._objects.write import write_member
@@ -64,12 +64,12 @@ def torch_versions() -> dict[str, str]:
 
 
 def is_tensor(value: object) -> bool:
-    # Nobody can hold a tensor without having imported torch.
+    # If torch has not been imported, the value cannot be a tensor.
     torch = sys.modules.get("torch")
     return torch is not None and type(value) in (torch.Tensor, torch.nn.Parameter)
 
 
-def to_numpy(tensor: Any) -> tuple[NDArray[Any], str | None]:
+def to_numpy(tensor: Any) -> tuple[Array, str | None]:
     """Return a tensor's data, and the name of its dtype if the data had to be widened."""
     name = str(tensor.dtype).removeprefix("torch.")
     try:
@@ -149,9 +149,8 @@ class Distribution(_TorchBacked):
             # Converting between the two is lossy at the extremes, so the one that was given is kept.
             if parameter == "probs" and getattr(value, "_param", None) is not value.probs:
                 parameter = "logits"
-            arguments["base_distribution" if parameter == "base_dist" else parameter] = getattr(
-                value, parameter
-            )
+            keyword = "base_distribution" if parameter == "base_dist" else parameter
+            arguments[keyword] = getattr(value, parameter)
         arguments["validate_args"] = value._validate_args
         write_member(node, "arguments", arguments, "")
 
@@ -163,7 +162,7 @@ class Distribution(_TorchBacked):
             )
         if name not in _DISTRIBUTIONS:
             raise ValueError(f"unknown distribution {name!r}")
-        return getattr(torch.distributions, name)(**read_eagerly(child(node, "arguments")))
+        return getattr(torch.distributions, name)(**read_eagerly(node, "arguments"))
 
 
 STRATEGIES = (Tensor(), Size(), Distribution())

@@ -1,4 +1,4 @@
-"""An object in a group of the caller's: putting it there all or not at all, and reading it from there."""
+"""The top group of a dump: writing it all or not at all, and finding the value in it."""
 
 import contextlib
 import json
@@ -71,7 +71,7 @@ def dump_id(node: Node) -> str | None:
 
 
 def value_node(node: Node) -> Any:
-    """Return the node that holds the value of a root."""
+    """The node that holds the value of a top group: the group itself, or its child `value`."""
     if text_attribute(node, STRATEGY) != Wrapper.name:
         return node
     check_versions(node, strategy_of(node))
@@ -100,7 +100,7 @@ def copy_attribute(source: Node, target: Node, name: str) -> None:
 
 
 def write_toplevel(group: h5py.Group, value: Any, state: DumpState, *, overwrite: bool) -> None:
-    """Make `group` the object. It is written aside first, so a failure leaves the group as it was."""
+    """Make `group` the object. It is built in a scratch group, so a failure changes nothing."""
     if is_marked(group) and not overwrite:
         raise ExistsError(f"{where(group)} already holds an object. Pass overwrite=True to replace it.")
     old_children, old_attributes = list(group), list(group.attrs)

@@ -10,17 +10,17 @@ from dask_h5dist._objects import legacy, members, tensors
 from dask_h5dist._objects.datasets import dtype_of, row_count
 from dask_h5dist._objects.nodes import (
     CLASS,
-    LEGACY_STRATEGY,
     MAX_DEPTH,
     STRATEGY,
     Node,
     child,
+    strategy_name,
     text_attribute,
 )
 from dask_h5dist._objects.packing import ITEMS
 from dask_h5dist._objects.read import read_value, report_damage
 from dask_h5dist._objects.scalars import STRATEGIES as SCALARS
-from dask_h5dist._objects.selecting import has_rows, is_observable
+from dask_h5dist._objects.selecting import ARRAY_STRATEGIES, has_rows, is_observable
 from dask_h5dist.errors import H5DistError
 
 _MAX_CHILDREN = 50
@@ -29,10 +29,9 @@ _SHOWN = {*(strategy.name for strategy in SCALARS), "integer", "numpy_scalar", "
 
 
 def _kind(node: Node) -> str:
-    kind = text_attribute(node, STRATEGY) or text_attribute(node, LEGACY_STRATEGY)
-    if kind is None:
-        return "group" if isinstance(node, h5py.Group) else "pickle" if legacy.is_pickle(node) else "dataset"
-    return kind
+    if name := strategy_name(node):
+        return name
+    return "group" if isinstance(node, h5py.Group) else "pickle" if legacy.is_pickle(node) else "dataset"
 
 
 def _summary(node: Any) -> str:
@@ -45,12 +44,11 @@ def _summary(node: Any) -> str:
     if ITEMS in node.attrs:
         items = node.attrs[ITEMS]
         return f"{kind}, packed as JSON" if items == "json" else f"{kind} of {len(node)} {items}"
-    if has_rows(node) or kind in ("numpy", "torch", "dask"):
+    if has_rows(node) or kind in ARRAY_STRATEGIES:
         shape = (row_count(node), *node.shape[1:]) if node.shape else ()
         dtype = text_attribute(node, tensors.TORCH_DTYPE) or dtype_of(node)
-        return f"{kind} {dtype} {shape}" + (
-            ", observable" if is_observable(node) and kind != "observable" else ""
-        )
+        suffix = ", observable" if is_observable(node) and kind != "observable" else ""
+        return f"{kind} {dtype} {shape}{suffix}"
     if kind in _SHOWN and node.nbytes <= _MAX_SHOWN_BYTES:
         return f"{kind} = {members.short_repr(read_value(node))}"
     return kind

@@ -3,6 +3,10 @@
 import re
 from collections.abc import Mapping
 
+# The version of the object format, and its key among the versions that each node records.
+FORMAT = 1
+FORMAT_KEY = "h5dist_format"
+
 _RELEASE = re.compile(r"v?(\d{1,9})(?:\.(\d{1,9}))?(?:[.+\-a-z].*)?")
 
 
@@ -19,7 +23,7 @@ class VersionWarning(UserWarning):
 
 
 def _series(version: object) -> tuple[int, ...] | None:
-    """The part of a version whose change announces a break: the major number, and the minor one of 0.x."""
+    """The part of a version that marks breaking changes: the major number, and for 0.x the minor one."""
     match = _RELEASE.fullmatch(str(version))
     if match is None:
         return None
@@ -41,7 +45,3 @@ def not_newer(stored: Mapping[str, object], current: Mapping[str, object]) -> bo
         (_series(stored[name]) or ()) <= (_series(current[name]) or ())
         for name in stored.keys() & current.keys()
     )
-
-
-FORMAT = 1
-FORMAT_KEY = "h5dist_format"

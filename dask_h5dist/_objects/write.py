@@ -68,7 +68,11 @@ def write_member(group: h5py.Group, name: str, value: Any, step: str, *, observa
     """Write a part of the current value. `step` leads to it in Python syntax, such as ``[3]``."""
     outer = dump_state()
     state = DumpState(
-        outer.allow_pickle, outer.is_attribute, outer.place + step, outer.ancestors, is_observable=observable
+        allow_pickle=outer.allow_pickle,
+        is_attribute=outer.is_attribute,
+        place=outer.place + step,
+        ancestors=outer.ancestors,
+        is_observable=observable,
     )
     write_node(group, name, value, state)
 

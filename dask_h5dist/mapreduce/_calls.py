@@ -24,7 +24,7 @@ SINGLE_ARRAY = ""  # The path of a result that is one array.
 
 
 class ResultSpec(NamedTuple):
-    """The type of a result, and its shape past the frame."""
+    """The dtype of a result, and its shape after the axes that the inputs share."""
 
     dtype: DType
     trailing_shape: Shape
@@ -49,12 +49,12 @@ def _by_path(result: Any) -> dict[str, Any]:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class BlockFunction:
-    """What every task of one operation has in common."""
+    """The user's function with its keyword arguments, as every task of one operation calls it."""
 
     func: Callable[..., Any]
     options: Mapping[str, Any]
     arguments: Arguments
-    cell: int
+    bytes_per_cell: int
     limit: int
 
     @classmethod
@@ -66,21 +66,21 @@ class BlockFunction:
                 f"The keyword arguments {lazy} are lazy, and every task would compute them anew; "
                 "compute them first, or pass them among the arrays."
             )
-        return cls(func, options, inputs.arguments, inputs.cell, inputs.limit)
+        return cls(func, options, inputs.arguments, inputs.bytes_per_cell, inputs.limit)
 
     @property
     def name(self) -> str:
         return str(funcname(self.func))
 
     def block_shape(self, expected: Array, blocks: Sequence[Any]) -> tuple[int, ...]:
-        """Lengths that were unknown are checked only now."""
+        """The shape of the blocks' shared axes. Lengths unknown to the graph are checked here."""
         shapes = [np.shape(block)[: len(expected)] for block in blocks]
         if len(set(shapes)) > 1:
             raise ArgumentError(
                 f"The arrays differ in length: their blocks have the shapes {shapes}. "
                 "Select them all with one mask on a structure."
             )
-        if (size := self.cell * math.prod(shapes[0])) > self.limit:
+        if (size := self.bytes_per_cell * math.prod(shapes[0])) > self.limit:
             raise ArgumentError(
                 f"A block whose length was unknown takes {size:,} bytes, and memory_limit comes to "
                 f"{self.limit:,}; call compute_chunk_sizes() first, so that it can be cut."
@@ -116,8 +116,8 @@ class BlockFunction:
             found, what = results[path], f"{self.name} returned {f'{path!r} with ' if path else ''}"
             if frame is not None and found.shape != (*frame, *trailing_shape):
                 raise ArgumentError(
-                    f"{what}shape {found.shape}; expected {(*frame, *trailing_shape)}. Apart from the axes of the "
-                    "block that it keeps, the shape of a result must not depend on the block."
+                    f"{what}shape {found.shape}; expected {(*frame, *trailing_shape)}. Apart from the axes "
+                    "of the block that it keeps, the shape of a result must not depend on the block."
                 )
             if not np.can_cast(found.dtype, dtype):
                 raise ArgumentError(
@@ -130,12 +130,10 @@ def _from_meta(meta: Any, frame: int) -> dict[str, ResultSpec]:
     specs = {}
     for path, example in _by_path(meta).items():
         try:
-            is_array = isinstance(example, np.ndarray | np.generic)
-            specs[path] = (
-                ResultSpec(example.dtype, example.shape[frame:])
-                if is_array
-                else ResultSpec(np.dtype(example), ())
-            )
+            if isinstance(example, np.ndarray | np.generic):
+                specs[path] = ResultSpec(example.dtype, example.shape[frame:])
+            else:
+                specs[path] = ResultSpec(np.dtype(example), ())
         except (TypeError, ValueError):
             raise ArgumentError(
                 f"meta={meta!r:.80}; expected a dtype, an array like a result, or a dictionary of them."
@@ -175,8 +173,8 @@ def result_specs(
             f"{call.name} was tried on ones of shape {shape} to learn what it returns, and raised "
             f"{error!r}. If it needs real data, describe its result with meta=, for example meta='f8'."
         ) from error
-    for result in results.values() if keeps_frame else ():
-        if result.shape[:ndim] != shape:
+    for result in results.values():
+        if keeps_frame and result.shape[:ndim] != shape:
             raise ArgumentError(
                 f"{call.name} turned a block of shape {shape} into {result.shape}, but must keep the "
                 "axes that are split. Name those with distaxes=, or use accumulate() for a fixed shape."

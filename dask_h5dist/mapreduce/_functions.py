@@ -3,20 +3,31 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
+
+import dask.array as da
 
 from dask_h5dist._dask.aligned import parse_axes
 from dask_h5dist._dask.memory import limit_in_bytes
 from dask_h5dist.errors import ArgumentError
 from dask_h5dist.mapreduce._calls import BlockFunction
 from dask_h5dist.mapreduce._inputs import Inputs
-from dask_h5dist.mapreduce._tasks import accumulate_graph, map_graph, reduce_graph
+from dask_h5dist.mapreduce._tasks import accumulate_graph, identity, map_graph, reduce_graph
 from dask_h5dist.structured import Structured
 from dask_h5dist.structured._indexing import index_array
-from dask_h5dist.structured._tree import as_leaf
+from dask_h5dist.structured._tree import as_leaf, noting_field
 
 Axes: TypeAlias = int | Sequence[int]
 MemoryLimit: TypeAlias = int | float | str
+LazyResult: TypeAlias = "da.Array | Structured"
+
+
+@overload
+def map(func: Callable[..., Any], array: Any, /, *arrays: Any, **kwargs: Any) -> LazyResult: ...
+@overload
+def map(func: Callable[..., Any], /, **kwargs: Any) -> Callable[..., LazyResult]: ...
+@overload
+def map(func: None = None, /, **kwargs: Any) -> Callable[[Callable[..., Any]], Callable[..., LazyResult]]: ...
 
 
 def map(
@@ -79,13 +90,9 @@ def map(
     return over_blocks
 
 
-def _identity(block: Any) -> Any:
-    return block
-
-
 def reduce(
     array: Any, op: Any, axis: Axes | None = None, *, dtype: Any = None, memory_limit: MemoryLimit = 0.25
-) -> Any:
+) -> LazyResult:
     """Reduce an array with a ufunc, lazily and as a tree. A structure is reduced field by field.
 
     Parameters
@@ -110,21 +117,15 @@ def reduce(
     array([2, 5])
     """
     if isinstance(array, Structured):
-        axes, limit = (
-            None if axis is None else parse_axes(axis, array.ndim, "axis"),
-            limit_in_bytes(memory_limit),
-        )
-        leaves = {}
+        axes = None if axis is None else parse_axes(axis, array.ndim, "axis")
+        limit, leaves = limit_in_bytes(memory_limit), {}
         for path, leaf in array.leaves.items():
-            try:
+            with noting_field(path):
                 leaves[path] = reduce(leaf, op, axes, dtype=dtype, memory_limit=limit)
-            except (TypeError, ValueError) as error:
-                error.add_note(f"This happened in the field {path!r}.")
-                raise
         return Structured._of(leaves, 0 if axes is None else array.ndim - len(axes))
     array = as_leaf(array, "The array")
     inputs = Inputs.parse([array], "all", memory_limit)
-    return reduce_graph(BlockFunction.of(_identity, {}, inputs), inputs, array.dtype, op, axis, dtype)
+    return reduce_graph(BlockFunction.of(identity, {}, inputs), inputs, array.dtype, op, axis, dtype)
 
 
 def map_reduce(
@@ -137,7 +138,7 @@ def map_reduce(
     distaxes: Axes | str = "all",
     meta: Any = None,
     **kwargs: Any,
-) -> Any:
+) -> LazyResult:
     """`map` and then `reduce`, with each block read, mapped and reduced in one task.
 
     Parameters
@@ -170,7 +171,7 @@ def accumulate(
     distaxes: Axes | str = "all",
     meta: Any = None,
     **kwargs: Any,
-) -> Any:
+) -> LazyResult:
     """Turn each block into a partial result of fixed shape, such as a histogram, and combine those.
 
     Parameters

@@ -1,9 +1,9 @@
 """The arrays given to one call: matching their shapes, and choosing blocks within the limit."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from dask_h5dist._dask.aligned import (
     Shape,
@@ -23,21 +23,29 @@ from dask_h5dist.structured import Structured
 from dask_h5dist.structured._tree import Attrs, as_leaf, check_labels_agree, list_shapes
 
 
+class _Structure(NamedTuple):
+    """All of a structure but its arrays."""
+
+    paths: list[str]
+    ndim: int
+    attrs: Attrs
+
+    def rebuild(self, arrays: Iterator[Any]) -> Structured:
+        return Structured._of({path: next(arrays) for path in self.paths}, self.ndim, self.attrs)
+
+
 @dataclass(frozen=True, slots=True)
 class Arguments:
-    """How to regroup flat arrays: for each argument, None or a structure's paths, axes and attributes."""
+    """How to regroup a flat list of arrays into the arguments of the user's function."""
 
-    structures: tuple[tuple[list[str], int, Attrs] | None, ...]
+    structures: tuple[_Structure | None, ...]  # None for an argument that is a plain array.
 
     def regroup(self, arrays: Sequence[Any]) -> list[Any]:
         rest = iter(arrays)
-        return [
-            next(rest) if tree is None else Structured._of({path: next(rest) for path in tree[0]}, *tree[1:])
-            for tree in self.structures
-        ]
+        return [next(rest) if each is None else each.rebuild(rest) for each in self.structures]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Inputs:
     arrays: list[Any]  # Structures are given by their leaves.
     arguments: Arguments
@@ -62,19 +70,26 @@ class Inputs:
                 "only their rows, and pass by keyword what every call should get whole."
             )
         arrays: dict[str, Any] = {}
-        trees = []
+        structures: list[_Structure | None] = []
         for name, value in named.items():
-            is_tree = isinstance(value, Structured)
-            arrays |= (
-                {f"{path} of {name}": a for path, a in value.leaves.items()} if is_tree else {name: value}
-            )
-            trees.append((list(value.leaves), value.ndim, value._attrs) if is_tree else None)
+            if isinstance(value, Structured):
+                arrays |= {f"{path} of {name}": leaf for path, leaf in value.leaves.items()}
+                structures.append(_Structure(list(value.leaves), value.ndim, value._attrs))
+            else:
+                arrays[name] = value
+                structures.append(None)
         shape = shapes["array 1"][:ndim]
         check_unknown_blocks(arrays, len(shape))
-        return cls(list(arrays.values()), Arguments(tuple(trees)), shape, axes, limit_in_bytes(memory_limit))
+        return cls(
+            arrays=list(arrays.values()),
+            arguments=Arguments(tuple(structures)),
+            shape=shape,
+            axes=axes,
+            limit=limit_in_bytes(memory_limit),
+        )
 
     @property
-    def cell(self) -> int:
+    def bytes_per_cell(self) -> int:
         return sum(cell_bytes(array, len(self.shape)) for array in self.arrays)
 
     def blocks(self, why_whole: str = "") -> Chunks:
@@ -86,11 +101,11 @@ class Inputs:
         if is_unknown(self.shape):
             raise ArgumentError(f"Cannot cut arrays of shape {self.shape}; call compute_chunk_sizes() first.")
         whole, grain = tuple((size,) for size in self.shape), stored_grain(self.arrays, len(self.shape))
-        return self._checked(fit(whole, grain, self.axes, self.cell, self.limit))
+        return self._checked(fit(whole, grain, self.axes, self.bytes_per_cell, self.limit))
 
     def _checked(self, chunks: Chunks, why_whole: str = "") -> Chunks:
         largest = tuple(map(max, chunks))
-        if (least := self.cell * math.prod(largest)) > self.limit:
+        if (least := self.bytes_per_cell * math.prod(largest)) > self.limit:
             remedy = ", or add to distaxes" if math.prod(largest) > 1 and not why_whole else ""
             raise ArgumentError(
                 f"memory_limit comes to {self.limit:,} bytes, but the smallest piece of the arrays, of shape "

@@ -32,7 +32,7 @@ def _partials(nested: Any) -> Iterator[Array]:
 
 @dataclass(frozen=True, slots=True)
 class EmptyPartial:
-    """The partial result of an empty block. Not every operation has an identity to stand for it."""
+    """The partial result of an empty block. It is skipped, since not every operation has an identity."""
 
     shape: tuple[int, ...]
 
@@ -41,39 +41,44 @@ def _first(nested: Any) -> Any:
     return _first(nested[0]) if isinstance(nested, list) else nested
 
 
-def _combine(op: Any, dtype: DType, nested: Any, computing_meta: bool = False, **_: Any) -> Any:
+# No parameter is called `dtype`, since Dask would pass that keyword itself.
+def _combine(op: Any, out_dtype: DType, nested: Any, computing_meta: bool = False, **_: Any) -> Any:
     if computing_meta:
-        return np.empty(0, dtype)  # Dask's planner reshapes this to the axes that it needs.
+        return np.empty(0, out_dtype)  # Dask's planner reshapes this to the axes that it needs.
     parts = list(_partials(nested))
     while len(parts) > 1:  # In pairs, so that rounding errors grow with the logarithm of their number.
         pairs = [np.asarray(op(a, b)) for a, b in zip(parts[::2], parts[1::2], strict=False)]
-        if pairs[0].shape != parts[0].shape or not (dtype.hasobject or np.can_cast(pairs[0].dtype, dtype)):
+        if pairs[0].shape != parts[0].shape or not (
+            out_dtype.hasobject or np.can_cast(pairs[0].dtype, out_dtype)
+        ):
             raise ArgumentError(
-                f"op turned two partial results of shape {parts[0].shape} and dtype {dtype} into "
+                f"op turned two partial results of shape {parts[0].shape} and dtype {out_dtype} into "
                 f"{pairs[0].shape} and {pairs[0].dtype}; it must keep both."
             )
-        parts = [*(pair.astype(dtype, copy=False) for pair in pairs), *parts[2 * len(pairs) :]]
+        parts = [*(pair.astype(out_dtype, copy=False) for pair in pairs), *parts[2 * len(pairs) :]]
     return parts[0] if parts else _first(nested)
 
 
-def _finish(op: Any, dtype: DType, nested: Any, **_: Any) -> Any:
-    result = _combine(op, dtype, nested)
+def _finish(op: Any, out_dtype: DType, nested: Any, **_: Any) -> Any:
+    result = _combine(op, out_dtype, nested)
     if isinstance(result, EmptyPartial):
-        result = _reduce_empty(op, dtype, result.shape)
-    return result if dtype.hasobject else result[()]  # A lone number is a scalar, as from Dask's own sums.
+        result = _reduce_empty(op, out_dtype, result.shape)
+    return (
+        result if out_dtype.hasobject else result[()]
+    )  # A lone number is a scalar, as from Dask's own sums.
 
 
-def _reduce_empty(op: Any, dtype: DType, shape: tuple[int, ...]) -> Array:
+def _reduce_empty(op: Any, out_dtype: DType, shape: tuple[int, ...]) -> Array:
     if not math.prod(shape):
-        return np.empty(shape, dtype)
+        return np.empty(shape, out_dtype)
     if getattr(op, "identity", None) is None:
         raise ArgumentError(
             f"The arrays are empty, and {getattr(op, '__name__', op)} of nothing has no value."
         )
-    return np.asarray(op.reduce(np.empty((0, *shape), dtype), axis=0), dtype)
+    return np.asarray(op.reduce(np.empty((0, *shape), out_dtype), axis=0), out_dtype)
 
 
-def _unchanged(block: Any, **_: Any) -> Any:
+def identity(block: Any, **_: Any) -> Any:
     return block
 
 
@@ -88,7 +93,7 @@ def combine_partials(
         return parts.map_blocks(finish, dtype=spec.dtype, meta=meta)
     return da.reduction(
         parts,
-        _unchanged,
+        identity,
         finish,
         combine=partial(_combine, op, spec.dtype),
         axis=axes,

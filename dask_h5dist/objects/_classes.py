@@ -109,7 +109,7 @@ class H5able:
         """
         state = dump_state()
         if state.hook_group is not None and state.hook_group == group and state.ancestors[-1] == id(self):
-            # A dump of something larger has prepared this group and called us, or an override of ours.
+            # Called, perhaps through an override, by the dump of a containing object, which made the group.
             with use_state(dataclasses.replace(state, allow_pickle=state.allow_pickle or allow_pickle)):
                 write_instance_state(group, self)
         else:
@@ -140,8 +140,11 @@ class H5able:
         """
         state = load_state()
         if state.hook_group is None or state.hook_group != group:
-            return cast(Self, load_as(cls, group, strict, allow_pickle, fields, rows, lazy))
-        # A load of something larger has checked this group and called us, or an override of ours.
+            loaded = load_as(
+                cls, group, strict=strict, allow_pickle=allow_pickle, fields=fields, rows=rows, lazy=lazy
+            )
+            return cast(Self, loaded)
+        # Called, perhaps through an override, by the load of a containing object, which checked the group.
         chosen = parse_fields(group, state.fields if fields is None else fields)
         state = dataclasses.replace(
             state,

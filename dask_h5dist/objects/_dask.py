@@ -27,9 +27,9 @@ from dask_h5dist.errors import DamagedError
 
 
 def _path_of(file: h5py.File) -> str | None:
-    """The path at which a task would find this very file, if there is one."""
+    """The path by which a task can reopen this file. None if it is in memory, or was moved or replaced."""
     path = os.path.abspath(file.filename)
-    # As a forked reader opens it. HDF5 then gives no descriptor to compare.
+    # A forked process opens files with this driver, which has no descriptor to compare.
     if file.driver == "stdio" and file.mode == "r" and any_inherited():
         return path if storage.is_file(path) else None
     if file.driver != "sec2":
@@ -42,7 +42,7 @@ def _path_of(file: h5py.File) -> str | None:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class _MemberView(View):
-    """A view that notices when its object has been dumped anew, which shape and dtype need not reveal."""
+    """A view that raises if its object was overwritten, even by one of the same shape and dtype."""
 
     dump_id: str | None = None
 
@@ -116,8 +116,7 @@ def _in_stored_form(array: Any) -> Any:
 
 def _encode_block(block: Any, dtype: np.dtype[Any]) -> Any:
     # Bytes are reinterpreted next, so a block in another unit of time would pass unnoticed.
-    if block.dtype != dtype and not (
-        block.dtype.kind == dtype.kind == "U" and block.itemsize < dtype.itemsize
-    ):
+    is_narrower_text = block.dtype.kind == dtype.kind == "U" and block.itemsize < dtype.itemsize
+    if block.dtype != dtype and not is_narrower_text:
         raise unsupported(f"a block has dtype {block.dtype}, but the Dask array declares {dtype}.")
     return datasets.encode_array(block.astype(dtype, copy=False))

@@ -41,7 +41,7 @@ def _open(path: Path, *, writable: bool) -> h5py.File:
     # h5py's lock is not kept while the file is in use: a Dask graph run meanwhile would wait forever.
     if not storage.is_file(path):
         raise NotFoundError(f"There is no file at {path}. Create it with objects.dump.")
-    version_of(str(path))  # Puts what this process holds back, its signature too, into the file.
+    version_of(str(path))  # Flushes this process's open handles, so that the signature is on disk.
     if not is_hdf5(path):
         raise FormatError(f"{path} is not an HDF5 file.")
     if writable:

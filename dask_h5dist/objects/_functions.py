@@ -108,7 +108,7 @@ def load(
 ) -> Any:
     """Read an object that `dump`, tdg or supervillain wrote.
 
-    Nothing is imported or unpickled on a file's say-so: classes are found among those registered.
+    Nothing is imported or unpickled because a file names it: classes are found among those registered.
 
     Parameters
     ----------
@@ -137,12 +137,15 @@ def load(
     >>> objects.load("run.h5", fields=["energy"], rows=[4, 0])
     {'energy': array([4., 0.])}
     """
-    return load_as(None, file_or_group, strict, allow_pickle, fields, rows, lazy)
+    return load_as(
+        None, file_or_group, strict=strict, allow_pickle=allow_pickle, fields=fields, rows=rows, lazy=lazy
+    )
 
 
 def load_as(
     cls: type | None,
     target: FileOrGroup,
+    *,
     strict: bool,
     allow_pickle: bool,
     fields: Any,
@@ -153,11 +156,11 @@ def load_as(
     with _files.for_reading(target) as group:
         # The depth carries over from a surrounding load, so that hooks cannot follow links in a circle.
         outer = load_state()
-        depth, inherited = outer.depth, {}
+        inherited = {}
         if _is_below(outer.hook_group, group):
             strict, allow_pickle = strict and outer.strict, allow_pickle or outer.allow_pickle
             lazy, inherited = lazy or outer.lazy, dict(outer.rows)
-        with use_state(LoadState(strict, allow_pickle)), report_damage(group):
+        with use_state(LoadState(strict=strict, allow_pickle=allow_pickle)), report_damage(group):
             if not toplevel.holds_object(group):
                 raise FormatError(
                     f"{where(group)} holds no object. Pass the group that it was dumped into, or read "
@@ -166,7 +169,16 @@ def load_as(
             node = toplevel.value_node(group)
             fields = parse_fields(node, fields)
             selection = plan_rows(node, fields, rows) | inherited
-        state = LoadState(strict, allow_pickle, lazy, open_lazily, selection, depth, fields, cls)
+        state = LoadState(
+            strict=strict,
+            allow_pickle=allow_pickle,
+            lazy=lazy,
+            open_lazily=open_lazily,
+            rows=selection,
+            depth=outer.depth,
+            fields=fields,
+            cls=cls,
+        )
         value = read_node(node, state)
         if cls is not None and not isinstance(value, cls):
             raise ArgumentError(

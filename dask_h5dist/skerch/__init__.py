@@ -32,7 +32,7 @@ from dask_h5dist._model.names import Template
 from dask_h5dist._model.values import UNWRITTEN
 from dask_h5dist._store.locate import absolute, destination, find_master
 from dask_h5dist.errors import ArgumentError, DamagedError, ExistsError, FormatError, NotFoundError
-from dask_h5dist.skerch._index import IndexFile
+from dask_h5dist.skerch._index import IndexData, IndexFile
 
 __all__ = ["INNER_FMT", "LO_FMT", "RO_FMT", "DistributedHDF5Tensor", "create_hdf5_layout_lop"]
 
@@ -41,11 +41,12 @@ RO_FMT = "rightouter_{}.h5"
 INNER_FMT = "inner_{}.h5"
 
 _Created: TypeAlias = tuple[str, list[str], list[tuple[int, int]]]
+_Dataset: TypeAlias = "h5py.Dataset | IndexData"
 _MaybeCreated: TypeAlias = _Created | tuple[None, None, None]
 
 
-def _open_part(path: Path, *, writable: bool) -> Any:
-    """As skerch opens it, with HDF5's lock, so that the caller can open it beside us."""
+def _open_part(path: Path, *, writable: bool) -> h5py.File:
+    """Open with HDF5's default locking, as skerch does, so that the caller can open the file too."""
     if writable or any_inherited():
         return plain_file(path, writable=writable)
     return h5py.File(path, "r")
@@ -62,7 +63,7 @@ def _codec(compression: Any) -> Any:
 
 def _new_location(basepath_fmt: PathArg) -> tuple[str, Template]:
     """The folder and template of a new dataset. Only one whose layout is unfinished may exist."""
-    absolute(basepath_fmt)
+    absolute(basepath_fmt)  # Refuses what is not a path.
     folder, name = os.path.split(os.fsdecode(basepath_fmt))
     template = Template(name)
     path, _, existing = destination(basepath_fmt)
@@ -159,7 +160,7 @@ class DistributedHDF5Tensor:
         )
 
     @classmethod
-    def load(cls, path: PathArg, filemode: str = "r+") -> tuple[Any, Any, Any]:
+    def load(cls, path: PathArg, filemode: str = "r+") -> tuple[_Dataset, _Dataset, "h5py.File | IndexFile"]:
         """Open a part, an index or a merged file.
 
         Parameters

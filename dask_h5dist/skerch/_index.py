@@ -24,7 +24,7 @@ from dask_h5dist.errors import ArgumentError, UnknownNameError
 
 
 class IndexFile:
-    """It holds no file open, so closing it has nothing to do."""
+    """Used like an h5py file, but holds no file open."""
 
     def __init__(self, path: Path, mode: str) -> None:
         self.filename, self.mode = str(path), mode
@@ -89,7 +89,7 @@ class IndexData:
         return f"<{type(self).__name__} of {self.file.filename!r}: {self.dtype} {self.shape}>"
 
     def __getitem__(self, key: Any) -> Any:
-        return read_view(View.of(self._source).select(key), None, 1, -1)[()]
+        return read_view(View.of(self._source).select(key))[()]
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.file._store[key] = value

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import dask.array as da
 import dask.threaded
@@ -28,10 +28,14 @@ from dask_h5dist.structured._tree import (
     below,
     check_labels_agree,
     check_paths,
+    group_paths,
     nest,
     nested_dtype,
     shared_ndim,
 )
+
+if TYPE_CHECKING:
+    import xarray
 
 _MAX_SHOWN_FIELDS = 40
 
@@ -89,11 +93,10 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
         check_paths([path for path, _ in pairs])
         leaves = dict(pairs)
         self.__setstate__((leaves, shared_ndim(leaves, ndim), {}))
-        if not isinstance(attrs or {}, Mapping) or not all(
-            isinstance(a, Mapping) for a in (attrs or {}).values()
-        ):
+        attrs = attrs or {}
+        if not isinstance(attrs, Mapping) or not all(isinstance(own, Mapping) for own in attrs.values()):
             raise ArgumentError(f"attrs is {shown(attrs)}; expected a mapping of attributes for each path.")
-        owners |= {self._checked_path(owner): dict(own) for owner, own in (attrs or {}).items()}
+        owners |= {self._checked_path(owner): dict(own) for owner, own in attrs.items()}
         self._attrs.update({owner: dict(own) for owner, own in owners.items() if own})
 
     def __getstate__(self) -> tuple[Leaves, int, Attrs]:
@@ -105,8 +108,8 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
 
     @classmethod
     def _of(cls, leaves: Leaves, ndim: int, attrs: Attrs | None = None) -> Self:
-        """From flat leaves. Attributes whose owner is not among them are dropped."""
-        owners = {"", *leaves, *(p[:end] for p in leaves for end, letter in enumerate(p) if letter == "/")}
+        """Build a structure from flat leaves, dropping the attributes of paths that it lacks."""
+        owners = {"", *leaves, *group_paths(leaves)}
         leaves = {
             path: leaf if is_lazy(leaf) else plain_array(leaf, f"The field {path!r}")
             for path, leaf in leaves.items()
@@ -115,10 +118,6 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
         self = cls.__new__(cls)
         self.__setstate__((leaves, shared_ndim(leaves, ndim), kept))
         return self
-
-    def _derived(self, leaves: Leaves, ndim: int) -> Self:
-        """New values, to which the attributes, such as units, may no longer apply."""
-        return self._of(leaves, ndim)
 
     @property
     def shape(self) -> Shape:
@@ -131,12 +130,13 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
         return self._ndim
 
     @property
-    def size(self) -> Any:
+    def size(self) -> int:
         """The number of structures."""
-        return math.prod(self.shape)
+        size: int = math.prod(self.shape)  # NaN after a lazy mask, as in Dask.
+        return size
 
     @property
-    def nbytes(self) -> Any:
+    def nbytes(self) -> int:
         """The size of all fields in memory."""
         return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in self._leaves.values())
 
@@ -207,7 +207,7 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
         if name.startswith("_") or name in ("dask", "expr"):
             raise AttributeError(name)
         if name == "to_dask_array" and da.array_expr_enabled():
-            # The planner calls this instead of leaving `x * s` to us.
+            # Dask's query planning calls this for `x * s`, instead of deferring to our operator.
             return partial(refuse_under_planning, "combine an array with a structure", "put that first")
         if name not in self:
             raise AttributeError(f"The structure has no field or attribute {name!r}; it has {self.keys()}.")
@@ -257,12 +257,12 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
         operands = []
         for value in inputs:
             if isinstance(value, Structured):
-                operands.append(Operand(value._leaves, value._ndim, True))
+                operands.append(Operand(value._leaves, value._ndim, is_tree=True))
             elif np.isscalar(value):  # As an array, a Python number would widen the fields' types.
-                operands.append(Operand(value, 0, False))
+                operands.append(Operand(value, 0, is_tree=False))
             else:
                 array = as_leaf(value, "An operand")
-                operands.append(Operand(array, array.ndim, False))
+                operands.append(Operand(array, array.ndim, is_tree=False))
         results, ndim = call_leafwise(func, operands), max(operand.ndim for operand in operands)
         if isinstance(first := next(iter(results.values())), tuple):
             return tuple(self._of({p: r[n] for p, r in results.items()}, ndim) for n in range(len(first)))
@@ -330,7 +330,7 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
         """
         return nest(self._leaves)
 
-    def to_records(self) -> Any:
+    def to_records(self) -> "Array | da.Array":
         """One array of type `dtype`, which is lazy if a field is. ``np.asarray(s)`` computes it.
 
         Examples
@@ -344,10 +344,10 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ArgumentError("A structure cannot become a record array without a copy.")
-        records = self.to_records()
+        records: Any = self.to_records()
         return np.asarray(records.compute() if is_lazy(records) else records, dtype)
 
-    def to_xarray(self, dims: str | Sequence[str] | None = None) -> Any:
+    def to_xarray(self, dims: str | Sequence[str] | None = None) -> "xarray.Dataset":
         """An ``xarray.Dataset`` with a variable for each field, named by its path, and as lazy.
 
         Examples

@@ -28,13 +28,11 @@ class AfterCompute:
     def __init__(self, leaves: Leaves, build: Callable[[Leaves], Any]) -> None:
         self._build = build
         self._eager = {path: None if is_lazy(leaf) else leaf for path, leaf in leaves.items()}
-        self._lazy_leaves = {
-            path: leaf.__dask_postcompute__() for path, leaf in leaves.items() if is_lazy(leaf)
-        }
+        self._joins = {path: leaf.__dask_postcompute__() for path, leaf in leaves.items() if is_lazy(leaf)}
 
     def __call__(self, results: Sequence[Any]) -> Any:
         leaves = dict(self._eager)
-        for (path, (join, args)), blocks in zip(self._lazy_leaves.items(), results, strict=True):
+        for (path, (join, args)), blocks in zip(self._joins.items(), results, strict=True):
             leaves[path] = plain_array(join(blocks, *args), f"The field {path!r}")
         return self._build(leaves)
 

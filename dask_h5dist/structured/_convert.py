@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from dask.base import tokenize
@@ -14,7 +14,10 @@ from dask_h5dist._model.names import DEFAULT_DIM, free_name
 from dask_h5dist.errors import ArgumentError
 from dask_h5dist.structured._tree import Attrs, Leaves, check_lengths_known, shared_ndim
 
-NDIM_KEY = "structured_ndim"  # In a store's manifest.
+if TYPE_CHECKING:
+    import xarray
+
+NDIM_KEY = "structured_ndim"  # The key in a store's manifest that records `Structured.ndim`.
 
 
 def _pack(leaves: Leaves, ndim: int, dtype: DType) -> Array:
@@ -44,7 +47,7 @@ def to_records(leaves: Leaves, ndim: int, dtype: DType) -> Any:
     return extract(packed, "", chunks, (), dtype)
 
 
-def to_dataset(leaves: Leaves, ndim: int, attrs: Attrs, dims: str | Sequence[str] | None) -> Any:
+def to_dataset(leaves: Leaves, ndim: int, attrs: Attrs, dims: str | Sequence[str] | None) -> "xarray.Dataset":
     import xarray
 
     shared = [f"dim_{n}" for n in range(ndim)] if dims is None else [dims] if isinstance(dims, str) else dims

@@ -11,7 +11,10 @@ from dask_h5dist._dask.aligned import is_unknown, parse_axes
 from dask_h5dist._dask.compat import elemwise, refuse_under_planning
 from dask_h5dist._dask.table import is_lazy
 from dask_h5dist.errors import ArgumentError, UnsupportedError
-from dask_h5dist.structured._tree import Leaves, check_lengths_known
+from dask_h5dist.structured._tree import Leaves, check_lengths_known, noting_field
+
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+_BITWISE = ("lshift", "rshift", "and", "xor", "or")
 
 
 class Operand(NamedTuple):
@@ -59,11 +62,8 @@ def call_leafwise(func: Callable[..., Any], operands: Sequence[Operand]) -> Leav
             for value, operand, own in zip(values, operands, trailing, strict=True)
         ]
         _check_blocks(list(filter(is_lazy, arguments)))
-        try:
+        with noting_field(path):
             results[path] = func(*arguments)
-        except (TypeError, ValueError) as error:
-            error.add_note(f"This happened in the field {path!r}.")
-            raise
     return results
 
 
@@ -101,7 +101,8 @@ class Leafwise(NDArrayOperatorsMixin):
     _leaves: Leaves
     _ndim: int
 
-    def _derived(self, leaves: Leaves, ndim: int) -> Self:
+    @classmethod
+    def _of(cls, leaves: Leaves, ndim: int) -> Self:
         raise NotImplementedError
 
     def _reduced(self, name: str, axis: Any, options: dict[str, Any]) -> Self:
@@ -112,8 +113,8 @@ class Leafwise(NDArrayOperatorsMixin):
             refuse_under_planning(f"take the {name}", "call compute() first")
         leaves = {path: getattr(leaf, name)(axis=axes, **options) for path, leaf in self._leaves.items()}
         if options.get("keepdims"):
-            return self._derived(leaves, self._ndim)
-        return self._derived(leaves, 0 if axes is None else self._ndim - len(axes))
+            return self._of(leaves, self._ndim)
+        return self._of(leaves, 0 if axes is None else self._ndim - len(axes))
 
     sum, prod, mean, std, var = map(_reduction, ("sum", "prod", "mean", "std", "var"))
     min, max, any, all = map(_reduction, ("min", "max", "any", "all"))
@@ -121,18 +122,5 @@ class Leafwise(NDArrayOperatorsMixin):
 
 if not TYPE_CHECKING:
     # A structure never changes, so `s += 1` binds the name to a new one, as it does for a tuple.
-    for _name in (
-        "add",
-        "sub",
-        "mul",
-        "truediv",
-        "floordiv",
-        "mod",
-        "pow",
-        "lshift",
-        "rshift",
-        "and",
-        "xor",
-        "or",
-    ):
+    for _name in (*_ARITHMETIC, *_BITWISE):
         setattr(Leafwise, f"__i{_name}__", getattr(Leafwise, f"__{_name}__"))

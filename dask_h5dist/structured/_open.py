@@ -17,28 +17,29 @@ from dask_h5dist.structured._array import Structured
 from dask_h5dist.structured._convert import NDIM_KEY
 from dask_h5dist.structured._tree import shared_ndim
 
-_MOST_SHARES = 8  # However many fields there are, the blocks of the largest stay worth a task.
+# Fields divide the block size among them, but by no more than this, so that tasks do not become tiny.
+_MAX_DIVISOR = 8
 
 
 def _choose_chunks(arrays: Sequence[Any], ndim: int, axes: tuple[int, ...], given: Any) -> Chunks:
-    leader = max(arrays, key=lambda array: cell_bytes(array, ndim))
+    largest = max(arrays, key=lambda array: cell_bytes(array, ndim))
     if given is not None:
-        trailing = (-1,) * (leader.ndim - ndim)
+        trailing = (-1,) * (largest.ndim - ndim)
         if isinstance(given, int):
             given = tuple(given if axis in axes else -1 for axis in range(ndim))
         chunks: Chunks = reblock(
-            leader, (*given, *trailing) if isinstance(given, tuple | list) else given
+            largest, (*given, *trailing) if isinstance(given, tuple | list) else given
         ).chunks
         if any(len(sizes) > 1 for axis, sizes in enumerate(chunks) if axis not in axes):
             raise ArgumentError(f"chunks={given!r} splits an axis that is not among the distaxes, {axes}.")
         return chunks[:ndim]
-    chunks = tuple((size,) for size in leader.shape[:ndim])
-    view = view_of(leader)
+    chunks = tuple((size,) for size in largest.shape[:ndim])
+    view = view_of(largest)
     if 0 in axes and view is not None and len(view.source.pieces) > 1:
-        chunks = (leader.chunks[0], *chunks[1:])  # Blocks end where partitions and files do.
-    grain, cell = stored_grain(arrays, ndim), cell_bytes(leader, ndim)
-    shares = min(_MOST_SHARES, sum(cell_bytes(array, ndim) for array in arrays) / max(1, cell))
-    limit = max(int(usual_block_bytes() / max(1, shares)), cell * math.prod(grain))
+        chunks = (largest.chunks[0], *chunks[1:])  # Blocks end where partitions and files do.
+    grain, cell = stored_grain(arrays, ndim), cell_bytes(largest, ndim)
+    divisor = min(_MAX_DIVISOR, sum(cell_bytes(array, ndim) for array in arrays) / max(1, cell))
+    limit = max(int(usual_block_bytes() / max(1, divisor)), cell * math.prod(grain))
     return fit(chunks, grain, axes, cell, limit)
 
 

@@ -1,6 +1,7 @@
 """Leaves by their paths: checking them, and going between flat and nested."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,7 +17,7 @@ from dask_h5dist.errors import ArgumentError, UnsupportedError
 Leaves: TypeAlias = dict[str, Any]
 Attrs: TypeAlias = dict[str, dict[str, Any]]
 
-_MAX_LISTED_NAMES = 8
+_MAX_NAMES = 8
 
 
 def as_leaf(value: Any, what: str) -> Any:
@@ -56,15 +57,30 @@ def check_labels_agree(values: Iterable[tuple[str, Any]]) -> None:
 
 
 def check_lengths_known(arrays: Iterable[Any], what: str) -> None:
-    """Where Dask's planner needs them to be."""
+    """Refuse unknown lengths under Dask's query planning, which cannot handle them."""
     if any(is_unknown(array.shape) for array in arrays):
         refuse_under_planning(f"{what} of unknown length", "index with mask.compute() instead")
+
+
+def group_paths(paths: Iterable[str]) -> set[str]:
+    """The groups that contain these paths, at any depth."""
+    return {path[:end] for path in paths for end, letter in enumerate(path) if letter == "/"}
+
+
+@contextmanager
+def noting_field(path: str) -> Iterator[None]:
+    """Add the field's path to an error from NumPy or from the user's function."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        error.add_note(f"This happened in the field {path!r}.")
+        raise
 
 
 def check_paths(paths: list[str]) -> None:
     if not paths:
         raise ArgumentError("The structure has no fields; expected at least one array.")
-    groups = {path[:end] for path in paths for end, letter in enumerate(path) if letter == "/"}
+    groups = group_paths(paths)
     seen: set[str] = set()
     for path in paths:
         if "" in path.split("/"):
@@ -80,7 +96,7 @@ def list_shapes(shapes: Mapping[str, Shape]) -> str:
     for name, shape in shapes.items():
         names.setdefault(comparable(shape), []).append(name)
     return "; ".join(
-        f"{shapes[same[0]]} for {', '.join(same[:_MAX_LISTED_NAMES])}{', ...' if len(same) > _MAX_LISTED_NAMES else ''}"
+        f"{shapes[same[0]]} for {', '.join(same[:_MAX_NAMES])}{', ...' if len(same) > _MAX_NAMES else ''}"
         for same in names.values()
     )
 
