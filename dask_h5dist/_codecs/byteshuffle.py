@@ -1,4 +1,4 @@
-"""HDF5's byte shuffle: byte k of every item goes to plane k. Bytes past the last item stay."""
+"""HDF5's byte shuffle: byte k of every item goes to plane k. Bytes past the last item do not move."""
 
 from dask_h5dist._codecs.buffers import Bytes
 

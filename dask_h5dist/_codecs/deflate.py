@@ -39,17 +39,17 @@ def _deflate(data: Any, coding: _Coding) -> bytes:
     return isal_zlib.compress(data, coding.level, -coding.window)
 
 
-def _shrinks_in_spots(plane: Bytes) -> bool:
-    spots = plane[: len(plane) // 8 * 8].reshape(8, -1)[:, :256].tobytes()
-    return len(_deflate(spots, _FAR)) < 0.99 * len(spots)
+def _samples_shrink(plane: Bytes) -> bool:
+    samples = plane[: len(plane) // 8 * 8].reshape(8, -1)[:, :256].tobytes()
+    return len(_deflate(samples, _FAR)) < 0.99 * len(samples)
 
 
 def _probe(plane: Bytes) -> _Coding:
     sample = plane[(len(plane) - _SAMPLE) // 2 :][:_SAMPLE]
     far = len(_deflate(sample, _FAR))
     if far >= 0.99 * _SAMPLE:
-        return _FAR if _shrinks_in_spots(plane) else _STORED
-    # A sample that all but vanishes says little about the rest, and such planes are quick anyway.
+        return _FAR if _samples_shrink(plane) else _STORED
+    # A sample that compresses this well says little about the rest, and such planes are quick anyway.
     if far <= _SAMPLE // 3:
         return _FAR
     near = len(_deflate(sample, _NEAR))
@@ -57,7 +57,7 @@ def _probe(plane: Bytes) -> _Coding:
 
 
 class Deflater:
-    """Codes the chunks of one array in turn, keeping what it has learnt of their planes for a while."""
+    """Codes the chunks of one array in turn, reusing the choice of coding for each plane for some chunks."""
 
     def __init__(self) -> None:
         self._codings: list[_Coding] = []
@@ -71,7 +71,7 @@ class Deflater:
         elif _STORED in self._codings:
             # Storing a plane that would shrink is the one costly mistake, so that is checked every time.
             self._codings = [
-                _FAR if coding == _STORED and _shrinks_in_spots(plane) else coding
+                _FAR if coding == _STORED and _samples_shrink(plane) else coding
                 for coding, plane in zip(self._codings, planes, strict=True)
             ]
         self._count += 1
@@ -87,20 +87,20 @@ class Deflater:
         parts: list[Any] = [_HEADER]
         start = 0
         for coding, run in groupby(self._choose(data.reshape(planes, size))):
-            stretch = data[start : start + size * len(list(run))]
-            start += len(stretch)
+            span = data[start : start + size * len(list(run))]
+            start += len(span)
             if coding == _STORED:
-                for at in range(0, len(stretch), _STORED_BYTES):
-                    block = stretch[at : at + _STORED_BYTES]
+                for at in range(0, len(span), _STORED_BYTES):
+                    block = span[at : at + _STORED_BYTES]
                     parts += [struct.pack("<BHH", 0, len(block), len(block) ^ 0xFFFF), block]
             elif start == len(data):
-                return [*parts, _deflate(stretch.data, coding), checksum]
+                return [*parts, _deflate(span.data, coding), checksum]
             else:
                 # A full flush ends on a byte boundary without marking the last block.
                 stream = isal_zlib.compressobj(
                     coding.level, isal_zlib.DEFLATED, -coding.window, _MEMORY_LEVEL
                 )
-                parts += [stream.compress(stretch.data), stream.flush(isal_zlib.Z_FULL_FLUSH)]
+                parts += [stream.compress(span.data), stream.flush(isal_zlib.Z_FULL_FLUSH)]
         return [*parts, _LAST_BLOCK + checksum]
 
 

@@ -2,18 +2,15 @@
 
 import itertools
 import math
-import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import imagecodecs
 import numpy as np
 from isal import isal_zlib
 
 from dask_h5dist._codecs.buffers import Bytes, as_bytes, scratch
-from dask_h5dist._codecs.byteshuffle import shuffle
 from dask_h5dist._codecs.deflate import Deflater
-from dask_h5dist._codecs.pipeline import DEFLATE, FLETCHER32, LZF, SHUFFLE, ZSTD, Pipeline
+from dask_h5dist._codecs.pipeline import CODECS, SHUFFLE, Pipeline
 
 
 class Coded(NamedTuple):
@@ -36,30 +33,23 @@ class Coded(NamedTuple):
 
 def can_encode(pipeline: Pipeline) -> bool:
     ids = [step.id for step in pipeline]
-    return set(ids) <= {SHUFFLE, DEFLATE, ZSTD, LZF, FLETCHER32} and len(set(ids)) == len(ids)
+    return all(number in CODECS and CODECS[number].encode for number in ids) and len(set(ids)) == len(ids)
 
 
 def encode(data: Bytes, pipeline: Pipeline, deflater: Deflater | None = None) -> Coded:
     """Run one chunk through a pipeline. The chunks of one array may share a `deflater`."""
     parts: list[Any] = [data]
-    mask, planes = 0, 1
+    mask, planes, deflater = 0, 1, deflater or Deflater()
     for position, step in enumerate(pipeline):
         data = np.frombuffer(parts[0] if len(parts) == 1 else b"".join(parts), np.uint8)
         if step.id == SHUFFLE:
             planes = step.values[0]
-            parts = [shuffle(data, planes, scratch("planes", len(data)))]
-        elif step.id == DEFLATE:
-            parts = (deflater or Deflater())(data, planes)
-        elif step.id == ZSTD:
-            parts = [imagecodecs.zstd_encode(data, level=1, out=scratch("coded", len(data) * 9 // 8 + 1024))]
-        elif step.id == LZF:
-            try:
-                parts = [imagecodecs.lzf_encode(data, out=scratch("coded", len(data)))]
-            except imagecodecs.LzfError:
-                # It did not shrink. h5py's filter stores such chunks as they are, too.
-                mask |= 1 << position
+        encode_step = CODECS[step.id].encode
+        assert encode_step is not None
+        if (coded := encode_step(data, planes, deflater)) is None:
+            mask |= 1 << position
         else:
-            parts = [data, struct.pack("<I", imagecodecs.h5checksum_fletcher32(data))]
+            parts = coded
     return Coded(parts, mask)
 
 

@@ -1,22 +1,33 @@
-"""Filter pipelines as HDF5 records them, and the ones we write."""
+"""The table of codecs, `CODECS`, and the filter pipelines that are made of them.
+
+The encoder, the decoder, the values of `compression=` and the names in listings all come from that table.
+A new value of `compression=` also belongs in the type `Compression` and in the command's choices.
+"""
 
 import struct
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import imagecodecs
 
 from dask_h5dist._codecs.buffers import Bytes, scratch
+from dask_h5dist._codecs.byteshuffle import shuffle, unshuffle
+from dask_h5dist._codecs.deflate import Deflater
 from dask_h5dist.errors import ArgumentError
 
 DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
 LZF, BLOSC, LZ4, BITSHUFFLE, ZSTD = 32000, 32001, 32004, 32008, 32015
+_BITSHUFFLE_LZ4, _BITSHUFFLE_ZSTD = 2, 3
 
-CODECS = {"gzip": DEFLATE, "zstd": ZSTD, "lzf": LZF}
+Values: TypeAlias = tuple[int, ...]  # The parameters that HDF5 records with a filter.
 
 
 class Filter(NamedTuple):
+    """One step of a dataset's pipeline, as HDF5 records it."""
+
     id: int
-    values: tuple[int, ...] = ()
+    values: Values = ()
 
 
 Pipeline: TypeAlias = tuple[Filter, ...]
@@ -26,55 +37,62 @@ class CodecError(Exception):
     """Bytes that do not decode to a chunk. The reader adds which file they came from."""
 
 
-def parse_compression(compression: Any) -> str | None:
-    if compression is None or (isinstance(compression, str) and compression in CODECS):
-        return compression
-    raise ArgumentError(f"compression={compression!r}; expected 'gzip', 'zstd', 'lzf' or None.")
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Codec:
+    """Our implementation of one HDF5 filter."""
+
+    name: str
+    # From the coded bytes, the filter's values and a buffer for the result, to the decoded bytes.
+    decode: Callable[[Bytes, Values, Bytes], Any]
+    supports: Callable[[Values], bool] = lambda values: True  # With other values, h5py reads the dataset.
+    # From the bytes, their number of byte planes and the array's deflater, to the parts of the coded chunk,
+    # or to None, which skips the filter for this chunk. A codec without it is only read.
+    encode: Callable[[Bytes, int, Deflater], list[Any] | None] | None = None
+    compression_values: Values | None = None  # If given, `compression=name` writes the filter with them.
+    has_checksum: bool = False  # If not, Fletcher-32 follows it in the pipelines that we write.
 
 
-def pipeline_for(compression: str | None, itemsize: int) -> Pipeline:
-    """Our pipeline for a codec. Each ends in a checksum: gzip carries its own Adler-32."""
-    if compression is None:
-        return (Filter(FLETCHER32),)
-    shuffle = (Filter(SHUFFLE, (itemsize,)),) if itemsize > 1 else ()
-    codec = Filter(CODECS[compression], () if compression == "lzf" else (1,))
-    return (*shuffle, codec) if compression == "gzip" else (*shuffle, codec, Filter(FLETCHER32))
+def _encode_zstd(data: Bytes, planes: int, deflater: Deflater) -> list[Any]:
+    return [imagecodecs.zstd_encode(data, level=1, out=scratch("coded", len(data) * 9 // 8 + 1024))]
 
 
-def same_coding(a: Pipeline, b: Pipeline) -> bool:
-    """Whether chunks of one pipeline are valid in the other. Levels do not matter to a decoder."""
-    return [f if f.id == SHUFFLE else f.id for f in a] == [f if f.id == SHUFFLE else f.id for f in b]
+def _encode_lzf(data: Bytes, planes: int, deflater: Deflater) -> list[Any] | None:
+    try:
+        return [imagecodecs.lzf_encode(data, out=scratch("coded", len(data)))]
+    except imagecodecs.LzfError:
+        return None  # It did not shrink. h5py's filter stores such chunks as they are, too.
 
 
-_Values = tuple[int, ...]
-_BITSHUFFLE_LZ4, _BITSHUFFLE_ZSTD = 2, 3
+def _fletcher32(data: Bytes) -> bytes:
+    return struct.pack("<I", imagecodecs.h5checksum_fletcher32(data))
 
 
-def _fletcher32(data: Bytes) -> Bytes:
+def _decode_fletcher32(data: Bytes, values: Values, out: Bytes) -> Bytes:
+    """Unlike the other decoders, it returns a view of `data` and leaves `out` alone."""
     body, stored = data[:-4], data[-4:].tobytes()
-    found = struct.pack("<I", imagecodecs.h5checksum_fletcher32(body))
+    found = _fletcher32(body)
     # HDF5 before 1.6.3 swapped the bytes of each half, and the library still accepts that.
     if stored != found and stored != bytes(found[k] for k in (1, 0, 3, 2)):
         raise CodecError("its Fletcher-32 checksum is wrong")
     return body
 
 
-def _blosc(data: Bytes, values: _Values, out: Bytes) -> Any:
+def _decode_blosc(data: Bytes, values: Values, out: Bytes) -> Any:
     # Blosc trusts the length in its header and would read past the buffer.
     if struct.unpack_from("<I", data.data, 12)[0] > len(data):
         raise CodecError("it is shorter than its Blosc header says")
     return imagecodecs.blosc_decode(data, numthreads=1, out=out)
 
 
-def _lz4(data: Bytes, values: _Values, out: Bytes) -> Any:
+def _decode_lz4(data: Bytes, values: Values, out: Bytes) -> Any:
     size, block = struct.unpack_from(">QI", data.data)
     if size > len(out) or (size and not block):
         raise CodecError(f"its header declares {size} bytes in blocks of {block}")
-    _blocks(data, out[:size], block, imagecodecs.lz4_decode, may_be_stored=True)
+    _decode_blocks(data, out[:size], block, imagecodecs.lz4_decode, may_be_stored=True)
     return out[:size]
 
 
-def _blocks(data: Bytes, out: Bytes, block: int, decode: Any, *, may_be_stored: bool) -> int:
+def _decode_blocks(data: Bytes, out: Bytes, block: int, decode: Any, *, may_be_stored: bool) -> int:
     """Fill `out` from the length-prefixed blocks after a 12-byte header; return where they end."""
     at, memory = 12, data.data
     for start in range(0, len(out), block):
@@ -89,7 +107,7 @@ def _blocks(data: Bytes, out: Bytes, block: int, decode: Any, *, may_be_stored: 
     return at
 
 
-def _bitshuffle(data: Bytes, values: _Values, out: Bytes) -> Any:
+def _decode_bitshuffle(data: Bytes, values: Values, out: Bytes) -> Any:
     itemsize, block, codec = (*values, 0, 0)[2:5]
     if codec:
         size, block_bytes = struct.unpack_from(">QI", data.data)
@@ -98,9 +116,77 @@ def _bitshuffle(data: Bytes, values: _Values, out: Bytes) -> Any:
         block, planes = block_bytes // itemsize, scratch("bits", size)
         whole = size - size % (8 * itemsize)  # The last few items are neither shuffled nor compressed.
         decode = imagecodecs.lz4_decode if codec == _BITSHUFFLE_LZ4 else imagecodecs.zstd_decode
-        at = _blocks(data, planes[:whole], block_bytes, decode, may_be_stored=False)
+        at = _decode_blocks(data, planes[:whole], block_bytes, decode, may_be_stored=False)
         planes[whole:] = data[at : at + size - whole]
         data = planes
     out = out[: len(data)]
     imagecodecs.bitshuffle_decode(data.data, itemsize=itemsize, blocksize=block, out=out.data)
     return out
+
+
+def _supports_bitshuffle(values: Values) -> bool:
+    itemsize, _, codec = (*values, 0, 0, 0, 0, 0)[2:5]
+    return itemsize > 0 and codec in (0, _BITSHUFFLE_LZ4, _BITSHUFFLE_ZSTD)
+
+
+CODECS: dict[int, Codec] = {
+    DEFLATE: Codec(
+        name="gzip",
+        decode=lambda data, values, out: imagecodecs.deflate_decode(data, out=out),
+        encode=lambda data, planes, deflater: deflater(data, planes),
+        compression_values=(1,),
+        has_checksum=True,  # Adler-32.
+    ),
+    ZSTD: Codec(
+        name="zstd",
+        decode=lambda data, values, out: imagecodecs.zstd_decode(data, out=out),
+        encode=_encode_zstd,
+        compression_values=(1,),
+    ),
+    LZF: Codec(
+        name="lzf",
+        decode=lambda data, values, out: imagecodecs.lzf_decode(data, out=out),
+        encode=_encode_lzf,
+        compression_values=(),
+    ),
+    SHUFFLE: Codec(
+        name="shuffle",
+        decode=lambda data, values, out: unshuffle(data, values[0], out),
+        supports=lambda values: len(values) == 1 and values[0] > 0,
+        encode=lambda data, planes, deflater: [shuffle(data, planes, scratch("planes", len(data)))],
+    ),
+    FLETCHER32: Codec(
+        name="fletcher32",
+        decode=_decode_fletcher32,
+        encode=lambda data, planes, deflater: [data, _fletcher32(data)],
+    ),
+    BLOSC: Codec(name="blosc", decode=_decode_blosc),
+    LZ4: Codec(name="lz4", decode=_decode_lz4),
+    BITSHUFFLE: Codec(name="bitshuffle", decode=_decode_bitshuffle, supports=_supports_bitshuffle),
+}
+COMPRESSIONS = {
+    codec.name: Filter(number, codec.compression_values)
+    for number, codec in CODECS.items()
+    if codec.compression_values is not None
+}
+
+
+def parse_compression(compression: Any) -> str | None:
+    if compression is None or (isinstance(compression, str) and compression in COMPRESSIONS):
+        return compression
+    names = ", ".join(map(repr, COMPRESSIONS))
+    raise ArgumentError(f"compression={compression!r}; expected {names} or None.")
+
+
+def pipeline_for(compression: str | None, itemsize: int) -> Pipeline:
+    """The pipeline that we write for a value of `compression=`. Each ends in a checksum."""
+    if compression is None:
+        return (Filter(FLETCHER32),)
+    step = COMPRESSIONS[compression]
+    steps = (Filter(SHUFFLE, (itemsize,)), step) if itemsize > 1 else (step,)
+    return steps if CODECS[step.id].has_checksum else (*steps, Filter(FLETCHER32))
+
+
+def same_coding(a: Pipeline, b: Pipeline) -> bool:
+    """Whether chunks of one pipeline are valid in the other. Levels do not matter to a decoder."""
+    return [f if f.id == SHUFFLE else f.id for f in a] == [f if f.id == SHUFFLE else f.id for f in b]

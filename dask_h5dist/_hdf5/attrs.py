@@ -1,10 +1,10 @@
-"""Attributes that other tools can read, and that come back to us with their exact types.
+"""Attributes that other tools can read, and that we read back with their exact types.
 
 A plain value becomes an HDF5 attribute, and a note of its *kind* restores the Python type. Anything
 else arrives already `Encoded` as a small HDF5 tree, which is kept in our private group.
 
 netCDF wants fill values and valid limits in the type of their variable. They are written so, and their kind
-then spells out the value as it was given.
+then holds the value as it was given, as text.
 """
 
 import io
@@ -26,7 +26,7 @@ RESERVED = re.compile(
 )
 _UNSAFE_TEXT = re.compile("[\0\ud800-\udfff]")
 _SEQUENCES = {"list": list, "tuple": tuple}
-_SPELLED = "="  # Begins a kind that spells out its value.
+_SPELLED = "="  # The prefix of a kind that holds its value as text.
 
 
 @dataclass(frozen=True, slots=True)

@@ -64,7 +64,7 @@ def creation_list(fill: Array | None) -> Any:
 
 
 def link_list() -> Any:
-    """For a link with a UTF-8 name, and any groups above it."""
+    """A link creation property list for a UTF-8 name, which also creates missing groups."""
     links = h5py.h5p.create(h5py.h5p.LINK_CREATE)
     links.set_create_intermediate_group(True)
     links.set_char_encoding(h5py.h5t.CSET_UTF8)
@@ -120,13 +120,14 @@ def write_coded(
     crcs, batch, held = [], list[tuple[tuple[int, ...], Coded]](), 0
     for origin, chunk in zip(chunk_origins(shape, chunks), coded, strict=True):
         crcs.append(chunk.crc)
-        size, lasting = chunk.size, all(type(part) is bytes for part in chunk.parts)
-        if not lasting and size <= _SMALL_CHUNK_BYTES:
-            chunk, lasting = Coded([b"".join(chunk.parts)], chunk.mask), True
+        size, owns_memory = chunk.size, all(type(part) is bytes for part in chunk.parts)
+        if not owns_memory and size <= _SMALL_CHUNK_BYTES:
+            chunk, owns_memory = Coded([b"".join(chunk.parts)], chunk.mask), True
         batch.append((origin, chunk))
         held += size
-        # Coding a chunk empties the processor's caches, so the calls to HDF5 are cheaper side by side.
-        if not lasting or held >= _BATCH_BYTES or len(batch) == _BATCH_CHUNKS:
+        # Coding a chunk empties the processor's caches, so the calls to HDF5 are cheaper in batches.
+        # A chunk in scratch memory must be written before the next one is coded.
+        if not owns_memory or held >= _BATCH_BYTES or len(batch) == _BATCH_CHUNKS:
             file.write_chunks(dataset, batch)
             batch, held = [], 0
     file.write_chunks(dataset, batch)

@@ -22,8 +22,8 @@ def uniform_flag(flags: Array) -> str | None:
     return None
 
 
-def same_flag(word: str, rows: int) -> Array:
-    return np.broadcast_to(np.array(word), (rows,))
+def same_flag(flag: str, rows: int) -> Array:
+    return np.broadcast_to(np.array(flag), (rows,))
 
 
 def _crc(flags: Array) -> int:
@@ -33,7 +33,7 @@ def _crc(flags: Array) -> int:
 def flag_notes(flags: Array) -> dict[str, Any]:
     """What a partition's header says of its flags, since HDF5's heap of strings has no checksum.
 
-    Marks on written rows get none, so that other tools may edit them.
+    If all rows are written there is no checksum, so that other tools may edit the flags.
     """
     word = uniform_flag(flags)
     return {"flag": word, "flags_crc": _crc(flags) if word is None and UNWRITTEN in flags else None}

@@ -109,7 +109,7 @@ def _note_fork() -> None:
 
 
 def _opened_by_ancestor(descriptor: int) -> bool:
-    """Ask Linux who took HDF5's lock. Where there is no lock, a forked process must assume the worst."""
+    """Ask Linux who took HDF5's lock. Without a lock, assume an ancestor if this process was forked."""
     try:
         locks = disk.read_system_file(f"/proc/self/fdinfo/{descriptor}")
         flags = int(disk.read_system_file("/proc/self/stat").rpartition(b")")[2].split()[6])

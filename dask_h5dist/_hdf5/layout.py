@@ -107,6 +107,7 @@ def describe(dataset: Any, properties: Any = None) -> Layout:
 
 
 def filter_name(properties: Any, number: int) -> str:
+    """The name that the file records for a filter."""
     name = properties.get_filter_by_id(number)[2].decode(errors="replace")
     return str(name.split(";")[0] or "unnamed")
 

@@ -1,4 +1,4 @@
-"""What makes a master or merged file valid netCDF-4: dimension scales, units for times, marks for gaps."""
+"""What makes a master or merged file valid netCDF-4: dimension scales, time units and fill values."""
 
 from typing import Any
 

@@ -61,7 +61,7 @@ def unless_unreadable() -> Iterator[None]:
 
 
 def flush_own_writes(wanted: Blob | str | Path) -> bool:
-    """Put what this process has written through h5py into the file. True if it is open for writing."""
+    """Flush the file if this process has it open for writing in h5py; return whether it has."""
     with h5py_lock:
         file = held_open(wanted)
         if file is None or not is_writable(file):
@@ -165,6 +165,6 @@ def versions_of(paths: Iterable[str | Path]) -> tuple[tuple[str, object], ...]:
 
 
 def version_of(path: str) -> Version | None:
-    """A file's version, which also shows what this process has written and HDF5 still holds back."""
+    """A file's version. It is new at each call while this process has the file open for writing."""
     # A file open for writing can change twice within one tick of its clock.
     return os.urandom(8) if flush_own_writes(path) else storage.version(path)

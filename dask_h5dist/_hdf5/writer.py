@@ -29,9 +29,9 @@ _LIBVERS = {"v108": h5py.h5f.LIBVER_V18, "v110": h5py.h5f.LIBVER_V110}
 class _Sink:
     """The file as HDF5 sees it.
 
-    It keeps errors from HDF5, which ignores some failed writes and crashes after others. And it skips
+    It hides write errors from HDF5, which ignores some of them and crashes after others. And it skips
     the placeholder bytes of a reserved chunk, noting where they would have gone. It keeps its own position,
-    since each system call would hand the interpreter to another thread.
+    since each system call would release the GIL.
     """
 
     error: OSError | None = None
@@ -51,8 +51,7 @@ class _Sink:
         return self._writer.read_into(buffer, self._position)
 
     def write(self, data: Any) -> None:
-        start, size = self.placeholder or (0, -1)
-        if len(data) == size and address(np.frombuffer(data, np.uint8)) == start:
+        if self.placeholder and self.placeholder == (address(np.frombuffer(data, np.uint8)), len(data)):
             self.reserved_at = self._position
         elif self.error is None:
             try:
@@ -67,7 +66,7 @@ class _Sink:
             self.error = self.error or error
 
     def flush(self) -> None:
-        """Nothing is held back."""
+        """There is no buffer to flush."""
 
 
 def _open(path: Path, sink: _Sink, libver: tuple[str, str], *, existing: bool) -> Any:
@@ -125,7 +124,7 @@ class NewFile:
     def write_chunks(self, dataset: Any, chunks: Sequence[tuple[tuple[int, ...], Coded]]) -> None:
         """Add coded chunks, each with its origin, to a dataset given by its low-level ID.
 
-        They share one turn of h5py's lock, and their bytes move outside it, neighbours in one write.
+        They are reserved under h5py's lock and written outside it, adjacent ones in one write.
         """
         if not chunks:
             return

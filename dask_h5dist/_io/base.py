@@ -73,8 +73,8 @@ class Blob(ABC):
 class Writer(ABC):
     """A file that is being written, in any order. Bytes that are never written read as zeros."""
 
-    name: Path  # What errors call it.
-    path: Path  # Where it lies for now. Scratch files that belong to it go beside that.
+    name: Path  # The path to show in error messages.
+    path: Path  # Its temporary path. Scratch files that belong to it go beside that.
 
     @property
     def local_id(self) -> LocalId | None:
@@ -82,7 +82,7 @@ class Writer(ABC):
 
     @abstractmethod
     def write(self, parts: Sequence[Any], offset: int, *, final: bool = False) -> None:
-        """Write buffers of bytes end to end. `final` says that they may be sent on their way at once."""
+        """Write buffers of bytes end to end. With `final`, the back end may flush them at once."""
 
     @abstractmethod
     def read_into(self, out: Any, offset: int) -> int:

@@ -67,20 +67,20 @@ class LocalBlob(Blob):
 
 
 class LocalWriter(Writer):
-    """Context manager for a new file that is written where it lies, or with `existing` for an old one."""
+    """Context manager that writes a file in place: a new one, or with `existing` an old one."""
 
     def __init__(self, path: Path, name: Path | None = None, *, existing: bool = False) -> None:
         self.name, self.path = name or path, path
         with as_write_error(self.name):
             self._file = io.FileIO(path, "r+" if existing else "x+")
         self._descriptor = self._file.fileno()
-        self._sent = self._end = 0  # The final bytes between these are not yet on their way to the disk.
+        self._flushed = self._end = 0  # Writeback has not begun for the final bytes between these.
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        # After an interrupt HDF5 may hold on to us, and flush when the number stands for another file.
+        # After an interrupt HDF5 may still flush through us, when the descriptor belongs to another file.
         self._descriptor = -1
         with as_write_error(self.name):
             self._file.close()
@@ -103,14 +103,14 @@ class LocalWriter(Writer):
             self._start_writeback(offset, position)
 
     def _start_writeback(self, start: int, stop: int) -> None:
-        """Send fresh bytes to the disk now, so that the final fsync has little left to wait for."""
-        if not self._sent <= start <= self._end + _WRITEBACK_BYTES:
-            self._sent = start
+        """Start writing new bytes to the disk, so that the final fsync has little left to wait for."""
+        if not self._flushed <= start <= self._end + _WRITEBACK_BYTES:
+            self._flushed = start
         self._end = stop
-        # Whole pages only: writing to a page that is on its way out may have to wait.
-        if (edge := stop // _WRITEBACK_BYTES * _WRITEBACK_BYTES) > self._sent:
-            self._advise_unneeded(self._sent, edge - self._sent)
-            self._sent = edge
+        # Whole pages only: writing to a page under writeback may block.
+        if (edge := stop // _WRITEBACK_BYTES * _WRITEBACK_BYTES) > self._flushed:
+            self._advise_unneeded(self._flushed, edge - self._flushed)
+            self._flushed = edge
 
     def _advise_unneeded(self, offset: int, size: int) -> None:
         """This starts the write of dirty pages, and evicts clean ones. The size 0 means all."""

@@ -1,4 +1,4 @@
-"""The way to every file: each function asks the back end that its path belongs to."""
+"""File access for the whole package: each function calls the back end that its path belongs to."""
 
 from contextlib import AbstractContextManager
 from pathlib import Path

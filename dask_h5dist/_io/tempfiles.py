@@ -1,4 +1,4 @@
-"""Temporary names that say who made them, and the removal of those whose maker is dead."""
+"""Names of temporary files, which include the owning process, and the removal of abandoned ones."""
 
 import functools
 import hashlib
@@ -61,7 +61,7 @@ def _is_running(process: int) -> bool:
 
 
 def is_in_use(path: Path) -> bool:
-    """Whether the maker of this temporary name is another process, and one that we can see running."""
+    """Whether the owner of this temporary file is another process, and one that we can see running."""
     owner = _local_owner(path)
     return owner is not None and owner != os.getpid() and _is_running(owner)
 

@@ -1,4 +1,5 @@
 import zlib
+from typing import get_args
 
 import h5py
 import numpy as np
@@ -8,11 +9,13 @@ from hypothesis import strategies as st
 from isal import isal_zlib
 
 import dask_h5dist as h5d
+from dask_h5dist._cli import options
 from dask_h5dist._codecs import byteshuffle as shuffle
 from dask_h5dist._codecs.decode import Decoder
 from dask_h5dist._codecs.deflate import padded
 from dask_h5dist._codecs.encode import encode, encode_array
-from dask_h5dist._codecs.pipeline import CodecError, pipeline_for
+from dask_h5dist._codecs.pipeline import COMPRESSIONS, CodecError, pipeline_for
+from dask_h5dist._model.arguments import Compression
 from dask_h5dist._model.chunking import choose_chunks
 
 
@@ -126,3 +129,8 @@ def test_a_cut_stream_is_not_completed_from_what_lies_behind_it(tmp_path, lost):
         assert (h5d.read(tmp_path / "f.h5", "whole", rows=rows, decomp_threads=1) == data).all()
         with pytest.raises(h5d.DamagedError, match="chunk 0"):
             h5d.read(tmp_path / "f.h5", "cut", rows=rows, decomp_threads=1)
+
+
+def test_every_list_of_compressions_follows_the_table():
+    assert get_args(get_args(Compression)[0]) == tuple(COMPRESSIONS), "update `Compression`"
+    assert (*COMPRESSIONS, "none") == options.CODECS, "update the command's choices"
