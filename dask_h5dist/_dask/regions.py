@@ -5,22 +5,22 @@ value changes nothing, and a task that Dask runs again never sees the result of 
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
-from dask.task_spec import List, Task, TaskRef
 
-from dask_h5dist._dask.compat import block_keys, lazy_result, map_recipes, refuse_under_planning
-from dask_h5dist._dask.load import reblock
-from dask_h5dist._dask.run import run, run_each
+from dask_h5dist._dask.compat import Position, refuse_under_planning
+from dask_h5dist._dask.map_blocks import map_blocks_then
+from dask_h5dist._dask.run import run_each
 from dask_h5dist._dask.table import bare, is_lazy
 from dask_h5dist._io import disk
 from dask_h5dist._io.base import as_write_error
+from dask_h5dist._io.scratch import scratch_folder
 from dask_h5dist._io.tempfiles import temporary_name
-from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.manifest import new_id
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.selection import Pick, Selection, as_key
@@ -29,33 +29,23 @@ from dask_h5dist._store.regions import Draft, Edit, PartitionRef, prepare, publi
 from dask_h5dist.errors import ArgumentError, SelectionError
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class _Order:
+class _PartitionRegion(NamedTuple):
+    """The part of the region that lies in one partition."""
+
     partition: PartitionRef
-    windows: dict[str, tuple[slice, ...]]
-    folder: Path  # For the drafts. It is the caller's, so that they outlive a worker.
-    lazy: tuple[str, ...]
-    eager: dict[str, Array]
+    keys: dict[str, tuple[slice, ...]]  # By variable.
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class _Orders:
-    orders: list[_Order]
-
-    def __call__(self, position: tuple[int, ...]) -> _Order:
-        return self.orders[position[0]]
-
-
-def _prepare(order: _Order, *blocks: Any) -> Draft:
-    values = dict(order.eager)
-    for name, block in zip(order.lazy, blocks, strict=True):
+def _prepare(folder: Path, region: _PartitionRegion, blocks: dict[str, Any]) -> Draft:
+    values = {}
+    for name, block in blocks.items():
         what = f"The value for {name!r}"
-        values[name] = exact_cast(block, order.partition.header.schema.variables[name].dtype, what)
-        expected = tuple(len(range(key.start, key.stop, key.step)) for key in order.windows[name])
+        values[name] = exact_cast(block, region.partition.header.schema.variables[name].dtype, what)
+        expected = tuple(len(range(key.start, key.stop, key.step)) for key in region.keys[name])
         if values[name].shape != expected:
             raise ArgumentError(f"{what} has a block of shape {values[name].shape}; expected {expected}.")
     # A name for each try: a worker that was given up for dead may still be writing.
-    return prepare(order.partition, Edit(order.windows, values), order.folder / new_id())
+    return prepare(region.partition, Edit(region.keys, values), folder / new_id())
 
 
 def _publish(drafts: list[Draft], scheduler: Any) -> None:
@@ -114,28 +104,24 @@ def write_window(
     rows, bounds = next(iter(picks.values()))[0], master.manifest.bounds
     if any(axes[0] != rows for axes in picks.values()):
         raise SelectionError(f"{key!r:.80} selects different rows of {list(picks)}; write them one by one.")
-    lazy, orders, lengths = tuple(name for name, value in fitted.items() if is_lazy(value)), [], []
-    folder = temporary_name(master.path)
+    regions: dict[Position, _PartitionRegion] = {}
+    lengths: list[int] = []
     first, last = np.searchsorted(bounds, (rows.source[0], rows.source[-1]), "right") - 1
     for index in range(first, last + 1):
         inside = rows.clip(bounds[index], bounds[index + 1])
         if len(inside.source):
-            partition = PartitionRef.of(master, index)
-            windows: Any = {
-                n: tuple(as_key(p.source) for p in (inside, *axes[1:])) for n, axes in picks.items()
-            }
-            eager = {name: value[as_key(inside.target)] for name, value in fitted.items() if name not in lazy}
-            orders.append(_Order(partition, windows, folder, lazy, eager))
+            keys: Any = {n: tuple(as_key(p.source) for p in (inside, *axes[1:])) for n, axes in picks.items()}
+            regions[(len(lengths),)] = _PartitionRegion(PartitionRef.of(master, index), keys)
             lengths.append(len(inside.source))
-    arrays = [reblock(fitted[name], (tuple(lengths), *fitted[name].shape[1:])) for name in lazy]
-    chunks = ((1,) * len(orders), *[(1,)] * (max((array.ndim for array in arrays), default=1) - 1))
-    name = f"h5dist-window-{new_id()}"
-    prepared = map_recipes(_prepare, _Orders(orders), chunks, np.dtype(object), name, arrays)
-    task = Task(f"gather-{name}", list, List(*map(TaskRef, block_keys(prepared))))
-    graph = lazy_result(task.key, {task.key: task}, [prepared])
-    try:
-        with as_write_error(master.path):
-            disk.make_scratch_folder(folder)
-        _publish(run(graph, "write", progress=progress, scheduler=scheduler), scheduler)
-    finally:
-        disk.remove(folder)
+    folder = temporary_name(master.path)  # For the drafts. It is the caller's, so that they outlive a worker.
+    with scratch_folder(folder, master.path):
+        map_blocks_then(
+            "write",
+            partial(_prepare, folder),
+            partial(_publish, scheduler=scheduler),
+            arrays=fitted,
+            sizes=[lengths],
+            destinations=regions,
+            progress=progress,
+            scheduler=scheduler,
+        )

@@ -106,15 +106,39 @@ def literal(value: Any) -> Any:
     return DataNode(None, value)
 
 
+def task_per_item(name: str, func: Callable[..., Any], items: Sequence[Any], *args: Any) -> list[Task]:
+    """Tasks that call `func(item, *args)`."""
+    prefix = f"h5dist-{name}-{new_id()}"
+    return [Task((prefix, number), func, literal(item), *args) for number, item in enumerate(items)]
+
+
+def run_then(
+    label: str,
+    finish: Callable[[list[Any]], Any],
+    keys: Sequence[Any],
+    *,
+    tasks: Sequence[Task] = (),
+    arrays: Sequence[Any] = (),
+    compute: bool,
+    progress: bool | None,
+    scheduler: Any,
+) -> Any:
+    """Compute `keys`, which belong to `tasks` or to blocks of `arrays`, and return `finish(results)`.
+
+    The caller runs `finish`, so that no task can commit a job after Ctrl-C. Only with ``compute=False``,
+    where no caller waits, does a last task run it; that task is returned, as a `Delayed`.
+    """
+    last = Task(f"finish-h5dist-{label}-{new_id()}", list if compute else finish, List(*map(TaskRef, keys)))
+    lazy = lazy_result(last.key, {task.key: task for task in (*tasks, last)}, arrays)
+    return finish(run(lazy, label, progress=progress, scheduler=scheduler)) if compute else lazy
+
+
 def run_each(
     func: Callable[[Any], _T], items: Sequence[Any], label: str, *, progress: bool | None, scheduler: Any
 ) -> list[_T]:
     """`func` of every item, one task each."""
-    name = f"h5dist-{label}-{new_id()}"
-    tasks = {(name, n): Task((name, n), func, literal(item)) for n, item in enumerate(items)}
-    result = f"gather-{name}"
-    gather = Task(result, list, List(*map(TaskRef, tasks)))
-    results: list[_T] = run(
-        lazy_result(result, {**tasks, result: gather}), label, progress=progress, scheduler=scheduler
+    tasks = task_per_item(label, func, items)
+    keys = [task.key for task in tasks]
+    return list(
+        run_then(label, list, keys, tasks=tasks, compute=True, progress=progress, scheduler=scheduler)
     )
-    return results

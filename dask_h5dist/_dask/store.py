@@ -1,12 +1,8 @@
-"""The store graph: one task per block writes a partition, and then the caller commits the job.
-
-Only with ``compute=False``, where there is no caller to wait, does a last task commit it.
-"""
+"""Storing a table: one task per block writes a partition, and then the job is committed."""
 
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -14,19 +10,15 @@ from typing import Any
 
 import numpy as np
 from dask.base import tokenize
-from dask.task_spec import List, Task, TaskRef
 from dask.utils import format_bytes
 from isal import isal_zlib
 
 from dask_h5dist._codecs.pipeline import parse_compression
-from dask_h5dist._dask.compat import block_keys, lazy_result, map_recipes
-from dask_h5dist._dask.load import reblock
-from dask_h5dist._dask.run import literal, resolve_scheduler, run, run_each
+from dask_h5dist._dask.map_blocks import map_blocks_then
+from dask_h5dist._dask.run import resolve_scheduler, run_each
 from dask_h5dist._dask.table import Table, checked, has_unknown_length, is_lazy
 from dask_h5dist._io import storage
 from dask_h5dist._model.design import Column, default_partition_size, design_schema, even_lengths
-from dask_h5dist._model.dtypes import Array
-from dask_h5dist._model.manifest import new_id
 from dask_h5dist._read.verify import examine
 from dask_h5dist._store.job import Finish, Job, Request
 from dask_h5dist._store.metadata import StoreMetadata
@@ -42,41 +34,17 @@ _IDS, _FLAGS = "/ids", "/flags"
 _LARGE_PARTITION_BYTES, _MANY_BLOCKS = 128 << 20, 8
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class _Order:
-    """What one task is told: its slot, the names of its Dask blocks, and its rows of NumPy arrays."""
-
-    slot: PartitionWriter
-    lazy: tuple[str, ...]
-    eager: Mapping[str, Array]
+def _write_partition(writer: PartitionWriter, blocks: dict[str, Any]) -> int:
+    return writer.write(blocks, blocks.get(_IDS), blocks.get(_FLAGS))
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class _Orders:
-    slots: Mapping[int, PartitionWriter]
-    lazy: tuple[str, ...]
-    eager: Mapping[str, Array]
-    starts: list[int]
-
-    def __call__(self, position: tuple[int, ...]) -> _Order | None:
-        block = position[0]
-        if block not in self.slots:
-            return None
-        rows = slice(*self.starts[block : block + 2])
-        return _Order(self.slots[block], self.lazy, {name: array[rows] for name, array in self.eager.items()})
+def _commit(finish: Finish, kept: dict[int, int], written: list[int], rows: list[int]) -> Path:
+    """`kept` has the row counts from an earlier try, by block, and `rows` those of the blocks `written`."""
+    return finish({**kept, **dict(zip(written, rows, strict=True))})
 
 
-def _write_block(order: _Order, *blocks: Any) -> int:
-    columns = {**order.eager, **dict(zip(order.lazy, blocks, strict=True))}
-    return order.slot.write(columns, columns.get(_IDS), columns.get(_FLAGS))
-
-
-def _counts(kept: dict[int, int], blocks: list[int], rows: list[int]) -> dict[int, int]:
-    return {**kept, **dict(zip(blocks, rows, strict=True))}
-
-
-def _count_and_finish(finish: Finish, then: Callable[[Path], Any], *counted: Any) -> Any:
-    return then(finish(_counts(*counted)))
+def _commit_then(commit: Callable[[list[int]], Path], then: Callable[[Path], Any], rows: list[int]) -> Any:
+    return then(commit(rows))
 
 
 def _rows_kept(slot: PartitionWriter) -> int:
@@ -171,36 +139,6 @@ def _warn_of_large_partitions(table: Table, lengths: list[int | None]) -> None:
             return
 
 
-def _one_block_per_partition(array: Any, lengths: Sequence[int | None]) -> Any:
-    chunks: dict[int, Any] = {axis: -1 for axis in range(1, array.ndim) if array.numblocks[axis] > 1}
-    if None not in lengths and tuple(array.chunks[0]) != tuple(lengths):
-        chunks[0] = tuple(lengths)
-    return reblock(array, chunks) if chunks else array
-
-
-def _graph(
-    table: Table, lengths: list[int | None], job: Job, kept: dict[int, int], last_step: Callable[..., Any]
-) -> Any:
-    """`last_step` takes the arguments of `_counts`."""
-    name, todo = f"h5dist-store-{new_id()}", [block for block in job.slots if block not in kept]
-    keys, arrays = [], []
-    if todo:
-        columns = {**table.columns, _IDS: table.ids if is_lazy(table.ids) else None, _FLAGS: table.flags}
-        lazy = {n: _one_block_per_partition(a, lengths) for n, a in columns.items() if is_lazy(a)}
-        eager = {n: a for n, a in columns.items() if a is not None and n not in lazy}
-        orders = _Orders(
-            job.slots, tuple(lazy), eager, list(accumulate((n or 0 for n in lengths), initial=0))
-        )
-        rank = max((array.ndim for array in lazy.values()), default=1)
-        chunks = ((1,) * len(lengths), *[(1,)] * (rank - 1))
-        arrays = [map_recipes(_write_block, orders, chunks, np.dtype(int), name, list(lazy.values()))]
-        keys = block_keys(arrays[0])
-    last = f"finish-{name}"
-    results = List(*(TaskRef(keys[block]) for block in todo))
-    task = Task(last, last_step, literal(kept), literal(todo), results)
-    return lazy_result(last, {last: task}, arrays)
-
-
 def store_table(
     table: Table,
     path: Any,
@@ -228,12 +166,26 @@ def store_table(
             _rows_kept, list(job.slots.values()), "check", progress=progress, scheduler=scheduler
         )
         kept = {block: rows for block, rows in zip(job.slots, found, strict=True) if rows}
+    todo = [block for block in job.slots if block not in kept]
+    arrays = {**table.columns, _IDS: table.ids if is_lazy(table.ids) else None, _FLAGS: table.flags}
+    commit = partial(_commit, job.finish, kept, todo)
+    write = partial(
+        map_blocks_then,
+        "store",
+        _write_partition,
+        commit if compute else partial(_commit_then, commit, then),
+        arrays={name: array for name, array in arrays.items() if array is not None},
+        sizes=[lengths],
+        destinations={(block,): job.slots[block] for block in todo},
+        compute=compute,
+        progress=progress,
+        scheduler=scheduler,
+    )
     if not compute:
-        return _graph(table, lengths, job, kept, partial(_count_and_finish, job.finish, then))
-    lazy = _graph(table, lengths, job, kept, _counts)
+        return write()
     try:
         with running(job.finish.job):
-            return then(_run_and_commit(lazy, job, mode, progress=progress, scheduler=scheduler))
+            return then(_write_or_clean_up(write, job, mode))
     except BaseException as error:
         if job.finish.committed:
             job.keep_plan()
@@ -241,9 +193,9 @@ def store_table(
         raise
 
 
-def _run_and_commit(lazy: Any, job: Job, mode: str, **options: Any) -> Path:
+def _write_or_clean_up(write: Callable[[], Path], job: Job, mode: str) -> Path:
     try:
-        return job.finish(run(lazy, "store", **options))
+        return write()
     except Exception as error:
         # Only tidying is left. Reporting a failure would invite the caller to apply the change twice.
         if job.finish.committed:

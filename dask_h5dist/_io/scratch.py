@@ -7,6 +7,7 @@ a crash has spoilt one.
 
 import struct
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ import numpy as np
 from isal import isal_zlib
 
 from dask_h5dist._io import disk, storage
+from dask_h5dist._io.base import as_write_error
 
 _ENTRY = struct.Struct("<QQQ")  # Start, stop, CRC-32.
 _FOOTER = struct.Struct("<Q8s")  # The count of segments, and _MAGIC.
@@ -22,6 +24,17 @@ _MAGIC = b"segments"
 
 class DamagedScratchError(ValueError):
     """A scratch file does not read back. The caller makes it anew, or tells the user what to repeat."""
+
+
+@contextmanager
+def scratch_folder(folder: Path, output: Path) -> Iterator[None]:
+    """A folder for one call. No task makes it, or one that outlived the call would make it again."""
+    try:
+        with as_write_error(output):
+            disk.make_scratch_folder(folder)
+        yield
+    finally:
+        disk.remove(folder)
 
 
 def _checksum(number: int, *parts: Any) -> int:

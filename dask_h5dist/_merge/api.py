@@ -2,8 +2,10 @@
 
 from typing import Any, Literal
 
+from dask_h5dist._dask.run import resolve_scheduler
 from dask_h5dist._io import storage
-from dask_h5dist._merge.graph import merge_store
+from dask_h5dist._merge.graph import check_then_finish, run_merge
+from dask_h5dist._merge.start import Existing, find_work
 from dask_h5dist._model.arguments import Compression, PathArg
 from dask_h5dist._model.nesting import shown
 from dask_h5dist._store.locate import absolute
@@ -60,17 +62,13 @@ def merge(
     """
     if require_flag is not None and not isinstance(require_flag, str):
         raise ArgumentError(f"require_flag={shown(require_flag)}; expected a string.")
-    for folder in () if out is None else absolute(out).parents:
-        if storage.is_file(folder):
-            raise ExistsError(f"{folder} is a file, so nothing can be made below it; choose another out.")
-    return merge_store(
-        path,
-        out,
-        require_flag=require_flag,
-        deletes=bool(delete_partitions),
-        compression=compression,
-        overwrite=overwrite,
-        compute=compute,
-        progress=progress,
-        scheduler=scheduler,
+    if out is not None and (file := next(filter(storage.is_file, absolute(out).parents), None)):
+        raise ExistsError(f"{file} is a file, so nothing can be made below it; choose another out.")
+    resolve_scheduler(scheduler)
+    deletes = bool(delete_partitions)
+    work = find_work(
+        path, out, require_flag=require_flag, deletes=deletes, compression=compression, overwrite=overwrite
     )
+    if isinstance(work, Existing):
+        return check_then_finish(work, compute=compute, progress=progress, scheduler=scheduler)
+    return run_merge(*work, compute=compute, progress=progress, scheduler=scheduler)

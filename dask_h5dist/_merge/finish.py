@@ -90,7 +90,7 @@ def _publish(job: MergeJob, copied: Sequence[int]) -> None:
     install(job.file, job.out)
 
 
-def finish_merge(job: MergeJob, copied: Sequence[int], _laid_out: object) -> Path:
+def finish_merge(job: MergeJob, copied: Sequence[int]) -> Path:
     """Check the output, give it its name, and remove what is no longer needed."""
     try:
         if not job.published:

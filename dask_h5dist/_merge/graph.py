@@ -1,87 +1,53 @@
 """The merge graph: survey each partition, lay the file out, copy each partition, check and publish."""
 
 import operator
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dask.task_spec import List, Task, TaskRef
+from dask.delayed import Delayed
+from dask.task_spec import List, Task
 
-from dask_h5dist._dask.compat import lazy_result
-from dask_h5dist._dask.run import literal, resolve_scheduler, run, run_each
+from dask_h5dist._dask.run import literal, run_then, task_per_item
 from dask_h5dist._merge.copy import copy
 from dask_h5dist._merge.finish import abandon, finish_merge, lost_race_to_writer
 from dask_h5dist._merge.job import MergeJob, Part, changed
 from dask_h5dist._merge.plan import begin, lay_out, survey
-from dask_h5dist._merge.start import Done, Existing, find_work
+from dask_h5dist._merge.start import Done, Existing
 from dask_h5dist._model.manifest import new_id
 from dask_h5dist.errors import DamagedError, WriteError
 
 
-def _graph(job: MergeJob, parts: list[Part], last_step: Callable[[MergeJob, list[int], object], Any]) -> Any:
-    token, shared = new_id(), literal(job)
-    first, layout, last = (f"h5dist-merge-{step}-{token}" for step in ("begin", "plan", "publish"))
-    surveys = [
-        Task((f"h5dist-merge-survey-{token}", p.index), survey, shared, literal(p), TaskRef(first))
-        for p in parts
-    ]
-    copies = [
-        Task((f"h5dist-merge-copy-{token}", p.index), copy, shared, literal(p), TaskRef(layout))
-        for p in parts
-    ]
-    tasks = [
-        Task(first, begin, shared),
-        *surveys,
-        Task(layout, lay_out, shared, TaskRef(first), List(*(task.ref() for task in surveys))),
-        *copies,
-        Task(last, last_step, shared, List(*(task.ref() for task in copies)), TaskRef(layout)),
-    ]
-    return lazy_result(last, {task.key: task for task in tasks})
-
-
-def _bytes_copied(_job: MergeJob, copied: list[int], _laid_out: object) -> list[int]:
-    return copied
-
-
-def _finish(done: Done, _checked: object) -> Path:
+def _finish_after_checks(done: Done, _checked: object) -> Path:
     return done()
 
 
-def _checking_graph(existing: Existing) -> Any:
-    token = new_id()
-    checks = [
-        Task((f"h5dist-merge-check-{token}", number), operator.call, literal(check))
-        for number, check in enumerate(existing.checks)
-    ]
-    last = Task(
-        f"h5dist-merge-publish-{token}",
-        _finish,
-        literal(existing.done),
-        List(*(task.ref() for task in checks)),
-    )
-    return lazy_result(last.key, {task.key: task for task in (*checks, last)})
+def check_then_finish(existing: Existing, **options: Any) -> Path | Delayed:
+    """For a merged file that is there already. The options are those of `run_then`."""
+    checks = task_per_item("merge-check", operator.call, existing.checks)
+    finish = partial(_finish_after_checks, existing.done)
+    return run_then("check", finish, [task.key for task in checks], tasks=checks, **options)
 
 
-def merge_store(
-    path: Any, out: Any, *, compute: bool, progress: bool | None, scheduler: Any, **options: Any
-) -> Path | Any:
-    resolve_scheduler(scheduler)
-    work = find_work(path, out, **options)
-    if isinstance(work, Existing):
-        if not compute:
-            return _checking_graph(work)
-        run_each(operator.call, work.checks, "check", progress=progress, scheduler=scheduler)
-        return work.done()
-    job, parts = work
-    if not compute:
-        return _graph(job, parts, finish_merge)
+def _finish_after_copies(job: MergeJob, results: list[Any]) -> Path:
+    _laid_out, *copied = results
+    return finish_merge(job, copied)
+
+
+def run_merge(job: MergeJob, parts: list[Part], **options: Any) -> Path | Delayed:
+    """The options are those of `run_then`."""
+    first = Task(f"h5dist-merge-begin-{new_id()}", begin, literal(job))
+    surveys = task_per_item("merge-survey", partial(survey, job), parts, first.ref())
+    surveyed = List(*(task.ref() for task in surveys))
+    layout = Task(f"h5dist-merge-plan-{new_id()}", lay_out, literal(job), first.ref(), surveyed)
+    copies = task_per_item("merge-copy", partial(copy, job), parts, layout.ref())
+    # The layout is named too, since a store without partitions has no copies that would need it.
+    tasks, keys = [first, *surveys, layout, *copies], [task.key for task in (layout, *copies)]
     try:
-        # The caller publishes the file, so that no task can do so after Ctrl-C.
-        copied = run(_graph(job, parts, _bytes_copied), "merge", progress=progress, scheduler=scheduler)
-        return finish_merge(job, copied, None)
+        return run_then("merge", partial(_finish_after_copies, job), keys, tasks=tasks, **options)
     except BaseException as error:
-        lost_race = isinstance(error, DamagedError | WriteError) and lost_race_to_writer(job)
+        is_conflict = isinstance(error, DamagedError | WriteError) and lost_race_to_writer(job)
         abandon(job)
-        if lost_race:
+        if is_conflict:
             raise changed(job) from error
         raise

@@ -1,56 +1,35 @@
-"""The graph of `to_hdf5`: one task per block codes its chunks, and then the caller puts them into the file.
-
-Only with ``compute=False``, where there is no caller to wait, does a last task do that.
-"""
+"""The graph of `to_hdf5`: one task per block encodes its chunks, then one step puts them into the file."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from dask.core import flatten
-from dask.task_spec import List, Task, TaskRef
 
 from dask_h5dist._codecs.pipeline import parse_compression, pipeline_for
-from dask_h5dist._dask.compat import Chunks, Grid, lazy_result, map_recipes
-from dask_h5dist._dask.load import reblock
-from dask_h5dist._dask.run import resolve_scheduler, run, run_once
+from dask_h5dist._dask.compat import Chunks, Grid
+from dask_h5dist._dask.map_blocks import map_blocks_then
+from dask_h5dist._dask.run import resolve_scheduler, run_once
 from dask_h5dist._dask.table import checked_array, has_unknown_length, is_lazy
 from dask_h5dist._hdf5.datasets import is_chunked
 from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import as_write_error
+from dask_h5dist._io.scratch import scratch_folder
 from dask_h5dist._io.tempfiles import remove_abandoned, temporary_name
 from dask_h5dist._model.chunking import choose_chunks, parse_chunks
 from dask_h5dist._model.design import Column, default_partition_size
-from dask_h5dist._model.dtypes import Array, DType
-from dask_h5dist._model.manifest import new_id
+from dask_h5dist._model.dtypes import DType
 from dask_h5dist._model.names import check_name
 from dask_h5dist._model.selection import Selection
 from dask_h5dist._model.values import exact_cast
 from dask_h5dist._to_hdf5.assemble import Assembly
 from dask_h5dist._to_hdf5.journal import Journal
-from dask_h5dist._to_hdf5.spills import Order, Spill, spill
+from dask_h5dist._to_hdf5.spills import Spill, spill_block
 from dask_h5dist._to_hdf5.target import Target, check_new, existing_target, is_held, resolve
 from dask_h5dist.errors import ArgumentError, SelectionError
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class _Orders:
-    target: Target
-    window: tuple[range, ...]
-    grid: Grid
-    work: Path
-    values: Array | None
-
-    def __call__(self, position: tuple[int, ...]) -> Order:
-        keys: Any = self.grid.key(position)
-        window = tuple(cells[key] for cells, key in zip(self.window, keys, strict=True))
-        return Order(
-            self.target, window, self.work, None if self.values is None else self.values[(*keys, ...)]
-        )
 
 
 def _blocks(array: Any) -> Chunks:
@@ -99,13 +78,15 @@ def _placed(array: Any, target: Target, region: Any) -> tuple[Any, tuple[range, 
     return array, window
 
 
-def _spill_unattended(order: Order, *block: Any) -> Spill:
-    with as_write_error(order.target.path):
-        disk.make_scratch_folder(order.work)
-    return spill(order, *block)
+def _spill_without_caller(
+    target: Target, work: Path, window: tuple[range, ...], blocks: dict[str, Any]
+) -> Spill:
+    with as_write_error(target.path):
+        disk.make_scratch_folder(work)
+    return spill_block(target, work, window, blocks)
 
 
-def _assemble_unattended(assembly: Assembly, work: Path, spills: Sequence[Spill]) -> Path:
+def _assemble_in_task(assembly: Assembly, work: Path, spills: Sequence[Spill]) -> Path:
     """The journal covers a worker that dies during the change, and `run_once` one that dies after it."""
     run_once(work.name, partial(assembly, spills))
     disk.remove(work)
@@ -154,26 +135,23 @@ def write_single(
     work = temporary_name(
         path if group is None or storage.is_file(path) else disk.temporary_folder() / "h5dist"
     )
-    lazy = [array if blocks == tuple(array.chunks) else reblock(array, blocks)] if is_lazy(array) else []
-    orders = _Orders(target, window, Grid(blocks), work, None if lazy else array)
-    key = f"h5dist-code-{new_id()}"
-    grid = tuple((1,) * len(sizes) for sizes in blocks)
-    spills = map_recipes(spill if compute else _spill_unattended, orders, grid, np.dtype(object), key, lazy)
-    assembly = Assembly(target, overwrite, attrs, None if compute else Journal(work))
-    last = Task(
-        f"gather-{key}" if compute else f"assemble-{key}",
-        list if compute else partial(_assemble_unattended, assembly, work),
-        List(*map(TaskRef, flatten(spills.__dask_keys__()))),
+    grid, windows = Grid(blocks), {}
+    for position in np.ndindex(*map(len, blocks)):
+        windows[position] = tuple(cells[key] for cells, key in zip(window, grid.key(position), strict=True))
+    write = partial(
+        map_blocks_then,
+        "to_hdf5",
+        arrays={name: array},
+        sizes=blocks,
+        destinations=windows,
+        compute=compute,
+        progress=progress,
+        scheduler=scheduler,
     )
-    result = lazy_result(last.key, {last.key: last}, [spills])
     if not compute:
-        return result
-    try:
-        with as_write_error(path):
-            # Not by the tasks, or one that outlives an interrupted call would make it again.
-            disk.make_scratch_folder(work)
-        assembly(run(result, "to_hdf5", progress=progress, scheduler=scheduler), group)
-    finally:
-        disk.remove(work)
+        assembly = Assembly(target, overwrite, attrs, Journal(work))
+        return write(partial(_spill_without_caller, target, work), partial(_assemble_in_task, assembly, work))
+    with scratch_folder(work, path):
+        write(partial(spill_block, target, work), partial(Assembly(target, overwrite, attrs), group=group))
     remove_abandoned(work.parent)
     return path

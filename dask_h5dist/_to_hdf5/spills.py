@@ -27,14 +27,6 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Order:
-    target: Target
-    window: tuple[range, ...]  # The block's cells in the dataset.
-    work: Path
-    values: Array | None  # Where the source is in memory.
-
-
-@dataclass(frozen=True, slots=True, eq=False)
 class Spill:
     file: Path
     entries: list[Entry]
@@ -68,6 +60,8 @@ def plain_cells(target: Target, entry: Entry, data: Bytes) -> Array:
 def _parts(
     target: Target, window: tuple[range, ...], values: Array
 ) -> Iterator[tuple[tuple[range, ...], Coded, bool]]:
+    if not values.size:
+        return
     if not target.chunks or any(cells.step > 1 for cells in window):
         yield window, _plain(target, values), False
         return
@@ -86,17 +80,17 @@ def _parts(
             yield cells, _plain(target, values[keys]), False
 
 
-def spill(order: Order, block: Any = None) -> Spill:
-    target, shape = order.target, tuple(map(len, order.window))
-    what = f"The block at {tuple(as_key(cells) for cells in order.window)}"
-    values = exact_cast(block if order.values is None else order.values, target.dtype, what)
+def spill_block(target: Target, work: Path, window: tuple[range, ...], blocks: dict[str, Any]) -> Spill:
+    """Encode the one block in `blocks`, which goes to `window` of the dataset, into a file in `work`."""
+    (block,) = blocks.values()
+    what, shape = f"The block at {tuple(map(as_key, window))}", tuple(map(len, window))
+    values = exact_cast(block, target.dtype, what)
     if values.shape != shape:
         raise ArgumentError(f"{what} has shape {values.shape}; expected {shape}.")
-    entries = []
     # Its own name each time, so that a task that is run twice cannot spoil the other's file.
-    path = order.work / new_id()
+    path, entries = work / new_id(), []
     with as_write_error(target.path), ScratchWriter(path) as file:
-        for cells, chunk, coded in _parts(target, order.window, values) if values.size else ():
+        for cells, chunk, is_encoded in _parts(target, window, values):
             file.append(*chunk.parts)
-            entries.append(Entry(cells, chunk.size, chunk.mask if coded else None))
+            entries.append(Entry(cells, chunk.size, chunk.mask if is_encoded else None))
     return Spill(path, entries)
