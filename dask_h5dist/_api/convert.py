@@ -15,8 +15,8 @@ from dask_h5dist._inputs.concat import concatenate
 from dask_h5dist._inputs.container import Container
 from dask_h5dist._inputs.discover import check_dataset_name, list_inputs, open_source
 from dask_h5dist._model.arguments import Compression, Mode, PathArg, some
-from dask_h5dist._model.attributes import Attrs, common_attrs, meaning_difference
-from dask_h5dist._model.compatibility import Description, difference, times_difference
+from dask_h5dist._model.attributes import Attrs, meaning_difference
+from dask_h5dist._model.compatibility import Description, common_attrs, difference, times_difference
 from dask_h5dist._model.design import Column, default_partition_size
 from dask_h5dist._model.dtypes import Array, check_dtype
 from dask_h5dist._model.master import Master

@@ -1,10 +1,9 @@
 """Attributes of inputs whose rows are to become one array, and what they say that the values mean."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from dask_h5dist._model.dtypes import DType
-from dask_h5dist.errors import ArgumentError
 
 Attrs: TypeAlias = Mapping[str, Mapping[str, Any]]  # By owner: a dataset, or "" for the file.
 
@@ -14,7 +13,7 @@ FILLS = ("_FillValue", "missing_value")
 LIMITS = ("valid_range", "valid_min", "valid_max")
 PACKING = {"scale_factor": 1, "add_offset": 0}  # With the values that change nothing.
 # They say what the stored numbers mean, so rows that disagree on them cannot be one array.
-_MEANING = ("units", "calendar", *PACKING, *FILLS, "_Unsigned")
+MEANING = ("units", "calendar", *PACKING, *FILLS, "_Unsigned")
 # Readers go by these too, but rows that are added may have good reason to extend or correct them.
 _ADVISORY = (*LIMITS, "flag_values", "flag_masks", "flag_meanings", "positive", "standard_name")
 
@@ -46,7 +45,7 @@ def _stated(attrs: Mapping[str, Any], key: str) -> Any:
 
 def meaning_difference(a: Mapping[str, Any], b: Mapping[str, Any]) -> str | None:
     """The first attribute that says what a variable's numbers mean, and differs between `a` and `b`."""
-    for key in _MEANING:
+    for key in MEANING:
         if not same_attr(_stated(a, key), _stated(b, key)):
             return f"{key}={_plain(a.get(key))!r}, not {_plain(b.get(key))!r}"
     return None
@@ -61,21 +60,6 @@ def relabelling(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[str
     """The advisory attributes that `given` would replace, and the valid limits that it would add."""
     keys = [key for key in _ADVISORY if key in given and (key in stored or key in LIMITS)]
     return [key for key in keys if _stated(stored, key) != _stated(given, key)]
-
-
-def check_root_attrs(inputs: Iterable[tuple[object, Mapping[str, Any]]]) -> None:
-    """Refuse to join inputs whose own attributes disagree in meaning. A plain array's units are there."""
-    earlier: dict[str, tuple[object, Mapping[str, Any]]] = {}  # The first input to have each attribute.
-    for name, attrs in inputs:
-        if not earlier:  # Packed and unpacked values differ too, though only one input has the attribute.
-            earlier = {key: (name, {key: attrs.get(key, neutral)}) for key, neutral in PACKING.items()}
-        own = {**PACKING, **attrs}
-        for key in (key for key in _MEANING if key in own):
-            other, known = earlier.setdefault(key, (name, {key: own[key]}))
-            if problem := meaning_difference(known, {key: own[key]}):
-                raise ArgumentError(
-                    f"{other} cannot be joined with {name}: it has {problem}. Take them one by one."
-                )
 
 
 def is_packed(attrs: Mapping[str, Any]) -> bool:
@@ -100,24 +84,3 @@ def packing_problem(stored: Mapping[str, Any]) -> str:
 
 def attr_label(owner: str, name: str) -> str:
     return f"{name!r} of {owner!r}" if owner else repr(name)
-
-
-def common_attrs(inputs: Iterable[tuple[object, Attrs]]) -> tuple[dict[str, dict[str, Any]], list[str]]:
-    """What all inputs, each given with its name, agree on; and the labels of the other attributes."""
-    (first, model), *rest = every = list(inputs)
-    check_root_attrs((name, attrs.get(ROOT, {})) for name, attrs in every)
-    differing: set[tuple[str, str]] = set()
-    for other, attrs in rest:
-        for owner in {**model, **attrs}:
-            a, b = model.get(owner, {}), attrs.get(owner, {})
-            for name in {**a, **b}:
-                if name in a and name in b and same_attr(a[name], b[name]):
-                    continue
-                if owner and meaning_difference({name: a.get(name)}, {name: b.get(name)}):
-                    raise ArgumentError(
-                        f"The attribute {attr_label(owner, name)} differs between {other} and {first}, so "
-                        "their numbers cannot be mixed; take them one by one, or decode them with xarray."
-                    )
-                differing.add((owner, name))
-    common = {o: {n: v for n, v in own.items() if (o, n) not in differing} for o, own in model.items()}
-    return common, sorted(attr_label(*key) for key in differing)

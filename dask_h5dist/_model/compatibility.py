@@ -1,21 +1,25 @@
 """Whether a source fits the store that it is to resume or extend."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from dask_h5dist._model.attributes import (
+    MEANING,
+    PACKING,
     ROOT,
     Attrs,
+    attr_label,
     contradiction,
     is_packed,
     looks_decoded,
     meaning_difference,
     packing_problem,
+    same_attr,
 )
 from dask_h5dist._model.dtypes import DType, holds_bytes, is_text
 from dask_h5dist._model.names import DEFAULT_DIM
@@ -24,6 +28,9 @@ from dask_h5dist.errors import ArgumentError
 
 XARRAY = "xarray"  # The key of an xarray object's structure in a manifest's `extra`.
 
+Labelled: TypeAlias = tuple[str, Mapping[str, Any]]  # What messages call a dataset, and its attributes.
+
+_OTHER_UNITS = ("unit", "Units", "unitSI", "sim_unit", "unitSymbol", "metricPrefixSymbol")
 _DEFAULT_NAME = re.compile(f"({DEFAULT_DIM}|(.+_)?dim_[0-9]+)_*")
 
 
@@ -142,3 +149,63 @@ def appended_schema(stored: Schema, given: Schema, path: Path) -> Schema:
     if ids and given.ids and ids.dtype.kind == given.ids.dtype.kind == "U":
         ids = replace(ids, dtype=np.promote_types(ids.dtype, given.ids.dtype))
     return replace(stored, variables=variables, ids=ids)
+
+
+def check_root_attrs(inputs: Iterable[tuple[object, Mapping[str, Any]]]) -> None:
+    """Refuse to join inputs whose own attributes disagree in meaning. A plain array's units are there."""
+    earlier: dict[str, tuple[object, Mapping[str, Any]]] = {}  # The first input to have each attribute.
+    for name, attrs in inputs:
+        if not earlier:  # Packed and unpacked values differ too, though only one input has the attribute.
+            earlier = {key: (name, {key: attrs.get(key, neutral)}) for key, neutral in PACKING.items()}
+        own = {**PACKING, **attrs}
+        for key in (key for key in MEANING if key in own):
+            other, known = earlier.setdefault(key, (name, {key: own[key]}))
+            if problem := meaning_difference(known, {key: own[key]}):
+                raise ArgumentError(
+                    f"{other} cannot be joined with {name}: it has {problem}. Take them one by one."
+                )
+
+
+def common_attrs(inputs: Iterable[tuple[object, Attrs]]) -> tuple[dict[str, dict[str, Any]], list[str]]:
+    """What all inputs, each given with its name, agree on; and the labels of the other attributes."""
+    (first, model), *rest = every = list(inputs)
+    check_root_attrs((name, attrs.get(ROOT, {})) for name, attrs in every)
+    differing: set[tuple[str, str]] = set()
+    for other, attrs in rest:
+        for owner in {**model, **attrs}:
+            a, b = model.get(owner, {}), attrs.get(owner, {})
+            for name in {**a, **b}:
+                if name in a and name in b and same_attr(a[name], b[name]):
+                    continue
+                if owner and meaning_difference({name: a.get(name)}, {name: b.get(name)}):
+                    raise ArgumentError(
+                        f"The attribute {attr_label(owner, name)} differs between {other} and {first}, so "
+                        "their numbers cannot be mixed; take them one by one, or decode them with xarray."
+                    )
+                differing.add((owner, name))
+    common = {o: {n: v for n, v in own.items() if (o, n) not in differing} for o, own in model.items()}
+    return common, sorted(attr_label(*key) for key in differing)
+
+
+class _Conflict(NamedTuple):
+    text: str
+    is_certain: bool  # Or else only one of the two datasets has the attribute.
+
+
+def _difference(a: Mapping[str, Any], b: Mapping[str, Any]) -> str | None:
+    for key in _OTHER_UNITS:
+        if problem := meaning_difference({"units": a.get(key)}, {"units": b.get(key)}):
+            return key + problem.removeprefix("units")
+    return meaning_difference(a, b)
+
+
+def conflicts(datasets: Iterable[Labelled]) -> Iterator[_Conflict]:
+    variants: list[Labelled] = []
+    for label, attrs in datasets:
+        own = {**PACKING, **attrs}  # Values that do not say that they are packed are not.
+        if not all(_difference(own, known) for _, known in variants):
+            continue
+        for other, known in variants:
+            clash = _difference({**known, **own}, {**own, **known})
+            yield _Conflict(f"{label} has {clash or _difference(own, known)} as in {other}", bool(clash))
+        variants.append((label, own))

@@ -9,7 +9,8 @@ from dask_h5dist._inputs.container import N_EXAMPLES, Container
 from dask_h5dist._inputs.inventory import Inventory
 from dask_h5dist._io import storage
 from dask_h5dist._model.arguments import some
-from dask_h5dist._model.attributes import Attrs, attr_label, common_attrs
+from dask_h5dist._model.attributes import Attrs, attr_label
+from dask_h5dist._model.compatibility import common_attrs
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.values import same_values
 from dask_h5dist._read.reader import read_source

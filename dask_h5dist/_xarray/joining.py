@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dask_h5dist._inputs.concat import concatenate
-from dask_h5dist._model.attributes import check_root_attrs, meaning_difference
+from dask_h5dist._model.attributes import meaning_difference
+from dask_h5dist._model.compatibility import check_root_attrs
 from dask_h5dist._model.values import same_values
 from dask_h5dist._read.view import View
 from dask_h5dist._xarray.catalogue import Catalogue, Entry
