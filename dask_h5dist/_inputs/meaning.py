@@ -5,24 +5,24 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from dask_h5dist._inputs.container import Container
-from dask_h5dist._model.attributes import ROOT
-from dask_h5dist._model.compatibility import Labelled, conflicts
+from dask_h5dist._model.attributes import ROOT, Difference
+from dask_h5dist._model.compatibility import NamedAttrs, conflicts
 from dask_h5dist._model.master import Master
 from dask_h5dist._store.metadata import read_all_attrs
 from dask_h5dist.errors import ArgumentError
 
 
-def check_meanings(datasets: Iterable[Labelled], *, refuse: bool) -> None:
+def check_meanings(datasets: Iterable[NamedAttrs], *, refuse: bool) -> None:
     """Warn if datasets that are to be joined differ in meaning.
 
     `refuse` is for results that carry attributes: it raises where those would be wrong about some rows.
     """
     doubt = None
-    for conflict in conflicts(datasets):
-        if refuse and conflict.is_certain:
-            raise ArgumentError(f"{conflict.text}, so their numbers cannot be mixed; take them one by one.")
-        doubt = conflict.text
-        if conflict.is_certain:
+    for earlier, later, (key, old, new), is_certain in conflicts(datasets):
+        doubt = f"{later} has {Difference(key, new, old)} as in {earlier}"
+        if is_certain and refuse:
+            raise ArgumentError(f"{doubt}, so their numbers cannot be mixed; take them one by one.")
+        if is_certain:
             break
     if doubt:
         warnings.warn(
@@ -39,7 +39,7 @@ def _in_store(master: Master, name: str | None) -> Mapping[str, Any]:
     return attrs.get(name, {})
 
 
-def _labelled(entry: Container, name: str | None) -> Labelled:
+def _named_attrs(entry: Container, name: str | None) -> NamedAttrs:
     if entry.master:
         attrs = _in_store(entry.master, name)
     else:
@@ -53,7 +53,7 @@ def refuse_mixed_meanings(inputs: Sequence[Container], names: Iterable[str]) -> 
     if len(inputs) < 2:
         return
     for name in names:
-        check_meanings((_labelled(entry, name) for entry in inputs), refuse=True)
+        check_meanings((_named_attrs(entry, name) for entry in inputs), refuse=True)
 
 
 def warn_of_mixed_meanings(inputs: Sequence[Container], names: Iterable[str | None]) -> None:
@@ -61,4 +61,4 @@ def warn_of_mixed_meanings(inputs: Sequence[Container], names: Iterable[str | No
     if len(inputs) < 2:
         return
     for name in names:
-        check_meanings((_labelled(entry, name) for entry in inputs), refuse=False)
+        check_meanings((_named_attrs(entry, name) for entry in inputs), refuse=False)

@@ -13,13 +13,13 @@ from dask_h5dist._model.attributes import (
     PACKING,
     ROOT,
     Attrs,
+    Difference,
+    agree_on,
     attr_label,
-    contradiction,
     is_packed,
     looks_decoded,
     meaning_difference,
     packing_problem,
-    same_attr,
 )
 from dask_h5dist._model.dtypes import DType, holds_bytes, is_text
 from dask_h5dist._model.names import DEFAULT_DIM
@@ -28,9 +28,8 @@ from dask_h5dist.errors import ArgumentError
 
 XARRAY = "xarray"  # The key of an xarray object's structure in a manifest's `extra`.
 
-Labelled: TypeAlias = tuple[str, Mapping[str, Any]]  # What messages call a dataset, and its attributes.
+NamedAttrs: TypeAlias = tuple[object, Mapping[str, Any]]  # What messages call an input, and its attributes.
 
-_OTHER_UNITS = ("unit", "Units", "unitSI", "sim_unit", "unitSymbol", "metricPrefixSymbol")
 _DEFAULT_NAME = re.compile(f"({DEFAULT_DIM}|(.+_)?dim_[0-9]+)_*")
 
 
@@ -109,8 +108,8 @@ def meaning_change(stored: Description, given: Description) -> str | None:
     dims, labelled = (stored.schema.dim, given.schema.dim), XARRAY in given.extra
     if dims[0] != dims[1] and not any(map(is_default_name, dims)):
         return f"its rows along {dims[0]!r}, not {dims[1]!r}"
-    if problem := contradiction(stored.attrs.get(ROOT, {}), given.attrs.get(ROOT, {})):
-        return problem
+    if problem := meaning_difference(stored.attrs.get(ROOT, {}), given.attrs.get(ROOT, {}), optional=MEANING):
+        return str(problem)
     if labelled and (problem := times_difference(stored, given)):
         return problem
     # What the source's own attributes only repeat of the store's does not override a variable's.
@@ -151,61 +150,52 @@ def appended_schema(stored: Schema, given: Schema, path: Path) -> Schema:
     return replace(stored, variables=variables, ids=ids)
 
 
-def check_root_attrs(inputs: Iterable[tuple[object, Mapping[str, Any]]]) -> None:
-    """Refuse to join inputs whose own attributes disagree in meaning. A plain array's units are there."""
-    earlier: dict[str, tuple[object, Mapping[str, Any]]] = {}  # The first input to have each attribute.
+class Conflict(NamedTuple):
+    """Two inputs of a join that differ in meaning."""
+
+    earlier: object
+    later: object
+    difference: Difference
+    is_certain: bool  # False if only one of the two has the attribute.
+
+
+def conflicts(inputs: Iterable[NamedAttrs]) -> Iterator[Conflict]:
+    """How each input differs from the earlier ones. An input without packing attributes is not packed."""
+    distinct: list[NamedAttrs] = []
     for name, attrs in inputs:
-        if not earlier:  # Packed and unpacked values differ too, though only one input has the attribute.
-            earlier = {key: (name, {key: attrs.get(key, neutral)}) for key, neutral in PACKING.items()}
         own = {**PACKING, **attrs}
-        for key in (key for key in MEANING if key in own):
-            other, known = earlier.setdefault(key, (name, {key: own[key]}))
-            if problem := meaning_difference(known, {key: own[key]}):
-                raise ArgumentError(
-                    f"{other} cannot be joined with {name}: it has {problem}. Take them one by one."
-                )
+        found = [meaning_difference(known, own, optional=()) for _, known in distinct]
+        if None in found:
+            continue
+        for (earlier, known), first in zip(distinct, filter(None, found), strict=True):
+            certain = meaning_difference(known, own, optional=MEANING)
+            yield Conflict(earlier, name, certain or first, is_certain=certain is not None)
+        distinct.append((name, own))
+
+
+def check_root_attrs(inputs: Iterable[NamedAttrs]) -> None:
+    """Refuse to join inputs whose root attributes contradict each other. A plain array's units are there."""
+    for earlier, later, problem, is_certain in conflicts(inputs):
+        if is_certain:
+            raise ArgumentError(
+                f"{earlier} cannot be joined with {later}: it has {problem}. Take them one by one."
+            )
 
 
 def common_attrs(inputs: Iterable[tuple[object, Attrs]]) -> tuple[dict[str, dict[str, Any]], list[str]]:
-    """What all inputs, each given with its name, agree on; and the labels of the other attributes."""
+    """The attributes that all named inputs agree on, and labels of the rest. Other meanings are refused."""
     (first, model), *rest = every = list(inputs)
     check_root_attrs((name, attrs.get(ROOT, {})) for name, attrs in every)
     differing: set[tuple[str, str]] = set()
     for other, attrs in rest:
         for owner in {**model, **attrs}:
             a, b = model.get(owner, {}), attrs.get(owner, {})
-            for name in {**a, **b}:
-                if name in a and name in b and same_attr(a[name], b[name]):
-                    continue
-                if owner and meaning_difference({name: a.get(name)}, {name: b.get(name)}):
-                    raise ArgumentError(
-                        f"The attribute {attr_label(owner, name)} differs between {other} and {first}, so "
-                        "their numbers cannot be mixed; take them one by one, or decode them with xarray."
-                    )
-                differing.add((owner, name))
+            if owner != ROOT and (problem := meaning_difference(a, b)):
+                raise ArgumentError(
+                    f"The attribute {attr_label(owner, problem.key)} differs between {other} and {first}, so "
+                    "their numbers cannot be mixed; take them one by one, or decode them with xarray."
+                )
+            agreed = {key for key in a.keys() & b.keys() if agree_on(key, a, b)}
+            differing |= {(owner, key) for key in {*a, *b} - agreed}
     common = {o: {n: v for n, v in own.items() if (o, n) not in differing} for o, own in model.items()}
     return common, sorted(attr_label(*key) for key in differing)
-
-
-class _Conflict(NamedTuple):
-    text: str
-    is_certain: bool  # Or else only one of the two datasets has the attribute.
-
-
-def _difference(a: Mapping[str, Any], b: Mapping[str, Any]) -> str | None:
-    for key in _OTHER_UNITS:
-        if problem := meaning_difference({"units": a.get(key)}, {"units": b.get(key)}):
-            return key + problem.removeprefix("units")
-    return meaning_difference(a, b)
-
-
-def conflicts(datasets: Iterable[Labelled]) -> Iterator[_Conflict]:
-    variants: list[Labelled] = []
-    for label, attrs in datasets:
-        own = {**PACKING, **attrs}  # Values that do not say that they are packed are not.
-        if not all(_difference(own, known) for _, known in variants):
-            continue
-        for other, known in variants:
-            clash = _difference({**known, **own}, {**own, **known})
-            yield _Conflict(f"{label} has {clash or _difference(own, known)} as in {other}", bool(clash))
-        variants.append((label, own))

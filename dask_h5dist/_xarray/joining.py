@@ -52,4 +52,5 @@ def _entry_difference(a: Entry, b: Entry, dim: str) -> str | None:
         return "another calendar or time zone"
     if dim not in a.dims and not same_values(a.view.read(), b.view.read()):
         return f"other values, and without the dimension {dim!r}"
-    return meaning_difference(a.attrs, b.attrs)
+    problem = meaning_difference(a.attrs, b.attrs)
+    return str(problem) if problem else None

@@ -13,7 +13,7 @@ from dask_h5dist._dask.compat import refuse_under_planning
 from dask_h5dist._dask.table import is_lazy
 from dask_h5dist._model.attributes import (
     FILLS,
-    contradiction,
+    MEANING,
     is_packed,
     looks_decoded,
     meaning_difference,
@@ -111,7 +111,11 @@ def _encoded(variable: xr.Variable, destination: Destination) -> Any:
             raise ArgumentError(f"{what} is {packing_problem(stored)}.")
     # Without its packing or calendar a number is another; without its unit it is only unlabelled.
     strict = is_packed(given) or bool(added)
-    problem = meaning_difference(stored, {**stored, **given}) if strict else contradiction(stored, given)
+    problem = (
+        meaning_difference(stored, {**stored, **given})
+        if strict
+        else meaning_difference(stored, given, optional=MEANING)
+    )
     zoned = isinstance(variable.dtype, pd.DatetimeTZDtype)
     if data.dtype.kind == "M" and variable.ndim and zoned != destination.zoned:
         problem = f"times {'without' if zoned else 'with'} a time zone"

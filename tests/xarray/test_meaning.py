@@ -36,6 +36,8 @@ def packed(dtype="i2"):
     ("old", "new"),
     [
         ({"units": "m"}, {"units": "km"}),
+        ({"unitSI": 1.0}, {"unitSI": 1e3}),
+        ({"calendar": "noleap"}, {"calendar": "360_day"}),
         ({"_FillValue": -1}, {"_FillValue": -2}),
         ({}, {"scale_factor": 2}),
     ],
@@ -53,6 +55,16 @@ def test_other_meanings_are_not_mixed(old, new):
         with pytest.raises(h5d.ArgumentError, match=next(iter(new))):
             mix()
     assert h5d.Store("s").attrs == old and len(h5d.read("s")) == 2
+
+
+def test_other_spellings_of_one_meaning_are_kept():
+    attrs = {"scale_factor": 0.1, "calendar": "noleap"}
+    for name, own in (("a.h5", attrs), ("b.h5", {"scale_factor": [0.1], "calendar": np.bytes_("365_day")})):
+        with h5py.File(name, "w") as file:
+            file.create_dataset("v", data=[1, 2]).attrs.update(own)
+    h5d.convert("?.h5", "s")
+    h5d.shuffle("?.h5", "shuffled")
+    assert h5d.open_dataarray("s").attrs == h5d.open_dataset("shuffled").v.attrs == attrs
 
 
 def test_an_append_may_leave_out_or_repeat_what_is_stored():
