@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,13 @@ from dask_h5dist._inputs.concat import concatenate
 from dask_h5dist._inputs.container import Container
 from dask_h5dist._inputs.discover import check_dataset_name, list_inputs, open_source
 from dask_h5dist._model.arguments import Compression, Mode, PathArg, some
-from dask_h5dist._model.attributes import Attrs, meaning_difference
-from dask_h5dist._model.compatibility import Description, common_attrs, difference, times_difference
+from dask_h5dist._model.attributes import Attrs
+from dask_h5dist._model.compatibility import Description, common_attrs, differing_static, mismatch
 from dask_h5dist._model.design import Column, default_partition_size
 from dask_h5dist._model.dtypes import Array, check_dtype
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.source import Source
-from dask_h5dist._model.values import UNWRITTEN, WRITTEN, same_values
+from dask_h5dist._model.values import UNWRITTEN, WRITTEN
 from dask_h5dist._objects.attributes import encode_attrs
 from dask_h5dist._read.reader import piece_flags
 from dask_h5dist._read.view import View
@@ -65,24 +66,20 @@ def _shared(inputs: Sequence[Container | Master], attrs: Sequence[Attrs]) -> Att
 
 
 def _check_append(table: Table, masters: Sequence[Master], path: PathArg) -> None:
-    """An append may leave out what the store says of its rows, but a file that does so means other values."""
-    master = destination(path)[2]
-    if master is None:
+    if (target := destination(path)[2]) is None:
         return
-    stored, schema = description_of(master), master.manifest.schema
-    given = Description(schema, table.attrs, table.extra)
-    owners = {name: name for name in table.columns if name in schema.variables}
-    if schema.ids and table.dim and table.ids is not None:
-        owners[schema.dim] = table.dim
-    if masters and (problem := times_difference(stored, description_of(masters[0]))):
-        raise ArgumentError(f"Cannot append {masters[0].path} to {master.path}: it has {problem}.")
-    for name, own in owners.items():
-        new = given.attrs_of(own)
-        if problem := meaning_difference({**new, **stored.attrs.get(name, {})}, new):
-            raise ArgumentError(
-                f"Cannot append to {master.path}: it has {name!r} with {problem}. Convert the input to a "
-                "store of its own."
-            )
+    stored = description_of(target)
+    if masters:
+        schema, extra = masters[0].manifest.schema, masters[0].manifest.extra
+    else:
+        schema, extra = stored.schema, table.extra
+    names = {name: variable for name, variable in schema.variables.items() if name in table.columns}
+    statics = {name: variable for name, variable in schema.statics.items() if name in table.statics}
+    schema = replace(schema, variables=names, statics=statics, ids=None if table.ids is None else schema.ids)
+    if problem := mismatch(stored, Description(schema, table.attrs, extra), "convert"):
+        raise ArgumentError(
+            f"Cannot append to {target.path}: it has {problem}. Convert the input to a store of its own."
+        )
 
 
 def _storable(attrs: Attrs) -> Attrs:
@@ -108,14 +105,10 @@ def _of_stores(masters: Sequence[Master], name: str | None) -> tuple[Table, Sour
             )
     model = Description(schema, all_metadata[0].attrs, first.extra)
     for master, metadata in zip(masters[1:], all_metadata[1:], strict=True):
-        problem = difference(master.manifest.schema, schema, exact=False)
-        own = Description(master.manifest.schema, metadata.attrs, master.manifest.extra)
-        problem = problem or times_difference(own, model)
-        if schema.ids and master.manifest.schema.dim != schema.dim:
-            problem = problem or f"IDs called {master.manifest.schema.dim!r}, not {schema.dim!r}"
-        if set(metadata.statics) != set(statics) or not all(
-            same_values(metadata.statics[n], statics[n]) for n in statics
-        ):
+        problem = mismatch(
+            Description(master.manifest.schema, metadata.attrs, master.manifest.extra), model, "join"
+        )
+        if metadata.statics.keys() != statics.keys() or differing_static(statics, metadata.statics):
             problem = problem or f"other values of the variables without the dimension {schema.dim!r}"
         if problem:
             raise ArgumentError(f"{master.path} cannot be joined with {masters[0].path}: it has {problem}.")

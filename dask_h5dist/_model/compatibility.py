@@ -1,10 +1,12 @@
-"""Whether a source fits the store that it is to resume or extend."""
+"""Whether datasets match and mean the same: the checks of appends, resumes, joins and regions.
+
+A problem is returned as text that follows the words "it has", so that the caller can say what was refused.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -21,13 +23,15 @@ from dask_h5dist._model.attributes import (
     meaning_difference,
     packing_problem,
 )
-from dask_h5dist._model.dtypes import DType, holds_bytes, is_text
+from dask_h5dist._model.dtypes import Array, DType, holds_bytes, is_text
 from dask_h5dist._model.names import DEFAULT_DIM
 from dask_h5dist._model.schema import Schema
+from dask_h5dist._model.values import same_values
 from dask_h5dist.errors import ArgumentError
 
 XARRAY = "xarray"  # The key of an xarray object's structure in a manifest's `extra`.
 
+Purpose: TypeAlias = Literal["append", "resume", "convert", "join"]
 NamedAttrs: TypeAlias = tuple[object, Mapping[str, Any]]  # What messages call an input, and its attributes.
 
 _DEFAULT_NAME = re.compile(f"({DEFAULT_DIM}|(.+_)?dim_[0-9]+)_*")
@@ -65,8 +69,8 @@ def _may_cast(given: DType, stored: DType) -> bool:
     return given.kind == stored.kind and given.names == stored.names
 
 
-def difference(stored: Schema, given: Schema, *, exact: bool = True) -> str | None:
-    """The first way in which two schemas disagree, to follow the words "it has"."""
+def schema_mismatch(stored: Schema, given: Schema, *, exact: bool = True) -> str | None:
+    """The first way in which two schemas disagree. Unless `exact`, types may differ if they can be cast."""
     if set(stored.variables) != set(given.variables):
         return f"the variables {list(stored.variables)}, not {list(given.variables)}"
     if (stored.ids is None) != (given.ids is None):
@@ -91,38 +95,70 @@ def _shared_names(stored: Schema, given: Schema) -> dict[str, str]:
     return names | ({stored.dim: given.dim} if stored.ids and given.ids else {})
 
 
-def times_difference(stored: Description, given: Description) -> str | None:
-    """Times with a zone are stored in UTC, so that local times without one must not follow them."""
+def mismatch(stored: Description, given: Description, purpose: Purpose) -> str | None:
+    """Why the rows of `given` do not belong with those of `stored`, or None if they do.
+
+    - "append": types may be cast, and attributes that the source leaves out are the store's.
+    - "resume": the same, but the types must be equal.
+    - "convert": the extra check for appending a file, which means other values if it leaves attributes out.
+    - "join": of two stores. `common_attrs` compares the attributes of all inputs at once.
+    """
+    old, new = stored.schema, given.schema
+    if purpose == "convert":
+        return _times_mismatch(stored, given) or _omitted_meaning(stored, given)
+    if problem := schema_mismatch(old, new, exact=purpose == "resume"):
+        return problem
+    if purpose == "join":
+        other_ids = f"IDs called {old.dim!r}, not {new.dim!r}" if old.ids and old.dim != new.dim else None
+        return _times_mismatch(stored, given) or other_ids
+    if old.dim != new.dim and not (is_default_name(old.dim) or is_default_name(new.dim)):
+        return f"its rows along {old.dim!r}, not {new.dim!r}"
+    return _changed_meaning(stored, given)
+
+
+def differing_static(stored: Mapping[str, Array], given: Mapping[str, Array]) -> str | None:
+    """The first static variable of `given` that is not stored with the same values."""
+    return next((n for n in given if n not in stored or not same_values(given[n], stored[n])), None)
+
+
+def _times_mismatch(stored: Description, given: Description) -> str | None:
+    """Times with a zone are stored in UTC, so local times without one must not follow them."""
     for name, own in _shared_names(stored.schema, given.schema).items():
         if stored.has_times(name) != given.has_times(own):
             return f"{name!r} {'with' if stored.has_times(name) else 'without'} a time zone or calendar"
     return None
 
 
-def meaning_change(stored: Description, given: Description) -> str | None:
-    """How new rows would mean something else than the store's, to follow the words "it has".
-
-    What the source leaves out, the store supplies, so a bare array holds values as they are stored. An
-    xarray object must state its packing and time zone, since decoding is what removes those attributes.
-    """
-    dims, labelled = (stored.schema.dim, given.schema.dim), XARRAY in given.extra
-    if dims[0] != dims[1] and not any(map(is_default_name, dims)):
-        return f"its rows along {dims[0]!r}, not {dims[1]!r}"
-    if problem := meaning_difference(stored.attrs.get(ROOT, {}), given.attrs.get(ROOT, {}), optional=MEANING):
-        return str(problem)
-    if labelled and (problem := times_difference(stored, given)):
-        return problem
-    # What the source's own attributes only repeat of the store's does not override a variable's.
-    news = {k: v for k, v in given.attrs.get(ROOT, {}).items() if k not in stored.attrs.get(ROOT, {})}
-    changes = given._replace(attrs={**given.attrs, ROOT: news})
+def _omitted_meaning(stored: Description, given: Description) -> str | None:
     for name, own in _shared_names(stored.schema, given.schema).items():
-        old, new = stored.attrs_of(name), given.attrs_of(own)
-        if _dtype(stored.schema, name).kind in "mM":  # NaT marks their gaps, whatever fill value they name.
+        new = given.attrs_of(own)
+        if difference := meaning_difference({**new, **stored.attrs.get(name, {})}, new):
+            return f"{name!r} with {difference}"
+    return None
+
+
+def _changed_meaning(stored: Description, given: Description) -> str | None:
+    """A bare array holds values as they are stored.
+
+    An xarray object must state its packing and time zone, since decoding is what removes those attributes.
+    """
+    from_xarray = XARRAY in given.extra
+    old_root, new_root = stored.attrs.get(ROOT, {}), given.attrs.get(ROOT, {})
+    if difference := meaning_difference(old_root, new_root, optional=MEANING):
+        return str(difference)
+    if from_xarray and (problem := _times_mismatch(stored, given)):
+        return problem
+    # A root attribute that the store has already does not override a variable's own.
+    added = {key: value for key, value in new_root.items() if key not in old_root}
+    changes = given._replace(attrs={**given.attrs, ROOT: added})
+    for name, own in _shared_names(stored.schema, given.schema).items():
+        old, new, dtype = stored.attrs_of(name), given.attrs_of(own), _dtype(stored.schema, name)
+        if dtype.kind in "mM":  # NaT marks their gaps, whatever fill value they name.
             old = {"_FillValue": changes.attrs_of(own).get("_FillValue"), **old}
-        if problem := meaning_difference(old, {**old, **changes.attrs_of(own)}):
-            return f"{name!r} with {problem}"
-        decoded = labelled and is_packed(stored.attrs.get(name, {})) and not is_packed(new)
-        if decoded or looks_decoded(old, _dtype(stored.schema, name), new, _dtype(given.schema, own)):
+        if difference := meaning_difference(old, {**old, **changes.attrs_of(own)}):
+            return f"{name!r} with {difference}"
+        decoded = from_xarray and is_packed(stored.attrs.get(name, {})) and not is_packed(new)
+        if decoded or looks_decoded(old, dtype, new, _dtype(given.schema, own)):
             return f"{name!r} {packing_problem(old)}"
     return None
 
@@ -133,10 +169,8 @@ def _dtype(schema: Schema, name: str) -> DType:
     return (schema.variables.get(name) or schema.statics[name]).dtype
 
 
-def appended_schema(stored: Schema, given: Schema, path: Path) -> Schema:
-    """The schema of a store once rows of `given` have been appended."""
-    if problem := difference(stored, given, exact=False):
-        raise ArgumentError(f"Cannot append to {path}: it has {problem}.")
+def appended_schema(stored: Schema, given: Schema) -> Schema:
+    """The schema of a store once matching rows have been appended."""
     variables, ids = dict(stored.variables), stored.ids
     for name, old in stored.variables.items():
         new = given.variables[name]

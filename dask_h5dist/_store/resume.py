@@ -6,8 +6,8 @@ from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
-from dask_h5dist._model.compatibility import difference
-from dask_h5dist._model.manifest import Plan, block_of, job_of
+from dask_h5dist._model.compatibility import Description, Purpose, differing_static, mismatch, schema_mismatch
+from dask_h5dist._model.manifest import Manifest, Plan, block_of, job_of
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.values import same_values
 from dask_h5dist._store.job import Finish, Job, Request, in_place, staged
@@ -17,19 +17,29 @@ from dask_h5dist._store.plans import adopt, is_live, plans, waiting_plans
 from dask_h5dist.errors import ArgumentError
 
 
-def _metadata_difference(stored: StoreMetadata, request: Request) -> str | None:
+def describe(request: Request) -> Description:
+    return Description(request.schema, request.metadata.attrs, request.extra)
+
+
+def _source_mismatch(
+    begun: Manifest | Plan, metadata: StoreMetadata, request: Request, purpose: Purpose
+) -> str | None:
+    """How a request differs from the source of a store or plan, apart from its partitioning."""
+    if problem := mismatch(
+        Description(begun.schema, metadata.attrs, begun.extra), describe(request), purpose
+    ):
+        return problem
     given = request.metadata
-    if given.ids is not None and stored.ids is not None and not same_values(stored.ids, given.ids):
+    if name := differing_static(metadata.statics, given.statics):
+        return f"other values of {name!r}"
+    if given.ids is not None and metadata.ids is not None and not same_values(metadata.ids, given.ids):
         return "other IDs"
-    for name, values in given.statics.items():
-        if name not in stored.statics or not same_values(values, stored.statics[name]):
-            return f"other values of {name!r}"
     return None
 
 
 def _store_difference(old: Master, request: Request, metadata: StoreMetadata) -> str | None:
     manifest, known = old.manifest, request.known
-    if problem := difference(manifest.schema, request.schema):
+    if problem := schema_mismatch(manifest.schema, request.schema):
         return problem
     if known is None and manifest.blocks != len(request.lengths):
         return f"another partitioning than the source's {len(request.lengths)} blocks of unknown length"
@@ -37,7 +47,7 @@ def _store_difference(old: Master, request: Request, metadata: StoreMetadata) ->
         return f"another shape: {manifest.rows} rows, not {sum(known)}"
     if known is not None and known != (stored := [stop - start for start, stop in pairwise(manifest.bounds)]):
         return f"another partitioning: lengths {stored!s:.60}, not {known!s:.60}"
-    return _metadata_difference(metadata, request)
+    return _source_mismatch(manifest, metadata, request, "resume")
 
 
 def find_interrupted_job(old: Master, mode: str, request: Request) -> Job | None:
@@ -66,14 +76,14 @@ def _warn_if_other(token: str, request: Request, path: Path) -> None:
 
 
 def _plan_difference(path: Path, plan: Plan, request: Request) -> str | None:
-    problem = difference(plan.schema, request.schema, exact=not plan.appends)
-    problem = problem or _metadata_difference(read_metadata(path, plan.store, plan.schema), request)
+    metadata = read_metadata(path, plan.store, plan.schema)
+    problem = _source_mismatch(plan, metadata, request, "append" if plan.appends else "resume")
     return problem or ("another partitioning" if plan.lengths != request.lengths else None)
 
 
 def _has_same_shape(plan: Plan, request: Request) -> bool:
     """Whether the request could be the plan's source, cut into other blocks."""
-    if difference(plan.schema, request.schema, exact=not plan.appends):
+    if schema_mismatch(plan.schema, request.schema, exact=not plan.appends):
         return False
     return (
         None in plan.lengths or request.known is None or sum(request.known) == sum(filter(None, plan.lengths))
@@ -85,7 +95,7 @@ def _fits_earlier_job(old: Master, request: Request) -> bool:
     manifest, metadata, ids = old.manifest, metadata_of(old), request.metadata.ids
     if _store_difference(old, request, metadata) is None:
         return True
-    if len(manifest.jobs) < 2 or difference(manifest.schema, request.schema, exact=False):
+    if len(manifest.jobs) < 2 or schema_mismatch(manifest.schema, request.schema, exact=False):
         return False
     for _, group in groupby(range(old.count), lambda index: job_of(manifest.tags[index])):
         indices = list(group)

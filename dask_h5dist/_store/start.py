@@ -10,20 +10,20 @@ from typing import Any
 from dask_h5dist._io import disk
 from dask_h5dist._io.tempfiles import remove_abandoned
 from dask_h5dist._model.attributes import attr_label, relabelling
-from dask_h5dist._model.compatibility import Description, appended_schema, meaning_change
+from dask_h5dist._model.compatibility import Description, appended_schema, differing_static, mismatch
 from dask_h5dist._model.manifest import SKERCH, Manifest, Plan, check_partition_count, make_tag, new_id
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import Template
-from dask_h5dist._model.values import exact_cast, same_values
+from dask_h5dist._model.values import exact_cast
 from dask_h5dist._store.external_edits import check_additions_can_move
 from dask_h5dist._store.finalize import finalize_commit
 from dask_h5dist._store.job import Job, Request, in_place, staged
 from dask_h5dist._store.locate import destination
 from dask_h5dist._store.master import as_conflict_if_changed, publish_master, refuse_borrowed, refuse_merging
-from dask_h5dist._store.metadata import StoreMetadata, description_of, metadata_of
+from dask_h5dist._store.metadata import StoreMetadata, metadata_of
 from dask_h5dist._store.naming import check_names_free, own_files, usual_names
-from dask_h5dist._store.plans import discard_stale, plans, write_plan
-from dask_h5dist._store.resume import find_interrupted_job, resume
+from dask_h5dist._store.plans import discard_stale, write_plan
+from dask_h5dist._store.resume import describe, find_interrupted_job, resume
 from dask_h5dist.errors import ArgumentError, ConflictError, ExistsError
 
 MODES = ("w-", "w", "resume", "append")
@@ -52,8 +52,6 @@ def start_job(given: Any, mode: str, request: Request, *, tidy: bool = True) -> 
     if tidy:
         remove_abandoned(path.parent)
     old = old and finalize_commit(old)
-    if mode == "resume" and old and not plans(path):
-        _check_meaning(description_of(old), request, f"resume {path}")
     if mode == "resume" and (job := resume(path, old, request)):
         return job
     own = own_files(old, path, template) if old is None or mode == "w" else []
@@ -115,12 +113,6 @@ def _begin(path: Path, template: Template, store: str, request: Request) -> Mast
         raise ExistsError(f"Another writer has just made a store at {path}.") from None
 
 
-def _check_meaning(stored: Description, request: Request, action: str) -> None:
-    """All rows of a store share its attributes, so the new ones must mean what the old ones do."""
-    if problem := meaning_change(stored, Description(request.schema, request.metadata.attrs, request.extra)):
-        raise ArgumentError(f"Cannot {action}: it has {problem}.")
-
-
 def _continuing(old: Master, request: Request) -> Request:
     """An append's request in the terms of the store."""
     manifest = old.manifest
@@ -133,13 +125,16 @@ def _continuing(old: Master, request: Request) -> Request:
         )
     check_partition_count(old.count + len(request.lengths))
     check_additions_can_move(old)
-    schema, kept = appended_schema(manifest.schema, request.schema, old.path), metadata_of(old)
-    _check_meaning(Description(manifest.schema, kept.attrs, manifest.extra), request, f"append to {old.path}")
-    for name, values in request.metadata.statics.items():
-        if name not in kept.statics or not same_values(values, kept.statics[name]):
-            raise ArgumentError(
-                f"{name!r} lacks the dimension {schema.dim!r} and differs from that in {old.path}."
-            )
+    kept = metadata_of(old)
+    if problem := mismatch(
+        Description(manifest.schema, kept.attrs, manifest.extra), describe(request), "append"
+    ):
+        raise ArgumentError(f"Cannot append to {old.path}: it has {problem}.")
+    schema = appended_schema(manifest.schema, request.schema)
+    if name := differing_static(kept.statics, request.metadata.statics):
+        raise ArgumentError(
+            f"{name!r} lacks the dimension {schema.dim!r} and differs from that in {old.path}."
+        )
     ids = request.metadata.ids
     if schema.ids and ids is not None:
         ids = exact_cast(ids, schema.ids.dtype, "ids")

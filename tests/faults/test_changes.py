@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import dask_h5dist as h5d
-from dask_h5dist._model.compatibility import difference
+from dask_h5dist._model.compatibility import schema_mismatch
 from dask_h5dist._model.design import Column, design_schema
 from tests.faults.protocols import Append, Overwrite
 from tests.faults.sources import Counted
@@ -164,5 +164,5 @@ def test_axes_in_another_order_are_a_difference():
     def schema(*dims):
         return design_schema({"a": Column(X.dtype, (2, 2), dims)}, bounds=None, dim="t", compression=None)
 
-    assert difference(schema("x", "y"), schema("x", "y")) is None
-    assert "another order" in difference(schema("x", "y"), schema("y", "x"))
+    assert schema_mismatch(schema("x", "y"), schema("x", "y")) is None
+    assert "another order" in schema_mismatch(schema("x", "y"), schema("y", "x"))

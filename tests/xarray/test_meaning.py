@@ -67,6 +67,14 @@ def test_other_spellings_of_one_meaning_are_kept():
     assert h5d.open_dataarray("s").attrs == h5d.open_dataset("shuffled").v.attrs == attrs
 
 
+@pytest.mark.parametrize("mode", ["append", "w"])
+def test_a_waiting_job_is_not_resumed_in_other_units(cube, mode):
+    h5d.store(cube, "s")
+    h5d.store(cube.chunk(t=1) + 1, "s", mode=mode, compute=False)
+    with pytest.raises(h5d.ArgumentError, match="units='m', not 'km'"):
+        h5d.store((cube.chunk(t=1) / 1000).assign_attrs(units="km"), "s", mode="resume")
+
+
 def test_an_append_may_leave_out_or_repeat_what_is_stored():
     h5d.store(np.ones(2), "s", ids=[1, 2], dim="train", attrs={"units": "m", "title": "a"})
     h5d.store(np.ones(1), "s", ids=[3], mode="append")
