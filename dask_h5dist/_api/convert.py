@@ -56,23 +56,13 @@ def _flags(source: Source) -> Array | None:
     return flags
 
 
-def _shared(inputs: Sequence[Container | Master], attrs: Sequence[Attrs]) -> Attrs:
-    shared, dropped = common_attrs(zip([entry.path for entry in inputs], attrs, strict=True))
-    if dropped:
-        warnings.warn(
-            f"Attributes that differ between the inputs are left out: {some(dropped)}.", stacklevel=4
-        )
-    return shared
-
-
 def _check_append(table: Table, masters: Sequence[Master], path: PathArg) -> None:
     if (target := destination(path)[2]) is None:
         return
     stored = description_of(target)
-    if masters:
-        schema, extra = masters[0].manifest.schema, masters[0].manifest.extra
-    else:
-        schema, extra = stored.schema, table.extra
+    # One dataset of ordinary files has no schema of its own, and is taken for the store's variable.
+    schema = stored.schema if table.dim is None else masters[0].manifest.schema
+    extra = masters[0].manifest.extra if masters else table.extra
     names = {name: variable for name, variable in schema.variables.items() if name in table.columns}
     statics = {name: variable for name, variable in schema.statics.items() if name in table.statics}
     schema = replace(schema, variables=names, statics=statics, ids=None if table.ids is None else schema.ids)
@@ -82,7 +72,12 @@ def _check_append(table: Table, masters: Sequence[Master], path: PathArg) -> Non
         )
 
 
-def _storable(attrs: Attrs) -> Attrs:
+def _storable(attrs: Attrs, differing: Sequence[str]) -> Attrs:
+    """The result of `common_attrs` encoded for a store, with warnings of what is left out."""
+    if differing:
+        warnings.warn(
+            f"Attributes that differ between the inputs are left out: {some(differing)}.", stacklevel=4
+        )
     encoded: dict[str, dict[str, Any]] = {owner: {} for owner in attrs}
     for owner, own in attrs.items():
         for key, value in own.items():
@@ -121,20 +116,20 @@ def _of_stores(masters: Sequence[Master], name: str | None) -> tuple[Table, Sour
         statics = {n: values for n, values in statics.items() if n in schema.variables[name].dims}
     owners = {ROOT, schema.dim, *sources, *statics}
     attrs = [
-        {o: a for o, a in metadata.attrs.items() if name is None or o in owners} for metadata in all_metadata
+        (master.path, {o: a for o, a in metadata.attrs.items() if name is None or o in owners})
+        for master, metadata in zip(masters, all_metadata, strict=True)
     ]
     leading = next(iter(sources.values()))
+    is_whole = len(sources) == len(schema.variables) and statics.keys() == schema.statics.keys()
     table = Table(
         {n: as_dask(View.of(source)) for n, source in sources.items()},
-        View.of(joined(schema.dim)).read() if schema.ids else None,
-        schema.dim,
-        _flags(leading),
-        statics,
-        {n: v.dims for n, v in {**schema.variables, **schema.statics}.items() if n in owners},
-        _storable(_shared(masters, attrs)),
-        first.extra
-        if len(sources) == len(schema.variables) and statics.keys() == schema.statics.keys()
-        else {},
+        ids=View.of(joined(schema.dim)).read() if schema.ids else None,
+        dim=schema.dim,
+        flags=_flags(leading),
+        statics=statics,
+        dims={n: v.dims for n, v in {**schema.variables, **schema.statics}.items() if n in owners},
+        attrs=_storable(*common_attrs(attrs)),
+        extra=first.extra if is_whole else {},
     )
     return table, leading
 
@@ -146,6 +141,8 @@ def _attrs_of(entry: Container, name: str | None) -> Attrs:
 
 
 def _of_dataset(given: Any, inputs: Sequence[Container], name: str | None) -> tuple[Table, Source]:
+    # First, since this refuses other meanings, of which opening the inputs would only warn.
+    shared, differing = common_attrs((entry.path, _attrs_of(entry, name)) for entry in inputs)
     source = open_source(given, name)
     what = f"{'The dataset' if name is None else repr(name)} in {inputs[0].path}"
     if not source.shape:
@@ -154,7 +151,7 @@ def _of_dataset(given: Any, inputs: Sequence[Container], name: str | None) -> tu
     labelled = [entry for entry in inputs if entry.ids_name]
     if labelled and not all(entry.master for entry in inputs):
         warnings.warn(f"The IDs of {labelled[0].path} are left out, as other inputs have none.", stacklevel=3)
-    attrs = _storable(_shared(inputs, [_attrs_of(entry, name) for entry in inputs]))
+    attrs = _storable(shared, differing)
     return Table({"data": as_dask(View.of(source))}, flags=_flags(source), attrs=attrs), source
 
 

@@ -59,6 +59,7 @@ def test_strings_stay_as_h5py_reads_them():
     assert h5d.read("new").tolist() == ["é".encode(), b"b"]
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_what_cannot_be_converted_is_refused_before_writing(values):
     plain("a.h5", values, scale_factor=1.0)
     plain("b.h5", values, scale_factor=2.0)
@@ -68,6 +69,7 @@ def test_what_cannot_be_converted_is_refused_before_writing(values):
     h5d.create("empty", (4,), "f4", partition_size=2)
     for source, name, error, words in [
         (["a.h5", "b.h5"], None, h5d.ArgumentError, "scale_factor"),
+        (["a.h5", "b.h5"], "absent", h5d.UnknownNameError, "absent"),
         ("odd.h5", "one", h5d.ArgumentError, "scalar"),
         ("odd.h5", "ragged", h5d.UnsupportedError, "'ragged' in"),
         ("odd.h5", None, h5d.ArgumentError, "choose one"),
