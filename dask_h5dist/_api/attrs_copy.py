@@ -37,11 +37,13 @@ class AttrsCopy(dict[str, Any]):
         super().update(*args, **kwargs)
 
     def setdefault(self, key: str, default: Any = None, /) -> Any:
-        _warn()
+        if key not in self:
+            _warn()
         return super().setdefault(key, default)
 
     def pop(self, key: str, /, *default: Any) -> Any:
-        _warn()
+        if key in self:
+            _warn()
         return super().pop(key, *default)
 
     def popitem(self) -> tuple[str, Any]:

@@ -206,3 +206,8 @@ def test_the_structure_keeps_unknown_fields():
     extra["xarray"]["later"], extra["xarray"]["roles"]["v"]["later"] = [1], 2
     assert Structure.from_extra(extra) == known
     assert Structure.from_extra(extra).to_extra() == extra
+
+
+def test_reading_the_attributes_does_not_warn():
+    attrs = h5d.store(np.ones(2), "s", attrs={"a": 1}).attrs
+    assert (attrs.pop("absent", None), attrs.setdefault("a", 2)) == (None, 1)
