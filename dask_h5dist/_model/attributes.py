@@ -104,3 +104,10 @@ def packing_problem(stored: Mapping[str, Any]) -> str:
 
 def attr_label(owner: str, name: str) -> str:
     return f"{name!r} of {owner!r}" if owner else repr(name)
+
+
+def fill_values(attrs: Mapping[str, Any]) -> list[Any]:
+    """The values other than NaN that mark gaps."""
+    found = [_normalized(attrs, key) for key in FILLS]
+    values = [item for value in found for item in (value if isinstance(value, list) else [value])]
+    return [value for value in values if value is not None and value == value]

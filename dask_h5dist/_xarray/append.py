@@ -34,7 +34,7 @@ def continuing_table(
         if problem is None:
             extends = target.appends if isinstance(target, Plan) else True
             table = _laid_out_as(table, target)
-            return _encoded_as(table, description_of(master)) if master and extends else table
+            return _encoded_as(table, source, description_of(master)) if master and extends else table
     if problem:
         raise ArgumentError(
             f"Cannot {'append to' if mode == 'append' else mode} {location}: it has {problem}. "
@@ -79,13 +79,15 @@ def _has_values(table: Table, name: str) -> bool:
     return bool({**table.columns, **table.statics}.get(name, table.ids).size)
 
 
-def _encoded_as(table: Table, stored: Description) -> Table:
+def _encoded_as(table: Table, source: xr.Dataset | xr.DataArray, stored: Description) -> Table:
     """The table with gaps marked as in the store, and without limits that the store has in its own form."""
-    columns = {
-        name: with_fills(data, table.attrs[name], stored.attrs.get(name, {}))
-        for name, data in table.columns.items()
-    }
-    new, old = ((Structure.from_extra(extra) or Structure({})).notes for extra in (table.extra, stored.extra))
+    given, kept = (Structure.from_extra(extra) or Structure({}) for extra in (table.extra, stored.extra))
+    columns = dict(table.columns)
+    for name in columns.keys() & stored.schema.variables.keys():
+        array = source if name == given.array else source[own_name(name)]
+        dtype = stored.schema.variables[name].dtype
+        columns[name] = with_fills(columns[name], array.variable, stored.attrs.get(name, {}), dtype)
+    new, old = given.notes, kept.notes
     attrs = {
         name: without_repeated_limits(own, new.get(name, {}), stored.attrs.get(name, {}), old.get(name, {}))
         for name, own in table.attrs.items()

@@ -11,7 +11,8 @@ import numpy as np
 import xarray as xr
 
 from dask_h5dist._hdf5.attrs import spell, unspell
-from dask_h5dist._model.attributes import FILLS, LIMITS, PACKING, is_packed
+from dask_h5dist._model.attributes import FILLS, LIMITS, PACKING, fill_values, is_packed
+from dask_h5dist._model.dtypes import DType
 from dask_h5dist._model.values import same_values
 
 # They name other variables, and `decode_coords="all"` moves them to `encoding`.
@@ -138,10 +139,16 @@ def restored(
     return attrs, {key: value for key, value in encoding.items() if key not in attrs}
 
 
-def with_fills(data: Any, given: Mapping[str, Any], stored: Mapping[str, Any]) -> Any:
-    """Values whose NaNs are the stored fill value again, as they were before xarray masked them."""
+def with_fills(data: Any, variable: xr.Variable, stored: Mapping[str, Any], dtype: DType) -> Any:
+    """The `data` of a variable, with the stored fill value in the cells that xarray masked.
+
+    NaN is kept if `dtype` can hold it and it did not come from that fill value, as it is in a new store.
+    """
+    was_masked = any(fill in fill_values(stored) for fill in fill_values(variable.encoding))
+    if dtype.kind == "f" and not was_masked:
+        return data
     fills = [stored[key] for key in FILLS if spell(stored.get(key))]
-    if not fills or data.dtype.kind != "f" or given.keys() & set(FILLS):
+    if not fills or data.dtype.kind != "f" or variable.attrs.keys() & set(FILLS):
         return data
     fill = np.ravel(fills[0])[0]
     if np.isnan(fill):

@@ -124,7 +124,7 @@ def _encoded(variable: xr.Variable, destination: Destination) -> Any:
     fills = {key: given[key] for key in FILLS if key in given}
     if not stored.keys() & set(FILLS) and meaning_difference({}, fills):
         warnings.warn(f"{what} has no fill value, so cells with {fills} will read as data.", stacklevel=5)
-    return with_fills(data, given, stored) if destination.decodable else data
+    return with_fills(data, variable, stored, destination.dtype) if destination.decodable else data
 
 
 def _stored_form(variable: xr.Variable, what: str) -> tuple[Any, dict[str, Any] | None, dict[str, str]]:

@@ -129,6 +129,13 @@ def test_masked_cells_get_the_stored_fill_value(dtype):
     assert h5d.read("s").tolist() == [-9, 1, 1, -9]
 
 
+def test_nan_that_was_never_a_fill_value_stays_nan():
+    store = h5d.store(xr.Dataset({"v": ("t", [1, np.nan], {"_FillValue": -9.0})}), "s")
+    store["v", :] = value = xr.DataArray([np.nan, 2], dims="t", name="v")
+    h5d.store(value.to_dataset(), "s", mode="append")
+    np.testing.assert_array_equal(h5d.open_dataset("s").v, [np.nan, 2, np.nan, 2])
+
+
 @pytest.mark.parametrize("lazy", [False, True])
 def test_values_are_placed_by_name(cube, lazy):
     store = h5d.store(cube * 0, "s")
