@@ -18,7 +18,6 @@ from dask_h5dist._model.foreign_arrays import (
 )
 from dask_h5dist._model.names import DEFAULT_DIM, free_name
 from dask_h5dist._objects.attributes import encode_attrs
-from dask_h5dist._store.locate import destination
 from dask_h5dist._store.metadata import ROOT
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 
@@ -119,14 +118,15 @@ def _columns_table(source: Any, ids: Any, dim: str | None, path: Any, mode: str)
     if not labelled and not indexed:
         return Table(columns, ids, dim, attrs=attrs)
 
+    from dask_h5dist._xarray.append import continued
     from dask_h5dist._xarray.labels import has_zone, joint_dataset, row_labels
 
-    master = destination(path)[2] if mode in _CONTINUING else None
+    targets = continued(path, mode)[2] if mode in _CONTINUING else []
+    stored = targets[0].schema if targets else None
     if indexed:
         check_ids_length(ids, [len(value) for value in indexed])
-    index = row_labels(columns, ids, master.manifest if master and mode == "append" else None)
+    index = row_labels(columns, ids, stored, is_frame=_is_frame(source))
     if not labelled and index is None and not any(map(has_zone, indexed)):
         return Table(columns, ids, dim, attrs=attrs)
-    stored_dim = master.manifest.schema.dim if master else None
-    dataset, dim = joint_dataset(columns, attrs, labelled, index, dim, stored_dim)
+    dataset, dim = joint_dataset(columns, attrs, labelled, index, dim, stored.dim if stored else None)
     return _xarray_table(dataset, ids, dim, path, mode)

@@ -153,11 +153,11 @@ def _from_pandas(column: Any, what: str) -> Any:
     return column.astype(dtype.categories.dtype)
 
 
-def is_numbered(index: Any, start: int = 0) -> bool:
+def is_numbered(index: Any) -> bool:
     """Whether a pandas index only counts the rows or columns, and so labels nothing."""
     if index.name is not None or index.nlevels > 1 or index.dtype.kind not in "iu":
         return False
-    return bool(np.array_equal(index, np.arange(start, start + len(index))))
+    return bool(np.array_equal(index, np.arange(len(index))))
 
 
 def is_matrix(frame: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import xarray as xr
@@ -9,6 +10,7 @@ import xarray as xr
 from dask_h5dist._dask.table import Table
 from dask_h5dist._model.compatibility import Description
 from dask_h5dist._model.manifest import Manifest, Plan
+from dask_h5dist._model.master import Master
 from dask_h5dist._store.locate import destination
 from dask_h5dist._store.metadata import description_of
 from dask_h5dist._store.plans import plans
@@ -18,14 +20,19 @@ from dask_h5dist._xarray.write import xarray_table
 from dask_h5dist.errors import ArgumentError
 
 
+def continued(path: Any, mode: str) -> tuple[Path, Master | None, list[Manifest | Plan]]:
+    """The master's path, the store there, and what the write may continue: waiting plans, then the store."""
+    location, _, master = destination(path)
+    revision = None if master is None else master.manifest.revision
+    waiting = [plan for _, plan in plans(location) if plan.base == revision] if mode == "resume" else []
+    return location, master, [*waiting, *([master.manifest] if master else [])]
+
+
 def continuing_table(
     source: xr.Dataset | xr.DataArray, path: Any, mode: str, *, ids: Any, dim: str | None
 ) -> Table:
     """The table of an object, laid out as the store or unfinished job at `path` is."""
-    location, _, master = destination(path)
-    revision = None if master is None else master.manifest.revision
-    waiting = [plan for _, plan in plans(location) if plan.base == revision] if mode == "resume" else []
-    targets: list[Manifest | Plan] = [*waiting, *([master.manifest] if master else [])]
+    location, master, targets = continued(path, mode)
     problem = None
     for target in targets:
         own = target.schema.dim

@@ -1,5 +1,7 @@
 """Sources whose parts carry labels, such as DataFrames and dicts of DataArrays, as one xarray Dataset."""
 
+import warnings
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,10 +9,11 @@ import pandas as pd
 import xarray as xr
 
 from dask_h5dist._dask.table import bare, is_lazy
+from dask_h5dist._model.attributes import ROOT
 from dask_h5dist._model.foreign_arrays import is_numbered, refusal
-from dask_h5dist._model.manifest import Manifest
 from dask_h5dist._model.names import DEFAULT_DIM
 from dask_h5dist._model.nesting import shown
+from dask_h5dist._model.schema import Schema
 from dask_h5dist._model.values import plain_array, same_values
 from dask_h5dist.errors import ArgumentError, H5DistError, UnknownNameError
 
@@ -39,10 +42,12 @@ def _is_anonymous(index: pd.Index) -> bool:
     return index.name is None and index.dtype.kind in "iu"
 
 
-def row_labels(columns: Mapping[str, Any], ids: Any, extended: Manifest | None) -> pd.Index | None:
+def row_labels(
+    columns: Mapping[str, Any], ids: Any, stored: Schema | None, *, is_frame: bool
+) -> pd.Index | None:
     """The index that the pandas objects among the columns share, if it is to give the IDs.
 
-    `extended` is the store that the rows are appended to.
+    `stored` is the schema of the store that is continued, and `is_frame` tells if the source is a DataFrame.
     """
     indexes = {name: c.index for name, c in columns.items() if isinstance(c, pd.Series | pd.DataFrame)}
     if not indexes:
@@ -54,17 +59,25 @@ def row_labels(columns: Mapping[str, Any], ids: Any, extended: Manifest | None) 
                 f"{first!r} and {name!r} have different indexes, so their rows do not belong together; "
                 "align them, or pass their to_numpy() values to match them by position."
             )
-    if ids is None:
-        if extended and extended.schema.ids:
-            return index
-        # A table that is appended piece by piece may go on counting its rows.
-        counts_on = extended is not None and is_numbered(index, extended.rows)
-        return None if counts_on or is_numbered(index) else index
-    if _is_anonymous(index) or same_values(plain_array(ids, "ids"), plain_array(index, "The index")):
+    if ids is not None:
+        if _is_anonymous(index) or same_values(plain_array(ids, "ids"), plain_array(index, "The index")):
+            return None
+        raise ArgumentError(
+            "The source's index has labels, which ids would replace; leave ids out, or call reset_index()."
+        )
+    if not _is_anonymous(index):
+        return index
+    if stored is not None:
+        return index if stored.ids else None
+    if is_numbered(index):
         return None
-    raise ArgumentError(
-        "The source's index has labels, which ids would replace; leave ids out, or call reset_index()."
+    if is_frame:
+        return index
+    warnings.warn(
+        f"The unnamed index of {first!r} is left out. To keep it as the IDs, name it with rename_axis().",
+        stacklevel=5,
     )
+    return None
 
 
 def has_zone(value: Any) -> bool:
@@ -85,8 +98,23 @@ def _index_coords(index: pd.Index, dim: str) -> xr.Coordinates:
     return xr.Coordinates({dim: (dim, _data(index, "The index"))})
 
 
+def _without_conflicting_scalars(arrays: Mapping[str, xr.DataArray]) -> dict[str, xr.DataArray]:
+    """Slices such as ``a.sel(x=1)`` and ``a.sel(x=2)`` fit together, but a Dataset has only one `x`."""
+    coords = defaultdict(list)
+    for array in arrays.values():
+        for key, coord in array.coords.items():
+            coords[key].append(coord.variable)
+    scalars = {key: found for key, found in coords.items() if not any(coord.ndim for coord in found)}
+    dropped = [key for key, found in scalars.items() if not all(map(found[0].identical, found))]
+    if dropped:
+        warnings.warn(
+            f"The scalar coordinates {dropped} differ between the arrays, and are left out.", stacklevel=6
+        )
+    return {name: array.drop_vars(dropped, errors="ignore") for name, array in arrays.items()}
+
+
 def _check_coords(arrays: Mapping[str, xr.DataArray]) -> None:
-    """xarray would settle a conflict by dropping one side or joining the labels."""
+    """xarray would resolve a conflict by dropping one side or joining the labels."""
     seen = {name: (name, array.variable) for name, array in arrays.items()}
     for name, array in arrays.items():
         for key, coord in array.coords.items():
@@ -105,16 +133,19 @@ def joint_dataset(
     index: pd.Index | None,
     dim: str | None,
     stored_dim: str | None,
-) -> tuple[xr.Dataset, str]:
-    """The columns as a Dataset, and its row dimension, which is axis 0 of those that are not `labelled`."""
+) -> tuple[xr.Dataset, str | None]:
+    """The columns as a Dataset, and its row dimension, which is axis 0 of those that are not `labelled`.
+
+    If all are labelled and no `dim` is given, it is None: the choice is then made as for any Dataset.
+    """
     named = [str(name) for array in labelled.values() for name in array.dims]
     if dim is None and index is not None and index.name is not None:
         dim = str(index.name)
-    if dim is None:
+    if dim is None and len(labelled) < len(columns):
         dim = named[0] if named and stored_dim not in named else stored_dim or DEFAULT_DIM
     arrays = {}
     try:
-        coords = None if index is None else _index_coords(index, dim)
+        coords = None if index is None or dim is None else _index_coords(index, dim)
         for name, value in columns.items():
             if name in labelled:
                 arrays[name] = value if isinstance(value, xr.DataArray) else xr.DataArray(value)
@@ -124,9 +155,10 @@ def joint_dataset(
                 raise ArgumentError(f"{name!r} has no axes; expected an array whose axis 0 is the rows.")
             others = [f"{name.replace('/', '_')}_dim_{axis}" for axis in range(data.ndim - 1)]
             arrays[name] = xr.DataArray(xr.Variable([dim, *others], data, attrs.get(name)), coords)
+        arrays = _without_conflicting_scalars(arrays)
         _check_coords(arrays)
         xr.align(*arrays.values(), join="exact", copy=False)
-        return xr.Dataset(arrays, attrs=attrs.get("")), dim
+        return xr.Dataset(arrays, attrs=attrs.get(ROOT)), dim
     except ValueError as error:
         if isinstance(error, H5DistError):
             raise

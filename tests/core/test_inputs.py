@@ -148,6 +148,24 @@ def test_a_mapping_of_labelled_arrays_is_a_dataset():
     xr.testing.assert_identical(h5d.open_dataset("s").load(), xr.Dataset(arrays))
 
 
+def test_a_mapping_is_partitioned_as_a_dataset_is():
+    data = xr.DataArray(da.ones((40, 3), chunks=(10, 3)), dims=("time", "lat"))
+    assert h5d.store({"levels": xr.DataArray(ONES, dims="level"), "v": data}, "s").dim == "time"
+
+
+def test_slices_at_different_labels_fit_together():
+    with pytest.warns(UserWarning, match="scalar coordinates"):
+        assert list(h5d.store({"a": LABELLED[0], "b": LABELLED[1]}, "s").variables) == ["a", "b"]
+
+
+def test_leftover_row_numbers_do_not_stop_an_append():
+    with pytest.warns(UserWarning, match="unnamed index"):
+        h5d.store(FRAME.x[::-1], "s")
+    h5d.store(FRAME.x[1:], "s", mode="append")
+    assert h5d.store(ONES, "s", mode="append").ids is None
+    assert h5d.read("s").tolist() == [2.5, 1.5, 0.5, 1.5, 2.5, 1, 1]
+
+
 def test_labels_that_disagree_are_not_matched_by_position():
     shuffled = LABELLED[::-1]
     square = LABELLED[:, :2]
