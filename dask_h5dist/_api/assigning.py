@@ -1,50 +1,66 @@
 """Values that are written to a region of a store or dataset, in the form in which it holds them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from dask_h5dist._model.attributes import FILLS, is_packed, looks_decoded, packing_problem
-from dask_h5dist._model.compatibility import Description
-from dask_h5dist._model.dtypes import Array, DType
-from dask_h5dist._model.foreign_arrays import is_a
+from dask_h5dist._api.sources import annotations_of
+from dask_h5dist._dask.table import is_lazy
+from dask_h5dist._model.attributes import FILLS, is_packed
+from dask_h5dist._model.compatibility import Destination, axes_mismatch
+from dask_h5dist._model.dtypes import Array
+from dask_h5dist._model.foreign_arrays import is_a, is_on_disk, is_xarray
 from dask_h5dist._model.master import Master
-from dask_h5dist._model.selection import Selection
+from dask_h5dist._model.selection import Selection, as_key
 from dask_h5dist._model.values import plain_array
 from dask_h5dist._read.view import View
 from dask_h5dist._store.metadata import description_of
-from dask_h5dist.errors import ArgumentError
+
+
+def for_region(
+    value: Any, key: Any, what: str, describe: Callable[[], Destination], *, to_integers: bool
+) -> Any:
+    """A value as the destination holds it. xarray values are placed by name, and others by position.
+
+    `describe` reads a file, so it is not called for bare numbers, unless they are floats for integers.
+    """
+    if is_xarray(value):
+        from dask_h5dist._xarray.placing import placed
+
+        destination = describe()
+        return placed(value, destination, Selection.everything(destination.shape).select(key))
+    given = annotations_of(value)
+    if is_on_disk(value):  # `plain_array` refuses one that has gaps, so its fill value does not matter.
+        given = replace(given, attrs={name: v for name, v in given.attrs.items() if name not in FILLS})
+    value = value[...] if is_a(value, "dask_h5dist.Store") else value
+    array = value if is_lazy(value) else plain_array(value, what)
+    may_be_decoded = given.is_decoded or (to_integers and array.dtype.kind == "f" and array.size != 0)
+    if may_be_decoded or given.attrs or given.dims or given.row_labels is not None:
+        destination = describe()
+        destination.check_meaning(given, array.dtype)
+        region = Selection.everything(destination.shape).select(key)
+        if problem := axes_mismatch(tuple(destination.dims[axis] for axis in region.kept), given.dims):
+            raise destination.refusal(problem)
+        if given.row_labels is not None and 0 < array.ndim <= len(region.kept):
+            axis = region.kept[-array.ndim]
+            rows = as_key(region.indices[axis])
+            destination.warn_of_labels(destination.dims[axis], rows, given.row_labels, "pass only its values")
+    return value if np.isscalar(value) else array  # A Python float may still round to a narrower type.
 
 
 def as_stored(master: Master, key: Any, values: Mapping[str, Any]) -> dict[str, Any]:
-    """xarray values become arrays, placed by name. Other values are taken to be as the store holds them."""
-    result, stored = dict(values), None
+    """`for_region` for each variable of a store."""
+    result = {}
     for name, value in values.items():
         dtype = master.manifest.schema.variables[master.variable_name(name)].dtype
-        if is_labelled(value):
-            stored = stored or description_of(master)
-            result[name] = _placed(master, stored, name, key, value)
-        elif dtype.kind in "iu" and holds_floats(value):
-            stored = stored or description_of(master)
-            refuse_floats(stored.attrs_of(name), dtype, f"{name!r} in {master.path}")
+        describe = partial(_destination, master, name)
+        result[name] = for_region(
+            value, key, f"The value for {name!r}", describe, to_integers=dtype.kind in "iu"
+        )
     return result
-
-
-def is_labelled(value: Any) -> bool:
-    return is_a(value, "xarray.DataArray", "xarray.Variable")
-
-
-def refuse_floats(attrs: Mapping[str, Any], dtype: DType, what: str) -> None:
-    if looks_decoded(attrs, dtype, {}, np.dtype(float)):
-        raise ArgumentError(f"{what} is {packing_problem(attrs)}.")
-
-
-def holds_floats(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return plain_array(value, "The value").dtype.kind == "f" and len(value) > 0
-    return isinstance(value, float) or getattr(getattr(value, "dtype", None), "kind", "") == "f"
 
 
 def _labels(master: Master, dim: str, key: Any) -> Array | None:
@@ -54,19 +70,16 @@ def _labels(master: Master, dim: str, key: Any) -> Array | None:
     return View.of(master.source(dim), key).read()
 
 
-def _placed(master: Master, stored: Description, name: str, key: Any, value: Any) -> Any:
-    from dask_h5dist._xarray.placing import Destination, placed
-
+def _destination(master: Master, name: str) -> Destination:
+    stored = description_of(master)
     variable, own = stored.schema.variables[name], stored.attrs.get(name, {})
-    destination = Destination(
-        f"{name!r} in {master.path}",
-        (stored.schema.dim, *variable.dims),
-        variable.dtype,
-        stored.attrs_of(name),
-        partial(_labels, master),
+    return Destination(
+        what=f"{name!r} in {master.path}",
+        dims=(stored.schema.dim, *variable.dims),
+        shape=(master.manifest.rows, *variable.shape),
+        dtype=variable.dtype,
+        attrs=stored.attrs_of(name),
+        labels=partial(_labels, master),
         decodable=is_packed(own) or bool(own.keys() & set(FILLS)),
         zoned=stored.has_times(name),
-    )
-    return placed(
-        value, destination, Selection.everything((master.manifest.rows, *variable.shape)).select(key)
     )

@@ -5,20 +5,30 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from dask_h5dist._dask.table import Table, check_ids_length, flatten
 from dask_h5dist._hdf5.attrs import foreign_attrs
+from dask_h5dist._model.attributes import ROOT, is_packed, packing_problem
+from dask_h5dist._model.compatibility import Annotations, axes_mismatch
 from dask_h5dist._model.foreign_arrays import (
     disk_attrs,
+    disk_dims,
+    has_index,
     has_labels,
     is_a,
+    is_auto_unpacked,
     is_matrix,
+    is_numbered,
     is_on_disk,
+    is_xarray,
     read_whole,
     refusal,
 )
 from dask_h5dist._model.names import DEFAULT_DIM, free_name
 from dask_h5dist._objects.attributes import encode_attrs
-from dask_h5dist._store.metadata import ROOT
+from dask_h5dist._store.metadata import description_of
+from dask_h5dist._xarray.conventions import Scales
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 
 _CONTINUING = ("append", "resume")
@@ -73,22 +83,58 @@ def _leaves(source: Any) -> Iterator[tuple[str, Any]]:
                 yield from ((f"{name}/{inner}", column) for inner, column in _leaves(value))
 
 
-def _storable_attrs(dataset: Any, name: str) -> dict[str, Any]:
-    """The attributes of an array on disk. A strange one does not make its values unusable."""
-    attrs: dict[str, Any] = {}
-    for key, value in (
-        foreign_attrs(dataset) if is_a(dataset, "h5py.Dataset") else disk_attrs(dataset)
-    ).items():
+def annotations_of(value: Any) -> Annotations:
+    """What a pandas object, an array on disk or a Store holds besides its values. It reads none of them."""
+    if has_index(value):
+        only_counts = is_numbered(value.index) or (
+            is_a(value.index, "pandas.RangeIndex") and value.index.name is None
+        )
+        return Annotations(attrs=value.attrs, row_labels=None if only_counts else np.asarray(value.index))
+    if is_a(value, "dask_h5dist.Store"):
+        master = value._current()
+        stored, name = description_of(master), master.variable_name(None)
+        dims = (stored.schema.dim, *stored.schema.variables[name].dims)
+        return Annotations(attrs=stored.attrs_of(name), dims=dims, row_labels=value.ids)
+    if is_a(value, "h5py.Dataset"):
+        scales = Scales(value.parent).of(value) if "DIMENSION_LIST" in value.attrs else []
+        names = [scale.name if scale else DEFAULT_DIM for scale in scales]
+        if not names and "DIMENSION_LABELS" in value.attrs:
+            names = [axis.label or DEFAULT_DIM for axis in value.dims]
+        return Annotations(attrs=foreign_attrs(value), dims=tuple(names))
+    if is_on_disk(value):
+        return Annotations(attrs=disk_attrs(value), dims=disk_dims(value), is_decoded=is_auto_unpacked(value))
+    return Annotations()
+
+
+def _storable(attrs: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """The attributes of an array on disk. One that cannot be stored does not make its values unusable."""
+    encoded: dict[str, Any] = {}
+    for key, value in attrs.items():
         try:
-            attrs |= encode_attrs({key: value})
+            encoded |= encode_attrs({key: value})
         except UnsupportedError:
             warnings.warn(
                 f"The attribute {key!r} of {name!r} cannot be stored, and is left out.", stacklevel=6
             )
-    return attrs
+    return encoded
 
 
-def _columns_and_attrs(source: Any) -> tuple[dict[str, Any], dict[str, Mapping[str, Any]]]:
+def _check_append(name: str, given: Annotations, path: Any) -> None:
+    """Check what only an array on disk can tell: the order of its axes, and that it has been unpacked."""
+    master = destination(path)[2]
+    if master is None or name not in master.manifest.schema.variables:
+        return
+    stored = description_of(master)
+    problem = axes_mismatch((stored.schema.dim, *stored.schema.variables[name].dims), given.dims)
+    if given.is_decoded and is_packed(stored.attrs_of(name)):
+        problem = f"{name!r} {packing_problem(stored.attrs_of(name))}"
+    if problem:
+        raise ArgumentError(f"Cannot append to {master.path}: it has {problem}.")
+
+
+def _columns_and_attrs(
+    source: Any, path: Any, mode: str
+) -> tuple[dict[str, Any], dict[str, Mapping[str, Any]]]:
     columns: dict[str, Any] = {}
     attrs = {ROOT: source.attrs} if _is_frame(source) else {}
     for name, value in _leaves(source):
@@ -96,9 +142,11 @@ def _columns_and_attrs(source: Any) -> tuple[dict[str, Any], dict[str, Mapping[s
             raise ArgumentError(f"Two variables have the same path, {name!r}; rename one.")
         columns[name] = value
         if is_on_disk(value):
-            attrs[name] = _storable_attrs(value, name)
-            columns[name] = read_whole(value, repr(name))
-        elif is_a(value, "pandas.Series", "pandas.DataFrame"):
+            given = annotations_of(value)
+            if mode == "append":
+                _check_append(name, given, path)
+            attrs[name], columns[name] = _storable(given.attrs, name), read_whole(value, repr(name))
+        elif has_index(value):
             attrs[name] = value.attrs
     return columns, {owner: own for owner, own in attrs.items() if own}
 
@@ -109,12 +157,11 @@ def _columns_table(source: Any, ids: Any, dim: str | None, path: Any, mode: str)
         from dask_h5dist._xarray.labels import indexed_by
 
         source, ids = indexed_by(source, ids), None
-    columns, attrs = _columns_and_attrs(source)
+    columns, attrs = _columns_and_attrs(source, path, mode)
     if _is_frame(source) and dim is None and source.index.name is None and DEFAULT_DIM in columns:
         dim = free_name(DEFAULT_DIM, set(columns))
-    arrays = {name: c for name, c in columns.items() if is_a(c, "xarray.DataArray", "xarray.Variable")}
-    labelled = {name: array for name, array in arrays.items() if has_labels(array)}
-    indexed = [value for value in columns.values() if is_a(value, "pandas.Series", "pandas.DataFrame")]
+    labelled = {name: value for name, value in columns.items() if is_xarray(value) and has_labels(value)}
+    indexed = [value for value in columns.values() if has_index(value)]
     if not labelled and not indexed:
         return Table(columns, ids, dim, attrs=attrs)
 

@@ -18,6 +18,7 @@ from dask_h5dist._model.foreign_arrays import (
     declared_shape,
     has_labels,
     is_a,
+    is_xarray,
     refusal,
 )
 from dask_h5dist._model.names import DEFAULT_DIM, MAX_NAME_DEPTH, check_name
@@ -48,7 +49,7 @@ def is_lazy(array: Any) -> bool:
 
 def bare(array: Any) -> Any:
     """The data of an xarray variable, as lazy as it is; any other value itself."""
-    return array.data if is_a(array, "xarray.DataArray", "xarray.Variable") else array
+    return array.data if is_xarray(array) else array
 
 
 def has_unknown_length(array: Any) -> bool:

@@ -4,13 +4,15 @@ A problem is returned as text that follows the words "it has", so that the calle
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from dask_h5dist._model.attributes import (
+    FILLS,
     MEANING,
     PACKING,
     ROOT,
@@ -18,6 +20,7 @@ from dask_h5dist._model.attributes import (
     Difference,
     agree_on,
     attr_label,
+    fill_values,
     is_packed,
     looks_decoded,
     meaning_difference,
@@ -233,3 +236,74 @@ def common_attrs(inputs: Iterable[tuple[object, Attrs]]) -> tuple[dict[str, dict
             differing |= {(owner, key) for key in {*a, *b} - agreed}
     common = {o: {n: v for n, v in own.items() if (o, n) not in differing} for o, own in model.items()}
     return common, sorted(attr_label(*key) for key in differing)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Annotations:
+    """What an array holds besides its values."""
+
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    dims: tuple[str, ...] = ()  # Empty if its axes have no names.
+    row_labels: Array | None = None
+    is_decoded: bool = False  # Whether it is known not to be packed.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Destination:
+    """The array that a region is written to."""
+
+    what: str  # What errors call it.
+    dims: tuple[str, ...]  # In stored order. An axis without a name has a default one, such as "dim_0".
+    shape: tuple[int, ...]
+    dtype: DType
+    attrs: Mapping[str, Any]
+    labels: Callable[[str, Any], Array | None]  # A dimension's coordinate at a key, if it has one.
+    decodable: bool = True  # Whether readers apply `attrs`. They do not apply those of a store's root.
+    zoned: bool = False  # Whether its times are the UTC of times with a zone.
+
+    def refusal(self, problem: object) -> ArgumentError:
+        return ArgumentError(f"Cannot write to {self.what}: it has {problem}. Convert the value to match.")
+
+    def check_meaning(self, value: Annotations, dtype: DType, *, encoded: bool = False) -> None:
+        """Refuse a value that means something else. It is `encoded` if we made its numbers from dates."""
+        stored, given = self.attrs, value.attrs
+        decoded = value.is_decoded and self.decodable and is_packed(stored) and not is_packed(given)
+        if decoded or looks_decoded(stored, self.dtype, given, dtype):
+            raise ArgumentError(f"{self.what} is {packing_problem(stored)}.")
+        # Without its packing or calendar a number is misread; without its unit it is only unlabelled.
+        if encoded or is_packed(given):
+            difference = meaning_difference(stored, {**stored, **given})
+        else:
+            difference = meaning_difference(stored, given, optional=MEANING)
+        if difference:
+            raise self.refusal(difference)
+        known = fill_values(stored)
+        unknown = [fill for fill in fill_values(given) if fill not in known]
+        if unknown and known:
+            raise self.refusal(f"the fill value {known[0]!r}, not {unknown[0]!r}")
+        if unknown:
+            fills = {key: given[key] for key in FILLS if key in given}
+            warnings.warn(
+                f"{self.what} has no fill value, so cells with {fills} will read as data.", stacklevel=6
+            )
+
+    def warn_of_labels(self, dim: str, key: Any, given: Array, remedy: str) -> None:
+        """Only a warning: a program may well move values to other rows on purpose."""
+        stored = self.labels(dim, key)
+        if stored is None or given.shape != stored.shape:
+            return
+        # Numbers that count from some date cannot be compared with the times that they decode to.
+        if (given.dtype.kind in "mM") == (stored.dtype.kind in "mM") and not same_values(given, stored):
+            warnings.warn(
+                f"The value for {self.what} is labelled {dim}={given!s:.60}, but is written at "
+                f"{dim}={stored!s:.60}. If that is intended, {remedy}.",
+                stacklevel=6,
+            )
+
+
+def axes_mismatch(stored: tuple[str, ...], given: tuple[str, ...]) -> str | None:
+    """Whether matching axes by position, from the last as in NumPy, would misplace one that both name."""
+    for old, new in zip(reversed(stored), reversed(given), strict=False):
+        if old != new and new in stored and not is_default_name(new):
+            return f"its axes in another order: {stored}, not {given}"
+    return None

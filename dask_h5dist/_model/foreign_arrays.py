@@ -12,14 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from dask_h5dist._model.attributes import FILLS, LIMITS, PACKING
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist.errors import UnsupportedError
 
 _PANDAS_COLUMNS = ("pandas.Series", "pandas.Index", "pandas.ExtensionArray")
 _ON_DISK = ("h5py.Dataset", "zarr.Array", "h5netcdf.BaseVariable", "netCDF4.Variable")
-_PACKING = ("scale_factor", "add_offset", "_Unsigned")
-_GAP_MARKS = ("_FillValue", "missing_value")
-_VALID = ("valid_range", "valid_min", "valid_max")
+_PACKING = (*PACKING, "_Unsigned")
 
 
 @lru_cache(maxsize=256)
@@ -90,6 +89,19 @@ def is_on_disk(value: Any) -> bool:
     return is_a(value, *_ON_DISK)
 
 
+def is_xarray(value: Any) -> bool:
+    return is_a(value, "xarray.DataArray", "xarray.Variable")
+
+
+def has_index(value: Any) -> bool:
+    return is_a(value, "pandas.Series", "pandas.DataFrame")
+
+
+def is_auto_unpacked(value: Any) -> bool:
+    """Whether an array on disk is packed, and its library unpacks it as it reads."""
+    return is_a(value, "netCDF4.Variable") and value.scale and not set(_PACKING).isdisjoint(value.ncattrs())
+
+
 def disk_attrs(dataset: Any) -> Mapping[str, Any]:
     """The attributes of an array on disk, less those that its library applies as it reads."""
     if is_a(dataset, "zarr.Array") and dataset.dtype.kind == "f":
@@ -99,9 +111,16 @@ def disk_attrs(dataset: Any) -> Mapping[str, Any]:
         return attrs
     if not is_a(dataset, "netCDF4.Variable"):
         return dataset.attrs  # type: ignore[no-any-return]
-    is_unpacked = dataset.scale and not set(_PACKING).isdisjoint(dataset.ncattrs())
-    applied = (*_PACKING, *_GAP_MARKS, *_VALID) if is_unpacked else ()
+    applied = (*_PACKING, *FILLS, *LIMITS) if is_auto_unpacked(dataset) else ()
     return {name: dataset.getncattr(name) for name in dataset.ncattrs() if name not in applied}
+
+
+def disk_dims(dataset: Any) -> tuple[str, ...]:
+    """The names of the axes of a netCDF or Zarr array, if it has any."""
+    if not is_a(dataset, "zarr.Array"):
+        return tuple(dataset.dimensions)
+    names = getattr(getattr(dataset, "metadata", None), "dimension_names", None)
+    return tuple(map(str, names or dataset.attrs.get("_ARRAY_DIMENSIONS", ())))
 
 
 def read_whole(dataset: Any, what: str) -> Any:
@@ -117,7 +136,7 @@ def _from_disk(dataset: Any, what: str) -> Any:
         if name in attrs:
             raise refusal(dataset, what, f"with the attribute {name!r}, {remedy}")
     values = read_whole(dataset, what)
-    for name in _GAP_MARKS:
+    for name in FILLS:
         if name in attrs and not np.ma.is_masked(values) and np.isin(values, attrs[name]).any():
             raise refusal(dataset, what, f"with gaps marked by {name!r}, {remedy}")
     return values
@@ -168,9 +187,9 @@ def is_matrix(frame: Any) -> bool:
 
 def has_labels(value: Any) -> bool:
     """Whether an xarray or pandas array has more than its values and the labels that its library makes up."""
-    if is_a(value, "pandas.Series", "pandas.DataFrame"):
+    if has_index(value):
         return bool(value.attrs) or not is_numbered(value.index)
-    if not is_a(value, "xarray.DataArray", "xarray.Variable"):
+    if not is_xarray(value):
         return False
     made_up = tuple(f"dim_{axis}" for axis in range(value.ndim))
     return bool(value.dims != made_up or value.attrs or getattr(value, "coords", None))
@@ -215,7 +234,7 @@ def unwrap(value: Any, what: str) -> Any:
         check_mask(np.ma.getmask(value), what)
         return np.asarray(value)
     check_mapping(value, what)
-    if is_a(value, "xarray.DataArray", "xarray.Variable"):
+    if is_xarray(value):
         return value.data
     if is_a(value, "dask_h5dist.Store") and (value.attrs or value.ids is not None):
         raise refusal(value, what, "whose IDs or attributes would be lost; use h5d.convert(), or its [...]")

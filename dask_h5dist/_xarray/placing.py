@@ -1,8 +1,5 @@
 """An xarray value on its way into a region of a stored array: placed by the names of its dimensions."""
 
-import warnings
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,35 +8,12 @@ import xarray as xr
 
 from dask_h5dist._dask.compat import refuse_under_planning
 from dask_h5dist._dask.table import is_lazy
-from dask_h5dist._model.attributes import (
-    FILLS,
-    MEANING,
-    is_packed,
-    looks_decoded,
-    meaning_difference,
-    packing_problem,
-)
-from dask_h5dist._model.compatibility import is_default_name
-from dask_h5dist._model.dtypes import Array, DType
+from dask_h5dist._model.compatibility import Annotations, Destination, is_default_name
 from dask_h5dist._model.names import DEFAULT_DIM
 from dask_h5dist._model.selection import Selection, as_key
-from dask_h5dist._model.values import same_values
 from dask_h5dist._xarray.cf import with_fills
 from dask_h5dist._xarray.write import stored_values
 from dask_h5dist.errors import ArgumentError
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Destination:
-    """The array that is written to."""
-
-    what: str  # What errors call it.
-    dims: tuple[str, ...]  # In stored order. An axis without a name has a default one, such as "dim_0".
-    dtype: DType
-    attrs: Mapping[str, Any]
-    labels: Callable[[str, Any], Array | None]  # A dimension's coordinate at a key, if it has one.
-    decodable: bool = True  # Whether readers apply `attrs`, as they do not those of a whole store.
-    zoned: bool = False  # Whether its times are the UTC of times with a zone.
 
 
 def placed(value: xr.DataArray | xr.Variable, destination: Destination, region: Selection) -> Any:
@@ -59,8 +33,10 @@ def placed(value: xr.DataArray | xr.Variable, destination: Destination, region: 
         data = data[tuple(0 if axis in spare else slice(None) for axis in range(len(own)))]
         own = tuple(dim for axis, dim in enumerate(own) if axis not in spare)
     axes = _axes(own, wanted, destination)
-    if isinstance(value, xr.DataArray):
-        _warn_of_labels(value, destination, region)
+    for dim, index in zip(destination.dims, region.indices, strict=True):
+        if isinstance(value, xr.DataArray) and dim in value.coords and value[dim].dims in ((), (dim,)):
+            labels = np.asarray(_stored_form(value[dim].variable, repr(dim))[0]).reshape(-1)
+            destination.warn_of_labels(dim, as_key(index), labels, f"drop its labels with drop_vars({dim!r})")
     if axes != sorted(axes):
         data = data.transpose(np.argsort(axes).tolist())
     if len(axes) == len(wanted):
@@ -102,51 +78,18 @@ def _axes(own: tuple[str, ...], wanted: tuple[str, ...], destination: Destinatio
 
 def _encoded(variable: xr.Variable, destination: Destination) -> Any:
     """The values as the destination holds them, unless they mean something else."""
-    what, stored = destination.what, destination.attrs
-    data, _, added = _stored_form(variable, what)
-    given = {**variable.attrs, **added}
-    if is_packed(stored) and not is_packed(given):
-        decoded = destination.decodable or looks_decoded(stored, destination.dtype, given, data.dtype)
-        if decoded:
-            raise ArgumentError(f"{what} is {packing_problem(stored)}.")
-    # Without its packing or calendar a number is another; without its unit it is only unlabelled.
-    strict = is_packed(given) or bool(added)
-    problem = (
-        meaning_difference(stored, {**stored, **given})
-        if strict
-        else meaning_difference(stored, given, optional=MEANING)
-    )
+    data, added = _stored_form(variable, destination.what)
+    annotations = Annotations(attrs={**variable.attrs, **added}, is_decoded=True)
+    destination.check_meaning(annotations, data.dtype, encoded=bool(added))
     zoned = isinstance(variable.dtype, pd.DatetimeTZDtype)
     if data.dtype.kind == "M" and variable.ndim and zoned != destination.zoned:
-        problem = f"times {'without' if zoned else 'with'} a time zone"
-    if problem:
-        raise ArgumentError(f"Cannot write to {what}: it has {problem}. Convert the value to match.")
-    fills = {key: given[key] for key in FILLS if key in given}
-    if not stored.keys() & set(FILLS) and meaning_difference({}, fills):
-        warnings.warn(f"{what} has no fill value, so cells with {fills} will read as data.", stacklevel=5)
-    return with_fills(data, variable, stored, destination.dtype) if destination.decodable else data
+        raise destination.refusal(f"times {'without' if zoned else 'with'} a time zone")
+    return with_fills(data, variable, destination.attrs, destination.dtype) if destination.decodable else data
 
 
-def _stored_form(variable: xr.Variable, what: str) -> tuple[Any, dict[str, Any] | None, dict[str, str]]:
+def _stored_form(variable: xr.Variable, what: str) -> tuple[Any, dict[str, str]]:
+    """The array to store, and the attributes that say what its numbers count."""
     if variable.dtype == object or isinstance(variable.dtype, pd.DatetimeTZDtype):
-        return stored_values(variable, what)
-    return variable.data, None, {}
-
-
-def _warn_of_labels(value: xr.DataArray, destination: Destination, region: Selection) -> None:
-    """Only a warning: a program may well move values to other rows on purpose."""
-    for dim, index in zip(destination.dims, region.indices, strict=True):
-        if dim not in value.coords or value[dim].dims not in ((), (dim,)):
-            continue
-        stored = destination.labels(dim, as_key(index))
-        if stored is None:
-            continue
-        given = np.asarray(_stored_form(value[dim].variable, repr(dim))[0]).reshape(-1)
-        # Numbers that count from some date cannot be compared with the times that they decode to.
-        comparable = given.shape == stored.shape and (given.dtype.kind in "mM") == (stored.dtype.kind in "mM")
-        if comparable and not same_values(given, stored):
-            warnings.warn(
-                f"The value for {destination.what} is labelled {dim}={given!s:.60}, but is written at "
-                f"{dim}={stored!s:.60}. If that is intended, drop its labels with drop_vars({dim!r}).",
-                stacklevel=5,
-            )
+        data, _, added = stored_values(variable, what)
+        return data, added
+    return variable.data, {}

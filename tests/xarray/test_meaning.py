@@ -3,6 +3,7 @@
 import dask.array as da
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 
@@ -163,6 +164,45 @@ def test_values_that_do_not_fit_a_window(cube):
         store[:] = cube.assign_attrs(units="km")
     with pytest.warns(UserWarning, match="labelled t="):
         store[:] = cube.assign_coords(t=[6, 5])
+
+
+def test_floats_of_any_library_are_not_taken_for_packed_integers():
+    store = h5d.store(xr.Dataset({"v": (("t", "x"), np.ones((1, 2), "i2"), {"scale_factor": 0.1})}), "s")
+    for value in (pd.DataFrame([[1.0, 2.0]]), memoryview(np.ones(2))):
+        with pytest.raises(h5d.ArgumentError, match="packed"):
+            store[:] = value
+
+
+def test_what_a_netcdf_variable_knows_is_checked(cube):
+    netcdf = pytest.importorskip("netCDF4")
+    stores = {"packed": packed("f4"), "order": h5d.store(cube, "cube")}
+    unpacked = ("n", np.ones(2, "f4"), {"scale_factor": 0.1})
+    xr.Dataset({"packed": unpacked, "order": cube.T}).to_netcdf("a.nc", engine="netcdf4")
+    with netcdf.Dataset("a.nc") as file:
+        for (problem, store), path in zip(stores.items(), ("s", "cube"), strict=True):
+            with pytest.raises(h5d.ArgumentError, match=problem):
+                h5d.store({"v": file[problem]}, path, mode="append")
+            with pytest.raises(h5d.ArgumentError, match=problem):
+                store[:] = file[problem]
+    with h5py.File("a.nc") as file, pytest.raises(h5d.ArgumentError, match="order"):
+        stores["order"][:] = file["order"]
+
+
+def test_every_kind_of_value_is_checked_for_its_meaning():
+    store = h5d.store(np.zeros(2), "s", ids=[7, 8], attrs={"unit": "m", "missing_value": -1})
+    series = pd.Series([1.0, 2.0])
+    series.attrs["unit"] = "km"
+    with h5py.File("a.h5", "w") as file:
+        file.create_dataset("v", data=[1, 2]).attrs["unit"] = "km"
+        for value in (series, file["v"], h5d.store(np.ones(2), "k", attrs=series.attrs)):
+            with pytest.raises(h5d.ArgumentError, match="unit='m', not 'km'"):
+                store[:] = value
+    with pytest.raises(h5d.ArgumentError, match="fill value -1, not -9"):
+        store[:] = xr.DataArray([-9, 1], attrs={"_FillValue": -9})
+    with pytest.warns(UserWarning, match="labelled"):
+        store[:] = pd.Series([1.0, 2.0], [8, 7])
+    store[:] = h5d.store(np.array([3.0, 4.0]), "other", ids=[7, 8], attrs={"title": "a"})
+    assert h5d.read("s").tolist() == [3, 4]
 
 
 def test_unnamed_axes_match_by_position(cube):
