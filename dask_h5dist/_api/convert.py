@@ -141,7 +141,9 @@ def _attrs_of(entry: Container, name: str | None) -> Attrs:
 
 
 def _of_dataset(given: Any, inputs: Sequence[Container], name: str | None) -> tuple[Table, Source]:
-    # First, since this refuses other meanings, of which opening the inputs would only warn.
+    for entry in inputs:
+        entry.source(name)  # Refuses a missing dataset before its attributes are read.
+    # Other meanings are refused here, before `open_source` would warn of them.
     shared, differing = common_attrs((entry.path, _attrs_of(entry, name)) for entry in inputs)
     source = open_source(given, name)
     what = f"{'The dataset' if name is None else repr(name)} in {inputs[0].path}"

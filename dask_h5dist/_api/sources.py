@@ -27,6 +27,7 @@ from dask_h5dist._model.foreign_arrays import (
 )
 from dask_h5dist._model.names import DEFAULT_DIM, free_name
 from dask_h5dist._objects.attributes import encode_attrs
+from dask_h5dist._store.locate import destination
 from dask_h5dist._store.metadata import description_of
 from dask_h5dist._xarray.conventions import Scales
 from dask_h5dist.errors import ArgumentError, UnsupportedError
