@@ -23,8 +23,8 @@ import numpy as np
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._objects import classes
 from dask_h5dist._objects.arrays import SCALAR_TYPES
+from dask_h5dist._objects.containers import SEQUENCES
 from dask_h5dist._objects.nodes import MAX_DEPTH
-from dask_h5dist._objects.packing import SEQUENCES
 from dask_h5dist.errors import DamagedError, UnsupportedError
 
 # Shared references let a short pickle stand for an enormous tree.

@@ -7,6 +7,7 @@ import h5py
 
 from dask_h5dist._hdf5.links import own_children
 from dask_h5dist._objects import legacy, members, tensors
+from dask_h5dist._objects.containers import ITEMS
 from dask_h5dist._objects.datasets import dtype_of, row_count
 from dask_h5dist._objects.nodes import (
     CLASS,
@@ -17,7 +18,6 @@ from dask_h5dist._objects.nodes import (
     strategy_name,
     text_attribute,
 )
-from dask_h5dist._objects.packing import ITEMS
 from dask_h5dist._objects.read import read_value, report_damage
 from dask_h5dist._objects.scalars import STRATEGIES as SCALARS
 from dask_h5dist._objects.selecting import ARRAY_STRATEGIES, has_rows, is_observable

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 from dask_h5dist import objects
-from dask_h5dist._objects import packing
+from dask_h5dist._objects import containers
 from dask_h5dist.errors import DamagedError, FormatError, UnsupportedError
 from tests.objects.checks import assert_same, round_trip
 
@@ -259,7 +259,7 @@ def test_long_lists_of_other_types_are_packed(item, group):
 
 @pytest.mark.parametrize("odd", [*VALUES["times"][:4:2], np.ones(2, "f4"), np.ones(1)], ids=repr)
 def test_packing_never_changes_an_odd_item(odd, path, monkeypatch):
-    monkeypatch.setattr(packing, "JSON_ABOVE", 1)
+    monkeypatch.setattr(containers, "JSON_ABOVE", 1)
     value = [np.ones(2) if isinstance(odd, np.ndarray) else dt.datetime.min, odd]
     assert_same(round_trip(value, path), value)
 
