@@ -22,7 +22,7 @@ from dask_h5dist._objects.datasets import create_with_checksums, read_array_node
 from dask_h5dist._objects.nodes import MAX_DEPTH, child, dump_state, load_state
 from dask_h5dist._objects.read import read_value
 from dask_h5dist._objects.scalars import fits_hdf5_string, read_text_node, write_text_node
-from dask_h5dist._objects.strategies import Builtin, has_custom_strategy
+from dask_h5dist._objects.strategies import OfType, has_custom_strategy
 from dask_h5dist._objects.write import write_member
 
 ITEMS = "items"
@@ -59,7 +59,7 @@ def _are_small_arrays_of_one_kind(arrays: Collection[Any]) -> bool:
     )
 
 
-def write_uniform(group: h5py.Group, name: str, items: Collection[Any]) -> bool:
+def _write_uniform(group: h5py.Group, name: str, items: Collection[Any]) -> bool:
     """Store items of one type, or equally long rows of numbers, as an array. Return whether they were."""
     cls, shape, label = _only_type(items), [len(items)], ""
     if has_custom_strategy(items):
@@ -153,7 +153,7 @@ def _unwrap(wrapped: dict[str, Any]) -> Any:
     return _FROM_JSON[kind](content)
 
 
-def write_json(group: h5py.Group, name: str, items: list[Any] | dict[Any, Any]) -> bool:
+def _write_json(group: h5py.Group, name: str, items: list[Any] | dict[Any, Any]) -> bool:
     """Store many plain values as one JSON text. Return False if they are few, or not plain."""
     encoder = _JsonEncoder()
     try:
@@ -163,14 +163,13 @@ def write_json(group: h5py.Group, name: str, items: list[Any] | dict[Any, Any]) 
     if encoder.count <= JSON_ABOVE:
         return False
     # Escapes would fuse two lone surrogates into one character.
-    write_text_node(group, name, json.dumps(data, ensure_ascii=False, separators=(",", ":"))).attrs[ITEMS] = (
-        "json"
-    )
+    text = json.dumps(data, ensure_ascii=False, separators=(",", ":"))
+    write_text_node(group, name, text).attrs[ITEMS] = "json"
     return True
 
 
-def unpack_container(node: h5py.Dataset) -> Any:
-    """Return the list or dict that `write_uniform` or `write_json` stored."""
+def _unpack_container(node: h5py.Dataset) -> Any:
+    """Return the list or dict that `_write_uniform` or `_write_json` stored."""
     label = node.attrs[ITEMS]
     if label == "json":
         return json.loads(read_text_node(node), object_hook=_unwrap)
@@ -192,12 +191,9 @@ def read_items(group: h5py.Group) -> list[Any]:
     return [read_value(child(group, str(index))) for index in range(group.attrs["len"])]
 
 
-class Sequence(Builtin):
-    def __init__(self, cls: type) -> None:
-        self.name, self.types = cls.__name__, (cls,)
-
+class Sequence(OfType):
     def write(self, group: h5py.Group, name: str, value: Collection[Any]) -> None:
-        if write_uniform(group, name, value) or write_json(group, name, list(value)):
+        if _write_uniform(group, name, value) or _write_json(group, name, list(value)):
             return
         node = group.create_group(name, track_order=True)
         node.attrs["len"] = len(value)
@@ -205,32 +201,29 @@ class Sequence(Builtin):
             write_member(node, str(index), item, f"[{index}]")
 
     def read(self, node: Any) -> Any:
-        return self.types[0](read_items(node) if isinstance(node, h5py.Group) else unpack_container(node))
+        return self.cls(read_items(node) if isinstance(node, h5py.Group) else _unpack_container(node))
 
 
-class Dict(Builtin):
+class Dict(OfType):
     has_members = True
-
-    def __init__(self, name: str, cls: type) -> None:
-        self.name, self.types = name, (cls,)
 
     def write(self, group: h5py.Group, name: str, value: dict[Any, Any]) -> None:
         observables = dump_state().observables
         # Only the number of its own items counts, so that a small dict with one large member stays a group.
         is_large = len(value) > JSON_ABOVE
-        if is_large and not observables and write_json(group, name, dict(value)):
+        if is_large and not observables and _write_json(group, name, dict(value)):
             return
         node = group.create_group(name, track_order=True)
         members.write_members(node, value, attributes=False, observables=observables)
 
     def read(self, node: Any) -> Any:
         if isinstance(node, h5py.Group):
-            return self.types[0](members.read_members(node))
-        return self.types[0](members.select(unpack_container(node), load_state().fields, node))
+            return self.cls(members.read_members(node))
+        return self.cls(members.select(_unpack_container(node), load_state().fields, node))
 
 
 STRATEGIES = (
     *(Sequence(cls) for cls in SEQUENCES.values()),
-    Dict("dict", dict),
-    Dict("ordered_dict", OrderedDict),
+    Dict(dict),
+    Dict(OrderedDict, "ordered_dict"),
 )

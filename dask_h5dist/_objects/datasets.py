@@ -20,9 +20,8 @@ from dask_h5dist._model.dtypes import (
     stored_dtype,
     to_stored,
 )
+from dask_h5dist._objects import nodes
 from dask_h5dist._objects.nodes import (
-    COMMITTED,
-    OBSERVABLE,
     dump_state,
     is_marked,
     load_state,
@@ -66,7 +65,7 @@ def create_column(group: h5py.Group, name: str, dtype: DType, row_shape: tuple[i
         fletcher32=True,
         rdcc_nbytes=0,
     )
-    dataset.attrs[OBSERVABLE] = True
+    dataset.attrs[nodes.OBSERVABLE] = True
     record_dtype(dataset, dtype)
     return dataset
 
@@ -98,7 +97,7 @@ def append(column: h5py.Dataset, rows: Any) -> None:
             raise unsupported(
                 f"a block of the array for {column.name!r} is not of its declared dtype and shape."
             )
-        append_stored(column, encode_array(slab.astype(dtype, copy=False)))
+        append_stored(column, to_disk_dtype(slab.astype(dtype, copy=False)))
 
 
 def record_dtype(dataset: h5py.Dataset, dtype: DType) -> None:
@@ -126,7 +125,7 @@ def write_array_node(group: h5py.Group, name: str, array: Any) -> h5py.Dataset:
     if array.ndim > 32:
         raise unsupported(f"it has {array.ndim} axes, and HDF5 allows 32.")
     if not dump_state().is_observable:
-        dataset = create_with_checksums(group, name, encode_array(array))
+        dataset = create_with_checksums(group, name, to_disk_dtype(array))
         record_dtype(dataset, array.dtype)
         return dataset
     if array.ndim == 0:
@@ -138,7 +137,7 @@ def write_array_node(group: h5py.Group, name: str, array: Any) -> h5py.Dataset:
 
 def row_count(dataset: h5py.Dataset) -> int:
     """The number of rows, without those of an append that was interrupted."""
-    return int(dataset.attrs.get(COMMITTED, len(dataset)))
+    return int(dataset.attrs.get(nodes.COMMITTED, len(dataset)))
 
 
 def selected_rows(dataset: h5py.Dataset) -> range | NDArray[np.intp] | None:
@@ -146,7 +145,7 @@ def selected_rows(dataset: h5py.Dataset) -> range | NDArray[np.intp] | None:
     state = load_state()
     if state.rows and dataset.name in state.rows:
         return state.rows[dataset.name]
-    return range(row_count(dataset)) if COMMITTED in dataset.attrs else None
+    return range(row_count(dataset)) if nodes.COMMITTED in dataset.attrs else None
 
 
 def _read_rows(dataset: h5py.Dataset, rows: range | NDArray[np.intp]) -> Array:
@@ -170,7 +169,7 @@ def _read_rows(dataset: h5py.Dataset, rows: range | NDArray[np.intp]) -> Array:
 def require_complete(dataset: h5py.Dataset) -> None:
     """Refuse data that lies elsewhere or lacks a chunk, which HDF5 would read as zeros."""
     require_own_data(dataset)
-    if dataset.chunks is None or COMMITTED in dataset.attrs or not is_marked(dataset):
+    if dataset.chunks is None or nodes.COMMITTED in dataset.attrs or not is_marked(dataset):
         return
     expected = math.prod(
         -(-length // chunk) for length, chunk in zip(dataset.shape, dataset.chunks, strict=True)
@@ -186,7 +185,7 @@ def read_in_memory(dataset: h5py.Dataset) -> Array:
     require_complete(dataset)
     rows = selected_rows(dataset)
     stored: Array = dataset[...] if rows is None else _read_rows(dataset, rows)
-    return stored if stored.dtype.hasobject else decode_array(stored, dtype_of(dataset))
+    return stored if stored.dtype.hasobject else from_disk_dtype(stored, dtype_of(dataset))
 
 
 def read_array_node(dataset: h5py.Dataset) -> Any:
@@ -223,7 +222,7 @@ def is_storable(dtype: DType) -> bool:
     return True
 
 
-def encode_array(array: Array) -> Array:
+def to_disk_dtype(array: Array) -> Array:
     """Convert to the dtype on disk: as in a store, except that text keeps a fixed width."""
     if array.dtype.kind != "U":
         return to_stored(array)
@@ -233,7 +232,7 @@ def encode_array(array: Array) -> Array:
     return encoded.reshape(array.shape).view(stored)
 
 
-def decode_array(stored: Array, dtype: DType) -> Array:
+def from_disk_dtype(stored: Array, dtype: DType) -> Array:
     if stored.dtype.itemsize != dtype.itemsize:
         raise ValueError(f"data of type {stored.dtype} is described as {dtype}")
     if dtype.kind != "U":

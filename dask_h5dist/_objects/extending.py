@@ -10,19 +10,9 @@ import h5py
 
 from dask_h5dist._hdf5.disk_space import require_disk_space
 from dask_h5dist._model.chunking import TARGET_BYTES
-from dask_h5dist._objects import datasets, members, strategies, tensors, toplevel
+from dask_h5dist._objects import datasets, members, nodes, strategies, tensors, toplevel
 from dask_h5dist._objects.check_rows import checked_rows
-from dask_h5dist._objects.nodes import (
-    COMMITTED,
-    JOINED,
-    MAX_DEPTH,
-    STRATEGY,
-    DumpState,
-    child,
-    strategy_name,
-    use_state,
-    where,
-)
+from dask_h5dist._objects.nodes import DumpState, child, strategy_name, use_state, where
 from dask_h5dist._objects.read import check_versions, report_damage, strategy_of
 from dask_h5dist._objects.selecting import column_of, has_rows, is_observable
 from dask_h5dist._objects.write import mark, write_node
@@ -69,7 +59,7 @@ def _new_path(group: h5py.Group, key: Any, position: int) -> str:
         raise ArgumentError(f"A new column of {where(group)} needs a string as its name, not {key!r}.")
     path = members.member_path(key, position, attributes=members.holds_attributes(group))
     # Only a group with a list of keys can have members whose node is not named after them.
-    is_unnamed = STRATEGY not in group.attrs and not members.is_plain_name(path.rpartition("/")[2])
+    is_unnamed = nodes.STRATEGY not in group.attrs and not members.is_plain_name(path.rpartition("/")[2])
     if is_unnamed or path in group:
         raise ArgumentError(f"{key!r} cannot name a new column of {where(group)}. Choose another name.")
     return path
@@ -82,7 +72,7 @@ def _plan(group: Any, given: Mapping[Any, Any], depth: int = 0) -> Iterator[_Col
             f"{where(group)} is a large dict that was packed into one dataset, so it has no columns. "
             "Dump it with an empty array for each of them."
         )
-    if not members.has_members(group) or depth > MAX_DEPTH:
+    if not members.has_members(group) or depth > nodes.MAX_DEPTH:
         raise ArgumentError(
             f"{where(group)} is no dict or object with a node per member, so it has no columns."
         )
@@ -93,7 +83,7 @@ def _plan(group: Any, given: Mapping[Any, Any], depth: int = 0) -> Iterator[_Col
             continue
         if is_observable(node := column_of(child(group, path))):
             yield _ColumnAppend(group=group, key=key, path=path, dataset=node)
-        elif JOINED in node.attrs:
+        elif nodes.JOINED in node.attrs:
             yield from _plan(node, {}, depth + 1)
     for key, rows in given.items():
         node = column_of(child(group, paths[key])) if key in paths else None
@@ -161,7 +151,7 @@ def _make_growable(column: _ColumnAppend, scratch: h5py.Group, name: str) -> h5p
 
 
 def _list_new_keys(undo: contextlib.ExitStack, scratch: h5py.Group, columns: list[_ColumnAppend]) -> None:
-    new = [column for column in columns if column.dataset is None and STRATEGY in column.group.attrs]
+    new = [column for column in columns if column.dataset is None and nodes.STRATEGY in column.group.attrs]
     for number, group in enumerate(dict.fromkeys(column.group for column in new)):
         keys = [*members.member_paths(group), *(column.key for column in new if column.group == group)]
         write_node(scratch, f"keys{number}", keys, DumpState())
@@ -173,15 +163,15 @@ def _mark_joined(undo: contextlib.ExitStack, columns: list[_ColumnAppend]) -> No
     holders = {column.group.name.rstrip("/") + "/": column.group for column in columns}
     for group in holders.values():
         while any(f"{group.name}/".startswith(name) and group != top for name, top in holders.items()):
-            if JOINED not in group.attrs:
-                group.attrs[JOINED] = True
-                undo.callback(group.attrs.__delitem__, JOINED)
+            if nodes.JOINED not in group.attrs:
+                group.attrs[nodes.JOINED] = True
+                undo.callback(group.attrs.__delitem__, nodes.JOINED)
             group = group.parent
 
 
 def _roll_back(dataset: h5py.Dataset, length: int) -> None:
     dataset.resize(length, axis=0)
-    dataset.attrs.pop(COMMITTED, None)
+    dataset.attrs.pop(nodes.COMMITTED, None)
 
 
 def _append_in_place(undo: contextlib.ExitStack, group: h5py.Group, growing: list[tuple[Any, Any]]) -> None:
@@ -190,8 +180,8 @@ def _append_in_place(undo: contextlib.ExitStack, group: h5py.Group, growing: lis
         length = datasets.row_count(dataset)
         undo.callback(_roll_back, dataset, length)
         dataset.resize(length, axis=0)
-        if COMMITTED not in dataset.attrs:
-            dataset.attrs[COMMITTED] = length
+        if nodes.COMMITTED not in dataset.attrs:
+            dataset.attrs[nodes.COMMITTED] = length
     group.file.flush()
     for dataset, rows in growing:
         datasets.append(dataset, rows)
@@ -213,14 +203,14 @@ def _apply(group: h5py.Group, columns: list[_ColumnAppend]) -> None:
         _list_new_keys(undo, scratch, staged)
         _mark_joined(undo, columns)
         for dataset, _ in growing:
-            del dataset.attrs[COMMITTED]
+            del dataset.attrs[nodes.COMMITTED]
         group.file.flush()
         undo.pop_all()
 
 
 def extend_group(group: h5py.Group, given: Mapping[Any, Any]) -> None:
     """Check all rows, then append them."""
-    if JOINED in group.attrs:
+    if nodes.JOINED in group.attrs:
         raise ArgumentError(
             f"The columns of {where(group)} share their rows with those of a group above it. "
             "Extend that one, and give this member's rows as a mapping."

@@ -7,10 +7,8 @@ from typing import Any
 
 import h5py
 
-from dask_h5dist._objects import classes, members
+from dask_h5dist._objects import classes, members, nodes
 from dask_h5dist._objects.nodes import (
-    CLASS,
-    CLASS_VERSION,
     Node,
     dump_state,
     load_state,
@@ -27,9 +25,9 @@ from dask_h5dist.errors import ArgumentError, UnsupportedError
 
 
 def _record_class(node: Node, cls: type) -> None:
-    node.attrs[CLASS] = classes.name_of(cls)
+    node.attrs[nodes.CLASS] = classes.name_of(cls)
     if (version := getattr(cls, "h5_version", None)) is not None:
-        node.attrs[CLASS_VERSION] = str(version)
+        node.attrs[nodes.CLASS_VERSION] = str(version)
 
 
 def resolve_class(node: Node, name: str) -> type:
@@ -50,8 +48,8 @@ def resolve_class(node: Node, name: str) -> type:
 
 
 def _stored_class(node: Node) -> type:
-    cls = resolve_class(node, node.attrs[CLASS])
-    written, present = text_attribute(node, CLASS_VERSION), getattr(cls, "h5_version", None)
+    cls = resolve_class(node, node.attrs[nodes.CLASS])
+    written, present = text_attribute(node, nodes.CLASS_VERSION), getattr(cls, "h5_version", None)
     if not same_series({"class": str(written)}, {"class": str(present)}):
         report_incompatible(node, f"{cls.__name__}.h5_version {written}", str(present))
     return cls
@@ -61,9 +59,8 @@ def _defaults_for_missing(node: h5py.Group, cls: type, stored: Container[str]) -
     """Report fields that a dataclass has gained since the node was written, and return their defaults."""
     gained = classes.missing_fields(cls, stored)
     if gained:
-        report_incompatible(
-            node, f"a {cls.__name__} without {[field.name for field in gained]}", "one with them"
-        )
+        names = [field.name for field in gained]
+        report_incompatible(node, f"a {cls.__name__} without {names}", "one with them")
     defaults: dict[str, Any] = {}
     for field in gained:
         if field.default_factory is not dataclasses.MISSING:

@@ -7,19 +7,11 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dask_h5dist._objects import classes, members, restricted, strategies, tensors
+from dask_h5dist._objects import classes, members, nodes, restricted, strategies, tensors
 from dask_h5dist._objects.containers import read_items
 from dask_h5dist._objects.datasets import read_array_node
 from dask_h5dist._objects.instances import read_instance, read_instance_state, resolve_class
-from dask_h5dist._objects.nodes import (
-    LEGACY_STRATEGY,
-    UNMARKED,
-    Node,
-    child,
-    load_state,
-    text_attribute,
-    where,
-)
+from dask_h5dist._objects.nodes import Node, child, load_state, text_attribute, where
 from dask_h5dist._objects.pickled import require_permission, unpickle
 from dask_h5dist._objects.read import read_value, report_incompatible, report_user_errors
 from dask_h5dist._objects.scalars import read_bytes_node
@@ -123,10 +115,10 @@ def _read_tagged(node: Node, tag: str) -> Any:
 
 
 class Unmarked(ReadOnly):
-    name = UNMARKED
+    name = nodes.UNMARKED
 
     def read(self, node: Any) -> Any:
-        if (tag := text_attribute(node, LEGACY_STRATEGY)) is not None:
+        if (tag := text_attribute(node, nodes.LEGACY_STRATEGY)) is not None:
             return _read_tagged(node, tag)
         if isinstance(node, h5py.Group):
             cls = load_state().cls

@@ -9,11 +9,8 @@ from typing import Any
 
 import h5py
 
+from dask_h5dist._objects import nodes
 from dask_h5dist._objects.nodes import (
-    LEGACY_STRATEGY,
-    OBSERVABLE,
-    SCRATCH,
-    STRATEGY,
     child,
     is_marked,
     load_state,
@@ -67,7 +64,7 @@ def write_members(
         step = f".{key}" if attributes else f"[{short_repr(key)}]"
         write_member(parent, name, value, step, observable=key in observables)
         if key in observables:
-            if OBSERVABLE not in parent[name].attrs:
+            if nodes.OBSERVABLE not in parent[name].attrs:
                 raise unsupported(
                     f"the observable {key!r} is a {type(value).__name__}. Make it a numeric array."
                 )
@@ -93,22 +90,22 @@ def holds_attributes(group: h5py.Group) -> bool:
 def has_members(node: Any) -> bool:
     if not isinstance(node, h5py.Group):
         return False
-    if STRATEGY in node.attrs:
+    if nodes.STRATEGY in node.attrs:
         return KEYS in node
-    return text_attribute(node, LEGACY_STRATEGY) in (None, "h5able", "dict")
+    return text_attribute(node, nodes.LEGACY_STRATEGY) in (None, "h5able", "dict")
 
 
 def is_packed_dict(node: Any) -> bool:
-    return isinstance(node, h5py.Dataset) and text_attribute(node, STRATEGY) in DICT_STRATEGIES
+    return isinstance(node, h5py.Dataset) and text_attribute(node, nodes.STRATEGY) in DICT_STRATEGIES
 
 
 def member_paths(group: h5py.Group) -> dict[Any, str]:
     """Map the key of each member to its path in the group."""
     attributes = holds_attributes(group)
-    if STRATEGY in group.attrs:
+    if nodes.STRATEGY in group.attrs:
         keys = read_eagerly(group, KEYS)
         return {key: member_path(key, position, attributes=attributes) for position, key in enumerate(keys)}
-    paths = {name: name for name in group if not name.startswith(SCRATCH)}
+    paths = {name: name for name in group if not name.startswith(nodes.SCRATCH)}
     if attributes and PRIVATE in paths:
         private = child(group, PRIVATE)
         if isinstance(private, h5py.Group) and not is_marked(private):

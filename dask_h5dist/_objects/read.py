@@ -10,12 +10,8 @@ from typing import Any
 
 import h5py
 
-from dask_h5dist._objects import strategies
+from dask_h5dist._objects import nodes, strategies
 from dask_h5dist._objects.nodes import (
-    MAX_DEPTH,
-    STRATEGY,
-    UNMARKED,
-    VERSIONS,
     LoadState,
     Node,
     child,
@@ -68,8 +64,10 @@ def read_eagerly(group: h5py.Group, name: str) -> Any:
 def read_node(node: Node, state: LoadState) -> Any:
     """Check the marks of a node and read its value."""
     # The outermost `read_value` starts at depth 1.
-    if state.depth > MAX_DEPTH + 1:
-        raise FormatError(f"{where(node)} is nested more than {MAX_DEPTH} levels deep, or contains itself.")
+    if state.depth > nodes.MAX_DEPTH + 1:
+        raise FormatError(
+            f"{where(node)} is nested more than {nodes.MAX_DEPTH} levels deep, or contains itself."
+        )
     with use_state(state), report_damage(node):
         strategy = strategy_of(node)
         check_versions(node, strategy)
@@ -82,7 +80,7 @@ def read_node(node: Node, state: LoadState) -> Any:
 
 
 def strategy_of(node: Node) -> Strategy:
-    name = text_attribute(node, STRATEGY) or UNMARKED
+    name = text_attribute(node, nodes.STRATEGY) or nodes.UNMARKED
     strategy = strategies.named(name)
     if strategy is None:
         raise FormatError(
@@ -93,9 +91,9 @@ def strategy_of(node: Node) -> Strategy:
 
 
 def check_versions(node: Node, strategy: Strategy) -> None:
-    if strategy.name == UNMARKED:
+    if strategy.name == nodes.UNMARKED:
         return
-    stored = json.loads(node.attrs[VERSIONS])
+    stored = json.loads(node.attrs[nodes.VERSIONS])
     written = stored.pop(FORMAT_KEY)
     if written > FORMAT:
         report_incompatible(node, f"object format {written}", f"format {FORMAT}")

@@ -15,7 +15,7 @@ import numpy as np
 
 from dask_h5dist._objects.datasets import create_with_checksums
 from dask_h5dist._objects.nodes import text_attribute, unsupported, where
-from dask_h5dist._objects.strategies import Builtin
+from dask_h5dist._objects.strategies import Builtin, OfType
 from dask_h5dist.errors import UnsupportedError
 
 
@@ -61,10 +61,7 @@ class Nothing(Builtin):
             raise ValueError("None is marked on a dataset that holds data")
 
 
-class Number(Builtin):
-    def __init__(self, cls: type) -> None:
-        self.name, self.types = cls.__name__, (cls,)
-
+class Number(OfType):
     def write(self, group: h5py.Group, name: str, value: Any) -> None:
         if type(value) is int and not -(2**63) <= value < 2**63:
             # Python limits the length of decimal conversions, but not of hexadecimal ones.
@@ -80,15 +77,12 @@ class Number(Builtin):
         return value
 
 
-class Binary(Builtin):
-    def __init__(self, cls: type) -> None:
-        self.name, self.types = cls.__name__, (cls,)
-
+class Binary(OfType):
     def write(self, group: h5py.Group, name: str, value: bytes) -> None:
         write_bytes_node(group, name, value)
 
     def read(self, node: h5py.Dataset) -> Any:
-        return self.types[0](read_bytes_node(node))
+        return self.cls(read_bytes_node(node))
 
 
 class Textual(Builtin):
@@ -111,11 +105,8 @@ class Textual(Builtin):
         return self.parse(read_text_node(node))
 
 
-class Clock(Builtin):
+class Clock(OfType):
     """A time or datetime: ISO 8601 wall-clock text, with the zone and the fold beside it."""
-
-    def __init__(self, cls: type[dt.datetime] | type[dt.time]) -> None:
-        self.name, self.types, self._cls = cls.__name__, (cls,), cls
 
     def write(self, group: h5py.Group, name: str, value: dt.datetime | dt.time) -> None:
         node = write_text_node(group, name, value.replace(tzinfo=None).isoformat())
@@ -135,7 +126,7 @@ class Clock(Builtin):
             node.attrs["fold"] = 1
 
     def read(self, node: h5py.Dataset) -> dt.datetime | dt.time:
-        value = self._cls.fromisoformat(read_text_node(node))
+        value: dt.datetime | dt.time = self.cls.fromisoformat(read_text_node(node))
         return value.replace(tzinfo=self._zone(node), fold=int(node.attrs.get("fold", 0)))
 
     @staticmethod

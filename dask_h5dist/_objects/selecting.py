@@ -7,18 +7,9 @@ import h5py
 
 from dask_h5dist._hdf5.links import own_children
 from dask_h5dist._model.selection import Index, parse_index
-from dask_h5dist._objects import legacy, members
+from dask_h5dist._objects import legacy, members, nodes
 from dask_h5dist._objects.datasets import row_count
-from dask_h5dist._objects.nodes import (
-    LEGACY_STRATEGY,
-    MAX_DEPTH,
-    OBSERVABLE,
-    STRATEGY,
-    Node,
-    child,
-    text_attribute,
-    where,
-)
+from dask_h5dist._objects.nodes import Node, child, text_attribute, where
 from dask_h5dist.errors import ArgumentError, SelectionError
 
 ARRAY_STRATEGIES = ("numpy", "torch", "dask")
@@ -28,21 +19,24 @@ _ARRAYS_IN_PARTS = ("numpy_masked", "numpy_objects")
 def is_observable(node: Node) -> bool:
     if not isinstance(node, h5py.Dataset):
         return False
-    return OBSERVABLE in node.attrs or text_attribute(node, LEGACY_STRATEGY) in legacy.OBSERVABLE_TAGS
+    return (
+        nodes.OBSERVABLE in node.attrs
+        or text_attribute(node, nodes.LEGACY_STRATEGY) in legacy.OBSERVABLE_TAGS
+    )
 
 
 def has_rows(node: Node) -> bool:
     """Whether a node is an array with at least one axis."""
     if not isinstance(node, h5py.Dataset) or not node.shape or node.dtype.hasobject:
         return False
-    if STRATEGY in node.attrs:
-        return text_attribute(node, STRATEGY) in ARRAY_STRATEGIES
-    return text_attribute(node, LEGACY_STRATEGY) in (None, *legacy.ARRAY_TAGS)
+    if nodes.STRATEGY in node.attrs:
+        return text_attribute(node, nodes.STRATEGY) in ARRAY_STRATEGIES
+    return text_attribute(node, nodes.LEGACY_STRATEGY) in (None, *legacy.ARRAY_TAGS)
 
 
 def column_of(node: Node) -> Any:
     """The node itself, or for a batch of supervillain the dataset inside it."""
-    return child(node, "data") if text_attribute(node, LEGACY_STRATEGY) == "batch" else node
+    return child(node, "data") if text_attribute(node, nodes.LEGACY_STRATEGY) == "batch" else node
 
 
 def _observables(node: Node, owner: str, depth: int = 0) -> Iterator[tuple[str, h5py.Dataset]]:
@@ -50,7 +44,7 @@ def _observables(node: Node, owner: str, depth: int = 0) -> Iterator[tuple[str, 
     node = column_of(node)
     if is_observable(node):
         yield owner, node
-    elif isinstance(node, h5py.Group) and depth <= 2 * MAX_DEPTH:
+    elif isinstance(node, h5py.Group) and depth <= 2 * nodes.MAX_DEPTH:
         for member in own_children(node).values():
             yield from _observables(member, node.name.removesuffix(f"/{members.PRIVATE}") or "/", depth + 1)
 
@@ -72,14 +66,13 @@ def plan_rows(top: Node, fields: tuple[Any, ...] | None, rows: Any) -> dict[str,
         return {}
     chosen = [top]
     if members.has_members(top):
-        chosen = [
-            child(top, path) for path in members.select(members.member_paths(top), fields, top).values()
-        ]
+        paths = members.select(members.member_paths(top), fields, top)
+        chosen = [child(top, path) for path in paths.values()]
     columns = [found for node in chosen for found in _observables(node, top.name)]
     if not columns and next(_observables(top, top.name), None) is None:
         columns = [(top.name, node) for node in chosen if has_rows(node)]
         for node in chosen:
-            if text_attribute(node, STRATEGY) in _ARRAYS_IN_PARTS:
+            if text_attribute(node, nodes.STRATEGY) in _ARRAYS_IN_PARTS:
                 raise SelectionError(
                     f"{where(node)} is an array with a mask or of objects, from which rows= cannot select. "
                     "Leave it out with fields=."

@@ -83,6 +83,14 @@ class Builtin(Strategy):
         return not_newer(stored, self.metadata())
 
 
+class OfType(Builtin):
+    """The strategy for exactly one type, after which it is named by default."""
+
+    def __init__(self, cls: type, name: str | None = None) -> None:
+        self.cls: Any = cls
+        self.name, self.types = name or cls.__name__, (cls,)
+
+
 class ReadOnly(Builtin):
     """How to read a kind of node that no value is written as."""
 

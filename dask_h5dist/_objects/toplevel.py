@@ -10,21 +10,9 @@ import h5py
 
 from dask_h5dist._hdf5.datasets import link_list
 from dask_h5dist._hdf5.links import own_children
-from dask_h5dist._objects import members
+from dask_h5dist._objects import members, nodes
 from dask_h5dist._objects.legacy import is_pickle
-from dask_h5dist._objects.nodes import (
-    CLASS,
-    DUMP_ID,
-    EXTRAS,
-    SCRATCH,
-    STRATEGY,
-    DumpState,
-    Node,
-    child,
-    is_marked,
-    text_attribute,
-    where,
-)
+from dask_h5dist._objects.nodes import DumpState, Node, child, is_marked, text_attribute, where
 from dask_h5dist._objects.read import check_versions, read_value, strategy_of
 from dask_h5dist._objects.strategies import Builtin, ReadOnly
 from dask_h5dist._objects.write import mark, write_node
@@ -60,19 +48,21 @@ def _unlisted(group: h5py.Group) -> set[str]:
 
 def is_whole_object(group: h5py.Group) -> bool:
     """Whether a group holds an object that we wrote, and nothing that was put beside it."""
-    return STRATEGY in group.attrs and _unlisted(group) <= set(json.loads(group.attrs.get(EXTRAS, "[]")))
+    return nodes.STRATEGY in group.attrs and _unlisted(group) <= set(
+        json.loads(group.attrs.get(nodes.EXTRAS, "[]"))
+    )
 
 
 def dump_id(node: Node) -> str | None:
     """The ID of the dump that a node is part of. Trees of other origin have none."""
-    while DUMP_ID not in node.attrs and node.name != "/":
+    while nodes.DUMP_ID not in node.attrs and node.name != "/":
         node = node.parent
-    return text_attribute(node, DUMP_ID)
+    return text_attribute(node, nodes.DUMP_ID)
 
 
 def value_node(node: Node) -> Any:
     """The node that holds the value of a top group: the group itself, or its child `value`."""
-    if text_attribute(node, STRATEGY) != Wrapper.name:
+    if text_attribute(node, nodes.STRATEGY) != Wrapper.name:
         return node
     check_versions(node, strategy_of(node))
     return child(node, VALUE)
@@ -81,7 +71,7 @@ def value_node(node: Node) -> Any:
 @contextlib.contextmanager
 def scratch_group(group: h5py.Group) -> Iterator[h5py.Group]:
     """A child of `group` that is deleted afterwards, with whatever is still in it."""
-    name = SCRATCH + uuid.uuid4().hex
+    name = nodes.SCRATCH + uuid.uuid4().hex
     scratch = group.create_group(name)
     try:
         yield scratch
@@ -112,9 +102,9 @@ def write_toplevel(group: h5py.Group, value: Any, state: DumpState, *, overwrite
             new = new[VALUE]
         else:
             mark(new, Wrapper())
-        new.attrs[DUMP_ID] = uuid.uuid4().hex
-        if CLASS in new.attrs and (extras := _unlisted(new)):
-            new.attrs[EXTRAS] = json.dumps(sorted(extras))
+        new.attrs[nodes.DUMP_ID] = uuid.uuid4().hex
+        if nodes.CLASS in new.attrs and (extras := _unlisted(new)):
+            new.attrs[nodes.EXTRAS] = json.dumps(sorted(extras))
         if overwrite:
             for name in old_children:
                 move(undo, group, name, old, name)
@@ -130,7 +120,7 @@ def write_toplevel(group: h5py.Group, value: Any, state: DumpState, *, overwrite
         for name in list(new):
             move(undo, new, name, group, name)
         # The strategy comes last, because it is what makes the group an object.
-        for name in sorted(new.attrs, key=lambda name: name == STRATEGY):
+        for name in sorted(new.attrs, key=lambda name: name == nodes.STRATEGY):
             copy_attribute(new, group, name)
             undo.callback(group.attrs.__delitem__, name)
         group.file.flush()

@@ -6,18 +6,10 @@ from typing import Any
 import h5py
 
 from dask_h5dist._hdf5.links import own_children
-from dask_h5dist._objects import legacy, members, tensors
+from dask_h5dist._objects import legacy, members, nodes, tensors
 from dask_h5dist._objects.containers import ITEMS
 from dask_h5dist._objects.datasets import dtype_of, row_count
-from dask_h5dist._objects.nodes import (
-    CLASS,
-    MAX_DEPTH,
-    STRATEGY,
-    Node,
-    child,
-    strategy_name,
-    text_attribute,
-)
+from dask_h5dist._objects.nodes import Node, child, strategy_name, text_attribute
 from dask_h5dist._objects.read import read_value, report_damage
 from dask_h5dist._objects.scalars import STRATEGIES as SCALARS
 from dask_h5dist._objects.selecting import ARRAY_STRATEGIES, has_rows, is_observable
@@ -37,9 +29,9 @@ def _kind(node: Node) -> str:
 def _summary(node: Any) -> str:
     kind = _kind(node)
     if isinstance(node, h5py.Group):
-        if kind == "h5able" and STRATEGY not in node.attrs:
+        if kind == "h5able" and nodes.STRATEGY not in node.attrs:
             return f"object {legacy.h5able_class_name(node)}"
-        detail = text_attribute(node, CLASS) or text_attribute(node, "distribution")
+        detail = text_attribute(node, nodes.CLASS) or text_attribute(node, "distribution")
         return f"{kind} {detail}" if detail else kind
     if ITEMS in node.attrs:
         items = node.attrs[ITEMS]
@@ -71,7 +63,7 @@ def _lines(parent: Any, path: str | None, label: str, indent: str, depth: int) -
         # One bad node should not hide the rest from someone who is trying to find out what is wrong.
         summary, children = f"unreadable ({error})", []
     yield "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in f"{label}: {summary}")
-    shown = children[:_MAX_CHILDREN] if depth < MAX_DEPTH else []
+    shown = children[:_MAX_CHILDREN] if depth < nodes.MAX_DEPTH else []
     for position, (name, below) in enumerate(shown, 1):
         branch, trunk = ("└── ", "    ") if position == len(children) else ("├── ", "│   ")
         yield from _lines(node, below, indent + branch + name, indent + trunk, depth + 1)

@@ -8,20 +8,9 @@ from typing import Any
 import h5py
 
 from dask_h5dist._model.nesting import Survey, members_of
-from dask_h5dist._objects import strategies
+from dask_h5dist._objects import nodes, strategies
 from dask_h5dist._objects.classes import can_register, is_plain, is_registered, qualified_name, state_of
-from dask_h5dist._objects.nodes import (
-    MAX_DEPTH,
-    PICKLE,
-    STRATEGY,
-    VERSIONS,
-    DumpState,
-    Node,
-    dump_state,
-    unsupported,
-    use_state,
-    where,
-)
+from dask_h5dist._objects.nodes import DumpState, Node, dump_state, unsupported, use_state, where
 from dask_h5dist._objects.strategies import Builtin, Strategy
 from dask_h5dist._objects.versions import FORMAT, FORMAT_KEY
 from dask_h5dist.errors import ArgumentError, ExistsError
@@ -84,8 +73,8 @@ def write_node(group: h5py.Group, name: str, value: Any, state: DumpState) -> No
     with use_state(dataclasses.replace(state, ancestors=(*state.ancestors, id(value)))):
         if id(value) in state.ancestors:
             raise unsupported("it contains itself. Break the cycle.")
-        if len(state.ancestors) > MAX_DEPTH:
-            raise unsupported(f"it is nested more than {MAX_DEPTH} levels deep. Flatten it.")
+        if len(state.ancestors) > nodes.MAX_DEPTH:
+            raise unsupported(f"it is nested more than {nodes.MAX_DEPTH} levels deep. Flatten it.")
         strategy = _strategy_for(value)
         strategy.write(group, name, value)
         if name not in group:
@@ -93,7 +82,7 @@ def write_node(group: h5py.Group, name: str, value: Any, state: DumpState) -> No
                 f"strategy {strategy.name!r} did not create the node that `write` was asked for."
             )
         node = group[name]
-        if not isinstance(strategy, Builtin) and STRATEGY in node.attrs:
+        if not isinstance(strategy, Builtin) and nodes.STRATEGY in node.attrs:
             raise unsupported(
                 f"strategy {strategy.name!r} handed its own node to write_value. "
                 "Let it create a group and write the value into that."
@@ -112,7 +101,7 @@ def _strategy_for(value: object) -> Strategy:
     if strategy is None and dump_state().is_attribute and isinstance(value, Mapping):
         strategy = strategies.named("dict")
     if strategy is None and dump_state().allow_pickle:
-        strategy = strategies.named(PICKLE)
+        strategy = strategies.named(nodes.PICKLE)
     if strategy is None:
         last_resort = "" if dump_state().is_attribute else ", or pass allow_pickle=True"
         first = "Register its class with objects.register" if can_register(type(value)) else "Convert it"
@@ -129,5 +118,5 @@ def mark(node: Node, strategy: Strategy) -> None:
         versions = json.dumps({**strategy.metadata(), FORMAT_KEY: FORMAT})
     except TypeError as error:
         raise unsupported(f"the metadata of strategy {strategy.name!r} must map names to strings.") from error
-    node.attrs[STRATEGY] = strategy.name
-    node.attrs[VERSIONS] = versions
+    node.attrs[nodes.STRATEGY] = strategy.name
+    node.attrs[nodes.VERSIONS] = versions

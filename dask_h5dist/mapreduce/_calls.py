@@ -30,6 +30,9 @@ class ResultSpec(NamedTuple):
     trailing_shape: Shape
 
 
+Specs = Mapping[str, ResultSpec]  # By the path of each result.
+
+
 def _read_only(block: Any) -> Array:
     view: Array = plain_array(block, "A block").view()
     view.flags.writeable = False
@@ -89,14 +92,12 @@ class BlockFunction:
 
     def __call__(self, blocks: Sequence[Any]) -> dict[str, Array]:
         try:
-            result = self.func(
-                *self.arguments.regroup([_read_only(block) for block in blocks]), **self.options
-            )
+            result = self.func(*self.arguments.regroup(map(_read_only, blocks)), **self.options)
         except ValueError as error:
             if "read-only" not in str(error):
                 raise
             # Other tasks may share the blocks, so a function that writes to them gets copies.
-            result = self.func(*self.arguments.regroup([np.array(block) for block in blocks]), **self.options)
+            result = self.func(*self.arguments.regroup(map(np.array, blocks)), **self.options)
         results = _by_path(result)
         for value in results.values():
             if value is None or isinstance(value, tuple | np.ma.MaskedArray) or is_dask_collection(value):
@@ -107,7 +108,7 @@ class BlockFunction:
         return {path: plain_array(value, f"The result of {self.name}") for path, value in results.items()}
 
     def check_results(
-        self, results: Mapping[str, Array], specs: Mapping[str, ResultSpec], frame: Shape | None
+        self, results: Mapping[str, Array], specs: Specs, frame: Shape | None
     ) -> dict[str, Array]:
         """The results in the types that the graph promises. With `frame` None, any shape will do."""
         if set(results) != set(specs):
@@ -126,7 +127,7 @@ class BlockFunction:
         return {path: results[path].astype(spec.dtype, copy=False) for path, spec in specs.items()}
 
 
-def _from_meta(meta: Any, frame: int) -> dict[str, ResultSpec]:
+def _from_meta(meta: Any, frame: int) -> Specs:
     specs = {}
     for path, example in _by_path(meta).items():
         try:
@@ -153,7 +154,7 @@ def _sample_shape(inputs: Inputs, chunks: Chunks) -> tuple[int, ...]:
 
 def result_specs(
     call: BlockFunction, inputs: Inputs, chunks: Chunks, meta: Any, *, keeps_frame: bool
-) -> dict[str, ResultSpec]:
+) -> Specs:
     """What the function returns, from `meta` or else from a trial on a few ones."""
     ndim = len(chunks)
     if meta is not None:

@@ -1,7 +1,7 @@
 """The arrays given to one call: matching their shapes, and choosing blocks within the limit."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -40,7 +40,7 @@ class Arguments:
 
     structures: tuple[_Structure | None, ...]  # None for an argument that is a plain array.
 
-    def regroup(self, arrays: Sequence[Any]) -> list[Any]:
+    def regroup(self, arrays: Iterable[Any]) -> list[Any]:
         rest = iter(arrays)
         return [next(rest) if each is None else each.rebuild(rest) for each in self.structures]
 

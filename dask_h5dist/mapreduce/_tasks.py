@@ -14,7 +14,7 @@ from dask_h5dist._dask.aligned import Shape, each_block, extract, in_blocks, par
 from dask_h5dist._dask.compat import Chunks
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist.errors import ArgumentError, UnsupportedError
-from dask_h5dist.mapreduce._calls import SINGLE_ARRAY, BlockFunction, ResultSpec, result_specs
+from dask_h5dist.mapreduce._calls import SINGLE_ARRAY, BlockFunction, ResultSpec, Specs, result_specs
 from dask_h5dist.mapreduce._inputs import Inputs
 from dask_h5dist.structured import Structured
 from dask_h5dist.structured._tree import check_lengths_known
@@ -48,9 +48,8 @@ def _combine(op: Any, out_dtype: DType, nested: Any, computing_meta: bool = Fals
     parts = list(_partials(nested))
     while len(parts) > 1:  # In pairs, so that rounding errors grow with the logarithm of their number.
         pairs = [np.asarray(op(a, b)) for a, b in zip(parts[::2], parts[1::2], strict=False)]
-        if pairs[0].shape != parts[0].shape or not (
-            out_dtype.hasobject or np.can_cast(pairs[0].dtype, out_dtype)
-        ):
+        keeps_dtype = out_dtype.hasobject or np.can_cast(pairs[0].dtype, out_dtype)
+        if pairs[0].shape != parts[0].shape or not keeps_dtype:
             raise ArgumentError(
                 f"op turned two partial results of shape {parts[0].shape} and dtype {out_dtype} into "
                 f"{pairs[0].shape} and {pairs[0].dtype}; it must keep both."
@@ -63,9 +62,8 @@ def _finish(op: Any, out_dtype: DType, nested: Any, **_: Any) -> Any:
     result = _combine(op, out_dtype, nested)
     if isinstance(result, EmptyPartial):
         result = _reduce_empty(op, out_dtype, result.shape)
-    return (
-        result if out_dtype.hasobject else result[()]
-    )  # A lone number is a scalar, as from Dask's own sums.
+    # A single number is returned as a scalar, as by Dask's own sums.
+    return result if out_dtype.hasobject else result[()]
 
 
 def _reduce_empty(op: Any, out_dtype: DType, shape: tuple[int, ...]) -> Array:
@@ -82,7 +80,7 @@ def identity(block: Any, **_: Any) -> Any:
     return block
 
 
-def combine_partials(
+def _combine_partials(
     results: Any, path: str, chunks: Chunks, axes: tuple[int, ...], spec: ResultSpec, op: Any
 ) -> Any:
     """Combine the partial results over `axes` of the frame. They lack those axes from the start."""
@@ -107,9 +105,8 @@ def combine_partials(
 
 def _map_blocks(task: Callable[..., Any], label: str, inputs: Inputs, chunks: Chunks) -> Any:
     arrays = [in_blocks(array, chunks) for array in inputs.arrays]
-    return each_block(
-        task, arrays, chunks, f"h5dist-{label}-{tokenize(task, chunks, [a.name for a in arrays])}"
-    )
+    token = tokenize(task, chunks, [array.name for array in arrays])
+    return each_block(task, arrays, chunks, f"h5dist-{label}-{token}")
 
 
 def _array_or_structure(arrays: dict[str, Any], ndim: int) -> Any:
@@ -120,9 +117,7 @@ def _array_or_structure(arrays: dict[str, Any], ndim: int) -> Any:
     return Structured._of(arrays, ndim + (len(rests.pop()) if len(rests) == 1 else 0))
 
 
-def _map_block(
-    call: BlockFunction, specs: Mapping[str, ResultSpec], expected: Array, *blocks: Any
-) -> dict[str, Array]:
+def _map_block(call: BlockFunction, specs: Specs, expected: Array, *blocks: Any) -> dict[str, Array]:
     shape = call.block_shape(expected, blocks)
     if not math.prod(shape):
         return {path: np.empty((*shape, *spec.trailing_shape), spec.dtype) for path, spec in specs.items()}
@@ -173,7 +168,7 @@ def _without(shape: Shape, axes: tuple[int, ...] | None, start: int = 0) -> Shap
 @dataclass(frozen=True, slots=True, eq=False)
 class _ReduceBlock:
     call: BlockFunction
-    specs: Mapping[str, ResultSpec]
+    specs: Specs
     op: Any
     axes: tuple[int, ...] | None
     dtype: Any
@@ -181,10 +176,8 @@ class _ReduceBlock:
     def __call__(self, expected: Array, *blocks: Any) -> dict[str, Any]:
         shape = self.call.block_shape(expected, blocks)
         if not math.prod(shape):
-            return {
-                p: EmptyPartial(_without((*shape, *f.trailing_shape), self.axes))
-                for p, f in self.specs.items()
-            }
+            shapes = {path: (*shape, *spec.trailing_shape) for path, spec in self.specs.items()}
+            return {path: EmptyPartial(_without(full, self.axes)) for path, full in shapes.items()}
         results = self.call.check_results(self.call(blocks), self.specs, None if self.axes is None else shape)
         return {path: self._reduce(values) for path, values in results.items()}
 
@@ -215,33 +208,25 @@ def reduce_graph(
         inputs = replace(inputs, axes=tuple(n for n in inputs.axes if n not in split))
         chunks = inputs.blocks(f", since {op.__name__} depends on the order and needs its axis whole")
     results = _map_blocks(_ReduceBlock(call, specs, op, axes, dtype), "partial", inputs, chunks)
-    arrays = {
-        path: combine_partials(
-            results,
-            path,
-            chunks,
-            split,
-            ResultSpec(dtypes[path], _without(spec.trailing_shape, axes, ndim)),
-            op,
-        )
-        for path, spec in specs.items()
-    }
+    arrays = {}
+    for path, spec in specs.items():
+        reduced = ResultSpec(dtypes[path], _without(spec.trailing_shape, axes, ndim))
+        arrays[path] = _combine_partials(results, path, chunks, split, reduced, op)
     return _array_or_structure(arrays, ndim - len(split))
 
 
 def _accumulate_block(
     call: BlockFunction,
-    specs: Mapping[str, ResultSpec],
+    specs: Specs,
     dtypes: Mapping[str, DType],
     expected: Array,
     *blocks: Any,
 ) -> dict[str, Any]:
     if not math.prod(call.block_shape(expected, blocks)):
         return {path: EmptyPartial(spec.trailing_shape) for path, spec in specs.items()}
+    results = call.check_results(call(blocks), specs, ())
     # A copy, since a view would keep its whole block in memory.
-    return {
-        path: part.astype(dtypes[path]) for path, part in call.check_results(call(blocks), specs, ()).items()
-    }
+    return {path: part.astype(dtypes[path]) for path, part in results.items()}
 
 
 def accumulate_graph(call: BlockFunction, inputs: Inputs, meta: Any, op: Any) -> Any:
@@ -261,7 +246,7 @@ def accumulate_graph(call: BlockFunction, inputs: Inputs, meta: Any, op: Any) ->
     results = _map_blocks(partial(_accumulate_block, call, specs, dtypes), "partial", inputs, chunks)
     every = tuple(range(len(chunks)))
     arrays = {
-        p: combine_partials(results, p, chunks, every, ResultSpec(dtypes[p], spec.trailing_shape), op)
+        p: _combine_partials(results, p, chunks, every, ResultSpec(dtypes[p], spec.trailing_shape), op)
         for p, spec in specs.items()
     }
     return _array_or_structure(arrays, 0)

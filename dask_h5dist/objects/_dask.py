@@ -75,7 +75,7 @@ def open_lazily(dataset: h5py.Dataset) -> Any:
     dtype = datasets.dtype_of(dataset)
     if array.dtype == dtype and datasets.DTYPE not in dataset.attrs:
         return array
-    return array.map_blocks(datasets.decode_array, dtype, meta=np.empty((0,) * array.ndim, dtype))
+    return array.map_blocks(datasets.from_disk_dtype, dtype, meta=np.empty((0,) * array.ndim, dtype))
 
 
 class DaskArray(Builtin):
@@ -119,4 +119,4 @@ def _encode_block(block: Any, dtype: np.dtype[Any]) -> Any:
     is_narrower_text = block.dtype.kind == dtype.kind == "U" and block.itemsize < dtype.itemsize
     if block.dtype != dtype and not is_narrower_text:
         raise unsupported(f"a block has dtype {block.dtype}, but the Dask array declares {dtype}.")
-    return datasets.encode_array(block.astype(dtype, copy=False))
+    return datasets.to_disk_dtype(block.astype(dtype, copy=False))

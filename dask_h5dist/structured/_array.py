@@ -28,9 +28,9 @@ from dask_h5dist.structured._tree import (
     below,
     check_labels_agree,
     check_paths,
-    group_paths,
     nest,
     nested_dtype,
+    parent_paths,
     shared_ndim,
 )
 
@@ -109,7 +109,7 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
     @classmethod
     def _of(cls, leaves: Leaves, ndim: int, attrs: Attrs | None = None) -> Self:
         """Build a structure from flat leaves, dropping the attributes of paths that it lacks."""
-        owners = {"", *leaves, *group_paths(leaves)}
+        owners = {"", *leaves, *parent_paths(leaves)}
         leaves = {
             path: leaf if is_lazy(leaf) else plain_array(leaf, f"The field {path!r}")
             for path, leaf in leaves.items()
@@ -132,8 +132,7 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
     @property
     def size(self) -> int:
         """The number of structures."""
-        size: int = math.prod(self.shape)  # NaN after a lazy mask, as in Dask.
-        return size
+        return math.prod(self.shape)  # NaN after a lazy mask, as in Dask.
 
     @property
     def nbytes(self) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from types import EllipsisType, NoneType
 from typing import Any
 
 import dask.array as da
@@ -56,9 +57,7 @@ def _parse(item: Any, shape: Shape) -> Any:
     if isinstance(item, np.ndarray) or is_lazy(item):
         is_valid = item.dtype.kind in "iu" or (item.dtype == bool and item.ndim > 0)
     else:
-        is_valid = (
-            item is None or item is Ellipsis or isinstance(item, slice | np.integer) or type(item) is int
-        )
+        is_valid = isinstance(item, NoneType | EllipsisType | slice | np.integer) or type(item) is int
     if not is_valid:
         raise SelectionError(
             f"Cannot index a structure with {shown(item)}; expected names, integers, slices or a mask."

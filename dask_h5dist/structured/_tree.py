@@ -62,7 +62,7 @@ def check_lengths_known(arrays: Iterable[Any], what: str) -> None:
         refuse_under_planning(f"{what} of unknown length", "index with mask.compute() instead")
 
 
-def group_paths(paths: Iterable[str]) -> set[str]:
+def parent_paths(paths: Iterable[str]) -> set[str]:
     """The groups that contain these paths, at any depth."""
     return {path[:end] for path in paths for end, letter in enumerate(path) if letter == "/"}
 
@@ -80,7 +80,7 @@ def noting_field(path: str) -> Iterator[None]:
 def check_paths(paths: list[str]) -> None:
     if not paths:
         raise ArgumentError("The structure has no fields; expected at least one array.")
-    groups = group_paths(paths)
+    groups = parent_paths(paths)
     seen: set[str] = set()
     for path in paths:
         if "" in path.split("/"):
