@@ -31,9 +31,9 @@ def _transpose(data: Bytes, itemsize: int, out: Bytes, *, to_planes: bool) -> By
     return out
 
 
-def shuffle(data: Bytes, itemsize: int, out: Bytes) -> Bytes:
+def shuffle_bytes(data: Bytes, itemsize: int, out: Bytes) -> Bytes:
     return _transpose(data, itemsize, out, to_planes=True)
 
 
-def unshuffle(data: Bytes, itemsize: int, out: Bytes) -> Bytes:
+def unshuffle_bytes(data: Bytes, itemsize: int, out: Bytes) -> Bytes:
     return _transpose(data, itemsize, out, to_planes=False)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import imagecodecs
 
 from dask_h5dist._codecs.buffers import Bytes, scratch
-from dask_h5dist._codecs.byteshuffle import shuffle, unshuffle
+from dask_h5dist._codecs.byteshuffle import shuffle_bytes, unshuffle_bytes
 from dask_h5dist._codecs.deflate import Deflater
 from dask_h5dist.errors import ArgumentError
 
@@ -151,9 +151,9 @@ CODECS: dict[int, Codec] = {
     ),
     SHUFFLE: Codec(
         name="shuffle",
-        decode=lambda data, values, out: unshuffle(data, values[0], out),
+        decode=lambda data, values, out: unshuffle_bytes(data, values[0], out),
         supports=lambda values: len(values) == 1 and values[0] > 0,
-        encode=lambda data, planes, deflater: [shuffle(data, planes, scratch("planes", len(data)))],
+        encode=lambda data, planes, deflater: [shuffle_bytes(data, planes, scratch("planes", len(data)))],
     ),
     FLETCHER32: Codec(
         name="fletcher32",

@@ -2,7 +2,7 @@
 
 import h5py
 
-from dask_h5dist._hdf5.open import h5py_lock
+from dask_h5dist._hdf5.handles import h5py_lock
 from dask_h5dist._io import disk
 
 

@@ -89,7 +89,7 @@ class _Borrowed(h5py.File):  # type: ignore[misc]
         """Leave the ID open: it is the parent's."""
 
 
-def share(file: Any) -> Any:
+def share_handle(file: Any) -> Any:
     """An `h5py.File` of a file that the process has open. The caller may close it."""
     return _Borrowed(file) if is_inherited(file) else h5py.File(file.reopen())
 

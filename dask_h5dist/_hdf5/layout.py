@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 
 from dask_h5dist._codecs.decode import can_decode
-from dask_h5dist._codecs.pipeline import Filter, Pipeline
+from dask_h5dist._codecs.pipeline import CODECS, Filter, Pipeline
 from dask_h5dist._hdf5.datasets import CHUNK_CRCS
 from dask_h5dist._model.chunking import chunk_grid, fit_chunks
 from dask_h5dist._model.dtypes import Array, DType
@@ -81,8 +81,8 @@ def same_in_memory(kind: Any, dtype: DType) -> bool:
     return not dtype.hasobject and bool(kind == h5py.h5t.py_create(dtype, logical=True))
 
 
-def describe(dataset: Any, properties: Any = None) -> Layout:
-    """All of a layout but its chunks' places, from a low-level ID and, if at hand, its creation list."""
+def describe_dataset(dataset: Any, properties: Any = None) -> Layout:
+    """A layout without its chunk table, from a low-level ID and, if at hand, its creation property list."""
     kind, properties = dataset.get_type(), properties or dataset.get_create_plist()
     dtype, layout_class, shape = kind.dtype, properties.get_layout(), dataset.shape
     chunks = properties.get_chunk() if layout_class == h5py.h5d.CHUNKED else ()
@@ -99,7 +99,7 @@ def describe(dataset: Any, properties: Any = None) -> Layout:
     elif dtype.subdtype or not same_in_memory(kind, dtype):
         reason = "its stored type differs from NumPy's"
     elif unknown := [step.id for step in pipeline if not can_decode(step)]:
-        reason = f"filter {unknown[0]} ({filter_name(properties, unknown[0])})"
+        reason = f"filter {unknown[0]} ({recorded_filter_name(properties, unknown[0])})"
     else:
         reason = None
     shape = (0,) if shape is None else (*shape, *dtype.shape)
@@ -107,14 +107,18 @@ def describe(dataset: Any, properties: Any = None) -> Layout:
 
 
 def filter_name(properties: Any, number: int) -> str:
-    """The name that the file records for a filter."""
+    """The name of a filter in listings."""
+    return CODECS[number].name if number in CODECS else recorded_filter_name(properties, number)
+
+
+def recorded_filter_name(properties: Any, number: int) -> str:
     name = properties.get_filter_by_id(number)[2].decode(errors="replace")
     return str(name.split(";")[0] or "unnamed")
 
 
 def read_layout(dataset: Any, properties: Any, *, ours: bool) -> Layout:
     """The whole layout of a dataset, listing its chunks once."""
-    layout = describe(dataset, properties)
+    layout = describe_dataset(dataset, properties)
     if layout.reason or not all(layout.shape):
         return layout
     if not layout.chunks:

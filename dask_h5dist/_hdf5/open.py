@@ -18,7 +18,7 @@ from dask_h5dist._hdf5.handles import (
     is_inherited,
     is_writable,
     refuse_inherited,
-    share,
+    share_handle,
 )
 from dask_h5dist._io import storage
 from dask_h5dist._io.base import Blob, Version
@@ -26,7 +26,7 @@ from dask_h5dist.errors import DamagedError, H5DistError
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, 524)  # The last is Linux's ENOTSUPP.
 
-__all__ = ["H5PY_ERRORS", "h5py_lock"]
+__all__ = ["H5PY_ERRORS"]
 
 
 def is_exhaustion(error: BaseException) -> bool:
@@ -98,7 +98,7 @@ def open_from_blob(blob: Blob) -> Iterator[Any]:
                 ) from error
             if held is None:
                 raise
-            file = share(held)
+            file = share_handle(held)
         with closing(file):
             yield file
 
@@ -120,7 +120,9 @@ def _open_for_reading(path: str | Path, inherited: Any) -> Any:
     except OSError:
         if inherited is None:
             raise
-        return share(inherited)  # Newer files are marked while open for writing, and refuse other openers.
+        return share_handle(
+            inherited
+        )  # Newer files are marked while open for writing, and refuse other openers.
 
 
 def plain_file(path: str | Path, *, writable: bool = False) -> Any:
@@ -131,7 +133,7 @@ def plain_file(path: str | Path, *, writable: bool = False) -> Any:
             refuse_inherited(held)
         # HDF5 refuses to open one file under two locking settings.
         if held is not None and not is_inherited(held):
-            return share(held)
+            return share_handle(held)
         if not writable:
             return _open_for_reading(path, held)
         try:

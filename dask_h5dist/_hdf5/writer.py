@@ -13,7 +13,8 @@ import numpy as np
 
 from dask_h5dist._codecs.buffers import address
 from dask_h5dist._codecs.encode import Coded
-from dask_h5dist._hdf5.open import access_through, h5py_lock
+from dask_h5dist._hdf5.handles import h5py_lock
+from dask_h5dist._hdf5.open import access_through
 from dask_h5dist._io.base import Writer, as_write_error
 
 # The 1.8 format checksums object headers. The 1.10 format also checksums the chunk index, but marks a

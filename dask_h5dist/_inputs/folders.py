@@ -12,7 +12,6 @@ from dask_h5dist._hdf5.records import stamp_of
 from dask_h5dist._inputs.container import Container, FileContainer, StoreContainer
 from dask_h5dist._io import disk, storage
 from dask_h5dist._model.arguments import some
-from dask_h5dist._model.manifest import SKERCH
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import MASTER_SUFFIX
 from dask_h5dist._store.locate import find_master, is_hdf5
@@ -42,7 +41,7 @@ def _is_partition(entry: Container) -> bool:
         return "template" in stamp_of(entry.path)
     manifest = entry.master.manifest
     # A part of skerch's looks like its merged file, but is named for its rows.
-    named = re.findall("([0-9]+)-([0-9]+)", entry.path.name) if manifest.store == SKERCH else []
+    named = re.findall("([0-9]+)-([0-9]+)", entry.path.name) if manifest.is_skerch else []
     return any(len(a) == len(b) and int(b) - int(a) == manifest.rows for a, b in named)
 
 

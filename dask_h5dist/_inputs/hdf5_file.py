@@ -8,7 +8,7 @@ import numpy as np
 
 from dask_h5dist._hdf5.datasets import holds_type
 from dask_h5dist._hdf5.flags import has_flags
-from dask_h5dist._hdf5.layout import describe
+from dask_h5dist._hdf5.layout import describe_dataset
 from dask_h5dist._hdf5.links import open_node, raw_files
 from dask_h5dist._hdf5.open import open_ordinary, versions_of
 from dask_h5dist._hdf5.records import is_netcdf_copy, read_record, read_stamp
@@ -102,7 +102,7 @@ def ordinary_source(path: Path, name: str | None) -> Source:
             raise UnknownNameError(f"{path} has no dataset {name!r}; expected one of {offered_names(path)}.")
         if dataset.is_virtual:
             return virtual_source(home, inner, file)
-        layout = describe(dataset.id)
+        layout = describe_dataset(dataset.id)
         spec, shape = spec_of(file, dataset, home, inner), layout.shape
         tag = read_stamp(file, home).get("tag", "") if spec.flags else ""
     piece = Piece(str(home), spec, shape, 0, shape[0] if shape else 1, tag=tag)

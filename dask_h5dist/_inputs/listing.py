@@ -6,16 +6,15 @@ from typing import Literal, NamedTuple
 
 import h5py
 
-from dask_h5dist._codecs import pipeline as codecs
+from dask_h5dist._codecs.pipeline import CODECS, pipeline_for
 from dask_h5dist._hdf5.datasets import is_chunked
-from dask_h5dist._hdf5.layout import describe, filter_name, read_layout
+from dask_h5dist._hdf5.layout import describe_dataset, filter_name, read_layout
 from dask_h5dist._hdf5.links import open_node
 from dask_h5dist._hdf5.open import open_ordinary
 from dask_h5dist._hdf5.walk import walk
 from dask_h5dist._inputs.container import Container
 from dask_h5dist._inputs.hdf5_file import ordinary_source
 from dask_h5dist._model.dtypes import DType, is_text
-from dask_h5dist._model.manifest import SKERCH
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import natural_key
 from dask_h5dist._model.source import Source
@@ -24,17 +23,6 @@ from dask_h5dist._store.external_edits import needs_netcdf_view
 from dask_h5dist.errors import H5DistError, UnknownNameError
 
 Reader = Literal["fast", "h5py", "none"]
-
-_FILTER_NAMES = {
-    codecs.DEFLATE: "gzip",
-    codecs.SHUFFLE: "shuffle",
-    codecs.FLETCHER32: "fletcher32",
-    codecs.LZF: "lzf",
-    codecs.BLOSC: "blosc",
-    codecs.LZ4: "lz4",
-    codecs.BITSHUFFLE: "bitshuffle",
-    codecs.ZSTD: "zstd",
-}
 
 
 class Coding(NamedTuple):
@@ -57,7 +45,7 @@ def _coding(path: Path, name: str) -> Coding:
         properties = dataset.get_create_plist()
         layout = read_layout(dataset, properties, ours=False)
         chunks = layout.chunks if properties.get_layout() == h5py.h5d.CHUNKED else None
-        filters = tuple(_FILTER_NAMES.get(f.id) or filter_name(properties, f.id) for f in layout.pipeline)
+        filters = tuple(filter_name(properties, f.id) for f in layout.pipeline)
         if layout.reason is None:
             return Coding(chunks, filters, "fast", "chunks decoded in parallel" if chunks else "contiguous")
         if missing := missing_filters(dataset):
@@ -88,7 +76,7 @@ def _entry(path: Path, name: str) -> ListedArray | None:
                 raise UnknownNameError(f"It links to {inner!r}, which {home} lacks.")
             if not isinstance(dataset, h5py.Dataset):
                 return None
-            layout, is_virtual = describe(dataset.id), dataset.is_virtual
+            layout, is_virtual = describe_dataset(dataset.id), dataset.is_virtual
         shape, dtype = layout.shape, layout.dtype
         source = ordinary_source(home, inner)
         coding = _virtual_coding(home, inner, source) if is_virtual else _coding(home, inner)
@@ -111,7 +99,7 @@ def _store_entries(master: Master) -> Iterator[ListedArray]:
         source = master.source(name)
         if is_chunked(source.shape, source.dtype):
             codec = schema.compression if name in schema.variables else "gzip"
-            filters = tuple(_FILTER_NAMES[f.id] for f in codecs.pipeline_for(codec, source.dtype.itemsize))
+            filters = tuple(CODECS[f.id].name for f in pipeline_for(codec, source.dtype.itemsize))
             coding = Coding(source.chunks, filters, "fast", "chunks decoded in parallel")
         else:
             coding = Coding(None, (), "h5py", "strings" if is_text(source.dtype) else "scalar or empty")
@@ -120,6 +108,6 @@ def _store_entries(master: Master) -> Iterator[ListedArray]:
 
 def list_arrays(container: Container) -> Iterator[ListedArray]:
     master = container.master
-    if master is None or master.manifest.store == SKERCH or needs_netcdf_view(master):
+    if master is None or master.manifest.is_skerch or needs_netcdf_view(master):
         return _file_entries(container.path)
     return _store_entries(master)

@@ -26,7 +26,7 @@ from dask_h5dist._merge.job import MergeJob, Part, changed, fingerprint
 from dask_h5dist._merge.shares import recode, share_of
 from dask_h5dist._merge.write_block import NOTE, block_writes, initial_fingerprint
 from dask_h5dist._model.dtypes import Array, is_text
-from dask_h5dist._model.manifest import SKERCH, Merged, new_id
+from dask_h5dist._model.manifest import Merged, new_id
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.values import UNWRITTEN, encode_text
 from dask_h5dist._read.pieces import open_piece
@@ -157,7 +157,7 @@ def _write_skeleton(path: Path, job: MergeJob, master: Master, seen: str, survey
         if earlier and job.in_place:
             source = earlier["source"]  # Changing its codec does not make a file the owner of partitions.
         merged = Merged(job=job.id, source=source, fingerprint=seen)
-        store = new_id() if master.manifest.store == SKERCH else master.manifest.store
+        store = new_id() if master.manifest.is_skerch else master.manifest.store
         manifest = replace(master.manifest, store=store, schema=schema, sealed=True, retired=None)
         write_manifest(file.h5, manifest.revised(merging=None, merged=merged))
     return np.array(table, np.int64).reshape(-1, 2)

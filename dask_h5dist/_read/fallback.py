@@ -11,7 +11,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dask_h5dist._hdf5.layout import describe, filter_name, read_pipeline
+from dask_h5dist._hdf5.layout import describe_dataset, read_pipeline, recorded_filter_name
 from dask_h5dist._hdf5.open import open_by_path, open_from_blob
 from dask_h5dist._model.dtypes import Array, allocate
 from dask_h5dist._model.selection import Key, Pick, as_key, as_slice, outer
@@ -30,7 +30,7 @@ def missing_filters(dataset: Any) -> list[str]:
     if not all(map(h5py.h5z.filter_avail, numbers)):
         with suppress(ImportError):
             importlib.import_module("hdf5plugin")
-    return [f"{n} ({filter_name(properties, n)})" for n in numbers if not h5py.h5z.filter_avail(n)]
+    return [f"{n} ({recorded_filter_name(properties, n)})" for n in numbers if not h5py.h5z.filter_avail(n)]
 
 
 @contextmanager
@@ -43,7 +43,7 @@ def _open_dataset(opened: OpenPiece) -> Iterator[Any]:
             dataset = _with_external_storage(file, name, dataset, os.path.dirname(piece.path))
         elif dataset.get_create_plist().get_layout() == h5py.h5d.VIRTUAL:
             check_sources(Path(piece.path), h5py.Dataset(dataset), piece.spec.needs)
-        if describe(dataset).shape != piece.shape:
+        if describe_dataset(dataset).shape != piece.shape:
             raise ValueError(f"{piece.spec.dataset!r} no longer has shape {piece.shape}")
         missing = missing_filters(dataset)
         try:

@@ -12,7 +12,7 @@ import h5py
 import numpy as np
 
 from dask_h5dist._hdf5.flags import has_flags
-from dask_h5dist._hdf5.layout import Layout, describe
+from dask_h5dist._hdf5.layout import Layout, describe_dataset
 from dask_h5dist._hdf5.links import locate_node, raw_files, referenced_file
 from dask_h5dist._hdf5.open import open_ordinary, versions_of
 from dask_h5dist._io import storage
@@ -98,7 +98,7 @@ class _Resolver:
                     self.mappings(place, dataset, depth + 1)
                 self.files += [place, *raw_files(place, dataset.id)]
                 flagged = inner == "data" and has_flags(file) and len(file["flags"]) == 1
-                self.origins[path, name] = _Origin(place, inner, describe(dataset.id), flagged)
+                self.origins[path, name] = _Origin(place, inner, describe_dataset(dataset.id), flagged)
         return self.origins[path, name]
 
     def mappings(self, home: Path, dataset: Any, depth: int = 0) -> list[_Mapping]:
@@ -227,7 +227,7 @@ def virtual_source(path: Path, name: str, file: Any) -> Source:
     dataset, resolver = file[name], _Resolver()
     mappings = resolver.mappings(path, dataset)
     needs = versions_of(resolver.files)
-    shape, dtype = describe(dataset.id).shape, dataset.dtype.base
+    shape, dtype = describe_dataset(dataset.id).shape, dataset.dtype.base
     if dataset.dtype.subdtype or not all(_is_simple(mapping, dtype) for mapping in mappings) or not shape:
         piece = Piece(str(path), DatasetSpec(name, dtype, needs=needs), shape, 0, shape[0] if shape else 1)
         return Source(shape, dtype, [piece])

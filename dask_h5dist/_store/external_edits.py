@@ -22,7 +22,7 @@ from dask_h5dist._hdf5.open import H5PY_ERRORS, is_damage, open_ordinary, open_s
 from dask_h5dist._hdf5.records import read_record
 from dask_h5dist._model.attributes import FILLS, PACKING, ROOT, same_attr
 from dask_h5dist._model.dtypes import DType
-from dask_h5dist._model.manifest import SKERCH, Manifest
+from dask_h5dist._model.manifest import Manifest
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.schema import Schema
@@ -193,7 +193,7 @@ def additions_of(master: Master) -> list[str]:
 
 
 def _is_our_merged_file(master: Master) -> bool:
-    return master.manifest.merged is not None and master.manifest.store != SKERCH
+    return master.manifest.merged is not None and not master.manifest.is_skerch
 
 
 def is_edited(master: Master) -> bool:

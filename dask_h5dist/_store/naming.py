@@ -5,9 +5,16 @@ from pathlib import Path
 
 from dask_h5dist._hdf5.records import stamp_of
 from dask_h5dist._io import storage
+from dask_h5dist._model.manifest import Manifest
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import Template
 from dask_h5dist.errors import ExistsError
+
+
+def remaining_partitions(path: Path, manifest: Manifest) -> list[str]:
+    """The partitions that are still beside a merged file. Other files may have taken their names."""
+    pairs = zip(manifest.files, manifest.tags, strict=True)
+    return [name for name, tag in pairs if tag and stamp_of(path.with_name(name)).get("tag") == tag]
 
 
 def own_files(master: Master | None, path: Path, template: Template) -> list[str]:
@@ -15,11 +22,9 @@ def own_files(master: Master | None, path: Path, template: Template) -> list[str
     if master:
         if not master.manifest.merged:
             return master.manifest.files
-        if master.manifest.merged["source"] != master.path.name:
-            return []  # The partitions that it lists belong to the store that it was merged from.
-        # Its partitions may be gone, and their names in other use.
-        pairs = zip(master.manifest.files, master.manifest.tags, strict=True)
-        return [name for name, tag in pairs if tag and stamp_of(path.with_name(name)).get("tag") == tag]
+        # Unless it was merged in place, its partitions belong to the store that it was merged from.
+        in_place = master.manifest.merged["source"] == master.path.name
+        return remaining_partitions(path, master.manifest) if in_place else []
     names = [name for name in storage.list_folder(path.parent) if template.rows_of(name)]
     return [name for name in names if stamp_of(path.with_name(name)).get("template") == template.text]
 

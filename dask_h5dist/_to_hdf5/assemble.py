@@ -16,7 +16,7 @@ from dask_h5dist._codecs.encode import Coded
 from dask_h5dist._hdf5.attrs import write_attrs
 from dask_h5dist._hdf5.datasets import create_dataset
 from dask_h5dist._hdf5.disk_space import require_disk_space
-from dask_h5dist._hdf5.layout import describe
+from dask_h5dist._hdf5.layout import describe_dataset
 from dask_h5dist._hdf5.netcdf import describe_times
 from dask_h5dist._hdf5.records import write_record
 from dask_h5dist._hdf5.writer import NewFile
@@ -137,7 +137,7 @@ def _put(dataset: Any, origin: tuple[int, ...], chunk: Coded) -> None:
         dataset.id.write_direct_chunk(origin, chunk.parts[0])
         return
     # HDF5 forgets the mask of a chunk written directly if that handle reads it, or if its size is unchanged.
-    layout = describe(dataset.id)
+    layout = describe_dataset(dataset.id)
     cells = np.empty(layout.chunks, layout.dtype)
     Decoder(layout.pipeline, cells.nbytes)(chunk.parts[0], chunk.mask, as_bytes(cells))
     window = tuple(

@@ -13,7 +13,7 @@ import numpy as np
 from dask_h5dist._codecs.encode import can_encode
 from dask_h5dist._codecs.pipeline import Pipeline
 from dask_h5dist._hdf5.handles import h5py_lock, held_open, is_writable, refuse_inherited
-from dask_h5dist._hdf5.layout import describe, same_in_memory
+from dask_h5dist._hdf5.layout import describe_dataset, same_in_memory
 from dask_h5dist._hdf5.links import locate_node
 from dask_h5dist._hdf5.open import open_ordinary, plain_file
 from dask_h5dist._hdf5.records import read_stamp
@@ -137,7 +137,7 @@ def existing_target(path: Path, name: str, group: Any) -> Target:
         dataset = root.get(name)
         if not isinstance(dataset, h5py.Dataset):
             raise UnknownNameError(f"{path} has no dataset {name!r}; leave out region= to create it.")
-        layout, merged = describe(dataset.id), read_stamp(root.file, path)
+        layout, merged = describe_dataset(dataset.id), read_stamp(root.file, path)
         dtype = spec_of(root.file, dataset, path, dataset.name).dtype
         if dtype.kind == "O" and h5py.check_string_dtype(dataset.dtype) and not merged:
             dtype = OBJECT_BYTES if dataset.dtype.metadata["vlen"] is bytes else np.dtype("O")

@@ -27,7 +27,6 @@ from dask_h5dist._io import storage
 from dask_h5dist._merge.api import merge
 from dask_h5dist._model.arguments import PathArg
 from dask_h5dist._model.design import even_lengths
-from dask_h5dist._model.manifest import SKERCH
 from dask_h5dist._model.names import Template
 from dask_h5dist._model.values import UNWRITTEN
 from dask_h5dist._store.locate import absolute, destination, find_master
@@ -244,7 +243,7 @@ class DistributedHDF5Tensor:
             master = find_master(all_path)
             # Our own merge may have been killed after publishing, with parts still to delete.
             if master and master.manifest.merged:
-                resumes = delete_subfiles_while_merging and master.manifest.store != SKERCH
+                resumes = delete_subfiles_while_merging and not master.manifest.is_skerch
                 if not resumes:
                     raise ArgumentError(
                         f"{master.path} is not virtual but a part or a merged file; expected an index."

@@ -70,8 +70,8 @@ def test_portable_shuffle_equals_hdf5(tmp_path, monkeypatch, itemsize):
     with h5py.File(tmp_path / "f.h5", "w") as file:
         dataset = file.create_dataset("x", data=data.view(f"V{itemsize}"), chunks=(50,), shuffle=True)
         expected = np.frombuffer(dataset.id.read_direct_chunk((0,))[1], "u1")
-    assert (shuffle.shuffle(data, itemsize, np.empty_like(data)) == expected).all()
-    assert (shuffle.unshuffle(expected, itemsize, np.empty_like(data)) == data).all()
+    assert (shuffle.shuffle_bytes(data, itemsize, np.empty_like(data)) == expected).all()
+    assert (shuffle.unshuffle_bytes(expected, itemsize, np.empty_like(data)) == data).all()
 
 
 @given(st.integers(1, 2**10), st.integers(1, 20), st.integers(1, 2**22))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dask_h5dist._hdf5.open import H5PY_ERRORS, is_exhaustion, open_self_contained
-from dask_h5dist._hdf5.records import read_stamp, stamp_of
+from dask_h5dist._hdf5.records import read_stamp
 from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import as_write_error
 from dask_h5dist._model.arguments import some
@@ -21,6 +21,7 @@ from dask_h5dist._read.reader import read_source
 from dask_h5dist._store.locate import absolute, find_master, new_location
 from dask_h5dist._store.master import is_edited_into_ordinary, publish_master, read_master
 from dask_h5dist._store.metadata import IN_PARTITION, StoreMetadata, metadata_of, read_metadata
+from dask_h5dist._store.naming import remaining_partitions
 from dask_h5dist._store.repair.infer import check_order, infer_manifest
 from dask_h5dist._store.repair.scan import (
     FoundPartitions,
@@ -207,10 +208,7 @@ def repair_master(given: Any, rows: int | None, ids: Any) -> tuple[Path, list[st
     elif rows not in (None, manifest.rows):
         raise ArgumentError(f"rows={rows}, but what is left of {path} says {manifest.rows}.")
     elif manifest.merged:
-        pairs = zip(manifest.files, manifest.tags, strict=True)
-        if path.name != template.master or not any(
-            tag and stamp_of(path.with_name(name)).get("tag") == tag for name, tag in pairs
-        ):
+        if path.name != template.master or not remaining_partitions(path, manifest):
             raise DamagedError(f"{path} is a merged file with no partitions to rebuild it from; restore it.")
         manifest = replace(manifest, merged=None)
     manifest, metadata = _with_metadata(Master(path, manifest), ids, notes)
