@@ -12,7 +12,8 @@ from xarray.conventions import decode_cf_variables
 from dask_h5dist._dask.compat import refuse_under_planning
 from dask_h5dist._io import storage
 from dask_h5dist._xarray.catalogue import Catalogue
-from dask_h5dist._xarray.lazy import in_blocks, lazily_indexed, loaded, versioned
+from dask_h5dist._xarray.compat import versioned
+from dask_h5dist._xarray.lazy import in_blocks, lazily_indexed, loaded
 from dask_h5dist._xarray.structure import INDEX_ATTRS
 from dask_h5dist.errors import ArgumentError, H5DistError, UnknownNameError
 

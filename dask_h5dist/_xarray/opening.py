@@ -10,14 +10,21 @@ from dask_h5dist._inputs.discover import list_inputs
 from dask_h5dist._model.values import plain_array
 from dask_h5dist._read.view import View
 from dask_h5dist._store.external_edits import flags_dataset
-from dask_h5dist._xarray.axes import renamed, roi_keys
 from dask_h5dist._xarray.catalogue import Catalogue, Entry
 from dask_h5dist._xarray.from_file import file_catalogue
 from dask_h5dist._xarray.from_store import as_shown, store_catalogue
 from dask_h5dist._xarray.joining import joined
-from dask_h5dist._xarray.options import Options
-from dask_h5dist._xarray.records import split_records
-from dask_h5dist._xarray.rows import allowing, reading, row_key, with_flags, with_ids
+from dask_h5dist._xarray.options import (
+    Options,
+    allowing,
+    reading,
+    renamed,
+    roi_keys,
+    row_key,
+    split_records,
+    with_flags,
+    with_ids,
+)
 from dask_h5dist.errors import ArgumentError, UnknownNameError
 
 

@@ -1,11 +1,22 @@
-"""What the caller asks of an opening."""
+"""The options of `open_dataset` and of the engine, and what each does to a catalogue."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+import xarray as xr
+
+from dask_h5dist._model.dtypes import Array, DType
+from dask_h5dist._model.names import free_name
+from dask_h5dist._model.selection import as_key, expand_key, parse_index
+from dask_h5dist._read.reader import piece_flags
+from dask_h5dist._read.view import View
+from dask_h5dist._xarray.catalogue import Catalogue, Entry
 from dask_h5dist._xarray.conventions import PhonyNames
 from dask_h5dist._xarray.from_store import DecodeAttrs
+from dask_h5dist.errors import ArgumentError, UnknownNameError
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
@@ -26,3 +37,162 @@ class Options:
     fillvalue: Any = None
     phony: PhonyNames | None = None
     one_array: bool = False  # Whether to keep a single data variable.
+
+
+def _leaves(dtype: DType, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    if dtype.base.names is None:
+        yield path
+    for name in dtype.base.names or ():
+        yield from _leaves(dtype.base[name], (*path, name))
+
+
+def split_records(catalogue: Catalogue) -> Catalogue:
+    entries, attrs, alone = {}, dict(catalogue.attrs), len(catalogue.data) == 1
+    taken = {*catalogue.entries, *catalogue.sizes}
+    for name, entry in catalogue.entries.items():
+        if entry.coord or entry.dtype.names is None:
+            entries[name] = entry
+            continue
+        if alone:
+            attrs |= entry.attrs
+            taken.discard(name)
+        for member in _leaves(entry.dtype):
+            own = free_name("/".join(member if alone else (name, *member)), taken)
+            field = replace(entry, member=member, attrs={} if alone else entry.attrs, encoding={})
+            inner = [free_name(f"{own}_dim_{axis}", taken) for axis in range(field.empty.ndim - 1)]
+            entries[own] = replace(field, dims=(*entry.dims, *inner))
+            taken |= {own, *inner}
+    return replace(catalogue, entries=entries, attrs=attrs)
+
+
+def _row_dim(catalogue: Catalogue, option: str) -> tuple[str, int]:
+    if catalogue.dim is None or catalogue.dim not in catalogue.sizes:
+        raise ArgumentError(f"What is opened of {catalogue.where} has no rows for {option} to apply to.")
+    return catalogue.dim, catalogue.sizes[catalogue.dim]
+
+
+def with_ids(catalogue: Catalogue, ids: xr.Variable) -> Catalogue:
+    dim, rows = _row_dim(catalogue, "ids")
+    if len(ids) != rows:
+        raise ArgumentError(f"ids has {len(ids)} items; {catalogue.where} has {rows} rows.")
+    labels = {dim: xr.Variable(dim, ids.data, ids.attrs)}
+    return replace(catalogue.without(frozenset([dim])), labels=labels, indexed=catalogue.indexed | {dim})
+
+
+def _flagged(catalogue: Catalogue) -> Entry | None:
+    """A variable whose files have flags for its rows."""
+    for entry in catalogue.entries.values():
+        source = entry.view.source
+        if entry.dims[:1] == (catalogue.dim,) and source.pieces and all(p.spec.flags for p in source.pieces):
+            return entry
+    return None
+
+
+def with_flags(catalogue: Catalogue) -> Catalogue:
+    dim, rows = _row_dim(catalogue, "flags")
+    entry = _flagged(catalogue)
+    parts: list[Any] = [piece_flags(piece) for piece in entry.view.source.pieces] if entry else []
+    flags: Array = np.concatenate([np.array([], str), *parts])
+    if len(flags) != rows:
+        raise ArgumentError(f"{catalogue.where} has no flag for each row; open it without flags=True.")
+    name = free_name("flags", {*catalogue.entries, *catalogue.sizes})
+    return replace(catalogue, labels={**catalogue.labels, name: xr.Variable(dim, flags)})
+
+
+def reading(unwritten: str) -> str:
+    """Rows are dropped once for all variables, so what is read before that must let them pass."""
+    return "allow" if unwritten == "drop" else unwritten
+
+
+def allowing(catalogue: Catalogue, options: Options) -> Catalogue:
+    fills = options.fillvalue
+    if not isinstance(fills, Mapping):
+        fills = {name: fills for name, entry in catalogue.data.items() if catalogue.dim in entry.dims}
+    elif strangers := fills.keys() - catalogue.entries.keys():
+        raise UnknownNameError(
+            f"fillvalue names {sorted(strangers)}; expected some of {list(catalogue.entries)}."
+        )
+    unwritten = "raise" if options.unwritten == "drop" else options.unwritten
+    entries = {
+        name: replace(entry, view=View.of(entry.view.source, None, (), unwritten, fills.get(name)))
+        for name, entry in catalogue.entries.items()
+    }
+    return replace(catalogue, entries=entries)
+
+
+def index_key(key: Any, size: int, axis: int) -> Any:
+    index, drops = parse_index(key, size, axis)
+    return int(index[0]) if drops else as_key(index)
+
+
+def row_key(catalogue: Catalogue, options: Options) -> dict[str, Any]:
+    if options.unwritten == "drop" and (entry := _flagged(catalogue)):
+        selection = View.of(entry.view.source, options.rows, unwritten="drop").selection
+        index = selection.indices[0]
+        return {entry.dims[0]: int(index[0]) if selection.dropped[0] else as_key(index)}
+    if options.rows is None or options.rows is Ellipsis:
+        return {}
+    dim, rows = _row_dim(catalogue, "rows")
+    return {dim: index_key(options.rows, rows, 0)}
+
+
+def _other_dims(catalogue: Catalogue) -> list[str]:
+    """What positions in `roi` and `extra_dims` stand for: the other axes of the variable that has most."""
+    entries = list((catalogue.data or catalogue.entries).values())
+    entries = [entry for entry in entries if catalogue.dim in entry.dims] or entries
+    main = max(entries, key=lambda entry: len(entry.view_dims), default=None)
+    return [dim for dim in main.view_dims if dim != catalogue.dim] if main else []
+
+
+def roi_keys(catalogue: Catalogue, roi: Any) -> dict[str, Any]:
+    dims, sizes = _other_dims(catalogue), catalogue.sizes
+    if isinstance(roi, Mapping):
+        known = [
+            d
+            for d in sizes
+            if d != catalogue.dim and any(d in e.view_dims for e in catalogue.entries.values())
+        ]
+        if strangers := [dim for dim in roi if dim not in known]:
+            raise UnknownNameError(f"roi names {strangers}; expected some of {known}.")
+    else:
+        roi = dict(zip(dims, expand_key(() if roi is None else roi, len(dims)), strict=True))
+    return {dim: index_key(key, sizes[dim], 1 + axis) for axis, (dim, key) in enumerate(roi.items())}
+
+
+def renamed(catalogue: Catalogue, options: Options) -> Catalogue:
+    extra, dims, sizes = options.extra_dims, _other_dims(catalogue), catalogue.sizes
+    if extra is None:
+        # Our own names count the axes that roi has left.
+        ours = len(catalogue.data) == 1 and not catalogue.names_axes and not catalogue.entries.keys() & dims
+        ours = ours and all(re.fullmatch(r"dim_\d+", dim) for dim in dims) and not _is_empty(options.roi)
+        names = {dim: f"dim_{axis}" for axis, dim in enumerate(dims)} if ours else {}
+    elif isinstance(extra, Mapping):
+        if strangers := [dim for dim in extra if dim not in sizes]:
+            raise UnknownNameError(f"extra_dims renames {strangers}; expected some of {list(sizes)}.")
+        names = dict(extra)
+    else:
+        extra = list(extra) if isinstance(extra, Iterable) and not isinstance(extra, str) else [extra]
+        if len(extra) != len(dims):
+            raise ArgumentError(f"extra_dims={extra!r}; expected a name for each of the axes {dims}.")
+        names = dict(zip(dims, extra, strict=True))
+    if options.dim is not None and catalogue.dim is not None:
+        names[catalogue.dim] = options.dim
+    final = [names.get(dim, dim) for dim in sizes]
+    if not all(isinstance(dim, str) and dim for dim in final) or len(set(final)) < len(final):
+        raise ArgumentError(f"The dimensions would be {final}; expected a different string for each.")
+    for old, new in names.items():
+        namesake = None if new in names else catalogue.entries.get(new)
+        if namesake is None:
+            continue
+        is_ids = isinstance(options.ids, str) and options.ids.rpartition("/")[2] == new
+        if namesake.dims != (old,) or (not is_ids and old in {*catalogue.entries, *catalogue.labels}):
+            raise ArgumentError(f"{catalogue.where} has a variable {new!r}; choose another name for {old!r}.")
+        # A variable that lies along the dimension and takes its name is its coordinate.
+        entries = {**catalogue.entries, new: replace(namesake, coord=True)}
+        catalogue = replace(catalogue, entries=entries, indexed=catalogue.indexed | {old})
+        catalogue = catalogue.without(frozenset([new] if is_ids else []))
+    return catalogue.renamed(names)
+
+
+def _is_empty(roi: Any) -> bool:
+    return roi is None or (isinstance(roi, tuple | Mapping) and not roi)
