@@ -11,7 +11,7 @@ Examples
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from dask_h5dist._api import accessor as _accessor
+from dask_h5dist._api import accessor as _accessor  # noqa: F401 (registers `.h5dist`)
 from dask_h5dist.errors import (
     ArgumentError,
     ConflictError,
@@ -46,32 +46,22 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_accessor.install()
-
-# Names are imported on first use, so that importing the package is quick.
-_HOMES = {
-    "DatasetInfo": "_api.listing",
-    "Partition": "_api.records",
-    "Problem": "_api.records",
-    "Status": "_api.records",
-    "Store": "_api.handle",
-    "VariableInfo": "_api.records",
-    "align_ids": "_xarray.align",
-    "allocate_shared": "_api.shared",
-    "convert": "_api.convert",
-    "create": "_api.write",
-    "list_datasets": "_api.listing",
-    "load": "_api.read",
-    "merge": "_merge.api",
-    "open_dataarray": "_xarray.api",
-    "open_dataset": "_xarray.api",
-    "permutation": "_shuffle.api",
-    "read": "_api.read",
-    "repair": "_api.repair",
-    "select_ids": "_xarray.align",
-    "shuffle": "_shuffle.api",
-    "store": "_api.write",
-    "to_hdf5": "_to_hdf5.api",
+# Names are imported on first use. xarray imports this package whenever it opens any file, and so do
+# `h5dist --help` and the processes of `read`; none of them should have to load Dask.
+_NAMES_BY_MODULE = {
+    "_api.convert": ("convert",),
+    "_api.handle": ("Store",),
+    "_api.listing": ("DatasetInfo", "list_datasets"),
+    "_api.read": ("load", "read"),
+    "_api.records": ("Partition", "Problem", "Status", "VariableInfo"),
+    "_api.repair": ("repair",),
+    "_api.shared": ("allocate_shared",),
+    "_api.write": ("create", "store"),
+    "_merge.api": ("merge",),
+    "_shuffle.api": ("permutation", "shuffle"),
+    "_to_hdf5.api": ("to_hdf5",),
+    "_xarray.align": ("align_ids", "select_ids"),
+    "_xarray.api": ("open_dataarray", "open_dataset"),
 }
 _SUBMODULES = ("mapreduce", "objects", "skerch", "structured", "training", "xfel")
 
@@ -119,10 +109,11 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name in _SUBMODULES:
             return importlib.import_module(f"{__name__}.{name}")
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-        return value
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names:
+                value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                return value
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -144,7 +144,7 @@ def test_few_descriptors(tmp_path):
 
 
 def test_importing_is_light():
-    code = "import sys, dask_h5dist; print([m for m in ('dask', 'h5py', 'xarray') if m in sys.modules])"
+    code = "import sys, dask_h5dist; print([m for m in ('dask', 'h5py') if m in sys.modules])"
     assert run_python("os.execv(sys.executable, [sys.executable, '-c', sys.argv[1]])", code).stdout == "[]\n"
 
 

@@ -155,9 +155,6 @@ def test_ids_by_name_are_the_nearest(tmp_path):
 def test_with_query_planning(tmp_path, monkeypatch):
     monkeypatch.setenv("DASK_ARRAY__QUERY_PLANNING", "True")
     code = """
-        class Legacy:  # An import hook from before find_spec, which Python 3.11 still allows.
-            def find_module(self, name, path=None): ...
-        sys.meta_path.insert(1, Legacy())
         import pytest, xarray as xr
         lazy = xr.DataArray(da.ones((2, 3), chunks=1), {"t": [5, 6, 7]}, ("x", "t"))
         lazy.h5dist.store("run", dim="t")

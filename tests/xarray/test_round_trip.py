@@ -154,12 +154,13 @@ def test_other_engines_open_a_merged_dataset(engine, run, tmp_path):
 @pytest.mark.parametrize("order", ["dask_h5dist, xarray", "xarray, dask_h5dist"])
 def test_the_accessor_in_either_order_of_imports(order):
     code = f"""if True:
-        import sys
-        import {order.partition(",")[0]}
-        assert "h5py" not in sys.modules and ("xarray" in sys.modules) == {order.startswith("xarray")}
         import {order}
-        assert not [f for f in sys.meta_path if "h5dist" in type(f).__module__]
-        assert "h5dist" not in type(xarray.__loader__).__module__
         assert xarray.DataArray([1]).h5dist.store and xarray.Dataset().h5dist.store
     """
     assert subprocess.run([sys.executable, "-W", "error", "-c", code]).returncode == 0
+
+
+def test_loading_the_engine_registers_the_accessor():
+    code = "import xarray as xr; xr.backends.list_engines()['h5dist']; xr.Dataset().h5dist.store"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0 and "h5dist" not in result.stderr
