@@ -6,7 +6,6 @@ from typing import Any
 import xarray as xr
 
 from dask_h5dist._model.arguments import PathArg, Unwritten
-from dask_h5dist._objects.attributes import decode_attrs
 from dask_h5dist._xarray.decode import dask_dataset
 from dask_h5dist._xarray.opening import open_catalogue
 from dask_h5dist._xarray.options import Options
@@ -88,20 +87,7 @@ def open_dataset(
     >>> float(ds.energy.sel(trainId=103))
     9.3
     """
-    options = Options(
-        decode_attrs=decode_attrs,
-        name=name,
-        dim=dim,
-        ids=ids,
-        extra_dims=extra_dims,
-        rows=rows,
-        roi=roi,
-        flags=flags,
-        fields=fields,
-        drop_variables=drop_variables,
-        unwritten=unwritten,
-        fillvalue=fillvalue,
-    )
+    options = Options.from_arguments(locals())
     return dask_dataset(open_catalogue(path, options), chunks, decode_cf)
 
 
@@ -143,20 +129,7 @@ def open_dataarray(
     >>> x.dims, x.sel(trainId=8).values
     (('trainId', 'x'), array([ 8,  9, 10, 11]))
     """
-    options = Options(
-        decode_attrs=decode_attrs,
-        name=name,
-        dim=dim,
-        ids=ids,
-        extra_dims=extra_dims,
-        rows=rows,
-        roi=roi,
-        flags=flags,
-        unwritten=unwritten,
-        fillvalue=fillvalue,
-        one_array=True,
-    )
-    catalogue = open_catalogue(path, options)
+    catalogue = open_catalogue(path, Options.from_arguments(locals(), one_array=True))
     ((variable, own_name),) = catalogue.array_name.items()
     array = dask_dataset(catalogue, chunks, decode_cf)[variable]
     array.name = own_name

@@ -59,28 +59,14 @@ class H5DistBackend(BackendEntrypoint):
         _phony: Any = None,
     ) -> xr.Dataset:
         """Open one group, or a whole store. Call it through `xarray.open_dataset`."""
-        from dask_h5dist._objects.attributes import decode_attrs
         from dask_h5dist._xarray.conventions import PhonyNames
         from dask_h5dist._xarray.decode import backend_dataset
         from dask_h5dist._xarray.opening import open_catalogue
         from dask_h5dist._xarray.options import Options
 
         as_netcdf = dim is None and ids is None and extra_dims is None
-        options = Options(
-            decode_attrs=decode_attrs,
-            name=group,
-            dim=dim,
-            ids=ids,
-            extra_dims=extra_dims,
-            rows=rows,
-            roi=roi,
-            flags=flags,
-            fields=fields,
-            drop_variables=drop_variables,
-            unwritten=unwritten,
-            fillvalue=fillvalue,
-            phony=(_phony or PhonyNames()) if as_netcdf else None,
-        )
+        phony = (_phony or PhonyNames()) if as_netcdf else None
+        options = Options.from_arguments(locals(), name=group, phony=phony)
         catalogue = open_catalogue(filename_or_obj, options)
         decoders = {
             "mask_and_scale": mask_and_scale,
@@ -101,9 +87,9 @@ class H5DistBackend(BackendEntrypoint):
         from dask_h5dist._xarray.conventions import PhonyNames
         from dask_h5dist._xarray.decode import split_by_group
         from dask_h5dist._xarray.from_file import group_paths
-        from dask_h5dist._xarray.from_store import as_shown
+        from dask_h5dist._xarray.from_store import container_for_xarray
 
-        first, base = as_shown(list_inputs(filename_or_obj)[0]), (group or "").strip("/")
+        first, base = container_for_xarray(list_inputs(filename_or_obj)[0]), (group or "").strip("/")
         if first.master:
             groups = split_by_group(self.open_dataset(filename_or_obj, group=group, **options), base)
         else:

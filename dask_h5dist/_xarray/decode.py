@@ -1,134 +1,143 @@
-"""A catalogue as an xarray Dataset."""
+"""A catalogue as an xarray Dataset.
+
+`_build` makes every Dataset. `open_dataset` and the engine differ in how variables are lazy and decoded.
+"""
 
 import os
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
-from xarray.conventions import decode_cf_variables
 
 from dask_h5dist._dask.compat import refuse_under_planning
 from dask_h5dist._io import storage
-from dask_h5dist._xarray.catalogue import Catalogue
-from dask_h5dist._xarray.compat import versioned
+from dask_h5dist._model.attributes import PACKING
+from dask_h5dist._xarray.catalogue import Catalogue, Entry
+from dask_h5dist._xarray.compat import decode_cf_variables, versioned
 from dask_h5dist._xarray.lazy import in_blocks, lazily_indexed, loaded
 from dask_h5dist._xarray.structure import INDEX_ATTRS
 from dask_h5dist.errors import ArgumentError, H5DistError, UnknownNameError
 
 
-def dask_dataset(catalogue: Catalogue, chunks: Any, decode_cf: bool | None) -> xr.Dataset:
-    """Indexes are read now, as are the small coordinates of a store; the rest are Dask arrays."""
-    # There, `.values` of a lazy variable is an array of Dask arrays, and a list index fails.
-    refuse_under_planning("serve xarray", "use xarray.open_dataset(path, engine='h5dist') without chunks")
-    if isinstance(chunks, Mapping):
-        if strangers := [dim for dim in chunks if dim not in catalogue.sizes]:
-            raise UnknownNameError(f"chunks names {strangers}; expected some of {list(catalogue.sizes)}.")
-    elif not isinstance(chunks, int | str | None):
-        raise ArgumentError(f"chunks={chunks!r}; expected a size, 'auto', or a mapping of them by dimension.")
-    eager = catalogue.indexed.union(*catalogue.levels.values())
-    variables = {}
-    for name, entry in catalogue.entries.items():
-        small = entry.coord and catalogue.is_store and catalogue.dim not in entry.dims
-        variables[name] = loaded(entry) if name in eager or small or entry.zone else in_blocks(entry, chunks)
-    variables |= catalogue.labels
-    attrs, listed = dict(catalogue.attrs), set[Any]()
-    if catalogue.is_netcdf if decode_cf is None else decode_cf:
-        variables, attrs, listed = _decoded_blocks(catalogue, variables, asked=decode_cf is not None)
-    dataset = _assemble(catalogue, variables, attrs, listed)
+class _Decoded(NamedTuple):
+    variables: dict[str, xr.Variable]
+    attrs: dict[str, Any]
+    cf_coords: frozenset[Any] = frozenset()  # The names in CF's `coordinates` attributes.
+
+
+def _build(
+    catalogue: Catalogue,
+    eager: frozenset[str],
+    lazy: Callable[[Entry], xr.Variable],
+    decode: Callable[[dict[str, xr.Variable], dict[str, Any]], _Decoded],
+) -> xr.Dataset:
+    """The variables in `eager` are read now, as are the levels of a MultiIndex and times with a zone."""
+    eager = eager.union(*catalogue.levels.values())
+    stored = {
+        name: loaded(e) if name in eager or e.zone else lazy(e) for name, e in catalogue.entries.items()
+    }
+    variables, attrs, cf_coords = decode({**stored, **catalogue.labels}, dict(catalogue.attrs))
+    names = {*cf_coords, *catalogue.labels, *(name for name, e in catalogue.entries.items() if e.coord)}
+    index_attrs = {name: v.attrs.pop(INDEX_ATTRS) for name, v in variables.items() if INDEX_ATTRS in v.attrs}
+    coords = {name: v for name, v in variables.items() if name in names or v.dims == (name,)}
+    data = {name: v for name, v in variables.items() if name not in coords}
+    dataset = xr.Dataset(data, xr.Coordinates(coords, indexes={}), attrs)
+    for dim, levels in catalogue.levels.items():
+        if all(level in coords and coords[level].dims == (dim,) for level in levels):
+            dataset = _with_index(dataset, levels)
+            dataset[dim].attrs.update(index_attrs.get(levels[0], {}))
     for name in catalogue.indexed:
         if name in dataset.coords and dataset[name].ndim == 1 and not dataset[name].dtype.names:
             dataset = _with_index(dataset, [name])
     return dataset
 
 
-def _decoded_blocks(
-    catalogue: Catalogue, variables: dict[str, xr.Variable], *, asked: bool
-) -> tuple[Any, Any, set[Any]]:
-    """CF decoding that nobody `asked` for must not keep a file from opening, so it does what it can."""
-    for variable in variables.values():
-        if variable.chunks is not None and variable.encoding.get("dtype") is str:
-            del variable.encoding["dtype"]  # On seeing this, xarray computes the strings to find their width.
-    common: dict[str, Any] = {"concat_characters": catalogue.is_netcdf}
-    ids = variables.get(catalogue.dim or "")
-    if (
-        ids is not None
-        and ids.dtype.kind in "iu"
-        and not ids.attrs.keys() & {"scale_factor", "add_offset", "units"}
-    ):
-        common["mask_and_scale"] = {catalogue.dim: False}  # Masking would round the IDs to floats.
-    problem = ""
-    for decoders in ({}, {"decode_times": False}):
-        copies = {name: variable.copy(deep=False) for name, variable in variables.items()}
-        try:
-            result = _decoded(copies, dict(catalogue.attrs), {**common, **decoders})
-        except (ValueError, TypeError, OverflowError, AttributeError) as error:
-            if isinstance(error, H5DistError):
-                raise
-            problem = str(error).partition(". ")[0]
-            if asked:
-                raise ArgumentError(
-                    f"The CF attributes in {catalogue.where} do not apply: {problem}. Pass decode_cf=False."
-                ) from error
-        else:
-            if problem:
-                warnings.warn(f"The times in {catalogue.where} are left as numbers: {problem}.", stacklevel=4)
-            return result
-    warnings.warn(f"The CF attributes in {catalogue.where} are not applied: {problem}.", stacklevel=4)
-    return variables, dict(catalogue.attrs), set()
+def dask_dataset(catalogue: Catalogue, chunks: Any, decode_cf: bool | None) -> xr.Dataset:
+    """Indexes are read now, as are the small coordinates of a store; the rest are Dask arrays."""
+    # Under query planning, `.values` of a lazy variable is an array of Dask arrays, and a list index fails.
+    refuse_under_planning("serve xarray", "use xarray.open_dataset(path, engine='h5dist') without chunks")
+    if isinstance(chunks, Mapping):
+        if unknown := [dim for dim in chunks if dim not in catalogue.sizes]:
+            raise UnknownNameError(f"chunks names {unknown}; expected some of {list(catalogue.sizes)}.")
+    elif not isinstance(chunks, int | str | None):
+        raise ArgumentError(f"chunks={chunks!r}; expected a size, 'auto', or a mapping of them by dimension.")
+    small = [
+        n
+        for n, e in catalogue.entries.items()
+        if catalogue.is_store and e.coord and catalogue.dim not in e.dims
+    ]
+    applies_cf = catalogue.is_netcdf if decode_cf is None else decode_cf
+    decode = partial(_decode_blocks, catalogue, strict=decode_cf is not None) if applies_cf else _Decoded
+    return _build(catalogue, catalogue.indexed.union(small), partial(in_blocks, chunks=chunks), decode)
 
 
 def backend_dataset(
     catalogue: Catalogue, threads: int | None, decoders: Mapping[str, Any], path: Any
 ) -> xr.Dataset:
     """Lazily indexed variables, with CF decoding. xarray itself indexes the coordinates of dimensions."""
-    eager = {name for levels in catalogue.levels.values() for name in levels}
-    variables = {
-        name: loaded(entry) if name in eager or entry.zone else lazily_indexed(entry, threads)
-        for name, entry in catalogue.entries.items()
-    }
-    variables, attrs, listed = _decoded({**variables, **catalogue.labels}, dict(catalogue.attrs), decoders)
     files = {piece.path for entry in catalogue.entries.values() for piece in entry.view.source.pieces}
     is_file = isinstance(path, str | os.PathLike) and storage.is_file(os.fspath(path))
-    if not is_file or files - {catalogue.where}:
-        variables = {name: versioned(variable) for name, variable in variables.items()}
-    dataset = _assemble(catalogue, variables, attrs, listed)
-    for name in catalogue.indexed:
-        if name in dataset.coords and dataset[name].ndim == 1 and name not in dataset.dims:
-            dataset = _with_index(dataset, [name])
+
+    def decode(variables: dict[str, xr.Variable], attrs: dict[str, Any]) -> _Decoded:
+        decoded = _decode_cf(variables, attrs, decoders)
+        if is_file and files <= {catalogue.where}:  # Then xarray's own Dask keys follow the data.
+            return decoded
+        return decoded._replace(variables={name: versioned(v) for name, v in decoded.variables.items()})
+
+    catalogue = replace(catalogue, indexed=catalogue.indexed.difference(catalogue.sizes))
+    dataset = _build(catalogue, frozenset(), partial(lazily_indexed, threads=threads), decode)
     dataset.encoding["unlimited_dims"] = set(catalogue.unlimited)
     return dataset
 
 
-def _decoded(
+def _decode_blocks(
+    catalogue: Catalogue, variables: dict[str, xr.Variable], attrs: dict[str, Any], *, strict: bool
+) -> _Decoded:
+    """Apply CF's attributes. Unless `strict`, those that fail are skipped with a warning."""
+    for variable in variables.values():
+        if variable.chunks is not None and variable.encoding.get("dtype") is str:
+            del variable.encoding["dtype"]  # On seeing this, xarray computes the strings to find their width.
+    common: dict[str, Any] = {"concat_characters": catalogue.is_netcdf}
+    ids = variables.get(catalogue.dim) if catalogue.dim else None
+    if ids is not None and ids.dtype.kind in "iu" and not ids.attrs.keys() & {*PACKING, "units"}:
+        common["mask_and_scale"] = {catalogue.dim: False}  # Masking would round the IDs to floats.
+    problem = None
+    for decoders in ({}, {"decode_times": False}):
+        copies = {name: variable.copy(deep=False) for name, variable in variables.items()}
+        try:
+            result = _decode_cf(copies, dict(attrs), {**common, **decoders})
+        except (ValueError, TypeError, OverflowError, AttributeError) as error:
+            if isinstance(error, H5DistError):
+                raise
+            problem = str(error).partition(". ")[0]
+            if strict:
+                raise ArgumentError(
+                    f"The CF attributes in {catalogue.where} do not apply: {problem}. Pass decode_cf=False."
+                ) from error
+        else:
+            if problem is not None:
+                warnings.warn(f"The times in {catalogue.where} are left as numbers: {problem}.", stacklevel=5)
+            return result
+    warnings.warn(f"The CF attributes in {catalogue.where} are not applied: {problem}.", stacklevel=5)
+    return _Decoded(variables, attrs)
+
+
+def _decode_cf(
     variables: dict[str, xr.Variable], attrs: dict[str, Any], decoders: Mapping[str, Any]
-) -> tuple[Any, Any, set[Any]]:
-    """Variables, attributes, and the names that CF lists as coordinates."""
+) -> _Decoded:
     # xarray's decoders cannot ask a pandas type what kind it is, and have nothing to do for one.
     zoned = {name: v for name, v in variables.items() if hasattr(v.dtype, "tz")}
     plain: Any = {name: v for name, v in variables.items() if name not in zoned}
-    decoded, rest, listed = decode_cf_variables(plain, attrs, **decoders)
-    return {name: zoned[name] if name in zoned else decoded[name] for name in variables}, rest, listed
-
-
-def _assemble(
-    catalogue: Catalogue, variables: Mapping[str, xr.Variable], attrs: dict[str, Any], listed: set[Any]
-) -> xr.Dataset:
-    names = {*listed, *catalogue.labels, *(name for name, entry in catalogue.entries.items() if entry.coord)}
-    index_attrs = {name: v.attrs.pop(INDEX_ATTRS) for name, v in variables.items() if INDEX_ATTRS in v.attrs}
-    coords = {name: v for name, v in variables.items() if name in names or v.dims == (name,)}
-    data = {name: v for name, v in variables.items() if name not in coords}
-    dataset = xr.Dataset(data, _unindexed(coords), attrs)
-    for dim, levels in catalogue.levels.items():
-        if all(level in coords and coords[level].dims == (dim,) for level in levels):
-            dataset = _with_index(dataset, levels)
-            dataset[dim].attrs.update(index_attrs.get(levels[0], {}))
-    return dataset
-
-
-def _unindexed(coords: Mapping[str, xr.Variable]) -> xr.Coordinates:
-    return xr.Coordinates(coords, indexes={})
+    decoded, other_attrs, cf_coords = decode_cf_variables(plain, attrs, **decoders)
+    return _Decoded(
+        {name: zoned[name] if name in zoned else decoded[name] for name in variables},
+        dict(other_attrs),
+        frozenset(cf_coords),
+    )
 
 
 def _with_index(dataset: xr.Dataset, names: list[str]) -> xr.Dataset:
@@ -136,7 +145,7 @@ def _with_index(dataset: xr.Dataset, names: list[str]) -> xr.Dataset:
         variable = dataset.variables[name]
         if isinstance(variable.dtype, np.dtype) and not variable.dtype.isnative:
             native = variable.astype(variable.dtype.newbyteorder())  # pandas can look up no other values.
-            dataset = dataset.assign_coords(_unindexed({name: native}))
+            dataset = dataset.assign_coords(xr.Coordinates({name: native}, indexes={}))
     kind = xr.indexes.PandasIndex if len(names) == 1 and names[0] in dataset.dims else None
     indexed = dataset.set_xindex(names, kind)
     for name in names:

@@ -1,14 +1,15 @@
 """The catalogue of a store or merged file."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from dask_h5dist._inputs.container import Container, FileContainer, StoreContainer
 from dask_h5dist._model.attributes import same_attr
 from dask_h5dist._model.master import Master
+from dask_h5dist._objects.attributes import decode_attrs
 from dask_h5dist._read.view import View
 from dask_h5dist._store.external_edits import needs_netcdf_view
 from dask_h5dist._store.metadata import ROOT, read_all_attrs
@@ -17,8 +18,6 @@ from dask_h5dist._xarray.cf import restored
 from dask_h5dist._xarray.structure import Role, Structure, own_name
 from dask_h5dist._xarray.times import decode_dates
 from dask_h5dist.errors import UnknownNameError
-
-DecodeAttrs: TypeAlias = Callable[[Mapping[str, Any]], dict[str, Any]]
 
 
 def _has_other_time_units(master: Master) -> bool:
@@ -33,7 +32,7 @@ def _has_other_time_units(master: Master) -> bool:
     )
 
 
-def as_shown(entry: Container) -> Container:
+def container_for_xarray(entry: Container) -> Container:
     """A merged file whose manifest no longer describes its contents opens as an ordinary netCDF file."""
     master = entry.master
     if master and master.manifest.merged and (needs_netcdf_view(master) or _has_other_time_units(master)):
@@ -41,16 +40,16 @@ def as_shown(entry: Container) -> Container:
     return entry
 
 
-def store_catalogue(master: Master, name: str | None, decode_attrs: DecodeAttrs) -> Catalogue:
+def store_catalogue(master: Master, name: str | None) -> Catalogue:
     """With `name`, only that variable or group of variables, and its coordinates."""
     schema = master.manifest.schema
-    noted = Structure.from_extra(master.manifest.extra)
-    structure = noted or Structure({})
+    recorded = Structure.from_extra(master.manifest.extra)
+    structure = recorded or Structure({})
     dims: dict[str, tuple[str, ...]] = {schema.dim: (schema.dim,)} if schema.ids else {}
     dims |= {stored: (schema.dim, *variable.dims) for stored, variable in schema.variables.items()}
     dims |= {stored: variable.dims for stored, variable in schema.statics.items()}
     attrs = {
-        owner: _without(decode_attrs(found), structure.added.get(owner, {}))
+        owner: _without_added(decode_attrs(found), structure.added.get(owner, {}))
         for owner, found in read_all_attrs(master).items()
     }
     entries, indexed = {}, set(structure.indexed)
@@ -81,17 +80,22 @@ def store_catalogue(master: Master, name: str | None, decode_attrs: DecodeAttrs)
         levels=structure.levels,
         array_name={} if structure.array is None else {structure.array: structure.name},
         is_store=True,
-        names_axes=noted is not None,
-        is_dataset=noted is not None and noted.array is None,
+        names_axes=recorded is not None,
+        is_dataset=recorded is not None and recorded.array is None,
     )
-    return catalogue if name is None or not name.strip("/") else catalogue.about(_named(catalogue, name))
+    return (
+        catalogue
+        if name is None or not name.strip("/")
+        else catalogue.about(_names_matching(catalogue, name))
+    )
 
 
-def _without(attrs: dict[str, Any], added: Mapping[str, str]) -> dict[str, Any]:
+def _without_added(attrs: dict[str, Any], added: Mapping[str, str]) -> dict[str, Any]:
+    """Leave out the attributes that we added for netCDF readers."""
     return {k: v for k, v in attrs.items() if not (isinstance(v, str) and added.get(k) == v)}
 
 
-def _named(catalogue: Catalogue, name: str) -> list[str]:
+def _names_matching(catalogue: Catalogue, name: str) -> list[str]:
     path = name.strip("/")
     names = [own for own in catalogue.entries if own == path or own.startswith(f"{path}/")]
     names = names or [own for own, alias in catalogue.array_name.items() if alias == name]

@@ -12,49 +12,25 @@ from dask_h5dist._read.view import View
 from dask_h5dist._store.external_edits import flags_dataset
 from dask_h5dist._xarray.catalogue import Catalogue, Entry
 from dask_h5dist._xarray.from_file import file_catalogue
-from dask_h5dist._xarray.from_store import as_shown, store_catalogue
+from dask_h5dist._xarray.from_store import container_for_xarray, store_catalogue
 from dask_h5dist._xarray.joining import joined
-from dask_h5dist._xarray.options import (
-    Options,
-    allowing,
-    reading,
-    renamed,
-    roi_keys,
-    row_key,
-    split_records,
-    with_flags,
-    with_ids,
-)
+from dask_h5dist._xarray.options import Options, apply_options, split_records
 from dask_h5dist.errors import ArgumentError, UnknownNameError
 
 
 def open_catalogue(path: Any, options: Options) -> Catalogue:
-    for what, value in (("name", options.name), ("dim", options.dim)):
-        if value is not None and not isinstance(value, str):
-            raise ArgumentError(f"{what}={value!r:.80}; expected a string.")
-    drop = options.drop_variables
-    dropped = frozenset([drop] if isinstance(drop, str) else () if drop is None else drop)
     ids = _given_ids(path, options)
-    catalogue = _describe(path, options, dropped, None if ids is None else len(ids))
+    catalogue = _joined_catalogue(path, options, None if ids is None else len(ids))
     if options.one_array:
         catalogue = _one_array(catalogue, options)
-    whole = catalogue
-    if options.fields or (options.fields is None and len(catalogue.data) == 1 and not catalogue.is_dataset):
-        catalogue = split_records(catalogue)
-    if ids is not None:
-        catalogue = with_ids(catalogue, ids)
-    if options.flags:
-        catalogue = with_flags(catalogue)
-    catalogue = allowing(catalogue, options)
-    catalogue = catalogue.selected(row_key(whole, options) | roi_keys(catalogue, options.roi))
-    return renamed(catalogue, options).without(dropped)
+    return apply_options(catalogue, options, ids)
 
 
-def _describe(path: Any, options: Options, dropped: frozenset[str], rows: int | None) -> Catalogue:
-    inputs, catalogues = list_inputs(path), []
-    for item in map(as_shown, inputs):
+def _joined_catalogue(path: Any, options: Options, rows: int | None = None) -> Catalogue:
+    inputs, dropped, catalogues = list_inputs(path), options.drop_variables, []
+    for item in map(container_for_xarray, inputs):
         if item.master:
-            catalogue = store_catalogue(item.master, options.name, options.decode_attrs).without(dropped)
+            catalogue = store_catalogue(item.master, options.name).without(dropped)
         else:
             phony, hint = (options.phony, rows) if len(inputs) == 1 else (None, None)
             catalogue = file_catalogue(
@@ -72,8 +48,9 @@ def _given_ids(path: Any, options: Options) -> xr.Variable | None:
         return None
     if isinstance(ids, str):
         entry = _id_entry(path, options)
-        entry = replace(entry, view=View.of(entry.view.source, unwritten=reading(options.unwritten)))
-        ids, attrs = entry.pick(entry.view.read()), dict(entry.attrs)
+        # Unwritten rows are dropped later, from the IDs and all variables at once.
+        unwritten = "allow" if options.unwritten == "drop" else options.unwritten
+        ids, attrs = entry.pick(View.of(entry.view.source, unwritten=unwritten).read()), dict(entry.attrs)
     values = plain_array(ids, "ids")
     if values.ndim != 1:
         raise ArgumentError(f"ids has shape {values.shape}; expected one ID per row.")
@@ -83,16 +60,17 @@ def _given_ids(path: Any, options: Options) -> xr.Variable | None:
 def _id_entry(path: Any, options: Options) -> Entry:
     """`ids` names a dataset in or beside what is opened, else one from the root, or a field of a record."""
     name, base = options.ids, (options.name or "").strip("/")
+    options = replace(options, one_array=False, drop_variables=frozenset())
     nearby = [] if name.startswith("/") else [base, base.rpartition("/")[0]]
     for place in dict.fromkeys([*(f"{group}/{name}" for group in nearby if group), name]):
         try:
-            found = _describe(path, replace(options, name=place, one_array=False), frozenset(), None)
+            found = _joined_catalogue(path, replace(options, name=place))
         except UnknownNameError:
             continue
-        own = place.strip("/") if found.is_store else next(iter(found.array_name), "")
-        if own in found.entries:
+        own = place.strip("/") if found.is_store else next(iter(found.array_name), None)
+        if own is not None and own in found.entries:
             return found.entries[own]
-    entries = split_records(_describe(path, replace(options, one_array=False), frozenset(), None)).entries
+    entries = split_records(_joined_catalogue(path, options)).entries
     if name not in entries:
         raise UnknownNameError(f"ids={name!r} names no dataset or field in {path}; see `h5dist info`.")
     return entries[name]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import xarray as xr
@@ -15,15 +15,17 @@ from dask_h5dist._read.reader import piece_flags
 from dask_h5dist._read.view import View
 from dask_h5dist._xarray.catalogue import Catalogue, Entry
 from dask_h5dist._xarray.conventions import PhonyNames
-from dask_h5dist._xarray.from_store import DecodeAttrs
 from dask_h5dist.errors import ArgumentError, UnknownNameError
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Options:
-    """The arguments of `open_dataset`."""
+    """The arguments that say what to open.
 
-    decode_attrs: DecodeAttrs
+    A new option is a field here, a step in `apply_options`, and a keyword of the same name in the public
+    functions that offer it.
+    """
+
     name: str | None = None
     dim: str | None = None
     ids: Any = None
@@ -32,21 +34,47 @@ class Options:
     roi: Any = ()
     flags: bool = False
     fields: bool | None = False
-    drop_variables: str | Iterable[str] | None = None
+    drop_variables: frozenset[str] = frozenset()
     unwritten: str = "raise"
     fillvalue: Any = None
-    phony: PhonyNames | None = None
+    phony: PhonyNames | None = None  # If given, axes without a name get netCDF's names instead of renumber.
     one_array: bool = False  # Whether to keep a single data variable.
 
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any], **more: Any) -> Self:
+        """Pick the options out of a public function's `locals()`."""
+        given = {name: arguments[name] for name in cls.__dataclass_fields__ if name in arguments} | more
+        for what in ("name", "dim"):
+            if not isinstance(given[what], str | None):
+                raise ArgumentError(f"{what}={given[what]!r:.80}; expected a string.")
+        if (drop := given.pop("drop_variables", None)) is not None:
+            given["drop_variables"] = frozenset([drop] if isinstance(drop, str) else drop)
+        return cls(**given)
 
-def _leaves(dtype: DType, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+
+def apply_options(catalogue: Catalogue, options: Options, ids: xr.Variable | None) -> Catalogue:
+    """`ids` are the values that `options.ids` stands for."""
+    unsplit = catalogue
+    if options.fields or (options.fields is None and len(catalogue.data) == 1 and not catalogue.is_dataset):
+        catalogue = split_records(catalogue)
+    if ids is not None:
+        catalogue = _with_ids(catalogue, ids)
+    if options.flags:
+        catalogue = _with_flags(catalogue)
+    catalogue = _with_unwritten_policy(catalogue, options)
+    catalogue = catalogue.selected(_row_key(unsplit, options) | _roi_keys(catalogue, options.roi))
+    return _with_dim_names(catalogue, options).without(options.drop_variables)
+
+
+def _field_paths(dtype: DType, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
     if dtype.base.names is None:
         yield path
     for name in dtype.base.names or ():
-        yield from _leaves(dtype.base[name], (*path, name))
+        yield from _field_paths(dtype.base[name], (*path, name))
 
 
 def split_records(catalogue: Catalogue) -> Catalogue:
+    """Make a variable of each field of a record."""
     entries, attrs, alone = {}, dict(catalogue.attrs), len(catalogue.data) == 1
     taken = {*catalogue.entries, *catalogue.sizes}
     for name, entry in catalogue.entries.items():
@@ -56,7 +84,7 @@ def split_records(catalogue: Catalogue) -> Catalogue:
         if alone:
             attrs |= entry.attrs
             taken.discard(name)
-        for member in _leaves(entry.dtype):
+        for member in _field_paths(entry.dtype):
             own = free_name("/".join(member if alone else (name, *member)), taken)
             field = replace(entry, member=member, attrs={} if alone else entry.attrs, encoding={})
             inner = [free_name(f"{own}_dim_{axis}", taken) for axis in range(field.empty.ndim - 1)]
@@ -71,7 +99,7 @@ def _row_dim(catalogue: Catalogue, option: str) -> tuple[str, int]:
     return catalogue.dim, catalogue.sizes[catalogue.dim]
 
 
-def with_ids(catalogue: Catalogue, ids: xr.Variable) -> Catalogue:
+def _with_ids(catalogue: Catalogue, ids: xr.Variable) -> Catalogue:
     dim, rows = _row_dim(catalogue, "ids")
     if len(ids) != rows:
         raise ArgumentError(f"ids has {len(ids)} items; {catalogue.where} has {rows} rows.")
@@ -79,7 +107,7 @@ def with_ids(catalogue: Catalogue, ids: xr.Variable) -> Catalogue:
     return replace(catalogue.without(frozenset([dim])), labels=labels, indexed=catalogue.indexed | {dim})
 
 
-def _flagged(catalogue: Catalogue) -> Entry | None:
+def _entry_with_flags(catalogue: Catalogue) -> Entry | None:
     """A variable whose files have flags for its rows."""
     for entry in catalogue.entries.values():
         source = entry.view.source
@@ -88,9 +116,9 @@ def _flagged(catalogue: Catalogue) -> Entry | None:
     return None
 
 
-def with_flags(catalogue: Catalogue) -> Catalogue:
+def _with_flags(catalogue: Catalogue) -> Catalogue:
     dim, rows = _row_dim(catalogue, "flags")
-    entry = _flagged(catalogue)
+    entry = _entry_with_flags(catalogue)
     parts: list[Any] = [piece_flags(piece) for piece in entry.view.source.pieces] if entry else []
     flags: Array = np.concatenate([np.array([], str), *parts])
     if len(flags) != rows:
@@ -99,19 +127,15 @@ def with_flags(catalogue: Catalogue) -> Catalogue:
     return replace(catalogue, labels={**catalogue.labels, name: xr.Variable(dim, flags)})
 
 
-def reading(unwritten: str) -> str:
-    """Rows are dropped once for all variables, so what is read before that must let them pass."""
-    return "allow" if unwritten == "drop" else unwritten
-
-
-def allowing(catalogue: Catalogue, options: Options) -> Catalogue:
+def _with_unwritten_policy(catalogue: Catalogue, options: Options) -> Catalogue:
     fills = options.fillvalue
     if not isinstance(fills, Mapping):
         fills = {name: fills for name, entry in catalogue.data.items() if catalogue.dim in entry.dims}
-    elif strangers := fills.keys() - catalogue.entries.keys():
+    elif unknown := fills.keys() - catalogue.entries.keys():
         raise UnknownNameError(
-            f"fillvalue names {sorted(strangers)}; expected some of {list(catalogue.entries)}."
+            f"fillvalue names {sorted(unknown)}; expected some of {list(catalogue.entries)}."
         )
+    # "drop" is applied once for all variables, by `_row_key`.
     unwritten = "raise" if options.unwritten == "drop" else options.unwritten
     entries = {
         name: replace(entry, view=View.of(entry.view.source, None, (), unwritten, fills.get(name)))
@@ -120,20 +144,20 @@ def allowing(catalogue: Catalogue, options: Options) -> Catalogue:
     return replace(catalogue, entries=entries)
 
 
-def index_key(key: Any, size: int, axis: int) -> Any:
+def _index_key(key: Any, size: int, axis: int) -> Any:
     index, drops = parse_index(key, size, axis)
     return int(index[0]) if drops else as_key(index)
 
 
-def row_key(catalogue: Catalogue, options: Options) -> dict[str, Any]:
-    if options.unwritten == "drop" and (entry := _flagged(catalogue)):
+def _row_key(catalogue: Catalogue, options: Options) -> dict[str, Any]:
+    if options.unwritten == "drop" and (entry := _entry_with_flags(catalogue)):
         selection = View.of(entry.view.source, options.rows, unwritten="drop").selection
         index = selection.indices[0]
         return {entry.dims[0]: int(index[0]) if selection.dropped[0] else as_key(index)}
     if options.rows is None or options.rows is Ellipsis:
         return {}
     dim, rows = _row_dim(catalogue, "rows")
-    return {dim: index_key(options.rows, rows, 0)}
+    return {dim: _index_key(options.rows, rows, 0)}
 
 
 def _other_dims(catalogue: Catalogue) -> list[str]:
@@ -144,31 +168,32 @@ def _other_dims(catalogue: Catalogue) -> list[str]:
     return [dim for dim in main.view_dims if dim != catalogue.dim] if main else []
 
 
-def roi_keys(catalogue: Catalogue, roi: Any) -> dict[str, Any]:
+def _roi_keys(catalogue: Catalogue, roi: Any) -> dict[str, Any]:
     dims, sizes = _other_dims(catalogue), catalogue.sizes
     if isinstance(roi, Mapping):
-        known = [
-            d
-            for d in sizes
-            if d != catalogue.dim and any(d in e.view_dims for e in catalogue.entries.values())
-        ]
-        if strangers := [dim for dim in roi if dim not in known]:
-            raise UnknownNameError(f"roi names {strangers}; expected some of {known}.")
+        indexable = {dim for entry in catalogue.entries.values() for dim in entry.view_dims} - {catalogue.dim}
+        known = [dim for dim in sizes if dim in indexable]
+        if unknown := [dim for dim in roi if dim not in known]:
+            raise UnknownNameError(f"roi names {unknown}; expected some of {known}.")
     else:
         roi = dict(zip(dims, expand_key(() if roi is None else roi, len(dims)), strict=True))
-    return {dim: index_key(key, sizes[dim], 1 + axis) for axis, (dim, key) in enumerate(roi.items())}
+    return {dim: _index_key(key, sizes[dim], 1 + axis) for axis, (dim, key) in enumerate(roi.items())}
 
 
-def renamed(catalogue: Catalogue, options: Options) -> Catalogue:
+def _with_dim_names(catalogue: Catalogue, options: Options) -> Catalogue:
     extra, dims, sizes = options.extra_dims, _other_dims(catalogue), catalogue.sizes
     if extra is None:
-        # Our own names count the axes that roi has left.
-        ours = len(catalogue.data) == 1 and not catalogue.names_axes and not catalogue.entries.keys() & dims
-        ours = ours and all(re.fullmatch(r"dim_\d+", dim) for dim in dims) and not _is_empty(options.roi)
-        names = {dim: f"dim_{axis}" for axis, dim in enumerate(dims)} if ours else {}
+        # Made-up names such as dim_1 are numbered again, for the axes that roi has left.
+        renumber = (
+            len(catalogue.data) == 1 and not catalogue.names_axes and not catalogue.entries.keys() & dims
+        )
+        renumber = (
+            renumber and all(re.fullmatch(r"dim_\d+", dim) for dim in dims) and not _is_empty(options.roi)
+        )
+        names = {dim: f"dim_{axis}" for axis, dim in enumerate(dims)} if renumber else {}
     elif isinstance(extra, Mapping):
-        if strangers := [dim for dim in extra if dim not in sizes]:
-            raise UnknownNameError(f"extra_dims renames {strangers}; expected some of {list(sizes)}.")
+        if unknown := [dim for dim in extra if dim not in sizes]:
+            raise UnknownNameError(f"extra_dims renames {unknown}; expected some of {list(sizes)}.")
         names = dict(extra)
     else:
         extra = list(extra) if isinstance(extra, Iterable) and not isinstance(extra, str) else [extra]
@@ -181,14 +206,14 @@ def renamed(catalogue: Catalogue, options: Options) -> Catalogue:
     if not all(isinstance(dim, str) and dim for dim in final) or len(set(final)) < len(final):
         raise ArgumentError(f"The dimensions would be {final}; expected a different string for each.")
     for old, new in names.items():
-        namesake = None if new in names else catalogue.entries.get(new)
-        if namesake is None:
+        variable = None if new in names else catalogue.entries.get(new)
+        if variable is None:
             continue
         is_ids = isinstance(options.ids, str) and options.ids.rpartition("/")[2] == new
-        if namesake.dims != (old,) or (not is_ids and old in {*catalogue.entries, *catalogue.labels}):
+        if variable.dims != (old,) or (not is_ids and old in {*catalogue.entries, *catalogue.labels}):
             raise ArgumentError(f"{catalogue.where} has a variable {new!r}; choose another name for {old!r}.")
         # A variable that lies along the dimension and takes its name is its coordinate.
-        entries = {**catalogue.entries, new: replace(namesake, coord=True)}
+        entries = {**catalogue.entries, new: replace(variable, coord=True)}
         catalogue = replace(catalogue, entries=entries, indexed=catalogue.indexed | {old})
         catalogue = catalogue.without(frozenset([new] if is_ids else []))
     return catalogue.renamed(names)
