@@ -4,7 +4,27 @@ from typing import Any
 
 import xarray as xr
 from dask.base import tokenize
+from xarray.backends import BackendArray
+from xarray.conventions import decode_cf_variables as decode_cf_variables
 from xarray.core import indexing
+
+
+class _OuterIndexed(BackendArray):
+    def __init__(self, array: Any) -> None:
+        self._array, self.shape, self.dtype = array, array.shape, array.dtype
+
+    def __getitem__(self, key: Any) -> Any:
+        support = indexing.IndexingSupport.OUTER
+        return indexing.explicit_indexing_adapter(key, self.shape, support, self._array.__getitem__)
+
+
+def lazy_data(array: Any) -> Any:
+    """Data for a variable that defers all indexing, from an array that indexes each axis on its own."""
+    return indexing.LazilyIndexedArray(_OuterIndexed(array))
+
+
+def is_in_memory(variable: xr.Variable) -> bool:
+    return bool(variable._in_memory)
 
 
 class Versioned(xr.Variable):
@@ -12,7 +32,7 @@ class Versioned(xr.Variable):
 
     `xarray.open_dataset(chunks=...)` derives keys from the path and its modification time alone, and a
     cluster answers known keys from memory. A template has no such time, and that of a folder or a virtual
-    dataset need not follow the data. `chunk` is the one step of that call in which a backend has a say.
+    dataset need not follow the data. `chunk` is the one step of that call that a backend can influence.
     """
 
     __slots__ = ()
@@ -36,7 +56,7 @@ class Versioned(xr.Variable):
 
 
 def versioned(variable: xr.Variable) -> xr.Variable:
-    if variable._in_memory:
+    if is_in_memory(variable):
         return variable
     result: xr.Variable = Versioned(variable.dims, variable._data, variable.attrs, variable.encoding)
     return result

@@ -1,6 +1,7 @@
 """How netCDF-4 writes dimensions and attributes in HDF5. Plain HDF5 files may follow any part of it."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from dask_h5dist._hdf5.links import own_children
 from dask_h5dist._hdf5.netcdf import is_bare, is_scale
 from dask_h5dist._hdf5.open import H5PY_ERRORS
 
-_FILTERS = {"szip": "szip", "307": "bzip2", "32001": "blosc", "32015": "zstd"}
+_FILTER_IDS = {"szip": 4, "bzip2": 307, "blosc": 32001, "zstd": 32015}
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +25,7 @@ class Dimension:
     bare: bool  # Whether the scale only marks the dimension, and holds no coordinate.
 
 
-def lineage(group: Any) -> list[Any]:
+def _ancestors(group: Any) -> list[Any]:
     """The groups from the root down to this one."""
     parts = [part for part in group.name.split("/") if part]
     return [group.file["/" + "/".join(parts[:depth])] for depth in range(len(parts) + 1)]
@@ -38,7 +39,7 @@ class Scales:
         # Finding a scale's name from a reference searches the whole file, so those in view are listed first.
         self._known: dict[Any, Dimension] = {}
         self._numbered: dict[int, Dimension] = {}
-        for ancestor in lineage(group):
+        for ancestor in _ancestors(group):
             for dataset in filter(is_scale, own_children(ancestor, h5py.Dataset).values()):
                 dimension = self.dimension(dataset)
                 if "_Netcdf4Dimid" in dataset.attrs:
@@ -48,11 +49,10 @@ class Scales:
         if scale.id not in self._known:
             size, unlimited = scale.shape[0], scale.maxshape[0] is None
             # An unlimited dimension is as long as the longest variable that has it.
-            for reference, axis in scale.attrs.get("REFERENCE_LIST", ()) if unlimited else ():
-                try:
+            users = scale.attrs.get("REFERENCE_LIST", ()) if unlimited else ()
+            for reference, axis in users:
+                with suppress(*H5PY_ERRORS):  # Deleting a dataset leaves its references behind.
                     size = max(size, self._file[reference].shape[axis])
-                except H5PY_ERRORS:
-                    continue  # Deleting a dataset leaves its references behind.
             name = scale.name.rpartition("/")[2]
             self._known[scale.id] = Dimension(name, scale.name, size, unlimited, is_bare(scale))
         return self._known[scale.id]
@@ -69,10 +69,8 @@ class Scales:
                 found = [self.dimension(dataset)]
         elif "DIMENSION_LIST" in dataset.attrs:
             for axis, references in zip(range(len(shape)), dataset.attrs["DIMENSION_LIST"], strict=False):
-                try:
+                with suppress(*H5PY_ERRORS, AttributeError):  # No scale, or a deleted one.
                     found[axis] = self.dimension(self._file[references[-1]])  # netCDF takes the last.
-                except (*H5PY_ERRORS, AttributeError):
-                    continue  # No scale, or a deleted one.
         return [
             d if d and (d.size == size or (d.unlimited and d.size > size)) else None
             for d, size in zip(found, shape, strict=True)
@@ -88,12 +86,12 @@ class PhonyNames:
 
     def by_length(self, group: Any, scales: Scales) -> dict[int, list[str]]:
         """The names for axes of each length. A dataset takes them in order."""
-        for ancestor in lineage(group):
+        for ancestor in _ancestors(group):
             if ancestor.name not in self._groups:
-                self._groups[ancestor.name] = self._invent(ancestor, scales)
+                self._groups[ancestor.name] = self._make_names(ancestor, scales)
         return self._groups[group.name]
 
-    def _invent(self, group: Any, scales: Scales) -> dict[int, list[str]]:
+    def _make_names(self, group: Any, scales: Scales) -> dict[int, list[str]]:
         names: dict[int, list[str]] = {}
         needed: Counter[int] = Counter()
         for dataset in own_children(group, h5py.Dataset).values():
@@ -131,13 +129,14 @@ def _text(item: Any) -> Any:
 
 
 def netcdf_encoding(dataset: Any) -> dict[str, Any]:
-    """How a dataset is stored, in the words that `to_netcdf` takes."""
-    filters = {_FILTERS.get(name) for name in dataset._filters}
+    """How a dataset is stored, as the `encoding` that `to_netcdf` takes."""
+    properties = dataset.id.get_create_plist()
+    filters = {properties.get_filter(index)[0] for index in range(properties.get_nfilters())}
     encoding = {
         "contiguous": dataset.chunks is None,
         "chunksizes": dataset.chunks,
         "zlib": dataset.compression == "gzip",
-        **{name: name in filters for name in _FILTERS.values()},
+        **{name: number in filters for name, number in _FILTER_IDS.items()},
         "shuffle": dataset.shuffle,
         "fletcher32": dataset.fletcher32,
     }

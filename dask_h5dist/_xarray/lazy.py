@@ -9,8 +9,6 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 from dask.base import tokenize
-from xarray.backends import BackendArray
-from xarray.core import indexing
 
 from dask_h5dist._dask.block_sizes import default_chunks
 from dask_h5dist._dask.load import as_dask
@@ -18,6 +16,7 @@ from dask_h5dist._dask.parallel import read_view
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.selection import Selection, as_key, expand_key, outer
 from dask_h5dist._xarray.catalogue import Entry
+from dask_h5dist._xarray.compat import lazy_data
 from dask_h5dist._xarray.times import decode_zoned
 
 
@@ -31,7 +30,7 @@ def loaded(entry: Entry) -> xr.Variable:
     return _variable(entry, decode_zoned(values, entry.zone) if entry.zone and values.ndim == 1 else values)
 
 
-class _Cells:
+class _EntryArray:
     """An entry as an array that reads just the cells asked for. Each axis is indexed on its own."""
 
     def __init__(self, entry: Entry, threads: int | None, version: str) -> None:
@@ -42,7 +41,7 @@ class _Cells:
 
     def __getitem__(self, key: Any) -> Array:
         entry, threads, rank = self._entry, self._threads, len(self._entry.view.shape)
-        if threads is None:  # Elsewhere than in the main thread, Dask is using the other cores.
+        if threads is None:  # Outside the main thread this is a Dask task, and the other cores are busy.
             threads = -1 if threading.current_thread() is threading.main_thread() else 1
         key = expand_key(key, self.ndim)
         stored = tuple(key[entry.order.index(axis)] for axis in range(self.ndim))
@@ -64,20 +63,14 @@ def in_blocks(entry: Entry, chunks: Any) -> xr.Variable:
     if entry.is_as_stored:
         return _variable(entry, stored)
     # Transposing or converting `stored` would read whole blocks; `from_array` passes slices on to the reader.
-    cells, sizes = _Cells(entry, 1, stored.name), (*stored.chunks, *((size,) for size in entry.shape[rank:]))
+    array, sizes = (
+        _EntryArray(entry, 1, stored.name),
+        (*stored.chunks, *((size,) for size in entry.shape[rank:])),
+    )
     sizes = tuple(sizes[axis] for axis in entry.order)
     name = f"h5dist-open-{tokenize(stored.name, entry.order, entry.member, entry.to_objects)}"
-    meta = np.empty((0,) * cells.ndim, cells.dtype)
-    return _variable(entry, da.from_array(cells, sizes, name=name, meta=meta))
-
-
-class _Reader(BackendArray):
-    def __init__(self, cells: _Cells) -> None:
-        self._cells, self.shape, self.dtype = cells, cells.shape, cells.dtype
-
-    def __getitem__(self, key: Any) -> Any:
-        support = indexing.IndexingSupport.OUTER
-        return indexing.explicit_indexing_adapter(key, self.shape, support, self._cells.__getitem__)
+    meta = np.empty((0,) * array.ndim, array.dtype)
+    return _variable(entry, da.from_array(array, sizes, name=name, meta=meta))
 
 
 def lazily_indexed(entry: Entry, threads: int | None) -> xr.Variable:
@@ -90,5 +83,5 @@ def lazily_indexed(entry: Entry, threads: int | None) -> xr.Variable:
         encoding["preferred_chunks"] = dict(zip(entry.view_dims, stored, strict=True))
     if entry.dtype.kind == "T":
         encoding["dtype"] = entry.dtype  # Otherwise CF decoding loads the strings and makes objects of them.
-    cells = _Cells(entry, threads, entry.view.token(entry.view.source_token()))
-    return _variable(entry, indexing.LazilyIndexedArray(_Reader(cells)), **encoding)
+    array = _EntryArray(entry, threads, entry.view.token(entry.view.source_token()))
+    return _variable(entry, lazy_data(array), **encoding)

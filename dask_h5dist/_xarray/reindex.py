@@ -24,7 +24,7 @@ def row_index(rows: Array, source: Any) -> slice | Array:
     return slice(int(rows[0]), int(rows[-1]) + 1) if len(rows) else slice(0)
 
 
-def _fill(dtype: DType, value: Any) -> Array:
+def _fill_value(dtype: DType, value: Any) -> Array:
     if (given := parse_fillvalue(value, dtype)) is not None:
         return given
     if dtype.kind in "fcmM":
@@ -32,7 +32,7 @@ def _fill(dtype: DType, value: Any) -> Array:
     return blank(dtype)
 
 
-def _filled(block: Array, present: Array, fill: Array) -> Array:
+def _fill_gaps(block: Array, present: Array, fill: Array) -> Array:
     return np.where(present, block, fill).astype(block.dtype, copy=False)
 
 
@@ -42,7 +42,7 @@ def _take(variable: xr.Variable, dim: str, rows: Array, value: Any, name: Any) -
         return variable.to_base_variable().isel({dim: row_index(rows, variable)})
     if not isinstance(variable.dtype, np.dtype):
         raise UnsupportedError(f"{name!r} has the pandas dtype {variable.dtype}; convert it with astype.")
-    fill, axis = _fill(variable.dtype, value), variable.dims.index(dim)
+    fill, axis = _fill_value(variable.dtype, value), variable.dims.index(dim)
     shape = tuple(len(rows) if own == dim else size for own, size in variable.sizes.items())
     data: Any
     if not present.any():
@@ -50,15 +50,15 @@ def _take(variable: xr.Variable, dim: str, rows: Array, value: Any, name: Any) -
         chunks = {axis: "auto" if not fill.dtype.hasobject else -1}
         data = da.broadcast_to(fill, shape).rechunk(chunks) if lazy else np.full(shape, fill, fill.dtype)
     else:
-        # A gap borrows the row before it, so that nothing is read that would not be anyway.
+        # A gap first takes the row before it, so that no extra row is read.
         before = np.maximum.accumulate(np.where(present, np.arange(len(rows)), present.argmax()))
         data = variable.to_base_variable().isel({dim: row_index(rows[before], variable)}).data
         mask = present.reshape([-1 if other == axis else 1 for other in range(len(shape))])
         if is_lazy(data):
             blocks = da.from_array(mask, [sizes if n == axis else 1 for n, sizes in enumerate(data.chunks)])
-            data = da.map_blocks(_filled, data, blocks, fill=fill, dtype=data.dtype, meta=meta_of(data))
+            data = da.map_blocks(_fill_gaps, data, blocks, fill=fill, dtype=data.dtype, meta=meta_of(data))
         else:
-            data = _filled(data, mask, fill)
+            data = _fill_gaps(data, mask, fill)
     return xr.Variable(variable.dims, data, variable.attrs)
 
 

@@ -1,0 +1,42 @@
+"""What `_xarray/compat.py` relies on in xarray's private API."""
+
+import inspect
+import os
+
+import numpy as np
+import xarray as xr
+
+import dask_h5dist as h5d
+from dask_h5dist._xarray import compat, decode
+
+MOVED = "xarray's private API has changed; adapt dask_h5dist/_xarray/compat.py."
+
+
+def test_lazy_indexing():
+    variable = xr.Variable("x", compat.lazy_data(np.arange(4)))[1:]
+    assert not compat.is_in_memory(variable), MOVED
+    assert isinstance(compat.versioned(variable), compat.Versioned), MOVED
+    assert variable.load().values.tolist() == [1, 2, 3] and compat.is_in_memory(variable), MOVED
+
+
+def test_cf_decoding():
+    decoders = {"concat_characters", "decode_coords", "decode_timedelta", "decode_times", "mask_and_scale"}
+    assert {*decoders, "use_cftime"} <= inspect.signature(compat.decode_cf_variables).parameters.keys(), MOVED
+    variables = {"a": xr.Variable("x", [1], {"coordinates": "b"}), "b": xr.Variable("x", [2])}
+    assert compat.decode_cf_variables(variables, {"title": "t"})[1:] == ({"title": "t"}, {"b"}), MOVED
+
+
+def test_versioned_works_and_is_still_needed(tmp_path, monkeypatch):
+    store = h5d.store(np.zeros(2), tmp_path / "run")
+
+    def keys_follow_an_edit():
+        keys = set()
+        for value in (1, 2):
+            store[:] = value
+            os.utime(store.path, (0, 0))
+            keys.add(xr.open_dataarray(store.path, engine="h5dist", chunks={}).data.name)
+        return len(keys) == 2
+
+    assert keys_follow_an_edit(), MOVED
+    monkeypatch.setattr(decode, "versioned", lambda variable: variable)
+    assert not keys_follow_an_edit(), "xarray's Dask keys now follow a backend's data; delete Versioned."
