@@ -3,17 +3,19 @@
 from html import escape
 from typing import Any
 
+from dask_h5dist._api.records import Status
+
 _COLOURS = {"done": "#2a9d8f", "pending": "#c8ccd0", "damaged": "#d1342f"}
 _MAX_CELLS = 600
 _MAX_ITEMS = 20
 
 
-def _size(store: Any) -> str:
+def _summary(store: Any) -> str:
     return f"{len(store)} rows along {store.dim!r} in {len(store.partitions)} partitions, {store.compression}"
 
 
-def describe(store: Any) -> str:
-    lines = [f"<Store {str(store.path)!r}: {_size(store)}{', merged' if store.merged else ''}>"]
+def text_view(store: Any) -> str:
+    lines = [f"<Store {str(store.path)!r}: {_summary(store)}{', merged' if store.merged else ''}>"]
     lines += [f"  {name}: {variable.dtype} {variable.shape}" for name, variable in store.variables.items()]
     return "\n".join(lines)
 
@@ -32,7 +34,7 @@ def _square(state: str, title: str = "") -> str:
     return f'<span title="{escape(title)}" style="{style}"></span>'
 
 
-def _partition_map(store: Any, status: Any) -> str:
+def _partition_map(store: Any, status: Status) -> str:
     """A square per partition; in a large store per group of them, in the colour of its worst."""
     states = {part.index: state for state in _COLOURS for part in getattr(status, state)}
     partitions, order = store.partitions, list(_COLOURS)
@@ -57,6 +59,6 @@ def html_view(store: Any) -> str:
     notes += [_row(name, value) for name, value in list(store.attrs.items())[:_MAX_ITEMS]]
     return (
         f'<div style="font-family:sans-serif"><b>Store</b> <code>{escape(str(store.path))}</code>'
-        f"<div>{escape(_size(store))}</div><table>{''.join(rows)}</table>"
+        f"<div>{escape(_summary(store))}</div><table>{''.join(rows)}</table>"
         f"{_partition_map(store, status)}<table>{''.join(notes)}</table></div>"
     )

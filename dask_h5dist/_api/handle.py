@@ -1,24 +1,24 @@
 """The `Store` class."""
 
-import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import dask
+import dask.array as da
 import numpy as np
 
 from dask_h5dist._api.assigning import as_stored
 from dask_h5dist._api.attrs_copy import AttrsCopy
-from dask_h5dist._api.display import describe, html_view
+from dask_h5dist._api.display import html_view, text_view
 from dask_h5dist._api.health import partitions_of, problems_of, status_of
 from dask_h5dist._api.records import Partition, Problem, Status, VariableInfo
 from dask_h5dist._dask.compat import refuse_under_planning
 from dask_h5dist._dask.load import as_dask, index_loaded
 from dask_h5dist._dask.regions import write_window
 from dask_h5dist._dask.table import flatten, is_lazy
-from dask_h5dist._model.arguments import as_integer
+from dask_h5dist._model.arguments import PathArg, as_integer
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.selection import Pick, as_key, parse_index
@@ -59,7 +59,7 @@ class Store:
     []
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: PathArg) -> None:
         self._cache = MasterCache(open_master(path))
         self._master = self._cache.path
 
@@ -148,7 +148,7 @@ class Store:
         return True
 
     def __repr__(self) -> str:
-        return describe(self)
+        return text_view(self)
 
     def _repr_html_(self) -> str:
         return html_view(self)
@@ -261,8 +261,8 @@ class Store:
                 )
         blocks |= dask.compute(lazy)[0] if lazy else {}
         values: Any = conform(partition.header, blocks, f"Partition {index}")[0]
-        windows = {name: (slice(None),) * array.ndim for name, array in values.items()}
-        apply(partition, Edit(windows, values, slice(None), parse_flags(flags, partition.header.rows)))
+        regions = {name: (slice(None),) * array.ndim for name, array in values.items()}
+        apply(partition, Edit(regions, values, slice(None), parse_flags(flags, partition.header.rows)))
 
     def set_flags(self, rows: Any, flag: Any) -> None:
         """Mark rows. Each partition concerned is rewritten.
@@ -295,7 +295,7 @@ class Store:
         for partition, edit in edits:
             apply(partition, edit)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Any) -> da.Array:
         """A lazy Dask array: `s[10:20]`, or with several variables `s["name"]` and `s["name", 10:20]`."""
         name, key = _split_key(key)
         array = as_dask(View.of(self._current().source(name)))

@@ -25,7 +25,7 @@ def _pieces_by_partition(master: Master) -> list[tuple[Piece, ...]]:
 
 
 def status_of(master: Master) -> Status:
-    # All of it is h5py's work, which threads cannot share.
+    # Threads would not help, since h5py holds its lock for all of this.
     findings = [examine(pieces, "metadata") for pieces in _pieces_by_partition(master)]
     done, pending, damaged = (list[Partition]() for _ in range(3))
     flags = Counter[str]()
@@ -40,17 +40,15 @@ def problems_of(master: Master, *, progress: bool | None, scheduler: Any) -> lis
     try:
         metadata_of(master)
     except DamagedError as error:
-        problems.append(Problem("damaged", master.path, None, 0, master.manifest.rows, str(error)))
+        problems.append(
+            Problem("damaged", master.path, None, start=0, stop=master.manifest.rows, message=str(error))
+        )
     check = partial(examine, depth="values")
     findings = run_each(check, _pieces_by_partition(master), "verify", progress=progress, scheduler=scheduler)
     for part, finding in zip(partitions_of(master), findings, strict=True):
-        place = (part.path, part.index, part.start, part.stop)
-        problems += [Problem("damaged", *place, text) for text in finding.damage]
+        problem = partial(Problem, path=part.path, index=part.index, start=part.start, stop=part.stop)
+        problems += [problem(kind="damaged", message=text) for text in finding.damage]
         if finding.unwritten:
-            where = f"{part.path} (rows {part.start}:{part.stop})"
-            problems.append(
-                Problem(
-                    "unwritten", *place, f"{where} has {finding.unwritten} unwritten rows. Finish the job."
-                )
-            )
+            text = f"{part.path} (rows {part.start}:{part.stop}) has {finding.unwritten} unwritten rows."
+            problems.append(problem(kind="unwritten", message=f"{text} Finish the job."))
     return problems

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import dask.array as da
+
 from dask_h5dist._dask.load import as_dask
 from dask_h5dist._dask.parallel import read_view
 from dask_h5dist._inputs.discover import open_source
@@ -20,7 +22,7 @@ def load(
     chunks: Any = None,
     unwritten: Unwritten = "raise",
     fillvalue: Any = None,
-) -> Any:
+) -> da.Array:
     """Open a store or any HDF5 data as a lazy Dask array.
 
     Only the chunks that are asked for get decoded, also when the result is indexed. The array holds

@@ -1,4 +1,4 @@
-"""The frozen records that a `Store` describes itself with."""
+"""The frozen records that the properties and methods of a `Store` return."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -20,11 +20,12 @@ def parse_shape(shape: Any) -> tuple[int, ...]:
     try:
         sizes = tuple(map(operator.index, islice(shape, _MAX_AXES + 1) if np.iterable(shape) else (shape,)))
     except (TypeError, ValueError):
-        sizes = (-1,)
+        sizes = None
     if (
-        len(sizes) > _MAX_AXES
-        or any(size < 0 for size in sizes)
-        or math.prod(size or 1 for size in sizes) >= 1 << 60
+        sizes is None
+        or len(sizes) > _MAX_AXES
+        or min(sizes, default=0) < 0
+        or math.prod(filter(None, sizes)) >= 1 << 60
     ):
         raise ArgumentError(
             f"shape={shown(shape)}; expected integers that are not negative, and under 2**60 cells."

@@ -1,12 +1,13 @@
-"""`store`, `create` and `merge`."""
+"""`store` and `create`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import dask.array as da
 import numpy as np
+from dask.delayed import Delayed
 
 from dask_h5dist._api.handle import Store
 from dask_h5dist._api.shared import parse_shape
@@ -27,6 +28,31 @@ from dask_h5dist._store.start import start_job
 from dask_h5dist.errors import ArgumentError
 
 
+class _StoreOptions(TypedDict, total=False):
+    ids: Any
+    dim: str | None
+    attrs: Mapping[str, Any] | None
+    partition_size: int | None
+    compression: Compression
+    chunks: Any
+    mode: Mode
+    progress: bool | None
+    scheduler: Any
+    flags: Any
+
+
+@overload
+def store(
+    source: Any, path: PathArg, *, compute: Literal[True] = True, **options: Unpack[_StoreOptions]
+) -> Store: ...
+@overload
+def store(
+    source: Any, path: PathArg, *, compute: Literal[False], **options: Unpack[_StoreOptions]
+) -> Delayed: ...
+@overload
+def store(
+    source: Any, path: PathArg, *, compute: bool, **options: Unpack[_StoreOptions]
+) -> Store | Delayed: ...
 def store(
     source: Any,
     path: PathArg,
@@ -42,7 +68,7 @@ def store(
     progress: bool | None = None,
     scheduler: Any = None,
     flags: Any = None,
-) -> Any:
+) -> Store | Delayed:
     """Write an array as HDF5 partitions, one per Dask block, side by side.
 
     Parameters
@@ -150,7 +176,7 @@ def create(
     >>> h5d.read("run", roi=0, unwritten="allow")
     array([ 1.,  1., nan, nan], dtype=float32)
     """
-    stand_ins = {}
+    templates = {}
     for name, sizes in (shape if isinstance(shape, Mapping) else {"data": shape}).items():
         try:
             kind = np.dtype(
@@ -161,12 +187,12 @@ def create(
         check_dtype(kind, repr(name))
         if kind.subdtype or not kind.itemsize:
             raise ArgumentError(f"dtype={shown(dtype)}; expected a type with a size and no shape of its own.")
-        stand_ins[name] = da.empty(parse_shape(sizes), dtype=kind, chunks=-1)
-    table, dtypes = checked(Table(stand_ins, ids, dim), "sync")
+        templates[name] = da.empty(parse_shape(sizes), dtype=kind, chunks=-1)
+    table, dtypes = checked(Table(templates, ids, dim), "sync")
     assert table.dim is not None
-    lengths = even_lengths(len(next(iter(stand_ins.values()))), partition_size)
+    lengths = even_lengths(len(next(iter(templates.values()))), partition_size)
     schema = design_schema(
-        {name: Column(dtypes[name], array.shape[1:]) for name, array in stand_ins.items()},
+        {name: Column(dtypes[name], array.shape[1:]) for name, array in templates.items()},
         bounds=list(accumulate(lengths, initial=0)),
         dim=table.dim,
         compression=parse_compression(compression),
@@ -176,6 +202,6 @@ def create(
     )
     metadata = StoreMetadata({ROOT: encode_attrs(attrs)}, table.ids)
     job = start_job(path, "w-", Request(schema, list(lengths), metadata, "", {}, placeholders=True))
-    # With a file for every partition from the start, an absent one is always a lost one.
+    # Every partition gets its file now, so a missing file always means damage.
     run_each(PartitionWriter.lay_out, list(job.slots.values()), "create", progress=False, scheduler="threads")
     return Store(job.finish({}))

@@ -24,7 +24,7 @@ def _check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
         raise ArgumentError(f"{name}={value!r}; expected one of {choices}.")
 
 
-def _labels(source: Any, name: Any, what: str) -> tuple[Any, str, Array]:
+def _ids_of(source: Any, name: Any, what: str) -> tuple[Any, str, Array]:
     """The name of the coordinate that holds the IDs, its dimension, and its values."""
     if not isinstance(source, xr.Dataset | xr.DataArray):
         raise ArgumentError(f"{what} is a {type(source).__name__}; expected a Dataset or DataArray.")
@@ -77,7 +77,7 @@ def select_ids(
     array([1, 4])
     """
     _check_choice("missing", missing, ("raise", "drop"))
-    name, axis, own = _labels(source, dim, "The source")
+    name, axis, own = _ids_of(source, dim, "The source")
     zone = _zone(source[name])
     if isinstance(ids, slice):
         return source.isel({axis: row_index(rows_between(own, ids, zone), source)})
@@ -89,7 +89,7 @@ def select_ids(
 
 
 def align_ids(
-    *sources: Any,
+    *sources: xr.Dataset | xr.DataArray,
     join: Literal["inner", "outer", "left"],
     dim: str | None = None,
     repeats: Literal["pair", "broadcast"] = "pair",
@@ -139,22 +139,22 @@ def align_ids(
     _check_choice("repeats", repeats, ("pair", "broadcast"))
     if not sources:
         raise ArgumentError("There is nothing to align; pass Datasets or DataArrays.")
-    name = _labels(sources[0], dim, "Source 0")[0]
-    labels = [_labels(source, name, f"Source {number}") for number, source in enumerate(sources)]
+    name = _ids_of(sources[0], dim, "Source 0")[0]
+    found = [_ids_of(source, name, f"Source {number}") for number, source in enumerate(sources)]
     zones = [_zone(source[name]) for source in sources]
     if any(zones) and not all(zones):
         raise UnsupportedError(f"Only some sources have a time zone for {name!r}; give all one, or none.")
-    joint = join_ids([ids for _, _, ids in labels], join, broadcast=repeats == "broadcast")
+    joint = join_ids([ids for _, _, ids in found], join, broadcast=repeats == "broadcast")
     joint_ids = decode_zoned(joint.ids, zones[0]) if zones[0] else joint.ids
     if isinstance(fillvalue, Mapping):
         known = {own for s in sources for own in (*s.coords, *(s if isinstance(s, xr.Dataset) else [s.name]))}
-        if strangers := [own for own in fillvalue if own not in known]:
-            raise UnknownNameError(f"fillvalue names {strangers}, which no source has.")
-    results = []
-    for source, (_, axis, ids), rows in zip(sources, labels, joint.rows, strict=True):
+        if unknown := [own for own in fillvalue if own not in known]:
+            raise UnknownNameError(f"fillvalue names {unknown}, which no source has.")
+    results: list[Any] = []
+    for source, (_, axis, ids), rows in zip(sources, found, joint.rows, strict=True):
         is_array = isinstance(source, xr.DataArray)
-        dataset = source.to_dataset(name=_VALUES) if is_array else source
-        marks = _earlier_marks(dataset, axis, ids, entry, present)
+        dataset = source.to_dataset(name=_VALUES) if isinstance(source, xr.DataArray) else source
+        has_present = _is_already_aligned(dataset, axis, ids, entry, present)
         if isinstance(fillvalue, Mapping):
             fills = {**fillvalue, _VALUES: fillvalue.get(source.name) if is_array else None}
         else:
@@ -165,7 +165,7 @@ def align_ids(
             name: xr.Variable(axis, joint_ids, dataset[name].attrs),
             entry: xr.Variable(axis, joint.entries),
         }
-        if join != "inner" and not marks:
+        if join != "inner" and not has_present:
             own[present] = xr.Variable(axis, rows >= 0)
         result = result.assign_coords(own)
         if axis != name:
@@ -176,8 +176,8 @@ def align_ids(
     return tuple(results)
 
 
-def _earlier_marks(dataset: xr.Dataset, axis: str, ids: Array, entry: str, present: str) -> bool:
-    """Whether an earlier alignment has marked gaps. Other variables with our names are refused."""
+def _is_already_aligned(dataset: xr.Dataset, axis: str, ids: Array, entry: str, present: str) -> bool:
+    """Whether an earlier alignment left the `present` coordinate. Other uses of its names are refused."""
 
     def is_ours(name: str) -> bool:
         if name not in dataset.coords or dataset[name].dims != (axis,):

@@ -1,4 +1,4 @@
-"""A Dataset that has been described but not read: what stores and ordinary files both come down to."""
+"""The description of a Dataset whose values are not read yet. Stores and ordinary files both give one."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -77,7 +77,7 @@ class Entry:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Catalogue:
-    where: str  # What errors call it.
+    where: str  # The path, for error messages.
     entries: Mapping[str, Entry]
     dim: str | None  # The dimension of the rows.
     attrs: Mapping[str, Any] = field(default_factory=dict)

@@ -11,8 +11,8 @@ from dask_h5dist._xarray.times import in_utc
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 
 
-def comparable(arrays: Sequence[Array], what: str) -> list[Array]:
-    """The arrays in one type that changes no value. Empty ones have no say in it."""
+def _common_type(arrays: Sequence[Array], what: str) -> list[Array]:
+    """The arrays in one type that changes no value. Empty ones do not affect the choice."""
     typed = [array for array in arrays if array.size] or list(arrays[:1])
     kinds = {array.dtype.kind for array in typed}
     if "O" in kinds or "T" in kinds:
@@ -37,7 +37,7 @@ def comparable(arrays: Sequence[Array], what: str) -> list[Array]:
 
 
 def as_ids(values: Any, like: Array, zone: Any) -> Array:
-    """What a caller has typed as an array, with text and datetimes read as times if the IDs are times."""
+    """The caller's IDs as an array, with text and datetimes read as times if the IDs are times."""
     if zone:
         values = in_utc(values, zone)
     array = np.atleast_1d(plain_array(values, "ids"))
@@ -58,7 +58,7 @@ def _time(item: Any, dtype: DType) -> Any:
 def _codes(arrays: Sequence[Array], what: str) -> tuple[Array, list[Array]]:
     """The distinct IDs in order, and each array as positions among them."""
     try:
-        distinct, codes = np.unique(np.concatenate(comparable(arrays, what)), return_inverse=True)
+        distinct, codes = np.unique(np.concatenate(_common_type(arrays, what)), return_inverse=True)
     except TypeError as error:
         if isinstance(error, UnsupportedError):
             raise
@@ -66,13 +66,13 @@ def _codes(arrays: Sequence[Array], what: str) -> tuple[Array, list[Array]]:
     return distinct, np.split(codes, np.cumsum([len(array) for array in arrays])[:-1])
 
 
-def _counting(counts: Array) -> Array:
-    """0, 1, ... up to each count in turn."""
+def _ramps(counts: Array) -> Array:
+    """`range(count)` for each count, concatenated."""
     numbers: Array = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
     return numbers
 
 
-class _Groups:
+class _RowsById:
     """The rows of each ID."""
 
     def __init__(self, codes: Array, distinct: int) -> None:
@@ -88,21 +88,21 @@ class _Groups:
     def entries(self) -> Array:
         """For each row, how many earlier rows have its ID."""
         entries = np.empty(len(self._order), np.int64)
-        entries[self._order] = _counting(self.counts)
+        entries[self._order] = _ramps(self.counts)
         return entries
 
 
 def entry_numbers(ids: Array) -> Array:
     distinct, (codes,) = _codes([ids], "The IDs")
-    return _Groups(codes, len(distinct)).entries()
+    return _RowsById(codes, len(distinct)).entries()
 
 
 def rows_of(ids: Array, wanted: Array) -> tuple[Array, Array]:
     """Every row of each wanted ID in turn, and the wanted IDs that no row has."""
     distinct, (own, asked) = _codes([ids, wanted], "The IDs and those asked for")
-    groups = _Groups(own, len(distinct))
+    groups = _RowsById(own, len(distinct))
     counts = groups.counts[asked]
-    return groups.rows(np.repeat(asked, counts), _counting(counts)), wanted[counts == 0]
+    return groups.rows(np.repeat(asked, counts), _ramps(counts)), wanted[counts == 0]
 
 
 def rows_between(ids: Array, span: slice, zone: Any) -> Array:
@@ -112,7 +112,9 @@ def rows_between(ids: Array, span: slice, zone: Any) -> Array:
     inside = np.ones(len(ids), bool)
     for end, holds in ((span.start, np.greater_equal), (span.stop, np.less_equal)):
         if end is not None:
-            inside &= holds(*comparable([ids, as_ids([end], ids, zone)], "The IDs and the ends of the range"))
+            inside &= holds(
+                *_common_type([ids, as_ids([end], ids, zone)], "The IDs and the ends of the range")
+            )
     return np.flatnonzero(inside)
 
 
@@ -125,16 +127,16 @@ class Join(NamedTuple):
 def join_ids(arrays: Sequence[Array], join: str, *, broadcast: bool) -> Join:
     """With `broadcast`, a source that has an ID once serves all its entries with that row."""
     distinct, codes = _codes(arrays, "The IDs")
-    groups = [_Groups(own, len(distinct)) for own in codes]
+    groups = [_RowsById(own, len(distinct)) for own in codes]
     counts = np.stack([group.counts for group in groups])
     most = counts.max(axis=0)
     if broadcast:
         counts = np.where(counts == 1, most, counts)
     if join == "left":
         times = np.where(groups[0].counts == 1, counts[0], 1)[codes[0]]
-        result, entries = np.repeat(codes[0], times), np.repeat(groups[0].entries(), times) + _counting(times)
+        result, entries = np.repeat(codes[0], times), np.repeat(groups[0].entries(), times) + _ramps(times)
     else:
         times = most if join == "outer" else counts.min(axis=0)
-        result, entries = np.repeat(np.arange(len(distinct)), times), _counting(times)
+        result, entries = np.repeat(np.arange(len(distinct)), times), _ramps(times)
     rows = [g.rows(result, np.where(broadcast & (g.counts[result] == 1), 0, entries)) for g in groups]
     return Join(distinct[result], entries, rows)
