@@ -63,10 +63,8 @@ def in_blocks(entry: Entry, chunks: Any) -> xr.Variable:
     if entry.is_as_stored:
         return _variable(entry, stored)
     # Transposing or converting `stored` would read whole blocks; `from_array` passes slices on to the reader.
-    array, sizes = (
-        _EntryArray(entry, 1, stored.name),
-        (*stored.chunks, *((size,) for size in entry.shape[rank:])),
-    )
+    array = _EntryArray(entry, 1, stored.name)
+    sizes = (*stored.chunks, *((size,) for size in entry.shape[rank:]))
     sizes = tuple(sizes[axis] for axis in entry.order)
     name = f"h5dist-open-{tokenize(stored.name, entry.order, entry.member, entry.to_objects)}"
     meta = np.empty((0,) * array.ndim, array.dtype)

@@ -184,12 +184,9 @@ def _with_dim_names(catalogue: Catalogue, options: Options) -> Catalogue:
     extra, dims, sizes = options.extra_dims, _other_dims(catalogue), catalogue.sizes
     if extra is None:
         # Made-up names such as dim_1 are numbered again, for the axes that roi has left.
-        renumber = (
-            len(catalogue.data) == 1 and not catalogue.names_axes and not catalogue.entries.keys() & dims
-        )
-        renumber = (
-            renumber and all(re.fullmatch(r"dim_\d+", dim) for dim in dims) and not _is_empty(options.roi)
-        )
+        made_up = not catalogue.names_axes and all(re.fullmatch(r"dim_\d+", dim) for dim in dims)
+        alone = len(catalogue.data) == 1 and not catalogue.entries.keys() & dims
+        renumber = made_up and alone and not _is_empty(options.roi)
         names = {dim: f"dim_{axis}" for axis, dim in enumerate(dims)} if renumber else {}
     elif isinstance(extra, Mapping):
         if unknown := [dim for dim in extra if dim not in sizes]:
