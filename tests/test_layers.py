@@ -1,9 +1,14 @@
-"""Imports point one way, and only the storage layer calls the file system."""
+"""Imports point one way, only the storage layer calls the file system, and private API has its places."""
 
 import ast
 import graphlib
 import re
 from pathlib import Path
+
+import dask.array as da
+import h5py
+import pytest
+import xarray as xr
 
 import dask_h5dist
 
@@ -128,3 +133,38 @@ def test_only_the_storage_layer_calls_the_file_system():
     for path in PACKAGE.rglob("*.py"):
         if not path.relative_to(PACKAGE).as_posix().startswith(exempt):
             assert not list(file_system_calls(path)), path
+
+
+# By the one module that may use them: a library's internal modules, and the classes whose instances we hold.
+PRIVATE_API = {
+    "_dask.compat": (r"(dask|distributed)\.(.*\b_|layers|blockwise|array\.optimization)", [da.Array]),
+    "_hdf5.handles": (r"h5py\.(.*\b_)", [h5py.File, h5py.Dataset]),
+    "_xarray.compat": (
+        r"xarray\.(.*\b_|core|coding|conventions|namedarray|structure|backends\.[a-z])",
+        [xr.Variable, xr.DataArray, xr.Dataset],
+    ),
+}
+
+
+def private_attributes():
+    """Those of other objects than `self`, unless the package or a named tuple defines the same name."""
+    used, defined = [], {"_replace"}
+    for path in PACKAGE.rglob("*.py"):
+        module = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.FunctionDef):
+                defined.add(node.name)
+            elif isinstance(node, ast.Attribute) and re.fullmatch(r"_[a-z]\w*", node.attr):
+                if ast.unparse(node.value) != "self":
+                    used.append((module, node.attr))
+                elif isinstance(node.ctx, ast.Store):
+                    defined.add(node.attr)
+    return [(module, name) for module, name in used if name not in defined]
+
+
+@pytest.mark.parametrize("home", PRIVATE_API)
+def test_private_api_is_used_in_one_module(home):
+    modules, classes = PRIVATE_API[home]
+    uses = [(module, target) for module, target in imports() if re.match(modules, target)]
+    uses += [use for use in private_attributes() if any(hasattr(cls, use[1]) for cls in classes)]
+    assert {module for module, _ in uses} == {f"dask_h5dist.{home}"}, uses

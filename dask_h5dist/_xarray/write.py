@@ -14,6 +14,7 @@ from dask_h5dist._model.names import PRIVATE, check_name, free_name
 from dask_h5dist._model.values import plain_array, same_values
 from dask_h5dist._store.metadata import ROOT
 from dask_h5dist._xarray.cf import for_netcdf, references
+from dask_h5dist._xarray.compat import is_in_memory
 from dask_h5dist._xarray.structure import (
     INDEX_ATTRS,
     NON_COORDINATE,
@@ -150,9 +151,7 @@ def _row_bytes(variable: xr.Variable, dim: str) -> int:
 
 def _is_array(variable: xr.Variable) -> bool:
     """Whether taking a variable's data reads no file."""
-    return (
-        variable.chunks is not None or bool(variable._in_memory) or not isinstance(variable.dtype, np.dtype)
-    )
+    return variable.chunks is not None or is_in_memory(variable) or not isinstance(variable.dtype, np.dtype)
 
 
 def stored_values(variable: xr.Variable, what: str) -> tuple[Any, dict[str, Any] | None, dict[str, str]]:

@@ -1,5 +1,6 @@
 """`engine="h5dist"`."""
 
+import inspect
 import os
 import pickle
 
@@ -11,6 +12,8 @@ import pytest
 import xarray as xr
 
 import dask_h5dist as h5d
+from dask_h5dist._xarray.backend import H5DistBackend
+from dask_h5dist._xarray.options import Options
 
 
 @pytest.fixture(scope="module")
@@ -133,6 +136,14 @@ def test_a_rewritten_store_never_yields_old_values(name, tmp_path):
     assert (edited - old).values.tolist() == [0, 0, 1, 1]
     h5d.store(np.full(4, 5.0), tmp_path / "run", partition_size=2, mode="w")
     assert (current() - edited).values.tolist() == [5, 5, 4, 4]
+
+
+@pytest.mark.parametrize("function", [h5d.open_dataset, h5d.open_dataarray, H5DistBackend.open_dataset])
+def test_no_option_is_ignored(function):
+    """`Options.from_arguments` picks arguments by name, so each is a field or is used by the function."""
+    body = inspect.getsource(function).rpartition('"""')[2]
+    unused = {name for name in inspect.signature(function).parameters if name not in body}
+    assert unused - {"self"} <= Options.__dataclass_fields__.keys()
 
 
 def test_on_a_cluster(client, run, tmp_path):
