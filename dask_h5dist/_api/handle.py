@@ -16,7 +16,7 @@ from dask_h5dist._api.health import partitions_of, problems_of, status_of
 from dask_h5dist._api.records import Partition, Problem, Status, VariableInfo
 from dask_h5dist._dask.compat import refuse_under_planning
 from dask_h5dist._dask.load import as_dask, index_loaded
-from dask_h5dist._dask.regions import write_window
+from dask_h5dist._dask.regions import write_region
 from dask_h5dist._dask.table import flatten, is_lazy
 from dask_h5dist._model.arguments import PathArg, as_integer
 from dask_h5dist._model.dtypes import Array
@@ -314,7 +314,7 @@ class Store:
         name, key = _split_key(key)
         master = writable(self._current())
         values = _by_variable(master, value) if name is None else {name: value}
-        write_window(master, key, as_stored(master, key, values), progress=False, scheduler=None)
+        write_region(master, key, as_stored(master, key, values), progress=False, scheduler=None)
 
 
 def _read_ids(master: Master) -> Array | None:

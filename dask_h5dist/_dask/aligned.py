@@ -13,10 +13,10 @@ import dask.array as da
 import numpy as np
 
 from dask_h5dist._dask.block_sizes import block_shape, usual_block_bytes
-from dask_h5dist._dask.compat import Chunks, map_recipes
+from dask_h5dist._dask.compat import Chunks, Position, map_recipes
 from dask_h5dist._dask.load import reblock, view_of
 from dask_h5dist._dask.table import is_lazy
-from dask_h5dist._model.dtypes import DType, memory_itemsize
+from dask_h5dist._model.dtypes import Array, DType, memory_itemsize
 from dask_h5dist.errors import ArgumentError
 
 Shape: TypeAlias = tuple[Any, ...]  # An unknown length is NaN.
@@ -132,12 +132,8 @@ def check_unknown_blocks(arrays: Mapping[str, Any], ndim: int) -> None:
         )
 
 
-class _BlockShapes:
-    def __init__(self, chunks: Chunks) -> None:
-        self._chunks = chunks
-
-    def __call__(self, position: tuple[int, ...]) -> Any:
-        return np.array([sizes[n] for sizes, n in zip(self._chunks, position, strict=False)], float)
+def _shape_at(chunks: Chunks, position: Position) -> Array:
+    return np.array([sizes[n] for sizes, n in zip(chunks, position, strict=False)], float)
 
 
 def each_block(func: Callable[..., Any], arrays: Sequence[Any], chunks: Chunks, name: str) -> Any:
@@ -148,7 +144,7 @@ def each_block(func: Callable[..., Any], arrays: Sequence[Any], chunks: Chunks, 
     rank = max(array.ndim for array in arrays)
     grid = (*((1,) * len(sizes) for sizes in chunks), *[(1,)] * (rank - len(chunks)))
     blocks = [in_blocks(array, chunks) for array in arrays]
-    return map_recipes(func, _BlockShapes(chunks), grid, np.dtype(object), name, blocks)
+    return map_recipes(func, partial(_shape_at, chunks), grid, np.dtype(object), name, blocks)
 
 
 def _item(key: str, results: Any) -> Any:

@@ -32,16 +32,16 @@ def cut(index: Index, bounds: Any) -> tuple[int, ...]:
     elif (ascending[1:] >= ascending[:-1]).all():
         below = ascending.searchsorted(edges)
     else:
-        return _even(len(index), int(np.diff(edges).max()))
+        return _equal_blocks(len(index), int(np.diff(edges).max()))
     sizes = np.diff(below)
     sizes = sizes[sizes > 0]
     if not isinstance(index, range):  # Repeats must not make a block of any size.
         longest = int(np.diff(edges).max())
-        sizes = np.array([part for size in sizes.tolist() for part in _even(size, longest)])
+        sizes = np.array([part for size in sizes.tolist() for part in _equal_blocks(size, longest)])
     return tuple((sizes[::-1] if backwards else sizes).tolist())
 
 
-def _even(length: int, size: int) -> tuple[int, ...]:
+def _equal_blocks(length: int, size: int) -> tuple[int, ...]:
     return (size,) * (length // size) + ((length % size,) if length % size else ())
 
 

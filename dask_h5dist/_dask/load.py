@@ -59,7 +59,7 @@ def reblock(array: Any, chunks: Any) -> Any:
     return as_dask(origin[0], chunks, source_token=origin[1])
 
 
-def _is_simple(item: Any) -> bool:
+def _is_basic_index(item: Any) -> bool:
     return item is None or item is Ellipsis or isinstance(item, slice | np.integer) or type(item) is int
 
 
@@ -67,7 +67,7 @@ def index_loaded(array: Any, key: Any) -> Any | None:
     """`array[key]` as a narrower read, or None where Dask must do the indexing."""
     origin = _origin(array)
     keys = key if isinstance(key, tuple) else (key,)
-    listed = [item for item in keys if not _is_simple(item)]
+    listed = [item for item in keys if not _is_basic_index(item)]
     if (
         origin is None
         or len(listed) > 1
@@ -86,11 +86,13 @@ def index_loaded(array: Any, key: Any) -> Any | None:
     result = as_dask(view.select(plain).narrowed(), chunks, source_token=source_token)
     if len(plain) == len(keys):
         return result
-    spaced = (item if item is None or item is Ellipsis else slice(None) for item in keys if not _drops(item))
+    spaced = (
+        item if item is None or item is Ellipsis else slice(None) for item in keys if not _drops_axis(item)
+    )
     return da.Array.__getitem__(result, tuple(spaced))
 
 
-def _drops(item: Any) -> bool:
+def _drops_axis(item: Any) -> bool:
     return isinstance(item, int | np.integer) or (isinstance(item, np.ndarray) and not item.ndim)
 
 

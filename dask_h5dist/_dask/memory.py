@@ -10,17 +10,19 @@ from typing import Any
 
 import dask
 import dask.local
-import dask.system
 import psutil
 from dask.utils import parse_bytes
 
-from dask_h5dist._dask.run import client_of, resolve_scheduler
+from dask_h5dist._dask.run import client_of, local_threads, resolve_scheduler
 from dask_h5dist._io import disk
 from dask_h5dist.errors import ArgumentError
 
 
 def _cgroup_files(root: Path) -> Iterator[Path]:
-    """The limits of our cgroup and of those above it. A batch system sets them deep in the tree."""
+    """The limits of our cgroup and of those above it. A batch system sets them deep in the tree.
+
+    psutil knows no cgroups, and `distributed.system.memory_limit` reads only the root one.
+    """
     lines = ["0::/", "0:memory:/"]
     with suppress(OSError):
         lines += disk.read_system_file(root / "proc/self/cgroup").decode().splitlines()
@@ -67,7 +69,7 @@ def thread_memory() -> int:
     if resolve_scheduler(None) is dask.local.get_sync:
         return machine_memory()
     pool = getattr(dask.config.get("pool", None), "_max_workers", None)
-    return machine_memory() // int(pool or dask.config.get("num_workers", None) or dask.system.CPU_COUNT)
+    return machine_memory() // int(pool or local_threads())
 
 
 def limit_in_bytes(limit: Any) -> int:

@@ -18,7 +18,7 @@ _MAX_PROCESSES = 10
 _BYTES_PER_PROCESS = 256 << 20  # Less than this is read before a process has started.
 
 
-def _count(value: Any, name: str) -> int:
+def _parse_workers(value: Any, name: str) -> int:
     count = as_integer(value, allow_bool=True)
     if count is None or (count < 1 and count != -1):
         raise ArgumentError(f"{name}={shown(value)}; expected a positive integer, or -1 to have it chosen.")
@@ -44,7 +44,10 @@ def _check_out(out: Any, view: View) -> None:
 
 
 def read_view(view: View, out: Array | None = None, read_procs: int = 1, decomp_threads: int = -1) -> Array:
-    processes, threads = _count(read_procs, "read_procs"), _count(decomp_threads, "decomp_threads")
+    processes, threads = (
+        _parse_workers(read_procs, "read_procs"),
+        _parse_workers(decomp_threads, "decomp_threads"),
+    )
     if out is not None:
         _check_out(out, view)
     cores = dask.system.cpu_count()

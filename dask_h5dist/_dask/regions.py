@@ -1,6 +1,6 @@
-"""Writing a window of a store: one task per partition drafts it, and then the caller publishes them all.
+"""Writing a region of a store: one task per partition writes a draft, and then the caller publishes them all.
 
-Nothing is published until the graph has ended. So a value may be read from the window's own store, a refused
+Nothing is published until the graph has ended. So a value may be read from the region's own store, a refused
 value changes nothing, and a task that Dask runs again never sees the result of its first run.
 """
 
@@ -48,14 +48,14 @@ def _prepare(folder: Path, region: _PartitionRegion, blocks: dict[str, Any]) -> 
     return prepare(region.partition, Edit(region.keys, values), folder / new_id())
 
 
-def _publish(drafts: list[Draft], scheduler: Any) -> None:
+def _publish_drafts(drafts: list[Draft], scheduler: Any) -> None:
     moved = [replace(draft, file=temporary_name(draft.partition.path)) for draft in drafts]
     try:
         for draft, beside in zip(drafts, moved, strict=True):
             with as_write_error(draft.partition.path):
                 disk.rename(draft.file, beside.file)
-        if losers := [draft for draft in moved if not publish(draft)]:
-            run_each(reapply, losers, "write", progress=False, scheduler=scheduler)
+        if conflicting := [draft for draft in moved if not publish(draft)]:
+            run_each(reapply, conflicting, "write", progress=False, scheduler=scheduler)
     except Exception as error:
         if len(drafts) > 1:
             error.add_note("The window's other partitions may have been written.")
@@ -87,7 +87,7 @@ def _fitted(value: Any, selection: Selection, dtype: Any, name: str) -> Any:
     return value if all(item == slice(None, None, 1) for item in key) else value[key]
 
 
-def write_window(
+def write_region(
     master: Master, key: Any, values: Mapping[str, Any], *, progress: bool | None, scheduler: Any
 ) -> None:
     picks, fitted = {}, {}
@@ -118,7 +118,7 @@ def write_window(
         map_blocks_then(
             "write",
             partial(_prepare, folder),
-            partial(_publish, scheduler=scheduler),
+            partial(_publish_drafts, scheduler=scheduler),
             arrays=fitted,
             sizes=[lengths],
             destinations=regions,

@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 _DONE = "h5dist-done"  # Our key in a scheduler's metadata.
 
 
-def _is_watched() -> bool:
+def _is_interactive() -> bool:
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     return hasattr(shell, "kernel") or bool(sys.stderr and sys.stderr.isatty())
 
@@ -39,6 +39,11 @@ def client_of(scheduler: Any) -> Any:
     return owner if hasattr(owner, "scheduler_info") else None
 
 
+def local_threads() -> int:
+    """The threads or processes of a local scheduler that has no pool of the user's."""
+    return int(dask.config.get("num_workers", None) or dask.system.CPU_COUNT)
+
+
 def run(lazy: Any, label: str, *, progress: bool | None = None, scheduler: Any = None) -> Any:
     """Compute a collection.
 
@@ -46,7 +51,7 @@ def run(lazy: Any, label: str, *, progress: bool | None = None, scheduler: Any =
     On a local scheduler none is still running.
     """
     get, client = resolve_scheduler(scheduler), client_of(scheduler)
-    show = _is_watched() if progress is None else progress
+    show = _is_interactive() if progress is None else progress
     if client is not None and show:
         import distributed
 
@@ -67,8 +72,7 @@ def run(lazy: Any, label: str, *, progress: bool | None = None, scheduler: Any =
             stack.enter_context(TqdmCallback(desc=label, unit="task", tqdm_class=tqdm))
         if get is dask.threaded.get and dask.config.get("pool", None) is None:
             # Dask's shared pool would let the siblings of a failed task go on writing.
-            threads = dask.config.get("num_workers", None) or dask.system.CPU_COUNT
-            options["pool"] = stack.enter_context(ThreadPoolExecutor(threads, "h5dist"))
+            options["pool"] = stack.enter_context(ThreadPoolExecutor(local_threads(), "h5dist"))
         return dask.compute(lazy, scheduler=get if client is None else client, **options)[0]
 
 

@@ -28,10 +28,11 @@ from dask_h5dist._store.slots import PartitionWriter
 from dask_h5dist._store.start import start_job
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 
-# Beside the variables' names, which cannot be empty or start with a slash.
+# Keys beside the variables' names, which cannot be empty or start with a slash.
 _IDS, _FLAGS = "/ids", "/flags"
 # Joining blocks is worth a warning where a partition is both this large and this many times a block.
 _LARGE_PARTITION_BYTES, _MANY_BLOCKS = 128 << 20, 8
+_SLAB_BYTES = 4 << 20
 
 
 def _write_partition(writer: PartitionWriter, blocks: dict[str, Any]) -> int:
@@ -47,10 +48,10 @@ def _commit_then(commit: Callable[[list[int]], Path], then: Callable[[Path], Any
     return then(commit(rows))
 
 
-def _rows_kept(slot: PartitionWriter) -> int:
-    """The rows of a slot that an earlier try has filled soundly; 0 if it must be written."""
-    pieces = slot.pieces() if storage.exists(slot.path) else []
-    return pieces[0].shape[0] if pieces and examine(pieces, "checksums").done else 0
+def _rows_kept(writer: PartitionWriter) -> int | None:
+    """The rows of a partition that an earlier try has written soundly; None if it must be written."""
+    pieces = writer.pieces() if storage.exists(writer.path) else []
+    return pieces[0].shape[0] if pieces and examine(pieces, "checksums").done else None
 
 
 def _lengths(table: Table, partition_size: Any, resumed: Any, token: str) -> list[int | None]:
@@ -74,26 +75,29 @@ def _lengths(table: Table, partition_size: Any, resumed: Any, token: str) -> lis
 def _fingerprint(array: Any) -> object:
     if is_lazy(array):
         return array.name
-    if array is None or array.dtype.hasobject or array.dtype.kind == "T":
-        return None if array is None else array.tolist()
+    if array is None:
+        return None
+    if array.dtype.hasobject or array.dtype.kind == "T":
+        return array.tolist()
     # Dask's own hash of an array takes longer than compressing it.
-    crc, step = 0, max(1, (1 << 22) // max(1, array[:1].nbytes)) if array.ndim else 1
-    for start in range(0, len(array), step) if array.ndim and array.size else ():
-        crc = isal_zlib.crc32(
-            np.ascontiguousarray(array[start : start + step]).reshape(-1).view("u1").data, crc
-        )
+    crc = 0
+    if array.ndim and array.size:
+        step = max(1, _SLAB_BYTES // max(1, array[:1].nbytes))
+        for start in range(0, len(array), step):
+            slab = np.ascontiguousarray(array[start : start + step])
+            crc = isal_zlib.crc32(slab.reshape(-1).view("u1").data, crc)
     return array.shape, str(array.dtype), crc
 
 
-def _sources(table: Table) -> dict[str, Any]:
+def _all_arrays(table: Table) -> dict[str, Any]:
     return {**table.columns, _IDS: table.ids, _FLAGS: table.flags}
 
 
 def _token(table: Table) -> str:
-    return str(tokenize({name: _fingerprint(array) for name, array in _sources(table).items()}))
+    return str(tokenize({name: _fingerprint(array) for name, array in _all_arrays(table).items()}))
 
 
-def _request(
+def _store_request(
     table: Table,
     dtypes: Mapping[str, Any],
     lengths: list[int | None],
@@ -116,7 +120,7 @@ def _request(
         statics={n: Column(dtypes[n], a.shape, table.dims.get(n)) for n, a in table.statics.items()},
     )
     metadata = StoreMetadata(table.attrs, None if is_lazy(table.ids) else table.ids, table.statics)
-    in_memory = not any(map(is_lazy, _sources(table).values()))
+    in_memory = not any(map(is_lazy, _all_arrays(table).values()))
     return Request(schema, lengths, metadata, token, table.extra, in_memory=in_memory)
 
 
@@ -157,7 +161,7 @@ def store_table(
     table, dtypes = checked(table, scheduler)
     token = _token(table)
     lengths = _lengths(table, partition_size, path if mode == "resume" else None, token)
-    request = _request(table, dtypes, lengths, token, compression, chunks)
+    request = _store_request(table, dtypes, lengths, token, compression, chunks)
     _warn_of_large_partitions(table, lengths)
     job = start_job(path, mode, request, tidy=compute)
     kept = {}

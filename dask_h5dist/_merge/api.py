@@ -1,17 +1,45 @@
 """`merge`."""
 
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, TypedDict, Unpack, overload
+
+from dask.delayed import Delayed
 
 from dask_h5dist._dask.run import resolve_scheduler
 from dask_h5dist._io import storage
 from dask_h5dist._merge.graph import check_then_finish, run_merge
-from dask_h5dist._merge.start import Existing, find_work
+from dask_h5dist._merge.start import ExistingOutput, find_work
 from dask_h5dist._model.arguments import Compression, PathArg
 from dask_h5dist._model.nesting import shown
 from dask_h5dist._store.locate import absolute
 from dask_h5dist.errors import ArgumentError, ExistsError
 
 
+class _MergeOptions(TypedDict, total=False):
+    require_flag: str | None
+    delete_partitions: bool
+    compression: Compression | Literal["keep"]
+    overwrite: bool
+    progress: bool | None
+    scheduler: Any
+
+
+@overload
+def merge(
+    path: PathArg,
+    out: PathArg | None = None,
+    *,
+    compute: Literal[True] = True,
+    **options: Unpack[_MergeOptions],
+) -> Path: ...
+@overload
+def merge(
+    path: PathArg, out: PathArg | None = None, *, compute: Literal[False], **options: Unpack[_MergeOptions]
+) -> Delayed: ...
+@overload
+def merge(
+    path: PathArg, out: PathArg | None = None, *, compute: bool, **options: Unpack[_MergeOptions]
+) -> Path | Delayed: ...
 def merge(
     path: PathArg,
     out: PathArg | None = None,
@@ -23,7 +51,7 @@ def merge(
     compute: bool = True,
     progress: bool | None = None,
     scheduler: Any = None,
-) -> Any:
+) -> Path | Delayed:
     """Merge a store into one plain HDF5 file, with one copying task per partition.
 
     Compressed chunks are checked and copied as they are. IDs, flags and attributes are kept; unwritten
@@ -69,6 +97,6 @@ def merge(
     work = find_work(
         path, out, require_flag=require_flag, deletes=deletes, compression=compression, overwrite=overwrite
     )
-    if isinstance(work, Existing):
+    if isinstance(work, ExistingOutput):
         return check_then_finish(work, compute=compute, progress=progress, scheduler=scheduler)
     return run_merge(*work, compute=compute, progress=progress, scheduler=scheduler)

@@ -1,4 +1,4 @@
-"""Copying one partition's share into the laid-out file, beside the other tasks."""
+"""Copying one part's chunks into the laid-out file, in parallel with the other tasks."""
 
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, suppress
@@ -16,17 +16,23 @@ from dask_h5dist._io.base import as_write_error
 from dask_h5dist._io.local import LocalWriter
 from dask_h5dist._io.scratch import DamagedScratchError, ScratchReader
 from dask_h5dist._merge.addresses import read_addresses
-from dask_h5dist._merge.job import MergeJob, Part, changed
-from dask_h5dist._merge.shares import recode, share_of
+from dask_h5dist._merge.job import MergeJob, Part, conflict_with_writer
+from dask_h5dist._merge.shares import chunks_of, reencode
 from dask_h5dist._read.pieces import open_piece
 from dask_h5dist._read.verify import checked_chunks
 from dask_h5dist.errors import ConflictError, H5DistError, WriteError
 
 
-class _Placed(NamedTuple):
+class _PlacedChunk(NamedTuple):
     offset: int
     size: int
     chunk: Coded
+
+
+class _WrittenChunk(NamedTuple):
+    offset: int
+    size: int
+    crc: int
 
 
 def _spilled_by_release_0_1(path: Path) -> Iterator[bytes | None]:
@@ -54,7 +60,7 @@ def _spilled(job: MergeJob, part: Part) -> Generator[bytes | memoryview | None]:
                 yield None
 
 
-def _share(job: MergeJob, part: Part, stack: ExitStack) -> Iterator[_Placed]:
+def _placed_chunks(job: MergeJob, part: Part, stack: ExitStack) -> Iterator[_PlacedChunk]:
     """Every chunk of the part, with its place in the output."""
     chunked, spill = job.chunked(), stack.enter_context(closing(_spilled(job, part)))
     for piece in part.pieces:
@@ -64,26 +70,28 @@ def _share(job: MergeJob, part: Part, stack: ExitStack) -> Iterator[_Placed]:
         first, per_band = chunked[name]
         with open_piece(piece) as opened:
             if opened is None:
-                raise changed(job)
-            share = share_of(job, opened)
-            copied = len(share.copied)
-            count = copied + -(-len(share.recoded) // job.schema.variables[name].chunks[0]) * per_band
-            places = read_addresses(job.table, first + share.first_band * per_band, count).tolist()
-            for number, data, mask in checked_chunks(opened, share.copied):
-                offset, size = places[number - share.copied.numbers[0]]
-                yield _Placed(offset, size, Coded([data], mask))
-        # A chunk that was not spilled, or does not read back, is coded again from the partition.
-        fresh = enumerate(recode(job, part, name, share.recoded))
+                raise conflict_with_writer(job)
+            own = chunks_of(job, opened)
+            copied = len(own.copied)
+            count = copied + -(-len(own.reencoded) // job.schema.variables[name].chunks[0]) * per_band
+            places = read_addresses(job.addresses, first + own.first_band * per_band, count).tolist()
+            for number, data, mask in checked_chunks(opened, own.copied):
+                offset, size = places[number - own.copied.numbers[0]]
+                yield _PlacedChunk(offset, size, Coded([data], mask))
+        # A chunk that was not spilled, or does not read back, is re-encoded from the partition.
+        fresh = enumerate(reencode(job, part, name, own.reencoded))
         for position, (offset, size) in enumerate(places[copied:]):
             if (spilled := next(spill, None)) is not None and len(spilled) == size:
-                yield _Placed(offset, size, Coded([spilled]))
+                yield _PlacedChunk(offset, size, Coded([spilled]))
                 continue
             chunk = next(chunk for number, chunk in fresh if number == position)
-            yield _Placed(offset, size, Coded([padded(b"".join(chunk.parts), size)]) if job.pads else chunk)
+            yield _PlacedChunk(
+                offset, size, Coded([padded(b"".join(chunk.parts), size)]) if job.pads else chunk
+            )
 
 
-def _read_back(job: MergeJob, writer: LocalWriter, written: list[tuple[int, int, int]]) -> None:
-    """Check the disk's copy of synced chunks, each given by offset, size and CRC."""
+def _read_back(job: MergeJob, writer: LocalWriter, written: list[_WrittenChunk]) -> None:
+    """Check the disk's copy of synced chunks."""
     writer.drop_cache()
     for offset, size, crc in written:
         data = scratch("stored", size)
@@ -94,22 +102,24 @@ def _read_back(job: MergeJob, writer: LocalWriter, written: list[tuple[int, int,
 
 
 def _transfer(job: MergeJob, part: Part) -> int:
-    written: list[tuple[int, int, int]] = []
+    total, to_check = 0, []
     with ExitStack() as stack:
         writer = stack.enter_context(LocalWriter(job.file, job.out, existing=True))
-        for offset, size, chunk in _share(job, part, stack):
+        for offset, size, chunk in _placed_chunks(job, part, stack):
             if chunk.size != size:
-                raise changed(job) if not job.deletes else _coded_differently(job)
+                raise _encoded_differently(job) if job.deletes else conflict_with_writer(job)
             writer.write(chunk.parts, offset, final=True)
-            written.append((offset, size, chunk.crc if job.deletes else 0))
-        if written:
-            writer.sync()
+            total += size
             if job.deletes:
-                _read_back(job, writer, written)
-    return sum(size for _, size, _ in written)
+                to_check.append(_WrittenChunk(offset, size, chunk.crc))
+        if total:
+            writer.sync()
+        if to_check:
+            _read_back(job, writer, to_check)
+    return total
 
 
-def _coded_differently(job: MergeJob) -> ConflictError:
+def _encoded_differently(job: MergeJob) -> ConflictError:
     return ConflictError(
         f"A chunk of {job.master} came to another size than planned, and its partition was kept. Finish the "
         "merge with the processors and library versions that began it."
@@ -119,7 +129,7 @@ def _coded_differently(job: MergeJob) -> ConflictError:
 def copy(job: MergeJob, part: Part, _laid_out: object) -> int:
     """Copy a part, durably, and return its bytes.
 
-    A merge that deletes leaves a marker instead, and frees the partitions that nobody needs any more.
+    A merge that deletes leaves a marker instead, and deletes the partitions that no task needs now.
     """
     if not storage.exists(job.file) and job.published:
         return 0
@@ -127,25 +137,24 @@ def copy(job: MergeJob, part: Part, _laid_out: object) -> int:
         if not job.deletes:
             return _transfer(job, part)
         try:
-            _move(job, part)
+            _copy_and_delete(job, part)
         except OSError:
             if not job.published:  # Otherwise another run of the same merge has finished it.
                 raise
     return 0
 
 
-def _move(job: MergeJob, part: Part) -> None:
+def _copy_and_delete(job: MergeJob, part: Part) -> None:
     marker = job.marker(part.index)
     if not storage.exists(marker):
         try:
             _transfer(job, part)
         except H5DistError:
-            if not storage.exists(
-                marker
-            ):  # Otherwise another run of this task was quicker, and freed the source.
+            # Otherwise another run of this task was quicker, and deleted the partition.
+            if not storage.exists(marker):
                 raise
         disk.write_bytes(marker)
-    free = [path for path, readers in part.releases if all(storage.exists(job.marker(n)) for n in readers)]
+    free = [path for path, readers in part.deletable if all(storage.exists(job.marker(n)) for n in readers)]
     disk.sync(job.work)  # Only now, so that the markers of the other tasks are durable too.
     for path in (*free, str(job.spill(part.index))):
         storage.delete(path)

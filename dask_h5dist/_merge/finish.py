@@ -10,8 +10,8 @@ from dask_h5dist._io.base import as_write_error
 from dask_h5dist._io.claims import install
 from dask_h5dist._io.tempfiles import remove_abandoned
 from dask_h5dist._merge.addresses import read_addresses
-from dask_h5dist._merge.job import MergeJob, changed, fingerprint
-from dask_h5dist._merge.verify import checks_of, holds_no_edits, is_made_from, lacking, merged_file
+from dask_h5dist._merge.job import MergeJob, conflict_with_writer, fingerprint
+from dask_h5dist._merge.verify import checks_of, first_missing, holds_no_edits, is_made_from, merged_file
 from dask_h5dist._merge.write_block import (
     block_writes,
     give_up,
@@ -27,11 +27,11 @@ from dask_h5dist._store.plans import discard_stale
 from dask_h5dist.errors import ConflictError, ExistsError, H5DistError
 
 
-def tidy(out: Path, master: Path) -> None:
+def remove_leftovers(out: Path, master: Path) -> None:
     """Remove what earlier tries left beside a finished output and its store."""
-    finished = resumable_work_dir(out, stamp_of(out).get("merged") or "")
+    job_id = stamp_of(out).get("merged")
     for work in resumable_work_dirs(out):
-        if work == finished:
+        if job_id and work == resumable_work_dir(out, job_id):
             disk.remove(work)
         else:  # It may belong to another store, and hold the only copy of its rows.
             give_up(work, deletes=True)
@@ -41,27 +41,27 @@ def tidy(out: Path, master: Path) -> None:
         remove_abandoned(folder)
 
 
-def _check(job: MergeJob, master: Master, copied: Sequence[int]) -> None:
+def _check_output(job: MergeJob, master: Master, copied: Sequence[int]) -> None:
     """A range that nobody filled could read as zeros, so every byte must be accounted for."""
     if job.deletes:
         complete = all(storage.exists(job.marker(index)) for index in range(master.count))
     else:
         complete = (
-            storage.exists(job.table)
-            and sum(copied) == read_addresses(job.table, 0, job.chunk_count)[:, 1].sum()
+            storage.exists(job.addresses)
+            and sum(copied) == read_addresses(job.addresses, 0, job.chunk_count)[:, 1].sum()
         )
     if not complete:
-        raise changed(job)
+        raise conflict_with_writer(job)
     if not job.deletes:
         if job.in_place and not master.manifest.merged:
             block_writes(job, master)
         elif revision_of(job.master) != job.revision or fingerprint(master) != initial_fingerprint(job.work):
-            raise changed(job)
+            raise conflict_with_writer(job)
     output = open_master(job.file)
-    if (job.deletes or job.in_place) and (lacked := lacking(output, master)):
+    if (job.deletes or job.in_place) and (missing := first_missing(output, master)):
         raise ConflictError(
-            f"Another tool has added or changed {lacked} in {job.master} since the merge began, and it would "
-            "be lost. Undo that and merge again; then make the change in the merged file."
+            f"Another tool has added or changed {missing} in {job.master} since the merge began, and it "
+            "would be lost. Undo that and merge again; then make the change in the merged file."
         )
     if job.resumed:  # What an earlier call copied has not been read back by this one.
         for check in checks_of(output):
@@ -80,8 +80,8 @@ def _may_replace_output(job: MergeJob) -> bool:
     )
 
 
-def _publish(job: MergeJob, copied: Sequence[int]) -> None:
-    _check(job, open_master(job.master), copied)
+def _publish_output(job: MergeJob, copied: Sequence[int]) -> None:
+    _check_output(job, open_master(job.master), copied)
     with as_write_error(job.out):
         disk.touch(job.file)
         disk.sync(job.file)
@@ -94,7 +94,7 @@ def finish_merge(job: MergeJob, copied: Sequence[int]) -> Path:
     """Check the output, give it its name, and remove what is no longer needed."""
     try:
         if not job.published:
-            _publish(job, copied)
+            _publish_output(job, copied)
     except H5DistError:
         if not job.published:  # Otherwise another run of the same merge was quicker.
             raise
@@ -105,12 +105,12 @@ def finish_merge(job: MergeJob, copied: Sequence[int]) -> Path:
         with as_write_error(job.master):
             storage.delete(job.master)
             disk.sync(job.master.parent)
-    tidy(job.out, job.master)
+    remove_leftovers(job.out, job.master)
     return job.out
 
 
-def lost_race_to_writer(job: MergeJob) -> bool:
-    """Whether somebody else has changed the master, which explains files that went missing under us."""
+def has_conflict(job: MergeJob) -> bool:
+    """Whether another writer has committed since the merge began, which explains missing files."""
     with suppress(H5DistError):
         manifest = open_master(job.master).manifest
         ours = manifest.merging and manifest.merging["job"] == job.id
@@ -119,16 +119,16 @@ def lost_race_to_writer(job: MergeJob) -> bool:
 
 
 def abandon(job: MergeJob) -> None:
-    """After a failure, remove the work and reopen the store, unless a partition may have been deleted."""
+    """After a failure, remove the work and unblock writes, unless a partition may have been deleted."""
     with suppress(H5DistError):
         if job.published or not give_up(job.work, deletes=job.deletes):
             return
         master = find_master(job.master)
         merging = master and master.manifest.merging
-        # If the work was lost from under a merge that had deleted, the master must go on saying so.
-        if master and merging and merging["job"] == job.id and _is_whole(master):
+        # If partitions were deleted and the work folder is lost, the master must keep its record of that.
+        if master and merging and merging["job"] == job.id and _has_all_partitions(master):
             unblock_writes(master)
 
 
-def _is_whole(master: Master) -> bool:
+def _has_all_partitions(master: Master) -> bool:
     return set(master.manifest.files) <= set(storage.list_folder(master.path.parent))

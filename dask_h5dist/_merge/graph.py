@@ -10,22 +10,22 @@ from dask.task_spec import List, Task
 
 from dask_h5dist._dask.run import literal, run_then, task_per_item
 from dask_h5dist._merge.copy import copy
-from dask_h5dist._merge.finish import abandon, finish_merge, lost_race_to_writer
-from dask_h5dist._merge.job import MergeJob, Part, changed
+from dask_h5dist._merge.finish import abandon, finish_merge, has_conflict
+from dask_h5dist._merge.job import MergeJob, Part, conflict_with_writer
 from dask_h5dist._merge.plan import begin, lay_out, survey
-from dask_h5dist._merge.start import Done, Existing
+from dask_h5dist._merge.start import Cleanup, ExistingOutput
 from dask_h5dist._model.manifest import new_id
 from dask_h5dist.errors import DamagedError, WriteError
 
 
-def _finish_after_checks(done: Done, _checked: object) -> Path:
-    return done()
+def _finish_after_checks(cleanup: Cleanup, _checked: object) -> Path:
+    return cleanup()
 
 
-def check_then_finish(existing: Existing, **options: Any) -> Path | Delayed:
+def check_then_finish(existing: ExistingOutput, **options: Any) -> Path | Delayed:
     """For a merged file that is there already. The options are those of `run_then`."""
     checks = task_per_item("merge-check", operator.call, existing.checks)
-    finish = partial(_finish_after_checks, existing.done)
+    finish = partial(_finish_after_checks, existing.cleanup)
     return run_then("check", finish, [task.key for task in checks], tasks=checks, **options)
 
 
@@ -46,8 +46,8 @@ def run_merge(job: MergeJob, parts: list[Part], **options: Any) -> Path | Delaye
     try:
         return run_then("merge", partial(_finish_after_copies, job), keys, tasks=tasks, **options)
     except BaseException as error:
-        is_conflict = isinstance(error, DamagedError | WriteError) and lost_race_to_writer(job)
+        is_conflict = isinstance(error, DamagedError | WriteError) and has_conflict(job)
         abandon(job)
         if is_conflict:
-            raise changed(job) from error
+            raise conflict_with_writer(job) from error
         raise

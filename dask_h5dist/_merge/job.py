@@ -19,19 +19,30 @@ from dask_h5dist._model.source import Piece, Source
 from dask_h5dist.errors import ConflictError
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+class ChunkNumbers(NamedTuple):
+    """How a variable's chunks are numbered among all of the output's."""
+
+    first: int
+    per_band: int  # A band is the chunks that hold the same rows.
+
+
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class MergeJob:
     id: str
     master: Path
-    revision: str
+    revision: str | None  # Of the master when this call began the job; None if an earlier call began it.
     out: Path
     work: Path
     schema: Schema  # Of the output.
     rows: int
-    require_flag: str | None
+    require_flag: str | None = None
     deletes: bool
     overwrite: bool
-    resumed: bool = False  # Whether an earlier call began it, and may have deleted partitions.
+
+    @property
+    def resumed(self) -> bool:
+        """Whether an earlier call began it, and may have deleted partitions."""
+        return self.revision is None
 
     @property
     def in_place(self) -> bool:
@@ -43,7 +54,7 @@ class MergeJob:
 
     @property
     def spills(self) -> bool:
-        """Whether chunks that are coded again wait in scratch files, or are coded twice to save the space.
+        """Whether re-encoded chunks wait in scratch files, or are encoded twice to save the space.
 
         LZF's output is not repeatable, and cannot be padded to a planned size as gzip's can.
         """
@@ -63,7 +74,7 @@ class MergeJob:
         return self.laid_out / "merged"
 
     @property
-    def table(self) -> Path:
+    def addresses(self) -> Path:
         """The addresses of the output's chunks, variable after variable."""
         return self.laid_out / "addresses"
 
@@ -75,15 +86,16 @@ class MergeJob:
         return self.work / f"recoded-{index}"
 
     def marker(self, index: int) -> Path:
+        """An empty file which says that a part has been copied durably."""
         return self.work / f"copied-{index}"
 
-    def chunked(self) -> dict[str, tuple[int, int]]:
-        """For each chunked variable: its first row in the table, and its chunks per band of rows."""
+    def chunked(self) -> dict[str, ChunkNumbers]:
+        """The variables that are stored in chunks."""
         found, first = {}, 0
         for name, variable in self.schema.variables.items():
             if is_chunked(shape := (self.rows, *variable.shape), variable.dtype):
                 grid = chunk_grid(shape, variable.chunks)
-                found[name] = (first, math.prod(grid[1:]))
+                found[name] = ChunkNumbers(first, math.prod(grid[1:]))
                 first += math.prod(grid)
         return found
 
@@ -93,13 +105,13 @@ class MergeJob:
         return sum(math.prod(chunk_grid((self.rows, *v.shape), v.chunks)) for v in variables)
 
 
-def changed(job: MergeJob) -> ConflictError:
+def conflict_with_writer(job: MergeJob) -> ConflictError:
     return ConflictError(
         f"The store {job.master} was written to, or merged by another call, during the merge; merge it again."
     )
 
 
-class Release(NamedTuple):
+class Deletable(NamedTuple):
     """A partition that may be deleted once these parts are copied."""
 
     path: str
@@ -108,12 +120,12 @@ class Release(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Part:
-    """One partition's share: the output chunks whose first row it holds."""
+    """The work of one task: the output chunks whose first row is in its partition."""
 
     index: int
     pieces: list[Piece]  # Its own, of every variable.
     sources: Mapping[str, Source]  # With the later partitions that its last chunks reach into.
-    releases: list[Release]
+    deletable: list[Deletable]
 
 
 def output_schema(master: Master, compression: str | None) -> Schema:
@@ -125,7 +137,7 @@ def output_schema(master: Master, compression: str | None) -> Schema:
     return replace(schema, variables=variables, compression=compression)
 
 
-def split(master: Master, job: MergeJob) -> list[Part]:
+def split_into_parts(master: Master, job: MergeJob) -> list[Part]:
     bounds, variables = master.manifest.bounds, job.schema.variables
     pieces = {name: master.pieces(name) for name in variables}
     sizes = {name: variables[name].chunks[0] for name in job.chunked()}
@@ -138,11 +150,13 @@ def split(master: Master, job: MergeJob) -> list[Part]:
             needed = pieces[name][index : bisect_right(bounds, reach - 1)]
             sources[name] = Source((job.rows, *variables[name].shape), variables[name].dtype, needed)
         parts.append(Part(index, [column[index] for column in pieces.values()], sources, []))
-    for part in parts if job.deletes else ():
-        start = bounds[part.index]
-        readers = {part.index, *(bisect_right(bounds, start // size * size) - 1 for size in sizes.values())}
-        for reader in readers:
-            parts[reader].releases.append(Release(part.pieces[0].path, tuple(readers)))
+    if job.deletes:
+        for part in parts:
+            start = bounds[part.index]
+            earlier = (bisect_right(bounds, start // size * size) - 1 for size in sizes.values())
+            readers = tuple({part.index, *earlier})
+            for reader in readers:
+                parts[reader].deletable.append(Deletable(part.pieces[0].path, readers))
     return parts
 
 

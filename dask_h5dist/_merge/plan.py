@@ -22,9 +22,9 @@ from dask_h5dist._io.local import LocalWriter
 from dask_h5dist._io.scratch import ScratchWriter
 from dask_h5dist._io.tempfiles import temporary_name
 from dask_h5dist._merge.addresses import read_addresses, write_addresses
-from dask_h5dist._merge.job import MergeJob, Part, changed, fingerprint
-from dask_h5dist._merge.shares import recode, share_of
-from dask_h5dist._merge.write_block import NOTE, block_writes, initial_fingerprint
+from dask_h5dist._merge.job import MergeJob, Part, conflict_with_writer, fingerprint
+from dask_h5dist._merge.shares import chunks_of, reencode
+from dask_h5dist._merge.write_block import FINGERPRINT_FILE, block_writes, initial_fingerprint
 from dask_h5dist._model.dtypes import Array, is_text
 from dask_h5dist._model.manifest import Merged, new_id
 from dask_h5dist._model.master import Master
@@ -40,7 +40,7 @@ from dask_h5dist.errors import FlagError, H5DistError, UnwrittenError, WriteErro
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Survey:
+class PartSurvey:
     chunks: dict[str, Array]  # By variable: size and filter mask of each of the part's chunks.
     flag: str | None  # Of all its rows, if they have the same.
 
@@ -49,21 +49,24 @@ def is_planned(job: MergeJob) -> bool:
     return storage.exists(job.laid_out) or job.published
 
 
-def begin(job: MergeJob) -> str:
-    """Make the work folder; return the fingerprint of the partitions before anything reads them."""
+def begin(job: MergeJob) -> str | None:
+    """Make the work folder; return the fingerprint of the partitions before anything reads them.
+
+    Like `survey`, it returns None if the output has been laid out already.
+    """
     if is_planned(job):
-        return ""
+        return None
     # A step that is run again must not forget what the first run saw.
-    if (seen := initial_fingerprint(job.work)) is None:
+    if (initial := initial_fingerprint(job.work)) is None:
         master = open_master(job.master)
         if master.manifest.revision != job.revision:
-            raise changed(job)
+            raise conflict_with_writer(job)
         disk.make_folder(job.work)
-        seen, draft = fingerprint(master), temporary_name(job.work / NOTE)
+        initial, draft = fingerprint(master), temporary_name(job.work / FINGERPRINT_FILE)
         with as_write_error(job.out):
-            disk.write_bytes(draft, seen.encode())
-            disk.rename(draft, job.work / NOTE)
-    return seen
+            disk.write_bytes(draft, initial.encode())
+            disk.rename(draft, job.work / FINGERPRINT_FILE)
+    return initial
 
 
 def check_flags(path: str | Path, start: int, flags: Array, required: str | None) -> dict[str, int]:
@@ -83,8 +86,8 @@ def check_flags(path: str | Path, start: int, flags: Array, required: str | None
     return counts
 
 
-def survey(job: MergeJob, part: Part, _begun: object) -> Survey | None:
-    """Check a partition's flags and measure its share, coding those chunks that cannot be copied."""
+def survey(job: MergeJob, part: Part, _resumed_job: object) -> PartSurvey | None:
+    """Check a partition's flags and measure its chunks, encoding those that cannot be copied."""
     if is_planned(job):
         return None
     chunks, counts, chunked = {}, {}, job.chunked()
@@ -95,17 +98,19 @@ def survey(job: MergeJob, part: Part, _begun: object) -> Survey | None:
             name = piece.spec.dataset
             with open_piece(piece) as opened:
                 if piece is part.pieces[0]:
-                    flags = None if opened is None else opened.contents.flags
-                    rows = slice(piece.offset, piece.offset + piece.stop - piece.start)
-                    flags = np.full(piece.stop - piece.start, UNWRITTEN) if flags is None else flags[rows]
+                    length = piece.stop - piece.start
+                    if opened is None or opened.contents.flags is None:
+                        flags = np.full(length, UNWRITTEN)
+                    else:
+                        flags = opened.contents.flags[piece.offset : piece.offset + length]
                     counts = check_flags(piece.path, piece.start, flags, job.require_flag)
                 if name not in chunked or opened is None:
                     continue
-                share = share_of(job, opened)
-            if job.deletes and share.copied:
+                own = chunks_of(job, opened)
+            if job.deletes and own.copied:
                 check_piece(piece, "checksums")  # Damage must show while all partitions are still there.
-            measured = np.column_stack((share.copied.sizes, share.copied.masks)).tolist()
-            for chunk in recode(job, part, name, share.recoded):
+            measured = np.column_stack((own.copied.sizes, own.copied.masks)).tolist()
+            for chunk in reencode(job, part, name, own.reencoded):
                 measured.append((with_room(chunk.size) if job.pads else chunk.size, chunk.mask))
                 if job.spills:
                     spill = spill or stack.enter_context(ScratchWriter(draft))
@@ -116,7 +121,7 @@ def survey(job: MergeJob, part: Part, _begun: object) -> Survey | None:
             if job.deletes:  # Such a merge is resumed, not begun again.
                 disk.sync(draft)
             disk.rename(draft, job.spill(part.index))
-    return Survey(chunks, next(iter(counts)) if len(counts) == 1 else None)
+    return PartSurvey(chunks, next(iter(counts)) if len(counts) == 1 else None)
 
 
 def _write_strings(file: NewFile, dataset: Any, master: Master, name: str) -> None:
@@ -130,7 +135,20 @@ def _write_strings(file: NewFile, dataset: Any, master: Master, name: str) -> No
     write_text_crcs(file, name, np.concatenate(crcs))
 
 
-def _write_skeleton(path: Path, job: MergeJob, master: Master, seen: str, surveys: Sequence[Survey]) -> Array:
+def _write_flags(file: NewFile, job: MergeJob, master: Master, surveys: Sequence[PartSurvey]) -> None:
+    words = {entry.flag for entry in surveys}
+    uniform = words.pop() if len(words) == 1 else None
+    dataset = create_flags(file.h5, job.schema.flags, job.rows, uniform)
+    if uniform is None:
+        for piece in master.pieces(job.schema.first):
+            if (flags := piece_flags(piece)) is not None:
+                write_flags(dataset, flags, piece.start)
+
+
+def _write_skeleton(
+    path: Path, job: MergeJob, master: Master, initial: str, surveys: Sequence[PartSurvey]
+) -> Array:
+    """Write all of the output but its chunks, and return the offset and size that each of those will have."""
     schema, table, chunked = job.schema, [], job.chunked()
     with LocalWriter(path, job.out) as writer, NewFile(writer) as file:
         for name, variable in schema.variables.items():
@@ -144,19 +162,14 @@ def _write_skeleton(path: Path, job: MergeJob, master: Master, seen: str, survey
                     table.append((file.reserve(dataset, origin, size, mask), size))
             elif all(shape):
                 _write_strings(file, dataset, master, name)
-        words = {entry.flag for entry in surveys}
-        uniform = words.pop() if len(words) == 1 else None
-        dataset = create_flags(file.h5, schema.flags, job.rows, uniform)
-        for piece in master.pieces(schema.first) if uniform is None else ():
-            if (flags := piece_flags(piece)) is not None:
-                write_flags(dataset, flags, piece.start)
+        _write_flags(file, job, master, surveys)
         write_metadata(file, schema, metadata_of(master))
         name_dimensions(file.h5, schema)
         copy_additions(master.path, schema, file.h5)
         source, earlier = os.path.relpath(job.master, job.out.parent), master.manifest.merged
         if earlier and job.in_place:
             source = earlier["source"]  # Changing its codec does not make a file the owner of partitions.
-        merged = Merged(job=job.id, source=source, fingerprint=seen)
+        merged = Merged(job=job.id, source=source, fingerprint=initial)
         store = new_id() if master.manifest.is_skerch else master.manifest.store
         manifest = replace(master.manifest, store=store, schema=schema, sealed=True, retired=None)
         write_manifest(file.h5, manifest.revised(merging=None, merged=merged))
@@ -190,13 +203,13 @@ def _check_resumed(job: MergeJob) -> None:
     """The work folder has waited since the last call, so check it before more partitions are deleted."""
     try:
         try:
-            table = read_addresses(job.table, 0, job.chunk_count)
+            table = read_addresses(job.addresses, 0, job.chunk_count)
         except (FileNotFoundError, WriteError):
-            # It is damaged, or release 0.1 began the merge. Either way, the output's own index has the same.
-            table, draft = _indexed_addresses(job.file, job), temporary_name(job.table)
-            with as_write_error(job.table):
+            # It is damaged, or release 0.1 began the merge. The output's index has the addresses too.
+            table, draft = _indexed_addresses(job.file, job), temporary_name(job.addresses)
+            with as_write_error(job.addresses):
                 write_addresses(draft, table)
-                disk.rename(draft, job.table)
+                disk.rename(draft, job.addresses)
         else:
             _check_skeleton(job.file, job, table)
     except H5DistError:
@@ -204,25 +217,25 @@ def _check_resumed(job: MergeJob) -> None:
             raise
 
 
-def lay_out(job: MergeJob, seen: str, surveys: Sequence[Survey | None]) -> None:
-    """Write all of the output but its chunks. A merge that deletes then closes the store to writers."""
+def lay_out(job: MergeJob, initial: str | None, surveys: Sequence[PartSurvey | None]) -> None:
+    """Put the skeleton and its addresses in place. A merge that deletes then blocks writes to the store."""
     if job.published:
         return
     master = open_master(job.master)
     if not storage.exists(job.laid_out):
         measured = [entry for entry in surveys if entry]
-        if master.manifest.revision != job.revision or not seen or len(measured) < len(surveys):
-            raise changed(job)
+        if master.manifest.revision != job.revision or initial is None or len(measured) < len(surveys):
+            raise conflict_with_writer(job)
         draft = temporary_name(job.laid_out)
         try:
             with as_write_error(job.out):
                 disk.make_scratch_folder(draft)
-            table = _write_skeleton(draft / job.file.name, job, master, seen, measured)
+            table = _write_skeleton(draft / job.file.name, job, master, initial, measured)
             if job.deletes:
                 _check_skeleton(draft / job.file.name, job, table)
             with as_write_error(job.out):
-                write_addresses(draft / job.table.name, table)
-                for path in (draft / job.file.name, draft / job.table.name, draft):
+                write_addresses(draft / job.addresses.name, table)
+                for path in (draft / job.file.name, draft / job.addresses.name, draft):
                     disk.sync(path)
                 try:
                     disk.rename(draft, job.laid_out)

@@ -1,4 +1,4 @@
-"""Which of a partition's chunks a merge copies as they are, and which it codes again."""
+"""Which of a partition's chunks a merge copies as they are, and which it re-encodes."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -17,15 +17,15 @@ from dask_h5dist._read.verify import band_numbers
 _SLAB_BYTES = 16 << 20
 
 
-class Share(NamedTuple):
-    """A part's chunks of one variable: first those copied, then those coded again."""
+class PartChunks(NamedTuple):
+    """A part's chunks of one variable: first those copied, then those re-encoded."""
 
     first_band: int
     copied: ChunkTable  # In C order.
-    recoded: range  # Rows of the whole array.
+    reencoded: range  # Rows of the whole array.
 
 
-def share_of(job: MergeJob, opened: OpenPiece) -> Share:
+def chunks_of(job: MergeJob, opened: OpenPiece) -> PartChunks:
     piece, layout = opened.piece, opened.layout
     variable = job.schema.variables[piece.spec.dataset]
     size = variable.chunks[0]
@@ -44,10 +44,10 @@ def share_of(job: MergeJob, opened: OpenPiece) -> Share:
         # Where a chunk is absent, the reader knows whether that is damage or a fill value.
         if first < whole and found.all():
             copied, boundary = table, whole
-    return Share(first // size, copied, range(boundary, end))
+    return PartChunks(first // size, copied, range(boundary, end))
 
 
-def recode(job: MergeJob, part: Part, name: str, rows: range) -> Iterator[Coded]:
+def reencode(job: MergeJob, part: Part, name: str, rows: range) -> Iterator[Coded]:
     source, variable = part.sources[name], job.schema.variables[name]
     pipeline = pipeline_for(job.schema.compression, variable.dtype.itemsize)
     band_bytes = variable.chunks[0] * int(np.prod(variable.shape)) * variable.dtype.itemsize

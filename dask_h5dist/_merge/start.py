@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 from dask_h5dist._codecs.pipeline import parse_compression
 from dask_h5dist._io import storage
 from dask_h5dist._io.tempfiles import remove_abandoned, temporary_name
-from dask_h5dist._merge.finish import tidy
-from dask_h5dist._merge.job import MergeJob, Part, fingerprint, output_schema, split
+from dask_h5dist._merge.finish import remove_leftovers
+from dask_h5dist._merge.job import MergeJob, Part, fingerprint, output_schema, split_into_parts
 from dask_h5dist._merge.plan import check_flags
 from dask_h5dist._merge.verify import (
     Check,
     checks_of,
     comparisons_of,
+    first_missing,
     holds_no_edits,
     is_made_from,
-    lacking,
     merged_file,
 )
 from dask_h5dist._merge.write_block import (
@@ -25,6 +25,7 @@ from dask_h5dist._merge.write_block import (
     work_of,
     writes_are_blocked,
 )
+from dask_h5dist._model.arguments import PathArg
 from dask_h5dist._model.manifest import Merging, new_id
 from dask_h5dist._model.master import Master
 from dask_h5dist._read.reader import piece_flags
@@ -36,34 +37,34 @@ from dask_h5dist._store.naming import own_files
 from dask_h5dist.errors import ArgumentError, ConflictError, DamagedError, ExistsError
 
 
-class Done(NamedTuple):
-    """The merged file is there already; at most some partitions remain to be deleted."""
+class Cleanup(NamedTuple):
+    """What is left to do once the merged file is there: deleting partitions and leftovers."""
 
     out: Path
     source: Path  # Where the master is, or was.
-    leftovers: list[Path]
+    partitions: list[Path]
 
     def __call__(self) -> Path:
-        for path in self.leftovers:
+        for path in self.partitions:
             storage.delete(path)
-        tidy(self.out, self.source)
+        remove_leftovers(self.out, self.source)
         return self.out
 
 
-class Existing(NamedTuple):
-    """A merged file from an earlier call. It may have come to harm since, so `done` follows its checks."""
+class ExistingOutput(NamedTuple):
+    """A merged file from an earlier call. It may have been damaged since, so it is checked first."""
 
     checks: list[Check]
-    done: Done
+    cleanup: Cleanup
 
 
-def _require(result: Master, flag: str | None) -> None:
+def _require_flag(result: Master, flag: str | None) -> None:
     for piece in result.pieces(result.manifest.schema.first):
         if (flags := piece_flags(piece)) is not None:
             check_flags(piece.path, piece.start, flags, flag)
 
 
-def _source_of(result: Master, given: Any) -> Path | None:
+def _source_of(result: Master, given: PathArg) -> Path | None:
     """The master that a merged file was made from, if `given` stands for it."""
     assert result.manifest.merged
     source = absolute(result.path.parent / result.manifest.merged["source"])
@@ -71,18 +72,27 @@ def _source_of(result: Master, given: Any) -> Path | None:
     return source if absolute(given) in names else None
 
 
-def _begun(master: Master, merging: Merging, require_flag: str | None, *, overwrite: bool) -> MergeJob | None:
+def _resumed_job(
+    master: Master, merging: Merging, require_flag: str | None, *, overwrite: bool
+) -> MergeJob | None:
     """The deleting merge that a master records; None if it deleted nothing and cannot go on."""
     out, work = absolute(master.path.parent / merging["out"]), work_of(master, merging)
-    seen = initial_fingerprint(work)
-    schema, rows = output_schema(master, merging["compression"]), master.manifest.rows
     job = MergeJob(
-        merging["job"], master.path, "", out, work, schema, rows, None, True, overwrite, resumed=True
+        id=merging["job"],
+        master=master.path,
+        revision=None,
+        out=out,
+        work=work,
+        schema=output_schema(master, merging["compression"]),
+        rows=master.manifest.rows,
+        deletes=True,
+        overwrite=overwrite,
     )
+    is_valid = initial_fingerprint(work) == fingerprint(master) or writes_are_blocked(work)
     published = job.published
-    if published or (storage.exists(job.file) and (seen == fingerprint(master) or writes_are_blocked(work))):
+    if published or (storage.exists(job.file) and is_valid):
         if require_flag is not None:
-            _require(open_master(out if published else job.file), require_flag)
+            _require_flag(open_master(out if published else job.file), require_flag)
         return job
     if writes_are_blocked(work) or not all(
         storage.exists(master.partition_path(index)) for index in range(master.count)
@@ -91,26 +101,42 @@ def _begun(master: Master, merging: Merging, require_flag: str | None, *, overwr
     return None
 
 
+def _check_output_path(out: Path, master: Master) -> None:
+    if storage.is_folder(out) or (out.parent == master.path.parent and out.name in master.manifest.files):
+        raise ArgumentError(f"out={str(out)!r} is a folder or a partition; expected the name of a new file.")
+    parent = next(filter(storage.is_taken, out.parents))
+    if not storage.is_folder(parent):
+        raise ArgumentError(f"out={str(out)!r} lies below {parent}, which is no folder; choose another path.")
+
+
 def find_work(
-    given: Any, out: Any, *, require_flag: str | None, deletes: bool, compression: Any, overwrite: bool
-) -> Existing | tuple[MergeJob, list[Part]]:
+    given: PathArg,
+    out: PathArg | None,
+    *,
+    require_flag: str | None,
+    deletes: bool,
+    compression: Any,
+    overwrite: bool,
+) -> ExistingOutput | tuple[MergeJob, list[Part]]:
     """What remains to be done for this call."""
     codec = None if compression == "keep" else parse_compression(compression)
     target = None if out is None else absolute(out)
     result = merged_file(target) if target else None
     master = find_master(given)
     if master is None and result and deletes and (source := _source_of(result, given)):
-        _require(result, require_flag)
-        return Existing(checks_of(result), Done(result.path, source, []))
+        _require_flag(result, require_flag)
+        return ExistingOutput(checks_of(result), Cleanup(result.path, source, []))
     master = finalize_commit(master or open_master(given))
     manifest, target = master.manifest, target or master.path
     codec = manifest.schema.compression if compression == "keep" else codec
     if manifest.merged and target == master.path and codec == manifest.schema.compression:
-        _require(master, require_flag)
+        _require_flag(master, require_flag)
         names = own_files(master, target, manifest.template) if deletes else []
         if names:
             refuse_borrowed(master)
-        return Existing(checks_of(master), Done(target, target, [target.with_name(name) for name in names]))
+        return ExistingOutput(
+            checks_of(master), Cleanup(target, target, [target.with_name(name) for name in names])
+        )
     if manifest.merged and deletes:
         raise ArgumentError(f"{master.path} is merged already, so delete_partitions has nothing to delete.")
     if deletes:
@@ -123,41 +149,39 @@ def find_work(
                     f"A merge of {master.path} into {begun} with delete_partitions=True and "
                     f"compression={merging['compression']!r} has begun; finish the merge with that call."
                 )
-            if job := _begun(master, merging, require_flag, overwrite=overwrite):
-                return job, split(master, job)
+            if job := _resumed_job(master, merging, require_flag, overwrite=overwrite):
+                return job, split_into_parts(master, job)
         if (unblocked := unblock_writes(master)) is None:
             raise ConflictError(f"Another call is merging {master.path}; let it finish the merge.")
         master, manifest = unblocked, unblocked.manifest
     if target != master.path:
-        if storage.is_folder(target) or (
-            target.parent == master.path.parent and target.name in manifest.files
-        ):
-            raise ArgumentError(
-                f"out={str(target)!r} is a folder or a partition; expected the name of a new file."
-            )
-        blocker = next(parent for parent in target.parents if storage.is_taken(parent))
-        if not storage.is_folder(blocker):
-            raise ArgumentError(
-                f"out={str(target)!r} lies below {blocker}, which is no folder; choose another path."
-            )
+        _check_output_path(target, master)
         current = result is not None and is_made_from(result, fingerprint(master))
         if result and current and not (overwrite or deletes) and result.manifest.schema.compression == codec:
-            _require(result, require_flag)
-            if lacked := lacking(result, master):
+            _require_flag(result, require_flag)
+            if missing := first_missing(result, master):
                 raise ExistsError(
-                    f"{target} exists, and differs from the store in {lacked}; pass overwrite=True to "
+                    f"{target} exists, and differs from the store in {missing}; pass overwrite=True to "
                     "replace it, or choose another name."
                 )
-            return Existing(comparisons_of(result, master), Done(target, master.path, []))
+            return ExistingOutput(comparisons_of(result, master), Cleanup(target, master.path, []))
         if result and current and deletes and not overwrite:
             overwrite = holds_no_edits(result, master)
         if storage.is_taken(target) and not overwrite:
             raise ExistsError(f"{target} exists; pass overwrite=True to replace it, or choose another name.")
     check_additions_can_move(master)
     remove_abandoned(target.parent)
-    job_id, schema, rows = new_id(), output_schema(master, codec), manifest.rows
-    work = resumable_work_dir(target, job_id) if deletes else temporary_name(target)
+    job_id = new_id()
     job = MergeJob(
-        job_id, master.path, manifest.revision, target, work, schema, rows, require_flag, deletes, overwrite
+        id=job_id,
+        master=master.path,
+        revision=manifest.revision,
+        out=target,
+        work=resumable_work_dir(target, job_id) if deletes else temporary_name(target),
+        schema=output_schema(master, codec),
+        rows=manifest.rows,
+        require_flag=require_flag,
+        deletes=deletes,
+        overwrite=overwrite,
     )
-    return job, split(master, job)
+    return job, split_into_parts(master, job)

@@ -35,8 +35,8 @@ def is_made_from(result: Master, fingerprint: str | None) -> bool:
     return bool(result.manifest.merged and result.manifest.merged["fingerprint"] == fingerprint)
 
 
-def lacking(copy: Master, original: Master) -> str | None:
-    """The first attribute or added node of `original` that `copy` does not have alike, as a phrase."""
+def first_missing(copy: Master, original: Master) -> str | None:
+    """The first attribute or added node of `original` that `copy` lacks or has differently, as a phrase."""
     if nodes := set(additions_of(original)).difference(additions_of(copy)):
         return repr(min(nodes))
     found = read_all_attrs(copy)
@@ -110,7 +110,7 @@ def comparisons_of(result: Master, store: Master, *, skip_damaged: bool = False)
 
 def holds_no_edits(result: Master, store: Master) -> bool:
     """Whether replacing a merged file of this very store loses nothing. Other values raise `ExistsError`."""
-    if lacking(store, result):
+    if first_missing(store, result):
         return False
     try:
         for compare in comparisons_of(result, store, skip_damaged=True):

@@ -1,8 +1,8 @@
-"""Closing a store to writers before its partitions are deleted or its master replaced, and reopening it.
+"""Blocking writes to a store before its partitions are deleted or its master replaced, and unblocking them.
 
-The work folder holds a note of the partitions as the merge first saw them. Freezing renames that note, and
-giving the merge up unlinks it. Only one of the two can succeed, so a folder that may hold the only copy of
-some rows is never removed, whatever runs beside us.
+The work folder holds a file with the fingerprint of the partitions as the merge first saw them. Blocking
+renames that file, and giving the merge up deletes it. Only one of the two can succeed, so a folder that may
+hold the only copy of some rows is never removed, whatever runs at the same time.
 """
 
 import os
@@ -14,18 +14,18 @@ from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import as_write_error
 from dask_h5dist._io.claims import evict_claims
 from dask_h5dist._io.tempfiles import is_temporary
-from dask_h5dist._merge.job import MergeJob, changed, fingerprint
+from dask_h5dist._merge.job import MergeJob, conflict_with_writer, fingerprint
 from dask_h5dist._model.manifest import Merging
 from dask_h5dist._model.master import Master
 from dask_h5dist._store.master import publish_master
 from dask_h5dist._store.metadata import metadata_of
 from dask_h5dist.errors import DamagedError
 
-NOTE, FROZEN = "fingerprint", "frozen"
+FINGERPRINT_FILE, _BLOCKED_FILE = "fingerprint", "frozen"
 
 
 def resumable_work_dir(out: Path, job: str) -> Path:
-    """The work folder of a merge that deletes. It is neither hidden nor swept away."""
+    """The work folder of a merge that deletes. It is not hidden, and not removed as a temporary file."""
     stem = os.fsencode(out.name)[:200].decode(errors="ignore")
     return out.with_name(f"{stem}.{job}.merging")
 
@@ -51,19 +51,19 @@ def work_of(master: Master, merging: Merging) -> Path:
 
 def initial_fingerprint(work: Path) -> str | None:
     """The fingerprint of the partitions when the merge began; None if it has been given up."""
-    for name in (NOTE, FROZEN):
+    for name in (FINGERPRINT_FILE, _BLOCKED_FILE):
         with suppress(FileNotFoundError):
             return storage.read_bytes(work / name).decode()
     return None
 
 
 def writes_are_blocked(work: Path) -> bool:
-    return storage.exists(work / FROZEN)
+    return storage.exists(work / _BLOCKED_FILE)
 
 
 def give_up(work: Path, *, deletes: bool) -> bool:
     """Stop a merge for good and remove its folder. False if it may have deleted a partition already."""
-    storage.delete(work / NOTE)
+    storage.delete(work / FINGERPRINT_FILE)
     if deletes and writes_are_blocked(work):
         return False
     disk.remove(work)
@@ -71,11 +71,11 @@ def give_up(work: Path, *, deletes: bool) -> bool:
 
 
 def block_writes(job: MergeJob, master: Master) -> None:
-    """Close the store to writers, and prove that none has changed it since the merge began."""
+    """Block writes to the store, and prove that no writer has changed it since the merge began."""
     merging, folder = master.manifest.merging, master.path.parent
     if not merging or merging["job"] != job.id:
         if master.manifest.revision != job.revision:
-            raise changed(job)
+            raise conflict_with_writer(job)
         merging = Merging(
             job=job.id,
             out=os.path.relpath(job.out, folder),
@@ -85,21 +85,21 @@ def block_writes(job: MergeJob, master: Master) -> None:
         )
         # Sealed, or a deleted partition would pass for an unwritten one.
         manifest = master.manifest.revised(merging=merging, sealed=True)
-        master = publish_master(master.path, manifest, metadata_of(master), job.revision)
+        master = publish_master(master.path, manifest, metadata_of(master), master.manifest.revision)
     if not writes_are_blocked(job.work):
         for index in range(master.count):
             evict_claims(master.partition_path(index))
         if fingerprint(master) == initial_fingerprint(job.work):
             with as_write_error(job.out), suppress(FileNotFoundError):
-                disk.rename(job.work / NOTE, job.work / FROZEN)
+                disk.rename(job.work / FINGERPRINT_FILE, job.work / _BLOCKED_FILE)
         if not writes_are_blocked(job.work) and unblock_writes(master):
-            raise changed(job)
+            raise conflict_with_writer(job)
     with as_write_error(job.out):
         disk.sync(job.work)
 
 
 def unblock_writes(master: Master) -> Master | None:
-    """Give up a store's merge and open it to writers again. None if that is too late."""
+    """Give up a store's merge and allow writes again. None if that is too late."""
     manifest = master.manifest
     assert manifest.merging
     # The output goes first, so that a task still at work cannot publish it over later writes.

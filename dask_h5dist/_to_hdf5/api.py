@@ -1,19 +1,66 @@
 """`to_hdf5`."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, TypedDict, Unpack, overload
 
+import h5py
+from dask.delayed import Delayed
+
+from dask_h5dist._dask.run import resolve_scheduler
+from dask_h5dist._dask.table import checked_array, has_unknown_length
 from dask_h5dist._hdf5.attrs import Encoded
-from dask_h5dist._model.arguments import Compression
+from dask_h5dist._model.arguments import Compression, PathArg
+from dask_h5dist._model.names import check_name
 from dask_h5dist._objects.attributes import encode_attrs
-from dask_h5dist._to_hdf5.graph import write_single
+from dask_h5dist._to_hdf5.assemble import Assembly
+from dask_h5dist._to_hdf5.graph import fit_to_region, new_target, write_dataset
 from dask_h5dist._to_hdf5.region import as_in_dataset
+from dask_h5dist._to_hdf5.target import check_new, existing_target, is_open_here, resolve
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 
 
+class _ToHdf5Options(TypedDict, total=False):
+    region: Any
+    compression: Compression
+    chunks: Any
+    attrs: Mapping[str, Any] | None
+    overwrite: bool
+    progress: bool | None
+    scheduler: Any
+
+
+@overload
 def to_hdf5(
     source: Any,
-    file: Any,
+    file: PathArg | h5py.Group,
+    name: str = "data",
+    *,
+    compute: Literal[True] = True,
+    **options: Unpack[_ToHdf5Options],
+) -> Path: ...
+@overload
+def to_hdf5(
+    source: Any,
+    file: PathArg | h5py.Group,
+    name: str = "data",
+    *,
+    compute: Literal[False],
+    **options: Unpack[_ToHdf5Options],
+) -> Delayed: ...
+@overload
+def to_hdf5(
+    source: Any,
+    file: PathArg | h5py.Group,
+    name: str = "data",
+    *,
+    compute: bool,
+    **options: Unpack[_ToHdf5Options],
+) -> Path | Delayed: ...
+def to_hdf5(
+    source: Any,
+    file: PathArg | h5py.Group,
     name: str = "data",
     *,
     region: Any = None,
@@ -24,7 +71,7 @@ def to_hdf5(
     compute: bool = True,
     progress: bool | None = None,
     scheduler: Any = None,
-) -> Any:
+) -> Path | Delayed:
     """Write an array as one dataset of one HDF5 file, from any scheduler.
 
     The workers compress their blocks into scratch files beside `file`, and one last step moves the
@@ -67,16 +114,26 @@ def to_hdf5(
         raise UnsupportedError(f"attrs[{strange[0]!r}] cannot be an HDF5 attribute; a store can hold it.")
     if region is not None and (plain or chunks is not None or overwrite):
         raise ArgumentError("attrs, chunks and overwrite are for a new dataset; leave them out with region=.")
-    return write_single(
-        source if region is None else as_in_dataset(file, name, region, source),
-        file,
-        name,
-        region=region,
-        compression=compression,
-        chunks=chunks,
-        attrs=plain,
-        overwrite=overwrite,
-        compute=compute,
-        progress=progress,
-        scheduler=scheduler,
+    if region is not None:
+        source = as_in_dataset(file, name, region, source)
+    resolve_scheduler(scheduler)
+    check_name(name.removeprefix("/") if isinstance(name, str) else name, "The dataset")
+    path, name, group = resolve(file, name)
+    array, dtype = checked_array(source, "The source", scheduler)
+    if has_unknown_length(array):
+        raise ArgumentError("The source's length is unknown; call compute_chunk_sizes(), or use store().")
+    if (group is not None or is_open_here(path)) and not compute:
+        raise ArgumentError(f"{path} is open in this process, where no task can reach it; use compute=True.")
+    if region is None:
+        check_new(path, name, group, overwrite)
+        target = new_target(path, name, array, dtype, compression, chunks)
+        cells = tuple(map(range, target.shape))
+    else:
+        target = existing_target(path, name, group)
+        if target.dtype.kind == dtype.kind == "O":  # HDF5 takes both str and bytes.
+            target = replace(target, dtype=dtype)
+        array, cells = fit_to_region(array, target, region)
+    assembly = Assembly(target, overwrite, plain)
+    return write_dataset(
+        assembly, array, cells, group, compute=compute, progress=progress, scheduler=scheduler
     )

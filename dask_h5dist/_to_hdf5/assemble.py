@@ -1,4 +1,4 @@
-"""Moving spilled blocks into their dataset. Only coded bytes move, so one process keeps up with a disk."""
+"""Moving spilled blocks into their dataset. Only encoded bytes move, so one process keeps up with a disk."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -27,52 +27,61 @@ from dask_h5dist._model.dtypes import dtype_to_json, is_text
 from dask_h5dist._model.selection import as_key
 from dask_h5dist._to_hdf5.journal import Journal
 from dask_h5dist._to_hdf5.spills import Spill, plain_cells
-from dask_h5dist._to_hdf5.target import Target, check_vacant, existing_target, open_for_update
+from dask_h5dist._to_hdf5.target import TargetDataset, check_vacant, existing_target, open_for_update
 from dask_h5dist.errors import ConflictError
 
 _INDEX_BYTES = 128  # A generous share of the chunk index, or of the heap's overhead for a string.
 
 
-def _fill(
-    dataset: Any, target: Target, spills: Sequence[Spill], put: Callable[[tuple[int, ...], Coded], None]
+def _write_spills(
+    dataset: h5py.Dataset,
+    target: TargetDataset,
+    spills: Sequence[Spill],
+    put: Callable[[tuple[int, ...], Coded], None],
 ) -> None:
     for spill in spills:
         for entry, data in spill.read():
             if entry.mask is None:
-                dataset[tuple(map(as_key, entry.window))] = plain_cells(target, entry, data)
+                dataset[tuple(map(as_key, entry.region))] = plain_cells(target, entry, data)
             else:
-                put(tuple(cells.start for cells in entry.window), Coded([data], entry.mask))
+                put(tuple(cells.start for cells in entry.region), Coded([data], entry.mask))
 
 
-def _room(target: Target, spills: Sequence[Spill]) -> int:
-    chunk_bytes = math.prod(target.chunks) * target.dtype.itemsize
+def _space_needed(target: TargetDataset, spills: Sequence[Spill]) -> int:
+    chunk_bytes = math.prod(target.chunks or ()) * target.dtype.itemsize
     total = 1 << 16
     for entry in (entry for spill in spills for entry in spill.entries):
         total += (entry.size if entry.mask is not None else max(entry.size, chunk_bytes)) + _INDEX_BYTES
-        total += _INDEX_BYTES * math.prod(map(len, entry.window)) if is_text(target.dtype) else 0
+        total += _INDEX_BYTES * math.prod(map(len, entry.region)) if is_text(target.dtype) else 0
     return total
+
+
+def _storage_of(target: TargetDataset) -> tuple[object, ...]:
+    return target.shape, target.dtype, target.chunks, target.pipeline
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Assembly:
-    target: Target
+    """The last step of `to_hdf5`. Call it with the spills of all blocks."""
+
+    target: TargetDataset
     overwrite: bool
     attrs: Mapping[str, Any]
     journal: Journal | None = None  # Where this step is a task, which Dask may run again.
 
-    def __call__(self, spills: Sequence[Spill], group: Any = None) -> Path:
+    def __call__(self, spills: Sequence[Spill], group: h5py.Group | None = None) -> Path:
         path = self.target.path
         with as_write_error(path):
             if self.journal:
                 spills = self.journal.first_spills(spills)
             if group is not None or storage.is_taken(path) or not self._new_file(spills):
-                self._in_place(spills, group)
+                self._update_file(spills, group)
         return path
 
-    def _create(self, root: Any, name: str | None) -> Any:
+    def _create(self, root: h5py.Group, name: str | None) -> h5py.Dataset:
         target, dtype = self.target, self.target.dtype
         dataset = h5py.Dataset(
-            create_dataset(root, name, target.shape, dtype, target.chunks, target.pipeline)
+            create_dataset(root, name, target.shape, dtype, target.chunks or (), target.pipeline)
         )
         write_attrs(dataset, self.attrs, None)
         describe_times(dataset, dtype)
@@ -89,28 +98,25 @@ class Assembly:
                 NewFile(writer) as file,
             ):
                 dataset = self._create(file.h5, self.target.name)
-                _fill(dataset, self.target, spills, lambda *chunk: file.write_chunks(dataset.id, [chunk]))
+                _write_spills(
+                    dataset, self.target, spills, lambda *chunk: file.write_chunks(dataset.id, [chunk])
+                )
                 if self.journal:
                     self.journal.note_dataset(writer.local_id, dataset)
         except ConflictError:
             return False
         return True
 
-    def _in_place(self, spills: Sequence[Spill], group: Any) -> None:
+    def _update_file(self, spills: Sequence[Spill], group: h5py.Group | None) -> None:
         target = self.target
         with open_for_update(target.path, group) as root:
             if self.journal and self.journal.has_made(disk.local_id(target.path), root.get(target.name)):
                 disk.sync(target.path)
                 return
-            require_disk_space(root.file, _room(target, spills))
+            require_disk_space(root.file, _space_needed(target, spills))
             if target.exists:
                 now = existing_target(target.path, target.name, root)
-                if (now.shape, now.dtype, now.chunks, now.pipeline) != (
-                    target.shape,
-                    target.dtype,
-                    target.chunks,
-                    target.pipeline,
-                ):
+                if _storage_of(now) != _storage_of(target):
                     raise ConflictError(
                         f"{target.name!r} in {target.path} changed during the write; repeat it."
                     )
@@ -118,7 +124,7 @@ class Assembly:
             else:
                 check_vacant(root, target.path, target.name, self.overwrite)
                 dataset = self._create(root, None)  # Nameless until it is whole.
-            _fill(dataset, target, spills, partial(_put, dataset))
+            _write_spills(dataset, target, spills, partial(_put_chunk, dataset))
             if not target.exists:
                 root.file.flush()
                 if self.journal:
@@ -132,7 +138,7 @@ class Assembly:
             disk.sync(target.path)
 
 
-def _put(dataset: Any, origin: tuple[int, ...], chunk: Coded) -> None:
+def _put_chunk(dataset: h5py.Dataset, origin: tuple[int, ...], chunk: Coded) -> None:
     if not chunk.mask:
         dataset.id.write_direct_chunk(origin, chunk.parts[0])
         return
@@ -140,8 +146,8 @@ def _put(dataset: Any, origin: tuple[int, ...], chunk: Coded) -> None:
     layout = describe_dataset(dataset.id)
     cells = np.empty(layout.chunks, layout.dtype)
     Decoder(layout.pipeline, cells.nbytes)(chunk.parts[0], chunk.mask, as_bytes(cells))
-    window = tuple(
+    region = tuple(
         slice(start, min(start + n, end))
         for start, n, end in zip(origin, cells.shape, layout.shape, strict=True)
     )
-    dataset[window] = cells[tuple(slice(key.stop - key.start) for key in window)]
+    dataset[region] = cells[tuple(slice(key.stop - key.start) for key in region)]

@@ -13,7 +13,7 @@ from dask_h5dist._model.attributes import is_packed
 from dask_h5dist._model.compatibility import Destination
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.names import DEFAULT_DIM, check_name
-from dask_h5dist._to_hdf5.target import Target, existing_target, resolve
+from dask_h5dist._to_hdf5.target import TargetDataset, existing_target, resolve
 from dask_h5dist._xarray.conventions import Scales, netcdf_attrs
 
 
@@ -27,7 +27,7 @@ def as_in_dataset(file: Any, name: str, region: Any, value: Any) -> Any:
         return for_region(value, region, "The source", describe, to_integers=target.dtype.kind in "iu")
 
 
-def _destination(dataset: h5py.Dataset, target: Target) -> Destination:
+def _destination(dataset: h5py.Dataset, target: TargetDataset) -> Destination:
     scales = Scales(dataset.parent).of(dataset)
     labels = [axis.label for axis in dataset.dims] if "DIMENSION_LABELS" in dataset.attrs else []
     defaults = [DEFAULT_DIM, *(f"dim_{axis}" for axis in range(len(scales)))]

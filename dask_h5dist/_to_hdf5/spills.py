@@ -1,4 +1,4 @@
-"""A block on its way into a dataset: whole chunks coded, and the rest as it is, in a scratch file."""
+"""A block on its way into a dataset: whole chunks encoded, and the rest as it is, in a scratch file."""
 
 import itertools
 from collections.abc import Iterator
@@ -16,22 +16,24 @@ from dask_h5dist._model.dtypes import Array, is_text, stored_dtype, to_stored
 from dask_h5dist._model.manifest import new_id
 from dask_h5dist._model.selection import Pick, as_key
 from dask_h5dist._model.values import encode_text, exact_cast
-from dask_h5dist._to_hdf5.target import Target
+from dask_h5dist._to_hdf5.target import TargetDataset
 from dask_h5dist.errors import ArgumentError, WriteError
 
 
-class Entry(NamedTuple):
-    window: tuple[range, ...]
+class SpillEntry(NamedTuple):
+    """What one segment of the scratch file holds."""
+
+    region: tuple[range, ...]
     size: int
-    mask: int | None  # Of a coded chunk; None for plain cells.
+    mask: int | None  # Of an encoded chunk; None for plain cells.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Spill:
     file: Path
-    entries: list[Entry]
+    entries: list[SpillEntry]
 
-    def read(self) -> Iterator[tuple[Entry, Bytes]]:
+    def read(self) -> Iterator[tuple[SpillEntry, Bytes]]:
         try:
             with ScratchReader(self.file) as file:
                 if file.count != len(self.entries):
@@ -44,31 +46,31 @@ class Spill:
             ) from error
 
 
-def _plain(target: Target, values: Array) -> Coded:
+def _unencoded(target: TargetDataset, values: Array) -> Coded:
     if is_text(target.dtype):
         return Coded([b"\0".join(encode_text(values, target.dtype, repr(target.name)).flat)])
     return Coded([as_bytes(np.ascontiguousarray(to_stored(values)))])
 
 
-def plain_cells(target: Target, entry: Entry, data: Bytes) -> Array:
-    """The cells of an entry that is not a coded chunk, as h5py takes them."""
+def plain_cells(target: TargetDataset, entry: SpillEntry, data: Bytes) -> Array:
+    """The cells of an entry that is not an encoded chunk, as h5py takes them."""
     if is_text(target.dtype):
-        return np.array(data.tobytes().split(b"\0"), object).reshape([len(cells) for cells in entry.window])
-    return data.view(stored_dtype(target.dtype)).reshape([len(cells) for cells in entry.window])
+        return np.array(data.tobytes().split(b"\0"), object).reshape([len(cells) for cells in entry.region])
+    return data.view(stored_dtype(target.dtype)).reshape([len(cells) for cells in entry.region])
 
 
-def _parts(
-    target: Target, window: tuple[range, ...], values: Array
+def _split_at_chunks(
+    target: TargetDataset, region: tuple[range, ...], values: Array
 ) -> Iterator[tuple[tuple[range, ...], Coded, bool]]:
     if not values.size:
         return
-    if not target.chunks or any(cells.step > 1 for cells in window):
-        yield window, _plain(target, values), False
+    if not target.chunks or any(cells.step > 1 for cells in region):
+        yield region, _unencoded(target, values), False
         return
-    axes = [Pick.of(cells).by_chunk(size) for cells, size in zip(window, target.chunks, strict=True)]
+    axes = [Pick.of(cells).by_chunk(size) for cells, size in zip(region, target.chunks, strict=True)]
     for cell in itertools.product(*axes):
         keys: Any = tuple(key for _, _, key in cell)
-        cells = tuple(whole[key] for whole, key in zip(window, keys, strict=True))
+        cells = tuple(whole[key] for whole, key in zip(region, keys, strict=True))
         sides = zip(cells, target.chunks, target.shape, strict=True)
         # An existing dataset may grow, and then the padding of an edge chunk must be its fill value.
         if all(
@@ -77,20 +79,22 @@ def _parts(
         ):
             yield cells, next(encode_array(to_stored(values[keys]), target.chunks, target.pipeline)), True
         else:
-            yield cells, _plain(target, values[keys]), False
+            yield cells, _unencoded(target, values[keys]), False
 
 
-def spill_block(target: Target, work: Path, window: tuple[range, ...], blocks: dict[str, Any]) -> Spill:
-    """Encode the one block in `blocks`, which goes to `window` of the dataset, into a file in `work`."""
+def spill_block(
+    target: TargetDataset, work: Path, region: tuple[range, ...], blocks: dict[str, Any]
+) -> Spill:
+    """Encode the one block in `blocks`, which goes to `region` of the dataset, into a file in `work`."""
     (block,) = blocks.values()
-    what, shape = f"The block at {tuple(map(as_key, window))}", tuple(map(len, window))
+    what, shape = f"The block at {tuple(map(as_key, region))}", tuple(map(len, region))
     values = exact_cast(block, target.dtype, what)
     if values.shape != shape:
         raise ArgumentError(f"{what} has shape {values.shape}; expected {shape}.")
     # Its own name each time, so that a task that is run twice cannot spoil the other's file.
     path, entries = work / new_id(), []
     with as_write_error(target.path), ScratchWriter(path) as file:
-        for cells, chunk, is_encoded in _parts(target, window, values):
+        for cells, chunk, is_encoded in _split_at_chunks(target, region, values):
             file.append(*chunk.parts)
-            entries.append(Entry(cells, chunk.size, chunk.mask if is_encoded else None))
+            entries.append(SpillEntry(cells, chunk.size, chunk.mask if is_encoded else None))
     return Spill(path, entries)

@@ -30,21 +30,21 @@ from dask_h5dist.errors import (
     UnknownNameError,
 )
 
-_PATIENCE = 30  # Seconds.
+_LOCK_TIMEOUT_SECONDS = 30  # How long to wait for another process to close the file.
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Target:
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class TargetDataset:
     path: Path
     name: str
     shape: tuple[int, ...]
     dtype: DType
-    chunks: tuple[int, ...]  # Empty where h5py must do the coding.
+    chunks: tuple[int, ...] | None  # None where h5py must do the encoding.
     pipeline: Pipeline
     exists: bool = False
 
 
-def resolve(file: Any, name: str) -> tuple[Path, str, Any]:
+def resolve(file: Any, name: str) -> tuple[Path, str, h5py.Group | None]:
     """The path, the dataset's absolute name, and the caller's h5py group if one was given."""
     if not isinstance(file, h5py.Group):
         return absolute(file), "/" + name.lstrip("/"), None
@@ -54,7 +54,7 @@ def resolve(file: Any, name: str) -> tuple[Path, str, Any]:
     return absolute(file.file.filename), name, file
 
 
-def is_held(path: Path) -> bool:
+def is_open_here(path: Path) -> bool:
     """Whether this process has the file open in h5py, so that no other may write to it."""
     with h5py_lock:
         held = held_open(path)
@@ -67,12 +67,12 @@ def is_held(path: Path) -> bool:
 
 
 @contextmanager
-def open_for_update(path: Path, group: Any) -> Iterator[Any]:
+def open_for_update(path: Path, group: h5py.Group | None) -> Iterator[h5py.Group]:
     """The caller's group, or the root of the file with HDF5's own lock against other writers."""
     if group is not None:
         yield group
         return
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _LOCK_TIMEOUT_SECONDS
     while True:
         try:
             file = plain_file(path, writable=True)
@@ -88,7 +88,7 @@ def open_for_update(path: Path, group: Any) -> Iterator[Any]:
 
 
 @contextmanager
-def _inspecting(path: Path, group: Any) -> Iterator[Any]:
+def _inspecting(path: Path, group: h5py.Group | None) -> Iterator[h5py.Group]:
     if group is not None:
         yield group
         return
@@ -101,7 +101,7 @@ def _inspecting(path: Path, group: Any) -> Iterator[Any]:
         yield file
 
 
-def check_vacant(root: Any, path: Path, name: str, overwrite: bool) -> None:
+def check_vacant(root: h5py.Group, path: Path, name: str, overwrite: bool) -> None:
     """Raise unless a dataset may be linked at `name`."""
     parts = [part for part in name.split("/") if part]
     node = root["/"] if name.startswith("/") else root
@@ -121,13 +121,13 @@ def check_vacant(root: Any, path: Path, name: str, overwrite: bool) -> None:
         raise ExistsError(f"{name!r} is part of the merged file {path}; write into it with region=.")
 
 
-def check_new(path: Path, name: str, group: Any, overwrite: bool) -> None:
+def check_new(path: Path, name: str, group: h5py.Group | None, overwrite: bool) -> None:
     if group is not None or storage.is_taken(path):
         with _inspecting(path, group) as root:
             check_vacant(root, path, name, overwrite)
 
 
-def existing_target(path: Path, name: str, group: Any) -> Target:
+def existing_target(path: Path, name: str, group: h5py.Group | None) -> TargetDataset:
     """A dataset of which a region is to be written."""
     if group is None and not storage.exists(path):
         raise NotFoundError(f"{path} does not exist; region= writes into an existing dataset.")
@@ -151,4 +151,12 @@ def existing_target(path: Path, name: str, group: Any) -> Target:
             if kind.get_strpad() == h5py.h5t.STR_NULLTERM:  # The last byte is not for text.
                 dtype = np.dtype(f"S{dtype.itemsize - 1}")
         direct = layout.reason is None and can_encode(layout.pipeline) and not is_text(dtype)
-        return Target(path, name, layout.shape, dtype, layout.chunks if direct else (), layout.pipeline, True)
+        return TargetDataset(
+            path=path,
+            name=name,
+            shape=layout.shape,
+            dtype=dtype,
+            chunks=layout.chunks if direct else None,
+            pipeline=layout.pipeline,
+            exists=True,
+        )

@@ -15,7 +15,7 @@ X = np.random.default_rng(0).integers(0, 9, (12, 200))
 
 def spoil_after_layout(monkeypatch, pattern, spoil):
     """Change the work folder's files between the layout and the first copy."""
-    share, spoiled = copy._share, []
+    share, spoiled = copy._placed_chunks, []
 
     def spoiling(job, part, stack):
         if not spoiled:
@@ -24,7 +24,7 @@ def spoil_after_layout(monkeypatch, pattern, spoil):
                 path.write_bytes(spoil(path.read_bytes()))
         return share(job, part, stack)
 
-    monkeypatch.setattr(copy, "_share", spoiling)
+    monkeypatch.setattr(copy, "_placed_chunks", spoiling)
     return spoiled
 
 
