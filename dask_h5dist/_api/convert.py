@@ -1,12 +1,13 @@
-"""`convert`."""
+"""`convert`: a new store from stores, merged files or datasets of other HDF5 files."""
 
 import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import numpy as np
+from dask.delayed import Delayed
 
 from dask_h5dist._api.handle import Store
 from dask_h5dist._dask.load import as_dask
@@ -35,7 +36,7 @@ _MAX_BAND_BYTES = 256 << 20
 
 
 def _flags(source: Source) -> Array | None:
-    """The flag of each row, or None if all are plain. Unwritten rows are refused before the job begins."""
+    """The flag of each row, or None if all are WRITTEN. Unwritten rows are refused before the job begins."""
     marked = []
     for piece in source.pieces:
         words = piece_flags(piece)
@@ -88,7 +89,7 @@ def _storable(attrs: Attrs, differing: Sequence[str]) -> Attrs:
     return encoded
 
 
-def _of_stores(masters: Sequence[Master], name: str | None) -> tuple[Table, Source]:
+def _table_of_stores(masters: Sequence[Master], name: str | None) -> tuple[Table, Source]:
     first, all_metadata = masters[0].manifest, [metadata_of(master) for master in masters]
     schema, statics = first.schema, all_metadata[0].statics
     for master in masters:
@@ -140,7 +141,7 @@ def _attrs_of(entry: Container, name: str | None) -> Attrs:
     return {ROOT: attrs[ROOT], "data": attrs.get(name, {})}
 
 
-def _of_dataset(given: Any, inputs: Sequence[Container], name: str | None) -> tuple[Table, Source]:
+def _table_of_dataset(given: Any, inputs: Sequence[Container], name: str | None) -> tuple[Table, Source]:
     for entry in inputs:
         entry.source(name)  # Refuses a missing dataset before its attributes are read.
     # Other meanings are refused here, before `open_source` would warn of them.
@@ -164,6 +165,42 @@ def _partition_size(source: Source) -> int:
     return math.ceil(size / band) * band if band * row_bytes <= _MAX_BAND_BYTES else size
 
 
+class _ConvertOptions(TypedDict, total=False):
+    partition_size: int | None
+    compression: Compression
+    chunks: Any
+    mode: Mode
+    progress: bool | None
+    scheduler: Any
+
+
+@overload
+def convert(
+    source: PathArg | Sequence[PathArg],
+    path: PathArg,
+    name: str | None = None,
+    *,
+    compute: Literal[True] = True,
+    **options: Unpack[_ConvertOptions],
+) -> Store: ...
+@overload
+def convert(
+    source: PathArg | Sequence[PathArg],
+    path: PathArg,
+    name: str | None = None,
+    *,
+    compute: Literal[False],
+    **options: Unpack[_ConvertOptions],
+) -> Delayed: ...
+@overload
+def convert(
+    source: PathArg | Sequence[PathArg],
+    path: PathArg,
+    name: str | None = None,
+    *,
+    compute: bool,
+    **options: Unpack[_ConvertOptions],
+) -> Store | Delayed: ...
 def convert(
     source: PathArg | Sequence[PathArg],
     path: PathArg,
@@ -176,7 +213,7 @@ def convert(
     compute: bool = True,
     progress: bool | None = None,
     scheduler: Any = None,
-) -> Any:
+) -> Store | Delayed:
     """Make a store of anything that `load` accepts.
 
     Stores and merged files keep all their variables, IDs, flags and attributes. A dataset of any other
@@ -217,14 +254,14 @@ def convert(
     inputs, name = list_inputs(source), name and name.removeprefix("/")
     masters = [entry.master for entry in inputs if entry.master]
     if len(masters) == len(inputs) and (name is None or name in masters[0].manifest.schema.variables):
-        table, leading = _of_stores(masters, name)
+        table, leading = _table_of_stores(masters, name)
     else:
-        table, leading = _of_dataset(source, inputs, name)
+        table, leading = _table_of_dataset(source, inputs, name)
     if mode == "append":
         _check_append(table, masters, path)
     if partition_size is None and leading.bounds is None:
         partition_size = _partition_size(leading)
-    return store_table(
+    result: Store | Delayed = store_table(
         table,
         path,
         then=Store,
@@ -236,3 +273,4 @@ def convert(
         progress=progress,
         scheduler=scheduler,
     )
+    return result

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import dask.array as da
@@ -36,10 +36,11 @@ class Table:
     columns: Mapping[str, Any]  # Row-aligned on axis 0.
     ids: Any = None
     dim: str | None = None
+    _: KW_ONLY
     flags: Any = None  # A word per row; by default all are written.
     statics: Mapping[str, Any] = field(default_factory=dict)  # Without the row axis; held in memory.
     dims: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # Axis names, but for the row axis.
-    attrs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # By owner; "" is the store.
+    attrs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # By owner; ROOT is the store.
     extra: Mapping[str, Any] = field(default_factory=dict)  # JSON for the adaptor to read back.
 
 

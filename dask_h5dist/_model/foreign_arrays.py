@@ -1,6 +1,6 @@
 """The arrays of other libraries: what each kind holds besides its values, and how to get those unchanged.
 
-Kinds are told by the names of their classes, so that no library is imported to ask.
+Types are recognised by the names of their classes, so that none of the libraries is imported.
 """
 
 import base64

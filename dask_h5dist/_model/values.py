@@ -69,7 +69,7 @@ def _with_plain_leaves(item: Any, what: str) -> Any:
 
 
 def _from_list(values: Any, what: str) -> Array:
-    """NumPy gives all items one type, and says nothing if that changes some."""
+    """Nested lists as an array, refused if NumPy's common type would change an item."""
     survey = Survey(values, lambda item: item if isinstance(item, _SEQUENCES) else None)
     survey.check(what)
     types = survey.leaf_types
@@ -93,7 +93,9 @@ def _from_list(values: Any, what: str) -> Array:
         if items.min() < 0:
             raise UnsupportedError(f"{what} holds integers that no one integer type can hold.")
         return items.astype("u8")
-    for leaves in groups.values() if len(groups) > 1 else ():
+    if len(groups) == 1:
+        return array
+    for leaves in groups.values():
         parts = leaves if isinstance(leaves[0], np.ndarray) else [leaves]
         for part in parts:
             exact_cast(part, array.dtype, f"{what}, whose items mix types,")

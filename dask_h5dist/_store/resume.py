@@ -21,13 +21,16 @@ def describe(request: Request) -> Description:
     return Description(request.schema, request.metadata.attrs, request.extra)
 
 
+def _lengths(bounds: list[int]) -> list[int]:
+    return [stop - start for start, stop in pairwise(bounds)]
+
+
 def _source_mismatch(
     begun: Manifest | Plan, metadata: StoreMetadata, request: Request, purpose: Purpose
 ) -> str | None:
     """How a request differs from the source of a store or plan, apart from its partitioning."""
-    if problem := mismatch(
-        Description(begun.schema, metadata.attrs, begun.extra), describe(request), purpose
-    ):
+    stored = Description(begun.schema, metadata.attrs, begun.extra)
+    if problem := mismatch(stored, describe(request), purpose):
         return problem
     given = request.metadata
     if name := differing_static(metadata.statics, given.statics):
@@ -37,7 +40,7 @@ def _source_mismatch(
     return None
 
 
-def _store_difference(old: Master, request: Request, metadata: StoreMetadata) -> str | None:
+def _store_mismatch(old: Master, request: Request, metadata: StoreMetadata) -> str | None:
     manifest, known = old.manifest, request.known
     if problem := schema_mismatch(manifest.schema, request.schema):
         return problem
@@ -45,28 +48,29 @@ def _store_difference(old: Master, request: Request, metadata: StoreMetadata) ->
         return f"another partitioning than the source's {len(request.lengths)} blocks of unknown length"
     if known is not None and sum(known) != manifest.rows:
         return f"another shape: {manifest.rows} rows, not {sum(known)}"
-    if known is not None and known != (stored := [stop - start for start, stop in pairwise(manifest.bounds)]):
+    if known is not None and known != (stored := _lengths(manifest.bounds)):
         return f"another partitioning: lengths {stored!s:.60}, not {known!s:.60}"
     return _source_mismatch(manifest, metadata, request, "resume")
 
 
 def find_interrupted_job(old: Master, mode: str, request: Request) -> Job | None:
-    """What is left of this very call, if it was killed after it had made or changed the master."""
+    """If this same call crashed after it had written the master, the job that finishes it."""
     manifest = old.manifest
     if request.placeholders and not manifest.sealed and not manifest.token:
         kept = metadata_of(old)
         same = manifest.schema.to_json() == request.schema.to_json()
-        if same and _store_difference(old, request, kept) is None:
+        if same and _store_mismatch(old, request, kept) is None:
             return in_place(old, request)
-    # Doing a committed append again would add its rows twice. An overwrite may as well start afresh.
-    for path, plan in plans(old.path) if mode != "w" else ():
+    if mode == "w":
+        return None  # An overwrite can be repeated, but a committed append would add its rows twice.
+    for path, plan in plans(old.path):
         same = plan.token == request.token and mode in (plan.mode, "resume")
         if same and manifest.jobs[-1:] == [plan.job] and not is_live(path, plan):
             return Job({}, Finish(old.path, plan.store, path, plan.job), plan=plan)
     return None
 
 
-def _warn_if_other(token: str, request: Request, path: Path) -> None:
+def _warn_of_other_token(token: str, request: Request, path: Path) -> None:
     if token and token != request.token:
         warnings.warn(
             f"{path} was begun from a source with another Dask token. Its finished partitions are kept; "
@@ -75,7 +79,7 @@ def _warn_if_other(token: str, request: Request, path: Path) -> None:
         )
 
 
-def _plan_difference(path: Path, plan: Plan, request: Request) -> str | None:
+def _plan_mismatch(path: Path, plan: Plan, request: Request) -> str | None:
     metadata = read_metadata(path, plan.store, plan.schema)
     problem = _source_mismatch(plan, metadata, request, "append" if plan.appends else "resume")
     return problem or ("another partitioning" if plan.lengths != request.lengths else None)
@@ -93,7 +97,7 @@ def _has_same_shape(plan: Plan, request: Request) -> bool:
 def _fits_earlier_job(old: Master, request: Request) -> bool:
     """Whether the request could be the source of the store, or of one of the jobs that have built it."""
     manifest, metadata, ids = old.manifest, metadata_of(old), request.metadata.ids
-    if _store_difference(old, request, metadata) is None:
+    if _store_mismatch(old, request, metadata) is None:
         return True
     if len(manifest.jobs) < 2 or schema_mismatch(manifest.schema, request.schema, exact=False):
         return False
@@ -103,7 +107,7 @@ def _fits_earlier_job(old: Master, request: Request) -> bool:
         if request.known is None:
             fits = block_of(manifest.tags[indices[-1]]) < len(request.lengths)
         else:
-            fits = request.known == [stop - start for start, stop in pairwise(bounds)]
+            fits = request.known == _lengths(bounds)
         if fits and (
             ids is None or metadata.ids is None or same_values(metadata.ids[bounds[0] : bounds[-1]], ids)
         ):
@@ -111,8 +115,8 @@ def _fits_earlier_job(old: Master, request: Request) -> bool:
     return False
 
 
-def _doubt(old: Master | None, request: Request, fitting: list[tuple[Path, Plan]]) -> str | None:
-    """Why a request with another token cannot be taken for the source of the plans that it fits."""
+def _ambiguity(old: Master | None, request: Request, fitting: list[tuple[Path, Plan]]) -> str | None:
+    """Why a request with another token cannot be assumed to be the source of the plans that it fits."""
     if request.in_memory:
         return "was begun from another source"
     if any(is_live(path, plan) for path, plan in fitting):
@@ -138,10 +142,10 @@ def _plan_to_finish(master: Path, old: Master | None, request: Request) -> tuple
     own = [(path, plan) for path, plan in waiting if plan.token == request.token]
     if not own and old is not None and old.manifest.token == request.token:
         return None  # The caller means the store itself, not the job that was to change it.
-    problems = [(path, plan, _plan_difference(path, plan, request)) for path, plan in own or waiting]
+    problems = [(path, plan, _plan_mismatch(path, plan, request)) for path, plan in own or waiting]
     if fitting := [(path, plan) for path, plan, problem in problems if problem is None]:
-        if not own and (doubt := _doubt(old, request, fitting)):
-            raise _refusal(master, *fitting[0], doubt)
+        if not own and (ambiguity := _ambiguity(old, request, fitting)):
+            raise _refusal(master, *fitting[0], ambiguity)
         return fitting[0]
     for path, plan, problem in problems:
         if own or old is None or _has_same_shape(plan, request):
@@ -153,15 +157,15 @@ def resume(path: Path, old: Master | None, request: Request) -> Job | None:
     """The unfinished job that this request continues, or None where nothing has been begun."""
     if found := _plan_to_finish(path, old, request):
         plan_path, plan = found
-        _warn_if_other(plan.token, request, path)
+        _warn_of_other_token(plan.token, request, path)
         ids = read_metadata(plan_path, plan.store, plan.schema).ids
         return staged(path, adopt(plan_path, path), plan, ids, resumed=True)
     if old is None:
         return None
     metadata = metadata_of(old)
-    if problem := _store_difference(old, request, metadata):
+    if problem := _store_mismatch(old, request, metadata):
         raise ArgumentError(f"Cannot resume {path}: it has {problem}. Give the same source, or use mode='w'.")
-    _warn_if_other(old.manifest.token, request, path)
+    _warn_of_other_token(old.manifest.token, request, path)
     if old.manifest.merged:
         return Job({}, Finish(path, old.manifest.store))
     return in_place(old, replace(request, metadata=metadata), resumed=True)
@@ -173,7 +177,7 @@ def begun_lengths(given: Any, token: str, rows: int) -> list[int] | None:
     waiting = [plan for _, plan in waiting_plans(path, None if old is None else old.manifest.revision)]
     choices = [plan.lengths for plan in waiting if plan.token == token]
     if old is not None:
-        choices.append([stop - start for start, stop in pairwise(old.manifest.bounds)])
+        choices.append([*_lengths(old.manifest.bounds)])
     for lengths in choices:
         known = [length for length in lengths if length is not None]
         if known == lengths and sum(known) == rows:

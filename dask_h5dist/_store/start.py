@@ -64,7 +64,7 @@ def start_job(given: Any, mode: str, request: Request, *, tidy: bool = True) -> 
     appends = mode == "append" and old is not None
     if old is not None and appends:
         with as_conflict_if_changed(path, base):
-            store, start, request = old.manifest.store, old.manifest.rows, _continuing(old, request)
+            store, start, request = old.manifest.store, old.manifest.rows, _checked_append(old, request)
     if request.known is not None:
         bounds = list(accumulate(request.known, initial=start))
         with as_conflict_if_changed(path, base) if old else nullcontext():
@@ -72,12 +72,21 @@ def start_job(given: Any, mode: str, request: Request, *, tidy: bool = True) -> 
     disk.make_folder(path.parent)
     if tidy:
         discard_stale(path, superseded=True)
-    # Even the first append is all or nothing, so that the same call can follow a kill.
+    # Even the first append is all or nothing, so that the same call can be repeated after a crash.
     if old is None and not own and request.known is not None and mode != "append":
-        return in_place(_begin(path, template, store, request), request)
-    lengths, token = request.lengths, request.token
+        return in_place(_publish_first_master(path, template, store, request), request)
     plan = Plan(
-        new_id(), store, template, request.schema, lengths, base, start, appends, token, request.extra, mode
+        job=new_id(),
+        store=store,
+        template=template,
+        schema=request.schema,
+        lengths=request.lengths,
+        base=base,
+        start=start,
+        appends=appends,
+        token=request.token,
+        extra=request.extra,
+        mode=mode,
     )
     return staged(path, write_plan(path, plan, request.metadata), plan, request.metadata.ids)
 
@@ -91,16 +100,16 @@ def _refuse_replacing(old: Master) -> None:
     refuse_borrowed(old)
 
 
-def _begin(path: Path, template: Template, store: str, request: Request) -> Master:
-    """The master comes first, so that a job can be watched and its finished rows read."""
+def _publish_first_master(path: Path, template: Template, store: str, request: Request) -> Master:
+    """The master is written first, so that a job can be watched and its finished rows read."""
     bounds, job = list(accumulate(request.known or (), initial=0)), new_id()
     manifest = Manifest(
-        store,
-        template,
-        request.schema,
-        bounds,
-        usual_names(template, bounds),
-        [make_tag(job, block) for block, rows in enumerate(request.lengths) if rows],
+        store=store,
+        template=template,
+        schema=request.schema,
+        bounds=bounds,
+        files=usual_names(template, bounds),
+        tags=[make_tag(job, block) for block, rows in enumerate(request.lengths) if rows],
         sealed=False,
         jobs=[job],
         token=request.token,
@@ -113,8 +122,8 @@ def _begin(path: Path, template: Template, store: str, request: Request) -> Mast
         raise ExistsError(f"Another writer has just made a store at {path}.") from None
 
 
-def _continuing(old: Master, request: Request) -> Request:
-    """An append's request in the terms of the store."""
+def _checked_append(old: Master, request: Request) -> Request:
+    """Check an append, and return its request with the store's schema and the merged attributes."""
     manifest = old.manifest
     if manifest.merged or manifest.store == SKERCH:
         kind = "a merged file" if manifest.merged else "a dataset of skerch's"
@@ -126,9 +135,8 @@ def _continuing(old: Master, request: Request) -> Request:
     check_partition_count(old.count + len(request.lengths))
     check_additions_can_move(old)
     kept = metadata_of(old)
-    if problem := mismatch(
-        Description(manifest.schema, kept.attrs, manifest.extra), describe(request), "append"
-    ):
+    stored = Description(manifest.schema, kept.attrs, manifest.extra)
+    if problem := mismatch(stored, describe(request), "append"):
         raise ArgumentError(f"Cannot append to {old.path}: it has {problem}.")
     schema = appended_schema(manifest.schema, request.schema)
     if name := differing_static(kept.statics, request.metadata.statics):

@@ -37,7 +37,7 @@ def continuing_table(
     for target in targets:
         own = target.schema.dim
         table = xarray_table(source, ids=ids, dim=own if dim is None and own in source.dims else dim)
-        problem = _difference(table, target)
+        problem = _structure_mismatch(table, target)
         if problem is None:
             extends = target.appends if isinstance(target, Plan) else True
             table = _laid_out_as(table, target)
@@ -54,7 +54,7 @@ def _stored_dims(target: Manifest | Plan) -> dict[str, tuple[str, ...]]:
     return {name: v.dims for name, v in {**target.schema.variables, **target.schema.statics}.items()}
 
 
-def _difference(table: Table, target: Manifest | Plan) -> str | None:
+def _structure_mismatch(table: Table, target: Manifest | Plan) -> str | None:
     """The first way in which the structures disagree, to follow the words "it has"."""
     stored, given = Structure.from_extra(target.extra), Structure.from_extra(table.extra)
     assert given is not None
@@ -105,7 +105,7 @@ def _encoded_as(table: Table, source: xr.Dataset | xr.DataArray, stored: Descrip
 def _laid_out_as(table: Table, target: Manifest | Plan) -> Table:
     given = Structure.from_extra(table.extra)
     assert given is not None
-    # The store's own note says which attributes were added for netCDF, so no others may arrive.
+    # The store records which attributes were added for netCDF, so those added to the source are dropped.
     attrs = {
         owner: {key: value for key, value in attrs.items() if key not in given.added.get(owner, ())}
         for owner, attrs in table.attrs.items()
@@ -118,21 +118,19 @@ def _laid_out_as(table: Table, target: Manifest | Plan) -> Table:
         if name in dims and sorted(own) == sorted(dims[name])
     }
 
-    def transposed(arrays: Mapping[str, Any], lead: int) -> dict[str, Any]:
-        return {
-            name: array
-            if table.dims[name] == dims[name]
-            else array.transpose(
-                [*range(lead), *(lead + axis for axis in _order(table.dims[name], dims[name]))]
-            )
-            for name, array in arrays.items()
-        }
+    def transposed(arrays: Mapping[str, Any], row_axes: int) -> dict[str, Any]:
+        result = dict(arrays)
+        for name, array in arrays.items():
+            if table.dims[name] != dims[name]:
+                order = [row_axes + axis for axis in _axis_order(table.dims[name], dims[name])]
+                result[name] = array.transpose([*range(row_axes), *order])
+        return result
 
     columns, statics = transposed(table.columns, 1), transposed(table.statics, 0)
     return replace(table, columns=columns, statics=statics, dims=dims, attrs=attrs)
 
 
-def _order(given: tuple[str, ...], wanted: tuple[str, ...]) -> list[int]:
+def _axis_order(given: tuple[str, ...], wanted: tuple[str, ...]) -> list[int]:
     """The axis of `given` for each name in `wanted`. Repeated names keep their order."""
     axes = {name: iter([axis for axis, other in enumerate(given) if other == name]) for name in given}
     return [next(axes[name]) for name in wanted]

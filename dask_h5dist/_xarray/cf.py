@@ -78,7 +78,7 @@ def for_netcdf(variable: xr.Variable, *, is_time: bool) -> tuple[dict[str, Any],
     limits = {key: attrs[key] for key in LIMITS if spell(attrs.get(key))}
     unpacked = is_packed(encoding) and not is_packed(attrs) and variable.dtype.kind == "f"
     unsigned = "_Unsigned" in encoding and variable.dtype.kind in "uf"
-    # Most operations keep the attributes but drop the encoding. Then only the limits' type betrays a packing.
+    # Most operations keep the attributes but drop the encoding. Then only the limits' type shows a packing.
     widened = variable.dtype.kind == "f" and not is_packed(attrs) and _are_narrow_integers(limits)
     if not limits or not (is_time or unpacked or unsigned or widened):
         return attrs, note

@@ -18,7 +18,7 @@ def joined(catalogues: Sequence[Catalogue]) -> Catalogue:
     if not others:
         return first
     for other in others:
-        if problem := _difference(first, other):
+        if problem := _catalogue_mismatch(first, other):
             raise ArgumentError(
                 f"{first.where} cannot be joined with {other.where}: it has {problem}. Leave variables out "
                 "with drop_variables, or combine the files with xarray.open_mfdataset(engine='h5dist')."
@@ -32,18 +32,18 @@ def joined(catalogues: Sequence[Catalogue]) -> Catalogue:
     return replace(first, entries=entries)
 
 
-def _difference(first: Catalogue, other: Catalogue) -> str | None:
+def _catalogue_mismatch(first: Catalogue, other: Catalogue) -> str | None:
     if first.dim is None or first.dim != other.dim:
         return f"its rows along {first.dim!r}, not {other.dim!r}" if first.dim else "no rows"
     if first.entries.keys() != other.entries.keys():
         return f"the variables {list(first.entries)}, not {list(other.entries)}"
     for name, entry in first.entries.items():
-        if problem := _entry_difference(entry, other.entries[name], first.dim):
+        if problem := _entry_mismatch(entry, other.entries[name], first.dim):
             return f"{name!r} with {problem}"
     return None
 
 
-def _entry_difference(a: Entry, b: Entry, dim: str) -> str | None:
+def _entry_mismatch(a: Entry, b: Entry, dim: str) -> str | None:
     if a.dims != b.dims:
         return f"the dimensions {a.dims}, not {b.dims}"
     if dim in a.dims[1:]:

@@ -1,4 +1,4 @@
-"""An xarray value on its way into a region of a stored array: placed by the names of its dimensions."""
+"""An xarray value for a region of a stored array, placed by the names of its dimensions."""
 
 from typing import Any
 
@@ -22,14 +22,14 @@ def placed(value: xr.DataArray | xr.Variable, destination: Destination, region: 
     data, own = _encoded(variable, destination), tuple(map(str, variable.dims))
     wanted = tuple(destination.dims[axis] for axis in region.kept)
     unnamed = all(map(is_default_name, destination.dims)) or all(map(is_default_name, own))
-    by_position = bool(own) and unnamed and not _names_axes(own, destination.dims)
+    by_position = bool(own) and unnamed and not _has_stored_names(own, destination.dims)
     if by_position:
         return data
     # As in NumPy, a value may have axes of length 1 that the region lacks.
     spare = [axis for axis, dim in enumerate(own) if dim not in wanted and data.shape[axis] == 1]
     indexed = [axis for axis in spare if own[axis] in destination.dims]
-    strangers = [axis for axis in spare if axis not in indexed]
-    if spare := indexed + strangers[: max(0, len(own) - len(indexed) - len(wanted))]:
+    unknown = [axis for axis in spare if axis not in indexed]
+    if spare := indexed + unknown[: max(0, len(own) - len(indexed) - len(wanted))]:
         data = data[tuple(0 if axis in spare else slice(None) for axis in range(len(own)))]
         own = tuple(dim for axis, dim in enumerate(own) if axis not in spare)
     axes = _axes(own, wanted, destination)
@@ -48,7 +48,7 @@ def placed(value: xr.DataArray | xr.Variable, destination: Destination, region: 
     return np.broadcast_to(data, tuple(shape))
 
 
-def _names_axes(own: tuple[str, ...], stored: tuple[str, ...]) -> bool:
+def _has_stored_names(own: tuple[str, ...], stored: tuple[str, ...]) -> bool:
     """Whether default names are the store's own, as they are in what was read from it."""
     return set(own) <= set(stored) and (DEFAULT_DIM in own or len(own) == len(stored))
 
@@ -69,8 +69,8 @@ def _axes(own: tuple[str, ...], wanted: tuple[str, ...], destination: Destinatio
     axes = []
     for dim in reversed(own):  # From the last axis, as NumPy broadcasts.
         axis = wanted.index(dim) if dim in named else free.pop()
-        stranger = dim not in destination.dims and is_default_name(wanted[axis])
-        if not (dim in named or is_default_name(dim) or stranger):
+        is_renamed = dim not in destination.dims and is_default_name(wanted[axis])
+        if not (dim in named or is_default_name(dim) or is_renamed):
             raise problem
         axes.append(axis)
     return axes[::-1]

@@ -29,7 +29,7 @@ from dask_h5dist.errors import ArgumentError, UnknownNameError, UnsupportedError
 
 
 def xarray_table(source: xr.Dataset | xr.DataArray, *, ids: Any, dim: str | None) -> Table:
-    """Variables with `dim` become columns, its coordinate the IDs, and the others statics."""
+    """Variables with `dim` become columns, its coordinate the IDs, and the others static variables."""
     dim = _row_dimension(source, dim, ids)
     array, name = None, None
     if isinstance(source, xr.DataArray):
@@ -44,7 +44,7 @@ def xarray_table(source: xr.Dataset | xr.DataArray, *, ids: Any, dim: str | None
     added: dict[str, dict[str, str]] = {}
     for stored, variable in variables.items():
         own = own_name(stored)
-        if dim in variable.dims and own not in dataset.xindexes and not _is_array(variable):
+        if dim in variable.dims and own not in dataset.xindexes and not _is_loaded_or_lazy(variable):
             variable = variable.chunk({dim: block})  # A file opened without Dask may not fit in memory.
         data, times, added[stored] = stored_values(variable, repr(own))
         if clash := added[stored].keys() & variable.attrs:
@@ -57,7 +57,7 @@ def xarray_table(source: xr.Dataset | xr.DataArray, *, ids: Any, dim: str | None
         else:
             statics[stored] = data
         dims[stored] = tuple(str(other) for other in variable.dims if other != dim)
-        roles[stored] = Role(own in dataset.coords, axis, times)
+        roles[stored] = Role(coord=own in dataset.coords, axis=axis, times=times)
         attrs[stored], note = for_netcdf(variable, is_time=bool(times) or data.dtype.kind in "mM")
         added[stored] |= references(variable)
         if note:
@@ -67,10 +67,13 @@ def xarray_table(source: xr.Dataset | xr.DataArray, *, ids: Any, dim: str | None
             attrs[names[0]][INDEX_ATTRS] = dict(dataset[stacked].attrs)
     for owner, text in _coordinate_lists(variables, roles, attrs).items():
         added.setdefault(owner, {})["coordinates"] = text
-    structure = Structure(roles, indexed, levels, {k: v for k, v in added.items() if v}, array, name, notes)
+    added = {owner: own for owner, own in added.items() if own}
+    structure = Structure(
+        roles, indexed=indexed, levels=levels, added=added, array=array, name=name, notes=notes
+    )
     labels = columns.pop(dim, None)
     attrs = {owner: {**given, **added.get(owner, {})} for owner, given in attrs.items()}
-    return Table(columns, labels, dim, None, statics, dims, attrs, structure.to_extra())
+    return Table(columns, labels, dim, statics=statics, dims=dims, attrs=attrs, extra=structure.to_extra())
 
 
 def _row_dimension(source: xr.Dataset | xr.DataArray, dim: Any, ids: Any) -> str:
@@ -149,7 +152,7 @@ def _row_bytes(variable: xr.Variable, dim: str) -> int:
     return cells * int(getattr(variable.dtype, "itemsize", 8))
 
 
-def _is_array(variable: xr.Variable) -> bool:
+def _is_loaded_or_lazy(variable: xr.Variable) -> bool:
     """Whether taking a variable's data reads no file."""
     return variable.chunks is not None or is_in_memory(variable) or not isinstance(variable.dtype, np.dtype)
 
