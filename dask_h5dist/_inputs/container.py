@@ -27,6 +27,8 @@ N_EXAMPLES = "n_examples"  # The attribute in which a Cerebras Model Zoo file de
 class Arrays(NamedTuple):
     shapes: dict[str, tuple[int, ...]]  # A shape is empty if the array cannot have rows.
     rows: int | None  # If the input declares them.
+    # The true shapes of per-row datasets that another tool has added to a merged file. `shapes` has () there.
+    added: Mapping[str, tuple[int, ...]] = {}
 
 
 class Tree(NamedTuple):
@@ -57,6 +59,11 @@ class Container(ABC):
     def ids_name(self) -> str | None:
         """The name of the array of IDs, if there is one."""
         return self.master.manifest.schema.dim if self.master and self.master.manifest.schema.ids else None
+
+    def scale_names(self, name: str) -> list[str | None]:
+        """For each axis of a dataset, the name of the dimension scale attached to it, if any."""
+        with open_node(self.path, name) as target:
+            return [axis[0].name.rpartition("/")[2] if len(axis) else None for axis in target.node.dims]
 
     @abstractmethod
     def only_array(self) -> str:
@@ -156,7 +163,17 @@ class StoreContainer(Container):
         shapes = {name: (rows, *variable.shape) for name, variable in schema.variables.items()}
         if schema.ids:
             shapes[schema.dim] = (rows,)
-        return Arrays(shapes | dict.fromkeys([*schema.statics, *additions_of(self.master)], ()), rows)
+        additions, added = additions_of(self.master), {}
+        if additions and self.master.manifest.merged:
+            nodes = [node for node in walk(self.path, follow_links=False) if node.kind != "group"]
+            nodes = [node for node in nodes if any(is_within(node.name, name) for name in additions)]
+            additions = [node.name for node in nodes if node.kind != "dimension"]
+            for node in nodes:
+                shape = node.shape or ()
+                has_rows = node.kind == "data" and shape[:1] == (rows,)
+                if has_rows and self.scale_names(node.name)[0] in (schema.dim, None):
+                    added[node.name] = shape
+        return Arrays(shapes | dict.fromkeys([*schema.statics, *additions], ()), rows, added)
 
     def tree(self, group: str, wanted: Sequence[str]) -> Tree:
         schema, names = self.master.manifest.schema, []
@@ -172,7 +189,12 @@ class StoreContainer(Container):
         return Tree(relative, _relative_to(group, read_all_attrs(self.master)))
 
     def attrs(self, owners: Collection[str]) -> Attrs:
-        return {owner: own for owner, own in read_all_attrs(self.master).items() if owner in owners}
+        manifest, schema = self.master.manifest, self.master.manifest.schema
+        attrs = {owner: own for owner, own in read_all_attrs(self.master).items() if owner in owners}
+        ours = {*attrs, *schema.variables, *schema.statics, schema.dim, schema.flags}
+        if manifest.merged and (added := [owner for owner in owners if owner not in ours]):
+            attrs |= FileContainer(self.path).attrs(added)
+        return attrs
 
     def source(self, name: str | None) -> Source:
         manifest, schema = self.master.manifest, self.master.manifest.schema

@@ -29,9 +29,19 @@ class Inventory:
         return sum(self.counts)
 
 
+def _including_added(contents: Sequence[Arrays]) -> list[Arrays]:
+    """Give their rows to the added datasets that every input has."""
+    added = {name for content in contents for name in content.added}
+    shared = {name for name in added if all(name in c.added or c.shapes.get(name) for c in contents)}
+    return [
+        c._replace(shapes=c.shapes | {name: c.added[name] for name in shared & c.added.keys()})
+        for c in contents
+    ]
+
+
 def _leader(contents: Sequence[Arrays], path: Path) -> str:
     """The dataset whose length is the number of rows in every input."""
-    shapes, declared = next(
+    shapes, declared, _ = next(
         (c for c in contents if any(s[:1] > (0,) for s in c.shapes.values())), contents[0]
     )
     arrays = {name: shape for name, shape in shapes.items() if shape}
@@ -89,13 +99,20 @@ def parse_names(names: Any, what: str) -> list[str] | None:
 
 
 def take_inventory(
-    entries: Sequence[Container], names: Sequence[str] | None = None, *, warn: bool = True
+    entries: Sequence[Container],
+    names: Sequence[str] | None = None,
+    *,
+    warn: bool = True,
+    with_added: bool = False,
 ) -> Inventory:
     """Match the inputs with each other, or raise naming the one that does not fit.
 
     Inputs in other units or with other packing get a warning, unless the caller is to refuse them.
+    Datasets that another tool has added to merged files count if they are named, or with `with_added`.
     """
     contents = [entry.arrays() for entry in entries]
+    if with_added or names:
+        contents = _including_added(contents)
     every = list(dict.fromkeys(name for content in contents for name in content.shapes))
     if unknown := [name for name in names or () if name not in every]:
         raise UnknownNameError(

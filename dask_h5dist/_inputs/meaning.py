@@ -4,11 +4,10 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from dask_h5dist._inputs.container import Container
+from dask_h5dist._inputs.container import Container, StoreContainer
 from dask_h5dist._model.attributes import ROOT, Difference
 from dask_h5dist._model.compatibility import NamedAttrs, conflicts
 from dask_h5dist._model.master import Master
-from dask_h5dist._store.metadata import read_all_attrs
 from dask_h5dist.errors import ArgumentError
 
 
@@ -32,8 +31,9 @@ def check_meanings(datasets: Iterable[NamedAttrs], *, refuse: bool) -> None:
 
 
 def _in_store(master: Master, name: str | None) -> Mapping[str, Any]:
-    attrs, variables = read_all_attrs(master), list(master.manifest.schema.variables)
+    variables = list(master.manifest.schema.variables)
     name = name.removeprefix("/") if name else variables[0]
+    attrs = StoreContainer(master).attrs([ROOT, name])
     if variables == [name]:  # The attributes of a store of one array describe that array.
         return {**attrs[ROOT], **attrs.get(name, {})}
     return attrs.get(name, {})

@@ -195,7 +195,7 @@ def plan_shuffle(
     # Noted before their contents are, so that no change can fall between the two unseen.
     versions = {str(entry.path): version(str(entry.path)) for entry in listing.entries}
     _refuse_overlap(output, listing, versions)
-    inventory = take_inventory(listing.entries, names, warn=False)
+    inventory = take_inventory(listing.entries, names, warn=False, with_added=True)
     if not inventory.rows:
         raise ArgumentError(f"{listing.entries[0].path} and any other inputs have no rows to shuffle.")
     pieces = [piece for source in inventory.sources.values() for piece in source.pieces]

@@ -1,6 +1,5 @@
 """A store as the output of a shuffle. It is begun, resumed and replaced as by any other job."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
@@ -82,9 +81,13 @@ def _request(order: Order, compression: str | None) -> Request:
     first = inventory.entries[0]
     model = first.master.manifest.schema if first.master else None
     columns = [column for column in order.columns if column.form != "flags"]
-    dims: Mapping[str, tuple[str, ...]] = (
-        {name: v.dims for name, v in {**model.variables, **model.statics}.items()} if model else {}
-    )
+    dims = {name: v.dims for name, v in {**model.variables, **model.statics}.items()} if model else {}
+    if model:
+        # Another tool has added these to a merged file.
+        for name in {column.name for column in columns} - dims.keys():
+            scales = first.scale_names(name)[1:]
+            if all(scales):
+                dims[name] = tuple(filter(None, scales))
     names = {column.name.split("/")[0] for column in columns}
     lengths = [len(order.schedule.output(index)) for index in range(order.schedule.outputs)]
     ids = None
@@ -105,7 +108,7 @@ def _request(order: Order, compression: str | None) -> Request:
         },
     )
     # An adaptor's notes describe all the variables of a store, or none.
-    whole = set(dims) == {*schema.variables, *schema.statics}
+    whole = set(dims) <= {*schema.variables, *schema.statics}
     extra = first.extra if whole else {}
     return Request(
         schema, list(lengths), StoreMetadata(extras.attrs, ids, extras.statics), order.token, extra

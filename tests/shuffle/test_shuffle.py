@@ -293,3 +293,20 @@ def test_300_files_with_64_descriptors(forker):
     assert forker.value(*limits, "store", "shards", {"layout": "shards"}) is None
     order = h5d.permutation(300)
     assert_same(read_shards(Path("shards"), "data"), values[order, 0][order])
+
+
+def test_rows_added_to_a_merged_file_are_shuffled():
+    h5d.store(xr.Dataset({"v": (("t", "x"), np.ones((4, 4)))}, {"t": np.arange(4)}), "s", dim="t")
+    h5d.merge("s", "m.nc")
+    added = {"w": ("t", "x"), "per_column": ("x", "t")}
+    values = np.arange(16.0).reshape(4, 4)
+    with h5py.File("m.nc", "a") as file:
+        for name, dims in added.items():
+            file[name] = values
+            file[name].attrs["units"] = "m"
+            for axis, dim in zip(file[name].dims, dims, strict=True):
+                axis.attach_scale(file[dim])
+    with pytest.warns(UserWarning, match="one entry per row: 'per_column'"):
+        out = h5d.open_dataset(h5d.shuffle("m.nc", "out"))
+    assert (out.w.dims, out.w.attrs) == (("t", "x"), {"units": "m"})
+    assert_same(out.w.values, values[h5d.permutation(4)])
