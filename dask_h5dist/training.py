@@ -26,7 +26,7 @@ from dask_h5dist._model.selection import Selection
 from dask_h5dist._model.source import Source
 from dask_h5dist._read.reader import read_rows, read_source
 from dask_h5dist._shuffle.epochs import Epoch, block_bounds, share
-from dask_h5dist._shuffle.training_files import find_inputs
+from dask_h5dist._shuffle.marks import find_training_inputs
 from dask_h5dist.errors import ArgumentError, SelectionError
 
 __all__ = ["Samples", "batches"]
@@ -72,7 +72,7 @@ class Samples:
 
     def __init__(self, path: Any, name: str | Sequence[str] | None = None) -> None:
         names = parse_names(name, "name")
-        inventory = take_inventory(find_inputs(path).entries, names)
+        inventory = take_inventory(find_training_inputs(path).containers, names)
         self.names = tuple(names or (n for n in inventory.sources if n != inventory.ids))
         self._sources = {n: inventory.sources[n] for n in self.names}
         self._lone = isinstance(name, str) or (name is None and len(self.names) == 1)

@@ -1,90 +1,227 @@
-"""From whatever path a user reads to the pieces of one array."""
+"""Input discovery: from the paths, folders, globs and lists that a user gives to stores and files."""
 
 import glob
 import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from dask_h5dist._hdf5.links import anchored
 from dask_h5dist._inputs.concat import concatenate
 from dask_h5dist._inputs.container import Container, FileContainer, StoreContainer
 from dask_h5dist._inputs.folders import (
+    UNFINISHED,
     check_matched_masters,
     check_only_store,
     files_in_folder,
     refuse_partitions,
     report_skipped,
+    warn_of_unfinished_store,
 )
 from dask_h5dist._inputs.meaning import warn_of_mixed_meanings
 from dask_h5dist._io import disk, storage
 from dask_h5dist._model.names import natural_key
 from dask_h5dist._model.source import Source
 from dask_h5dist._store.locate import absolute, edited_master, find_master
-from dask_h5dist.errors import ArgumentError, NotFoundError
+from dask_h5dist.errors import ArgumentError, NotFoundError, UnwrittenError
+
+
+@dataclass(slots=True, kw_only=True)
+class Inputs:
+    containers: list[Container] = field(default_factory=list)
+    roots: list[Path] = field(default_factory=list)  # The folders that were searched recursively.
+    excluded: list[Path] = field(default_factory=list)  # The folders that `exclude` kept the search out of.
+
+
+def _first_folder(pattern: str) -> str:
+    """The leading folders of a glob, as far as they exist."""
+    head = os.path.dirname(pattern)
+    while head and not storage.is_folder(head):
+        head = os.path.dirname(head)
+    return head
+
+
+def _escaped(pattern: str) -> str:
+    """A name that exists is taken literally, even if it contains brackets."""
+    head = _first_folder(pattern)
+    return glob.escape(head) + pattern[len(head) :]
+
+
+def match_glob(pattern: str) -> list[str]:
+    """The paths that a glob matches, in natural order."""
+    return sorted(disk.glob(_escaped(pattern)), key=natural_key)
+
+
+def _container_at(name: str) -> Container | None:
+    """The store or file that a path or template names."""
+    if master := find_master(name):
+        if storage.is_folder(name):
+            check_only_store(absolute(name), master)
+        return StoreContainer(master)
+    if storage.is_file(name := name.rstrip("/")):
+        return FileContainer(anchored(name))
+    return FileContainer(edited) if name and (edited := edited_master(name)) else None
+
+
+@dataclass(slots=True, kw_only=True)
+class _Search:
+    recursive: bool
+    allow_repeats: bool
+    exclude: Callable[[Path], bool]
+    ignore: Path | None
+    inputs: Inputs = field(default_factory=Inputs)
+    # Each with the path that led to it, which links do not change, to sort by.
+    found: list[tuple[str, Container]] = field(default_factory=list)
+    _entered: set[Path] = field(default_factory=set)
+
+    def add(self, given: Any) -> None:
+        if isinstance(given, list | tuple):
+            if not given:
+                raise ArgumentError("The list of files is empty; expected at least one path.")
+            for item in given:
+                self.add(item)
+            return
+        real, before = absolute(given), len(self.found)
+        name = os.path.expanduser(os.fsdecode(given))
+        if self.recursive:
+            # Not normalised: ".." after a link does not lead where the text suggests.
+            name = str(Path(name).absolute())
+        if self.recursive and storage.is_folder(real):
+            self.inputs.roots.append(real)
+            self._add_tree(real, name)
+        elif container := _container_at(name):
+            self.found.append((name, container))
+        elif storage.is_folder(real):
+            self._add_each(files_in_folder(real), real)
+        elif self.recursive and os.path.basename(name) == "**":
+            self.add(os.path.dirname(name))
+        elif self.recursive:
+            self._add_trees_matching(name)
+        else:
+            self._add_matching(name, real)
+        if len(self.found) == before:
+            others = " that is not among the other inputs" if before and self.recursive else ""
+            raise NotFoundError(f"No store or HDF5 file{others} is at {real}; check the path.")
+
+    def _add_each(self, names: Iterable[str], where: Path) -> list[str]:
+        """Add the stores and files that a folder or glob gives. Return the names that are neither."""
+        found, others = [], []
+        for name in sorted(names, key=natural_key):
+            if not storage.exists(name):
+                raise NotFoundError(
+                    f"{name} is a link to a file that is missing; restore it or remove the link."
+                )
+            if container := _container_at(name):
+                found.append(container)
+                self.found.append((name, container))
+            else:
+                others.append(name)
+        if found:
+            self.check_repeats(found)
+            refuse_partitions(found, where)
+        return others
+
+    def _add_matching(self, pattern: str, where: Path) -> None:
+        if not (names := match_glob(pattern)):
+            return
+        folders = self._add_each(names, where)
+        if len(folders) == len(names):
+            raise NotFoundError(f"{where} matches only folders, and none of them is a store.")
+        check_matched_masters(_escaped(pattern), [container for _, container in self.found])
+        report_skipped(folders, names, where)
+
+    def _add_trees_matching(self, pattern: str) -> None:
+        self.inputs.roots.append(absolute(_first_folder(pattern)))
+        names = match_glob(pattern)
+        if self.ignore:
+            names = [n for n in names if self.ignore not in (absolute(n), absolute(os.path.dirname(n)))]
+        self._add_each([name for name in names if not storage.is_folder(name)], Path(pattern))
+        for name in filter(storage.is_folder, names):
+            self._add_tree(absolute(name), name)
+        check_matched_masters(_escaped(pattern), [container for _, container in self.found])
+
+    def _add_tree(self, folder: Path, shown: str) -> None:
+        if folder in self._entered:  # Reached again through a link.
+            return
+        self._entered.add(folder)
+        names = sorted((n for n in storage.list_folder(folder) if not n.startswith(".")), key=natural_key)
+        if UNFINISHED in names:
+            raise UnwrittenError(f"The shuffle into {folder} is unfinished; run the same call again.")
+        subfolders = [folder / name for name in names if storage.is_folder(folder / name)]
+        if master := find_master(folder):
+            self.found.append((shown, StoreContainer(master)))
+            check_only_store(folder, master)
+            report_skipped([str(path) for path in subfolders if not self.exclude(path)], [], folder)
+            return
+        warn_of_unfinished_store(folder)
+        self._add_each([os.path.join(shown, os.path.basename(n)) for n in files_in_folder(folder)], folder)
+        for path in subfolders:
+            if self.exclude(real := absolute(path)):
+                self.inputs.excluded.append(real)
+            else:
+                self._add_tree(real, os.path.join(shown, path.name))
+
+    def check_repeats(self, containers: list[Container]) -> None:
+        if len(containers) > 1:
+            (_refuse_own_partitions if self.allow_repeats else _refuse_repeats)(containers)
+
+
+def _partition_paths(container: Container) -> list[Path]:
+    names = container.master.manifest.files if container.master else ()
+    return [container.path.with_name(name) for name in names if name and name != container.path.name]
+
+
+def _refuse_own_partitions(containers: list[Container]) -> None:
+    paths = {disk.real_path(container.path) for container in containers}
+    for container in containers:
+        if repeated := [path for path in _partition_paths(container) if path in paths]:
+            raise ArgumentError(
+                f"Both {container.path} and its partition {repeated[0].name} are among the inputs, which "
+                "would repeat its rows; give the store alone."
+            )
+
+
+def _refuse_repeats(containers: list[Container]) -> None:
+    seen: set[Path] = set()
+    for container in containers:
+        paths = {disk.real_path(container.path), *_partition_paths(container)}
+        if again := seen.intersection(paths):
+            raise ArgumentError(
+                f"{min(again)} is among the inputs twice, by itself, through a link or as part of a store, "
+                "which would repeat its rows; give it once."
+            )
+        seen |= paths
+
+
+def find_inputs(
+    given: Any,
+    *,
+    recursive: bool = False,
+    sort: bool = False,
+    allow_repeats: bool = True,
+    exclude: Callable[[Path], bool] = lambda folder: False,
+    ignore: Path | None = None,
+) -> Inputs:
+    """The stores and ordinary files that a path, glob, folder or list stands for.
+
+    Folders and globs give theirs in natural order; with `sort`, a list does too. A store is always refused
+    together with one of its partitions, and without `allow_repeats` so is any input that comes twice.
+    A `recursive` search does not enter the subfolders for which `exclude` is true, and its globs match
+    neither the folder `ignore` nor what is in it.
+    """
+    search = _Search(recursive=recursive, allow_repeats=allow_repeats, exclude=exclude, ignore=ignore)
+    search.add(given)
+    if sort:
+        search.found.sort(key=lambda pair: natural_key(pair[0]))
+    search.inputs.containers = [container for _, container in search.found]
+    search.check_repeats(search.inputs.containers)
+    return search.inputs
 
 
 def list_inputs(given: Any) -> list[Container]:
-    """The stores and ordinary files that a path, glob, folder or list stands for, in order."""
-    if isinstance(given, list | tuple):
-        if not given:
-            raise ArgumentError("The list of files is empty; expected at least one path.")
-        return _refuse_repeats([entry for item in given for entry in list_inputs(item)])
-    path = absolute(given)
-    if master := find_master(given):
-        if storage.is_folder(path):
-            check_only_store(path, master)
-        return [StoreContainer(master)]
-    if edited := edited_master(given):
-        return [FileContainer(edited)]
-    if storage.is_file(path):
-        return [FileContainer(anchored(os.path.expanduser(os.fsdecode(given)).rstrip("/")))]
-    # A name that exists is always taken literally.
-    pattern = None if storage.is_folder(path) else as_pattern(os.path.expanduser(os.fsdecode(given)))
-    names = files_in_folder(path) if pattern is None else disk.glob(pattern)
-    if not names:
-        raise NotFoundError(f"No store or HDF5 file is at {path}; check the path.")
-    found: list[Container] = []
-    skipped = []
-    for name in sorted(names, key=natural_key):
-        if not storage.exists(name):
-            raise NotFoundError(f"{name} is a link to a file that is missing; restore it or remove the link.")
-        if master := find_master(name):
-            found.append(StoreContainer(master))
-            if storage.is_folder(name):
-                check_only_store(absolute(name), master)
-        elif storage.is_file(name):
-            found.append(FileContainer(anchored(name)))
-        elif edited := edited_master(name):
-            found.append(FileContainer(edited))
-        else:
-            skipped.append(name)
-    if not found:
-        raise NotFoundError(f"{path} matches only folders, and none of them is a store.")
-    refuse_partitions(_refuse_repeats(found), path)
-    if pattern is not None:
-        check_matched_masters(pattern, found)
-        report_skipped(skipped, names, path)
-    return found
-
-
-def as_pattern(text: str) -> str:
-    """Escape the leading folders that exist, whose names may contain brackets."""
-    head = os.path.dirname(text)
-    while head and not storage.is_folder(head):
-        head = os.path.dirname(head)
-    return glob.escape(head) + text[len(head) :]
-
-
-def _refuse_repeats(inputs: list[Container]) -> list[Container]:
-    paths = {entry.path if entry.master else disk.real_path(entry.path) for entry in inputs}
-    for entry in inputs:
-        if (master := entry.master) and len(inputs) > 1:
-            for name in master.manifest.files:
-                if name and (path := master.path.with_name(name)) in paths and path != master.path:
-                    raise ArgumentError(
-                        f"Both {master.path} and its partition {name} are among the inputs, which would "
-                        "repeat its rows; give the store alone."
-                    )
-    return inputs
+    """The inputs as `load` finds them."""
+    return find_inputs(given).containers
 
 
 def check_dataset_name(name: Any) -> None:
@@ -98,7 +235,7 @@ def open_source(given: Any, name: str | None = None) -> Source:
     inputs = list_inputs(given)
     sources = [inputs[0].source(name)]
     if name is None and len(inputs) > 1 and inputs[0].master is None and not sources[0].gaps:
-        # A file that holds some other dataset alone is a misfit, not more of the same.
+        # A file that holds some other dataset alone is an error, not more of the same.
         name = next(
             (piece.spec.dataset for piece in sources[0].pieces if piece.path == str(inputs[0].path)), None
         )

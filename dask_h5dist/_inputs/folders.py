@@ -1,4 +1,4 @@
-"""The files of a folder or glob, and the checks that none of their data is passed over silently."""
+"""Which files of a folder are inputs, and the checks that discovery leaves out no data silently."""
 
 import glob
 import os
@@ -17,14 +17,16 @@ from dask_h5dist._model.names import MASTER_SUFFIX
 from dask_h5dist._store.locate import find_master, is_hdf5
 from dask_h5dist.errors import DamagedError
 
+# Shards are renamed into place one by one. Meanwhile this text file makes any reader of `*.h5` fail.
+UNFINISHED = "UNFINISHED-shuffle.h5"
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".nc", ".nc4", ".nxs", ".nx5", ".mat", ".cxi", ".h5ad")
-_COPIES = ("~", ".bak", ".old", ".orig", ".part", ".tmp")  # Their rows would come twice.
+_BACKUP_SUFFIXES = ("~", ".bak", ".old", ".orig", ".part", ".tmp")
 _NAMED_FOR_ROWS = re.compile(r"(.*)(?<![0-9])[0-9]+-[0-9]+(.*)")
 
 
 def _is_input(path: Path) -> bool:
     """A file that only has the suffix of an HDF5 file counts, so that its damage shows."""
-    if path.name.startswith(".") or path.name.endswith(_COPIES):
+    if path.name.startswith(".") or path.name.endswith(_BACKUP_SUFFIXES):
         return False
     return (path.suffix.lower() in SUFFIXES and not storage.is_folder(path)) or (
         storage.is_file(path) and is_hdf5(path)
@@ -70,7 +72,7 @@ def _refuse_orphans(paths: Iterable[str], found: Sequence[Container]) -> None:
         for entry in found
         if entry.master
     }
-    series = {_master_for(path): path for path in paths if not path.endswith(_COPIES)}
+    series = {_master_for(path): path for path in paths if not path.endswith(_BACKUP_SUFFIXES)}
     for master, path in series.items():
         if master is None or storage.exists(master) or str(disk.real_path(master)) in owned:
             continue
@@ -102,7 +104,7 @@ def check_matched_masters(pattern: str, found: Sequence[Container]) -> None:
         _refuse_orphans(disk.glob(partitions), found)
 
 
-def warn_of_begun_store(folder: str | Path) -> None:
+def warn_of_unfinished_store(folder: str | Path) -> None:
     """For a folder without a master. A store of unknown length has only a hidden plan until it is done."""
     if disk.glob(".*.h5dist-*.plan", folder):
         warnings.warn(f"The store in {folder} is unfinished, and is left out; finish its job.", stacklevel=3)
@@ -115,7 +117,7 @@ def _holds_data(folder: str, matched: Collection[str]) -> bool:
         paths = [path for name in names if (path := os.path.join(parent, name)) not in matched]
         _refuse_orphans(paths, [])
         if not any("ALL" in name and not name.startswith(".") for name in names):
-            warn_of_begun_store(parent)
+            warn_of_unfinished_store(parent)
         if any(disk.is_readable(path) and _is_input(Path(path)) for path in paths):
             return True
     return False

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from dask_h5dist._hdf5.attrs import Encoded
 from dask_h5dist._inputs.container import N_EXAMPLES, Container
+from dask_h5dist._inputs.discover import Inputs
 from dask_h5dist._inputs.inventory import Inventory
 from dask_h5dist._io import storage
 from dask_h5dist._model.arguments import some
@@ -14,7 +15,6 @@ from dask_h5dist._model.compatibility import common_attrs
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.values import same_values
 from dask_h5dist._read.reader import read_source
-from dask_h5dist._shuffle.training_files import Listing
 from dask_h5dist._store.metadata import ROOT
 
 PARAMETERS = "data_params.json"
@@ -62,9 +62,9 @@ def _shared_statics(inventory: Inventory) -> Mapping[str, Array]:
     return statics
 
 
-def _keep_parameters(extras: Extras, listing: Listing, output: Path) -> None:
-    homes = {entry.path.parent for entry in listing.entries}
-    roots = set(listing.roots)
+def _keep_parameters(extras: Extras, inputs: Inputs, output: Path) -> None:
+    homes = {entry.path.parent for entry in inputs.containers}
+    roots = set(inputs.roots)
     between = {up for home in homes for up in home.parents if roots.intersection((up, *up.parents))}
     folders = sorted((homes | roots | between) - {output}, key=lambda path: (len(path.parts), path))
     texts = {
@@ -78,14 +78,14 @@ def _keep_parameters(extras: Extras, listing: Listing, output: Path) -> None:
     extras.leave_out("parameter files that differ", list(texts))
 
 
-def gather_extras(listing: Listing, inventory: Inventory, output: Path, *, plain: bool) -> Extras:
+def gather_extras(inputs: Inputs, inventory: Inventory, output: Path, *, plain: bool) -> Extras:
     """With `plain`, the output is files for other tools, which hold rows and simple attributes only."""
     extras = Extras(statics={} if plain else dict(_shared_statics(inventory)))
-    extras.leave_out("folders that hold an earlier shuffle of the same inputs", listing.skipped)
+    extras.leave_out("folders that hold an earlier shuffle of the same inputs", inputs.excluded)
     others = [repr(name) for name in inventory.others if name not in extras.statics]
     extras.leave_out("datasets that do not have one entry per row", others)
     _keep_attrs(extras, inventory, plain=plain)
-    _keep_parameters(extras, listing, output)
+    _keep_parameters(extras, inputs, output)
     return extras
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from dask_h5dist._codecs.pipeline import parse_compression
+from dask_h5dist._inputs.discover import Inputs
 from dask_h5dist._inputs.inventory import Inventory, take_inventory
 from dask_h5dist._inputs.meaning import refuse_mixed_meanings
 from dask_h5dist._io import disk, storage
@@ -25,14 +26,13 @@ from dask_h5dist._read.verify import count_flags
 from dask_h5dist._shuffle.columns import Column
 from dask_h5dist._shuffle.extras import copy_parameters, gather_extras
 from dask_h5dist._shuffle.gather import CorruptRowError, Group
-from dask_h5dist._shuffle.marks import make_token
+from dask_h5dist._shuffle.marks import find_training_inputs, make_token
 from dask_h5dist._shuffle.outputs import Begun, Order, Output
 from dask_h5dist._shuffle.permutation import Permutation
 from dask_h5dist._shuffle.scatter import Run, Scratch, version
 from dask_h5dist._shuffle.schedule import COPIES, DEFAULT_MEMORY, Schedule
 from dask_h5dist._shuffle.to_shards import ShardOutput
 from dask_h5dist._shuffle.to_store import StoreOutput
-from dask_h5dist._shuffle.training_files import Listing, find_inputs
 from dask_h5dist._store.locate import absolute
 from dask_h5dist.errors import ArgumentError, UnwrittenError
 
@@ -104,12 +104,12 @@ class Shuffle:
         return Finish(begun.commit, self.order.extras.parameters, self.output.scratch, self.output.path)
 
 
-def _refuse_overlap(output: Output, listing: Listing, paths: Collection[str]) -> None:
-    searched = any(output.folder.is_relative_to(root) for root in listing.roots)
+def _refuse_overlap(output: Output, inputs: Inputs, paths: Collection[str]) -> None:
+    searched = any(output.folder.is_relative_to(root) for root in inputs.roots)
     # Both a link and the file that it leads to must stay.
     places = (place for path in paths for place in (Path(path), absolute(path)))
     files = (path for path in places if output.owns(path) or (searched and path.parent == output.folder))
-    clash = output.folder if output.folder in listing.roots else next(files, None)
+    clash = output.folder if output.folder in inputs.roots else next(files, None)
     if clash:
         raise ArgumentError(
             f"The output {output.path} would replace or mix with the input {clash}; a shuffle never changes "
@@ -179,7 +179,7 @@ def _open_output(out: Any, layout: str, compression: Any, first: Master | None) 
 
 
 def plan_shuffle(
-    inputs: Any,
+    given: Any,
     out: Any,
     *,
     seed: int,
@@ -190,20 +190,20 @@ def plan_shuffle(
     compression: Any,
     overwrite: bool,
 ) -> Shuffle:
-    listing = find_inputs(inputs, _open_output(out, layout, compression, None).folder)
-    output = _open_output(out, layout, compression, listing.entries[0].master)
+    inputs = find_training_inputs(given, _open_output(out, layout, compression, None).folder)
+    output = _open_output(out, layout, compression, inputs.containers[0].master)
     # Noted before their contents are, so that no change can fall between the two unseen.
-    versions = {str(entry.path): version(str(entry.path)) for entry in listing.entries}
-    _refuse_overlap(output, listing, versions)
-    inventory = take_inventory(listing.entries, names, warn=False, with_added=True)
+    versions = {str(entry.path): version(str(entry.path)) for entry in inputs.containers}
+    _refuse_overlap(output, inputs, versions)
+    inventory = take_inventory(inputs.containers, names, warn=False, with_added=True)
     if not inventory.rows:
-        raise ArgumentError(f"{listing.entries[0].path} and any other inputs have no rows to shuffle.")
+        raise ArgumentError(f"{inputs.containers[0].path} and any other inputs have no rows to shuffle.")
     pieces = [piece for source in inventory.sources.values() for piece in source.pieces]
     contracts = dict.fromkeys(piece.spec for piece in pieces)
     needed = [path for spec in contracts for path, _ in spec.needs]
     paths = dict.fromkeys([*(piece.path for piece in pieces), *needed])
     further = {path: version(path) for path in paths if path not in versions}
-    _refuse_overlap(output, listing, further)
+    _refuse_overlap(output, inputs, further)
     versions |= further
 
     travelling = {n: s for n, s in inventory.sources.items() if output.plain or n != inventory.ids}
@@ -215,10 +215,10 @@ def plan_shuffle(
     if flags := _flags_column(inventory, flagged):
         columns, sources = [*columns, flags], [*sources, flagged]
     schedule = _schedule(columns, sources, partitions, memory)
-    extras = gather_extras(listing, inventory, output.folder, plain=output.plain)
-    refuse_mixed_meanings(listing.entries, list(inventory.sources))
+    extras = gather_extras(inputs, inventory, output.folder, plain=output.plain)
+    refuse_mixed_meanings(inputs.containers, list(inventory.sources))
 
-    homes = {*listing.roots, *(entry.path.parent for entry in listing.entries)}
+    homes = {*inputs.roots, *(entry.path.parent for entry in inputs.containers)}
     identity = (
         _REVISION,
         seed,

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from dask_h5dist._codecs.pipeline import DEFLATE, FLETCHER32, SHUFFLE, Pipeline
+from dask_h5dist._inputs.folders import UNFINISHED
 from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import as_write_error
 from dask_h5dist._io.tempfiles import remove_abandoned
@@ -13,7 +14,7 @@ from dask_h5dist._model.dtypes import check_dtype
 from dask_h5dist._model.source import Source
 from dask_h5dist._shuffle.columns import Column, can_be_chunks, plain_column, ragged_base, row_pipeline
 from dask_h5dist._shuffle.gather import Target
-from dask_h5dist._shuffle.marks import SHARD_NAME, UNFINISHED, shard_record
+from dask_h5dist._shuffle.marks import SHARD_NAME, shard_record
 from dask_h5dist._shuffle.outputs import Begun, Order
 from dask_h5dist._shuffle.shard_file import GZIP, Shard
 from dask_h5dist._store.locate import absolute

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dask_h5dist._hdf5.open import open_ordinary
-from dask_h5dist._inputs.discover import as_pattern
+from dask_h5dist._inputs.discover import match_glob
 from dask_h5dist._io import disk, storage
 from dask_h5dist._model.names import natural_key
 from dask_h5dist.errors import ArgumentError, DamagedError, FormatError, NotFoundError
@@ -80,7 +80,7 @@ def _expand(given: Any) -> list[Path]:
         return paths
     if storage.is_taken(path):
         return [path]
-    if not (names := sorted(disk.glob(as_pattern(name)), key=natural_key)):
+    if not (names := match_glob(name)):
         raise NotFoundError(f"No run folder or file is at {path}; check the path.")
     return [entry for match in names for entry in _expand(match)]
 
