@@ -36,7 +36,7 @@ from dask_h5dist._shuffle.to_store import StoreOutput
 from dask_h5dist._store.locate import absolute
 from dask_h5dist.errors import ArgumentError, UnwrittenError
 
-_REVISION = 1  # Of the permutation and the scratch files. Progress of another revision is not reused.
+_REVISION = 1  # Of the permutation. The output of another revision is not reused.
 _BOOKKEEPING_BYTES = 24  # Per row and copy: its destination and its place in the sorted order.
 _FILE_OVERHEAD = 16 << 10
 
