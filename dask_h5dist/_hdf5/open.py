@@ -20,7 +20,7 @@ from dask_h5dist._hdf5.handles import (
     refuse_inherited,
     share_handle,
 )
-from dask_h5dist._io import storage
+from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import Blob, Version
 from dask_h5dist.errors import DamagedError, H5DistError
 
@@ -166,7 +166,19 @@ def versions_of(paths: Iterable[str | Path]) -> tuple[tuple[str, object], ...]:
     return tuple((path, version_of(path)) for path in dict.fromkeys(map(str, paths)))
 
 
-def version_of(path: str) -> Version | None:
-    """A file's version. It is new at each call while this process has the file open for writing."""
-    # A file open for writing can change twice within one tick of its clock.
-    return os.urandom(8) if flush_own_writes(path) else storage.version(path)
+def version_of(path: str, *, lasting: bool = False) -> Version | None:
+    """A file's version, or None if it is absent. Only compare it.
+
+    By default it is new at each call while this process has the file open for writing, since the file can
+    then change twice within one tick of its clock. A `lasting` version is for a later process to compare:
+    it is never random, and it changes with the file even if the modification time is put back.
+    """
+    is_being_written = flush_own_writes(path)
+    if not lasting:
+        return os.urandom(8) if is_being_written else storage.version(path)
+    try:
+        status = disk.status(path)
+    except FileNotFoundError:
+        return None
+    # The token of every shuffle on disk is a digest of this tuple, so it must not change.
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from dask_h5dist._codecs.pipeline import parse_compression
+from dask_h5dist._hdf5.open import version_of
 from dask_h5dist._inputs.discover import Inputs
 from dask_h5dist._inputs.inventory import Inventory, take_inventory
 from dask_h5dist._inputs.meaning import refuse_mixed_meanings
@@ -29,7 +30,7 @@ from dask_h5dist._shuffle.gather import CorruptRowError, Group
 from dask_h5dist._shuffle.marks import find_training_inputs, make_token
 from dask_h5dist._shuffle.outputs import Begun, Order, Output
 from dask_h5dist._shuffle.permutation import Permutation
-from dask_h5dist._shuffle.scatter import Run, Scratch, version
+from dask_h5dist._shuffle.scatter import Run, Scratch
 from dask_h5dist._shuffle.schedule import COPIES, DEFAULT_MEMORY, Schedule
 from dask_h5dist._shuffle.to_shards import ShardOutput
 from dask_h5dist._shuffle.to_store import StoreOutput
@@ -193,7 +194,7 @@ def plan_shuffle(
     inputs = find_training_inputs(given, _open_output(out, layout, compression, None).folder)
     output = _open_output(out, layout, compression, inputs.containers[0].master)
     # Noted before their contents are, so that no change can fall between the two unseen.
-    versions = {str(entry.path): version(str(entry.path)) for entry in inputs.containers}
+    versions = {str(entry.path): version_of(str(entry.path), lasting=True) for entry in inputs.containers}
     _refuse_overlap(output, inputs, versions)
     inventory = take_inventory(inputs.containers, names, warn=False, with_added=True)
     if not inventory.rows:
@@ -202,7 +203,7 @@ def plan_shuffle(
     contracts = dict.fromkeys(piece.spec for piece in pieces)
     needed = [path for spec in contracts for path, _ in spec.needs]
     paths = dict.fromkeys([*(piece.path for piece in pieces), *needed])
-    further = {path: version(path) for path in paths if path not in versions}
+    further = {path: version_of(path, lasting=True) for path in paths if path not in versions}
     _refuse_overlap(output, inputs, further)
     versions |= further
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_h5dist._hdf5.open import flush_own_writes, is_exhaustion
+from dask_h5dist._hdf5.open import is_exhaustion, version_of
 from dask_h5dist._io import disk
 from dask_h5dist._io.base import Version, as_write_error
 from dask_h5dist._io.scratch import DamagedScratchError, ScratchReader, ScratchWriter
@@ -26,16 +26,6 @@ from dask_h5dist._shuffle.schedule import Schedule
 from dask_h5dist.errors import ConflictError, DamagedError
 
 _SIZE = np.dtype("<u8")
-
-
-def version(path: str) -> Version:
-    """Changes when a file does, even if its modification time is put back."""
-    try:
-        flush_own_writes(path)
-        status = disk.status(path)
-    except FileNotFoundError:
-        return None
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -118,7 +108,8 @@ class Run:
         try:
             with as_write_error(path), ScratchWriter(temporary) as writer:
                 self._write(writer)
-            if changed := [name for name, known in self.versions.items() if version(name) != known]:
+            changed = [name for name, old in self.versions.items() if version_of(name, lasting=True) != old]
+            if changed:
                 raise ConflictError(f"{changed[0]} changed while it was being shuffled; run the call again.")
             with as_write_error(path):
                 disk.rename(temporary, path)
