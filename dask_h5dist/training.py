@@ -91,7 +91,7 @@ class Samples:
             number = None if getattr(index, "ndim", 0) else operator.index(index)
         except TypeError:
             number = None
-        return self._shaped(self._read(index)) if number is None else self.__getitems__([number])[0]
+        return self._as_sample(self._read(index)) if number is None else self.__getitems__([number])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """A list of samples, read with one visit to each file."""
@@ -101,7 +101,9 @@ class Samples:
             v.tolist() if v.dtype.kind in "SUT" or v.dtype == object else v
             for v in self._read(indices).values()
         ]
-        return [self._shaped(dict(zip(self.names, row, strict=True))) for row in zip(*columns, strict=True)]
+        return [
+            self._as_sample(dict(zip(self.names, row, strict=True))) for row in zip(*columns, strict=True)
+        ]
 
     def _read(self, rows: Any) -> dict[str, Array]:
         return {
@@ -109,7 +111,7 @@ class Samples:
             for name, source in self._sources.items()
         }
 
-    def _shaped(self, columns: Mapping[str, Any]) -> Any:
+    def _as_sample(self, columns: Mapping[str, Any]) -> Any:
         return columns[self.names[0]] if self._lone else columns
 
 
@@ -125,19 +127,21 @@ def _epoch(samples: Samples, seed: int, epoch: int, mixed_rows: int) -> Epoch:
 
 
 def _stream(
-    samples: Samples, epoch: Epoch, windows: Sequence[range], batch_size: int, skip: int, threads: int
-) -> Generator[Any, None, None]:
-    """Hand out one window while the next is read. `skip` rows of the first are left out."""
+    samples: Samples, epoch: Epoch, spans: Sequence[range], batch_size: int, skip: int, threads: int
+) -> Generator[Array | dict[str, Array], None, None]:
+    """Hand out one span while the next is read. `skip` rows of the first are left out."""
     sources = samples._sources
     buffers = [
-        {name: allocate((len(window), *source.shape[1:]), source.dtype) for name, source in sources.items()}
-        for window in windows[:2]
+        {name: allocate((len(span), *source.shape[1:]), source.dtype) for name, source in sources.items()}
+        for span in spans[:2]
     ]
     pool = ThreadPoolExecutor(threads, "h5dist-prefetch")
 
     def fetch(number: int) -> list[Future[Array]]:
+        if number == len(spans):
+            return []
         reads, at = [], 0
-        for block in epoch.blocks(windows[number]) if number < len(windows) else ():
+        for block in epoch.blocks(spans[number]):
             for name, buffer in buffers[number % 2].items():
                 reads.append(pool.submit(read_rows, sources[name], block, buffer[at : at + len(block)]))
             at += len(block)
@@ -145,14 +149,17 @@ def _stream(
 
     try:
         reads = fetch(0)
-        for number, window in enumerate(windows):
+        for number, span in enumerate(spans):
             current, reads = reads, fetch(number + 1)
             for read in current:
                 read.result()
-            order = epoch.order(window)
-            for start in range(0 if number else skip, len(window), batch_size):
+            order = epoch.order(span)
+            first = skip if number == 0 else 0
+            for start in range(first, len(span), batch_size):
                 rows = order[start : start + batch_size]
-                yield samples._shaped({n: _native(b.take(rows, 0)) for n, b in buffers[number % 2].items()})
+                yield samples._as_sample(
+                    {n: _native(b.take(rows, 0)) for n, b in buffers[number % 2].items()}
+                )
     finally:
         # Not waited for: the garbage collector may close a generator from one of those very threads.
         pool.shutdown(wait=False, cancel_futures=True)
@@ -172,7 +179,7 @@ def batches(
     drop_last: bool = False,
     buffer_size: int | str = "64 MiB",
     threads: int | None = None,
-) -> Generator[Any, None, None]:
+) -> Generator[Array | dict[str, Array], None, None]:
     """One rank's batches for one epoch, read in blocks and mixed in a buffer.
 
     Over all ranks each row comes once. Blocks of about 1 MiB are taken in a random order, and their rows
@@ -240,9 +247,7 @@ def batches(
     fitting = memory // (8 + sum(map(_row_bytes, samples._sources.values())))
     step = size * max(1, fitting // size)
     first, skip = divmod(start * size, step)
-    windows = (
-        [mine[low : low + step] for low in range(first * step, len(mine), step)] if start < count else []
-    )
+    spans = [mine[low : low + step] for low in range(first * step, len(mine), step)] if start < count else []
     # The ranks share out one sequence, which so must not depend on the batch size of any.
     sequence = _epoch(samples, seed, epoch, min(fitting, len(samples) // ranks))
-    return _stream(samples, sequence, windows, size, skip, threads)
+    return _stream(samples, sequence, spans, size, skip, threads)

@@ -39,7 +39,7 @@ def _including_added(contents: Sequence[Arrays]) -> list[Arrays]:
     ]
 
 
-def _leader(contents: Sequence[Arrays], path: Path) -> str:
+def _main_array(contents: Sequence[Arrays], path: Path) -> str:
     """The dataset whose length is the number of rows in every input."""
     shapes, declared, _ = next(
         (c for c in contents if any(s[:1] > (0,) for s in c.shapes.values())), contents[0]
@@ -54,12 +54,12 @@ def _leader(contents: Sequence[Arrays], path: Path) -> str:
 
     def likelihood(name: str) -> tuple[bool, int, int]:
         shape = arrays[name]
-        signs = (
+        evidence = (
             shape[0] == largest[0],
             lengths[shape[0]] == max(lengths.values()),
             any(other.shapes.get(name, shape)[:1] != shape[:1] for other in contents),
         )
-        return shape[0] == declared, sum(signs), math.prod(shape)
+        return shape[0] == declared, sum(evidence), math.prod(shape)
 
     return max(arrays, key=likelihood)
 
@@ -76,15 +76,15 @@ def _joined(name: str, entries: Sequence[Container]) -> Source:
     return concatenate([entry.source(name) for entry in entries], labels)
 
 
-def _check_length(name: str, leader: str, shapes: Mapping[str, _Shape], path: Path) -> None:
+def _check_length(name: str, main: str, shapes: Mapping[str, _Shape], path: Path) -> None:
     if not (shape := shapes.get(name)):
         raise ArgumentError(
             f"{path} has no rows of {name!r}, which other inputs have; leave the file out, "
             "or name the datasets that you want."
         )
-    if shape[0] != shapes[leader][0]:
+    if shape[0] != shapes[main][0]:
         raise ArgumentError(
-            f"{path} has {shape[0]} rows of {name!r} and {shapes[leader][0]} of {leader!r}; repair the file, "
+            f"{path} has {shape[0]} rows of {name!r} and {shapes[main][0]} of {main!r}; repair the file, "
             "or name the datasets that you want."
         )
 
@@ -105,7 +105,7 @@ def take_inventory(
     warn: bool = True,
     with_added: bool = False,
 ) -> Inventory:
-    """Match the inputs with each other, or raise naming the one that does not fit.
+    """Find the row-aligned datasets of the inputs, or raise naming the input that does not fit.
 
     Inputs in other units or with other packing get a warning, unless the caller is to refuse them.
     Datasets that another tool has added to merged files count if they are named, or with `with_added`.
@@ -118,17 +118,17 @@ def take_inventory(
         raise UnknownNameError(
             f"{entries[0].path} has no dataset {unknown[0]!r}; expected some of {every[:30]}."
         )
-    leader = names[0] if names else _leader(contents, entries[0].path)
+    main = names[0] if names else _main_array(contents, entries[0].path)
     for entry, content in zip(entries, contents, strict=True):
-        _check_length(leader, leader, content.shapes, entry.path)
-    counts = [content.shapes[leader][0] for content in contents]
+        _check_length(main, main, content.shapes, entry.path)
+    counts = [content.shapes[main][0] for content in contents]
     aligned = list(names or (name for name in every if _is_aligned(name, contents, counts)))
     for entry, content in zip(entries, contents, strict=True):
         for name in aligned:
-            _check_length(name, leader, content.shapes, entry.path)
+            _check_length(name, main, content.shapes, entry.path)
     others = [] if names else [name for name in every if name not in aligned]
-    labels = {entry.ids_name for entry in entries}
-    ids = labels.pop() if len(labels) == 1 else None
+    ids_names = {entry.ids_name for entry in entries}
+    ids = ids_names.pop() if len(ids_names) == 1 else None
     if ids:
         aligned = [*(name for name in aligned if name != ids), ids]
     sources = {name: _joined(name, entries) for name in aligned}

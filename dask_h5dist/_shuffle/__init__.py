@@ -1,6 +1,6 @@
 """A shuffle in two passes through the disk.
 
-`listing`, `inventory` and `extras` find what is to be shuffled. `job` plans the work. `columns` and `runs`
-are the first pass; `buckets` and the outputs, `shards` and `stores`, are the second. `peers` lets
-unrelated processes share both.
+`plan` checks the inputs and plans the work, and `graph` runs it. `columns` and `scatter` are the first pass;
+`gather` and the outputs, `to_store` and `to_shards`, are the second. `peers` lets unrelated processes share
+both.
 """

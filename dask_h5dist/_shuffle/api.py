@@ -107,7 +107,7 @@ def shuffle(
         compression=compression,
         overwrite=bool(overwrite),
     )
-    with job.naming_files():
+    with job.naming_corrupt_file():
         if count > 1:
             return shuffle_with_peers(job, me, count, timeout, progress=progress, scheduler=scheduler)
         return shuffle_graph(job, compute=compute, progress=progress, scheduler=scheduler)

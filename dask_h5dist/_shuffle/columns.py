@@ -1,4 +1,4 @@
-"""The form in which the rows of a dataset travel, and reading them into it."""
+"""The form in which the rows of a dataset are shuffled, and reading them into it."""
 
 import math
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ OBJECT_OVERHEAD = 256  # What Python needs around each chunk or string, on the w
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Column:
+class ShuffleColumn:
     name: str
     dtype: DType
     shape: tuple[int, ...]  # Of one row.
@@ -47,7 +47,7 @@ class Column:
         return math.prod(self.shape) * (self.dtype.itemsize if self.is_fixed else 1)
 
     @property
-    def weight(self) -> int:
+    def row_memory(self) -> int:
         """The memory that a row takes, but for the contents of its cells."""
         size = math.prod(self.shape) * self.dtype.itemsize
         return size if self.is_fixed else size + self.width * OBJECT_OVERHEAD
@@ -75,15 +75,17 @@ def ragged_base(dtype: DType) -> DType | None:
     return base if isinstance(base, np.dtype) and base.kind in "iuf" else None
 
 
-def plain_column(name: str, source: Source) -> Column:
-    return Column(name, source.dtype, source.shape[1:], "cells" if source.dtype.kind in "OT" else "values")
+def plain_column(name: str, source: Source) -> ShuffleColumn:
+    return ShuffleColumn(
+        name, source.dtype, source.shape[1:], "cells" if source.dtype.kind in "OT" else "values"
+    )
 
 
-def can_be_chunks(column: Column) -> bool:
+def can_be_chunks(column: ShuffleColumn) -> bool:
     return column.form == "values" and not is_text(column.dtype) and column.width > 0
 
 
-def _has_row_chunks(opened: OpenPiece, column: Column) -> bool:
+def _has_row_chunks(opened: OpenPiece, column: ShuffleColumn) -> bool:
     layout = opened.layout
     return (
         layout.reason is None
@@ -94,18 +96,18 @@ def _has_row_chunks(opened: OpenPiece, column: Column) -> bool:
     )
 
 
-def row_pipeline(column: Column, source: Source) -> Pipeline:
+def row_pipeline(column: ShuffleColumn, source: Source) -> Pipeline:
     """The pipeline of the first input, if that has one row per chunk and other inputs can be coded alike."""
     if source.boxed or not source.pieces or not can_be_chunks(column):
         return ()
     with open_piece(source.pieces[0]) as opened:
         pipeline = opened.layout.pipeline if opened and _has_row_chunks(opened, column) else ()
-    # A chunk that LZF cannot shrink needs a filter mask, and those do not travel.
+    # A chunk that LZF cannot shrink needs a filter mask, which the scratch files do not keep.
     odd = (s.id == LZF or (s.id == SHUFFLE and s.values != (column.dtype.itemsize,)) for s in pipeline)
     return pipeline if can_encode(pipeline) and not any(odd) else ()
 
 
-def _copy_chunks(piece: Piece, rows: range, column: Column, out: Array) -> Array:
+def _copy_chunks(piece: Piece, rows: range, column: ShuffleColumn, out: Array) -> Array:
     """Put into `out` those of the rows that a piece holds as usable chunks; return their places there."""
     pick = Pick.of(rows).clip(piece.start, piece.stop, piece.offset)
     with open_piece(piece) as opened:
@@ -123,11 +125,12 @@ def _copy_chunks(piece: Piece, rows: range, column: Column, out: Array) -> Array
     return places
 
 
-def _read_chunks(column: Column, source: Source, rows: range) -> Packed:
+def _read_chunks(column: ShuffleColumn, source: Source, rows: range) -> Packed:
     packed, missing = column.empty(len(rows)), np.ones(len(rows), bool)
     chunks = packed[:, 0]
-    for piece in () if source.boxed else source.touching(Pick.of(rows)):
-        missing[_copy_chunks(piece, rows, column, chunks)] = False
+    if not source.boxed:
+        for piece in source.touching(Pick.of(rows)):
+            missing[_copy_chunks(piece, rows, column, chunks)] = False
     edges = np.flatnonzero(np.diff(missing, prepend=False, append=False)).reshape(-1, 2)
     for start, stop in edges.tolist():
         values = to_stored(read_rows(source, rows[start:stop]))
@@ -136,7 +139,7 @@ def _read_chunks(column: Column, source: Source, rows: range) -> Packed:
     return packed
 
 
-def _read_flags(column: Column, source: Source, rows: range) -> Array:
+def _read_flags(column: ShuffleColumn, source: Source, rows: range) -> Array:
     flags = np.full(len(rows), WRITTEN, column.dtype)
     for piece in source.touching(Pick.of(rows)):
         if not piece.box and (words := piece_flags(piece)) is not None:
@@ -150,7 +153,7 @@ def _cell_bytes(cell: Any) -> bytes:
     return cell if isinstance(cell, bytes) else cell.encode() if isinstance(cell, str) else cell.tobytes()
 
 
-def read_packed(column: Column, source: Source, rows: range) -> Packed:
+def read_packed(column: ShuffleColumn, source: Source, rows: range) -> Packed:
     if column.form == "chunks":
         return _read_chunks(column, source, rows)
     values = _read_flags(column, source, rows) if column.form == "flags" else read_rows(source, rows)

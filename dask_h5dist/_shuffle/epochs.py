@@ -1,8 +1,8 @@
 """The order in which one rank meets its rows in one epoch.
 
-Blocks of neighbouring rows are put in a random order, and each rank takes an equal stretch of that
-sequence. The stretch is cut into windows, each of which is read whole and shuffled in memory. Any window
-can be worked out without those before it, which makes a restart exact and cheap.
+Blocks of neighbouring rows are put in a random order, and each rank takes an equal share of that sequence.
+The share is cut into spans the size of the buffer, each of which is read whole and shuffled in memory. Any
+span can be worked out without those before it, which makes a restart exact and cheap.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from dask_h5dist._shuffle.permutation import Permutation
 from dask_h5dist._shuffle.schedule import even_bound
 
 _BLOCK_BYTES = 1 << 20
-_MIXED_BLOCKS = 32  # The fewest blocks that a window, or a rank's share, is drawn from.
+_MIXED_BLOCKS = 32  # The fewest blocks that a span, or a rank's share, is drawn from.
 
 
 def block_bounds(files: Sequence[int], chunk_rows: int, row_bytes: int, mixed_rows: int) -> Array:
@@ -39,18 +39,18 @@ class Epoch:
         self._seed, count = (seed, epoch), len(bounds) - 1
         order = Permutation(count, self._seed).sources(range(count))
         self._firsts = bounds[order]
-        self._places = np.concatenate([[0], np.cumsum(np.diff(bounds)[order])])
+        self._origins_of = np.concatenate([[0], np.cumsum(np.diff(bounds)[order])])
 
-    def blocks(self, window: range) -> list[range]:
+    def blocks(self, span: range) -> list[range]:
         """The rows of the data that make up a stretch of the sequence."""
-        low = int(self._places.searchsorted(window.start, "right")) - 1
-        high = int(self._places.searchsorted(window.stop))
-        places = self._places[low : high + 1].tolist()
+        low = int(self._origins_of.searchsorted(span.start, "right")) - 1
+        high = int(self._origins_of.searchsorted(span.stop))
+        places = self._origins_of[low : high + 1].tolist()
         return [
-            range(first + max(window.start - start, 0), first + min(window.stop, stop) - start)
+            range(first + max(span.start - start, 0), first + min(span.stop, stop) - start)
             for first, (start, stop) in zip(self._firsts[low:high].tolist(), pairwise(places), strict=True)
         ]
 
-    def order(self, window: range) -> Array:
-        """The order in which the rows of a window are handed out."""
-        return Permutation(len(window), (*self._seed, window.start)).sources(range(len(window)))
+    def order(self, span: range) -> Array:
+        """The order in which the rows of a span are handed out."""
+        return Permutation(len(span), (*self._seed, span.start)).sources(range(len(span)))

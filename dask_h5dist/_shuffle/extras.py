@@ -22,7 +22,7 @@ PARAMETERS = "data_params.json"
 
 @dataclass(slots=True)
 class Extras:
-    attrs: Attrs = field(default_factory=dict)  # By owner, as in an annex.
+    attrs: Attrs = field(default_factory=dict)  # By owner.
     statics: dict[str, Array] = field(default_factory=dict)
     parameters: Path | None = None  # The `data_params.json` to copy.
     warnings: list[str] = field(default_factory=list)
@@ -43,9 +43,11 @@ def _keep_attrs(extras: Extras, inventory: Inventory, *, plain: bool) -> None:
     names = [*inventory.sources, *extras.statics]
     common, differing = common_attrs((e.path, _attrs_of(e, names)) for e in inventory.entries)
     extras.leave_out("attributes that differ between the inputs", differing)
-    trees = [(o, n) for o, own in common.items() for n, v in own.items() if plain and isinstance(v, Encoded)]
-    extras.leave_out("attributes that only a store can hold", [attr_label(*key) for key in trees])
-    for owner, name in trees:
+    objects = [
+        (o, n) for o, own in common.items() for n, v in own.items() if plain and isinstance(v, Encoded)
+    ]
+    extras.leave_out("attributes that only a store can hold", [attr_label(*key) for key in objects])
+    for owner, name in objects:
         del common[owner][name]
     extras.attrs = {owner: own for owner, own in common.items() if own}
 
@@ -54,7 +56,9 @@ def _shared_statics(inventory: Inventory) -> Mapping[str, Array]:
     """The static variables that every input, being a store, has alike."""
     statics = {}
     masters = [entry.master for entry in inventory.entries if entry.master]
-    for name in inventory.others if len(masters) == len(inventory.entries) else ():
+    if len(masters) < len(inventory.entries):
+        return {}
+    for name in inventory.others:
         if all(name in master.manifest.schema.statics for master in masters):
             values = read_source(masters[0].source(name))
             if all(same_values(values, read_source(master.source(name))) for master in masters[1:]):
@@ -63,16 +67,20 @@ def _shared_statics(inventory: Inventory) -> Mapping[str, Array]:
 
 
 def _keep_parameters(extras: Extras, inputs: Inputs, output: Path) -> None:
-    homes = {entry.path.parent for entry in inputs.containers}
+    input_folders = {entry.path.parent for entry in inputs.containers}
     roots = set(inputs.roots)
-    between = {up for home in homes for up in home.parents if roots.intersection((up, *up.parents))}
-    folders = sorted((homes | roots | between) - {output}, key=lambda path: (len(path.parts), path))
+    between = {
+        up for folder in input_folders for up in folder.parents if roots.intersection((up, *up.parents))
+    }
+    folders = sorted((input_folders | roots | between) - {output}, key=lambda path: (len(path.parts), path))
     texts = {
         path: storage.read_bytes(path) for folder in folders if storage.is_file(path := folder / PARAMETERS)
     }
     first = next(iter(texts), None)
     # One that describes only a part of the data would be wrong about the whole.
-    if first and (len(set(texts.values())) == 1 or all(home.is_relative_to(first.parent) for home in homes)):
+    if first and (
+        len(set(texts.values())) == 1 or all(folder.is_relative_to(first.parent) for folder in input_folders)
+    ):
         extras.parameters = first
         texts = {path: text for path, text in texts.items() if text != texts[first]}
     extras.leave_out("parameter files that differ", list(texts))

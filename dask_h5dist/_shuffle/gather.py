@@ -25,26 +25,26 @@ class CorruptRowError(DamagedError):
 
 
 class Buckets:
-    """The rows of one group of outputs. It keeps one stretch of each column, so read each in order."""
+    """The rows of one group of outputs. It caches one read of each column, so read each in order."""
 
     def __init__(self, scratch: Scratch, group: int) -> None:
         split = scratch.schedule.split
         self.columns, self._scratch, self._first = scratch.columns, scratch, group * split
         self._starts = scratch.schedule.bucket_starts(np.arange(self._first, self._first + split + 1))
-        self._held: dict[int, tuple[range, Packed]] = {}
+        self._loaded: dict[int, tuple[range, Packed]] = {}
         self._costs: dict[int, Array] = {}
-        self._origins: tuple[range, list[tuple[int, Array]]] = (range(0), [])
+        self._origins: tuple[range, list[tuple[int, Array]]] | None = None
 
-    def _places(self, rows: range) -> list[tuple[int, Array]]:
+    def _origins_of(self, rows: range) -> list[tuple[int, Array]]:
         """Each run that has some of these rows, and where among them they go."""
-        if self._origins[0] != rows:
+        if self._origins is None or self._origins[0] != rows:
             runs = self._scratch.permutation.sources(rows) // self._scratch.schedule.run_rows
             order = np.argsort(runs, kind="stable")
             found, firsts = np.unique(runs[order], return_index=True)
             self._origins = rows, list(zip(found.tolist(), np.split(order, firsts[1:]), strict=False))
         return self._origins[1]
 
-    def _reach(self, column: int, part: int) -> int:
+    def _buckets_per_read(self, column: int, part: int) -> int:
         """How many buckets to read together from this one on.
 
         They are sized for several copies of raw rows. Chunks are held once and compressed, so more fit, and
@@ -56,22 +56,22 @@ class Buckets:
         if column not in self._costs:
             sizes = self._scratch.sizes(column, range(self._first, self._first + len(lengths)))
             self._costs[column] = sizes.astype(float) + lengths * OBJECT_OVERHEAD
-        room = (COPIES - 1) * kind.weight * int(lengths.max())
+        room = (COPIES - 1) * kind.row_memory * int(lengths.max())
         return max(1, int(self._costs[column][part:].cumsum().searchsorted(room, "right")))
 
-    def _stretch(self, column: int, part: int) -> tuple[range, Packed]:
+    def _load(self, column: int, part: int) -> tuple[range, Packed]:
         """Some buckets, this one among them, and their rows."""
-        if part not in self._held.get(column, (range(0),))[0]:
-            self._held.pop(column, None)
-            parts = range(part, part + self._reach(column, part))
+        if column not in self._loaded or part not in self._loaded[column][0]:
+            self._loaded.pop(column, None)
+            parts = range(part, part + self._buckets_per_read(column, part))
             starts = self._starts[part : parts.stop + 1]
             rows, bounds = range(int(starts[0]), int(starts[-1])), starts - starts[0]
             packed = self.columns[column].empty(len(rows))
-            for run, places in self._places(rows):
+            for run, places in self._origins_of(rows):
                 counts = np.diff(places.searchsorted(bounds)).tolist() if len(parts) > 1 else [len(places)]
                 packed[places] = self._scratch.read(run, column, self._first + part, counts)
-            self._held[column] = parts, packed
-        return self._held[column]
+            self._loaded[column] = parts, packed
+        return self._loaded[column]
 
     def spans(self, rows: range) -> Iterator[tuple[int, range]]:
         """The buckets that these rows lie in, and the rows in each."""
@@ -81,7 +81,7 @@ class Buckets:
             yield part, range(max(start, rows.start), min(stop, rows.stop))
 
     def _packed(self, column: int, part: int, rows: range) -> Packed:
-        parts, packed = self._stretch(column, part)
+        parts, packed = self._load(column, part)
         start = rows.start - int(self._starts[parts.start])
         return packed[start : start + len(rows)]
 
@@ -97,7 +97,7 @@ class Buckets:
         return kind.unpack(packed)
 
     def row_chunks(self, column: int, rows: range) -> Iterator[list[memoryview]]:
-        """The rows of a column that travels as chunks, a bucket at a time."""
+        """The rows of a column that is shuffled as chunks, a bucket at a time."""
         for part, span in self.spans(rows):
             yield self._packed(column, part, span)[:, 0].tolist()
 
@@ -131,25 +131,25 @@ class Buckets:
                 yield from encode_array(to_stored(self.values(column, band)), chunks, pipeline)
 
 
-class Target(Protocol):
-    """One output file. Its size does not depend on the number of them."""
+class OutputFile(Protocol):
+    """One output file. It travels in a task, so it holds nothing about the others."""
 
     def is_written(self) -> bool:
-        """Whether this very job has published it. What an earlier try has left must also be sound."""
+        """Whether this very job has published it. A file from an earlier attempt must also be valid."""
 
-    def is_sound(self) -> bool:
-        """Whether it is written, and can be kept."""
+    def is_valid(self) -> bool:
+        """Whether it is written and passes its checksums."""
 
     def write(self, buckets: Buckets, rows: range) -> None: ...
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Group:
+class GatherTask:
     """A task of the second pass."""
 
     scratch: Scratch
     index: int
-    targets: Sequence[tuple[int, Target]]  # With the number of each.
+    targets: Sequence[tuple[int, OutputFile]]  # With the number of each.
 
     def __call__(self) -> None:
         buckets = Buckets(self.scratch, self.index)
@@ -157,4 +157,4 @@ class Group:
             target.write(buckets, self.scratch.schedule.output(number))
 
     def pending(self) -> list[int]:
-        return [number for number, target in self.targets if not target.is_sound()]
+        return [number for number, target in self.targets if not target.is_valid()]

@@ -1,4 +1,4 @@
-"""What a shuffle asks of a layout."""
+"""The interface of a shuffle's output, which is a store or shards."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,29 +7,29 @@ from typing import NamedTuple, Protocol
 
 from dask_h5dist._inputs.inventory import Inventory
 from dask_h5dist._model.source import Source
-from dask_h5dist._shuffle.columns import Column
+from dask_h5dist._shuffle.columns import ShuffleColumn
 from dask_h5dist._shuffle.extras import Extras
-from dask_h5dist._shuffle.gather import Target
+from dask_h5dist._shuffle.gather import OutputFile
 from dask_h5dist._shuffle.permutation import Permutation
 from dask_h5dist._shuffle.schedule import Schedule
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Order:
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class OutputSpec:
     """What is to be written."""
 
     token: str  # Of the inputs, and of every argument that shows in the output.
     inventory: Inventory
     extras: Extras
-    columns: Sequence[Column]
+    columns: Sequence[ShuffleColumn]
     permutation: Permutation
     schedule: Schedule
     overwrite: bool
 
 
-class Begun(NamedTuple):
-    targets: Mapping[int, Target]
-    commit: Callable[[], object]  # Makes the written targets the output. Harmless if they are already.
+class StartedOutput(NamedTuple):
+    targets: Mapping[int, OutputFile]
+    commit: Callable[[], object]  # Publishes the written files as the output. It is idempotent.
     resumed: bool  # Whether some targets may be written already.
 
 
@@ -42,15 +42,16 @@ class Output(Protocol):
     def owns(self, path: Path) -> bool:
         """Whether writing the output could replace this file, or be confused by it."""
 
-    def column(self, name: str, source: Source) -> Column:
-        """How a dataset is to travel. Raises if the layout cannot hold it."""
+    def column(self, name: str, source: Source) -> ShuffleColumn:
+        """The form in which a dataset is shuffled. Raises if the layout cannot hold it."""
 
-    def check(self, order: Order) -> None:
-        """Raise if something is in the way. Changes nothing."""
+    def check(self, spec: OutputSpec) -> None:
+        """Raise if existing files may not be replaced. It changes nothing."""
 
-    def can_join(self, order: Order) -> bool:
-        """Whether `begin` would only take part in the job, and not have to start it."""
+    def can_join(self, spec: OutputSpec) -> bool:
+        """Whether the job has been started, so that `begin` would only join it."""
 
-    def begin(self, order: Order, *, tidy: bool) -> Begun: ...
+    def begin(self, spec: OutputSpec, *, tidy: bool) -> StartedOutput: ...
 
-    def is_finished(self, order: Order) -> bool: ...
+    def is_finished(self, spec: OutputSpec) -> bool:
+        """Whether the metadata shows the finished output. No checksum is verified."""

@@ -16,7 +16,7 @@ _LONGEST_PAUSE = 2.0
 
 @dataclass(frozen=True, slots=True)
 class Peers:
-    """Each peer rewrites a file of its own while it lives, so a slow one is not taken for dead."""
+    """Each peer keeps rewriting a heartbeat file, so that a slow one is not taken for dead."""
 
     folder: Path
     me: int
@@ -26,13 +26,13 @@ class Peers:
     def owner(self, task: int) -> int:
         return task % self.count
 
-    def _pulse(self, peer: int) -> Path:
+    def _heartbeat_path(self, peer: int) -> Path:
         return self.folder / f"{peer}-of-{self.count}.alive"
 
-    def _last_beat(self, peer: int) -> bytes:
+    def _last_heartbeat(self, peer: int) -> bytes:
         # Contents, not times: clocks differ between machines, and NFS caches what `stat` says.
         with suppress(OSError):
-            return storage.read_bytes(self._pulse(peer))
+            return storage.read_bytes(self._heartbeat_path(peer))
         return b""
 
     @contextmanager
@@ -42,11 +42,11 @@ class Peers:
         def beat() -> None:
             while True:
                 with suppress(OSError):  # The folder goes when the job is done.
-                    disk.write_bytes(self._pulse(self.me), os.urandom(8))
+                    disk.write_bytes(self._heartbeat_path(self.me), os.urandom(8))
                 if stop.wait(min(self.timeout / 8, _LONGEST_PAUSE)):
                     return
 
-        thread = threading.Thread(target=beat, name="h5dist-pulse", daemon=True)
+        thread = threading.Thread(target=beat, name="h5dist-heartbeat", daemon=True)
         thread.start()
         try:
             yield
@@ -61,7 +61,7 @@ class Peers:
         while late := awaited():
             now = time.monotonic()
             for peer in late:
-                beat = self._last_beat(peer)
+                beat = self._last_heartbeat(peer)
                 if peer not in heard or (beat and beat != heard[peer][0]):
                     heard[peer] = beat, now
             if silent := [str(peer) for peer in sorted(late) if now - heard[peer][1] > self.timeout]:

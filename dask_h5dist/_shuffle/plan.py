@@ -24,13 +24,13 @@ from dask_h5dist._model.source import Source
 from dask_h5dist._model.values import UNWRITTEN, WRITTEN
 from dask_h5dist._read.reader import piece_flags, read_rows
 from dask_h5dist._read.verify import count_flags
-from dask_h5dist._shuffle.columns import Column
+from dask_h5dist._shuffle.columns import ShuffleColumn
 from dask_h5dist._shuffle.extras import copy_parameters, gather_extras
-from dask_h5dist._shuffle.gather import CorruptRowError, Group
+from dask_h5dist._shuffle.gather import CorruptRowError, GatherTask
 from dask_h5dist._shuffle.marks import find_training_inputs, make_token
-from dask_h5dist._shuffle.outputs import Begun, Order, Output
+from dask_h5dist._shuffle.outputs import Output, OutputSpec, StartedOutput
 from dask_h5dist._shuffle.permutation import Permutation
-from dask_h5dist._shuffle.scatter import Run, Scratch
+from dask_h5dist._shuffle.scatter import ScatterTask, Scratch
 from dask_h5dist._shuffle.schedule import COPIES, DEFAULT_MEMORY, Schedule
 from dask_h5dist._shuffle.to_shards import ShardOutput
 from dask_h5dist._shuffle.to_store import StoreOutput
@@ -43,7 +43,7 @@ _FILE_OVERHEAD = 16 << 10
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Finish:
+class FinishTask:
     """The last step of a shuffle."""
 
     commit: Callable[[], object]
@@ -59,9 +59,9 @@ class Finish:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Shuffle:
+class ShufflePlan:
     output: Output
-    order: Order
+    spec: OutputSpec
     scratch: Scratch
     sources: Sequence[Source]  # One for each column.
     versions: Mapping[str, Version]
@@ -70,30 +70,34 @@ class Shuffle:
         """With `tidy`, remove what other jobs, or this one under another memory limit, have left."""
         runs = self.scratch.folder
         disk.make_folder(runs)
-        for keep in (runs.parent, runs) if tidy else ():
+        if not tidy:
+            return
+        for keep in (runs.parent, runs):
             for path in map(keep.parent.joinpath, storage.list_folder(keep.parent)):
                 if path != keep and storage.is_folder(path):
                     disk.remove(path)
             remove_abandoned(keep)
 
-    def run(self, index: int) -> Run:
-        sources = [source.narrowed(self.order.schedule.run(index)) for source in self.sources]
+    def run(self, index: int) -> ScatterTask:
+        sources = [source.narrowed(self.spec.schedule.run(index)) for source in self.sources]
         paths = {piece.path for source in sources for piece in source.pieces}
-        return Run(self.scratch, index, sources, {path: self.versions[path] for path in sorted(paths)})
+        return ScatterTask(
+            self.scratch, index, sources, {path: self.versions[path] for path in sorted(paths)}
+        )
 
-    def groups(self, begun: Begun, wanted: Collection[int]) -> list[Group]:
+    def groups(self, started: StartedOutput, wanted: Collection[int]) -> list[GatherTask]:
         """The tasks that write these outputs."""
-        schedule = self.order.schedule
+        schedule = self.spec.schedule
         shares = ([n for n in schedule.group(index) if n in wanted] for index in range(schedule.groups))
         return [
-            Group(self.scratch, index, [(n, begun.targets[n]) for n in share])
+            GatherTask(self.scratch, index, [(n, started.targets[n]) for n in share])
             for index, share in enumerate(shares)
             if share
         ]
 
     @contextmanager
-    def naming_files(self) -> Iterator[None]:
-        """Read a corrupt row again from its file, for the reader's error, which names that."""
+    def naming_corrupt_file(self) -> Iterator[None]:
+        """On a corrupt row, read it again from its input, so that the error names the file."""
         try:
             yield
         except CorruptRowError as error:
@@ -101,8 +105,8 @@ class Shuffle:
             read_rows(self.sources[column], range(row, row + 1))
             raise
 
-    def finish(self, begun: Begun) -> Finish:
-        return Finish(begun.commit, self.order.extras.parameters, self.output.scratch, self.output.path)
+    def finish(self, started: StartedOutput) -> FinishTask:
+        return FinishTask(started.commit, self.spec.extras.parameters, self.output.scratch, self.output.path)
 
 
 def _refuse_overlap(output: Output, inputs: Inputs, paths: Collection[str]) -> None:
@@ -118,8 +122,8 @@ def _refuse_overlap(output: Output, inputs: Inputs, paths: Collection[str]) -> N
         )
 
 
-def _flags_column(inventory: Inventory, source: Source) -> Column | None:
-    """The flags, if any row of a store has a mark."""
+def _flags_column(inventory: Inventory, source: Source) -> ShuffleColumn | None:
+    """A column for the flags, if any row has another flag than the default."""
     words: set[str] = set()
     for piece in source.pieces:
         if not piece.box and (flags := piece_flags(piece)) is not None and len(flags):
@@ -133,15 +137,15 @@ def _flags_column(inventory: Inventory, source: Source) -> Column | None:
         return None
     width = max(len(word.encode()) for word in {WRITTEN, *words})
     name = free_name("flags", {name.split("/")[0] for name in inventory.sources})
-    return Column(name, np.dtype(f"S{width}"), (), "flags")
+    return ShuffleColumn(name, np.dtype(f"S{width}"), (), "flags")
 
 
-def _cell_bytes(columns: Sequence[Column], sources: Sequence[Source]) -> int:
-    """At most what the strings of a row take on average. HDF5 never compresses them, so files bound it."""
+def _cell_bytes(columns: Sequence[ShuffleColumn], sources: Sequence[Source]) -> int:
+    """An upper bound on the mean bytes of strings in a row: HDF5 never compresses them."""
     rows: dict[str, int] = {}
     for column, source in zip(columns, sources, strict=True):
-        for piece in source.pieces if column.form == "cells" else ():
-            rows[piece.path] = max(1, piece.shape[0])
+        if column.form == "cells":
+            rows |= {piece.path: max(1, piece.shape[0]) for piece in source.pieces}
     most = 0
     for path, count in rows.items():
         with suppress(OSError):  # Reading it will say what is wrong.
@@ -150,14 +154,14 @@ def _cell_bytes(columns: Sequence[Column], sources: Sequence[Source]) -> int:
 
 
 def _schedule(
-    columns: Sequence[Column], sources: Sequence[Source], partitions: int | None, memory: int | None
+    columns: Sequence[ShuffleColumn], sources: Sequence[Source], partitions: int | None, memory: int | None
 ) -> Schedule:
     rows, files = sources[0].shape[0], max(1, len(sources[0].pieces))
     outputs = min(files, rows) if partitions is None else partitions
     if outputs > rows:
         raise ArgumentError(f"{outputs} outputs cannot be filled with {rows} rows; ask for at most {rows}.")
     check_partition_count(outputs)
-    fixed = _BOOKKEEPING_BYTES + sum(column.weight for column in columns)
+    fixed = _BOOKKEEPING_BYTES + sum(column.row_memory for column in columns)
     if memory is not None and memory < COPIES * fixed:
         raise ArgumentError(
             f"memory_limit={memory:,} bytes is too little for one row; it needs {COPIES * fixed:,}."
@@ -190,28 +194,28 @@ def plan_shuffle(
     names: Sequence[str] | None,
     compression: Any,
     overwrite: bool,
-) -> Shuffle:
+) -> ShufflePlan:
     inputs = find_training_inputs(given, _open_output(out, layout, compression, None).folder)
     output = _open_output(out, layout, compression, inputs.containers[0].master)
-    # Noted before their contents are, so that no change can fall between the two unseen.
+    # Taken before the contents are read, so that no change in between goes unnoticed.
     versions = {str(entry.path): version_of(str(entry.path), lasting=True) for entry in inputs.containers}
     _refuse_overlap(output, inputs, versions)
     inventory = take_inventory(inputs.containers, names, warn=False, with_added=True)
     if not inventory.rows:
         raise ArgumentError(f"{inputs.containers[0].path} and any other inputs have no rows to shuffle.")
     pieces = [piece for source in inventory.sources.values() for piece in source.pieces]
-    contracts = dict.fromkeys(piece.spec for piece in pieces)
-    needed = [path for spec in contracts for path, _ in spec.needs]
+    specs = dict.fromkeys(piece.spec for piece in pieces)
+    needed = [path for dataset in specs for path, _ in dataset.needs]
     paths = dict.fromkeys([*(piece.path for piece in pieces), *needed])
     further = {path: version_of(path, lasting=True) for path in paths if path not in versions}
     _refuse_overlap(output, inputs, further)
     versions |= further
 
-    travelling = {n: s for n, s in inventory.sources.items() if output.plain or n != inventory.ids}
-    if not travelling:
+    shuffled = {n: s for n, s in inventory.sources.items() if output.plain or n != inventory.ids}
+    if not shuffled:
         raise ArgumentError(f"variables={names} names only the IDs; a store needs a variable too.")
-    columns = [output.column(name, source) for name, source in travelling.items()]
-    sources = list(travelling.values())
+    columns = [output.column(name, source) for name, source in shuffled.items()]
+    sources = list(shuffled.values())
     flagged = sources[0]  # The IDs come last, and have no flags.
     if flags := _flags_column(inventory, flagged):
         columns, sources = [*columns, flags], [*sources, flagged]
@@ -219,21 +223,29 @@ def plan_shuffle(
     extras = gather_extras(inputs, inventory, output.folder, plain=output.plain)
     refuse_mixed_meanings(inputs.containers, list(inventory.sources))
 
-    homes = {*inputs.roots, *(entry.path.parent for entry in inputs.containers)}
+    input_folders = {*inputs.roots, *(entry.path.parent for entry in inputs.containers)}
     identity = (
         _REVISION,
         seed,
         layout,
         compression,
         schedule.outputs,
-        list(travelling),
+        list(shuffled),
         list(versions.items()),
     )
-    token = make_token(digest(*identity), nested=not homes.isdisjoint(output.folder.parents))
+    token = make_token(digest(*identity), nested=not input_folders.isdisjoint(output.folder.parents))
     permutation = Permutation(inventory.rows, (seed,))
-    order = Order(token, inventory, extras, columns, permutation, schedule, overwrite)
-    output.check(order)
+    spec = OutputSpec(
+        token=token,
+        inventory=inventory,
+        extras=extras,
+        columns=columns,
+        permutation=permutation,
+        schedule=schedule,
+        overwrite=overwrite,
+    )
+    output.check(spec)
     for message in extras.warnings:
         warnings.warn(message, stacklevel=3)
     scratch = Scratch(output.scratch / token / digest(schedule), schedule, permutation, columns)
-    return Shuffle(output, order, scratch, sources, versions)
+    return ShufflePlan(output, spec, scratch, sources, versions)

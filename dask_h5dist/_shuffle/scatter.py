@@ -20,7 +20,7 @@ from dask_h5dist._io.scratch import DamagedScratchError, ScratchReader, ScratchW
 from dask_h5dist._io.tempfiles import temporary_name
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.source import Source
-from dask_h5dist._shuffle.columns import Column, Packed, read_packed
+from dask_h5dist._shuffle.columns import Packed, ShuffleColumn, read_packed
 from dask_h5dist._shuffle.permutation import Permutation
 from dask_h5dist._shuffle.schedule import Schedule
 from dask_h5dist.errors import ConflictError, DamagedError
@@ -35,7 +35,7 @@ class Scratch:
     folder: Path
     schedule: Schedule
     permutation: Permutation
-    columns: Sequence[Column]
+    columns: Sequence[ShuffleColumn]
 
     def path(self, run: int) -> str:
         return f"{self.folder}/{run}.run"
@@ -75,14 +75,14 @@ class Scratch:
             ) from error
 
 
-def _join(packed: Packed, column: Column) -> Any:
+def _join(packed: Packed, column: ShuffleColumn) -> Any:
     if column.is_fixed:
         return packed.reshape(-1).data
     cells = packed.reshape(-1).tolist()
     return b"".join([np.fromiter(map(len, cells), _SIZE, len(cells)).tobytes(), *cells])
 
 
-def _split(data: memoryview, column: Column, rows: int) -> Packed:
+def _split(data: memoryview, column: ShuffleColumn, rows: int) -> Packed:
     if column.is_fixed:
         return np.frombuffer(data, np.uint8).reshape(rows, column.width)
     sizes = np.frombuffer(data, _SIZE, rows * column.width)
@@ -92,7 +92,7 @@ def _split(data: memoryview, column: Column, rows: int) -> Packed:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Run:
+class ScatterTask:
     """A task of the first pass. It knows only the files that hold its rows."""
 
     scratch: Scratch
@@ -102,7 +102,7 @@ class Run:
 
     def __call__(self) -> None:
         path = Path(self.scratch.path(self.index))
-        if self._is_sound(path):
+        if self._is_valid(path):
             return
         temporary = temporary_name(path)
         try:
@@ -133,7 +133,7 @@ class Run:
             writer.skip_to(segments.stop)
             del packed
 
-    def _is_sound(self, path: Path) -> bool:
+    def _is_valid(self, path: Path) -> bool:
         """Whether an earlier attempt has left this run complete and undamaged."""
         with suppress(FileNotFoundError, DamagedScratchError), ScratchReader(path) as reader:
             reader.check()

@@ -47,7 +47,9 @@ def _write_cells(file: NewFile, buckets: Buckets, number: int, rows: range) -> A
         # h5py reads UTF-8 strings as bytes, yet they must be labelled UTF-8 again.
         kind = np.dtype("O") if h5py.check_vlen_dtype(dtype) is str else dtype
         dataset = create_dataset(file.h5, column.name, shape, kind)
-    for _, span in buckets.spans(rows) if all(shape) else ():
+    if not all(shape):
+        return dataset
+    for _, span in buckets.spans(rows):
         values = buckets.values(number, span)
         raw = values if ragged else encode_text(values, dtype, repr(column.name))
         write_text(dataset, raw, span.start - rows.start)
@@ -88,12 +90,12 @@ class Shard:
     final: Path
     record: Mapping[str, Any]
     attrs: Mapping[str, Mapping[str, Any]]
-    inherited: bool  # Whether an earlier try has left a file for it.
+    existed: bool  # Whether an earlier attempt has left a file for it.
 
     def is_written(self) -> bool:
-        if self.inherited:  # Its owner may be about to replace it.
-            return self.is_sound()
-        # In the order in which it moves, since a peer may be moving it.
+        if self.existed:  # Its owner may be about to replace it.
+            return self.is_valid()
+        # The staged name first, since a peer may be renaming it just now.
         return any(shard_record(path) == self.record for path in (self.staged, self.final))
 
     @property
@@ -101,10 +103,10 @@ class Shard:
         """Strings have no checksum within a shard, so one for the whole file lies in the scratch folder."""
         return self.staged.with_suffix(".crc")
 
-    def is_sound(self) -> bool:
-        return self._passes(self.staged) or (not storage.exists(self.staged) and self._passes(self.final))
+    def is_valid(self) -> bool:
+        return self._verify(self.staged) or (not storage.exists(self.staged) and self._verify(self.final))
 
-    def _passes(self, path: Path) -> bool:
+    def _verify(self, path: Path) -> bool:
         if shard_record(path) != self.record:
             return False
         with unless_unreadable():

@@ -12,10 +12,10 @@ from dask_h5dist._io.tempfiles import remove_abandoned
 from dask_h5dist._model.chunking import MAX_CHUNK_BYTES
 from dask_h5dist._model.dtypes import check_dtype
 from dask_h5dist._model.source import Source
-from dask_h5dist._shuffle.columns import Column, can_be_chunks, plain_column, ragged_base, row_pipeline
-from dask_h5dist._shuffle.gather import Target
+from dask_h5dist._shuffle.columns import ShuffleColumn, can_be_chunks, plain_column, ragged_base, row_pipeline
+from dask_h5dist._shuffle.gather import OutputFile
 from dask_h5dist._shuffle.marks import SHARD_NAME, shard_record
-from dask_h5dist._shuffle.outputs import Begun, Order
+from dask_h5dist._shuffle.outputs import OutputSpec, StartedOutput
 from dask_h5dist._shuffle.shard_file import GZIP, Shard
 from dask_h5dist._store.locate import absolute
 from dask_h5dist.errors import ConflictError, ExistsError, UnsupportedError
@@ -51,7 +51,7 @@ def _shards_in(folder: Path) -> set[str]:
 
 
 @dataclass(frozen=True, slots=True)
-class _Commit:
+class _ShardCommit:
     folder: Path
     work: Path
     token: str
@@ -96,7 +96,7 @@ class ShardOutput:
     def owns(self, path: Path) -> bool:
         return path.parent == self.folder
 
-    def column(self, name: str, source: Source) -> Column:
+    def column(self, name: str, source: Source) -> ShuffleColumn:
         column = plain_column(name, source)
         if ragged_base(column.dtype) is None:
             check_dtype(column.dtype, repr(name))
@@ -110,41 +110,41 @@ class ShardOutput:
         is_sample = name == "data" or (column.shape and column.dtype.kind != "S")
         return replace(column, form="chunks", pipeline=GZIP) if is_sample else column
 
-    def check(self, order: Order) -> None:
+    def check(self, spec: OutputSpec) -> None:
         names = _shards_in(self.folder)
-        if order.overwrite or storage.exists(self.folder / UNFINISHED):
+        if spec.overwrite or storage.exists(self.folder / UNFINISHED):
             return
         tokens = {name: shard_record(self.folder / name).get("token") for name in sorted(names)}
         # Beside shards of this job, an unreadable one is ours too, and is made again.
-        ours = {order.token, None} if order.token in tokens.values() else set()
-        expected = {_shard_name(index, order.schedule.outputs) for index in range(order.schedule.outputs)}
+        ours = {spec.token, None} if spec.token in tokens.values() else set()
+        expected = {_shard_name(index, spec.schedule.outputs) for index in range(spec.schedule.outputs)}
         others = [name for name, token in tokens.items() if token not in ours or name not in expected]
-        if others and not storage.exists(self.folder / UNFINISHED):  # A peer may have begun to commit.
+        if others and not storage.exists(self.folder / UNFINISHED):  # A peer may have started to commit.
             raise ExistsError(
                 f"{self.folder / others[0]} is not from a shuffle of these inputs with these arguments; "
                 "choose another folder, or replace the shards with overwrite=True."
             )
 
-    def can_join(self, order: Order) -> bool:
+    def can_join(self, spec: OutputSpec) -> bool:
         return True
 
-    def begin(self, order: Order, *, tidy: bool) -> Begun:
-        count, work = order.schedule.outputs, self.scratch / order.token
-        targets: dict[int, Target] = {}
+    def begin(self, spec: OutputSpec, *, tidy: bool) -> StartedOutput:
+        count, work = spec.schedule.outputs, self.scratch / spec.token
+        targets: dict[int, OutputFile] = {}
         resumed = False
         for index in range(count):
             staged, final = _staged(work, index), self.folder / _shard_name(index, count)
-            record = {"token": order.token, "index": index}
-            inherited = storage.exists(staged) or shard_record(final) == record
-            targets[index] = Shard(staged, final, record, order.extras.attrs, inherited)
-            resumed |= inherited
-        return Begun(targets, _Commit(self.folder, work, order.token, count), resumed)
+            record = {"token": spec.token, "index": index}
+            existed = storage.exists(staged) or shard_record(final) == record
+            targets[index] = Shard(staged, final, record, spec.extras.attrs, existed)
+            resumed |= existed
+        return StartedOutput(targets, _ShardCommit(self.folder, work, spec.token, count), resumed)
 
-    def is_finished(self, order: Order) -> bool:
-        count = order.schedule.outputs
+    def is_finished(self, spec: OutputSpec) -> bool:
+        count = spec.schedule.outputs
         names = [_shard_name(index, count) for index in range(count)]
         return (
             _shards_in(self.folder) == set(names)
-            and all(shard_record(self.folder / name).get("token") == order.token for name in names)
+            and all(shard_record(self.folder / name).get("token") == spec.token for name in names)
             and not storage.exists(self.folder / UNFINISHED)
         )

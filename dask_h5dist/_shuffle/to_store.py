@@ -1,4 +1,4 @@
-"""A store as the output of a shuffle. It is begun, resumed and replaced as by any other job."""
+"""A store as the output of a shuffle. It is started, resumed and replaced as by any other job."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,10 +17,10 @@ from dask_h5dist._model.names import DEFAULT_DIM, check_name, free_name
 from dask_h5dist._model.source import Source
 from dask_h5dist._read.reader import read_source
 from dask_h5dist._read.verify import examine
-from dask_h5dist._shuffle.columns import Column, can_be_chunks, plain_column, ragged_base, row_pipeline
-from dask_h5dist._shuffle.gather import Buckets, Target
+from dask_h5dist._shuffle.columns import ShuffleColumn, can_be_chunks, plain_column, ragged_base, row_pipeline
+from dask_h5dist._shuffle.gather import Buckets, OutputFile
 from dask_h5dist._shuffle.marks import is_shuffle
-from dask_h5dist._shuffle.outputs import Begun, Order
+from dask_h5dist._shuffle.outputs import OutputSpec, StartedOutput
 from dask_h5dist._store.job import Request
 from dask_h5dist._store.locate import absolute, destination
 from dask_h5dist._store.master import current_master
@@ -33,16 +33,16 @@ from dask_h5dist.errors import ExistsError, UnsupportedError
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class _Partition:
+class _OutputPartition:
     slot: PartitionWriter
-    inherited: bool  # Whether an earlier try has left a file for it.
+    existed: bool  # Whether an earlier attempt has left a file for it.
 
     def is_written(self) -> bool:
-        if self.inherited:  # Its owner may be about to replace it.
-            return self.is_sound()
+        if self.existed:  # Its owner may be about to replace it.
+            return self.is_valid()
         return stamp_of(self.slot.path).get("tag") == self.slot.header.tag
 
-    def is_sound(self) -> bool:
+    def is_valid(self) -> bool:
         return storage.exists(self.slot.path) and examine(self.slot.pieces(), "checksums").done
 
     def write(self, buckets: Buckets, rows: range) -> None:
@@ -61,14 +61,14 @@ class _Partition:
         self.slot.write(blocks, flags=flags)
 
 
-def _pipeline(column: Column, compression: str | None) -> Pipeline:
+def _pipeline(column: ShuffleColumn, compression: str | None) -> Pipeline:
     """The store's own; but gzip rows need no byte shuffle, since readers go by each file's pipeline."""
     if compression == "gzip" and [step.id for step in column.pipeline] == [DEFLATE]:
         return column.pipeline
     return pipeline_for(compression, column.dtype.itemsize)
 
 
-def _is_moved(column: Column, compression: str | None) -> bool:
+def _keeps_chunks(column: ShuffleColumn, compression: str | None) -> bool:
     return same_coding(column.pipeline, _pipeline(column, compression))
 
 
@@ -76,43 +76,45 @@ def _store_dtype(dtype: DType) -> DType:
     return OBJECT_BYTES if holds_bytes(dtype) else dtype
 
 
-def _request(order: Order, compression: str | None) -> Request:
-    inventory, extras = order.inventory, order.extras
+def _request(spec: OutputSpec, compression: str | None) -> Request:
+    inventory, extras = spec.inventory, spec.extras
     first = inventory.entries[0]
-    model = first.master.manifest.schema if first.master else None
-    columns = [column for column in order.columns if column.form != "flags"]
-    dims = {name: v.dims for name, v in {**model.variables, **model.statics}.items()} if model else {}
-    if model:
+    first_schema = first.master.manifest.schema if first.master else None
+    columns = [column for column in spec.columns if column.form != "flags"]
+    dims = (
+        {name: v.dims for name, v in {**first_schema.variables, **first_schema.statics}.items()}
+        if first_schema
+        else {}
+    )
+    if first_schema:
         # Another tool has added these to a merged file.
         for name in {column.name for column in columns} - dims.keys():
             scales = first.scale_names(name)[1:]
             if all(scales):
                 dims[name] = tuple(filter(None, scales))
     names = {column.name.split("/")[0] for column in columns}
-    lengths = [len(order.schedule.output(index)) for index in range(order.schedule.outputs)]
+    lengths = [len(spec.schedule.output(index)) for index in range(spec.schedule.outputs)]
     ids = None
     if inventory.ids:
-        ids = read_source(inventory.sources[inventory.ids])[order.permutation.sources(range(inventory.rows))]
+        ids = read_source(inventory.sources[inventory.ids])[spec.permutation.sources(range(inventory.rows))]
     schema = design.design_schema(
         {c.name: design.Column(_store_dtype(c.dtype), c.shape, dims.get(c.name)) for c in columns},
         bounds=list(accumulate(lengths, initial=0)),
-        dim=inventory.ids or free_name(model.dim if model else DEFAULT_DIM, names),
+        dim=inventory.ids or free_name(first_schema.dim if first_schema else DEFAULT_DIM, names),
         compression=compression,
-        chunks={column.name: 1 for column in columns if _is_moved(column, compression)} or None,
+        chunks={column.name: 1 for column in columns if _keeps_chunks(column, compression)} or None,
         ids=inventory.sources[inventory.ids].dtype if inventory.ids else None,
         statics={n: design.Column(v.dtype, v.shape, dims.get(n)) for n, v in extras.statics.items()},
         fillvalue={
             c.name: variable.fillvalue
             for c in columns
-            if model and (variable := model.variables.get(c.name)) and variable.dtype == c.dtype
+            if first_schema and (variable := first_schema.variables.get(c.name)) and variable.dtype == c.dtype
         },
     )
     # An adaptor's notes describe all the variables of a store, or none.
     whole = set(dims) <= {*schema.variables, *schema.statics}
     extra = first.extra if whole else {}
-    return Request(
-        schema, list(lengths), StoreMetadata(extras.attrs, ids, extras.statics), order.token, extra
-    )
+    return Request(schema, list(lengths), StoreMetadata(extras.attrs, ids, extras.statics), spec.token, extra)
 
 
 class StoreOutput:
@@ -130,7 +132,7 @@ class StoreOutput:
             path.parent == self.folder and bool(self._template.rows_of(path.name))
         )
 
-    def column(self, name: str, source: Source) -> Column:
+    def column(self, name: str, source: Source) -> ShuffleColumn:
         column = plain_column(check_name(name, "A dataset"), source)
         if ragged_base(column.dtype) is not None:
             raise UnsupportedError(
@@ -142,14 +144,14 @@ class StoreOutput:
         pipeline = row_pipeline(column, source)
         return replace(column, form="chunks", pipeline=pipeline) if pipeline else column
 
-    def _plans(self, order: Order, old: Master | None) -> list[Path]:
-        """Of tries of this job to replace the store."""
+    def _plans(self, spec: OutputSpec, old: Master | None) -> list[Path]:
+        """The plans left by earlier attempts of this job to replace the store."""
         base = old and old.manifest.revision
-        return [path for path, plan in plans(self._master) if (plan.token, plan.base) == (order.token, base)]
+        return [path for path, plan in plans(self._master) if (plan.token, plan.base) == (spec.token, base)]
 
-    def check(self, order: Order) -> None:
+    def check(self, spec: OutputSpec) -> None:
         old = current_master(self._master)
-        if order.overwrite or old is None or old.manifest.token == order.token:
+        if spec.overwrite or old is None or old.manifest.token == spec.token:
             return
         if old.manifest.sealed or not is_shuffle(old.manifest.token):
             raise ExistsError(
@@ -157,26 +159,26 @@ class StoreOutput:
                 "choose another path, or replace it with overwrite=True."
             )
 
-    def can_join(self, order: Order) -> bool:
+    def can_join(self, spec: OutputSpec) -> bool:
         old = current_master(self._master)
-        live = [path for path in self._plans(order, old) if not is_abandoned(path)]
-        return bool(live or (old and old.manifest.token == order.token))
+        live = [path for path in self._plans(spec, old) if not is_abandoned(path)]
+        return bool(live or (old and old.manifest.token == spec.token))
 
-    def begin(self, order: Order, *, tidy: bool) -> Begun:
+    def begin(self, spec: OutputSpec, *, tidy: bool) -> StartedOutput:
         old = current_master(self._master)
-        ours = bool(old and old.manifest.token == order.token)
+        ours = bool(old and old.manifest.token == spec.token)
         # A resume would accept the partitions of any job of the same shape, so the token is checked here.
-        mode = "resume" if ours or self._plans(order, old) else "w" if old or order.overwrite else "w-"
-        job = start_job(self._given, mode, _request(order, self._compression), tidy=tidy)
-        targets: dict[int, Target] = {
-            block: _Partition(slot, job.resumed and storage.exists(slot.path))
+        mode = "resume" if ours or self._plans(spec, old) else "w" if old or spec.overwrite else "w-"
+        job = start_job(self._given, mode, _request(spec, self._compression), tidy=tidy)
+        targets: dict[int, OutputFile] = {
+            block: _OutputPartition(slot, job.resumed and storage.exists(slot.path))
             for block, slot in job.slots.items()
         }
-        return Begun(targets, partial(job.finish, {}), job.resumed)
+        return StartedOutput(targets, partial(job.finish, {}), job.resumed)
 
-    def is_finished(self, order: Order) -> bool:
+    def is_finished(self, spec: OutputSpec) -> bool:
         old = current_master(self._master)
-        if old is None or old.manifest.token != order.token:
+        if old is None or old.manifest.token != spec.token:
             return False
-        settled = old.manifest.sealed and old.manifest.retired is None
-        return settled and all(storage.exists(old.partition_path(index)) for index in range(old.count))
+        finalized = old.manifest.sealed and old.manifest.retired is None
+        return finalized and all(storage.exists(old.partition_path(index)) for index in range(old.count))

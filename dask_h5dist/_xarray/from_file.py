@@ -27,7 +27,7 @@ from dask_h5dist.errors import ArgumentError, UnknownNameError
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class _Found:
+class _FileVariable:
     """A dataset whose axes may have no names yet."""
 
     source: Source
@@ -66,31 +66,37 @@ def file_catalogue(
             raise UnknownNameError(
                 f"{path} has no dataset or group {name!r}; expected one of {offered_names(path)}."
             )
-        alone = isinstance(node, h5py.Dataset)
-        if alone and is_bare(node):
+        is_dataset = isinstance(node, h5py.Dataset)
+        if is_dataset and is_bare(node):
             raise UnknownNameError(f"{name!r} in {path} is a dimension without values; name a variable.")
-        group = file[posixpath.dirname(f"/{inner}")] if alone else node
-        scales, lone = Scales(group), own_name(posixpath.basename((name or "").rstrip("/")))
-        places = {lone: inner} if alone else _places(group)
-        found = _find_all(home, places, dropped, file, scales)
-        if alone and found:
-            places = _coordinate_places(found[lone], group)
-            found |= _find_all(home, places, dropped | {lone}, file, scales)
+        group = file[posixpath.dirname(f"/{inner}")] if is_dataset else node
+        scales, dataset_name = Scales(group), own_name(posixpath.basename((name or "").rstrip("/")))
+        places = {dataset_name: inner} if is_dataset else _member_paths(group)
+        found = _read_variables(home, places, dropped, file, scales)
+        if is_dataset and found:
+            places = _coordinate_paths(found[dataset_name], group)
+            found |= _read_variables(home, places, dropped | {dataset_name}, file, scales)
         has_own = found or not dropped.isdisjoint(places)
-        if not has_own and not alone and phony is None and (below := _datasets_below(home, inner)):
+        if not has_own and not is_dataset and phony is None and (below := _datasets_below(home, inner)):
             if len(below) == 1:
                 return file_catalogue(home, f"{inner}/{below[0]}", dropped, phony, rows)
             raise ArgumentError(f"{path} has its datasets in groups: {below[:30]}; name a dataset or group.")
-        if not alone and (unread := places.keys() - found.keys() - dropped):
+        if not is_dataset and (unread := places.keys() - found.keys() - dropped):
             _report_links(home, inner, list(found), unread, one_array)
-        attrs = {} if alone else netcdf_attrs(group)
+        attrs = {} if is_dataset else netcdf_attrs(group)
         spare = None if phony is None else phony.by_length(group, scales)
     dim, dims = _name_axes(found, spare, rows)
-    listed = {word for item in (*found.values(), None) for word in _listed(item.attrs if item else attrs)}
+    listed = {
+        word
+        for item in (*found.values(), None)
+        for word in _listed_coordinates(item.attrs if item else attrs)
+    }
     entries = {}
     for own, item in found.items():
         # The engine leaves CF's list of coordinates to xarray, where the caller can turn it off.
-        coord = dims[own] == (own,) or (phony is None and own in listed and not (alone and own == lone))
+        coord = dims[own] == (own,) or (
+            phony is None and own in listed and not (is_dataset and own == dataset_name)
+        )
         text = h5py.check_string_dtype(item.source.dtype)
         to_objects = _decode_text if text and text.length is None else None
         entries[own] = Entry(
@@ -104,14 +110,14 @@ def file_catalogue(
         attrs,
         indexed=frozenset(own for own in entries if dims[own] == (own,)),
         unlimited=frozenset(scale.name for scale in used if scale.unlimited),
-        array_name={lone: lone} if alone else {},
+        array_name={dataset_name: dataset_name} if is_dataset else {},
         is_netcdf=bool(used),
         names_axes=bool(used),
     )
-    return catalogue.about([lone]) if alone and found else catalogue
+    return catalogue.about([dataset_name]) if is_dataset and found else catalogue
 
 
-def _places(group: Any) -> dict[str, str]:
+def _member_paths(group: Any) -> dict[str, str]:
     """The paths of a group's variables, and of links that may lead to some."""
     bare = [name for name, dataset in own_children(group, h5py.Dataset).items() if is_bare(dataset)]
     others = {*bare, *own_children(group, h5py.Group), *own_children(group, h5py.Datatype)}
@@ -124,7 +130,7 @@ def _datasets_below(path: Path, group: str) -> list[str]:
 
 
 def _report_links(path: Path, group: str, found: list[str], links: set[str], one_array: bool) -> None:
-    """Speak up about a group's links that gave no variable: they lead to other groups, or are broken."""
+    """Report a group's links that gave no variable: they lead to other groups, or are broken."""
     nodes = [node for node in walk(path, group) if node.kind != "group" and not node.is_alias]
     behind = [node for node in nodes if own_name(node.name.split("/")[0]) in links]
     if one_array and (others := [entry.name for entry in behind if entry.kind != "dangling link"]):
@@ -135,19 +141,21 @@ def _report_links(path: Path, group: str, found: list[str], links: set[str], one
         warnings.warn(f"The broken links {broken[:30]} in {path} are left out.", stacklevel=2)
 
 
-def _listed(attrs: Mapping[str, Any]) -> list[str]:
+def _listed_coordinates(attrs: Mapping[str, Any]) -> list[str]:
     text = attrs.get("coordinates")
     return text.split() if isinstance(text, str) else []
 
 
-def _coordinate_places(item: _Found, group: Any) -> dict[str, str]:
-    places = {name: posixpath.join(group.name, name) for name in _listed(item.attrs) if name in group}
+def _coordinate_paths(item: _FileVariable, group: Any) -> dict[str, str]:
+    places = {
+        name: posixpath.join(group.name, name) for name in _listed_coordinates(item.attrs) if name in group
+    }
     return places | {scale.name: scale.path for scale in item.scales if scale}
 
 
-def _find_all(
+def _read_variables(
     path: Path, places: Mapping[str, str], dropped: frozenset[str], file: Any, scales: Scales
-) -> dict[str, _Found]:
+) -> dict[str, _FileVariable]:
     found = {}
     for name, place in places.items():
         if name in dropped:
@@ -156,11 +164,11 @@ def _find_all(
             home, inner, dataset = target.path, target.name, target.node
             if isinstance(dataset, h5py.Dataset) and not is_bare(dataset):
                 own = scales if home == path else Scales(dataset.parent)
-                found[name] = _find(ordinary_source(home, inner), dataset, own)
+                found[name] = _read_variable(ordinary_source(home, inner), dataset, own)
     return found
 
 
-def _find(source: Source, dataset: Any, scales: Scales) -> _Found:
+def _read_variable(source: Source, dataset: Any, scales: Scales) -> _FileVariable:
     found, labels = scales.of(dataset), []
     if "DIMENSION_LABELS" in dataset.attrs:
         labels = [axis.label for axis in dataset.dims]
@@ -177,7 +185,7 @@ def _find(source: Source, dataset: Any, scales: Scales) -> _Found:
     encoding |= {"dtype": str if is_str else source.dtype, "original_shape": shape}
     if source.dtype.kind in "mM":  # One of our datasets, which the reader already gives as times.
         attrs = {key: value for key, value in attrs.items() if key not in (*TIME_ATTRS, "_FillValue")}
-    return _Found(source, found, labels, attrs, {**encoding, "source": dataset.file.filename})
+    return _FileVariable(source, found, labels, attrs, {**encoding, "source": dataset.file.filename})
 
 
 def _padded(source: Source, shape: tuple[int, ...], fill: Array) -> Source:
@@ -201,7 +209,7 @@ def _decode_text(raw: Array) -> Array:
 
 
 def _name_axes(
-    found: Mapping[str, _Found], phony: Mapping[int, list[str]] | None, rows: int | None
+    found: Mapping[str, _FileVariable], phony: Mapping[int, list[str]] | None, rows: int | None
 ) -> tuple[str | None, dict[str, tuple[str, ...]]]:
     """The dimension of the rows, and the dimensions of every dataset."""
     sizes = {s.name: s.size for item in found.values() for s in item.scales if s}
@@ -219,27 +227,29 @@ def _name_axes(
             is_row = main is not None and size == found[main].source.shape[0]
             if phony is None:
                 ours = f"dim_{axis - 1}" if axis else DEFAULT_DIM if is_row else ""
-                offers = [item.labels[axis], ours]
+                candidates = [item.labels[axis], ours]
             else:
-                offers = phony.get(size, [])[seen[size] :][:1]
+                candidates = phony.get(size, [])[seen[size] :][:1]
                 seen[size] += 1
             dims.append(
-                _first_free(offers, f"{name}_dim_{axis}", size, dims, sizes, found if phony is None else {})
+                _choose_dim(
+                    candidates, f"{name}_dim_{axis}", size, dims, sizes, found if phony is None else {}
+                )
             )
         named[name] = tuple(dims)
     return main and named[main][0], named
 
 
-def _first_free(
-    offers: list[str],
+def _choose_dim(
+    candidates: list[str],
     fallback: str,
     size: int,
     own: list[str],
     sizes: dict[str, int],
-    nodes: Mapping[str, _Found],
+    nodes: Mapping[str, _FileVariable],
 ) -> str:
-    """The first offer that suits an axis of this size. A dataset of that name must be its coordinate."""
-    for name in offers:
+    """The first candidate that suits an axis of this size. A dataset of that name must be its coordinate."""
+    for name in candidates:
         suits = name not in nodes or nodes[name].source.shape == (size,)
         if name and name not in own and suits and sizes.setdefault(name, size) == size:
             return name

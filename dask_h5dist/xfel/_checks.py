@@ -44,8 +44,8 @@ def _index_problems(file: RunFile, source: str, group: str) -> Iterator[tuple[in
 def absent_sequences(files: Sequence[RunFile]) -> Iterator[str]:
     """The paths of the sequence files between those that were opened."""
     for (stem, low), (other, high) in pairwise(sorted(sequence_of(file.path) for file in files)):
-        for number in range(low + 1, high) if stem == other else ():
-            yield f"{stem}-S{number:05}.h5"
+        if stem == other:
+            yield from (f"{stem}-S{number:05}.h5" for number in range(low + 1, high))
 
 
 def problems(files: Sequence[RunFile]) -> Iterator[str]:
@@ -53,7 +53,9 @@ def problems(files: Sequence[RunFile]) -> Iterator[str]:
     for file in files:
         found = list(_train_problems(file))
         for source, listing in file.sources.items():
-            for group in sorted(listing.groups) if listing.canonical == source else ():
+            if listing.canonical != source:  # A legacy name.
+                continue
+            for group in sorted(listing.groups):
                 try:
                     found += _index_problems(file, source, group)
                 except DamagedError as error:

@@ -34,7 +34,7 @@ class Listing(NamedTuple):
     stored: str  # Its name within the file.
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class RunFile:
     """`slots`, `train_ids` and `valid` have an entry for each slot of the index that is not padding."""
 
@@ -66,7 +66,7 @@ class RunFile:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Index:
+class SourceIndex:
     """The ID, first row and number of rows of every slot up to the last train, holes included."""
 
     name: str
@@ -87,7 +87,7 @@ def has_layout(file: Any) -> bool:
 
 
 def infer_valid(train_ids: Array) -> Array:
-    """For files without flags: wherever the IDs fail to rise, the side with fewer misfits is suspect."""
+    """For files without flags: wherever the IDs fail to rise, the side with fewer IDs out of order is suspect."""
     valid = np.ones(len(train_ids), bool)
     for cut in (np.flatnonzero(train_ids[1:] <= train_ids[:-1]) + 1).tolist():
         too_high = np.flatnonzero(train_ids[:cut] >= train_ids[cut])
@@ -151,7 +151,15 @@ def read_run_file(path: Path) -> RunFile:
         else:
             flags = _column(file, "INDEX/flag", int(slots[-1]) + 1, path)[slots]
             valid = flags == 0 if version == "1.1" else flags != 0
-        return RunFile(path, version, slots, train_ids, valid, _sources(file, path), ".source_files" in file)
+        return RunFile(
+            path=path,
+            version=version,
+            slots=slots,
+            train_ids=train_ids,
+            valid=valid,
+            sources=_sources(file, path),
+            is_overview=".source_files" in file,
+        )
 
 
 @contextmanager
@@ -161,7 +169,7 @@ def open_or_none(path: Path, name: str) -> Iterator[Any]:
         yield None if target.name == "/" else target.node
 
 
-def read_index_at(path: Path, name: str, length: int) -> Index:
+def read_index_at(path: Path, name: str, length: int) -> SourceIndex:
     with open_ordinary(path) as file:
         train_ids = _column(file, _TRAIN_IDS, length, path).view(np.uint64)
     with open_or_none(path, name) as group:
@@ -169,12 +177,12 @@ def read_index_at(path: Path, name: str, length: int) -> Index:
             raise DamagedError(f"{path} lists a source but lacks its index {name}. Restore the file.")
         first = _column(group, "first", length, path)
         if "count" in group:
-            return Index(name, train_ids, first, _column(group, "count", length, path))
+            return SourceIndex(name, train_ids, first, _column(group, "count", length, path))
         last, status = (_column(group, column, length, path) for column in ("last", "status"))
-        return Index(name, train_ids, first, np.where(status != 0, last - first + 1, 0))
+        return SourceIndex(name, train_ids, first, np.where(status != 0, last - first + 1, 0))
 
 
-def read_index(file: RunFile, source: str, group: str) -> Index:
+def read_index(file: RunFile, source: str, group: str) -> SourceIndex:
     index = read_index_at(file.path, f"INDEX/{file.sources[source].stored}/{group}".rstrip("/"), file.length)
     if not np.array_equal(index.train_ids[file.slots], file.train_ids):
         raise DamagedError(f"The trains of {file.path} have changed since it was opened. Open the run again.")

@@ -72,7 +72,7 @@ class KeyData(Trains):
 
     @cached_property
     def _model(self) -> Share:
-        """The file that speaks for the key. One without rows may not know their shape."""
+        """The file that gives the key its shape and type. One without rows may have a wrong shape."""
         present = [share for share in self._shares if share.data]
         return next((share for share in present if share.count.any()), present[0])
 

@@ -49,9 +49,10 @@ def name_axes(
         )
     by_axis = dict(zip(every if len(names) == len(every) else kept, names, strict=True))
     coords = dict(extra_coords) if isinstance(extra_coords, Mapping) else {}
-    for axis, name in by_axis.items() if numbered else ():
-        positions = as_array(selection.indices[axis])
-        coords[name] = positions[0] if selection.dropped[axis] else positions
+    if numbered:
+        for axis, name in by_axis.items():
+            positions = as_array(selection.indices[axis])
+            coords[name] = positions[0] if selection.dropped[axis] else positions
     return [TRAIN_DIM, *(by_axis[axis] for axis in kept)], coords
 
 

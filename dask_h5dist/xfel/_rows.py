@@ -20,7 +20,7 @@ from dask_h5dist.xfel._finding import sequence_of
 from dask_h5dist.xfel._stamps import Stamp
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Share:
     """What one file holds of a key. `first` and `count` go with the file's `train_ids`."""
 
@@ -56,8 +56,9 @@ def read_share(file: RunFile, source: str, group: str, name: str) -> Share:
     with open_or_none(file.path, name) as node:
         present = isinstance(node, h5py.Dataset) and bool(node.shape)
     data = ordinary_source(file.path, name) if present else None
+    first, count = index.first[file.slots], index.count[file.slots]
     stamp = Stamp.of(file.path, version, index)
-    return Share(file, stamp, source, name, index.first[file.slots], index.count[file.slots], data)
+    return Share(file=file, stamp=stamp, source=source, name=name, first=first, count=count, data=data)
 
 
 def read_attributes(share: Share, with_parent: bool) -> dict[str, Any]:
@@ -67,7 +68,8 @@ def read_attributes(share: Share, with_parent: bool) -> dict[str, Any]:
     places = [(Path(p.path), p.spec.dataset) for p in share.data.pieces[:1]]
     found: dict[str, Any] = {}
     for path, name in [*places, (share.file.path, share.name)]:
-        for owner in (name, name.rpartition("/")[0])[: 1 + with_parent]:
+        owners = [name, name.rpartition("/")[0]] if with_parent else [name]
+        for owner in owners:
             with open_or_none(path, owner) as node:
                 found.update({} if node is None else node.attrs)
     return found
@@ -92,7 +94,7 @@ def _check_bounds(share: Share, chosen: Array) -> None:
         )
 
 
-def _refuse_rivals(parts: Sequence[tuple[Share, Array]]) -> None:
+def _refuse_duplicate_trains(parts: Sequence[tuple[Share, Array]]) -> None:
     """One aggregator may repeat an ID. Two that both have a train are two versions of the same data."""
     series: dict[str, int] = {}
     owners = [series.setdefault(sequence_of(share.file.path)[0], len(series)) for share, _ in parts]
@@ -140,21 +142,21 @@ def find_rows(shares: Sequence[Share], model: Source, trains: Array, with_suspec
     Stretches of neighbouring slots are ordered by their first ID, as in EXtra-data. `model` gives an
     empty result its shape and type.
     """
-    parts, leaders = [], []
-    for share in shares if len(trains) else ():
+    parts, first_ids = [], []
+    for share in shares:
         file = share.file
-        if file.highest < int(trains[0]) or file.lowest > int(trains[-1]):
+        if not len(trains) or file.highest < int(trains[0]) or file.lowest > int(trains[-1]):
             continue
         included = _among(file.train_ids, trains) & (file.valid | with_suspects)
         chosen = np.flatnonzero(included & (share.count != 0))
         if len(chosen):
             starts = np.flatnonzero(included & ~np.r_[False, included[:-1]])
-            leaders.append(file.train_ids[starts[starts.searchsorted(chosen, "right") - 1]])
+            first_ids.append(file.train_ids[starts[starts.searchsorted(chosen, "right") - 1]])
             parts.append((share, chosen))
     if not parts:
         nothing = Source((0, *model.shape[1:]), model.dtype, [])
         return Rows(nothing, slice(0, 0), np.empty(0, np.uint64), np.empty(0, np.int64))
-    _refuse_rivals(parts)
+    _refuse_duplicate_trains(parts)
     sources, firsts, offset = [], [], 0
     for share, chosen in parts:
         _check_bounds(share, chosen)
@@ -162,7 +164,7 @@ def find_rows(shares: Sequence[Share], model: Source, trains: Array, with_suspec
         sources.append(_without_padding(share.data, int((share.first + share.count)[chosen].max())))
         firsts.append(share.first[chosen] + offset)
         offset += sources[-1].shape[0]
-    order = np.argsort(np.concatenate(leaders), kind="stable")
+    order = np.argsort(np.concatenate(first_ids), kind="stable")
     counts = np.concatenate([share.count[chosen] for share, chosen in parts])[order]
     return Rows(
         concatenate(sources, [f"{share.name} in {share.file.path}" for share, _ in parts]),

@@ -7,27 +7,28 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from dask_h5dist._hdf5.open import version_of
+from dask_h5dist._io.base import Version
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._read.view import View
 from dask_h5dist.errors import DamagedError
-from dask_h5dist.xfel._files import Index, read_index_at
+from dask_h5dist.xfel._files import SourceIndex, read_index_at
 
 
-def _digest(index: Index) -> bytes:
+def _digest(index: SourceIndex) -> bytes:
     return hashlib.sha256(index.train_ids.tobytes() + index.first.tobytes() + index.count.tobytes()).digest()
 
 
 class Stamp(NamedTuple):
-    """An index as it was read, small enough to travel with every task."""
+    """The version of a file and a digest of one of its indexes, small enough to go with every task."""
 
     path: Path
-    version: object
+    version: Version
     name: str
     length: int
     digest: bytes
 
     @classmethod
-    def of(cls, path: Path, version: object, index: Index) -> Self:
+    def of(cls, path: Path, version: Version, index: SourceIndex) -> Self:
         return cls(path, version, index.name, len(index.train_ids), _digest(index))
 
     def check(self) -> None:
