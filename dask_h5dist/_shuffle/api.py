@@ -2,7 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, TypedDict, Unpack, overload
+
+from dask.delayed import Delayed
 
 from dask_h5dist._dask.memory import parse_size
 from dask_h5dist._dask.run import resolve_scheduler
@@ -16,6 +19,41 @@ from dask_h5dist._shuffle.plan import plan_shuffle
 from dask_h5dist.errors import ArgumentError
 
 
+class _ShuffleOptions(TypedDict, total=False):
+    seed: int
+    partitions: int | None
+    layout: Literal["store", "shards"]
+    memory_limit: int | str | None
+    variables: str | Sequence[str] | None
+    compression: Literal["keep", "gzip", "zstd", "lzf"] | None
+    overwrite: bool
+    num_parallel: int
+    worker_id: int
+    timeout: float
+    progress: bool | None
+    scheduler: Any
+
+
+@overload
+def shuffle(
+    inputs: PathArg | Sequence[PathArg],
+    out: PathArg,
+    *,
+    compute: Literal[True] = True,
+    **options: Unpack[_ShuffleOptions],
+) -> Path: ...
+@overload
+def shuffle(
+    inputs: PathArg | Sequence[PathArg],
+    out: PathArg,
+    *,
+    compute: Literal[False],
+    **options: Unpack[_ShuffleOptions],
+) -> Delayed: ...
+@overload
+def shuffle(
+    inputs: PathArg | Sequence[PathArg], out: PathArg, *, compute: bool, **options: Unpack[_ShuffleOptions]
+) -> Path | Delayed: ...
 def shuffle(
     inputs: PathArg | Sequence[PathArg],
     out: PathArg,
@@ -33,7 +71,7 @@ def shuffle(
     compute: bool = True,
     progress: bool | None = None,
     scheduler: Any = None,
-) -> Any:
+) -> Path | Delayed:
     """Put the rows of data larger than memory into one random order, in two passes through the disk.
 
     Every dataset with one entry per row travels with its row, as do a store's IDs and flags. Whatever

@@ -4,10 +4,13 @@ import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from os import PathLike
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, overload
 
+import dask.array as da
 import numpy as np
+from dask.delayed import Delayed
 
+from dask_h5dist._api.handle import Store
 from dask_h5dist._api.write import store
 from dask_h5dist._dask.load import as_dask
 from dask_h5dist._dask.parallel import read_view
@@ -21,6 +24,10 @@ from dask_h5dist.xfel._files import CONTROL, text
 from dask_h5dist.xfel._rows import Rows, Share, find_rows, read_attributes
 from dask_h5dist.xfel._stamps import StampedView
 from dask_h5dist.xfel._trains import Trains
+
+if TYPE_CHECKING:
+    import pandas
+    import xarray as xr
 
 
 class _Storable(NamedTuple):
@@ -147,7 +154,7 @@ class KeyData(Trains):
         """The name of the unit, such as "microjoule", if the file has one."""
         return self._unit("Name")
 
-    def data_counts(self, labelled: bool = True) -> Any:
+    def data_counts(self, labelled: bool = True) -> "pandas.Series | Array":
         """The number of rows of each of `train_ids`: a pandas Series by ID, or else a NumPy array."""
         counts = np.zeros(len(self._trains), np.int64)
         np.add.at(counts, self._trains.searchsorted(self._rows.train_ids), self._rows.counts)
@@ -190,7 +197,9 @@ class KeyData(Trains):
         out[...] = _labels.decoded(values)
         return out
 
-    def _labelled(self, values: Any, dims: list[str], coords: dict[str, Any], name: str | None) -> Any:
+    def _labelled(
+        self, values: Any, dims: list[str], coords: dict[str, Any], name: str | None
+    ) -> "xr.DataArray | xr.Dataset":
         if name is None:
             name = f"{self.source}.{self.key.removesuffix('.value') if self._is_control_value else self.key}"
         coords = {_labels.TRAIN_DIM: self.train_id_coordinates(), **coords}
@@ -205,7 +214,7 @@ class KeyData(Trains):
         decomp_threads: int = -1,
         *,
         extra_coords: Mapping[str, Any] | bool | None = None,
-    ) -> Any:
+    ) -> "xr.DataArray | xr.Dataset":
         """Read the rows into memory, labelled with ``trainId``.
 
         Parameters
@@ -228,7 +237,17 @@ class KeyData(Trains):
         dims, coords = _labels.name_axes(self._view(roi).selection, extra_dims, extra_coords)
         return self._labelled(self.ndarray(roi, None, read_procs, decomp_threads), dims, coords, name)
 
-    def dask_array(self, labelled: bool = False, *, roi: Any = (), chunks: Any = None) -> Any:
+    @overload
+    def dask_array(
+        self, labelled: Literal[False] = False, *, roi: Any = (), chunks: Any = None
+    ) -> da.Array: ...
+    @overload
+    def dask_array(
+        self, labelled: bool, *, roi: Any = (), chunks: Any = None
+    ) -> "da.Array | xr.DataArray | xr.Dataset": ...
+    def dask_array(
+        self, labelled: bool = False, *, roi: Any = (), chunks: Any = None
+    ) -> "da.Array | xr.DataArray | xr.Dataset":
         """The rows as a lazy array, which holds paths and so works on every scheduler.
 
         Parameters
@@ -270,7 +289,11 @@ class KeyData(Trains):
             attrs={ROOT: attrs, "data": attrs},
         )
 
-    def store(self, path: str | PathLike[str], *, roi: Any = (), **store_options: Any) -> Any:
+    @overload
+    def store(self, path: str | PathLike[str], *, compute: Literal[True] = True, **options: Any) -> Store: ...
+    @overload
+    def store(self, path: str | PathLike[str], *, compute: bool, **options: Any) -> Store | Delayed: ...
+    def store(self, path: str | PathLike[str], *, roi: Any = (), **store_options: Any) -> Store | Delayed:
         """Copy the rows into a store labelled with ``trainId``.
 
         The store and its variable "data" get the attributes ``source``, ``key`` and, if known, ``units``.
@@ -298,4 +321,5 @@ class KeyData(Trains):
         >>> s.ids.tolist(), s.attrs["units"]
         ([10000, 10001], 'μJ')
         """
-        return store(_Storable(self._h5dist_table(roi)), path, **store_options)
+        result: Store | Delayed = store(_Storable(self._h5dist_table(roi)), path, **store_options)
+        return result

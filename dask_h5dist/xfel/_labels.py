@@ -1,7 +1,7 @@
 """The values of a key as users get them: strings decoded, axes labelled."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import h5py
 import numpy as np
@@ -10,6 +10,9 @@ from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._model.selection import Selection, as_array
 from dask_h5dist.errors import ArgumentError
 from dask_h5dist.xfel._files import text
+
+if TYPE_CHECKING:
+    import xarray
 
 TRAIN_DIM = "trainId"
 
@@ -65,7 +68,9 @@ def _fields(values: Any, dims: list[str], prefix: str = "") -> dict[str, tuple[l
     return found
 
 
-def labelled(values: Any, dims: list[str], coords: dict[str, Any], name: str, units: str | None) -> Any:
+def labelled(
+    values: Any, dims: list[str], coords: dict[str, Any], name: str, units: str | None
+) -> "xarray.DataArray | xarray.Dataset":
     """A DataArray, or for records a Dataset of their fields."""
     import xarray  # Slow to import, and plain arrays do not need it.
 
