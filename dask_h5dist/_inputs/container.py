@@ -193,7 +193,7 @@ class StoreContainer(Container):
         attrs = {owner: own for owner, own in read_all_attrs(self.master).items() if owner in owners}
         ours = {*attrs, *schema.variables, *schema.statics, schema.dim, schema.flags}
         if manifest.merged and (added := [owner for owner in owners if owner not in ours]):
-            attrs |= FileContainer(self.path).attrs(added)
+            return {**attrs, **FileContainer(self.path).attrs(added)}
         return attrs
 
     def source(self, name: str | None) -> Source:

@@ -34,9 +34,10 @@ class Extras:
 
 def _attrs_of(entry: Container, names: Sequence[str]) -> Attrs:
     attrs = entry.attrs([ROOT, *names])
-    if entry.master is None:
-        attrs[ROOT].pop(N_EXAMPLES, None)  # It describes the one file.
-    return attrs
+    if entry.master:
+        return attrs
+    # The count of rows describes only the one file.
+    return {**attrs, ROOT: {key: value for key, value in attrs[ROOT].items() if key != N_EXAMPLES}}
 
 
 def _keep_attrs(extras: Extras, inventory: Inventory, *, plain: bool) -> None:

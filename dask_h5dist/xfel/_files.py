@@ -87,7 +87,7 @@ def has_layout(file: Any) -> bool:
 
 
 def infer_valid(train_ids: Array) -> Array:
-    """For files without flags: where the IDs fail to rise, the side with fewer IDs out of order is suspect."""
+    """For files without flags: where the IDs fail to rise, the side with fewer out of order is suspect."""
     valid = np.ones(len(train_ids), bool)
     for cut in (np.flatnonzero(train_ids[1:] <= train_ids[:-1]) + 1).tolist():
         too_high = np.flatnonzero(train_ids[:cut] >= train_ids[cut])
