@@ -100,21 +100,20 @@ class _Walk:
         self, name: str, group: Any, real: Path, ancestors: frozenset[_Identity]
     ) -> list[_Link]:
         links = []
-        for member in list(group) if self._every_path else sorted(group):
+        for member, (link_type, address) in _members(group, as_in_h5py=self._every_path).items():
             if member == PRIVATE.encode():
                 continue
             below = posixpath.join(name, member.decode(errors="surrogateescape"))
-            info = group.links.get_info(member)
-            if info.type == h5py.h5l.TYPE_HARD:
+            if link_type == h5py.h5l.TYPE_HARD:
                 try:
                     node = h5py.h5o.open(group, member)
                 except KeyError as error:
                     damage = DamagedError(f"{real} cannot be read as HDF5: {error}. Restore the file.")
                     self.nodes.append(Node(name=below, kind="broken link", error=damage))
                 else:
-                    links += self._visit(below, node, (real, info.u), ancestors)
+                    links += self._visit(below, node, (real, address), ancestors)
                 continue
-            is_external = info.type != h5py.h5l.TYPE_SOFT
+            is_external = link_type != h5py.h5l.TYPE_SOFT
             link = _Link(name=below, is_external=is_external, holder=real, ancestors=ancestors)
             if not self._follow_links:
                 self.nodes.append(Node(name=below, kind="link", is_external=is_external))
@@ -123,6 +122,20 @@ class _Walk:
             else:
                 links.append(link)
         return links
+
+
+def _members(group: Any, *, as_in_h5py: bool) -> dict[bytes, tuple[int, int]]:
+    """The type of each link in a group, and the address that a hard link leads to, in the order of names.
+
+    h5py's order is that of creation, if the group tracks it.
+    """
+    found: dict[bytes, tuple[int, int]] = {}
+    by_creation = as_in_h5py and group.get_create_plist().get_link_creation_order()
+    index = h5py.h5.INDEX_CRT_ORDER if by_creation else h5py.h5.INDEX_NAME
+    group.links.iterate(
+        lambda name, info: found.update({name: (info.type, info.u)}), info=True, idx_type=index
+    )
+    return found
 
 
 def _dataset_kind(dataset_id: Any) -> NodeKind:
