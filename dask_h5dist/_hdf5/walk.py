@@ -48,9 +48,12 @@ class _Link:
 
 
 class _Walk:
-    def __init__(self, path: Path, start: str, *, follow_links: bool, every_path: bool) -> None:
+    def __init__(
+        self, path: Path, start: str, *, follow_links: bool, every_path: bool, names_only: bool
+    ) -> None:
         self._path, self._start = path, start
         self._follow_links, self._every_path = follow_links, every_path
+        self._names_only = names_only
         self._seen: set[_Identity] = set()
         self.nodes: list[Node] = []
 
@@ -106,8 +109,11 @@ class _Walk:
             below = posixpath.join(name, member.decode(errors="surrogateescape"))
             if link_type == h5py.h5l.TYPE_HARD:
                 try:
+                    if self._names_only and h5py.h5o.get_info(group, member).type == h5py.h5o.TYPE_DATASET:
+                        self.nodes.append(Node(name=below, kind="data"))
+                        continue
                     node = h5py.h5o.open(group, member)
-                except KeyError as error:
+                except (KeyError, RuntimeError) as error:
                     damage = DamagedError(f"{real} cannot be read as HDF5: {error}. Restore the file.")
                     self.nodes.append(Node(name=below, kind="broken link", error=damage))
                 else:
@@ -145,13 +151,21 @@ def _dataset_kind(dataset_id: Any) -> NodeKind:
     return "dimension" if is_bare(dataset) else "scale" if is_scale(dataset) else "data"
 
 
-def walk(path: Path, start: str = "/", *, follow_links: bool = True, every_path: bool = False) -> list[Node]:
+def walk(
+    path: Path,
+    start: str = "/",
+    *,
+    follow_links: bool = True,
+    every_path: bool = False,
+    names_only: bool = False,
+) -> list[Node]:
     """The nodes at and below a name, but for our own bookkeeping. Parents come before their members.
 
     By default each group is entered once, members come in the order of their names, and what lies behind
     links comes last, so that a dataset's own name precedes its aliases. With `every_path` the walk is what
     indexing in h5py would find, in h5py's order. Links may go round in a circle.
+    `names_only` saves opening the datasets; their shapes, kinds and aliases are then not reliable.
     """
-    state = _Walk(path, start, follow_links=follow_links, every_path=every_path)
+    state = _Walk(path, start, follow_links=follow_links, every_path=every_path, names_only=names_only)
     state.follow(_Link(name="", is_external=False, holder=disk.real_path(path), ancestors=frozenset()))
     return state.nodes

@@ -192,4 +192,5 @@ def read_index(file: RunFile, source: str, group: str) -> SourceIndex:
 def datasets_below(path: Path, name: str) -> list[str]:
     """The paths of the datasets in a group, relative to it. Corrected files link to some of theirs."""
     # A link into a lost file is still listed, so that asking for it tells what is lost.
-    return [node.name for node in walk(path, name, every_path=True) if node.is_dataset or node.error]
+    nodes = walk(path, name, every_path=True, names_only=True)
+    return [node.name for node in nodes if node.is_dataset or node.error]
