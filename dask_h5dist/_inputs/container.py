@@ -17,7 +17,7 @@ from dask_h5dist._model.attributes import Attrs
 from dask_h5dist._model.dtypes import is_text
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.source import Source
-from dask_h5dist._store.external_edits import additions_of, is_edited
+from dask_h5dist._store.external_edits import additions_of, is_edited, needs_netcdf_view
 from dask_h5dist._store.metadata import read_all_attrs
 from dask_h5dist.errors import UnknownNameError
 
@@ -183,7 +183,7 @@ class StoreContainer(Container):
                 names.append(start)
             else:
                 names += [name for name in schema.variables if is_within(name, start)]
-        if self.master.manifest.merged and (not names or is_edited(self.master)):
+        if self.master.manifest.merged and (not names or needs_netcdf_view(self.master)):
             return FileContainer(self.path).tree(group, wanted)
         relative = [name[len(group) :].lstrip("/") for name in dict.fromkeys(names)]
         return Tree(relative, _relative_to(group, read_all_attrs(self.master)))

@@ -22,9 +22,13 @@ from dask_h5dist._read.reader import AllowUnwritten, read_source
 from dask_h5dist._read.shared_memory import memory_of, shared_array
 from dask_h5dist.errors import H5DistError
 
-_CHILD = (
-    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import " + __name__ + " as m; m.serve()"
-)
+# A child leaves the package's `__init__` unrun, since importing xarray would more than double its start.
+_CHILD = f"""
+import importlib.util, pickle, sys
+sys.path[:] = pickle.load(sys.stdin.buffer)
+sys.modules["dask_h5dist"] = importlib.util.module_from_spec(importlib.util.find_spec("dask_h5dist"))
+importlib.import_module("{__name__}").serve()
+"""
 
 
 def _split(source: Source, selection: Selection, count: int) -> list[tuple[slice, ...]]:
