@@ -10,7 +10,6 @@ import dask.array as da
 import numpy as np
 
 from dask_h5dist._api.assigning import as_stored
-from dask_h5dist._api.attrs_copy import AttrsCopy
 from dask_h5dist._api.display import html_view, text_view
 from dask_h5dist._api.health import partitions_of, problems_of, status_of
 from dask_h5dist._api.records import Partition, Problem, Status, VariableInfo
@@ -24,6 +23,7 @@ from dask_h5dist._model.master import Master
 from dask_h5dist._model.selection import Pick, as_key, parse_index
 from dask_h5dist._model.values import parse_flags
 from dask_h5dist._objects.attributes import decode_attrs
+from dask_h5dist._objects.attrs_copy import AttrsCopy
 from dask_h5dist._read.reader import piece_flags, read_source
 from dask_h5dist._read.view import View
 from dask_h5dist._store.locate import MasterCache, open_master

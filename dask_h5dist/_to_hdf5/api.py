@@ -1,23 +1,31 @@
 """`to_hdf5`."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 import h5py
+import numpy as np
 from dask.delayed import Delayed
 
+from dask_h5dist._api.assigning import for_region
 from dask_h5dist._dask.run import resolve_scheduler
 from dask_h5dist._dask.table import checked_array, has_unknown_length
 from dask_h5dist._hdf5.attrs import Encoded
+from dask_h5dist._hdf5.open import open_ordinary
 from dask_h5dist._model.arguments import Compression, PathArg
-from dask_h5dist._model.names import check_name
+from dask_h5dist._model.attributes import is_packed
+from dask_h5dist._model.compatibility import Destination
+from dask_h5dist._model.dtypes import Array
+from dask_h5dist._model.names import DEFAULT_DIM, check_name
 from dask_h5dist._objects.attributes import encode_attrs
 from dask_h5dist._to_hdf5.assemble import Assembly
 from dask_h5dist._to_hdf5.graph import fit_to_region, new_target, write_dataset
-from dask_h5dist._to_hdf5.region import as_in_dataset
-from dask_h5dist._to_hdf5.target import check_new, existing_target, is_open_here, resolve
+from dask_h5dist._to_hdf5.target import TargetDataset, check_new, existing_target, is_open_here, resolve
+from dask_h5dist._xarray.conventions import Scales, netcdf_attrs
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 
 
@@ -136,4 +144,39 @@ def to_hdf5(
     assembly = Assembly(target, overwrite, plain)
     return write_dataset(
         assembly, array, cells, group, compute=compute, progress=progress, scheduler=scheduler
+    )
+
+
+def as_in_dataset(file: Any, name: str, region: Any, value: Any) -> Any:
+    """`for_region` for a dataset of one HDF5 file or of an open group."""
+    check_name(name.removeprefix("/") if isinstance(name, str) else name, "The dataset")
+    path, name, group = resolve(file, name)
+    target = existing_target(path, name, group)
+    with open_ordinary(path) if group is None else nullcontext(group) as root:
+        describe = partial(_destination, root[name], target)
+        return for_region(value, region, "The source", describe, to_integers=target.dtype.kind in "iu")
+
+
+def _destination(dataset: h5py.Dataset, target: TargetDataset) -> Destination:
+    scales = Scales(dataset.parent).of(dataset)
+    labels = [axis.label for axis in dataset.dims] if "DIMENSION_LABELS" in dataset.attrs else []
+    defaults = [DEFAULT_DIM, *(f"dim_{axis}" for axis in range(len(scales)))]
+    dims = tuple(
+        scale.name if scale else (labels and labels[axis]) or defaults[axis]
+        for axis, scale in enumerate(scales)
+    )
+    coordinates = {scale.name: dataset.file[scale.path] for scale in scales if scale and not scale.bare}
+
+    def numbers(dim: str, key: Any) -> Array | None:
+        found = coordinates.get(dim)
+        is_plain = found is not None and found.dtype.kind in "iuf" and not is_packed(found.attrs)
+        return np.asarray(found)[key] if is_plain else None
+
+    return Destination(
+        what=f"{target.name!r} in {target.path}",
+        dims=dims,
+        shape=target.shape,
+        dtype=target.dtype,
+        attrs=netcdf_attrs(dataset),
+        labels=numbers,
     )

@@ -1,7 +1,9 @@
 """Moving spilled blocks into their dataset. Only encoded bytes move, so one process keeps up with a disk."""
 
+import json
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -22,15 +24,55 @@ from dask_h5dist._hdf5.records import write_record
 from dask_h5dist._hdf5.writer import NewFile
 from dask_h5dist._inputs.hdf5_file import DTYPE_RECORD
 from dask_h5dist._io import disk, storage
-from dask_h5dist._io.base import as_write_error
+from dask_h5dist._io.base import LocalId, as_write_error
 from dask_h5dist._model.dtypes import dtype_to_json, is_text
 from dask_h5dist._model.selection import as_key
-from dask_h5dist._to_hdf5.journal import Journal
-from dask_h5dist._to_hdf5.spills import Spill, plain_cells
+from dask_h5dist._to_hdf5.spills import Spill, SpillEntry, plain_cells
 from dask_h5dist._to_hdf5.target import TargetDataset, check_vacant, existing_target, open_for_update
 from dask_h5dist.errors import ConflictError
 
 _INDEX_BYTES = 128  # A generous share of the chunk index, or of the heap's overhead for a string.
+
+
+def _spill_to_json(spill: Spill) -> Any:
+    entries = [
+        entry._asdict() | {"region": [(cells.start, cells.stop, cells.step) for cells in entry.region]}
+        for entry in spill.entries
+    ]
+    return {"file": spill.file.name, "entries": entries}
+
+
+def _spill_from_json(folder: Path, record: Any) -> Spill:
+    entries = [
+        SpillEntry(**entry | {"region": tuple(range(*cells) for cells in entry["region"])})
+        for entry in record["entries"]
+    ]
+    return Spill(folder / record["file"], entries)
+
+
+@dataclass(frozen=True, slots=True)
+class Journal:
+    """What an assembling task records before it changes the file, so that a second run does the same."""
+
+    folder: Path  # That of the spills.
+
+    def first_spills(self, spills: Sequence[Spill]) -> list[Spill]:
+        """The spills of the first run. Later ones may have been computed from the changed file."""
+        path = self.folder / "spills.json"
+        text = json.dumps([_spill_to_json(spill) for spill in spills], default=int)
+        with suppress(ConflictError):
+            storage.put_bytes(path, text.encode(), lambda: not storage.exists(path))
+        return [_spill_from_json(self.folder, record) for record in json.loads(storage.read_bytes(path))]
+
+    def note_dataset(self, file: LocalId | None, dataset: h5py.Dataset) -> None:
+        """Record a new dataset before it gets its name, to tell it from another writer's afterwards."""
+        disk.write_bytes(self._marker(file, dataset))
+
+    def has_made(self, file: LocalId | None, node: Any) -> bool:
+        return isinstance(node, h5py.Dataset) and storage.exists(self._marker(file, node))
+
+    def _marker(self, file: LocalId | None, dataset: h5py.Dataset) -> Path:
+        return self.folder / f"made-{file and file.inode}-{h5py.h5o.get_info(dataset.id).addr}"
 
 
 def _write_spills(

@@ -26,8 +26,7 @@ from dask_h5dist._model.design import Column, default_partition_size
 from dask_h5dist._model.dtypes import DType
 from dask_h5dist._model.selection import Selection
 from dask_h5dist._model.values import exact_cast
-from dask_h5dist._to_hdf5.assemble import Assembly
-from dask_h5dist._to_hdf5.journal import Journal
+from dask_h5dist._to_hdf5.assemble import Assembly, Journal
 from dask_h5dist._to_hdf5.spills import Spill, spill_block
 from dask_h5dist._to_hdf5.target import TargetDataset
 from dask_h5dist.errors import ArgumentError, SelectionError

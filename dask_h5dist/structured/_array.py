@@ -18,7 +18,7 @@ from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._model.nesting import shown
 from dask_h5dist._model.values import plain_array
 from dask_h5dist.errors import ArgumentError, UnknownNameError, UnsupportedError
-from dask_h5dist.structured import _collection, _convert
+from dask_h5dist.structured import _convert
 from dask_h5dist.structured._indexing import index_leaves
 from dask_h5dist.structured._leafwise import Leafwise, Operand, call_leafwise, call_ufunc
 from dask_h5dist.structured._tree import (
@@ -370,7 +370,7 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
     __dask_optimize__ = staticmethod(optimize_arrays)
 
     def __dask_graph__(self) -> Any:
-        return _collection.merged_graph(self._lazy_leaves())
+        return _convert.merged_graph(self._lazy_leaves())
 
     def __dask_keys__(self) -> list[Any]:
         return [leaf.__dask_keys__() for leaf in self._lazy_leaves()]
@@ -382,7 +382,7 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
         return tokenize(list(self._leaves.items()), self._ndim, self._attrs)
 
     def __dask_postcompute__(self) -> tuple[Any, tuple[()]]:
-        return _collection.AfterCompute(self._leaves, self._builder()), ()
+        return _convert.AfterCompute(self._leaves, self._builder()), ()
 
     def __dask_postpersist__(self) -> tuple[Any, tuple[Any, ...]]:
-        return _collection.after_persist, (self._leaves, self._builder())
+        return _convert.after_persist, (self._leaves, self._builder())

@@ -8,7 +8,7 @@ import pytest
 import xarray as xr
 
 import dask_h5dist as h5d
-from dask_h5dist._to_hdf5.region import as_in_dataset
+from dask_h5dist._to_hdf5.api import as_in_dataset
 from dask_h5dist._xarray.structure import Structure
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
