@@ -3,8 +3,6 @@
 import warnings
 from typing import Any, Self
 
-from dask_h5dist._objects.containers import STRATEGIES
-
 
 def _warn() -> None:
     warnings.warn(
@@ -53,7 +51,3 @@ class AttrsCopy(dict[str, Any]):
     def clear(self) -> None:
         _warn()
         super().clear()
-
-
-# `objects.dump` goes by exact types, and is to write this one as the dict that it stands for.
-next(strategy for strategy in STRATEGIES if strategy.name == "dict").types += (AttrsCopy,)

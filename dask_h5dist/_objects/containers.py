@@ -18,6 +18,7 @@ import numpy as np
 
 from dask_h5dist._objects import members, scalars
 from dask_h5dist._objects.arrays import SCALAR_TYPES
+from dask_h5dist._objects.attrs_copy import AttrsCopy
 from dask_h5dist._objects.datasets import create_with_checksums, read_array_node, read_in_memory
 from dask_h5dist._objects.nodes import MAX_DEPTH, child, dump_state, load_state
 from dask_h5dist._objects.read import read_value
@@ -206,6 +207,10 @@ class Sequence(OfType):
 
 class Dict(OfType):
     has_members = True
+
+    def applies(self, value: Any) -> bool:
+        # A store's attributes are written as the dict that they stand for.
+        return type(value) is self.cls or (self.cls is dict and type(value) is AttrsCopy)
 
     def write(self, group: h5py.Group, name: str, value: dict[Any, Any]) -> None:
         observables = dump_state().observables
