@@ -15,11 +15,7 @@ from dask_h5dist._objects import (
     tensors,
     toplevel,
 )
-from dask_h5dist._objects.read import read_value
 from dask_h5dist._objects.strategies import add_builtin
-from dask_h5dist._objects.write import write_value
-
-__all__ = ["read_value", "write_value"]
 
 add_builtin(
     *scalars.STRATEGIES,

@@ -19,12 +19,12 @@ SCALAR_TYPES: dict[str, type] = {cls.__name__: cls for cls in np.sctypeDict.valu
 _SCALARS = frozenset(SCALAR_TYPES.values())
 
 
-class _NumPyBacked(Builtin):
+class NumPyBacked(Builtin):
     def metadata(self) -> Mapping[str, str]:
         return {"numpy": np.__version__}
 
 
-class Array(_NumPyBacked):
+class Array(NumPyBacked):
     name = "numpy"
 
     def applies(self, value: Any) -> bool:
@@ -38,7 +38,7 @@ class Array(_NumPyBacked):
         return read_array_node(node)
 
 
-class ObjectArray(_NumPyBacked):
+class ObjectArray(NumPyBacked):
     """An array of Python objects or of variable-width strings: its shape and the list of its items."""
 
     name = "numpy_objects"
@@ -65,7 +65,7 @@ class ObjectArray(_NumPyBacked):
         return array
 
 
-class MaskedArray(_NumPyBacked):
+class MaskedArray(NumPyBacked):
     name = "numpy_masked"
     types = (np.ma.MaskedArray,)
 
@@ -84,7 +84,7 @@ class MaskedArray(_NumPyBacked):
         return array
 
 
-class Scalar(_NumPyBacked):
+class Scalar(NumPyBacked):
     name = "numpy_scalar"
 
     def applies(self, value: Any) -> bool:
@@ -110,7 +110,7 @@ class Scalar(_NumPyBacked):
         return value if type(value) is cls else cls(value)
 
 
-class DType(_NumPyBacked):
+class DType(NumPyBacked):
     name = "numpy_dtype"
 
     def applies(self, value: Any) -> bool:

@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import h5py
 import numpy as np
@@ -127,6 +127,15 @@ class LoadState:
     fields: tuple[Any, ...] | None = None
     cls: type | None = None  # The class whose `from_h5` began this load.
     hook_group: "h5py.Group | None" = None  # The group that this load handed to a class's `from_h5`.
+
+    def combined_with(self, other: Self) -> Self:
+        """Where one load calls another, what either of them allows is allowed."""
+        return dataclasses.replace(
+            self,
+            strict=self.strict and other.strict,
+            allow_pickle=self.allow_pickle or other.allow_pickle,
+            lazy=self.lazy or other.lazy,
+        )
 
 
 _dump_state: ContextVar[DumpState | None] = ContextVar("dump_state", default=None)

@@ -54,7 +54,8 @@ def _children(node: Any) -> list[tuple[str, str]]:
     return [(name, name) for name in own_children(node)] if isinstance(node, h5py.Group) else []
 
 
-def _lines(parent: Any, path: str | None, label: str, indent: str, depth: int) -> Iterator[str]:
+def lines(parent: Any, path: str | None, label: str, indent: str = "", depth: int = 0) -> Iterator[str]:
+    """Draw the node at `path` below `parent`, or without a path `parent` itself."""
     try:
         with report_damage(parent):
             node = parent if path is None else child(parent, path)
@@ -66,10 +67,6 @@ def _lines(parent: Any, path: str | None, label: str, indent: str, depth: int) -
     shown = children[:_MAX_CHILDREN] if depth < nodes.MAX_DEPTH else []
     for position, (name, below) in enumerate(shown, 1):
         branch, trunk = ("└── ", "    ") if position == len(children) else ("├── ", "│   ")
-        yield from _lines(node, below, indent + branch + name, indent + trunk, depth + 1)
+        yield from lines(node, below, indent + branch + name, indent + trunk, depth + 1)
     if len(shown) < len(children):
         yield f"{indent}└── ... and {len(children) - len(shown)} more"
-
-
-def draw(node: Node, label: str) -> str:
-    return "\n".join(_lines(node, None, label, "", 0))

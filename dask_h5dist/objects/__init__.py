@@ -9,9 +9,10 @@ Examples
 {'beta': 0.5, 'lattice': (8, 8), 'energy': array([2.])}
 """
 
-from dask_h5dist._objects import read_value, write_value
+from dask_h5dist._objects.read import read_value
 from dask_h5dist._objects.strategies import Strategy, add_builtin, register_strategy, unregister_strategy
 from dask_h5dist._objects.versions import VersionWarning
+from dask_h5dist._objects.write import write_value
 from dask_h5dist.objects import _dask
 from dask_h5dist.objects._classes import H5able, register
 from dask_h5dist.objects._functions import describe, dump, extend, is_object, load

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self, TypeVar, cast
 
 from dask_h5dist._objects import classes
 from dask_h5dist._objects.instances import read_instance_state, write_instance_state
-from dask_h5dist._objects.nodes import dump_state, load_state, use_state
+from dask_h5dist._objects.nodes import DumpState, LoadState, dump_state, load_state, use_state
 from dask_h5dist._objects.selecting import parse_fields, plan_rows
 from dask_h5dist.errors import ArgumentError
 from dask_h5dist.objects._files import FileOrGroup
@@ -113,7 +113,7 @@ class H5able:
             with use_state(dataclasses.replace(state, allow_pickle=state.allow_pickle or allow_pickle)):
                 write_instance_state(group, self)
         else:
-            dump_as(self, group, (), allow_pickle=allow_pickle, overwrite=overwrite, in_hook=True)
+            dump_as(self, group, DumpState(allow_pickle=allow_pickle, in_hook=True), overwrite=overwrite)
 
     @classmethod
     def from_h5(
@@ -138,21 +138,11 @@ class H5able:
         >>> vars(Run.from_h5("run.h5", fields=["beta"]))
         {'beta': 0.5}
         """
-        state = load_state()
+        state, own = load_state(), LoadState(strict=strict, allow_pickle=allow_pickle, lazy=lazy, cls=cls)
         if state.hook_group is None or state.hook_group != group:
-            loaded = load_as(
-                cls, group, strict=strict, allow_pickle=allow_pickle, fields=fields, rows=rows, lazy=lazy
-            )
-            return cast(Self, loaded)
+            return cast(Self, load_as(group, own, fields, rows))
         # Called, perhaps through an override, by the load of a containing object, which checked the group.
         chosen = parse_fields(group, state.fields if fields is None else fields)
-        state = dataclasses.replace(
-            state,
-            strict=strict and state.strict,
-            allow_pickle=allow_pickle or state.allow_pickle,
-            lazy=lazy or state.lazy,
-            fields=chosen,
-            rows={**plan_rows(group, chosen, rows), **state.rows},
-        )
-        with use_state(state):
+        rows = {**plan_rows(group, chosen, rows), **state.rows}
+        with use_state(dataclasses.replace(state.combined_with(own), fields=chosen, rows=rows)):
             return cast(Self, read_instance_state(group, cls))

@@ -1,7 +1,6 @@
 """Large members: written by the parallel writer, and read through the one reader when they are computed."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +17,8 @@ from dask_h5dist._model.dtypes import Array, stored_dtype
 from dask_h5dist._model.selection import Selection, as_key
 from dask_h5dist._model.source import DatasetSpec, Piece, Source
 from dask_h5dist._objects import datasets, toplevel
+from dask_h5dist._objects.arrays import NumPyBacked
 from dask_h5dist._objects.nodes import dump_state, unsupported
-from dask_h5dist._objects.strategies import Builtin
 from dask_h5dist._read.pieces import as_damaged_error
 from dask_h5dist._read.view import View
 from dask_h5dist._to_hdf5.api import to_hdf5
@@ -78,14 +77,11 @@ def open_lazily(dataset: h5py.Dataset) -> Any:
     return array.map_blocks(datasets.from_disk_dtype, dtype, meta=np.empty((0,) * array.ndim, dtype))
 
 
-class DaskArray(Builtin):
+class DaskArray(NumPyBacked):
     name = "dask"
 
     def applies(self, value: Any) -> bool:
         return type(value) in (da.Array, FileArray) and not dump_state().is_attribute
-
-    def metadata(self) -> Mapping[str, str]:
-        return {"numpy": np.__version__}
 
     def write(self, group: h5py.Group, name: str, value: Any) -> None:
         if type(meta_of(value)) is not np.ndarray and value.ndim:

@@ -57,7 +57,11 @@ def dump(
     >>> objects.load("run.h5")
     {'steps': 1000000000000000000000000000000, (0, 1): [None, 2.5]}
     """
-    dump_as(obj, file_or_group, observables, allow_pickle=allow_pickle, overwrite=overwrite, in_hook=False)
+    names = (observables,) if isinstance(observables, str) else tuple(observables)
+    members = obj if isinstance(obj, dict) else classes.state_of(obj) if names else {}
+    if unknown := [name for name in names if name not in members]:
+        raise UnknownNameError(f"observables= names {unknown}, which the {type(obj).__name__} does not have.")
+    dump_as(obj, file_or_group, DumpState(allow_pickle=allow_pickle, observables=names), overwrite=overwrite)
 
 
 def _is_below(hook_group: "h5py.Group | None", group: h5py.Group) -> bool:
@@ -67,29 +71,16 @@ def _is_below(hook_group: "h5py.Group | None", group: h5py.Group) -> bool:
     return bool(group.name.startswith(hook_group.name.rstrip("/") + "/"))
 
 
-def dump_as(
-    obj: Any,
-    target: FileOrGroup,
-    observables: Iterable[Any],
-    *,
-    allow_pickle: bool,
-    overwrite: bool,
-    in_hook: bool,
-) -> None:
-    """Dump an object. `in_hook` says that its own `to_h5` is the caller, and must not be called again."""
-    names = (observables,) if isinstance(observables, str) else tuple(observables)
-    members = obj if isinstance(obj, dict) else classes.state_of(obj) if names else {}
-    if unknown := [name for name in names if name not in members]:
-        raise UnknownNameError(f"observables= names {unknown}, which the {type(obj).__name__} does not have.")
-    state = DumpState(allow_pickle=allow_pickle, observables=names, in_hook=in_hook)
+def dump_as(obj: Any, target: FileOrGroup, state: DumpState, *, overwrite: bool) -> None:
+    """Dump an object with the options in `state`."""
     with _files.for_dumping(target, overwrite=overwrite) as group:
         if _is_below((outer := dump_state()).hook_group, group):
             assert outer.hook_group is not None
             # An override may hand its own instance on, to the inherited method with another group.
-            is_own = in_hook and outer.ancestors[-1] == id(obj)
+            is_own = state.in_hook and outer.ancestors[-1] == id(obj)
             state = dataclasses.replace(
                 state,
-                allow_pickle=allow_pickle or outer.allow_pickle,
+                allow_pickle=state.allow_pickle or outer.allow_pickle,
                 is_attribute=outer.is_attribute,
                 place=outer.place + group.name.removeprefix(outer.hook_group.name).replace("/", "."),
                 ancestors=outer.ancestors[:-1] if is_own else outer.ancestors,
@@ -138,29 +129,17 @@ def load(
     {'energy': array([4., 0.])}
     """
     return load_as(
-        None, file_or_group, strict=strict, allow_pickle=allow_pickle, fields=fields, rows=rows, lazy=lazy
+        file_or_group, LoadState(strict=strict, allow_pickle=allow_pickle, lazy=lazy), fields, rows
     )
 
 
-def load_as(
-    cls: type | None,
-    target: FileOrGroup,
-    *,
-    strict: bool,
-    allow_pickle: bool,
-    fields: Any,
-    rows: Any,
-    lazy: bool,
-) -> Any:
-    """Load an object. `cls` is the class whose `from_h5` is the caller, if any."""
+def load_as(target: FileOrGroup, state: LoadState, fields: Any, rows: Any) -> Any:
+    """Load an object with the options in `state`."""
     with _files.for_reading(target) as group:
-        # The depth carries over from a surrounding load, so that hooks cannot follow links in a circle.
-        outer = load_state()
-        inherited = {}
+        outer, cls = load_state(), state.cls
         if _is_below(outer.hook_group, group):
-            strict, allow_pickle = strict and outer.strict, allow_pickle or outer.allow_pickle
-            lazy, inherited = lazy or outer.lazy, dict(outer.rows)
-        with use_state(LoadState(strict=strict, allow_pickle=allow_pickle)), report_damage(group):
+            state = dataclasses.replace(state.combined_with(outer), rows=outer.rows)
+        with use_state(LoadState(strict=state.strict, allow_pickle=state.allow_pickle)), report_damage(group):
             if not toplevel.holds_object(group):
                 raise FormatError(
                     f"{where(group)} holds no object. Pass the group that it was dumped into, or read "
@@ -168,16 +147,10 @@ def load_as(
                 )
             node = toplevel.value_node(group)
             fields = parse_fields(node, fields)
-            selection = plan_rows(node, fields, rows) | inherited
-        state = LoadState(
-            strict=strict,
-            allow_pickle=allow_pickle,
-            lazy=lazy,
-            open_lazily=open_lazily,
-            rows=selection,
-            depth=outer.depth,
-            fields=fields,
-            cls=cls,
+            rows = {**plan_rows(node, fields, rows), **state.rows}
+        # The depth carries over from a surrounding load, so that hooks cannot follow links in a circle.
+        state = dataclasses.replace(
+            state, open_lazily=open_lazily, rows=rows, depth=outer.depth, fields=fields
         )
         value = read_node(node, state)
         if cls is not None and not isinstance(value, cls):
@@ -272,4 +245,4 @@ def describe(file_or_group: FileOrGroup) -> str:
     └── field: numpy float64 (4, 2)
     """
     with _files.for_reading(file_or_group) as group, use_state(LoadState()), report_damage(group):
-        return tree.draw(toplevel.value_node(group), group.name)
+        return "\n".join(tree.lines(toplevel.value_node(group), None, group.name))
