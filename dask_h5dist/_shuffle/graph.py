@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,7 @@ from typing import Any
 from dask.delayed import Delayed
 from dask.task_spec import List, Task, TaskRef
 
-from dask_h5dist._dask.compat import lazy_result
-from dask_h5dist._dask.run import has_run, literal, run, run_each, run_once
+from dask_h5dist._dask.run import has_run, literal, run_each, run_once, run_then
 from dask_h5dist._io import disk, storage
 from dask_h5dist._model.manifest import new_id
 from dask_h5dist._shuffle.gather import GatherTask
@@ -19,10 +17,6 @@ from dask_h5dist._shuffle.outputs import StartedOutput
 from dask_h5dist._shuffle.peers import Peers
 from dask_h5dist._shuffle.plan import ShufflePlan
 from dask_h5dist.errors import H5DistError
-
-
-def _after(step: Callable[[], Any], _: object) -> Any:
-    return step()
 
 
 def _before_commit(commit: str, step: Callable[[], object], *_: object) -> None:
@@ -55,32 +49,25 @@ def shuffle_graph(
     groups = _pending(
         job, started, job.groups(started, started.targets), progress=progress, scheduler=scheduler
     )
-    scatter, barrier, gather, last = (
-        f"h5dist-shuffle-{step}-{new_id()}" for step in ("scatter", "barrier", "gather", "finish")
+    scatter, barrier, gather, commit = (
+        f"h5dist-shuffle-{step}-{new_id()}" for step in ("scatter", "barrier", "gather", "commit")
     )
     runs = []
     if groups:
         job.make_scratch(tidy=compute)
         numbers = range(job.spec.schedule.runs)
-        runs = [Task((scatter, n), _before_commit, last, literal(job.run(n))) for n in numbers]
+        runs = [Task((scatter, n), _before_commit, commit, literal(job.run(n))) for n in numbers]
     writes = [
-        Task((gather, group.index), _before_commit, last, literal(group), TaskRef(barrier))
+        Task((gather, group.index), _before_commit, commit, literal(group), TaskRef(barrier))
         for group in groups
     ]
-    finish, written = job.finish(started), List(*(task.ref() for task in writes))
     if not compute:
-        finish = replace(finish, commit=partial(run_once, last, finish.commit))
-    tasks = [
-        *runs,
-        Task(barrier, _barrier, List(*(task.ref() for task in runs))),
-        *writes,
-        Task(last, _barrier, written) if compute else Task(last, _after, literal(finish), written),
-    ]
-    lazy = lazy_result(last, {task.key: task for task in tasks})
-    if not compute:
-        return lazy
-    run(lazy, "shuffle", progress=progress, scheduler=scheduler)
-    return finish()
+        started = started._replace(commit=partial(run_once, commit, started.commit))
+    tasks = [*runs, Task(barrier, _barrier, List(*(task.ref() for task in runs))), *writes]
+    keys, finish = [task.key for task in writes], job.finish(started)
+    return run_then(
+        "shuffle", finish, keys, tasks=tasks, compute=compute, progress=progress, scheduler=scheduler
+    )
 
 
 def _write_share(job: ShufflePlan, peers: Peers, started: StartedOutput, **options: Any) -> None:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,20 +43,13 @@ _BOOKKEEPING_BYTES = 24  # Per row and copy: its destination and its place in th
 _FILE_OVERHEAD = 16 << 10
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class FinishTask:
-    """The last step of a shuffle."""
-
-    commit: Callable[[], object]
-    parameters: Path | None
-    scratch: Path
-    path: Path
-
-    def __call__(self) -> Path:
-        copy_parameters(self.parameters, self.scratch.parent)
-        self.commit()
-        disk.remove(self.scratch)
-        return self.path
+def _finish(
+    commit: Callable[[], object], parameters: Path | None, scratch: Path, path: Path, *_: object
+) -> Path:
+    copy_parameters(parameters, scratch.parent)
+    commit()
+    disk.remove(scratch)
+    return path
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -105,8 +99,10 @@ class ShufflePlan:
             read_rows(self.sources[column], range(row, row + 1))
             raise
 
-    def finish(self, started: StartedOutput) -> FinishTask:
-        return FinishTask(started.commit, self.spec.extras.parameters, self.output.scratch, self.output.path)
+    def finish(self, started: StartedOutput) -> Callable[..., Path]:
+        """The last step. It may travel in a task, so it does not hold the plan."""
+        output = self.output
+        return partial(_finish, started.commit, self.spec.extras.parameters, output.scratch, output.path)
 
 
 def _refuse_overlap(output: Output, inputs: Inputs, paths: Collection[str]) -> None:
@@ -224,16 +220,10 @@ def plan_shuffle(
     refuse_mixed_meanings(inputs.containers, list(inventory.sources))
 
     input_folders = {*inputs.roots, *(entry.path.parent for entry in inputs.containers)}
-    identity = (
-        _REVISION,
-        seed,
-        layout,
-        compression,
-        schedule.outputs,
-        list(shuffled),
-        list(versions.items()),
+    identity = digest(
+        _REVISION, seed, layout, compression, schedule.outputs, list(shuffled), list(versions.items())
     )
-    token = make_token(digest(*identity), nested=not input_folders.isdisjoint(output.folder.parents))
+    token = make_token(identity, nested=not input_folders.isdisjoint(output.folder.parents))
     permutation = Permutation(inventory.rows, (seed,))
     spec = OutputSpec(
         token=token,

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -159,49 +160,39 @@ def _staged(work: Path, index: int) -> Path:
 
 def _shards_in(folder: Path) -> set[str]:
     """The names of the shards in a folder, which must hold nothing else that would be read as one."""
-    names = (
-        {name for name in storage.list_folder(folder) if name.endswith(".h5")}
-        if storage.is_folder(folder)
-        else set()
-    )
-    if strays := [name for name in names - {UNFINISHED} if not SHARD_NAME.fullmatch(name)]:
+    listed = storage.list_folder(folder) if storage.is_folder(folder) else ()
+    names = {name for name in listed if name.endswith(".h5")} - {UNFINISHED}
+    if strays := [name for name in names if not SHARD_NAME.fullmatch(name)]:
         raise ExistsError(
             f"{folder / min(strays)} would be read as one of the shards; move it, or choose another folder."
         )
-    return names - {UNFINISHED}
+    return names
 
 
-@dataclass(frozen=True, slots=True)
-class _ShardCommit:
-    folder: Path
-    work: Path
-    token: str
-    count: int
-
-    def __call__(self) -> None:
-        folder, warning = self.folder, self.folder / UNFINISHED
-        names = [_shard_name(index, self.count) for index in range(self.count)]
-        staged = {name: path for n, name in enumerate(names) if storage.exists(path := _staged(self.work, n))}
-        for name in set(names).difference(staged):
-            if shard_record(folder / name).get("token") != self.token:
-                raise ConflictError(
-                    f"The shard {name} was written but is not in {self.work}. Every worker must see the same "
-                    "file system, and only one shuffle may write to a folder; run the call again."
-                )
-        surplus = _shards_in(folder).difference(names)
-        if not (staged or surplus or storage.exists(warning)):
-            return
-        text = f"{self.token}\nThese shards are incomplete. Run the same shuffle again.\n"
-        storage.put_bytes(warning, text.encode())
-        with as_write_error(folder):
-            for name in surplus:
-                storage.delete(folder / name)
-            for name, path in staged.items():
-                disk.rename(path, folder / name)
-            disk.sync(folder)
-            storage.delete(warning)
-            disk.sync(folder)
-        remove_abandoned(folder)
+def _commit(folder: Path, work: Path, token: str, count: int) -> None:
+    warning = folder / UNFINISHED
+    names = [_shard_name(index, count) for index in range(count)]
+    staged = {name: path for n, name in enumerate(names) if storage.exists(path := _staged(work, n))}
+    for name in set(names).difference(staged):
+        if shard_record(folder / name).get("token") != token:
+            raise ConflictError(
+                f"The shard {name} was written but is not in {work}. Every worker must see the same "
+                "file system, and only one shuffle may write to a folder; run the call again."
+            )
+    surplus = _shards_in(folder).difference(names)
+    if not (staged or surplus or storage.exists(warning)):
+        return
+    text = f"{token}\nThese shards are incomplete. Run the same shuffle again.\n"
+    storage.put_bytes(warning, text.encode())
+    with as_write_error(folder):
+        for name in surplus:
+            storage.delete(folder / name)
+        for name, path in staged.items():
+            disk.rename(path, folder / name)
+        disk.sync(folder)
+        storage.delete(warning)
+        disk.sync(folder)
+    remove_abandoned(folder)
 
 
 class ShardOutput:
@@ -259,7 +250,7 @@ class ShardOutput:
             existed = storage.exists(staged) or shard_record(final) == record
             targets[index] = Shard(staged, final, record, spec.extras.attrs, existed)
             resumed |= existed
-        return StartedOutput(targets, _ShardCommit(self.folder, work, spec.token, count), resumed)
+        return StartedOutput(targets, partial(_commit, self.folder, work, spec.token, count), resumed)
 
     def is_finished(self, spec: OutputSpec) -> bool:
         count = spec.schedule.outputs
