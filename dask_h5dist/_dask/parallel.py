@@ -44,10 +44,8 @@ def _check_out(out: Any, view: View) -> None:
 
 
 def read_view(view: View, out: Array | None = None, read_procs: int = 1, decomp_threads: int = -1) -> Array:
-    processes, threads = (
-        _parse_workers(read_procs, "read_procs"),
-        _parse_workers(decomp_threads, "decomp_threads"),
-    )
+    processes = _parse_workers(read_procs, "read_procs")
+    threads = _parse_workers(decomp_threads, "decomp_threads")
     if out is not None:
         _check_out(out, view)
     cores = dask.system.cpu_count()

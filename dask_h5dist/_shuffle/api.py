@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, TypedDict, Unpack, overload
+from typing import Any, Literal, TypeAlias, TypedDict, Unpack, overload
 
 from dask.delayed import Delayed
 
@@ -18,8 +18,10 @@ from dask_h5dist._shuffle.permutation import Permutation
 from dask_h5dist._shuffle.plan import plan_shuffle
 from dask_h5dist.errors import ArgumentError
 
+_Paths: TypeAlias = PathArg | Sequence[PathArg]
 
-class _ShuffleOptions(TypedDict, total=False):
+
+class _Options(TypedDict, total=False):
     seed: int
     partitions: int | None
     layout: Literal["store", "shards"]
@@ -36,23 +38,15 @@ class _ShuffleOptions(TypedDict, total=False):
 
 @overload
 def shuffle(
-    inputs: PathArg | Sequence[PathArg],
-    out: PathArg,
-    *,
-    compute: Literal[True] = True,
-    **options: Unpack[_ShuffleOptions],
+    inputs: _Paths, out: PathArg, *, compute: Literal[True] = True, **options: Unpack[_Options]
 ) -> Path: ...
 @overload
 def shuffle(
-    inputs: PathArg | Sequence[PathArg],
-    out: PathArg,
-    *,
-    compute: Literal[False],
-    **options: Unpack[_ShuffleOptions],
+    inputs: _Paths, out: PathArg, *, compute: Literal[False], **options: Unpack[_Options]
 ) -> Delayed: ...
 @overload
 def shuffle(
-    inputs: PathArg | Sequence[PathArg], out: PathArg, *, compute: bool, **options: Unpack[_ShuffleOptions]
+    inputs: _Paths, out: PathArg, *, compute: bool, **options: Unpack[_Options]
 ) -> Path | Delayed: ...
 def shuffle(
     inputs: PathArg | Sequence[PathArg],

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypedDict, Unpack, overload
+from typing import Any, Literal, TypeAlias, TypedDict, Unpack, overload
 
 import h5py
 import numpy as np
@@ -20,7 +20,7 @@ from dask_h5dist._model.arguments import Compression, PathArg
 from dask_h5dist._model.attributes import is_packed
 from dask_h5dist._model.compatibility import Destination
 from dask_h5dist._model.dtypes import Array
-from dask_h5dist._model.names import DEFAULT_DIM, check_name
+from dask_h5dist._model.names import DEFAULT_DIM
 from dask_h5dist._objects.attributes import encode_attrs
 from dask_h5dist._to_hdf5.assemble import Assembly
 from dask_h5dist._to_hdf5.graph import fit_to_region, new_target, write_dataset
@@ -28,8 +28,10 @@ from dask_h5dist._to_hdf5.target import TargetDataset, check_new, existing_targe
 from dask_h5dist._xarray.conventions import Scales, netcdf_attrs
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 
+_File: TypeAlias = PathArg | h5py.Group
 
-class _ToHdf5Options(TypedDict, total=False):
+
+class _Options(TypedDict, total=False):
     region: Any
     compression: Compression
     chunks: Any
@@ -41,30 +43,15 @@ class _ToHdf5Options(TypedDict, total=False):
 
 @overload
 def to_hdf5(
-    source: Any,
-    file: PathArg | h5py.Group,
-    name: str = "data",
-    *,
-    compute: Literal[True] = True,
-    **options: Unpack[_ToHdf5Options],
+    source: Any, file: _File, name: str = ..., *, compute: Literal[True] = ..., **options: Unpack[_Options]
 ) -> Path: ...
 @overload
 def to_hdf5(
-    source: Any,
-    file: PathArg | h5py.Group,
-    name: str = "data",
-    *,
-    compute: Literal[False],
-    **options: Unpack[_ToHdf5Options],
+    source: Any, file: _File, name: str = ..., *, compute: Literal[False], **options: Unpack[_Options]
 ) -> Delayed: ...
 @overload
 def to_hdf5(
-    source: Any,
-    file: PathArg | h5py.Group,
-    name: str = "data",
-    *,
-    compute: bool,
-    **options: Unpack[_ToHdf5Options],
+    source: Any, file: _File, name: str = ..., *, compute: bool, **options: Unpack[_Options]
 ) -> Path | Delayed: ...
 def to_hdf5(
     source: Any,
@@ -125,7 +112,6 @@ def to_hdf5(
     if region is not None:
         source = as_in_dataset(file, name, region, source)
     resolve_scheduler(scheduler)
-    check_name(name.removeprefix("/") if isinstance(name, str) else name, "The dataset")
     path, name, group = resolve(file, name)
     array, dtype = checked_array(source, "The source", scheduler)
     if has_unknown_length(array):
@@ -149,7 +135,6 @@ def to_hdf5(
 
 def as_in_dataset(file: Any, name: str, region: Any, value: Any) -> Any:
     """`for_region` for a dataset of one HDF5 file or of an open group."""
-    check_name(name.removeprefix("/") if isinstance(name, str) else name, "The dataset")
     path, name, group = resolve(file, name)
     target = existing_target(path, name, group)
     with open_ordinary(path) if group is None else nullcontext(group) as root:

@@ -20,6 +20,7 @@ from dask_h5dist._hdf5.records import read_stamp
 from dask_h5dist._inputs.hdf5_file import spec_of
 from dask_h5dist._io import storage
 from dask_h5dist._model.dtypes import OBJECT_BYTES, DType, is_text
+from dask_h5dist._model.names import check_name
 from dask_h5dist._store.locate import absolute, is_hdf5
 from dask_h5dist.errors import (
     ArgumentError,
@@ -46,6 +47,7 @@ class TargetDataset:
 
 def resolve(file: Any, name: str) -> tuple[Path, str, h5py.Group | None]:
     """The path, the dataset's absolute name, and the caller's h5py group if one was given."""
+    check_name(name.removeprefix("/") if isinstance(name, str) else name, "The dataset")
     if not isinstance(file, h5py.Group):
         return absolute(file), "/" + name.lstrip("/"), None
     if not file or file.file.mode != "r+":

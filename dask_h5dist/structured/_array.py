@@ -27,6 +27,7 @@ from dask_h5dist.structured._tree import (
     as_leaf,
     below,
     check_labels_agree,
+    check_lengths_known,
     check_paths,
     nest,
     nested_dtype,
@@ -317,7 +318,10 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
         """
         if not is_unknown(self.shape):
             return self
-        return self._of(_convert.with_known_sizes(self._leaves), self._ndim, self._attrs)
+        check_lengths_known(self._leaves.values(), "count blocks")
+        # Dask's method changes the array that it is called on.
+        leaves = {path: leaf.copy().compute_chunk_sizes() for path, leaf in self._leaves.items()}
+        return self._of(leaves, self._ndim, self._attrs)
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as nested dictionaries.

@@ -76,12 +76,6 @@ def to_table(leaves: Leaves, ndim: int, attrs: Attrs) -> Table:
     return Table(leaves, dim=dim, attrs=attrs, extra={NDIM_KEY: ndim})
 
 
-def with_known_sizes(leaves: Leaves) -> Leaves:
-    check_lengths_known(leaves.values(), "count blocks")
-    # Dask's method changes the array that it is called on.
-    return {path: leaf.copy().compute_chunk_sizes() for path, leaf in leaves.items()}
-
-
 def merged_graph(arrays: Iterable[Any]) -> Any:
     graphs = [array.__dask_graph__() for array in arrays]
     if not graphs:
