@@ -9,27 +9,11 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from dask_h5dist._model import dtypes
 from dask_h5dist._model.chunking import TARGET_BYTES, fit_chunks
-from dask_h5dist._model.dtypes import (
-    Array,
-    DType,
-    check_dtype,
-    dtype_from_json,
-    dtype_to_json,
-    from_stored,
-    stored_dtype,
-    to_stored,
-)
+from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._objects import nodes
-from dask_h5dist._objects.nodes import (
-    dump_state,
-    is_marked,
-    load_state,
-    require_own_data,
-    text_attribute,
-    unsupported,
-    where,
-)
+from dask_h5dist._objects.nodes import dump_state, load_state, unsupported, where
 from dask_h5dist.errors import DamagedError, UnsupportedError
 
 DTYPE = "h5dist_dtype"
@@ -52,7 +36,7 @@ def create_with_checksums(group: h5py.Group, name: str, array: Array) -> h5py.Da
 
 def create_column(group: h5py.Group, name: str, dtype: DType, row_shape: tuple[int, ...]) -> h5py.Dataset:
     """Create an observable without rows."""
-    stored = stored_dtype(dtype)
+    stored = dtypes.stored_dtype(dtype)
     row_bytes = math.prod(row_shape) * stored.itemsize
     limit = TARGET_BYTES if row_bytes > _COLUMN_CHUNK_BYTES else _COLUMN_CHUNK_BYTES
     dataset = group.create_dataset(
@@ -107,7 +91,7 @@ def record_dtype(dataset: h5py.Dataset, dtype: DType) -> None:
 
 def dtype_of(dataset: h5py.Dataset) -> DType:
     """The dtype of the array that a dataset stands for."""
-    text = text_attribute(dataset, DTYPE)
+    text = nodes.text_attribute(dataset, DTYPE)
     if text is not None:
         return dtype_from_text(text)
     dtype: DType = dataset.dtype
@@ -168,8 +152,8 @@ def _read_rows(dataset: h5py.Dataset, rows: range | NDArray[np.intp]) -> Array:
 
 def require_complete(dataset: h5py.Dataset) -> None:
     """Refuse data that lies elsewhere or lacks a chunk, which HDF5 would read as zeros."""
-    require_own_data(dataset)
-    if dataset.chunks is None or nodes.COMMITTED in dataset.attrs or not is_marked(dataset):
+    nodes.require_own_data(dataset)
+    if dataset.chunks is None or nodes.COMMITTED in dataset.attrs or not nodes.is_marked(dataset):
         return
     expected = math.prod(
         -(-length // chunk) for length, chunk in zip(dataset.shape, dataset.chunks, strict=True)
@@ -199,14 +183,14 @@ def read_array_node(dataset: h5py.Dataset) -> Any:
 def dtype_to_text(dtype: DType) -> str | None:
     """Describe a dtype as JSON. None means that it would not come back the same."""
     try:
-        text = json.dumps(dtype_to_json(dtype))
+        text = json.dumps(dtypes.dtype_to_json(dtype))
         return text if dtype_from_text(text) == dtype else None
     except (TypeError, ValueError):
         return None
 
 
 def dtype_from_text(text: str) -> DType:
-    return dtype_from_json(json.loads(text))
+    return dtypes.dtype_from_json(json.loads(text))
 
 
 def is_storable(dtype: DType) -> bool:
@@ -216,7 +200,7 @@ def is_storable(dtype: DType) -> bool:
     if dtype == np.dtype(f"V{dtype.itemsize}"):
         return True
     try:
-        check_dtype(dtype, "The array")
+        dtypes.check_dtype(dtype, "The array")
     except UnsupportedError:
         return False
     return True
@@ -225,9 +209,9 @@ def is_storable(dtype: DType) -> bool:
 def to_disk_dtype(array: Array) -> Array:
     """Convert to the dtype on disk: as in a store, except that text keeps a fixed width."""
     if array.dtype.kind != "U":
-        return to_stored(array)
+        return dtypes.to_stored(array)
     native = array.astype(array.dtype.newbyteorder("="), copy=False)
-    stored = stored_dtype(array.dtype)
+    stored = dtypes.stored_dtype(array.dtype)
     encoded = np.asarray(np.strings.encode(native, "utf-8", "surrogatepass"), stored)
     return encoded.reshape(array.shape).view(stored)
 
@@ -236,5 +220,5 @@ def from_disk_dtype(stored: Array, dtype: DType) -> Array:
     if stored.dtype.itemsize != dtype.itemsize:
         raise ValueError(f"data of type {stored.dtype} is described as {dtype}")
     if dtype.kind != "U":
-        return from_stored(stored, dtype)
+        return dtypes.from_stored(stored, dtype)
     return np.asarray(np.strings.decode(stored, "utf-8", "surrogatepass")).astype(dtype).reshape(stored.shape)

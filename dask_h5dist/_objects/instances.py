@@ -8,15 +8,7 @@ from typing import Any
 import h5py
 
 from dask_h5dist._objects import classes, members, nodes
-from dask_h5dist._objects.nodes import (
-    Node,
-    dump_state,
-    load_state,
-    text_attribute,
-    unsupported,
-    use_state,
-    where,
-)
+from dask_h5dist._objects.nodes import Node, dump_state, load_state, unsupported, use_state, where
 from dask_h5dist._objects.read import read_eagerly, report_incompatible, report_user_errors
 from dask_h5dist._objects.strategies import Builtin
 from dask_h5dist._objects.versions import same_series
@@ -49,7 +41,7 @@ def resolve_class(node: Node, name: str) -> type:
 
 def _stored_class(node: Node) -> type:
     cls = resolve_class(node, node.attrs[nodes.CLASS])
-    written, present = text_attribute(node, nodes.CLASS_VERSION), getattr(cls, "h5_version", None)
+    written, present = nodes.text_attribute(node, nodes.CLASS_VERSION), getattr(cls, "h5_version", None)
     if not same_series({"class": str(written)}, {"class": str(present)}):
         report_incompatible(node, f"{cls.__name__}.h5_version {written}", str(present))
     return cls

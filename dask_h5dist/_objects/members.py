@@ -10,15 +10,7 @@ from typing import Any
 import h5py
 
 from dask_h5dist._objects import nodes
-from dask_h5dist._objects.nodes import (
-    child,
-    is_marked,
-    load_state,
-    strategy_name,
-    text_attribute,
-    unsupported,
-    where,
-)
+from dask_h5dist._objects.nodes import child, load_state, text_attribute, unsupported, where
 from dask_h5dist._objects.read import read_eagerly, read_value
 from dask_h5dist._objects.scalars import fits_hdf5_string
 from dask_h5dist._objects.write import write_member
@@ -84,7 +76,7 @@ def short_repr(key: object) -> str:
 
 def holds_attributes(group: h5py.Group) -> bool:
     """Whether the members are attributes, of which the private ones lie under `_`."""
-    return strategy_name(group) not in DICT_STRATEGIES
+    return nodes.strategy_name(group) not in DICT_STRATEGIES
 
 
 def has_members(node: Any) -> bool:
@@ -108,7 +100,7 @@ def member_paths(group: h5py.Group) -> dict[Any, str]:
     paths = {name: name for name in group if not name.startswith(nodes.SCRATCH)}
     if attributes and PRIVATE in paths:
         private = child(group, PRIVATE)
-        if isinstance(private, h5py.Group) and not is_marked(private):
+        if isinstance(private, h5py.Group) and not nodes.is_marked(private):
             del paths[PRIVATE]
             paths.update((f"_{name}", f"{PRIVATE}/{name}") for name in private)
     return paths

@@ -11,16 +11,7 @@ from typing import Any
 import h5py
 
 from dask_h5dist._objects import nodes, strategies
-from dask_h5dist._objects.nodes import (
-    LoadState,
-    Node,
-    child,
-    load_state,
-    require_own_data,
-    text_attribute,
-    use_state,
-    where,
-)
+from dask_h5dist._objects.nodes import LoadState, Node, child, load_state, use_state, where
 from dask_h5dist._objects.strategies import Builtin, Strategy
 from dask_h5dist._objects.versions import FORMAT, FORMAT_KEY, VersionWarning
 from dask_h5dist.errors import DamagedError, FormatError, H5DistError
@@ -73,14 +64,14 @@ def read_node(node: Node, state: LoadState) -> Any:
         check_versions(node, strategy)
         if isinstance(strategy, Builtin):
             if isinstance(node, h5py.Dataset):
-                require_own_data(node)
+                nodes.require_own_data(node)
             return strategy.read(node)
         with report_user_errors(f"Strategy {strategy.name!r}", node):
             return strategy.read(node)
 
 
 def strategy_of(node: Node) -> Strategy:
-    name = text_attribute(node, nodes.STRATEGY) or nodes.UNMARKED
+    name = nodes.text_attribute(node, nodes.STRATEGY) or nodes.UNMARKED
     strategy = strategies.named(name)
     if strategy is None:
         raise FormatError(

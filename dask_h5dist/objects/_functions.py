@@ -128,9 +128,8 @@ def load(
     >>> objects.load("run.h5", fields=["energy"], rows=[4, 0])
     {'energy': array([4., 0.])}
     """
-    return load_as(
-        file_or_group, LoadState(strict=strict, allow_pickle=allow_pickle, lazy=lazy), fields, rows
-    )
+    state = LoadState(strict=strict, allow_pickle=allow_pickle, lazy=lazy)
+    return load_as(file_or_group, state, fields, rows)
 
 
 def load_as(target: FileOrGroup, state: LoadState, fields: Any, rows: Any) -> Any:

@@ -18,22 +18,10 @@ from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._model.nesting import shown
 from dask_h5dist._model.values import plain_array
 from dask_h5dist.errors import ArgumentError, UnknownNameError, UnsupportedError
-from dask_h5dist.structured import _convert
+from dask_h5dist.structured import _convert, _tree
 from dask_h5dist.structured._indexing import index_leaves
 from dask_h5dist.structured._leafwise import Leafwise, Operand, call_leafwise, call_ufunc
-from dask_h5dist.structured._tree import (
-    Attrs,
-    Leaves,
-    as_leaf,
-    below,
-    check_labels_agree,
-    check_lengths_known,
-    check_paths,
-    nest,
-    nested_dtype,
-    parent_paths,
-    shared_ndim,
-)
+from dask_h5dist.structured._tree import Attrs, Leaves
 
 if TYPE_CHECKING:
     import xarray
@@ -83,17 +71,17 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
             raise ArgumentError(f"The fields are {shown(fields)}; expected a mapping of names to arrays.")
         pairs, owners = [], Attrs()
         given = [("", fields)] if isinstance(fields, Structured) else list(flatten(fields))
-        check_labels_agree(given)
+        _tree.check_labels_agree(given)
         for path, value in given:
             if isinstance(value, Structured):
                 prefix = f"{path}/" if path else ""
                 pairs += [(prefix + inner, leaf) for inner, leaf in value._leaves.items()]
                 owners |= {(prefix + inner).rstrip("/"): own for inner, own in value._attrs.items()}
             else:
-                pairs.append((path, as_leaf(value, f"The field {path!r}")))
-        check_paths([path for path, _ in pairs])
+                pairs.append((path, _tree.as_leaf(value, f"The field {path!r}")))
+        _tree.check_paths([path for path, _ in pairs])
         leaves = dict(pairs)
-        self.__setstate__((leaves, shared_ndim(leaves, ndim), {}))
+        self.__setstate__((leaves, _tree.shared_ndim(leaves, ndim), {}))
         attrs = attrs or {}
         if not isinstance(attrs, Mapping) or not all(isinstance(own, Mapping) for own in attrs.values()):
             raise ArgumentError(f"attrs is {shown(attrs)}; expected a mapping of attributes for each path.")
@@ -110,14 +98,14 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
     @classmethod
     def _of(cls, leaves: Leaves, ndim: int, attrs: Attrs | None = None) -> Self:
         """Build a structure from flat leaves, dropping the attributes of paths that it lacks."""
-        owners = {"", *leaves, *parent_paths(leaves)}
+        owners = {"", *leaves, *_tree.parent_paths(leaves)}
         leaves = {
             path: leaf if is_lazy(leaf) else plain_array(leaf, f"The field {path!r}")
             for path, leaf in leaves.items()
         }
         kept = {owner: dict(own) for owner, own in (attrs or {}).items() if own and owner in owners}
         self = cls.__new__(cls)
-        self.__setstate__((leaves, shared_ndim(leaves, ndim), kept))
+        self.__setstate__((leaves, _tree.shared_ndim(leaves, ndim), kept))
         return self
 
     @property
@@ -143,7 +131,7 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
     @property
     def dtype(self) -> DType:
         """The nested NumPy record type."""
-        return nested_dtype(nest(self._leaves), self._ndim)
+        return _tree.nested_dtype(_tree.nest(self._leaves), self._ndim)
 
     @property
     def leaves(self) -> dict[str, Any]:
@@ -186,14 +174,14 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
     def __contains__(self, path: object) -> bool:
         if not isinstance(path, str):
             return False
-        return path.strip("/") in self._leaves or bool(below(self._leaves, path.strip("/")))
+        return path.strip("/") in self._leaves or bool(_tree.below(self._leaves, path.strip("/")))
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str):
             path = self._checked_path(key)
             if not path or path in self._leaves:
                 return self._leaves[path] if path else self
-            return self._of(below(self._leaves, path), self._ndim, below(self._attrs, path))
+            return self._of(_tree.below(self._leaves, path), self._ndim, _tree.below(self._attrs, path))
         if isinstance(key, list) and key and all(isinstance(name, str) for name in key):
             groups = [f"{self._checked_path(name)}/".lstrip("/") for name in key]
             chosen = {p: a for group in groups for p, a in self._leaves.items() if f"{p}/".startswith(group)}
@@ -261,7 +249,7 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
             elif np.isscalar(value):  # As an array, a Python number would widen the fields' types.
                 operands.append(Operand(value, 0, is_tree=False))
             else:
-                array = as_leaf(value, "An operand")
+                array = _tree.as_leaf(value, "An operand")
                 operands.append(Operand(array, array.ndim, is_tree=False))
         results, ndim = call_leafwise(func, operands), max(operand.ndim for operand in operands)
         if isinstance(first := next(iter(results.values())), tuple):
@@ -303,7 +291,7 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
         """
         new = Structured(fields, ndim=self._ndim)
         leaves = self._leaves | new._leaves
-        check_paths(list(leaves))
+        _tree.check_paths(list(leaves))
         kept = {owner: own for owner, own in self._attrs.items() if owner not in new._leaves}
         return self._of(leaves, self._ndim, kept | new._attrs)
 
@@ -318,7 +306,7 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
         """
         if not is_unknown(self.shape):
             return self
-        check_lengths_known(self._leaves.values(), "count blocks")
+        _tree.check_lengths_known(self._leaves.values(), "count blocks")
         # Dask's method changes the array that it is called on.
         leaves = {path: leaf.copy().compute_chunk_sizes() for path, leaf in self._leaves.items()}
         return self._of(leaves, self._ndim, self._attrs)
@@ -331,7 +319,7 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
         >>> h5d.structured.Structured({"E/x": [1, 2]}).to_dict()
         {'E': {'x': array([1, 2])}}
         """
-        return nest(self._leaves)
+        return _tree.nest(self._leaves)
 
     def to_records(self) -> "Array | da.Array":
         """One array of type `dtype`, which is lazy if a field is. ``np.asarray(s)`` computes it.

@@ -9,14 +9,8 @@ import dask.array as da
 import numpy as np
 from dask.base import tokenize
 
-from dask_h5dist._dask.aligned import (
-    Shape,
-    check_unknown_blocks,
-    common_chunks,
-    comparable,
-    in_blocks,
-    is_unknown,
-)
+from dask_h5dist._dask import aligned
+from dask_h5dist._dask.aligned import Shape, comparable, in_blocks, is_unknown
 from dask_h5dist._dask.compat import Grid, map_recipes, refuse_under_planning
 from dask_h5dist._dask.load import block_view, index_loaded, view_of
 from dask_h5dist._dask.table import is_lazy
@@ -110,7 +104,7 @@ def _index_lazy(leaves: Leaves, shape: Shape, items: tuple[Any, ...]) -> Leaves:
         return _masked(leaves, shape, items[0])
     if any(map(is_lazy, items)) or not all(map(is_lazy, arrays)):
         # Lengths that are unknown must be the same block by block, and NumPy orders axes unlike Dask.
-        chunks = common_chunks(arrays, ndim, range(ndim))
+        chunks = aligned.common_chunks(arrays, ndim, range(ndim))
         leaves = {path: in_blocks(leaf, chunks) for path, leaf in leaves.items()}
     return {path: index_array(leaf, items) for path, leaf in leaves.items()}
 
@@ -119,9 +113,9 @@ def _masked(leaves: Leaves, shape: Shape, mask: Any) -> Leaves:
     if comparable(mask.shape) != comparable(shape[: mask.ndim]):
         advice = " Call compute_chunk_sizes()." if is_unknown((*mask.shape, *shape)) else ""
         raise SelectionError(f"The mask has shape {mask.shape}; expected {shape[: mask.ndim]}.{advice}")
-    check_unknown_blocks({**leaves, "the mask": mask}, len(shape))
+    aligned.check_unknown_blocks({**leaves, "the mask": mask}, len(shape))
     # Only slabs of whole rows give the cells in NumPy's order.
-    chunks = common_chunks(list(leaves.values()), len(shape), [0, *range(mask.ndim, len(shape))])
+    chunks = aligned.common_chunks(list(leaves.values()), len(shape), [0, *range(mask.ndim, len(shape))])
     counts: tuple[Any, ...] = (math.nan,) * len(chunks[0])
     if not is_lazy(mask):
         counts = tuple(int(part.sum()) for part in np.split(mask, np.cumsum(chunks[0][:-1], dtype=int)))
