@@ -13,7 +13,7 @@ import imagecodecs
 
 from dask_h5dist._codecs.buffers import Bytes, scratch
 from dask_h5dist._codecs.byteshuffle import shuffle_bytes, unshuffle_bytes
-from dask_h5dist._codecs.deflate import Deflater
+from dask_h5dist._codecs.deflate import Deflater, padded, with_room
 from dask_h5dist.errors import ArgumentError
 
 DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
@@ -37,6 +37,13 @@ class CodecError(Exception):
     """Bytes that do not decode to a chunk. The reader adds which file they came from."""
 
 
+class Padding(NamedTuple):
+    """How to bring a coded chunk to a size that was planned from another coding of the same bytes."""
+
+    planned_size: Callable[[int], int]
+    pad: Callable[[bytes, int], bytes]
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Codec:
     """Our implementation of one HDF5 filter."""
@@ -50,6 +57,9 @@ class Codec:
     encode: Callable[[Bytes, int, Deflater], list[Any] | None] | None = None
     compression_values: Values | None = None  # If given, `compression=name` writes the filter with them.
     has_checksum: bool = False  # If not, Fletcher-32 follows it in the pipelines that we write.
+    # With either of these, a deleting merge saves space by coding chunks twice, in place of spilling them.
+    is_repeatable: bool = False  # Whether `encode` gives the same bytes each time, in any thread or process.
+    padding: Padding | None = None  # It needs `has_checksum`, since no filter may follow the padded one.
 
 
 def _encode_zstd(data: Bytes, planes: int, deflater: Deflater) -> list[Any]:
@@ -136,12 +146,14 @@ CODECS: dict[int, Codec] = {
         encode=lambda data, planes, deflater: deflater(data, planes),
         compression_values=(1,),
         has_checksum=True,  # Adler-32.
+        padding=Padding(with_room, padded),
     ),
     ZSTD: Codec(
         name="zstd",
         decode=lambda data, values, out: imagecodecs.zstd_decode(data, out=out),
         encode=_encode_zstd,
         compression_values=(1,),
+        is_repeatable=True,
     ),
     LZF: Codec(
         name="lzf",
@@ -154,11 +166,13 @@ CODECS: dict[int, Codec] = {
         decode=lambda data, values, out: unshuffle_bytes(data, values[0], out),
         supports=lambda values: len(values) == 1 and values[0] > 0,
         encode=lambda data, planes, deflater: [shuffle_bytes(data, planes, scratch("planes", len(data)))],
+        is_repeatable=True,
     ),
     FLETCHER32: Codec(
         name="fletcher32",
         decode=_decode_fletcher32,
         encode=lambda data, planes, deflater: [data, _fletcher32(data)],
+        is_repeatable=True,
     ),
     BLOSC: Codec(name="blosc", decode=_decode_blosc),
     LZ4: Codec(name="lz4", decode=_decode_lz4),
@@ -185,6 +199,11 @@ def pipeline_for(compression: str | None, itemsize: int) -> Pipeline:
     step = COMPRESSIONS[compression]
     steps = (Filter(SHUFFLE, (itemsize,)), step) if itemsize > 1 else (step,)
     return steps if CODECS[step.id].has_checksum else (*steps, Filter(FLETCHER32))
+
+
+def codec_for(compression: str | None) -> Codec:
+    """The codec that decides the size of a chunk, for a value of `compression=`."""
+    return CODECS[FLETCHER32 if compression is None else COMPRESSIONS[compression].id]
 
 
 def same_coding(a: Pipeline, b: Pipeline) -> bool:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_h5dist._codecs.buffers import scratch
-from dask_h5dist._codecs.deflate import padded
 from dask_h5dist._codecs.encode import Coded, encode
 from dask_h5dist._codecs.pipeline import pipeline_for
 from dask_h5dist._io import disk, storage
@@ -85,9 +84,9 @@ def _placed_chunks(job: MergeJob, part: Part, stack: ExitStack) -> Iterator[_Pla
                 yield _PlacedChunk(offset, size, Coded([spilled]))
                 continue
             chunk = next(chunk for number, chunk in fresh if number == position)
-            yield _PlacedChunk(
-                offset, size, Coded([padded(b"".join(chunk.parts), size)]) if job.pads else chunk
-            )
+            if job.padding:
+                chunk = Coded([job.padding.pad(b"".join(chunk.parts), size)])
+            yield _PlacedChunk(offset, size, chunk)
 
 
 def _read_back(job: MergeJob, writer: LocalWriter, written: list[_WrittenChunk]) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from dask_h5dist._codecs.pipeline import Padding, codec_for
 from dask_h5dist._hdf5.datasets import is_chunked
 from dask_h5dist._hdf5.records import stamp_of
 from dask_h5dist._io import storage
@@ -54,15 +55,13 @@ class MergeJob:
 
     @property
     def spills(self) -> bool:
-        """Whether re-encoded chunks wait in scratch files, or are encoded twice to save the space.
-
-        LZF's output is not repeatable, and cannot be padded to a planned size as gzip's can.
-        """
-        return not self.deletes or self.schema.compression == "lzf"
+        """Whether re-encoded chunks wait in scratch files, or are encoded twice to save the space."""
+        codec = codec_for(self.schema.compression)
+        return not self.deletes or not (codec.is_repeatable or codec.padding)
 
     @property
-    def pads(self) -> bool:
-        return not self.spills and self.schema.compression == "gzip"
+    def padding(self) -> Padding | None:
+        return None if self.spills else codec_for(self.schema.compression).padding
 
     @property
     def laid_out(self) -> Path:

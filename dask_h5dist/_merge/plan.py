@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from dask_h5dist._codecs.deflate import with_room
 from dask_h5dist._codecs.encode import chunk_origins
 from dask_h5dist._codecs.pipeline import pipeline_for
 from dask_h5dist._hdf5.datasets import create_dataset, text_crcs, write_text, write_text_crcs
@@ -111,7 +110,8 @@ def survey(job: MergeJob, part: Part, _resumed_job: object) -> PartSurvey | None
                 check_piece(piece, "checksums")  # Damage must show while all partitions are still there.
             measured = np.column_stack((own.copied.sizes, own.copied.masks)).tolist()
             for chunk in reencode(job, part, name, own.reencoded):
-                measured.append((with_room(chunk.size) if job.pads else chunk.size, chunk.mask))
+                size = job.padding.planned_size(chunk.size) if job.padding else chunk.size
+                measured.append((size, chunk.mask))
                 if job.spills:
                     spill = spill or stack.enter_context(ScratchWriter(draft))
                     spill.append(*chunk.parts)

@@ -10,7 +10,7 @@ from dask.delayed import Delayed
 from dask_h5dist._dask.memory import parse_size
 from dask_h5dist._dask.run import resolve_scheduler
 from dask_h5dist._inputs.inventory import parse_names
-from dask_h5dist._model.arguments import PathArg, parse_count
+from dask_h5dist._model.arguments import Compression, PathArg, parse_count
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.selection import parse_index
 from dask_h5dist._shuffle.graph import shuffle_graph, shuffle_with_peers
@@ -27,7 +27,7 @@ class _Options(TypedDict, total=False):
     layout: Literal["store", "shards"]
     memory_limit: int | str | None
     variables: str | Sequence[str] | None
-    compression: Literal["keep", "gzip", "zstd", "lzf"] | None
+    compression: Compression | Literal["keep"]
     overwrite: bool
     num_parallel: int
     worker_id: int
@@ -57,7 +57,7 @@ def shuffle(
     layout: Literal["store", "shards"] = "store",
     memory_limit: int | str | None = None,
     variables: str | Sequence[str] | None = None,
-    compression: Literal["keep", "gzip", "zstd", "lzf"] | None = "keep",
+    compression: Compression | Literal["keep"] = "keep",
     overwrite: bool = False,
     num_parallel: int = 1,
     worker_id: int = 0,

@@ -1,4 +1,6 @@
 import zlib
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import get_args
 
 import h5py
@@ -14,7 +16,8 @@ from dask_h5dist._codecs import byteshuffle as shuffle
 from dask_h5dist._codecs.decode import Decoder
 from dask_h5dist._codecs.deflate import padded
 from dask_h5dist._codecs.encode import encode, encode_array
-from dask_h5dist._codecs.pipeline import COMPRESSIONS, CodecError, pipeline_for
+from dask_h5dist._codecs.pipeline import CODECS, COMPRESSIONS, CodecError, pipeline_for
+from dask_h5dist._merge.job import MergeJob
 from dask_h5dist._model.arguments import Compression
 from dask_h5dist._model.chunking import choose_chunks
 
@@ -134,3 +137,15 @@ def test_a_cut_stream_is_not_completed_from_what_lies_behind_it(tmp_path, lost):
 def test_every_list_of_compressions_follows_the_table():
     assert get_args(get_args(Compression)[0]) == tuple(COMPRESSIONS), "update `Compression`"
     assert (*COMPRESSIONS, "none") == options.CODECS, "update the command's choices"
+
+
+def test_a_deleting_merge_codes_twice_only_where_the_table_allows(monkeypatch):
+    def spills(compression):
+        schema = SimpleNamespace(compression=compression)
+        return MergeJob.spills.fget(SimpleNamespace(deletes=True, schema=schema))
+
+    assert [name for name in (*COMPRESSIONS, None) if spills(name)] == ["lzf"]
+    assert all(codec.has_checksum for codec in CODECS.values() if codec.padding)
+    zstd = COMPRESSIONS["zstd"].id
+    monkeypatch.setitem(CODECS, zstd, replace(CODECS[zstd], is_repeatable=False))
+    assert spills("zstd")
