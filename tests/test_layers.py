@@ -135,6 +135,29 @@ def test_only_the_storage_layer_calls_the_file_system():
             assert not list(file_system_calls(path)), path
 
 
+# The packages and modules that may go round the storage interface, and so need a mounted file system.
+MAY_USE_DISK = (
+    "_io",
+    "_store",
+    "_merge",
+    "_shuffle",
+    "_to_hdf5",
+    "_objects",
+    "_dask.memory",  # The kernel's memory limits.
+    "_dask.regions",  # Renames and removes drafts.
+    "_hdf5.disk_space",  # Edits in place.
+    "_hdf5.handles",  # Which files h5py has open.
+    "objects._dask",  # Whether an open file is still at its path.
+    "objects._files",  # Creates the folder of a dump.
+)
+
+
+def test_only_listed_modules_go_round_the_storage_interface():
+    allowed = tuple(f"dask_h5dist.{name}." for name in MAY_USE_DISK)
+    users = {module for module, target in imports() if re.match(r"dask_h5dist\._io\.(disk|local)\b", target)}
+    assert {module for module in users if not f"{module}.".startswith(allowed)} == set()
+
+
 # By the one module that may use them: a library's internal modules, and the classes whose instances we hold.
 PRIVATE_API = {
     "_dask.compat": (r"(dask|distributed)\.(.*\b_|layers|blockwise|array\.optimization)", [da.Array]),

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import h5py
 
 from dask_h5dist._hdf5.open import open_ordinary
-from dask_h5dist._io import disk, storage
+from dask_h5dist._io import storage
 from dask_h5dist.errors import DamagedError
 
 _MAX_LINKS = 16  # HDF5's own limit.
@@ -18,7 +18,7 @@ _MAX_LINKS = 16  # HDF5's own limit.
 def anchored(path: str | Path) -> Path:
     """An absolute path whose last part stays a link if it is one: HDF5 looks for other files beside that."""
     folder, name = os.path.split(path)
-    return disk.real_path(folder) / name
+    return storage.real_path(folder) / name
 
 
 def own_children(group: Any, kind: type = object) -> dict[str, Any]:
@@ -56,7 +56,7 @@ def referenced_file(referrer: Path, name: str, prefix_variable: str) -> Path:
     short = os.path.basename(name) if os.path.isabs(name) else name
     prefixes = os.environ.get(prefix_variable, "").replace("${ORIGIN}", f"{folder}/").split(os.pathsep)
     places = [Path(prefix, short) for prefix in prefixes if prefix] + [folder / short]
-    places.append(disk.real_path(referrer).parent / short)
+    places.append(storage.real_path(referrer).parent / short)
     return anchored(next((place for place in places if storage.is_file(place)), folder / name))
 
 

@@ -20,7 +20,7 @@ from dask_h5dist._hdf5.handles import (
     refuse_inherited,
     share_handle,
 )
-from dask_h5dist._io import disk, storage
+from dask_h5dist._io import storage
 from dask_h5dist._io.base import Blob, Version
 from dask_h5dist.errors import DamagedError, H5DistError
 
@@ -174,11 +174,6 @@ def version_of(path: str, *, lasting: bool = False) -> Version | None:
     it is never random, and it changes with the file even if the modification time is put back.
     """
     is_being_written = flush_own_writes(path)
-    if not lasting:
-        return os.urandom(8) if is_being_written else storage.version(path)
-    try:
-        status = disk.status(path)
-    except FileNotFoundError:
-        return None
-    # The token of every shuffle on disk is a digest of this tuple, so it must not change.
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    if lasting:
+        return storage.lasting_version(path)
+    return os.urandom(8) if is_being_written else storage.version(path)

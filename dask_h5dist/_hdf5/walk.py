@@ -9,7 +9,7 @@ import h5py
 
 from dask_h5dist._hdf5.links import open_node
 from dask_h5dist._hdf5.netcdf import is_bare, is_scale
-from dask_h5dist._io import disk
+from dask_h5dist._io import storage
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist.errors import DamagedError
 
@@ -61,7 +61,7 @@ class _Walk:
         name, is_external, links = link.name, link.is_external, []
         try:
             with open_node(self._path, f"{self._start}/{name}") as target:
-                real, node = disk.real_path(target.path), target.node
+                real, node = storage.real_path(target.path), target.node
                 if node is not None:
                     identity = (real, h5py.h5o.get_info(node.id).addr)
                     links = self._visit(name, node.id, identity, link.ancestors, is_external=is_external)
@@ -167,5 +167,5 @@ def walk(
     `names_only` saves opening the datasets; their shapes, kinds and aliases are then not reliable.
     """
     state = _Walk(path, start, follow_links=follow_links, every_path=every_path, names_only=names_only)
-    state.follow(_Link(name="", is_external=False, holder=disk.real_path(path), ancestors=frozenset()))
+    state.follow(_Link(name="", is_external=False, holder=storage.real_path(path), ancestors=frozenset()))
     return state.nodes

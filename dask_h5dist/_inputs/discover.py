@@ -20,7 +20,7 @@ from dask_h5dist._inputs.folders import (
     warn_of_unfinished_store,
 )
 from dask_h5dist._inputs.meaning import warn_of_mixed_meanings
-from dask_h5dist._io import disk, storage
+from dask_h5dist._io import storage
 from dask_h5dist._model.names import natural_key
 from dask_h5dist._model.source import Source
 from dask_h5dist._store.locate import absolute, edited_master, find_master
@@ -50,7 +50,7 @@ def _escaped(pattern: str) -> str:
 
 def match_glob(pattern: str) -> list[str]:
     """The paths that a glob matches, in natural order."""
-    return sorted(disk.glob(_escaped(pattern)), key=natural_key)
+    return sorted(storage.glob(_escaped(pattern)), key=natural_key)
 
 
 def _container_at(name: str) -> Container | None:
@@ -173,7 +173,7 @@ def _partition_paths(container: Container) -> list[Path]:
 
 
 def _refuse_own_partitions(containers: list[Container]) -> None:
-    paths = {disk.real_path(container.path) for container in containers}
+    paths = {storage.real_path(container.path) for container in containers}
     for container in containers:
         if repeated := [path for path in _partition_paths(container) if path in paths]:
             raise ArgumentError(
@@ -185,7 +185,7 @@ def _refuse_own_partitions(containers: list[Container]) -> None:
 def _refuse_repeats(containers: list[Container]) -> None:
     seen: set[Path] = set()
     for container in containers:
-        paths = {disk.real_path(container.path), *_partition_paths(container)}
+        paths = {storage.real_path(container.path), *_partition_paths(container)}
         if again := seen.intersection(paths):
             raise ArgumentError(
                 f"{min(again)} is among the inputs twice, by itself, through a link or as part of a store, "

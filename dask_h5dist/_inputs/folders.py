@@ -10,7 +10,7 @@ from pathlib import Path
 from dask_h5dist._hdf5.open import unless_unreadable
 from dask_h5dist._hdf5.records import stamp_of
 from dask_h5dist._inputs.container import Container, FileContainer, StoreContainer
-from dask_h5dist._io import disk, storage
+from dask_h5dist._io import storage
 from dask_h5dist._model.arguments import some
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import MASTER_SUFFIX
@@ -74,7 +74,7 @@ def _refuse_orphans(paths: Iterable[str], found: Sequence[Container]) -> None:
     }
     series = {_master_for(path): path for path in paths if not path.endswith(_BACKUP_SUFFIXES)}
     for master, path in series.items():
-        if master is None or storage.exists(master) or str(disk.real_path(master)) in owned:
+        if master is None or storage.exists(master) or str(storage.real_path(master)) in owned:
             continue
         is_orphan = False
         with unless_unreadable():
@@ -92,7 +92,7 @@ def _refuse_orphans(paths: Iterable[str], found: Sequence[Container]) -> None:
 def check_only_store(folder: Path, master: Master) -> None:
     """A folder stands for its only store. Raise if that is so because another has lost its master."""
     if master.path.name != folder.name + MASTER_SUFFIX:
-        _refuse_orphans(disk.glob(os.path.join(glob.escape(str(folder)), "*-*")), [StoreContainer(master)])
+        _refuse_orphans(storage.glob(os.path.join(glob.escape(str(folder)), "*-*")), [StoreContainer(master)])
 
 
 def check_matched_masters(pattern: str, found: Sequence[Container]) -> None:
@@ -101,24 +101,24 @@ def check_matched_masters(pattern: str, found: Sequence[Container]) -> None:
     before, is_for_masters, after = name.rpartition("ALL")
     if is_for_masters:
         partitions = os.path.join(folder, f"{before}[0-9]*-*[0-9]{after}")
-        _refuse_orphans(disk.glob(partitions), found)
+        _refuse_orphans(storage.glob(partitions), found)
 
 
 def warn_of_unfinished_store(folder: str | Path) -> None:
     """For a folder without a master. A store of unknown length has only a hidden plan until it is done."""
-    if disk.glob(".*.h5dist-*.plan", folder):
+    if storage.glob(os.path.join(glob.escape(str(folder)), ".*.h5dist-*.plan")):
         warnings.warn(f"The store in {folder} is unfinished, and is left out; finish its job.", stacklevel=3)
 
 
 def _holds_data(folder: str, matched: Collection[str]) -> bool:
     """Whether an HDF5 file lies at or below a folder, other than at or below the paths in `matched`."""
-    for parent, folders, names in disk.walk(folder):
+    for parent, folders, names in storage.walk(folder):
         folders[:] = [n for n in folders if not n.startswith(".") and os.path.join(parent, n) not in matched]
         paths = [path for name in names if (path := os.path.join(parent, name)) not in matched]
         _refuse_orphans(paths, [])
         if not any("ALL" in name and not name.startswith(".") for name in names):
             warn_of_unfinished_store(parent)
-        if any(disk.is_readable(path) and _is_input(Path(path)) for path in paths):
+        if any(storage.is_readable(path) and _is_input(Path(path)) for path in paths):
             return True
     return False
 

@@ -12,6 +12,8 @@ from dask_h5dist.errors import H5DistError, WriteError
 # It differs once a file has been replaced or rewritten, and is the same from every machine. Only compare it.
 Version: TypeAlias = Hashable
 Condition: TypeAlias = Callable[[], bool]
+# For each folder: its path, and the names of its subfolders and of its files.
+Walk: TypeAlias = Iterator[tuple[str, list[str], list[str]]]
 
 
 class Kind(Enum):
@@ -124,6 +126,29 @@ class Storage(ABC):
     @abstractmethod
     def list(self, folder: str | Path) -> list[str]:
         """The names in a folder, in no order; none if it is absent."""
+
+    @abstractmethod
+    def real_path(self, path: str | Path) -> Path:
+        """The one absolute path of a file or folder, without links or "..". It need not exist."""
+
+    @abstractmethod
+    def glob(self, pattern: str) -> Sequence[str]:
+        """The paths that match, in no order. `**` spans folders, and no wildcard matches a leading dot."""
+
+    @abstractmethod
+    def walk(self, folder: str) -> Walk:
+        """A folder and those below, parents first. It enters no link, nor a subfolder taken off its list."""
+
+    @abstractmethod
+    def is_readable(self, path: str | Path) -> bool:
+        """Whether a file is there and we are allowed to read it."""
+
+    @abstractmethod
+    def lasting_version(self, path: str | Path) -> Version | None:
+        """Like `version`, but it also changes with a file whose modification time is put back.
+
+        Jobs on disk hold digests of it, so a back end must give the same value in every release.
+        """
 
 
 @contextmanager

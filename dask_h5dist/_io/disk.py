@@ -1,31 +1,16 @@
 """What only a mounted file system can do. Code that calls this module works on no other back end."""
 
 import errno
-import glob as _glob
 import os
 import shutil
 import stat
 import tempfile
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from dask_h5dist._io.base import LocalId, as_write_error
-
-
-def real_path(path: str | Path) -> Path:
-    """The absolute path without links."""
-    return Path(os.path.realpath(path))
-
-
-def glob(pattern: str, root: str | Path | None = None) -> list[str]:
-    return _glob.glob(pattern, root_dir=root, recursive=True)
-
-
-def walk(folder: str) -> Iterator[tuple[str, list[str], list[str]]]:
-    return os.walk(folder)
 
 
 def is_readable(path: str | Path) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import glob
 import io
 import os
 import stat
@@ -12,7 +13,17 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from dask_h5dist._io import disk
-from dask_h5dist._io.base import Blob, Condition, Kind, LocalId, Storage, Version, Writer, as_write_error
+from dask_h5dist._io.base import (
+    Blob,
+    Condition,
+    Kind,
+    LocalId,
+    Storage,
+    Version,
+    Walk,
+    Writer,
+    as_write_error,
+)
 from dask_h5dist._io.claims import install
 from dask_h5dist._io.tempfiles import temporary_name
 from dask_h5dist.errors import ConflictError
@@ -22,7 +33,7 @@ _WRITEBACK_BYTES = 2 << 20
 _NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 
-def _version(status: os.stat_result) -> Version:
+def _version(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
@@ -188,3 +199,22 @@ class LocalStorage(Storage):
             return os.listdir(folder)
         except (FileNotFoundError, NotADirectoryError):
             return []
+
+    def real_path(self, path: str | Path) -> Path:
+        return Path(os.path.realpath(path))
+
+    def glob(self, pattern: str) -> Sequence[str]:
+        return glob.glob(pattern, recursive=True)
+
+    def walk(self, folder: str) -> Walk:
+        return os.walk(folder)
+
+    def is_readable(self, path: str | Path) -> bool:
+        return disk.is_readable(path)
+
+    def lasting_version(self, path: str | Path) -> Version | None:
+        try:
+            status = os.stat(path)
+        except FileNotFoundError:
+            return None
+        return *_version(status), status.st_ctime_ns

@@ -1,9 +1,10 @@
 """File access for the whole package: each function calls the back end that its path belongs to."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from dask_h5dist._io.base import Blob, Condition, Kind, Storage, Version, Writer, as_write_error
+from dask_h5dist._io.base import Blob, Condition, Kind, Storage, Version, Walk, Writer, as_write_error
 from dask_h5dist._io.local import LocalStorage
 
 _LOCAL = LocalStorage()
@@ -64,3 +65,23 @@ def read_bytes(path: str | Path) -> bytes:
 def put_bytes(path: Path, data: bytes, only_if: Condition | None = None) -> None:
     with put(path, only_if) as writer, as_write_error(path):
         writer.write([data], 0)
+
+
+def real_path(path: str | Path) -> Path:
+    return backend_of(path).real_path(path)
+
+
+def glob(pattern: str) -> Sequence[str]:
+    return backend_of(pattern).glob(pattern)
+
+
+def walk(folder: str) -> Walk:
+    return backend_of(folder).walk(folder)
+
+
+def is_readable(path: str | Path) -> bool:
+    return backend_of(path).is_readable(path)
+
+
+def lasting_version(path: str | Path) -> Version | None:
+    return backend_of(path).lasting_version(path)

@@ -41,7 +41,7 @@ def resumable_work_dirs(out: Path) -> list[Path]:
 
 def work_of(master: Master, merging: Merging) -> Path:
     """The work folder that a master names. We will remove it, so the name must be one of ours."""
-    work, out = (disk.real_path(master.path.parent / name) for name in (merging["work"], merging["out"]))
+    work, out = (storage.real_path(master.path.parent / name) for name in (merging["work"], merging["out"]))
     if not (work == resumable_work_dir(out, merging["job"]) if merging["deletes"] else is_temporary(work)):
         raise DamagedError(
             f"{master.path} names {work} as the folder of a merge, which it is not; restore it."

@@ -24,7 +24,7 @@ def absolute(path: Any) -> Path:
         raise ArgumentError(f"{text!r} is not a path in a local or mounted file system.")
     if any(len(name) > _MAX_NAME_BYTES for name in os.fsencode(text).split(b"/")):
         raise ArgumentError(f"{text!r:.80} has a name of over {_MAX_NAME_BYTES} bytes; choose a shorter one.")
-    return disk.real_path(os.path.expanduser(text))
+    return storage.real_path(os.path.expanduser(text))
 
 
 def is_hdf5(path: Path) -> bool:

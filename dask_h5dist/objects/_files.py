@@ -25,7 +25,7 @@ def _as_path(target: Any) -> Path:
     if not isinstance(target, str | os.PathLike):
         raise ArgumentError(f"Expected a path or an h5py group, not a {type(target).__name__}.")
     # Resolved, so that a dump replaces the file behind a symbolic link and not the link.
-    return disk.real_path(Path(target).expanduser())
+    return storage.real_path(Path(target).expanduser())
 
 
 def _require_open(group: h5py.Group, *, writable: bool) -> None:

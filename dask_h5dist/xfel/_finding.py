@@ -10,7 +10,7 @@ from typing import Any
 
 from dask_h5dist._hdf5.open import open_ordinary
 from dask_h5dist._inputs.discover import match_glob
-from dask_h5dist._io import disk, storage
+from dask_h5dist._io import storage
 from dask_h5dist._model.names import natural_key
 from dask_h5dist.errors import ArgumentError, DamagedError, FormatError, NotFoundError
 from dask_h5dist.xfel._files import RunFile, has_layout, read_run_file
@@ -93,7 +93,7 @@ def _list_paths(given: Any, include: str) -> list[Path]:
     if not isinstance(include, str):
         raise ArgumentError(f"include={include!r}; expected a pattern for file names, such as '*AGIPD*'.")
     # A file that is named twice must not give its rows twice.
-    chosen = {disk.real_path(path): path for path in paths if fnmatch.fnmatchcase(path.name, include)}
+    chosen = {storage.real_path(path): path for path in paths if fnmatch.fnmatchcase(path.name, include)}
     if not chosen:
         raise NotFoundError(f"include={include!r} matches no file; the first of them is {paths[0]}.")
     return list(chosen.values())

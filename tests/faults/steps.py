@@ -12,6 +12,7 @@ STEPS = ("rename", "replace", "link", "unlink", "fsync", "mkdir", "rmdir")
 
 
 STORAGE_CALLS = ("open", "version", "kind", "put", "delete", "list")
+STORAGE_CALLS += ("real_path", "glob", "walk", "is_readable", "lasting_version")
 
 
 def before_steps(hook):

@@ -1,5 +1,6 @@
 """What every storage back end must do. Its tests inherit `StorageContract`, and give `backend` and `root`."""
 
+import glob
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,6 +21,11 @@ def get(backend, path):
 
 
 class StorageContract:
+    @pytest.fixture
+    def make_folder(self):
+        """A back end whose folders must be created overrides this."""
+        return lambda folder: None
+
     def test_absent(self, backend, root):
         assert (backend.version(root / "a"), backend.kind(root / "a")) == (None, Kind.ABSENT)
         assert backend.list(root / "a") == []
@@ -105,3 +111,54 @@ class StorageContract:
                 base = backend.version(root / "a")
                 racers = [pool.submit(race, root / "a", base, b"%d %d" % (turn, n)) for n in range(4)]
                 assert [racer.result() for racer in racers if racer.result()] == [get(backend, root / "a")]
+
+    @pytest.fixture
+    def tree(self, backend, root, make_folder):
+        for name in ("a.h5", ".hidden.h5", "b[1].txt", "sub/c.h5", "sub/deep/d.h5", "other/e.h5"):
+            make_folder((root / name).parent)
+            put(backend, root / name, b"data")
+        return root
+
+    def test_a_file_has_one_real_path(self, backend, tree):
+        real = backend.real_path(tree / "a.h5")
+        assert backend.real_path(f"{tree}/sub/.././a.h5") == backend.real_path(real) == real
+        assert get(backend, real) == b"data"
+        assert backend.real_path(tree / "absent") == real.with_name("absent")
+
+    @pytest.mark.parametrize(
+        ("pattern", "names"),
+        [
+            ("*", ["a.h5", "b[1].txt", "other", "sub"]),
+            (".*", [".hidden.h5"]),
+            ("*/[cd].h?", ["sub/c.h5"]),
+            ("**/*.h5", ["a.h5", "other/e.h5", "sub/c.h5", "sub/deep/d.h5"]),
+            (glob.escape("b[1].txt"), ["b[1].txt"]),
+            ("absent/*", []),
+        ],
+    )
+    def test_glob(self, backend, tree, pattern, names):
+        found = backend.glob(f"{glob.escape(str(tree))}/{pattern}")
+        assert sorted(found) == [str(tree / name) for name in names]
+
+    def test_walk(self, backend, tree):
+        found = []
+        for folder, subfolders, files in backend.walk(str(tree)):
+            found.append((folder, sorted(subfolders), sorted(files)))
+            subfolders[:] = [name for name in subfolders if name != "other"]
+        assert found == [
+            (str(tree), ["other", "sub"], [".hidden.h5", "a.h5", "b[1].txt"]),
+            (str(tree / "sub"), ["deep"], ["c.h5"]),
+            (str(tree / "sub/deep"), [], ["d.h5"]),
+        ]
+        assert list(backend.walk(str(tree / "absent"))) == []
+
+    def test_is_readable(self, backend, tree):
+        assert backend.is_readable(tree / "a.h5") and not backend.is_readable(tree / "absent")
+
+    def test_a_lasting_version_changes_only_with_the_file(self, backend, root):
+        assert backend.lasting_version(root / "a") is None
+        put(backend, root / "a", b"old")
+        version = backend.lasting_version(root / "a")
+        assert (get(backend, root / "a"), backend.lasting_version(root / "a")) == (b"old", version)
+        put(backend, root / "a", b"new")
+        assert backend.lasting_version(root / "a") not in (version, None)

@@ -23,6 +23,20 @@ class TestLocalStorage(StorageContract):
     def root(self, tmp_path):
         return tmp_path
 
+    @pytest.fixture
+    def make_folder(self):
+        return lambda folder: folder.mkdir(parents=True, exist_ok=True)
+
+    def test_links_are_resolved_but_not_walked(self, backend, tree):
+        (tree / "other/link").symlink_to("../sub/deep")
+        assert backend.real_path(tree / "other/link/../c.h5") == tree / "sub/c.h5"
+        assert list(backend.walk(str(tree / "other"))) == [(str(tree / "other"), ["link"], ["e.h5"])]
+
+    def test_the_lasting_version_is_what_shuffles_on_disk_have_digested(self, backend, tree):
+        status = (tree / "a.h5").stat()
+        expected = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        assert repr(backend.lasting_version(tree / "a.h5")) == repr(expected)
+
     def test_links_and_pipes(self, backend, root):
         (root / "file").touch()
         (root / "link").symlink_to("file")
