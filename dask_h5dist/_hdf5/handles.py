@@ -37,6 +37,19 @@ def holds_h5py_lock() -> bool:
     return bool(h5py_lock._is_owned())
 
 
+def _has_descriptor(file: Any) -> bool:
+    """Whether a file is open with HDF5's default driver, the only one whose descriptor h5py shows."""
+    return bool(file.get_access_plist().get_driver() == h5py.h5fd.SEC2)
+
+
+def _writes_by_name(file: Any) -> bool:
+    """Whether a file is open for writing with another driver that keeps it as one file under its name."""
+    access = file.get_access_plist()
+    # HDF5 reports a backing store for any image that it read from a file. Without one, a flush does nothing.
+    is_backed = access.get_driver() == h5py.h5fd.CORE and access.get_fapl_core()[1]
+    return is_writable(file) and (is_backed or access.get_driver() == h5py.h5fd.STDIO)
+
+
 def _open_files() -> Iterator[Any]:
     """h5py's ID of each file on disk that the process has open. Call with h5py's lock held."""
     kinds = h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_DATASET | h5py.h5f.OBJ_GROUP
@@ -49,18 +62,42 @@ def _open_files() -> Iterator[Any]:
                 continue
             seen.add(handle.fileno)
             file = h5py.h5i.get_file_id(handle)
-            if file.get_access_plist().get_driver() == h5py.h5fd.SEC2:
+            if _has_descriptor(file) or _writes_by_name(file):
                 yield file
 
 
+def _is_same_file(file: Any, wanted: Blob | str | Path) -> bool:
+    with suppress(*H5PY_ERRORS):
+        local_id = wanted.local_id if isinstance(wanted, Blob) else disk.local_id(wanted)
+        held = file.get_vfd_handle() if _has_descriptor(file) else os.fsdecode(file.name)
+        return disk.local_id(held) == local_id
+    return False
+
+
 def held_open(wanted: Blob | str | Path) -> Any:
-    """h5py's ID of this file if the process has it open, else None. Call with h5py's lock held."""
-    for file in _open_files():
-        with suppress(*H5PY_ERRORS):
-            local_id = wanted.local_id if isinstance(wanted, Blob) else disk.local_id(wanted)
-            if disk.local_id(file.get_vfd_handle()) == local_id:
-                return file
-    return None
+    """h5py's ID of this file if the process has it open, else None. Call with h5py's lock held.
+
+    Only the default driver counts: a name may have passed to another file, and so is too weak to read by.
+    """
+    return next(
+        (file for file in _open_files() if _has_descriptor(file) and _is_same_file(file, wanted)), None
+    )
+
+
+def _has_lost_its_name(file: Any) -> bool:
+    """After a rename or a change of the working directory, a file known only by name might be any file."""
+    return not _has_descriptor(file) and not disk.is_readable(os.fsdecode(file.name))
+
+
+def flush_writers(wanted: Blob | str | Path) -> bool:
+    """Flush each handle that writes to this file; return whether any does. Call with h5py's lock held."""
+    found = False
+    for file in filter(is_writable, _open_files()):
+        is_wanted = _is_same_file(file, wanted)
+        found |= is_wanted
+        if not is_inherited(file) and (is_wanted or _has_lost_its_name(file)):
+            h5py.h5f.flush(file)
+    return found
 
 
 def is_writable(file: Any) -> bool:
@@ -73,7 +110,8 @@ def is_inherited(file: Any) -> bool:
 
 
 def any_inherited() -> bool:
-    return any(file.valid for file in _inherited.values())
+    """Whether any inherited file is open with the default driver."""
+    return any(file.valid and _has_descriptor(file) for file in _inherited.values())
 
 
 def refuse_inherited(file: Any) -> None:
@@ -108,10 +146,18 @@ def _note_fork() -> None:
         _inherited.update({file.fileno: file for file in _open_files() if is_writable(file)})
 
 
-def _opened_by_ancestor(descriptor: int) -> bool:
+def _locks_on(file: Any) -> bytes:
+    """Linux's lines on the locks of a file."""
+    if _has_descriptor(file):
+        return disk.read_system_file(f"/proc/self/fdinfo/{file.get_vfd_handle()}")
+    inode = b":%d " % disk.local_id(os.fsdecode(file.name)).inode
+    return b"\n".join(line for line in disk.read_system_file("/proc/locks").splitlines() if inode in line)
+
+
+def _opened_by_ancestor(file: Any) -> bool:
     """Ask Linux who took HDF5's lock. Without a lock, assume an ancestor if this process was forked."""
     try:
-        locks = disk.read_system_file(f"/proc/self/fdinfo/{descriptor}")
+        locks = _locks_on(file)
         flags = int(disk.read_system_file("/proc/self/stat").rpartition(b")")[2].split()[6])
     except OSError:
         return False
@@ -123,7 +169,7 @@ def _opened_by_ancestor(descriptor: int) -> bool:
 def _note_fork_before_import() -> None:
     with h5py_lock:
         for file in _open_files():
-            if is_writable(file) and _opened_by_ancestor(file.get_vfd_handle()):
+            if is_writable(file) and _opened_by_ancestor(file):
                 _inherited[file.fileno] = file
 
 

@@ -13,10 +13,10 @@ from dask_h5dist._codecs.pipeline import CodecError
 from dask_h5dist._hdf5.handles import (
     H5PY_ERRORS,
     any_inherited,
+    flush_writers,
     h5py_lock,
     held_open,
     is_inherited,
-    is_writable,
     refuse_inherited,
     share_handle,
 )
@@ -63,12 +63,16 @@ def unless_unreadable() -> Iterator[None]:
 def flush_own_writes(wanted: Blob | str | Path) -> bool:
     """Flush the file if this process has it open for writing in h5py; return whether it has."""
     with h5py_lock:
-        file = held_open(wanted)
-        if file is None or not is_writable(file):
-            return False
-        if not is_inherited(file):
-            h5py.h5f.flush(file)
-        return True
+        return flush_writers(wanted)
+
+
+def _refuse_other_driver(wanted: Blob | str | Path, error: OSError) -> None:
+    """Explain an error that comes of the caller's own handle, when that is one that we cannot share."""
+    if "open for write" in str(error) and flush_writers(wanted):
+        raise OSError(
+            "this process has it open for writing with the driver 'stdio' or 'core' (close it, or open it "
+            "with the default driver)"
+        ) from error
 
 
 def access_through(stream: Any) -> Any:
@@ -92,6 +96,7 @@ def open_from_blob(blob: Blob) -> Iterator[Any]:
             # Newer files are marked while open for writing, and then only that handle can read them.
             held = held_open(blob)
             if held is None and "open for write" in str(error):
+                _refuse_other_driver(blob, error)
                 raise OSError(
                     "another process has it open for writing (wait for it), or was killed while it had "
                     "(run `h5clear -s` on it)"
@@ -117,12 +122,12 @@ def _open_for_reading(path: str | Path, inherited: Any) -> Any:
     driver = "stdio" if any_inherited() else None
     try:
         return h5py.File(path, "r", driver=driver, locking=False)
-    except OSError:
+    except OSError as error:
         if inherited is None:
+            _refuse_other_driver(path, error)
             raise
-        return share_handle(
-            inherited
-        )  # Newer files are marked while open for writing, and refuse other openers.
+        # Newer files are marked while open for writing, and refuse other openers.
+        return share_handle(inherited)
 
 
 def plain_file(path: str | Path, *, writable: bool = False) -> Any:
@@ -135,6 +140,7 @@ def plain_file(path: str | Path, *, writable: bool = False) -> Any:
         if held is not None and not is_inherited(held):
             return share_handle(held)
         if not writable:
+            flush_writers(path)
             return _open_for_reading(path, held)
         try:
             # A chunk cache would put off a write until the dataset is dropped, where errors are ignored.

@@ -18,14 +18,14 @@ from tests.support import assert_same
 X, TRUTH = np.arange(100.0), np.random.default_rng(0).random(1000)
 
 
-def beside_a_writer(folder, libver, child):
+def beside_a_writer(folder, libver, child, driver=None):
     """Run `child(path, file)` in a fork, after the parent has written more. It must change no byte."""
     path = Path(folder, "a.h5")
     with h5py.File(path, "w", libver=libver) as file, h5py.File(path.with_name("v.h5"), "w") as other:
         layout = h5py.VirtualLayout(X.shape, X.dtype)
         layout[::2] = h5py.VirtualSource(file.create_dataset("x", data=X, chunks=(10,)))[::2]
         other.create_virtual_dataset("x", layout)
-    with h5py.File(path, "a", libver=libver) as file:
+    with h5py.File(path, "a", libver=libver, driver=driver) as file:
         out = file.create_dataset("out", TRUTH.shape, "f8", chunks=(100,))
         out[:50] = TRUTH[:50]
         objects.dump({"x": X}, file.create_group("object"))
@@ -72,10 +72,10 @@ def test_child_leaves_the_file_alone(tmp_path, forker, libver, child):
 
 
 _LATE_IMPORT = """
-import os, h5py, numpy as np
+import os, sys, h5py, numpy as np
 with h5py.File("a.h5", "w") as file:
     file["x"] = np.arange(3)
-with h5py.File("a.h5", "a") as file:
+with h5py.File("a.h5", "a", driver=sys.argv[1]) as file:
     out = file.create_dataset("out", (100,), int, chunks=(100,))
     out[:5] = 1
     wait, go = os.pipe()
@@ -91,8 +91,9 @@ with h5py.File("a.h5", "a") as file:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
-def test_package_first_imported_in_the_child(tmp_path):
-    subprocess.run([sys.executable, "-c", _LATE_IMPORT], cwd=tmp_path, check=True, timeout=150)
+@pytest.mark.parametrize("driver", ["sec2", "stdio"])
+def test_package_first_imported_in_the_child(tmp_path, driver):
+    subprocess.run([sys.executable, "-c", _LATE_IMPORT, driver], cwd=tmp_path, check=True, timeout=150)
     assert_same(h5d.read(tmp_path / "a.h5", "out"), np.ones(100, int))
 
 
@@ -108,3 +109,13 @@ def test_predictions_written_beside_a_data_loader(tmp_path):
             out[10 * n : 10 * n + 10] = 2 * batch.numpy()
             file.flush()
     assert_same(h5d.read(tmp_path / "a.h5", "out"), 2 * X)
+
+
+def _read_what_was_unflushed(path, file):
+    found = h5d.read(path, "x"), h5d.read(path, "out")[:50]
+    assert_same(np.concatenate(found), np.concatenate([X, TRUTH[:50]]))
+
+
+@pytest.mark.parametrize("driver", ["stdio", "core"])
+def test_a_child_flushes_no_handle_of_another_driver(tmp_path, forker, driver):
+    forker.value(beside_a_writer, tmp_path, None, _read_what_was_unflushed, driver)
