@@ -23,6 +23,7 @@ from dask_h5dist.errors import (
     NotFoundError,
     PeerTimeoutError,
     SelectionError,
+    StaleError,
     UnknownNameError,
     UnsupportedError,
     UnwrittenError,
@@ -34,9 +35,10 @@ if TYPE_CHECKING:
     from dask_h5dist._api.handle import Store
     from dask_h5dist._api.listing import DatasetInfo, list_datasets
     from dask_h5dist._api.read import load, read
-    from dask_h5dist._api.records import Partition, Problem, Status, VariableInfo
+    from dask_h5dist._api.records import Partition, Problem, Status, VariableInfo, VersionInfo
     from dask_h5dist._api.repair import repair
     from dask_h5dist._api.shared import allocate_shared
+    from dask_h5dist._api.transaction import Transaction
     from dask_h5dist._api.write import create, store
     from dask_h5dist._merge.api import merge
     from dask_h5dist._shuffle.api import permutation, shuffle
@@ -53,9 +55,10 @@ _NAMES_BY_MODULE = {
     "_api.handle": ("Store",),
     "_api.listing": ("DatasetInfo", "list_datasets"),
     "_api.read": ("load", "read"),
-    "_api.records": ("Partition", "Problem", "Status", "VariableInfo"),
+    "_api.records": ("Partition", "Problem", "Status", "VariableInfo", "VersionInfo"),
     "_api.repair": ("repair",),
     "_api.shared": ("allocate_shared",),
+    "_api.transaction": ("Transaction",),
     "_api.write": ("create", "store"),
     "_merge.api": ("merge",),
     "_shuffle.api": ("permutation", "shuffle"),
@@ -79,12 +82,15 @@ __all__ = [
     "PeerTimeoutError",
     "Problem",
     "SelectionError",
+    "StaleError",
     "Status",
     "Store",
+    "Transaction",
     "UnknownNameError",
     "UnsupportedError",
     "UnwrittenError",
     "VariableInfo",
+    "VersionInfo",
     "WriteError",
     "align_ids",
     "allocate_shared",

@@ -11,6 +11,7 @@ __all__ = [
     "NotFoundError",
     "PeerTimeoutError",
     "SelectionError",
+    "StaleError",
     "UnknownNameError",
     "UnsupportedError",
     "UnwrittenError",
@@ -37,6 +38,10 @@ class DamagedError(H5DistError, OSError):
 
 class UnwrittenError(H5DistError, ValueError):
     """Rows were asked for that nobody has written yet."""
+
+
+class StaleError(DamagedError):
+    """The version of a store that an array was opened on has been freed. Open the store again."""
 
 
 class FlagError(H5DistError, ValueError):

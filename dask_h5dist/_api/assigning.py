@@ -1,6 +1,6 @@
 """Values that are written to a region of a store or dataset, in the form in which it holds them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -51,20 +51,14 @@ def for_region(
     return value if np.isscalar(value) else array  # A Python float may still round to a narrower type.
 
 
-def as_stored(master: Master, key: Any, values: Mapping[str, Any]) -> dict[str, Any]:
-    """`for_region` for each variable of a store."""
-    result = {}
-    for name, value in values.items():
-        dtype = master.manifest.schema.variables[master.variable_name(name)].dtype
-        describe = partial(_destination, master, name)
-        result[name] = for_region(
-            value, key, f"The value for {name!r}", describe, to_integers=dtype.kind in "iu"
-        )
-    return result
+def as_stored(master: Master, name: str, key: Any, value: Any) -> Any:
+    """`for_region` for a variable of a store."""
+    describe, to_integers = partial(_destination, master, name), master.variable(name).dtype.kind in "iu"
+    return for_region(value, key, f"The value for {name!r}", describe, to_integers=to_integers)
 
 
 def _labels(master: Master, dim: str, key: Any) -> Array | None:
-    schema = master.manifest.schema
+    schema = master.schema
     if not (schema.ids if dim == schema.dim else dim in schema.statics):
         return None
     return View.of(master.source(dim), key).read()
@@ -72,11 +66,11 @@ def _labels(master: Master, dim: str, key: Any) -> Array | None:
 
 def _destination(master: Master, name: str) -> Destination:
     stored = description_of(master)
-    variable, own = stored.schema.variables[name], stored.attrs.get(name, {})
+    variable, own = master.variable(name), stored.attrs.get(name, {})
     return Destination(
         what=f"{name!r} in {master.path}",
-        dims=(stored.schema.dim, *variable.dims),
-        shape=(master.manifest.rows, *variable.shape),
+        dims=master.dims_of(name),
+        shape=master.shape_of(name),
         dtype=variable.dtype,
         attrs=stored.attrs_of(name),
         labels=partial(_labels, master),

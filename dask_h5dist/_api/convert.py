@@ -28,7 +28,7 @@ from dask_h5dist._objects.attributes import encode_attrs
 from dask_h5dist._read.reader import piece_flags
 from dask_h5dist._read.view import View
 from dask_h5dist._store.external_edits import additions_of
-from dask_h5dist._store.locate import destination
+from dask_h5dist._store.locate import Target, destination
 from dask_h5dist._store.metadata import ROOT, description_of, metadata_of
 from dask_h5dist.errors import ArgumentError, H5DistError, UnwrittenError
 
@@ -62,8 +62,8 @@ def _check_append(table: Table, masters: Sequence[Master], path: PathArg) -> Non
         return
     stored = description_of(target)
     # One dataset of ordinary files has no schema of its own, and is taken for the store's variable.
-    schema = stored.schema if table.dim is None else masters[0].manifest.schema
-    extra = masters[0].manifest.extra if masters else table.extra
+    schema = stored.schema if table.dim is None else masters[0].schema
+    extra = masters[0].extra if masters else table.extra
     names = {name: variable for name, variable in schema.variables.items() if name in table.columns}
     statics = {name: variable for name, variable in schema.statics.items() if name in table.statics}
     schema = replace(schema, variables=names, statics=statics, ids=None if table.ids is None else schema.ids)
@@ -90,7 +90,7 @@ def _storable(attrs: Attrs, differing: Sequence[str]) -> Attrs:
 
 
 def _table_of_stores(masters: Sequence[Master], name: str | None) -> tuple[Table, Source]:
-    first, all_metadata = masters[0].manifest, [metadata_of(master) for master in masters]
+    first, all_metadata = masters[0].group, [metadata_of(master) for master in masters]
     schema, statics = first.schema, all_metadata[0].statics
     for master in masters:
         if name is None and (added := additions_of(master)):
@@ -101,9 +101,7 @@ def _table_of_stores(masters: Sequence[Master], name: str | None) -> tuple[Table
             )
     model = Description(schema, all_metadata[0].attrs, first.extra)
     for master, metadata in zip(masters[1:], all_metadata[1:], strict=True):
-        problem = mismatch(
-            Description(master.manifest.schema, metadata.attrs, master.manifest.extra), model, "join"
-        )
+        problem = mismatch(Description(master.schema, metadata.attrs, master.extra), model, "join")
         if metadata.statics.keys() != statics.keys() or differing_static(statics, metadata.statics):
             problem = problem or f"other values of the variables without the dimension {schema.dim!r}"
         if problem:
@@ -253,7 +251,7 @@ def convert(
     check_dataset_name(name)
     inputs, name = list_inputs(source), name and name.removeprefix("/")
     masters = [entry.master for entry in inputs if entry.master]
-    if len(masters) == len(inputs) and (name is None or name in masters[0].manifest.schema.variables):
+    if len(masters) == len(inputs) and (name is None or name in masters[0].schema.variables):
         table, leading = _table_of_stores(masters, name)
     else:
         table, leading = _table_of_dataset(source, inputs, name)
@@ -263,7 +261,7 @@ def convert(
         partition_size = _partition_size(leading)
     result: Store | Delayed = store_table(
         table,
-        path,
+        Target(path),
         then=Store,
         partition_size=partition_size,
         compression=compression,

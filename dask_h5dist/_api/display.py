@@ -15,8 +15,10 @@ def _summary(store: Any) -> str:
 
 
 def text_view(store: Any) -> str:
-    lines = [f"<Store {str(store.path)!r}: {_summary(store)}{', merged' if store.merged else ''}>"]
+    group, merged = f", group {store.group!r}" if store.group else "", ", merged" if store.merged else ""
+    lines = [f"<Store {str(store.path)!r}{group}: {_summary(store)}{merged}>"]
     lines += [f"  {name}: {variable.dtype} {variable.shape}" for name, variable in store.variables.items()]
+    lines += [f"  {path}/" for path in store.groups]
     return "\n".join(lines)
 
 
@@ -55,6 +57,7 @@ def _partition_map(store: Any, status: Status) -> str:
 def html_view(store: Any) -> str:
     status = store.status()
     rows = [_row(name, v.dtype, v.shape, ", ".join(v.dims)) for name, v in store.variables.items()]
+    rows += [_row(f"{path}/", "group") for path in store.groups[:_MAX_ITEMS]]
     notes = [_row(f"flag {flag}", f"{count} rows") for flag, count in list(status.flags.items())[:_MAX_ITEMS]]
     notes += [_row(name, value) for name, value in list(store.attrs.items())[:_MAX_ITEMS]]
     return (

@@ -1,42 +1,29 @@
 """The `Store` class."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import dask
-import dask.array as da
-import numpy as np
-
-from dask_h5dist._api.assigning import as_stored
+from dask_h5dist._api.contents import Contents
 from dask_h5dist._api.display import html_view, text_view
-from dask_h5dist._api.health import partitions_of, problems_of, status_of
-from dask_h5dist._api.records import Partition, Problem, Status, VariableInfo
-from dask_h5dist._dask.compat import refuse_under_planning
-from dask_h5dist._dask.load import as_dask, index_loaded
-from dask_h5dist._dask.regions import write_region
-from dask_h5dist._dask.table import flatten, is_lazy
-from dask_h5dist._model.arguments import PathArg, as_integer
-from dask_h5dist._model.dtypes import Array
+from dask_h5dist._api.health import problems_of, status_of
+from dask_h5dist._api.records import Partition, Problem, Status, VersionInfo
+from dask_h5dist._api.transaction import Transaction
+from dask_h5dist._model.arguments import PathArg, parse_count
 from dask_h5dist._model.master import Master
-from dask_h5dist._model.selection import Pick, as_key, parse_index
-from dask_h5dist._model.values import parse_flags
-from dask_h5dist._objects.attributes import decode_attrs
-from dask_h5dist._objects.attrs_copy import AttrsCopy
-from dask_h5dist._read.reader import piece_flags, read_source
-from dask_h5dist._read.view import View
+from dask_h5dist._model.names import parse_group
+from dask_h5dist._store import transaction as core
+from dask_h5dist._store import versions
+from dask_h5dist._store.commit import history_of
 from dask_h5dist._store.locate import MasterCache, open_master
-from dask_h5dist._store.master import retry_on_new_revision
-from dask_h5dist._store.metadata import ROOT, read_all_attrs
-from dask_h5dist._store.regions import Edit, PartitionRef, apply, check_flaggable, writable
-from dask_h5dist._store.slots import conform
-from dask_h5dist.errors import ArgumentError, DamagedError, SelectionError
-
-_T = TypeVar("_T")
+from dask_h5dist._store.regions import writable
+from dask_h5dist.errors import ArgumentError
 
 
-class Store:
+class Store(Contents):
     """A store on disk, or a merged file: its description, flags and health, and writing to it.
 
     It holds no open file, can be pickled, and follows the store as other processes change it.
@@ -45,6 +32,10 @@ class Store:
     ----------
     path : path
         The store's folder, template or master, a merged file, or a dataset of skerch's.
+    version : str, optional
+        A version from `history`, or a tag. The store is then pinned to it, and read-only.
+    group : str, optional
+        The group to describe and write, in place of the root.
 
     Examples
     --------
@@ -59,25 +50,48 @@ class Store:
     []
     """
 
-    def __init__(self, path: PathArg) -> None:
-        self._cache = MasterCache(open_master(path))
-        self._master = self._cache.path
+    def __init__(self, path: PathArg, version: str | None = None, *, group: str | None = None) -> None:
+        newest = open_master(path)
+        self.__setstate__({"_master": newest.path, "_group": parse_group(group)})
+        self._cache = MasterCache(newest)
+        self._version = None if version is None else versions.resolve(newest, version)
+        self._within(newest)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_master": self._master}
+        return {"_master": self._master, "_version": self._version, "_group": self._group}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._master = state["_master"]
+        self._master: Path = state["_master"]
+        self._version, self._group = state.get("_version"), state.get("_group", "")
         self._cache = MasterCache(self._master)
+        self._known: tuple[Master, Master] | None = None
+
+    def _within(self, newest: Master) -> Master:
+        """This handle's version and group."""
+        known = self._known
+        if known is None or known[0] is not newest:
+            known = self._known = newest, versions.at_version(newest, self._version).at(self._group)
+        return known[1]
 
     def _current(self) -> Master:
+        return self._within(self._cache.current())
+
+    def _newest(self) -> Master:
+        """The root of the store, for a change to it."""
+        if self._version is not None:
+            raise ArgumentError(
+                f"This handle is pinned to the version {self._version} of {self._master}, and is read-only; "
+                "open the store without a version."
+            )
         return self._cache.current()
 
-    def _read(self, read: Callable[[Master], _T], should_retry: Callable[[_T], object] | None = None) -> _T:
-        """Read one revision of the store. A commit moves files, which looks like damage, so then retry."""
-        return retry_on_new_revision(
-            read, self._current(), lambda _: self._current(), DamagedError, should_retry
-        )
+    def _writable(self) -> Master:
+        return writable(self._within(self._newest()))
+
+    def _editing(
+        self, master: Master, message: str, *, explicit: bool = False
+    ) -> AbstractContextManager[core.Transaction]:
+        return core.Transaction(master, message, explicit=explicit)
 
     @property
     def master(self) -> Path:
@@ -91,82 +105,20 @@ class Store:
         return folder if self._master.name == f"{folder.name}_ALL.h5" else self._master
 
     @property
-    def variables(self) -> dict[str, VariableInfo]:
-        """The row-aligned variables, by name."""
-        manifest = self._current().manifest
-        return {
-            name: VariableInfo(
-                name, (manifest.rows, *v.shape), v.dtype, (manifest.schema.dim, *v.dims), v.chunks
-            )
-            for name, v in manifest.schema.variables.items()
-        }
+    def group(self) -> str:
+        """The path of the group that this handle is for. It is empty for the root."""
+        return str(self._group)
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        """The shape of the only variable."""
-        return self.variables[self._current().variable_name(None)].shape
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """The type of the only variable."""
-        return self.variables[self._current().variable_name(None)].dtype
-
-    @property
-    def dim(self) -> str:
-        """The name of axis 0."""
-        return self._current().manifest.schema.dim
-
-    @property
-    def compression(self) -> str | None:
-        """The codec."""
-        return self._current().manifest.schema.compression
-
-    @property
-    def merged(self) -> bool:
-        """Whether this is a merged file."""
-        return self._current().manifest.merged is not None
-
-    @property
-    def ids(self) -> Array | None:
-        """The labels of the rows, or None."""
-        return self._read(_read_ids)
-
-    @property
-    def attrs(self) -> dict[str, Any]:
-        """A copy of the store's attributes. Changing it stores nothing, and warns."""
-        return AttrsCopy(decode_attrs(read_all_attrs(self._current())[ROOT]))
-
-    @property
-    def partitions(self) -> tuple[Partition, ...]:
-        """The partitions in order. In a merged file they all have its path."""
-        return partitions_of(self._current())
-
-    def __len__(self) -> int:
-        return self._current().manifest.rows
-
-    def __bool__(self) -> bool:
-        return True
+    def version(self) -> str:
+        """The version that this handle shows: the newest, unless it is pinned."""
+        return self._current().manifest.version
 
     def __repr__(self) -> str:
         return text_view(self)
 
     def _repr_html_(self) -> str:
         return html_view(self)
-
-    def flags(self) -> Array:
-        """Read the flag of every row.
-
-        Returns
-        -------
-        numpy.ndarray of str
-            "initialized" for an unwritten row. A damaged partition raises `DamagedError`.
-
-        Examples
-        --------
-        >>> h5d.store(np.arange(2), "run").flags().tolist()
-        ['OK', 'OK']
-        """
-        return self._read(_read_flags)
 
     def status(self) -> Status:
         """Sort the partitions into done, pending and damaged, and count the flags.
@@ -217,123 +169,141 @@ class Store:
             lambda problems: any(problem.kind == "damaged" for problem in problems),
         )
 
-    def write(self, index: int, block: Any, *, flags: Any = "OK") -> None:
-        """Write one whole partition. Unrelated processes may do this side by side, with no scheduler.
+    @contextmanager
+    def transaction(self, message: str = "") -> Iterator[Transaction]:
+        """Make several changes in one commit, or none if the block raises.
 
         Parameters
         ----------
-        index : int
-            The partition.
-        block : array, or mapping of arrays by variable
-            Exactly the partition's shape. A cast that would change a value is refused. An xarray object is
-            placed by the names of its dimensions.
-        flags : str or sequence of str
-            One flag for all its rows, or one for each.
+        message : str
+            What `history` is to say of the new version.
+
+        Yields
+        ------
+        Transaction
+
+        Raises
+        ------
+        ConflictError
+            If another writer has changed the same partitions or variables meanwhile. Nothing is then kept.
 
         Examples
         --------
-        >>> s = h5d.create("run", (4,), "f4", partition_size=2)
-        >>> s.write(1, [2.0, 3.5], flags=["OK", "saturated"])
-        >>> s.flags().tolist()
-        ['initialized', 'initialized', 'OK', 'saturated']
+        >>> s = h5d.store(np.zeros(4), "run", partition_size=2)
+        >>> with s.transaction("first and last") as t:
+        ...     t[0] = 1.0
+        ...     t[-1] = 4.0
+        >>> h5d.read("run")
+        array([1., 0., 0., 4.])
         """
-        master = writable(self._current())
-        number = as_integer(index)
-        if number is None or not 0 <= number < master.count:
-            raise SelectionError(
-                f"{self._master} has no partition {index!r}; expected 0 to {master.count - 1}."
-            )
-        partition, schema = PartitionRef.of(master, number), master.manifest.schema
-        blocks = _by_variable(master, block)
-        if isinstance(block, Mapping):  # A Dataset's coordinates may be variables of the store.
-            blocks |= {name: block[name] for name in getattr(block, "coords", ()) if name in schema.variables}
-        if set(blocks) != set(schema.variables):
-            raise ArgumentError(
-                f"The block has the variables {list(blocks)}; expected {list(schema.variables)}."
-            )
-        blocks = as_stored(master, slice(*master.manifest.bounds[index : index + 2]), blocks)
-        lazy = {name: value for name, value in blocks.items() if is_lazy(value)}
-        for name, array in lazy.items():
-            expected = (partition.header.rows, *schema.variables[name].shape)
-            if array.shape != expected and not np.isnan(array.shape).any():
-                raise ArgumentError(
-                    f"Partition {index} of {name!r} has shape {array.shape}; expected {expected}."
-                )
-        blocks |= dask.compute(lazy)[0] if lazy else {}
-        values: Any = conform(partition.header, blocks, f"Partition {index}")[0]
-        regions = {name: (slice(None),) * array.ndim for name, array in values.items()}
-        apply(partition, Edit(regions, values, slice(None), parse_flags(flags, partition.header.rows)))
+        if not isinstance(message, str):
+            raise ArgumentError(f"message={message!r:.80}; expected a string.")
+        master = self._changeable("begin a transaction on")
+        versions.require_sealed(master)
+        with core.Transaction(master, message, explicit=True) as transaction:
+            yield Transaction(transaction, self._group)
 
-    def set_flags(self, rows: Any, flag: Any) -> None:
-        """Mark rows. Each partition concerned is rewritten.
+    def history(self) -> list[VersionInfo]:
+        """List the versions that the store keeps, newest first.
+
+        A commit keeps the version before it, and the next job frees that before it writes. `tag` and `keep`
+        make versions stay.
+
+        Examples
+        --------
+        >>> s = h5d.store(np.zeros(4), "run")
+        >>> s[0] = 1.0
+        >>> [entry.message for entry in s.history()]
+        ['write data', 'create']
+        """
+        newest = self._cache.current()
+        tags = newest.manifest.version_tags
+        return [
+            VersionInfo(
+                entry["version"],
+                datetime.fromisoformat(entry["time"]),
+                entry["message"],
+                tuple(name for name, version in tags.items() if version == entry["version"]),
+            )
+            for entry in history_of(newest)
+        ]
+
+    def tag(self, name: str, version: str | None = None) -> None:
+        """Give a version a name, and keep it until `untag`.
 
         Parameters
         ----------
-        rows : int, slice, mask or integers
-            Rows that hold no data at all are refused, since a flag would make them pass as written.
-            Flagging a partly written row accepts its fill values as data.
-        flag : str or sequence of str
-            One flag for all, or one for each. "initialized" makes rows unwritten again.
+        name : str
+            It must not name another version already.
+        version : str, optional
+            A version that is still kept. By default the newest.
 
         Examples
         --------
         >>> s = h5d.store(np.arange(3), "run")
-        >>> s.set_flags([0, 2], "bad")
-        >>> s.flags().tolist()
-        ['bad', 'OK', 'bad']
+        >>> s.tag("raw")
+        >>> s[:] = 0
+        >>> h5d.read("run", version="raw")
+        array([0, 1, 2])
         """
-        master = writable(self._current())
-        index = parse_index(rows, master.manifest.rows, 0)[0]
-        words, pick, bounds = parse_flags(flag, len(index)), Pick.of(index), master.manifest.bounds
-        source, edits = master.source(master.manifest.schema.first), []
-        for piece in source.touching(pick):
-            inside = pick.clip(piece.start, piece.stop)
-            partition = PartitionRef.of(master, int(np.searchsorted(bounds, piece.start)))
-            edits.append((partition, Edit(rows=as_key(inside.source), flags=words[as_key(inside.target)])))
-        for partition, edit in edits:
-            check_flaggable(partition, edit)
-        for partition, edit in edits:
-            apply(partition, edit)
+        versions.tag_version(self._newest(), name, version)
 
-    def __getitem__(self, key: Any) -> da.Array:
-        """A lazy Dask array: `s[10:20]`, or with several variables `s["name"]` and `s["name", 10:20]`."""
-        name, key = _split_key(key)
-        array = as_dask(View.of(self._current().source(name)))
-        narrowed = index_loaded(array, key)
-        if narrowed is not None:
-            return narrowed
-        if any(map(is_lazy, key if isinstance(key, tuple) else (key,))):
-            refuse_under_planning("index with a Dask array", "compute() the index first")
-        return array[key]
+    def untag(self, name: str) -> None:
+        """Remove a tag. The next job, or `vacuum`, may then free its version.
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        """Write a window, one task per partition touched. A mapping as `value` writes several variables.
-
-        The key indexes the stored axes, rows first. An xarray value is placed by the names of its dimensions.
+        Examples
+        --------
+        >>> s = h5d.store(np.arange(3), "run")
+        >>> s.tag("raw")
+        >>> s.untag("raw")
+        >>> s.history()[0].tags
+        ()
         """
-        name, key = _split_key(key)
-        master = writable(self._current())
-        values = _by_variable(master, value) if name is None else {name: value}
-        write_region(master, key, as_stored(master, key, values), progress=False, scheduler=None)
+        versions.untag_version(self._newest(), name)
 
+    def restore(self, version: str) -> None:
+        """Commit a new version with the contents of a kept one, in all groups. No partition is copied.
 
-def _read_ids(master: Master) -> Array | None:
-    schema = master.manifest.schema
-    return read_source(master.source(schema.dim)) if schema.ids else None
+        Parameters
+        ----------
+        version : str
+            A version from `history`, or a tag.
 
+        Examples
+        --------
+        >>> s = h5d.store(np.arange(3), "run")
+        >>> s[:] = 0
+        >>> s.restore(s.history()[1].version)
+        >>> h5d.read("run")
+        array([0, 1, 2])
+        """
+        versions.restore_version(self._newest(), version)
 
-def _read_flags(master: Master) -> Array:
-    pieces = master.pieces(master.manifest.schema.first)
-    parts: Any = [np.array([], str), *map(piece_flags, pieces)]
-    flags: Array = np.concatenate(parts)
-    return flags
+    def keep(self, n: int) -> None:
+        """From now on, never free the `n` newest versions. A new store has 1.
 
+        Examples
+        --------
+        >>> s = h5d.store(np.zeros(2), "run")
+        >>> s.keep(3)
+        >>> for value in range(5):
+        ...     s[0] = value
+        >>> len(s.history())
+        3
+        """
+        versions.keep_versions(self._newest(), parse_count(n, "n", 1))
 
-def _split_key(key: Any) -> tuple[str | None, Any]:
-    if isinstance(key, str):
-        return key, ()
-    return (key[0], key[1:]) if isinstance(key, tuple) and key and isinstance(key[0], str) else (None, key)
+    def vacuum(self) -> None:
+        """Free every version but the newest, the tagged and those within `keep`.
 
+        It also removes the files of jobs that have died or failed, which then cannot be resumed.
 
-def _by_variable(master: Master, value: Any) -> dict[str, Any]:
-    return dict(flatten(dict(value))) if isinstance(value, Mapping) else {master.variable_name(None): value}
+        Examples
+        --------
+        >>> s = h5d.store(np.zeros(2), "run")
+        >>> s[0] = 1.0
+        >>> s.vacuum()
+        >>> len(s.history())
+        1
+        """
+        versions.vacuum(self._newest())

@@ -1,51 +1,117 @@
 """The state of a store's partitions, for `Store.status` and `Store.verify`."""
 
 from collections import Counter
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from dask_h5dist._api.records import Partition, Problem, Status
 from dask_h5dist._dask.run import run_each
+from dask_h5dist._hdf5.index import read_index
+from dask_h5dist._hdf5.open import translate_damage
+from dask_h5dist._io import storage
+from dask_h5dist._model.manifest import PartitionId
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.source import Piece
-from dask_h5dist._read.verify import examine
+from dask_h5dist._read.reader import row_flags
+from dask_h5dist._read.verify import check_structures, count_flags, examine
 from dask_h5dist._store.metadata import metadata_of
 from dask_h5dist.errors import DamagedError
 
 
+class _File(NamedTuple):
+    partition: Partition
+    pieces: tuple[Piece, ...]  # Of every variable in it.
+
+
+def listed_partitions(master: Master) -> list[PartitionId]:
+    """Those of the rows; or if there are no rows, those of the static variables."""
+    return master.row_partitions if master.group.row_sets else master.partitions
+
+
+def _region(master: Master, partition: PartitionId) -> tuple[slice, ...]:
+    variables = list(master.group.schema_of(partition.set).variables.values())
+    first, extent = variables[0], partition.extent
+    cells = first.region(extent)
+    if any(v.shape != first.shape or v.axis != first.axis for v in variables):
+        dims = first.with_lead("", first.dims)
+        cells = cells[: max(map(dims.index, ("", *extent.box))) + 1]
+    return tuple(slice(span.start, span.stop) for span in cells)
+
+
+def _record(master: Master, partition: PartitionId, index: int) -> Partition:
+    start, stop, _ = partition.extent
+    path, names = master.partition_path(partition), tuple(map(master.full_name, partition.set.variables))
+    return Partition(index, start, stop, path, _region(master, partition), names)
+
+
 def partitions_of(master: Master) -> tuple[Partition, ...]:
-    bounds = master.manifest.bounds
     return tuple(
-        Partition(i, bounds[i], bounds[i + 1], master.partition_path(i)) for i in range(master.count)
+        _record(master, partition, index) for index, partition in enumerate(listed_partitions(master))
     )
 
 
-def _pieces_by_partition(master: Master) -> list[tuple[Piece, ...]]:
-    return list(zip(*map(master.pieces, master.manifest.schema.variables), strict=True))
+def _files(master: Master) -> Iterator[_File]:
+    """The listed partitions, then those of static variables and of the groups below."""
+    index = 0
+    for group in master.groups_within():
+        pieces = {
+            each.id: list(zip(*map(group.pieces, each.variables), strict=True)) for each in group.group.sets
+        }
+        for partition in group.partitions:
+            yield _File(_record(group, partition, index), pieces[partition.set.id][partition.number])
+            index += 1
 
 
 def status_of(master: Master) -> Status:
-    # Threads would not help, since h5py holds its lock for all of this.
-    findings = [examine(pieces, "metadata") for pieces in _pieces_by_partition(master)]
     done, pending, damaged = (list[Partition]() for _ in range(3))
-    flags = Counter[str]()
-    for partition, finding in zip(partitions_of(master), findings, strict=True):
-        (damaged if finding.damage else pending if finding.unwritten else done).append(partition)
-        flags.update(finding.flags)
+    flags, sound, listed = Counter[str](), [], len(listed_partitions(master))
+    for partition, pieces in _files(master):
+        finding = examine(pieces, "metadata")
+        if partition.index < listed or not finding.done:
+            (damaged if finding.damage else pending if finding.unwritten else done).append(partition)
+        if partition.index < len(master.row_partitions) and finding.flags:
+            flags.update(finding.flags)
+            sound.append(pieces[0])
+    if len(master.group.row_sets) > 1 or any(each.grid.splits for each in master.group.row_sets):
+        flags = _count_rows(master, sound, [p for p in damaged if p.index < listed])
     return Status(tuple(done), tuple(pending), tuple(damaged), dict(flags))
 
 
+def _count_rows(master: Master, sound: list[Piece], damaged: list[Partition]) -> Counter[str]:
+    """For rows that each lie in several partitions."""
+    words, is_known = row_flags(sound, range(master.rows)), np.ones(master.rows, bool)
+    for partition in damaged:
+        is_known[partition.start : partition.stop] = False
+    return Counter(count_flags(words[is_known]))
+
+
+def _check_master(master: Master) -> None:
+    path = master.own_file
+    remedy = "Restore it" if master.manifest.merged else "Restore it, or mend it with `h5dist repair`"
+    with (
+        translate_damage(lambda error: f"{path} is damaged: {error}. {remedy}."),
+        storage.open_blob(path) as blob,
+    ):
+        if index := read_index(blob, path):
+            check_structures(blob, index)
+    for group in master.groups_within():
+        metadata_of(group)
+
+
 def problems_of(master: Master, *, progress: bool | None, scheduler: Any) -> list[Problem]:
-    problems = []
+    problems, files = [], list(_files(master))
     try:
-        metadata_of(master)
+        _check_master(master)
     except DamagedError as error:
-        problems.append(
-            Problem("damaged", master.path, None, start=0, stop=master.manifest.rows, message=str(error))
-        )
+        problems.append(Problem("damaged", master.path, None, start=0, stop=master.rows, message=str(error)))
     check = partial(examine, depth="values")
-    findings = run_each(check, _pieces_by_partition(master), "verify", progress=progress, scheduler=scheduler)
-    for part, finding in zip(partitions_of(master), findings, strict=True):
+    findings = run_each(
+        check, [file.pieces for file in files], "verify", progress=progress, scheduler=scheduler
+    )
+    for (part, _), finding in zip(files, findings, strict=True):
         problem = partial(Problem, path=part.path, index=part.index, start=part.start, stop=part.stop)
         problems += [problem(kind="damaged", message=text) for text in finding.damage]
         if finding.unwritten:

@@ -1,6 +1,7 @@
 """`load` and `read`."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import dask.array as da
@@ -11,6 +12,9 @@ from dask_h5dist._inputs.discover import open_source
 from dask_h5dist._model.arguments import PathArg, Unwritten
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._read.view import View
+from dask_h5dist.errors import StaleError
+
+_RETRIES = 10
 
 
 def load(
@@ -22,6 +26,7 @@ def load(
     chunks: Any = None,
     unwritten: Unwritten = "raise",
     fillvalue: Any = None,
+    version: str | None = None,
 ) -> da.Array:
     """Open a store or any HDF5 data as a lazy Dask array.
 
@@ -34,7 +39,7 @@ def load(
         A store's folder, template or master, or any HDF5 file. A list (in its order), or a glob or
         folder (in natural order), is joined on axis 0.
     name : str, optional
-        The variable or dataset. It may be left out where there is only one.
+        The variable or dataset, with its group if it has one. It may be left out where there is only one.
     rows : slice, mask or integers, optional
         The rows to take, in any order. Each block reads its own rows, so a permutation of many small
         rows decodes chunks repeatedly: `shuffle` is made for that.
@@ -48,11 +53,14 @@ def load(
         where nothing is. "drop" leaves them out, and reads the flags now. Damage always raises.
     fillvalue : scalar, optional
         For "allow". By default the value given to `create`, or zero.
+    version : str, optional
+        A version or tag of a store. By default the newest. The array stays with the version it was opened on.
 
     Returns
     -------
     dask.array.Array
-        Computing it raises `UnwrittenError` or `DamagedError` if the rows concerned are not sound.
+        Computing it raises `UnwrittenError` or `DamagedError` if the rows concerned are not sound, and
+        `StaleError` if its version has been freed.
 
     Examples
     --------
@@ -64,7 +72,7 @@ def load(
     array([[10, 11],
            [ 1,  2]])
     """
-    return as_dask(View.of(open_source(path, name), rows, roi, unwritten, fillvalue), chunks)
+    return as_dask(View.of(open_source(path, name, version), rows, roi, unwritten, fillvalue), chunks)
 
 
 def read(
@@ -78,12 +86,13 @@ def read(
     decomp_threads: int = -1,
     unwritten: Unwritten = "raise",
     fillvalue: Any = None,
+    version: str | None = None,
 ) -> Array:
     """Read a store or any HDF5 data into memory, on all cores.
 
     Parameters
     ----------
-    path, name, rows, roi, unwritten, fillvalue
+    path, name, rows, roi, unwritten, fillvalue, version
         As for `load`.
     out : numpy.ndarray, optional
         The array to fill. It must have the result's shape, and a type that holds every value.
@@ -104,5 +113,14 @@ def read(
     >>> h5d.read("run", rows=slice(1, 3), roi=0)
     array([3, 6])
     """
-    view = View.of(open_source(path, name), rows, roi, unwritten, fillvalue)
-    return read_view(view, out, read_procs, decomp_threads)
+
+    def attempt() -> Array:
+        view = View.of(open_source(path, name, version), rows, roi, unwritten, fillvalue)
+        return read_view(view, out, read_procs, decomp_threads)
+
+    for _ in range(_RETRIES):
+        with suppress(
+            StaleError
+        ):  # Writers have freed the version during the read; another is the newest now.
+            return attempt()
+    return attempt()

@@ -1,6 +1,7 @@
 """The frozen records that the properties and methods of a `Store` return."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,17 +12,30 @@ import numpy as np
 class Partition:
     """One partition: its position, its rows `start:stop` and its file.
 
+    `region` has a slice for each axis of its `variables`. Where these differ in shape, it ends with the last
+    axis that is cut.
+
     Examples
     --------
     >>> last = h5d.store(np.arange(5), "run", partition_size=2).partitions[-1]
     >>> last.index, last.start, last.stop, last.path.name
     (2, 4, 5, 'run_04-05.h5')
+    >>> h5d.store(np.zeros((4, 6)), "grid", partition_size=(2, 3)).partitions[1].region
+    (slice(0, 2, None), slice(3, 6, None))
     """
 
     index: int
     start: int
     stop: int
     path: Path
+    region: tuple[slice, ...] = field(default=(), compare=False, repr=False)
+    variables: tuple[str, ...] = field(default=(), compare=False, repr=False)
+
+    def __setstate__(self, state: list[Any]) -> None:
+        # Version 0.1.0 pickled the first four fields.
+        values = [*state, (slice(*state[1:3]),), ()]
+        for entry, value in zip(fields(self), values, strict=False):
+            object.__setattr__(self, entry.name, value)
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,3 +90,22 @@ class Status:
     pending: tuple[Partition, ...]
     damaged: tuple[Partition, ...]
     flags: dict[str, int]
+
+
+@dataclass(frozen=True, slots=True)
+class VersionInfo:
+    """One version that a store keeps, as `Store.history` lists it.
+
+    Examples
+    --------
+    >>> s = h5d.store(np.arange(3), "run")
+    >>> s.tag("raw")
+    >>> newest = s.history()[0]
+    >>> newest.version == s.version, newest.message, newest.tags
+    (True, 'create', ('raw',))
+    """
+
+    version: str
+    time: datetime
+    message: str
+    tags: tuple[str, ...]

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from dask_h5dist._dask.table import Table, check_ids_length, flatten
+from dask_h5dist._dask.table import Table, bare, check_ids_length, flatten, is_lazy
 from dask_h5dist._hdf5.attrs import foreign_attrs
 from dask_h5dist._model.attributes import ROOT, is_packed, packing_problem
-from dask_h5dist._model.compatibility import Annotations, axes_mismatch
+from dask_h5dist._model.compatibility import XARRAY, Annotations, axes_mismatch
 from dask_h5dist._model.foreign_arrays import (
     disk_attrs,
     disk_dims,
@@ -25,9 +25,12 @@ from dask_h5dist._model.foreign_arrays import (
     read_whole,
     refusal,
 )
+from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import DEFAULT_DIM, free_name
+from dask_h5dist._model.source import to_front
+from dask_h5dist._model.values import plain_array
 from dask_h5dist._objects.attributes import encode_attrs
-from dask_h5dist._store.locate import destination
+from dask_h5dist._store.locate import Target
 from dask_h5dist._store.metadata import description_of
 from dask_h5dist._xarray.conventions import Scales
 from dask_h5dist.errors import ArgumentError, UnsupportedError
@@ -36,29 +39,80 @@ _CONTINUING = ("append", "resume")
 
 
 def table_of(
-    source: Any, *, ids: Any, dim: str | None, flags: Any, path: Any = None, mode: str = "w-"
+    source: Any, target: Target, *, ids: Any, dim: str | None, attrs: Any, flags: Any, mode: str
 ) -> Table:
     """A type of a higher layer takes part by offering a method `_h5dist_table()`.
 
-    An xarray object that is to extend or finish the store at `path` is matched to that store's structure.
+    A source that is to extend or finish what is stored is matched to its structure.
     """
     if is_a(source, "xarray.Dataset", "xarray.DataArray"):
-        table = _xarray_table(source, ids, dim, path, mode)
+        table = _xarray_table(source, ids, dim, target, mode)
     elif hasattr(type(source), "_h5dist_table"):
         table = source._h5dist_table()
         table = replace(table, ids=table.ids if ids is None else ids, dim=table.dim if dim is None else dim)
     else:
-        table = _columns_table(source, ids, dim, path, mode)
-    return table if flags is None else replace(table, flags=flags)
+        table = _columns_table(source, ids, dim, target, mode)
+    if mode in (*_CONTINUING, "a"):
+        table = _matched(table, target, mode)
+    owners = {**table.attrs, ROOT: {**table.attrs.get(ROOT, {}), **encode_attrs(attrs)}}
+    encoded = {name: encode_attrs(own, f"{name}.attrs".lstrip(".")) for name, own in owners.items()}
+    return replace(table, attrs=encoded, flags=table.flags if flags is None else flags)
 
 
-def _xarray_table(source: Any, ids: Any, dim: str | None, path: Any, mode: str) -> Table:
-    from dask_h5dist._xarray.append import continuing_table
+def _matched(table: Table, target: Target, mode: str) -> Table:
+    """Bare arrays come with their axes as they are stored, and with their rows along the store's."""
+    if (master := target.stored()) is None:
+        return table
+    if table.dim is None and mode == "a" and master.group.has_rows:
+        table = replace(table, dim=master.schema.dim)
+    axes = {name: variable.axis for name, variable in master.schema.variables.items() if variable.axis}
+    if XARRAY in table.extra:
+        return table if mode == "a" else replace(table, axes=axes)
+    if mode == "a":
+        return _replacing(table, master)
+    columns = dict(table.columns)
+    for name in axes.keys() & columns.keys():
+        array = (
+            bare(columns[name]) if is_lazy(bare(columns[name])) else plain_array(columns[name], repr(name))
+        )
+        if array.ndim > axes[name]:
+            columns[name] = array.transpose(to_front(range(array.ndim), axes[name]))
+    return replace(table, columns=columns, axes=axes)
+
+
+def _replacing(table: Table, master: Master) -> Table:
+    """A bare array that has the name and shape of a stored variable takes over its dimensions."""
+    columns, statics, dims, axes = (
+        dict(table.columns),
+        dict(table.statics),
+        dict(table.dims),
+        dict(table.axes),
+    )
+    for name in table.columns.keys() & {*master.schema.variables, *master.schema.statics}:
+        array, variable = bare(columns[name]), master.variable(name)
+        array = array if is_lazy(array) else plain_array(array, repr(name))
+        if array.shape != master.shape_of(name):
+            continue
+        dims[name] = variable.dims
+        if name in master.schema.statics:
+            statics[name] = columns.pop(name)
+        else:
+            columns[name], axes[name] = (
+                array.transpose(to_front(range(array.ndim), variable.axis)),
+                variable.axis,
+            )
+    return replace(table, columns=columns, statics=statics, dims=dims, axes=axes, keeps_axes=True)
+
+
+def _xarray_table(source: Any, ids: Any, dim: str | None, target: Target, mode: str) -> Table:
+    from dask_h5dist._xarray.append import adding_table, continuing_table
     from dask_h5dist._xarray.write import xarray_table
 
     check_ids_length(ids, list(source.sizes.values()))
     if mode in _CONTINUING:
-        return continuing_table(source, path, mode, ids=ids, dim=dim)
+        return continuing_table(source, target, mode, ids=ids, dim=dim)
+    if mode == "a" and (master := target.stored()):
+        return adding_table(source, master, ids=ids, dim=dim)
     return xarray_table(source, ids=ids, dim=dim)
 
 
@@ -94,8 +148,9 @@ def annotations_of(value: Any) -> Annotations:
     if is_a(value, "dask_h5dist.Store"):
         master = value._current()
         stored, name = description_of(master), master.variable_name(None)
-        dims = (stored.schema.dim, *stored.schema.variables[name].dims)
-        return Annotations(attrs=stored.attrs_of(name), dims=dims, row_labels=value.ids)
+        dims = master.dims_of(name)
+        labels = value.ids if dims[:1] == (master.schema.dim,) else None
+        return Annotations(attrs=stored.attrs_of(name), dims=dims, row_labels=labels)
     if is_a(value, "h5py.Dataset"):
         scales = Scales(value.parent).of(value) if "DIMENSION_LIST" in value.attrs else []
         names = [scale.name if scale else DEFAULT_DIM for scale in scales]
@@ -120,13 +175,13 @@ def _storable(attrs: Mapping[str, Any], name: str) -> dict[str, Any]:
     return encoded
 
 
-def _check_append(name: str, given: Annotations, path: Any) -> None:
+def _check_append(name: str, given: Annotations, target: Target) -> None:
     """Check what only an array on disk can tell: the order of its axes, and that it has been unpacked."""
-    master = destination(path)[2]
-    if master is None or name not in master.manifest.schema.variables:
+    master = target.stored()
+    if master is None or name not in master.schema.variables:
         return
     stored = description_of(master)
-    problem = axes_mismatch((stored.schema.dim, *stored.schema.variables[name].dims), given.dims)
+    problem = axes_mismatch(master.dims_of(name), given.dims)
     if given.is_decoded and is_packed(stored.attrs_of(name)):
         problem = f"{name!r} {packing_problem(stored.attrs_of(name))}"
     if problem:
@@ -134,7 +189,7 @@ def _check_append(name: str, given: Annotations, path: Any) -> None:
 
 
 def _columns_and_attrs(
-    source: Any, path: Any, mode: str
+    source: Any, target: Target, mode: str
 ) -> tuple[dict[str, Any], dict[str, Mapping[str, Any]]]:
     columns: dict[str, Any] = {}
     attrs = {ROOT: source.attrs} if _is_frame(source) else {}
@@ -145,20 +200,20 @@ def _columns_and_attrs(
         if is_on_disk(value):
             given = annotations_of(value)
             if mode == "append":
-                _check_append(name, given, path)
+                _check_append(name, given, target)
             attrs[name], columns[name] = _storable(given.attrs, name), read_whole(value, repr(name))
         elif has_index(value):
             attrs[name] = value.attrs
     return columns, {owner: own for owner, own in attrs.items() if own}
 
 
-def _columns_table(source: Any, ids: Any, dim: str | None, path: Any, mode: str) -> Table:
+def _columns_table(source: Any, ids: Any, dim: str | None, target: Target, mode: str) -> Table:
     """An array, a mapping or a DataFrame. One with labels goes the way of a Dataset."""
     if _is_frame(source) and isinstance(ids, str):
         from dask_h5dist._xarray.labels import indexed_by
 
         source, ids = indexed_by(source, ids), None
-    columns, attrs = _columns_and_attrs(source, path, mode)
+    columns, attrs = _columns_and_attrs(source, target, mode)
     if _is_frame(source) and dim is None and source.index.name is None and DEFAULT_DIM in columns:
         dim = free_name(DEFAULT_DIM, set(columns))
     labelled = {name: value for name, value in columns.items() if is_xarray(value) and has_labels(value)}
@@ -169,7 +224,9 @@ def _columns_table(source: Any, ids: Any, dim: str | None, path: Any, mode: str)
     from dask_h5dist._xarray.append import continued
     from dask_h5dist._xarray.labels import has_zone, joint_dataset, row_labels
 
-    targets = continued(path, mode)[2] if mode in _CONTINUING else []
+    targets = continued(target, mode)[2] if mode in _CONTINUING else []
+    if mode == "a" and (master := target.stored()) and master.group.has_rows:
+        targets = [master.group]
     stored = targets[0].schema if targets else None
     if indexed:
         check_ids_length(ids, [len(value) for value in indexed])
@@ -177,4 +234,4 @@ def _columns_table(source: Any, ids: Any, dim: str | None, path: Any, mode: str)
     if not labelled and index is None and not any(map(has_zone, indexed)):
         return Table(columns, ids, dim, attrs=attrs)
     dataset, dim = joint_dataset(columns, attrs, labelled, index, dim, stored.dim if stored else None)
-    return _xarray_table(dataset, ids, dim, path, mode)
+    return _xarray_table(dataset, ids, dim, target, mode)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from functools import partial
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 import dask.array as da
@@ -14,15 +14,15 @@ from dask_h5dist._api.shared import parse_shape
 from dask_h5dist._api.sources import table_of
 from dask_h5dist._codecs.pipeline import parse_compression
 from dask_h5dist._dask.run import run_each
-from dask_h5dist._dask.store import store_table
+from dask_h5dist._dask.store import request_for, store_table
 from dask_h5dist._dask.table import Table, checked
-from dask_h5dist._model.arguments import Compression, Mode, PathArg
-from dask_h5dist._model.design import Column, design_schema, even_lengths
+from dask_h5dist._model.arguments import Compression, Mode, PartitionSize, PathArg
 from dask_h5dist._model.dtypes import check_dtype
+from dask_h5dist._model.names import parse_group
 from dask_h5dist._model.nesting import shown
 from dask_h5dist._objects.attributes import encode_attrs
-from dask_h5dist._store.job import Request
-from dask_h5dist._store.metadata import ROOT, StoreMetadata
+from dask_h5dist._store.locate import Target
+from dask_h5dist._store.metadata import ROOT
 from dask_h5dist._store.slots import PartitionWriter
 from dask_h5dist._store.start import start_job
 from dask_h5dist.errors import ArgumentError
@@ -32,10 +32,11 @@ class _StoreOptions(TypedDict, total=False):
     ids: Any
     dim: str | None
     attrs: Mapping[str, Any] | None
-    partition_size: int | None
+    partition_size: PartitionSize | None
     compression: Compression
     chunks: Any
     mode: Mode
+    group: str | None
     progress: bool | None
     scheduler: Any
     flags: Any
@@ -60,7 +61,7 @@ def store(
     ids: Any = None,
     dim: str | None = None,
     attrs: Mapping[str, Any] | None = None,
-    partition_size: int | None = None,
+    partition_size: PartitionSize | None = None,
     compression: Compression = "gzip",
     chunks: Any = None,
     mode: Mode = "w-",
@@ -68,6 +69,7 @@ def store(
     progress: bool | None = None,
     scheduler: Any = None,
     flags: Any = None,
+    group: str | None = None,
 ) -> Store | Delayed:
     """Write an array as HDF5 partitions, one per Dask block, side by side.
 
@@ -75,7 +77,8 @@ def store(
     ----------
     source : array, mapping of arrays, DataFrame, or xarray object
         Dask or NumPy arrays with the same number of rows. Blocks may be uneven, of unknown length, or
-        split on other axes. A lone array becomes the variable "data". A DataFrame gives a variable per
+        split on other axes. Scalars are fine too.
+        A lone array becomes the variable "data". A DataFrame gives a variable per
         column, and its index gives the IDs. Whatever would lose a mask, a label or a digit is refused.
     path : path
         A folder, or a template such as ``"dir/name_{}.h5"``. Every worker must see it.
@@ -86,14 +89,18 @@ def store(
         The name of axis 0: by default "sample", or the first dimension of an xarray object.
     attrs : mapping, optional
         Attributes of the store.
-    partition_size : int, optional
-        Rows per partition. By default the Dask blocks, or about 32 MiB of a NumPy source.
+    partition_size : int, "blocks", tuple or mapping, optional
+        Rows per partition. By default those of the Dask blocks, or about 32 MiB of a NumPy source.
+        The other forms cut any axes, and keep each variable's own order of them: "blocks" makes one partition
+        per Dask block, a tuple has a size for each axis, and a mapping for some dimensions. A size may be -1
+        for the whole axis, or a tuple of lengths.
     compression : {"gzip", "zstd", "lzf", None}
         Every HDF5 reader has gzip. An append or resume keeps the store's codec.
     chunks : int, tuple, or mapping of them by variable, optional
         HDF5 chunks, as in h5py; an integer counts whole rows. By default about 1 MiB.
-    mode : {"w-", "w", "resume", "append"}
-        "w-" refuses an existing store. "w" replaces it once the new one is whole. "resume" computes only
+    mode : {"w-", "w", "a", "resume", "append"}
+        "w-" refuses an existing store or group. "w" replaces it, with the groups below it, once the new one
+        is whole. "a" adds or replaces variables, and leaves the others as they are. "resume" computes only
         pending or damaged partitions. "append" adds all the rows or none.
     compute : bool
         With False, record the job and return a lazy Dask collection that does it. Nothing is destroyed.
@@ -103,6 +110,8 @@ def store(
         Passed to Dask: "sync", "threads", "processes" or a client.
     flags : str or array of str, optional
         The flag of every row, if not "OK".
+    group : str, optional
+        The group to write, such as "ocean/monthly". Each has its own dimensions, lengths and attributes.
 
     Returns
     -------
@@ -117,16 +126,16 @@ def store(
     ['run_00-02.h5', 'run_02-04.h5']
     >>> len(h5d.store(frames[:3], "run", ids=[108, 109, 110], mode="append"))
     11
+    >>> list(h5d.store({"total": s[:].sum(axis=(1, 2))}, "run", mode="a").variables)
+    ['data', 'total']
+    >>> len(h5d.store(da.ones((4, 6), chunks=(2, 3)), "run", group="map", partition_size="blocks").partitions)
+    4
     """
-    table = table_of(source, ids=ids, dim=dim, flags=flags, path=path, mode=mode)
-    owners = {**table.attrs, ROOT: {**table.attrs.get(ROOT, {}), **encode_attrs(attrs)}}
-    table = replace(
-        table, attrs={name: encode_attrs(a, f"{name}.attrs".lstrip(".")) for name, a in owners.items()}
-    )
+    target = Target(path, parse_group(group))
     return store_table(
-        table,
-        path,
-        then=Store,
+        table_of(source, target, ids=ids, dim=dim, attrs=attrs, flags=flags, mode=mode),
+        target,
+        then=partial(Store, group=target.group),
         partition_size=partition_size,
         compression=compression,
         chunks=chunks,
@@ -142,7 +151,7 @@ def create(
     shape: int | Sequence[int] | Mapping[str, Sequence[int]],
     dtype: Any,
     *,
-    partition_size: int,
+    partition_size: PartitionSize,
     ids: Any = None,
     dim: str | None = None,
     attrs: Mapping[str, Any] | None = None,
@@ -160,8 +169,8 @@ def create(
         As for `store`.
     shape : tuple of int, or mapping of them by variable
     dtype : dtype, or mapping of them by variable
-    partition_size : int
-        Rows per partition.
+    partition_size : int, tuple or mapping
+        Rows per partition, or as for `store` the sizes of a grid.
     fillvalue : scalar, or mapping of them by variable, optional
         What unwritten cells read as with ``unwritten="allow"``; by default zero.
 
@@ -188,20 +197,20 @@ def create(
         if kind.subdtype or not kind.itemsize:
             raise ArgumentError(f"dtype={shown(dtype)}; expected a type with a size and no shape of its own.")
         templates[name] = da.empty(parse_shape(sizes), dtype=kind, chunks=-1)
-    table, dtypes = checked(Table(templates, ids, dim), "sync")
-    assert table.dim is not None
-    lengths = even_lengths(len(next(iter(templates.values()))), partition_size)
-    schema = design_schema(
-        {name: Column(dtypes[name], array.shape[1:]) for name, array in templates.items()},
-        bounds=list(accumulate(lengths, initial=0)),
-        dim=table.dim,
+        if not templates[name].ndim:
+            raise ArgumentError(f"{name!r} has no axes; expected a shape whose axis 0 is the rows.")
+    if not templates or partition_size is None or isinstance(partition_size, str):
+        problem = f"partition_size={partition_size!r}" if templates else "shape names no variable"
+        raise ArgumentError(f"{problem}; expected shapes, and an integer, tuple or mapping that cuts them.")
+    request = request_for(
+        *checked(Table(templates, ids, dim, attrs={ROOT: encode_attrs(attrs)}), "sync"),
+        token="",
+        partition_size=partition_size,
         compression=parse_compression(compression),
         chunks=chunks,
-        ids=None if ids is None else dtypes[table.dim],
         fillvalue=fillvalue,
     )
-    metadata = StoreMetadata({ROOT: encode_attrs(attrs)}, table.ids)
-    job = start_job(path, "w-", Request(schema, list(lengths), metadata, "", {}, placeholders=True))
+    job = start_job(path, "w-", replace(request, placeholders=True))
     # Every partition gets its file now, so a missing file always means damage.
     run_each(PartitionWriter.lay_out, list(job.slots.values()), "create", progress=False, scheduler="threads")
     return Store(job.finish({}))

@@ -60,7 +60,7 @@ def default_chunks(view: View) -> Chunks:
     """A store's partitions; otherwise multiples of the stored chunks near Dask's configured size."""
     source, selection = view.source, view.selection
     if source.bounds is not None:
-        edges = [source.bounds, *((0, size) for size in source.shape[1:])]
+        edges = [source.bounds, *(source.other_bounds or ((0, size) for size in source.shape[1:]))]
     else:
         itemsize = memory_itemsize(source.dtype)
         limit = usual_block_bytes()

@@ -37,6 +37,11 @@ def is_from_memory(array: da.Array) -> bool:
     return len(layers) == 1 and isinstance(layers[0], MaterializedLayer)
 
 
+def layer_names(array: da.Array) -> list[Any]:
+    """The names of the arrays that this one is made from. Query planning hides them."""
+    return [] if da.array_expr_enabled() else list(getattr(array.dask, "layers", ()))
+
+
 def elemwise(*args: Any, **options: Any) -> da.Array:
     return (da.elemwise if da.array_expr_enabled() else da.core.elemwise)(*args, **options)
 
@@ -92,17 +97,20 @@ def map_recipes(
     dtype: DType,
     name: str,
     arrays: Sequence[da.Array] = (),
+    array_axes: Sequence[tuple[int, ...]] | None = None,
 ) -> da.Array:
     """A Dask array whose block at `position` is `func(recipes(position), *blocks of arrays)`.
 
     Each task carries its own recipe alone, and fuses with the elementwise work around it. The arrays'
-    blocks are matched on their leading axes. A recipe must not be a tuple or list, which Dask would walk.
+    blocks are matched on their leading axes, or on `array_axes`. A recipe must not be a tuple or list, which
+    Dask would walk.
     """
     axes = tuple(range(len(chunks)))
     if da.array_expr_enabled():
         # The planner takes an expression with a fixed name as unchanged, and would not lower its inputs.
         arrays = [array.optimize() for array in arrays]
-    others = [item for array in arrays for item in (array, axes[: array.ndim])]
+    matched = array_axes or [axes[: array.ndim] for array in arrays]
+    others = [item for pair in zip(arrays, matched, strict=True) for item in pair]
     if axes and not da.array_expr_enabled():
         first = _PerBlock(chunks, recipes, name)
     else:
@@ -152,7 +160,7 @@ def refuse_under_planning(what: str, remedy: str) -> None:
         raise UnsupportedError(f"Dask cannot {what} with array.query-planning on; turn it off, or {remedy}.")
 
 
-class Grid:
+class BlockGrid:
     """Where the blocks of an array lie."""
 
     def __init__(self, chunks: Chunks) -> None:

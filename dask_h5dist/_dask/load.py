@@ -1,5 +1,7 @@
 """Views as Dask arrays."""
 
+import re
+from collections.abc import Iterable
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -8,15 +10,24 @@ import dask.array as da
 import numpy as np
 
 from dask_h5dist._dask.block_sizes import cut, parse_blocks
-from dask_h5dist._dask.compat import ArraySubclass, Grid, Position, map_recipes
+from dask_h5dist._dask.compat import ArraySubclass, BlockGrid, Position, layer_names, map_recipes
 from dask_h5dist._hdf5.references import allow_pickling_references
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.selection import Selection
 from dask_h5dist._read.view import View
 from dask_h5dist.errors import SelectionError
 
+_PREFIX = "h5dist-load-"
+_NAME_WITH_VERSION = re.compile(_PREFIX + "[0-9a-f]{32}([0-9a-f]{16})")
 
-def block_view(view: View, grid: Grid, position: Position) -> View:
+
+def versions_read(arrays: Iterable[Any]) -> frozenset[str]:
+    """The versions of stores that these arrays would read, as far as their graphs show."""
+    names = (name for array in arrays if isinstance(array, da.Array) for name in layer_names(array))
+    return frozenset(match[1] for name in names if (match := _NAME_WITH_VERSION.fullmatch(str(name))))
+
+
+def block_view(view: View, grid: BlockGrid, position: Position) -> View:
     return view.select(grid.key(position)).narrowed()
 
 
@@ -29,8 +40,9 @@ def _read_block(view: View) -> Array:
 def as_dask(view: View, chunks: Any = None, *, source_token: str | None = None) -> Any:
     """A lazy array of a view, one task per block."""
     parsed, source_token = parse_blocks(view, chunks), source_token or view.source_token()
-    name = f"h5dist-load-{view.token(f'{source_token} {parsed}')}"
-    array = map_recipes(_read_block, partial(block_view, view, Grid(parsed)), parsed, view.dtype, name)
+    version = next((piece.spec.version for piece in view.source.pieces), None) or ""
+    name = f"{_PREFIX}{view.token(f'{source_token} {parsed}')}{version}"
+    array = map_recipes(_read_block, partial(block_view, view, BlockGrid(parsed)), parsed, view.dtype, name)
     array = FileArray._adopt(array)
     array.__dict__["_h5dist"] = (array.name, view, source_token)
     return array

@@ -4,29 +4,41 @@ Nothing is published until the graph has ended. So a value may be read from the 
 value changes nothing, and a task that Dask runs again never sees the result of its first run.
 """
 
-from collections.abc import Mapping
-from dataclasses import replace
+import itertools
+from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
 
-from dask_h5dist._dask.compat import Position, refuse_under_planning
-from dask_h5dist._dask.map_blocks import map_blocks_then
-from dask_h5dist._dask.run import run_each
+from dask_h5dist._dask.compat import refuse_under_planning
+from dask_h5dist._dask.load import versions_read
+from dask_h5dist._dask.map_blocks import Blocks, map_blocks_then
+from dask_h5dist._dask.run import run, run_each
 from dask_h5dist._dask.table import bare, is_lazy
-from dask_h5dist._io import disk
-from dask_h5dist._io.base import as_write_error
-from dask_h5dist._io.scratch import scratch_folder
-from dask_h5dist._io.tempfiles import temporary_name
-from dask_h5dist._model.manifest import new_id
+from dask_h5dist._model.manifest import PartitionId, VariableSet
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.selection import Pick, Selection, as_key
 from dask_h5dist._model.values import exact_cast
-from dask_h5dist._store.regions import Draft, Edit, PartitionRef, prepare, publish, reapply
+from dask_h5dist._store.changes import assigning
+from dask_h5dist._store.edits import Edit, PartitionRef
+from dask_h5dist._store.regions import Draft, Workspace, prepare, publish_drafts
+from dask_h5dist._store.transaction import Transaction
 from dask_h5dist.errors import ArgumentError, SelectionError
+
+
+class RegionValue(NamedTuple):
+    """What is to be written to one variable."""
+
+    master: Master  # Its group.
+    name: str
+    picks: list[Pick]  # For each of its axes.
+    value: Any
+
+    @property
+    def is_in_master(self) -> bool:
+        return self.name not in self.master.group.set_of
 
 
 class _PartitionRegion(NamedTuple):
@@ -36,7 +48,7 @@ class _PartitionRegion(NamedTuple):
     keys: dict[str, tuple[slice, ...]]  # By variable.
 
 
-def _prepare(folder: Path, region: _PartitionRegion, blocks: dict[str, Any]) -> Draft:
+def _prepare(workspace: Workspace, region: _PartitionRegion, blocks: dict[str, Any]) -> Draft:
     values = {}
     for name, block in blocks.items():
         what = f"The value for {name!r}"
@@ -44,25 +56,7 @@ def _prepare(folder: Path, region: _PartitionRegion, blocks: dict[str, Any]) -> 
         expected = tuple(len(range(key.start, key.stop, key.step)) for key in region.keys[name])
         if values[name].shape != expected:
             raise ArgumentError(f"{what} has a block of shape {values[name].shape}; expected {expected}.")
-    # A name for each try: a worker that was given up for dead may still be writing.
-    return prepare(region.partition, Edit(region.keys, values), folder / new_id())
-
-
-def _publish_drafts(drafts: list[Draft], scheduler: Any) -> None:
-    moved = [replace(draft, file=temporary_name(draft.partition.path)) for draft in drafts]
-    try:
-        for draft, beside in zip(drafts, moved, strict=True):
-            with as_write_error(draft.partition.path):
-                disk.rename(draft.file, beside.file)
-        if conflicting := [draft for draft in moved if not publish(draft)]:
-            run_each(reapply, conflicting, "write", progress=False, scheduler=scheduler)
-    except Exception as error:
-        if len(drafts) > 1:
-            error.add_note("The window's other partitions may have been written.")
-        raise
-    finally:
-        for draft in moved:
-            disk.remove(draft.file)
+    return prepare(workspace, region.partition, Edit(region.keys, values))
 
 
 def _fitted(value: Any, selection: Selection, dtype: Any, name: str) -> Any:
@@ -87,41 +81,82 @@ def _fitted(value: Any, selection: Selection, dtype: Any, name: str) -> Any:
     return value if all(item == slice(None, None, 1) for item in key) else value[key]
 
 
+def region_value(master: Master, name: str, key: Any, value: Any) -> RegionValue | None:
+    """A value checked against its region of a variable; None if that has no cells."""
+    variable, shape = master.variable(name), master.shape_of(name)
+    selection = Selection.everything(shape).select(key)
+    if not all(isinstance(index, range) for index in selection.indices):
+        raise SelectionError(f"Cannot write to {key!r:.80}; expected integers and slices only.")
+    value = _fitted(value, selection, variable.dtype, name)
+    picks = [Pick.of(index).packed() for index in selection.indices]
+    return RegionValue(master, name, picks, value) if all(map(len, selection.indices)) else None
+
+
+def _touched(pick: Pick, bounds: Sequence[int]) -> dict[int, Pick]:
+    """The part of a pick in each span of the bounds that it touches, by the span's place."""
+    first, last = np.searchsorted(bounds, (pick.source[0], pick.source[-1]), "right") - 1
+    parts = {place: pick.clip(bounds[place], bounds[place + 1]) for place in range(first, last + 1)}
+    return {place: part for place, part in parts.items() if len(part.source)}
+
+
+def _blocks(variable_set: VariableSet, values: Sequence[RegionValue]) -> Blocks:
+    master, grid = values[0].master, variable_set.grid
+    variables, axes = master.group.schema_of(variable_set).variables, {}
+    for each in values:
+        dims = variables[each.name].with_lead(None, variables[each.name].dims)
+        axes[each.name] = (variables[each.name].axis, *map(dims.index, grid.splits))
+    on_grid = [[each.picks[axis] for axis in axes[each.name]] for each in values]
+    if any(picks != on_grid[0] for picks in on_grid):
+        raise SelectionError(f"The key selects different rows of {list(axes)}; write them one by one.")
+    edges = [grid.bounds, *grid.splits.values()]
+    touched = [list(_touched(pick, bounds).items()) for pick, bounds in zip(on_grid[0], edges, strict=True)]
+    regions = {}
+    for position in itertools.product(*(range(len(parts)) for parts in touched)):
+        places, inside = zip(*(parts[n] for parts, n in zip(touched, position, strict=True)), strict=True)
+        number = int(np.ravel_multi_index(places, [len(bounds) - 1 for bounds in edges]))
+        keys: dict[str, Any] = {}
+        for each in values:
+            cut = dict(zip(axes[each.name], inside, strict=True))
+            keys[each.name] = tuple(
+                as_key(cut.get(axis, pick).source) for axis, pick in enumerate(each.picks)
+            )
+        regions[position] = _PartitionRegion(PartitionRef.of(master, PartitionId(variable_set, number)), keys)
+    sizes = [[len(part.source) for _, part in parts] for parts in touched]
+    return Blocks({each.name: each.value for each in values}, sizes, regions, axes)
+
+
+def _assign_static(transaction: Transaction, region: RegionValue, scheduler: Any) -> None:
+    value = (
+        run(region.value, "write", progress=False, scheduler=scheduler)
+        if is_lazy(region.value)
+        else region.value
+    )
+    values = exact_cast(value, region.master.variable(region.name).dtype, f"The value for {region.name!r}")
+    key: Any = tuple(as_key(pick.source) for pick in region.picks)
+    transaction.add(assigning(region.master, region.name, key, values))
+
+
+def _run(scheduler: Any, func: Callable[[Any], Draft], items: Sequence[Any]) -> list[Draft]:
+    return run_each(func, items, "write", progress=False, scheduler=scheduler)
+
+
 def write_region(
-    master: Master, key: Any, values: Mapping[str, Any], *, progress: bool | None, scheduler: Any
+    transaction: Transaction, values: Sequence[RegionValue], *, progress: bool | None, scheduler: Any
 ) -> None:
-    picks, fitted = {}, {}
-    for name, value in values.items():
-        variable = master.manifest.schema.variables[master.variable_name(name)]
-        selection = Selection.everything((master.manifest.rows, *variable.shape)).select(key)
-        if not all(isinstance(index, range) for index in selection.indices):
-            raise SelectionError(f"Cannot write to {key!r:.80}; expected integers and slices only.")
-        value = _fitted(value, selection, variable.dtype, name)
-        if all(map(len, selection.indices)):
-            picks[name], fitted[name] = [Pick.of(index).packed() for index in selection.indices], value
-    if not fitted:
-        return
-    rows, bounds = next(iter(picks.values()))[0], master.manifest.bounds
-    if any(axes[0] != rows for axes in picks.values()):
-        raise SelectionError(f"{key!r:.80} selects different rows of {list(picks)}; write them one by one.")
-    regions: dict[Position, _PartitionRegion] = {}
-    lengths: list[int] = []
-    first, last = np.searchsorted(bounds, (rows.source[0], rows.source[-1]), "right") - 1
-    for index in range(first, last + 1):
-        inside = rows.clip(bounds[index], bounds[index + 1])
-        if len(inside.source):
-            keys: Any = {n: tuple(as_key(p.source) for p in (inside, *axes[1:])) for n, axes in picks.items()}
-            regions[(len(lengths),)] = _PartitionRegion(PartitionRef.of(master, index), keys)
-            lengths.append(len(inside.source))
-    folder = temporary_name(master.path)  # For the drafts. It is the caller's, so that they outlive a worker.
-    with scratch_folder(folder, master.path):
-        map_blocks_then(
-            "write",
-            partial(_prepare, folder),
-            partial(_publish_drafts, scheduler=scheduler),
-            arrays=fitted,
-            sizes=[lengths],
-            destinations=regions,
-            progress=progress,
-            scheduler=scheduler,
-        )
+    by_set: dict[VariableSet, list[RegionValue]] = {}
+    for each in values:
+        if each.is_in_master:
+            _assign_static(transaction, each, scheduler)
+        else:
+            by_set.setdefault(each.master.group.set_of[each.name], []).append(each)
+    master = values[0].master
+    if by_set:
+        transaction.make_room(versions_read(each.value for each in values))
+    map_blocks_then(
+        "write",
+        partial(_prepare, Workspace.of(transaction, master.manifest)),
+        partial(publish_drafts, transaction, master, run=partial(_run, scheduler)),
+        [_blocks(variable_set, own) for variable_set, own in by_set.items()],
+        progress=progress,
+        scheduler=scheduler,
+    )

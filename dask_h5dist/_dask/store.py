@@ -1,37 +1,44 @@
 """Storing a table: one task per block writes a partition, and then the job is committed."""
 
-import math
-import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import dask.array as da
 import numpy as np
 from dask.base import tokenize
-from dask.utils import format_bytes
 from isal import isal_zlib
 
 from dask_h5dist._codecs.pipeline import parse_compression
-from dask_h5dist._dask.map_blocks import map_blocks_then
-from dask_h5dist._dask.run import resolve_scheduler, run_each
-from dask_h5dist._dask.table import Table, checked, has_unknown_length, is_lazy
+from dask_h5dist._dask.load import as_dask, versions_read
+from dask_h5dist._dask.map_blocks import Blocks, map_blocks_then
+from dask_h5dist._dask.partitioning import is_grid, plan_sets, warn_of_large_partitions
+from dask_h5dist._dask.run import resolve_scheduler, run, run_each
+from dask_h5dist._dask.table import Table, checked, is_large, is_lazy
 from dask_h5dist._io import storage
-from dask_h5dist._model.design import Column, default_partition_size, design_schema, even_lengths
+from dask_h5dist._model.design import Column, design_schema, dimension_names
+from dask_h5dist._model.dtypes import Array, DType
+from dask_h5dist._model.grid import boxes_per_slab, lengths_of, position_in_slab
+from dask_h5dist._model.master import Master
+from dask_h5dist._model.plan import numbered
+from dask_h5dist._model.values import UNWRITTEN, WRITTEN, same_values
+from dask_h5dist._read.reader import row_flags
 from dask_h5dist._read.verify import examine
-from dask_h5dist._store.job import Finish, Job, Request
+from dask_h5dist._read.view import View
+from dask_h5dist._store.job import Job, Request
+from dask_h5dist._store.locate import Target
 from dask_h5dist._store.metadata import StoreMetadata
 from dask_h5dist._store.plans import running
 from dask_h5dist._store.resume import begun_lengths
 from dask_h5dist._store.slots import PartitionWriter
 from dask_h5dist._store.start import start_job
-from dask_h5dist.errors import ArgumentError, UnsupportedError
+from dask_h5dist._store.transaction import Transaction
+from dask_h5dist.errors import ArgumentError, DamagedError, UnsupportedError
 
 # Keys beside the variables' names, which cannot be empty or start with a slash.
 _IDS, _FLAGS = "/ids", "/flags"
-# Joining blocks is worth a warning where a partition is both this large and this many times a block.
-_LARGE_PARTITION_BYTES, _MANY_BLOCKS = 128 << 20, 8
 _SLAB_BYTES = 4 << 20
 
 
@@ -39,7 +46,9 @@ def _write_partition(writer: PartitionWriter, blocks: dict[str, Any]) -> int:
     return writer.write(blocks, blocks.get(_IDS), blocks.get(_FLAGS))
 
 
-def _commit(finish: Finish, kept: dict[int, int], written: list[int], rows: list[int]) -> Path:
+def _commit(
+    finish: Callable[[Mapping[int, int]], Path], kept: dict[int, int], written: list[int], rows: list[int]
+) -> Path:
     """`kept` has the row counts from an earlier try, by block, and `rows` those of the blocks `written`."""
     return finish({**kept, **dict(zip(written, rows, strict=True))})
 
@@ -51,25 +60,7 @@ def _commit_then(commit: Callable[[list[int]], Path], then: Callable[[Path], Any
 def _rows_kept(writer: PartitionWriter) -> int | None:
     """The rows of a partition that an earlier try has written soundly; None if it must be written."""
     pieces = writer.pieces() if storage.exists(writer.path) else []
-    return pieces[0].shape[0] if pieces and examine(pieces, "checksums").done else None
-
-
-def _lengths(table: Table, partition_size: Any, resumed: Any, token: str) -> list[int | None]:
-    arrays = list(table.columns.values())
-    if has_unknown_length(arrays[0]):
-        if partition_size is not None:
-            raise ArgumentError("partition_size needs a source of known length; call compute_chunk_sizes().")
-        return [None] * int(arrays[0].numblocks[0])
-    rows = len(arrays[0])
-    if partition_size is None:
-        if lazy := [array for array in arrays if is_lazy(array)]:
-            # Following the largest variable moves the least data between blocks.
-            largest = max(lazy, key=lambda array: math.prod(array.shape) * array.dtype.itemsize)
-            return [int(size) for size in largest.chunks[0]]
-        if resumed and (begun := begun_lengths(resumed, token, rows)):
-            return list(begun)
-        partition_size = default_partition_size(sum(Column(a.dtype, a.shape[1:]).row_bytes for a in arrays))
-    return list(even_lengths(rows, partition_size))
+    return len(pieces[0].rows) if pieces and examine(pieces, "checksums").done else None
 
 
 def _fingerprint(array: Any) -> object:
@@ -81,7 +72,9 @@ def _fingerprint(array: Any) -> object:
         return array.tolist()
     # Dask's own hash of an array takes longer than compressing it.
     crc = 0
-    if array.ndim and array.size:
+    if not array.ndim:
+        return array.tobytes()
+    if array.size:
         step = max(1, _SLAB_BYTES // max(1, array[:1].nbytes))
         for start in range(0, len(array), step):
             slab = np.ascontiguousarray(array[start : start + step])
@@ -90,62 +83,122 @@ def _fingerprint(array: Any) -> object:
 
 
 def _all_arrays(table: Table) -> dict[str, Any]:
-    return {**table.columns, _IDS: table.ids, _FLAGS: table.flags}
+    large = {
+        name: array for name, array in table.statics.items() if is_large(table, name) or not table.columns
+    }
+    return {**table.columns, **large, _IDS: table.ids, _FLAGS: table.flags}
 
 
 def _token(table: Table) -> str:
     return str(tokenize({name: _fingerprint(array) for name, array in _all_arrays(table).items()}))
 
 
-def _store_request(
+def request_for(
     table: Table,
-    dtypes: Mapping[str, Any],
-    lengths: list[int | None],
+    dtypes: Mapping[str, DType],
+    *,
     token: str,
-    compression: Any,
-    chunks: Any,
+    partition_size: Any,
+    begun: Callable[[int], list[int] | None] = lambda rows: None,
+    **coding: Any,
 ) -> Request:
+    """The request for a checked table. `coding` has the options of `design_schema`."""
     assert table.dim is not None
-    known = None if None in lengths else list(accumulate((rows for rows in lengths if rows), initial=0))
-    schema = design_schema(
-        {
-            n: Column(dtypes[n], tuple(map(int, a.shape[1:])), table.dims.get(n))
-            for n, a in table.columns.items()
-        },
-        bounds=known,
-        dim=table.dim,
-        compression=parse_compression(compression),
-        chunks=chunks,
-        ids=None if table.ids is None else dtypes[table.dim],
-        statics={n: Column(dtypes[n], a.shape, table.dims.get(n)) for n, a in table.statics.items()},
+    axes = table.axes if table.keeps_axes or is_grid(partition_size) else {}
+    columns = {
+        name: Column(dtypes[name], tuple(map(int, array.shape[1:])), table.dims.get(name), axes.get(name, 0))
+        for name, array in table.columns.items()
+    }
+    statics = {name: Column(dtypes[name], a.shape, table.dims.get(name)) for name, a in table.statics.items()}
+    sets = plan_sets(table, dimension_names(columns, statics, table.dim), partition_size, begun)
+    ids = None if table.ids is None else dtypes[table.dim]
+    schema = design_schema(columns, sets=sets, dim=table.dim, ids=ids, statics=statics, **coding)
+    small = {name: array for name, array in table.statics.items() if not is_large(table, name)}
+    metadata = StoreMetadata(table.attrs, None if is_lazy(table.ids) else table.ids, small)
+    arrays = _all_arrays(table).values()
+    return Request(
+        schema,
+        sets,
+        metadata,
+        token,
+        table.extra,
+        in_memory=not any(map(is_lazy, arrays)),
+        in_use=versions_read(arrays),
     )
-    metadata = StoreMetadata(table.attrs, None if is_lazy(table.ids) else table.ids, table.statics)
-    in_memory = not any(map(is_lazy, _all_arrays(table).values()))
-    return Request(schema, lengths, metadata, token, table.extra, in_memory=in_memory)
 
 
-def _warn_of_large_partitions(table: Table, lengths: list[int | None]) -> None:
-    """A task holds a whole partition, so blocks that were sized to fit in memory no longer do."""
-    rows = max(filter(None, lengths), default=0)
-    for name, array in table.columns.items():
-        if not is_lazy(array) or math.prod(array.numblocks[1:]) == 1:
-            continue
-        block = math.prod(map(max, array.chunks)) * array.dtype.itemsize
-        partition = rows * math.prod(array.shape[1:]) * array.dtype.itemsize
-        if partition > _LARGE_PARTITION_BYTES and partition >= _MANY_BLOCKS * block:
-            warnings.warn(
-                f"The blocks of {name!r} are split on other axes than the rows, and are joined into "
-                f"partitions of {format_bytes(partition)}, {partition // block} times a block. One task must "
-                "hold each. For smaller partitions, rechunk to fewer rows per block, pass partition_size=, "
-                "or for an xarray object choose another dim=.",
-                stacklevel=4,
+def _differs(stored: Array, given: Array) -> Array:
+    return np.full((1,) * stored.ndim, not same_values(stored, given))
+
+
+def _check_large_statics(table: Table, old: Master, scheduler: Any) -> None:
+    """Appended rows must come with the static variables that are stored. Large ones are compared by block."""
+    for name in (name for name in table.statics if is_large(table, name)):
+        given, stored = table.statics[name], old.schema.statics.get(name)
+        is_same = stored is not None and stored.shape == given.shape
+        if is_same:
+            kept = as_dask(View.of(old.source(name)), given.chunks if is_lazy(given) else None)
+            given = given if is_lazy(given) else da.from_array(given, kept.chunks, name=False)
+            ones, meta = tuple((1,) * count for count in kept.numblocks), np.empty((0,) * kept.ndim, bool)
+            differs = da.map_blocks(_differs, kept, given, chunks=ones, meta=meta).any()
+            is_same = not run(differs, "check", progress=False, scheduler=scheduler)
+        if not is_same:
+            raise ArgumentError(
+                f"{name!r} lacks the dimension {old.schema.dim!r} and differs from that in {old.path}."
             )
-            return
+
+
+def _stored_marks(old: Master | None) -> Array | None:
+    """The marks of a group's rows.
+
+    A new set takes them over, so that they outlive the sets that have them now.
+    """
+    if old is None:
+        return None
+    try:
+        flags = row_flags(old.flag_pieces(), range(old.rows))
+    except DamagedError:  # Replacing a variable is one way to mend it.
+        sound = [piece for piece in old.flag_pieces() if not examine([piece], "metadata").damage]
+        flags = row_flags(sound, range(old.rows))
+    is_mark = (flags != WRITTEN) & (flags != UNWRITTEN)
+    return np.where(is_mark, flags, WRITTEN) if is_mark.any() else None
+
+
+def _stored_order(array: Any, axis: int) -> Any:
+    """From rows first to the order of the files."""
+    return array.transpose([*range(1, axis + 1), 0, *range(axis + 1, array.ndim)]) if axis else array
+
+
+def _grids(table: Table, job: Job, todo: set[int]) -> tuple[list[Blocks], list[int]]:
+    """The arrays of each set with their writers, and the blocks that these write, in the same order."""
+    grids, blocks = [], []
+    for first, set_plan in numbered(job.sets):
+        variables = job.schema.of_set(set_plan.dim, set_plan.variables, job.schema.flags).variables
+        arrays, axes = {}, {}
+        for name, variable in variables.items():
+            is_column = name in table.columns
+            arrays[name] = (
+                _stored_order(table.columns[name], variable.axis) if is_column else table.statics[name]
+            )
+            dims = variable.with_lead(None, variable.dims)
+            axes[name] = (variable.axis, *map(dims.index, set_plan.splits))
+        if set_plan.dim == job.schema.dim:
+            per_row = {_IDS: table.ids if is_lazy(table.ids) else None, _FLAGS: table.flags}
+            arrays |= {name: array for name, array in per_row.items() if array is not None}
+        per_slab, writers = boxes_per_slab(set_plan.splits), {}
+        for block in (block for block in set_plan.filled_blocks if first + block in todo):
+            slab, within = divmod(block, per_slab)
+            writers[(slab, *position_in_slab(set_plan.splits, within))] = job.slots[first + block]
+            blocks.append(first + block)
+        grids.append(
+            Blocks(arrays, [set_plan.lengths, *map(lengths_of, set_plan.splits.values())], writers, axes)
+        )
+    return grids, blocks
 
 
 def store_table(
     table: Table,
-    path: Any,
+    target: Target,
     *,
     then: Callable[[Path], Any],
     partition_size: Any = None,
@@ -155,32 +208,48 @@ def store_table(
     compute: bool = True,
     progress: bool | None = None,
     scheduler: Any = None,
+    transaction: Transaction | None = None,
 ) -> Any:
     """Store a table. The result is `then(master)`, or a Dask collection that gives it."""
     resolve_scheduler(scheduler)
     table, dtypes = checked(table, scheduler)
     token = _token(table)
-    lengths = _lengths(table, partition_size, path if mode == "resume" else None, token)
-    request = _store_request(table, dtypes, lengths, token, compression, chunks)
-    _warn_of_large_partitions(table, lengths)
-    job = start_job(path, mode, request, tidy=compute)
+    request = request_for(
+        table,
+        dtypes,
+        token=token,
+        partition_size=partition_size,
+        begun=partial(begun_lengths, target, token) if mode == "resume" else lambda rows: None,
+        compression=parse_compression(compression),
+        chunks=chunks,
+    )
+    old = target.stored() if mode in ("append", "resume") else None
+    if old and old.group.has_rows and mode == "append":
+        _check_large_statics(table, old, scheduler)
+    if not (old and any(each.grid.splits for each in old.group.sets)):  # Otherwise the store's grid counts.
+        warn_of_large_partitions(table, request.sets)
+    job = start_job(
+        target.given, mode, replace(request, group=target.group), tidy=compute, transaction=transaction
+    )
+    if job.plan and job.plan.action == "add" and table.flags is None and request.known is not None:
+        marks = _stored_marks(target.stored()) if table.columns else None
+        table = replace(table, flags=marks if marks is not None and len(marks) == request.rows else None)
     kept = {}
     if job.resumed:
         found = run_each(
             _rows_kept, list(job.slots.values()), "check", progress=progress, scheduler=scheduler
         )
         kept = {block: rows for block, rows in zip(job.slots, found, strict=True) if rows}
-    todo = [block for block in job.slots if block not in kept]
-    arrays = {**table.columns, _IDS: table.ids if is_lazy(table.ids) else None, _FLAGS: table.flags}
-    commit = partial(_commit, job.finish, kept, todo)
+    grids, todo = _grids(table, job, job.slots.keys() - kept.keys())
+    commit = partial(
+        _commit, partial(job.finish.add_to, transaction) if transaction else job.finish, kept, todo
+    )
     write = partial(
         map_blocks_then,
         "store",
         _write_partition,
         commit if compute else partial(_commit_then, commit, then),
-        arrays={name: array for name, array in arrays.items() if array is not None},
-        sizes=[lengths],
-        destinations={(block,): job.slots[block] for block in todo},
+        grids,
         compute=compute,
         progress=progress,
         scheduler=scheduler,
@@ -189,9 +258,11 @@ def store_table(
         return write()
     try:
         with running(job.finish.job):
-            return then(_write_or_clean_up(write, job, mode))
+            return then(write() if transaction else _write_or_clean_up(write, job, mode))
     except BaseException as error:
-        if job.finish.committed:
+        if transaction:
+            job.finish.abandon()
+        elif job.finish.committed:
             job.keep_plan()
             error.add_note(f"The change to {job.finish.master} had already been committed.")
         raise
@@ -204,7 +275,7 @@ def _write_or_clean_up(write: Callable[[], Path], job: Job, mode: str) -> Path:
         # Only tidying is left. Reporting a failure would invite the caller to apply the change twice.
         if job.finish.committed:
             return job.finish({})
-        if mode == "append" and isinstance(error, ArgumentError | UnsupportedError):
+        if mode in ("append", "a") and isinstance(error, ArgumentError | UnsupportedError):
             job.finish.abandon()
         job.discard_if_conflicting()
         raise

@@ -26,6 +26,7 @@ from dask_h5dist._model.nesting import Survey, shown
 from dask_h5dist._model.values import encode_text, parse_flags, plain_array, text_dtype
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 
+_MASTER_BYTES = 4 << 20  # A static variable up to this size lies in the master.
 _MAX_AXES = 32  # HDF5's limit.
 
 
@@ -38,8 +39,10 @@ class Table:
     dim: str | None = None
     _: KW_ONLY
     flags: Any = None  # A word per row; by default all are written.
-    statics: Mapping[str, Any] = field(default_factory=dict)  # Without the row axis; held in memory.
+    statics: Mapping[str, Any] = field(default_factory=dict)  # Without the row axis.
     dims: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # Axis names, but for the row axis.
+    axes: Mapping[str, int] = field(default_factory=dict)  # Where the source had the row axis, if not first.
+    keeps_axes: bool = False  # Whether the files have the rows there even without a grid.
     attrs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # By owner; ROOT is the store.
     extra: Mapping[str, Any] = field(default_factory=dict)  # JSON for the adaptor to read back.
 
@@ -55,6 +58,13 @@ def bare(array: Any) -> Any:
 
 def has_unknown_length(array: Any) -> bool:
     return is_lazy(array) and array.ndim > 0 and bool(np.isnan(array.shape[0]))
+
+
+def is_large(table: Table, name: str) -> bool:
+    """Whether a static variable gets partitions. The labels of a dimension never do."""
+    array = bare(table.statics[name])
+    is_array = is_lazy(array) or isinstance(array, np.ndarray)
+    return is_array and array.ndim > 0 and array.nbytes > _MASTER_BYTES and table.dims.get(name) != (name,)
 
 
 def _as_dicts(tree: Mapping[Any, Any], prefix: str, copies: dict[Any, Any]) -> dict[str, Any]:
@@ -167,8 +177,8 @@ def _checked_values(array: Any, what: str, scheduler: Any) -> tuple[Any, DType]:
 
 def checked(table: Table, scheduler: Any) -> tuple[Table, dict[str, DType]]:
     """The table with real arrays of equal length, and the type of each. The IDs go by the name of `dim`."""
-    if not table.columns:
-        raise ArgumentError("The source has no variable with rows; expected at least one array.")
+    if not table.columns and table.flags is not None:
+        raise ArgumentError("The source has no variable with rows, so it can have no flags.")
     dim = check_name(DEFAULT_DIM if table.dim is None else table.dim, "dim", nested=False)
     dtypes: dict[str, DType] = {}
 
@@ -185,13 +195,19 @@ def checked(table: Table, scheduler: Any) -> tuple[Table, dict[str, DType]]:
         n: check(check_name(n, "A variable"), a, repr(n), eager=False) for n, a in table.columns.items()
     }
     statics = {
-        n: check(check_name(n, "A variable"), a, repr(n), eager=True) for n, a in table.statics.items()
+        n: check(check_name(n, "A variable"), a, repr(n), eager=not is_large(table, n))
+        for n, a in table.statics.items()
     }
+    scalars = [name for name, array in columns.items() if not array.ndim]
+    if len(scalars) < len(columns) or (table.ids is None and table.flags is None):
+        for name in scalars:
+            del dtypes[name]
+            statics[name] = check(name, columns.pop(name), repr(name), eager=True)
     aligned = {repr(name): array for name, array in columns.items()}
     ids, flags = bare(table.ids), table.flags
     if ids is not None:
         check_ids_length(ids, [len(a) for a in columns.values() if a.ndim and not has_unknown_length(a)])
-        ids = aligned["ids"] = check(dim, ids, "ids", eager=not has_unknown_length(ids))
+        ids = aligned["ids"] = check(dim, ids, "ids", eager=not (columns and has_unknown_length(ids)))
         if ids.ndim != 1:
             raise ArgumentError(f"ids has shape {ids.shape}; expected one ID per row.")
     elif dim in dtypes:
@@ -202,7 +218,7 @@ def checked(table: Table, scheduler: Any) -> tuple[Table, dict[str, DType]]:
         if flags.ndim > 1:
             raise ArgumentError(f"flags has shape {flags.shape}; expected one string for each row.")
         aligned["flags"] = flags
-    rows = _common_length(aligned)
+    rows = _common_length(aligned) if aligned else 0
     if flags is not None and not is_lazy(flags):
         if rows is None:
             raise ArgumentError("The source's length is unknown, so its flags must be a Dask array like it.")

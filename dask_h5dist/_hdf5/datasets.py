@@ -10,12 +10,13 @@ import numpy as np
 
 from dask_h5dist._codecs.encode import Coded, chunk_origins, encode_array
 from dask_h5dist._codecs.pipeline import FLETCHER32, SHUFFLE, Pipeline, pipeline_for
+from dask_h5dist._hdf5.index import CHUNK_ENTRY
 from dask_h5dist._hdf5.writer import TRACKED, NewFile
 from dask_h5dist._model.dtypes import Array, DType, holds_bytes, is_text, stored_dtype, to_stored
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.values import encode_text
 
-CHUNK_CRCS = "_h5dist_crc32"
+CHUNK_CRCS = "_h5dist_crc32"  # The attribute in which format 1 has the CRC-32 of each chunk.
 
 _SMALL_CHUNK_BYTES = 32 << 10  # Up to here a copy costs less than a system call.
 _BATCH_BYTES = 2 << 20
@@ -116,11 +117,11 @@ def create_dataset(
 def write_coded(
     file: NewFile, dataset: Any, shape: tuple[int, ...], chunks: tuple[int, ...], coded: Iterable[Coded]
 ) -> Array:
-    """Write every chunk of a dataset, in C order; return the CRC-32 of each as stored."""
-    crcs, batch, held = [], list[tuple[tuple[int, ...], Coded]](), 0
+    """Write every chunk of a dataset, in C order; return the `CHUNK_ENTRY` of each."""
+    entries, offsets, batch, held = [], [], list[tuple[tuple[int, ...], Coded]](), 0
     for origin, chunk in zip(chunk_origins(shape, chunks), coded, strict=True):
-        crcs.append(chunk.crc)
         size, owns_memory = chunk.size, all(type(part) is bytes for part in chunk.parts)
+        entries.append((0, size, chunk.mask, chunk.crc))
         if not owns_memory and size <= _SMALL_CHUNK_BYTES:
             chunk, owns_memory = Coded([b"".join(chunk.parts)], chunk.mask), True
         batch.append((origin, chunk))
@@ -128,10 +129,27 @@ def write_coded(
         # Coding a chunk empties the processor's caches, so the calls to HDF5 are cheaper in batches.
         # A chunk in scratch memory must be written before the next one is coded.
         if not owns_memory or held >= _BATCH_BYTES or len(batch) == _BATCH_CHUNKS:
-            file.write_chunks(dataset, batch)
+            offsets += file.write_chunks(dataset, batch)
             batch, held = [], 0
-    file.write_chunks(dataset, batch)
-    return np.array(crcs, np.uint32)
+    table = np.array(entries, CHUNK_ENTRY)
+    table["offset"] = offsets + file.write_chunks(dataset, batch)
+    return table
+
+
+def index_chunked(
+    file: NewFile,
+    name: str,
+    table: Array,
+    shape: tuple[int, ...],
+    chunks: tuple[int, ...],
+    pipeline: Pipeline,
+) -> None:
+    file.index.add_chunked(name, table, shape=shape, chunks=chunks, filters=pipeline)
+
+
+def index_strings(file: NewFile, name: str, dataset: Any) -> None:
+    """Enter a dataset of strings, once they have been written."""
+    file.index.datasets[name] = {"shape": dataset.shape, "strings": dataset.get_offset()}
 
 
 def write_text_crcs(file: NewFile, name: str, crcs: Array) -> None:
@@ -146,22 +164,23 @@ def write_array(
     chunks: tuple[int, ...],
     compression: str | None,
     fill: Array | None = None,
-) -> tuple[Any, Array | None]:
-    """Write an array; return the dataset's ID and, if it is chunked, the CRC-32 of each chunk."""
+) -> None:
+    """Write an array, and enter it into the file's index."""
     pipeline = pipeline_for(compression, dtype.itemsize)
     dataset = create_dataset(
         file.h5, name, values.shape, dtype, chunks, pipeline, None if is_text(dtype) else fill
     )
     if is_chunked(values.shape, dtype):
         coded = encode_array(to_stored(values), chunks, pipeline)
-        return dataset, write_coded(file, dataset, values.shape, chunks, coded)
-    if values.size and is_text(dtype):
+        table = write_coded(file, dataset, values.shape, chunks, coded)
+        index_chunked(file, name, table, values.shape, chunks, pipeline)
+    elif values.size and is_text(dtype):
         raw = encode_text(values, dtype, repr(name))
         write_text(dataset, raw)
+        index_strings(file, name, dataset)
         write_text_crcs(file, name, text_crcs(raw))
     elif values.size:
         dataset.write(h5py.h5s.ALL, h5py.h5s.ALL, np.array(to_stored(values)), mtype=dataset.get_type())
-    return dataset, None
 
 
 def write_text(dataset: Any, raw: Array, start: int = 0) -> None:

@@ -4,15 +4,18 @@ Where all rows have one flag, it is the dataset's fill value and takes no space 
 """
 
 import zlib
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import h5py
 import numpy as np
 
 from dask_h5dist._hdf5.datasets import create_dataset, write_text
+from dask_h5dist._hdf5.index import FileIndex
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.values import UNWRITTEN
 
+FLAG_RUN = np.dtype([("stop", "<i8"), ("word", "<u4")])
 _TEXT = np.dtype("O")
 
 
@@ -37,6 +40,51 @@ def flag_notes(flags: Array) -> dict[str, Any]:
     """
     word = uniform_flag(flags)
     return {"flag": word, "flags_crc": _crc(flags) if word is None and UNWRITTEN in flags else None}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class FlagRuns:
+    """The flags of many rows, as runs of equal ones. Slicing it gives an array."""
+
+    words: list[str]
+    runs: Array  # Of `FLAG_RUN`: the row at which each run stops, and the number of its word.
+
+    @classmethod
+    def of(cls, flags: Array) -> Self:
+        if (word := uniform_flag(flags)) is not None or not len(flags):
+            return cls([] if word is None else [word], np.array([(len(flags), 0)], FLAG_RUN))
+        stops = np.append(np.flatnonzero(flags[1:] != flags[:-1]) + 1, len(flags))
+        words, numbers = np.unique(flags[stops - 1], return_inverse=True)
+        return cls(words.tolist(), np.rec.fromarrays([stops, numbers], FLAG_RUN).view(np.ndarray))
+
+    def __len__(self) -> int:
+        return int(self.runs["stop"][-1])
+
+    def __getitem__(self, rows: slice) -> Array:
+        start, stop, _ = rows.indices(len(self))
+        if start >= stop:
+            return np.array([], str)
+        if len(self.words) == 1:
+            return same_flag(self.words[0], stop - start)
+        first, last = self.runs["stop"].searchsorted([start, stop - 1], "right")
+        runs = self.runs[first : last + 1]
+        if len(runs) == 1:
+            return same_flag(self.words[runs["word"][0]], stop - start)
+        lengths = np.diff(np.minimum(runs["stop"], stop), prepend=start)
+        return np.repeat(np.array(self.words)[runs["word"]], lengths)
+
+    @property
+    def unwritten(self) -> Array | None:
+        """A mask of the unwritten rows, or None if there are none."""
+        return unwritten_rows(self[:]) if UNWRITTEN in self.words else None
+
+    def add_to(self, index: FileIndex, name: str) -> None:
+        index.datasets[name] = {"words": self.words}
+        index.sections[f"flags/{name}"] = self.runs.astype(FLAG_RUN).tobytes()
+
+    @classmethod
+    def in_index(cls, index: FileIndex, name: str) -> Self:
+        return cls(index.datasets[name]["words"], np.frombuffer(index.sections[f"flags/{name}"], FLAG_RUN))
 
 
 def create_flags(group: Any, name: str, rows: int, uniform: str | None) -> Any:
@@ -64,7 +112,12 @@ def read_flags(file: Any, name: str, stamp: dict[str, Any]) -> Array:
         raise ValueError("some of its flags have been erased")
     words = {word: word.decode(errors="replace") or UNWRITTEN for word in distinct}
     flags = same_flag(words[raw[0]], rows) if len(words) == 1 else np.array([words[word] for word in raw])
-    if (expected := stamp.get("flags_crc")) is not None and expected != _crc(flags):
+    # A file that had an index has been edited, and perhaps its flags too.
+    if (
+        (expected := stamp.get("flags_crc")) is not None
+        and not stamp.get("indexed")
+        and expected != _crc(flags)
+    ):
         raise ValueError("the checksum of its flags is wrong")
     return flags
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from dask_h5dist._codecs.decode import can_decode
 from dask_h5dist._codecs.pipeline import CODECS, Filter, Pipeline
-from dask_h5dist._hdf5.datasets import CHUNK_CRCS
+from dask_h5dist._hdf5.datasets import CHUNK_CRCS, file_dtype
+from dask_h5dist._hdf5.index import FileIndex
 from dask_h5dist._model.chunking import chunk_grid, fit_chunks
 from dask_h5dist._model.dtypes import Array, DType
 
@@ -49,6 +50,7 @@ class Layout:
     table: ChunkTable = NO_CHUNKS  # Sorted by number.
     crcs: Array | None = None  # By chunk number, where the writer recorded them.
     fill: Array | None = None  # What h5py reads where no chunk is stored.
+    strings: int | None = None  # The byte offset of contiguous strings, if the file's index gives it.
 
     @property
     def chunk_bytes(self) -> int:
@@ -69,6 +71,25 @@ class Layout:
         places = np.minimum(self.table.numbers.searchsorted(numbers), len(self.table) - 1)
         found = self.table.numbers[places] == numbers
         return found, self.table[places[found]]
+
+
+def indexed_layout(index: FileIndex, name: str, dtype: DType) -> Layout | None:
+    """The layout that a file's index gives a dataset of this type. None if it does not list it."""
+    entry = index.datasets.get(name, {})
+    if "strings" in entry:
+        return Layout(tuple(entry["shape"]), file_dtype(dtype), reason="strings", strings=entry["strings"])
+    if "chunks" not in entry:
+        return None
+    found = index.chunk_table(name)
+    columns = (found[column].astype(np.int64) for column in ("offset", "size", "mask"))
+    return Layout(
+        tuple(entry["shape"]),
+        file_dtype(dtype),
+        chunks=tuple(entry["chunks"]),
+        pipeline=tuple(Filter(number, tuple(values)) for number, values in entry["filters"]),
+        table=ChunkTable(np.arange(len(found)), *columns),
+        crcs=found["crc"],
+    )
 
 
 def read_pipeline(properties: Any) -> Pipeline:

@@ -1,5 +1,6 @@
 """What makes a master or merged file valid netCDF-4: dimension scales, time units and fill values."""
 
+import posixpath
 from typing import Any
 
 import h5py
@@ -7,7 +8,7 @@ import numpy as np
 
 from dask_h5dist._hdf5.datasets import create_dataset
 from dask_h5dist._model.attributes import FILLS
-from dask_h5dist._model.schema import Schema
+from dask_h5dist._model.tree import FileTree
 
 BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."
 TIME_ATTRS = ("units", "calendar", "dtype")
@@ -65,25 +66,25 @@ def mark_gaps(dataset: Any, dtype: np.dtype[Any]) -> None:
         dataset.attrs.update(_gap_attrs(dtype))
 
 
-def name_dimensions(file: Any, schema: Schema) -> None:
-    """Attach a scale to every axis of every dataset of the schema."""
-    axes = {name: (schema.dim, *variable.dims) for name, variable in schema.variables.items()}
-    axes |= {name: variable.dims for name, variable in schema.statics.items()}
-    axes[schema.flags] = (schema.dim,)
-    typed = {**schema.variables, **schema.statics, **({schema.dim: schema.ids} if schema.ids else {})}
-    for name, variable in typed.items():
-        describe_times(file[name], variable.dtype)
-        if name in schema.variables:
-            mark_gaps(file[name], variable.dtype)
-        if variable.dtype.kind == "b" and "dtype" not in file[name].attrs:
-            file[name].attrs["dtype"] = "bool"  # netCDF reads HDF5's booleans as int8; xarray heeds this.
+def name_dimensions(file: Any, tree: FileTree) -> None:
+    """Attach a scale to every axis of every dataset."""
+    for name, entry in tree.datasets.items():
+        if entry.dtype.kind not in "bfmM":
+            continue
+        dataset = file[name]
+        describe_times(dataset, entry.dtype)
+        if entry.in_partitions:
+            mark_gaps(dataset, entry.dtype)
+        if entry.dtype.kind == "b" and "dtype" not in dataset.attrs:
+            dataset.attrs["dtype"] = "bool"  # netCDF reads HDF5's booleans as int8; xarray heeds this.
     scales: dict[str, Any] = {}
-    for name, dims in axes.items():
+    for name, entry in tree.datasets.items():
         dataset = file[name].id
-        for axis, (dim, size) in enumerate(zip(dims, dataset.shape, strict=True)):
+        for axis, (dim, size) in enumerate(zip(entry.dims, entry.shape, strict=True)):
             if dim not in scales:
-                bare = dim not in typed
+                bare = dim in tree.bare_dims
                 scales[dim] = create_dataset(file, dim, (size,), np.dtype(">f4")) if bare else file[dim].id
-                h5py.h5ds.set_scale(scales[dim], (f"{BARE_DIMENSION}{size:10d}" if bare else dim).encode())
+                label = f"{BARE_DIMENSION}{size:10d}" if bare else posixpath.basename(dim)
+                h5py.h5ds.set_scale(scales[dim], label.encode())
             if dim != name:
                 h5py.h5ds.attach_scale(dataset, scales[dim], axis)

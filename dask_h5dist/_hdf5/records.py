@@ -8,16 +8,20 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dask_h5dist._hdf5.open import open_self_contained, unless_unreadable
 from dask_h5dist._model.manifest import FEATURES, FORMAT_VERSION
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist.errors import FormatError
 
 
-def write_record(node: Any, name: str, data: Any) -> None:
-    """Store `data` as the attribute `<format version> <CRC-32 of the JSON> <JSON>`."""
+def encode_record(data: Any, version: int = FORMAT_VERSION) -> bytes:
+    """The bytes `<format version> <CRC-32 of the JSON> <JSON>`."""
     text = json.dumps(data, separators=(",", ":")).encode()
-    value = np.array(b"%d %08x %s" % (FORMAT_VERSION, zlib.crc32(text), text))
+    return b"%d %08x %s" % (version, zlib.crc32(text), text)
+
+
+def write_record(node: Any, name: str, data: Any, version: int = 1) -> None:
+    """Store `data` as an attribute. `version` is the oldest format whose readers understand it."""
+    value = np.array(encode_record(data, version))
     kind = h5py.h5t.py_create(value.dtype)
     h5py.h5a.create(node.id, name.encode(), kind, h5py.h5s.create(h5py.h5s.SCALAR)).write(value, mtype=kind)
 
@@ -75,10 +79,3 @@ def read_stamp(file: Any, path: str | Path) -> dict[str, Any]:
     if stamp is None and file.id.links.exists(PRIVATE.encode()):
         stamp = read_record(file[PRIVATE], "stamp", path)
     return stamp or {}
-
-
-def stamp_of(path: str | Path) -> dict[str, Any]:
-    """The stamp of the file at `path`; empty too if it cannot be read, or needs a later release."""
-    with unless_unreadable(), open_self_contained(path) as file:
-        return read_stamp(file, path)
-    return {}

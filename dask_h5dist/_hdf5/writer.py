@@ -14,6 +14,7 @@ import numpy as np
 from dask_h5dist._codecs.buffers import address
 from dask_h5dist._codecs.encode import Coded
 from dask_h5dist._hdf5.handles import h5py_lock
+from dask_h5dist._hdf5.index import FileIndex
 from dask_h5dist._hdf5.open import access_through
 from dask_h5dist._io.base import Writer, as_write_error
 
@@ -87,13 +88,15 @@ def _open(path: Path, sink: _Sink, libver: tuple[str, str], *, existing: bool) -
 class NewFile:
     """Context manager for the HDF5 file that a writer is to hold. `h5` is its h5py file.
 
-    With `existing`, the writer has been given the bytes of a file to start from.
+    With `existing`, the writer has been given the bytes of a file to start from. `index` collects where the
+    datasets lie; it is appended to the file if it has been given a stamp.
     """
 
     def __init__(self, writer: Writer, *, libver: tuple[str, str] = EDITABLE, existing: bool = False) -> None:
         self._writer, self._sink = writer, _Sink(writer)
         self.h5 = _open(writer.path, self._sink, libver, existing=existing)
         self._zeros, self._zeros_at = memoryview(b""), 0
+        self.index = FileIndex()
 
     def __enter__(self) -> Self:
         return self
@@ -106,6 +109,9 @@ class NewFile:
             if self._sink.error and (error is None or isinstance(error, Exception)):
                 with as_write_error(self._writer.name):
                     raise self._sink.error
+        if error is None and self.index.stamp:
+            with as_write_error(self._writer.name):
+                self.index.append_to(self._writer)
 
     def reserve(self, dataset: Any, origin: tuple[int, ...], size: int, mask: int) -> int:
         """Enter a chunk into a dataset's index without writing it; return where its bytes belong."""
@@ -122,13 +128,14 @@ class NewFile:
             return int(dataset.get_chunk_info_by_coord(origin).byte_offset)
         return sink.reserved_at
 
-    def write_chunks(self, dataset: Any, chunks: Sequence[tuple[tuple[int, ...], Coded]]) -> None:
+    def write_chunks(self, dataset: Any, chunks: Sequence[tuple[tuple[int, ...], Coded]]) -> list[int]:
         """Add coded chunks, each with its origin, to a dataset given by its low-level ID.
 
-        They are reserved under h5py's lock and written outside it, adjacent ones in one write.
+        They are reserved under h5py's lock and written outside it, adjacent ones in one write. Their offsets
+        are returned.
         """
         if not chunks:
-            return
+            return []
         sizes = [chunk.size for _, chunk in chunks]
         with h5py_lock:
             offsets = [
@@ -140,3 +147,4 @@ class NewFile:
             for low, high in pairwise([0, *breaks, len(chunks)]):
                 parts = [part for _, chunk in chunks[low:high] for part in chunk.parts]
                 self._writer.write(parts, offsets[low], final=True)
+        return offsets

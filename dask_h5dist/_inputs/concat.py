@@ -72,4 +72,5 @@ def concatenate(sources: Sequence[Source], labels: Sequence[object]) -> Source:
         overlaps=overlaps,
         chunks=first.chunks,
         bounds=bounds if stores else None,
+        other_bounds=first.other_bounds,
     )

@@ -16,6 +16,7 @@ from dask_h5dist._inputs.hdf5_file import only_dataset, ordinary_source
 from dask_h5dist._model.attributes import Attrs
 from dask_h5dist._model.dtypes import is_text
 from dask_h5dist._model.master import Master
+from dask_h5dist._model.names import is_within
 from dask_h5dist._model.source import Source
 from dask_h5dist._store.external_edits import additions_of, is_edited, needs_netcdf_view
 from dask_h5dist._store.metadata import read_all_attrs
@@ -42,10 +43,6 @@ def join_names(group: str, name: str) -> str:
     return f"{group}/{name}".strip("/")
 
 
-def is_within(name: str, group: str) -> bool:
-    return not group or name == group or name.startswith(f"{group}/")
-
-
 class Container(ABC):
     path: Path
     master: Master | None = None  # For what only a store has: a schema, IDs and partitions.
@@ -53,12 +50,12 @@ class Container(ABC):
     @property
     def extra(self) -> Mapping[str, Any]:
         """What an adaptor has noted in the manifest."""
-        return self.master.manifest.extra if self.master else {}
+        return self.master.extra if self.master else {}
 
     @property
     def ids_name(self) -> str | None:
         """The name of the array of IDs, if there is one."""
-        return self.master.manifest.schema.dim if self.master and self.master.manifest.schema.ids else None
+        return self.master.schema.dim if self.master and self.master.schema.ids else None
 
     def scale_names(self, name: str) -> list[str | None]:
         """For each axis of a dataset, the name of the dimension scale attached to it, if any."""
@@ -159,7 +156,7 @@ class StoreContainer(Container):
         return self.master.variable_name(None)
 
     def arrays(self) -> Arrays:
-        schema, rows = self.master.manifest.schema, self.master.manifest.rows
+        schema, rows = self.master.schema, self.master.rows
         shapes = {name: (rows, *variable.shape) for name, variable in schema.variables.items()}
         if schema.ids:
             shapes[schema.dim] = (rows,)
@@ -176,7 +173,7 @@ class StoreContainer(Container):
         return Arrays(shapes | dict.fromkeys([*schema.statics, *additions], ()), rows, added)
 
     def tree(self, group: str, wanted: Sequence[str]) -> Tree:
-        schema, names = self.master.manifest.schema, []
+        schema, names = self.master.schema, []
         for start in (join_names(group, name) for name in wanted):
             # These are no part of the tree that was stored, so they come only when named.
             if start in schema.statics or start == self.ids_name:
@@ -189,23 +186,22 @@ class StoreContainer(Container):
         return Tree(relative, _relative_to(group, read_all_attrs(self.master)))
 
     def attrs(self, owners: Collection[str]) -> Attrs:
-        manifest, schema = self.master.manifest, self.master.manifest.schema
+        manifest, schema = self.master.manifest, self.master.schema
         attrs = {owner: own for owner, own in read_all_attrs(self.master).items() if owner in owners}
         ours = {*attrs, *schema.variables, *schema.statics, schema.dim, schema.flags}
         if manifest.merged and (added := [owner for owner in owners if owner not in ours]):
             return {**attrs, **FileContainer(self.path).attrs(added)}
         return attrs
 
-    def source(self, name: str | None) -> Source:
-        manifest, schema = self.master.manifest, self.master.manifest.schema
-        name = name and name.removeprefix("/")
-        is_listed = name is None or name in schema.variables or name in schema.statics or name == schema.dim
-        if not is_listed and (manifest.merged or name == schema.flags):
-            return ordinary_source(self.path, name)
-        source = self.master.source(name)
-        if is_text(source.dtype) and is_edited(self.master):  # Our checksums of its strings may be stale.
-            pieces = [piece._replace(tag="") for piece in source.pieces]
-            return Source(source.shape, source.dtype, pieces, chunks=source.chunks, bounds=source.bounds)
+    def source(self, name: str | None, *, lead_first: bool = False) -> Source:
+        group, own = self.master.locate(name or "")
+        schema = group.schema
+        is_listed = not own or own in schema.variables or own in schema.statics or own == schema.dim
+        if not is_listed and (group.manifest.merged or (own == schema.flags and group.file is None)):
+            return ordinary_source(self.path, group.full_name(own))
+        source = group.source(own or None, lead_first=lead_first)
+        if is_text(source.dtype) and is_edited(group):  # Our checksums of its strings may be stale.
+            source.pieces = [piece._replace(tag="") for piece in source.pieces]
         return source
 
 

@@ -24,6 +24,7 @@ from dask_h5dist._io import storage
 from dask_h5dist._model.names import natural_key
 from dask_h5dist._model.source import Source
 from dask_h5dist._store.locate import absolute, edited_master, find_master
+from dask_h5dist._store.versions import at_version
 from dask_h5dist.errors import ArgumentError, NotFoundError, UnwrittenError
 
 
@@ -168,7 +169,7 @@ class _Search:
 
 
 def _partition_paths(container: Container) -> list[Path]:
-    names = container.master.manifest.files if container.master else ()
+    names = container.master.manifest.file_names() if container.master else ()
     return [container.path.with_name(name) for name in names if name and name != container.path.name]
 
 
@@ -219,9 +220,18 @@ def find_inputs(
     return search.inputs
 
 
-def list_inputs(given: Any) -> list[Container]:
+def list_inputs(given: Any, version: Any = None) -> list[Container]:
     """The inputs as `load` finds them."""
-    return find_inputs(given).containers
+    inputs = find_inputs(given).containers
+    return inputs if version is None else [_pinned(entry, version) for entry in inputs]
+
+
+def _pinned(entry: Container, version: Any) -> Container:
+    if entry.master is None:
+        raise ArgumentError(
+            f"{entry.path} is not a store, so it has no version {version!r:.80}; leave version out."
+        )
+    return StoreContainer(at_version(entry.master, version))
 
 
 def check_dataset_name(name: Any) -> None:
@@ -229,10 +239,10 @@ def check_dataset_name(name: Any) -> None:
         raise ArgumentError(f"name={name!r}; expected the name of a variable or dataset.")
 
 
-def open_source(given: Any, name: str | None = None) -> Source:
+def open_source(given: Any, name: str | None = None, version: Any = None) -> Source:
     """One array from anything that `load` accepts."""
     check_dataset_name(name)
-    inputs = list_inputs(given)
+    inputs = list_inputs(given, version)
     sources = [inputs[0].source(name)]
     if name is None and len(inputs) > 1 and inputs[0].master is None and not sources[0].gaps:
         # A file that holds some other dataset alone is an error, not more of the same.

@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
+from dask_h5dist._hdf5.index import stamp_of
 from dask_h5dist._hdf5.open import unless_unreadable
-from dask_h5dist._hdf5.records import stamp_of
 from dask_h5dist._inputs.container import Container, FileContainer, StoreContainer
 from dask_h5dist._io import storage
 from dask_h5dist._model.arguments import some
@@ -44,7 +44,7 @@ def _is_partition(entry: Container) -> bool:
     manifest = entry.master.manifest
     # A part of skerch's looks like its merged file, but is named for its rows.
     named = re.findall("([0-9]+)-([0-9]+)", entry.path.name) if manifest.is_skerch else []
-    return any(len(a) == len(b) and int(b) - int(a) == manifest.rows for a, b in named)
+    return any(len(a) == len(b) and int(b) - int(a) == entry.master.rows for a, b in named)
 
 
 def _master_for(path: str) -> str | None:

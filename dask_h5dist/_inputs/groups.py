@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from dask_h5dist._inputs.concat import concatenate
-from dask_h5dist._inputs.container import is_within, join_names
+from dask_h5dist._inputs.container import join_names
 from dask_h5dist._inputs.discover import list_inputs
 from dask_h5dist._inputs.meaning import refuse_mixed_meanings
 from dask_h5dist._model.attributes import Attrs
+from dask_h5dist._model.names import is_within
 from dask_h5dist._model.source import Source
 from dask_h5dist.errors import ArgumentError, UnknownNameError
 

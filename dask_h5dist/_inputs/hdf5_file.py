@@ -69,15 +69,20 @@ def only_dataset(path: Path) -> str:
 def _merged_spec(file: Any, path: Path, name: str) -> DatasetSpec | None:
     """For a variable of a merged file, unless another tool has made it something else."""
     manifest = Manifest.from_json(read_record(file[PRIVATE], "manifest", path))
-    schema, rows, stored = manifest.schema, manifest.rows, name.lstrip("/")
-    variable = schema.variables.get(stored)
-    if variable is None or not is_intact(file, stored, variable.dtype, (rows, *variable.shape), path):
+    master, stored = Master(path, manifest).locate(name)
+    schema, rows = master.schema, master.rows
+    variable, flags = schema.variables.get(stored), master.full_name(schema.flags)
+    if variable is None or not is_intact(
+        file, name.lstrip("/"), variable.dtype, master.shape_of(stored), path
+    ):
         return None
     # Without flags it is not checked as a file of ours, whose strings must match their checksums.
-    is_ours = is_intact(file, schema.flags, np.dtype("O"), (rows,), path)
+    is_ours = is_intact(file, flags, np.dtype("O"), (rows,), path)
     if is_ours and is_text(variable.dtype):
-        is_ours = matches_manifest(file, manifest, path) and not is_edited(Master(path, manifest))
-    return DatasetSpec(name, variable.dtype, encoded=True, flags=schema.flags if is_ours else None)
+        is_ours = matches_manifest(file, manifest, path) and not is_edited(master)
+    return DatasetSpec(
+        name, variable.dtype, encoded=True, flags=flags if is_ours else None, lead_axis=variable.axis
+    )
 
 
 def spec_of(file: Any, dataset: Any, path: Path, name: str) -> DatasetSpec:
@@ -87,7 +92,8 @@ def spec_of(file: Any, dataset: Any, path: Path, name: str) -> DatasetSpec:
         return spec
     schema = stamp.get("schema", {})
     if variable := schema.get("variables", {}).get(name.lstrip("/")):
-        return DatasetSpec(name, dtype_from_json(variable["dtype"]), encoded=True, flags=schema["flags"])
+        dtype, axis = dtype_from_json(variable["dtype"]), variable.get("axis", 0)
+        return DatasetSpec(name, dtype, encoded=True, flags=schema["flags"], lead_axis=axis)
     noted = None if is_netcdf_copy(file) else read_record(dataset, DTYPE_RECORD, path)
     if noted and holds_type(dataset.dtype, dtype := dtype_from_json(noted)):
         return DatasetSpec(name, dtype, encoded=True)

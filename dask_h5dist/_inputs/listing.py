@@ -94,7 +94,7 @@ def _file_entries(path: Path) -> Iterator[ListedArray]:
 
 def _store_entries(master: Master) -> Iterator[ListedArray]:
     """From the manifest, so that no partition is opened."""
-    schema = master.manifest.schema
+    schema = master.schema
     for name in (*schema.variables, *([schema.dim] if schema.ids else []), *schema.statics):
         source = master.source(name)
         if is_chunked(source.shape, source.dtype):

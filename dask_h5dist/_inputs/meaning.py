@@ -31,7 +31,7 @@ def check_meanings(datasets: Iterable[NamedAttrs], *, refuse: bool) -> None:
 
 
 def _in_store(master: Master, name: str | None) -> Mapping[str, Any]:
-    variables = list(master.manifest.schema.variables)
+    variables = list(master.schema.variables)
     name = name.removeprefix("/") if name else variables[0]
     attrs = StoreContainer(master).attrs([ROOT, name])
     if variables == [name]:  # The attributes of a store of one array describe that array.

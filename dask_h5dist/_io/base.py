@@ -120,6 +120,17 @@ class Storage(ABC):
         """
 
     @abstractmethod
+    def create(self, path: Path, only_if: Condition | None = None) -> AbstractContextManager[Writer]:
+        """As `put`, but it raises `FileExistsError` rather than replace a file. It is the cheaper of the two.
+
+        The condition is checked just before the file appears. Its name is durable after `sync_names`.
+        """
+
+    @abstractmethod
+    def sync_names(self, folder: Path) -> None:
+        """Make the names of the files that have been created in a folder durable."""
+
+    @abstractmethod
     def delete(self, path: str | Path) -> None:
         """Delete a file, if it is there."""
 

@@ -52,8 +52,15 @@ def rename(source: Path, target: Path) -> None:
     os.replace(source, target)
 
 
-def link(source: Path, target: Path) -> None:
-    os.link(source, target)
+def link(source: Path, target: Path) -> bool:
+    """Give a file a second name. False where the file system has no hard links."""
+    try:
+        os.link(source, target)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK):
+            raise
+        return False
+    return True
 
 
 def remove(path: Path) -> None:

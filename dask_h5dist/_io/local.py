@@ -24,7 +24,7 @@ from dask_h5dist._io.base import (
     Writer,
     as_write_error,
 )
-from dask_h5dist._io.claims import install
+from dask_h5dist._io.claims import install, install_new
 from dask_h5dist._io.tempfiles import temporary_name
 from dask_h5dist.errors import ConflictError
 
@@ -35,6 +35,13 @@ _NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 def _version(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _conflict(path: Path) -> ConflictError:
+    return ConflictError(
+        f"Another writer changed {path} or its store first; this write was not kept. "
+        "Open the store again and repeat it."
+    )
 
 
 def _is_past_tick(status: os.stat_result) -> bool:
@@ -138,10 +145,11 @@ class LocalWriter(Writer):
     def truncate(self, size: int) -> None:
         os.ftruncate(self._descriptor, size)
 
-    def sync(self) -> None:
-        """Make the file durable, under a modification time that no earlier version had."""
+    def sync(self, *, touch: bool = True) -> None:
+        """Make the file durable, with `touch` under a modification time that no earlier version had."""
         with as_write_error(self.name):
-            disk.touch(self._descriptor)
+            if touch:
+                disk.touch(self._descriptor)
             os.fsync(self._descriptor)
 
     def drop_cache(self) -> None:
@@ -182,13 +190,28 @@ class LocalStorage(Storage):
                 yield writer
                 writer.sync()
             if not install(temporary, path, only_if):
-                raise ConflictError(
-                    f"Another writer changed {path} or its store first; this write was not kept. "
-                    "Open the store again and repeat it."
-                )
+                raise _conflict(path)
         except BaseException:
             disk.remove(temporary)
             raise
+
+    @contextmanager
+    def create(self, path: Path, only_if: Condition | None = None) -> Iterator[Writer]:
+        temporary = temporary_name(path)
+        try:
+            with LocalWriter(temporary, path) as writer:
+                yield writer
+                writer.sync(touch=False)
+            if only_if and not only_if():
+                raise _conflict(path)
+            if not install_new(temporary, path):
+                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path))
+        finally:
+            disk.remove(temporary)
+
+    def sync_names(self, folder: Path) -> None:
+        with as_write_error(folder):
+            disk.sync(folder)
 
     def delete(self, path: str | Path) -> None:
         with as_write_error(Path(path)), suppress(FileNotFoundError):

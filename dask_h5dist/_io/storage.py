@@ -27,6 +27,14 @@ def put(path: Path, only_if: Condition | None = None) -> AbstractContextManager[
     return backend_of(path).put(path, only_if)
 
 
+def create(path: Path, only_if: Condition | None = None) -> AbstractContextManager[Writer]:
+    return backend_of(path).create(path, only_if)
+
+
+def sync_names(folder: Path) -> None:
+    backend_of(folder).sync_names(folder)
+
+
 def delete(path: str | Path) -> None:
     backend_of(path).delete(path)
 

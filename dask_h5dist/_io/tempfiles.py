@@ -18,7 +18,7 @@ CLAIMS_SUFFIX = ".claims"
 # We cannot ask another machine about its processes, so its files must lie untouched this long.
 FOREIGN_SECONDS = 7 * 24 * 3600
 
-_OWNED = re.compile(r"\..*\.h5dist-([0-9a-f]{8})-([0-9]{1,9})-[0-9a-f]+\.(tmp|plan)", re.DOTALL)
+_OWNED = re.compile(r"\..*\.h5dist-([0-9a-f]{8})-([0-9]{1,9})-([0-9a-f]+)\.(tmp|plan|fence)", re.DOTALL)
 
 
 @functools.cache
@@ -37,14 +37,20 @@ def temporary_prefix(target: Path) -> str:
     return f".{stem}.h5dist-"
 
 
-def temporary_name(target: Path, suffix: str = "tmp") -> Path:
-    """A unique hidden name beside `target`, owned by this process."""
+def temporary_name(target: Path, suffix: str = "tmp", token: str = "") -> Path:
+    """A unique hidden name beside `target`, owned by this process. A `token` is in hexadecimal digits."""
     owner = f"{_machine()}-{os.getpid()}"
-    return target.with_name(f"{temporary_prefix(target)}{owner}-{secrets.token_hex(6)}.{suffix}")
+    return target.with_name(f"{temporary_prefix(target)}{owner}-{token or secrets.token_hex(6)}.{suffix}")
 
 
 def is_temporary(path: Path) -> bool:
     return bool(_OWNED.fullmatch(path.name))
+
+
+def token_in(name: str) -> str | None:
+    """The token of a temporary name, or None for any other name."""
+    match = _OWNED.fullmatch(name)
+    return match[3] if match else None
 
 
 def _local_owner(path: Path) -> int | None:
@@ -83,7 +89,7 @@ def remove_abandoned(folder: Path) -> None:
             if not name.startswith("."):
                 continue
             path = folder / name
-            if name.endswith(".tmp") and is_abandoned(path):
+            if name.endswith((".tmp", ".fence")) and is_abandoned(path):
                 disk.remove(path)
             elif name.endswith(CLAIMS_SUFFIX) and not path.is_symlink():
                 remove_abandoned(path)

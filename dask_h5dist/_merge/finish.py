@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from dask_h5dist._hdf5.records import stamp_of
+from dask_h5dist._hdf5.index import stamp_of
 from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import as_write_error
 from dask_h5dist._io.claims import install
@@ -131,4 +131,4 @@ def abandon(job: MergeJob) -> None:
 
 
 def _has_all_partitions(master: Master) -> bool:
-    return set(master.manifest.files) <= set(storage.list_folder(master.path.parent))
+    return set(master.manifest.file_names()) <= set(storage.list_folder(master.path.parent))

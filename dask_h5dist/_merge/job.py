@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from dask_h5dist._codecs.pipeline import Padding, codec_for
 from dask_h5dist._hdf5.datasets import is_chunked
-from dask_h5dist._hdf5.records import stamp_of
+from dask_h5dist._hdf5.index import stamp_of
 from dask_h5dist._io import storage
 from dask_h5dist._model.chunking import chunk_grid
 from dask_h5dist._model.manifest import digest
@@ -128,7 +128,7 @@ class Part:
 
 
 def output_schema(master: Master, compression: str | None) -> Schema:
-    schema, rows = master.manifest.schema, max(1, master.manifest.rows)
+    schema, rows = master.schema, max(1, master.rows)
     variables = {
         name: replace(variable, chunks=(min(variable.chunks[0], rows), *variable.chunks[1:]))
         for name, variable in schema.variables.items()

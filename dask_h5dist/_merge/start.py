@@ -59,7 +59,7 @@ class ExistingOutput(NamedTuple):
 
 
 def _require_flag(result: Master, flag: str | None) -> None:
-    for piece in result.pieces(result.manifest.schema.first):
+    for piece in result.pieces(result.schema.first):
         if (flags := piece_flags(piece)) is not None:
             check_flags(piece.path, piece.start, flags, flag)
 
@@ -84,7 +84,7 @@ def _resumed_job(
         out=out,
         work=work,
         schema=output_schema(master, merging["compression"]),
-        rows=master.manifest.rows,
+        rows=master.rows,
         deletes=True,
         overwrite=overwrite,
     )
@@ -102,7 +102,9 @@ def _resumed_job(
 
 
 def _check_output_path(out: Path, master: Master) -> None:
-    if storage.is_folder(out) or (out.parent == master.path.parent and out.name in master.manifest.files):
+    if storage.is_folder(out) or (
+        out.parent == master.path.parent and out.name in master.manifest.file_names()
+    ):
         raise ArgumentError(f"out={str(out)!r} is a folder or a partition; expected the name of a new file.")
     parent = next(filter(storage.is_taken, out.parents))
     if not storage.is_folder(parent):
@@ -157,7 +159,7 @@ def find_work(
     if target != master.path:
         _check_output_path(target, master)
         current = result is not None and is_made_from(result, fingerprint(master))
-        if result and current and not (overwrite or deletes) and result.manifest.schema.compression == codec:
+        if result and current and not (overwrite or deletes) and result.schema.compression == codec:
             _require_flag(result, require_flag)
             if missing := first_missing(result, master):
                 raise ExistsError(

@@ -63,7 +63,7 @@ def _compare_metadata(copy: Path, original: Path) -> None:
     master = open_master(original)
     found, expected = metadata_of(open_master(copy)), metadata_of(master)
     if expected.ids is not None and (found.ids is None or not same_values(found.ids, expected.ids)):
-        raise _differs(copy, f"IDs in {master.manifest.schema.dim!r}")
+        raise _differs(copy, f"IDs in {master.schema.dim!r}")
     for name, values in expected.statics.items():
         if name not in found.statics or not same_values(found.statics[name], values):
             raise _differs(copy, f"values of {name!r}")
@@ -93,17 +93,17 @@ def _compare_rows(copy: Piece, original: Piece, skip_damaged: bool) -> None:
 
 def checks_of(result: Master) -> list[Check]:
     """Independent checks that together read all of a merged file."""
-    pieces = (piece for name in result.manifest.schema.variables for piece in result.pieces(name))
+    pieces = (piece for name in result.schema.variables for piece in result.pieces(name))
     return [partial(_check_metadata, result.path), *(partial(check_piece, p, "values") for p in pieces)]
 
 
 def comparisons_of(result: Master, store: Master, *, skip_damaged: bool = False) -> list[Check]:
     """Independent checks that a merged file has the store's IDs, static variables, flags and rows."""
     checks: list[Check] = [partial(_compare_metadata, result.path, store.path)]
-    for name in result.manifest.schema.variables:
+    for name in result.schema.variables:
         pairs = list(zip(result.pieces(name), store.pieces(name), strict=True))
         checks += [partial(_compare_rows, *pair, skip_damaged) for pair in pairs]
-        if name == result.manifest.schema.first:
+        if name == result.schema.first:
             checks += [partial(_compare_flags, *pair) for pair in pairs]
     return checks
 

@@ -1,6 +1,7 @@
 """Types and checks of arguments that several public functions share."""
 
 import operator
+from collections.abc import Mapping
 from os import PathLike
 from typing import Any, Literal, TypeAlias
 
@@ -10,7 +11,8 @@ from dask_h5dist.errors import ArgumentError
 PathArg: TypeAlias = str | PathLike[str]
 Unwritten: TypeAlias = Literal["raise", "allow", "drop"]
 Compression: TypeAlias = Literal["gzip", "zstd", "lzf"] | None
-Mode: TypeAlias = Literal["w-", "w", "resume", "append"]
+Mode: TypeAlias = Literal["w-", "w", "a", "resume", "append"]
+PartitionSize: TypeAlias = int | Literal["blocks"] | tuple[Any, ...] | Mapping[str, Any]
 
 
 def as_integer(value: Any, *, allow_bool: bool = False) -> int | None:

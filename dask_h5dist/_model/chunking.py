@@ -3,14 +3,16 @@
 import math
 import operator
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
+from dask_h5dist._model.grid import lengths_of
 from dask_h5dist.errors import ArgumentError
 
 TARGET_BYTES = 1 << 20
 # HDF5 1.x cannot hold a chunk of 4 GiB, and the codec libraries count bytes in 32 signed bits.
 MAX_CHUNK_BYTES = 1 << 30
+# Chunks that are much smaller, so as to divide the partitions, would slow every read to speed up one merge.
+_MAX_SHRINK = 16
 
 
 def _even(length: int, limit: int) -> int:
@@ -39,16 +41,32 @@ def choose_chunks(row_shape: Sequence[int], itemsize: int, bounds: Sequence[int]
     target = max(1, TARGET_BYTES // row_bytes)
     if bounds is None or len(bounds) < 2:
         return (target, *whole_row)
-    longest = max(stop - start for start, stop in pairwise(bounds))
-    step = math.gcd(*bounds[:-1])
-    if not step:
+    longest = max(lengths_of(bounds))
+    if len(bounds) == 2:
         return (_even(longest, target), *whole_row)
     wanted = min(target, longest)
-    small = [n for n in range(1, min(math.isqrt(step), 2 * wanted) + 1) if step % n == 0]
-    divisors = [n for n in (*small, *(step // n for n in small)) if n <= min(2 * wanted, longest)]
-    best = min(divisors, key=lambda n: max(n / wanted, wanted / n))
-    # Much smaller chunks would slow every read, and only speed up a single merge.
-    return (best if 16 * best >= wanted else wanted, *whole_row)
+    best = _nearest_divisor(bounds, wanted)
+    return (best if _MAX_SHRINK * best >= wanted else wanted, *whole_row)
+
+
+def _nearest_divisor(bounds: Sequence[int], wanted: int) -> int:
+    """The chunk length nearest to `wanted` that divides the start of every partition on an axis."""
+    step, most = math.gcd(*bounds[:-1]), min(2 * wanted, max(lengths_of(bounds)))
+    small = [n for n in range(1, min(math.isqrt(step), most) + 1) if step % n == 0]
+    divisors = [n for n in (*small, *(step // n for n in small)) if n <= most]
+    return min(divisors, key=lambda n: max(n / wanted, wanted / n))
+
+
+def choose_grid_chunks(edges: Sequence[Sequence[int]], itemsize: int) -> tuple[int, ...]:
+    """As `choose_chunks`, for partitions that have these bounds on each axis."""
+    longest = [max([1, *lengths_of(bounds)]) for bounds in edges]
+    chunks, cells = [], max(1, TARGET_BYTES // itemsize)
+    for bounds, length in zip(reversed(edges), reversed(longest), strict=True):
+        wanted = min(length, max(1, cells))
+        chunks.append(_nearest_divisor(bounds, wanted) if len(bounds) > 2 else _even(length, wanted))
+        cells //= chunks[-1]
+    free = fit_chunks(longest, itemsize)
+    return tuple(reversed(chunks)) if _MAX_SHRINK * math.prod(chunks) >= math.prod(free) else free
 
 
 def parse_chunks(chunks: Any, row_shape: Sequence[int], itemsize: int, name: str) -> tuple[int, ...]:

@@ -33,6 +33,9 @@ from dask_h5dist._model.values import same_values
 from dask_h5dist.errors import ArgumentError
 
 XARRAY = "xarray"  # The key of an xarray object's structure in a manifest's `extra`.
+# Its notes by variable lie beside it, because earlier releases refuse a structure with a field they do not
+# know.
+XARRAY_NOTES = "xarray_cf"
 
 Purpose: TypeAlias = Literal["append", "resume", "convert", "join"]
 NamedAttrs: TypeAlias = tuple[object, Mapping[str, Any]]  # What messages call an input, and its attributes.
@@ -178,7 +181,8 @@ def appended_schema(stored: Schema, given: Schema) -> Schema:
     for name, old in stored.variables.items():
         new = given.variables[name]
         # Chunks that were sized for a small first write should not bind all later ones.
-        if stored.auto_chunks and new.chunks[0] >= 8 * old.chunks[0] and new.chunks[1:] == old.chunks[1:]:
+        comparable = stored.auto_chunks and not old.axis and not new.axis
+        if comparable and new.chunks[0] >= 8 * old.chunks[0] and new.chunks[1:] == old.chunks[1:]:
             variables[name] = replace(old, chunks=new.chunks)
         if old.dtype.kind == new.dtype.kind == "U":  # Stored with variable length, so it can widen.
             variables[name] = replace(variables[name], dtype=np.promote_types(old.dtype, new.dtype))

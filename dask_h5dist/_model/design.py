@@ -1,19 +1,30 @@
 """From the arrays of a source to the schema of its store."""
 
 import math
+import posixpath
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from dask_h5dist._model.arguments import parse_count
-from dask_h5dist._model.chunking import TARGET_BYTES, choose_chunks, fit_chunks, parse_chunks
+from dask_h5dist._model.chunking import (
+    TARGET_BYTES,
+    choose_chunks,
+    choose_grid_chunks,
+    fit_chunks,
+    parse_chunks,
+)
 from dask_h5dist._model.dtypes import DType, is_text
+from dask_h5dist._model.grid import bounds_of
 from dask_h5dist._model.manifest import check_partition_count
 from dask_h5dist._model.names import check_name, free_name
+from dask_h5dist._model.plan import SetPlan
 from dask_h5dist._model.schema import Schema, Variable
+from dask_h5dist._model.source import to_front
 from dask_h5dist._model.values import parse_fillvalue
 from dask_h5dist.errors import ArgumentError
 
-_PARTITION_BYTES = 32 << 20
+PARTITION_BYTES = 32 << 20
 _STRING_BYTES = 32  # A guess, for sizing only.
 
 
@@ -21,8 +32,9 @@ class Column(NamedTuple):
     """The type and shape of one array of a source, before chunks are chosen for it."""
 
     dtype: DType
-    shape: tuple[int, ...]  # Without axis 0, unless static.
+    shape: tuple[int, ...]  # Without the rows, unless static.
     dims: tuple[str, ...] | None = None
+    axis: int = 0  # Where the rows are to be in the files.
 
     @property
     def itemsize(self) -> int:
@@ -42,10 +54,10 @@ def even_lengths(rows: int, partition_size: Any) -> list[int]:
 def default_partition_size(row_bytes: int) -> int:
     """Rows for about 32 MiB. It is the same on every machine, so that any of them can resume the job."""
     # A power of two has divisors of every size, so chunks of any variable can divide it.
-    return 1 << (max(1, _PARTITION_BYTES // max(1, row_bytes)).bit_length() - 1)
+    return 1 << (max(1, PARTITION_BYTES // max(1, row_bytes)).bit_length() - 1)
 
 
-def _dimension_names(
+def dimension_names(
     columns: Mapping[str, Column], statics: Mapping[str, Column], dim: str
 ) -> dict[str, tuple[str, ...]]:
     every = {**columns, **statics}
@@ -85,10 +97,66 @@ def _check_tree(names: Sequence[str], dim: str) -> None:
         )
 
 
+def check_schema(schema: Schema) -> None:
+    """Refuse names and dimensions that cannot be in one HDF5 group together."""
+    columns, statics = (
+        {name: Column(v.dtype, v.shape, v.dims) for name, v in own.items()}
+        for own in (schema.variables, schema.statics)
+    )
+    if schema.dim in columns or schema.dim in statics:
+        raise ArgumentError(
+            f"A variable is called {schema.dim!r}, like the dimension of the rows; rename it."
+        )
+    _check_tree([*columns, *statics], schema.dim)
+    dimension_names(columns, statics, schema.dim)
+
+
+def names_in(schema: Schema) -> set[str]:
+    """The names that a schema takes in its own HDF5 group, but for that of the flags."""
+    every = {**schema.variables, **schema.statics}
+    return {schema.dim, *(name.split("/")[0] for name in every), *(d for v in every.values() for d in v.dims)}
+
+
+def check_groups(schemas: Mapping[str, Schema]) -> None:
+    """Refuse a group that has the name of something else in its parent."""
+    taken: dict[str, set[str]] = {}
+    for path in filter(None, schemas):
+        parent, name = posixpath.split(path)
+        if parent not in taken:
+            schema = schemas[parent]
+            unused = set() if schema.variables or schema.ids else {schema.dim}
+            taken[parent] = (names_in(schema) - unused) | ({schema.flags} if schema.variables else set())
+        if name in taken[parent]:
+            raise ArgumentError(f"{path!r} would name both a group and a variable or dimension; rename one.")
+
+
+def _row_chunks(name: str, variable: Variable, itemsize: int, own: SetPlan, wanted: Any) -> tuple[int, ...]:
+    if wanted is not None and wanted is not True:
+        is_whole = isinstance(wanted, Sequence) and len(wanted) == len(variable.shape) + 1
+        rows, *others = parse_chunks(
+            to_front(wanted, variable.axis) if is_whole else wanted, variable.shape, itemsize, name
+        )
+        return variable.with_lead(rows, others)
+    bounds = None if own.known is None else bounds_of(own.known)
+    if not own.splits and not variable.axis:
+        return choose_chunks(variable.shape, itemsize, bounds)
+    edges = [own.splits.get(dim, [0, size]) for dim, size in zip(variable.dims, variable.shape, strict=True)]
+    return choose_grid_chunks(
+        variable.with_lead(bounds if bounds and bounds[-1] else [0, TARGET_BYTES], edges), itemsize
+    )
+
+
+def _static_chunks(column: Column, dims: tuple[str, ...], own: SetPlan | None) -> tuple[int, ...]:
+    if own is None:
+        return fit_chunks(column.shape, column.itemsize)
+    others = [own.splits.get(dim, [0, size]) for dim, size in zip(dims[1:], column.shape[1:], strict=True)]
+    return choose_grid_chunks([bounds_of(own.known or []), *others], column.itemsize)
+
+
 def design_schema(
     columns: Mapping[str, Column],
     *,
-    bounds: Sequence[int] | None,
+    sets: Sequence[SetPlan],
     dim: str,
     compression: str | None,
     chunks: Any = None,
@@ -96,38 +164,36 @@ def design_schema(
     statics: Mapping[str, Column] | None = None,
     fillvalue: Any = None,
 ) -> Schema:
-    """`chunks` and `fillvalue` apply to every variable, or are mappings by name."""
+    """`chunks` and `fillvalue` apply to every variable that has rows, or are mappings by name."""
     statics = statics or {}
     _check_tree([*columns, *statics], dim)
-    dims = _dimension_names(columns, statics, dim)
+    dims = dimension_names(columns, statics, dim)
+    set_of = {name: set_plan for set_plan in sets for name in set_plan.variables}
     for option, given in (("chunks", chunks), ("fillvalue", fillvalue)):
         if isinstance(given, Mapping) and (unknown := set(given) - set(columns)):
             raise ArgumentError(f"{option} names {sorted(unknown)}; expected some of {list(columns)}.")
     variables = {}
     for name, column in columns.items():
-        wanted = chunks.get(name) if isinstance(chunks, Mapping) else chunks
-        if wanted is None or wanted is True:
-            shape = choose_chunks(column.shape, column.itemsize, bounds)
-        else:
-            shape = parse_chunks(wanted, column.shape, column.itemsize, name)
-        fill = parse_fillvalue(
-            fillvalue.get(name) if isinstance(fillvalue, Mapping) else fillvalue, column.dtype
+        wanted, fill = (
+            given.get(name) if isinstance(given, Mapping) else given for given in (chunks, fillvalue)
         )
-        variables[name] = Variable(column.dtype, column.shape, dims[name], shape, fill)
-    taken = {
-        dim,
-        *(name.split("/")[0] for name in dims),
-        *(label for labels in dims.values() for label in labels),
-    }
-    return Schema(
+        variable = Variable(
+            column.dtype, column.shape, dims[name], (), parse_fillvalue(fill, column.dtype), column.axis
+        )
+        variables[name] = replace(
+            variable, chunks=_row_chunks(name, variable, column.itemsize, set_of[name], wanted)
+        )
+    schema = Schema(
         variables,
         dim,
         compression,
-        free_name("flags", taken),
-        None if ids is None else Variable(ids, (), (), (max(1, TARGET_BYTES // Column(ids, ()).itemsize),)),
-        {
-            name: Variable(c.dtype, c.shape, dims[name], fit_chunks(c.shape, c.itemsize))
+        ids=None
+        if ids is None
+        else Variable(ids, (), (), (max(1, TARGET_BYTES // Column(ids, ()).itemsize),)),
+        statics={
+            name: Variable(c.dtype, c.shape, dims[name], _static_chunks(c, dims[name], set_of.get(name)))
             for name, c in statics.items()
         },
         auto_chunks=chunks is None or chunks is True,
     )
+    return replace(schema, flags=free_name("flags", names_in(schema)))

@@ -1,22 +1,24 @@
-"""The records that describe a store: the master's manifest and each partition's header."""
+"""The manifest: the record in the master that says what one version of a store consists of."""
 
 import hashlib
+import posixpath
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
-from typing import Any, Self, TypedDict
+from functools import cached_property
+from typing import Any, NamedTuple, Self, TypedDict
 
-from dask_h5dist._model.names import Template
+from dask_h5dist._model.grid import Extent, Grid
+from dask_h5dist._model.names import DEFAULT_DIM, Template
 from dask_h5dist._model.schema import Schema, field_names, unknown_fields
 from dask_h5dist.errors import ArgumentError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FEATURES: tuple[str, ...] = ()  # What a record may name in `requires` and still be read.
 MAX_PARTITIONS = 1_000_000
+ROOT_GROUP = ""
 SKERCH = "skerch"  # The store ID of a dataset that skerch laid out. Test it with `is_skerch`.
 NO_REVISION = "skerch"  # The revision of a master that skerch wrote. Test it with `has_revision`.
-UNKNOWN_ROWS = -1  # In the header of a block that is not yet computed. Test it with `rows_known`.
 
 
 def new_id() -> str:
@@ -48,6 +50,18 @@ def check_partition_count(count: int) -> None:
         )
 
 
+def fields_to_json(record: Any, **converted: Any) -> dict[str, Any]:
+    """The JSON of a dataclass that has a mapping `unknown` of the fields that a later release has added."""
+    plain = {name: getattr(record, name) for name in field_names(type(record))}
+    return {**plain, **converted, **record.unknown}
+
+
+def fields_from_json(cls: type[Any], data: Mapping[str, Any], **converted: Any) -> dict[str, Any]:
+    """The arguments that make such a dataclass again."""
+    known = {name: data[name] for name in field_names(cls) if name in data}
+    return {**known, **converted, "unknown": unknown_fields(cls, data)}
+
+
 class Merging(TypedDict):
     """A merge under way. Paths are relative to the master's folder."""
 
@@ -66,108 +80,243 @@ class Merged(TypedDict):
     fingerprint: str
 
 
-class _Record:
-    """Base of the dataclasses that are stored as JSON, and that hold a store ID, a template and a schema.
+class HistoryEntry(TypedDict):
+    version: str
+    time: str  # In ISO 8601, with its zone.
+    message: str
+    superseded: bool  # Whether a later version has replaced any of its partitions.
 
-    Each has a mapping `unknown` of the fields that a later release has added.
-    """
 
-    __slots__ = ()
-    store: str
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class VariableSet:
+    """Variables that are cut in the same way, and share their partitions."""
+
+    id: str  # The job that made it, and its place in that job.
+    number: int  # It is in the names of its partitions, unless it is 0.
+    dim: str  # The leading dimension: that of the rows, or else the first of each variable.
+    flags: str  # The dataset of flags in each partition, which runs along `dim`.
+    variables: list[str]
+    grid: Grid
+    files: list[str]  # The usual name of each partition.
+    tags: list[str]  # "<job>:<block>", repeated in the partition. No two partitions ever have the same.
+    unknown: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not len(self.files) == len(self.tags) == self.grid.count:
+            raise ValueError("its lists differ in length")
+
+    def to_json(self) -> dict[str, Any]:
+        return fields_to_json(self, grid={"bounds": self.grid.bounds, "splits": self.grid.splits})
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        return cls(**fields_from_json(cls, data, grid=Grid(data["grid"]["bounds"], data["grid"]["splits"])))
+
+
+class PartitionId(NamedTuple):
+    """One partition: its set, and its number in that set's grid."""
+
+    set: VariableSet
+    number: int
+
+    @property
+    def tag(self) -> str:
+        return self.set.tags[self.number]
+
+    @property
+    def extent(self) -> Extent:
+        return self.set.grid.extent(self.number)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Group:
+    """The variables of the root, or of one group, with dimensions and a length of their own."""
+
+    schema: Schema
+    rows: int = 0
+    sets: list[VariableSet] = field(default_factory=list)  # A static variable in none lies in the master.
+    jobs: list[str] = field(default_factory=list)  # The job that made the group, then each that added to it.
+    token: str = ""  # Dask's token of the last job's source.
+    blocks: int = 0  # How many blocks of rows that source had, empty ones too; 0 unless it made the group.
+    extra: Mapping[str, Any] = field(default_factory=dict)  # Notes of the adaptors.
+    unknown: Mapping[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def set_of(self) -> dict[str, VariableSet]:
+        """The set of each variable that lies in partitions."""
+        return {name: variable_set for variable_set in self.sets for name in variable_set.variables}
+
+    @cached_property
+    def row_sets(self) -> list[VariableSet]:
+        return [variable_set for variable_set in self.sets if variable_set.dim == self.schema.dim]
+
+    @cached_property
+    def _set_schemas(self) -> dict[str, Schema]:
+        return {each.id: self.schema.of_set(each.dim, each.variables, each.flags) for each in self.sets}
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether anything runs along the dimension of the rows."""
+        return bool(self.schema.variables or self.schema.ids)
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether it is there only because a group below it is."""
+        return not (self.jobs or self.has_rows or self.schema.statics)
+
+    def schema_of(self, variable_set: VariableSet) -> Schema:
+        """What the partitions of a set hold."""
+        return self._set_schemas[variable_set.id]
+
+    def partitions(self) -> Iterator[PartitionId]:
+        """Those of the rows come first."""
+        for variable_set in sorted(self.sets, key=lambda each: each.dim != self.schema.dim):
+            yield from (PartitionId(variable_set, number) for number in range(len(variable_set.tags)))
+
+    def to_json(self) -> dict[str, Any]:
+        return fields_to_json(self, schema=self.schema.to_json(), sets=[each.to_json() for each in self.sets])
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        sets = [VariableSet.from_json(each) for each in data["sets"]]
+        return cls(**fields_from_json(cls, data, schema=Schema.from_json(data["schema"]), sets=sets))
+
+
+def blank_group() -> Group:
+    return Group(schema=Schema({}, DEFAULT_DIM, "gzip"))
+
+
+def with_group(groups: Mapping[str, Group], path: str, group: Group) -> dict[str, Group]:
+    """The groups with one put in, and with blank ones above it where there are none."""
+    parts = path.split("/")
+    above = ("/".join(parts[:depth]) for depth in range(len(parts)))
+    return {**groups, **{parent: blank_group() for parent in above if parent not in groups}, path: group}
+
+
+def row_group(schema: Schema, bounds: list[int], files: list[str], tags: list[str], **more: Any) -> Group:
+    """A group whose variables are all cut into the same ranges of rows, as in format 1 and for skerch."""
+    only = VariableSet(
+        id="rows",
+        number=0,
+        dim=schema.dim,
+        flags=schema.flags,
+        variables=list(schema.variables),
+        grid=Grid(bounds),
+        files=files,
+        tags=tags,
+    )
+    return Group(schema=schema, rows=bounds[-1], sets=[only], **more)
+
+
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class Manifest:
+    """Everything needed to find and check the partitions."""
+
+    store: str  # Changes when the store is replaced.
+    template: Template
+    groups: Mapping[str, Group]  # By path, parents first. The root is always there.
+    sealed: bool  # Whether all partitions were written once, so that an absent one is lost.
+    # The tag of the master itself. It changes unless the IDs have only grown and the static variables stayed.
+    lineage: str
+    version: str  # Changes with the contents.
+    revision: str = field(default_factory=new_id)  # Changes whenever the master does.
+    history: list[HistoryEntry] = field(default_factory=list)  # The versions kept, this one first.
+    version_tags: Mapping[str, str] = field(default_factory=dict)  # The user's names for versions.
+    keep: int = 1  # How many of the newest versions are never freed.
+    unnamed: Mapping[str, str] = field(default_factory=dict)  # By tag: files not under their usual names.
+    # The names that files of older versions still occupy, each with its tag, or with "" if it is to be
+    # deleted. None once the commit has been finalized.
+    retired: Mapping[str, str] | None = None
+    merging: Merging | None = None
+    merged: Merged | None = None
+    unknown: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # These names get replaced and deleted, so they must not reach outside the folder.
+        texts = [*self.unnamed.values(), *(entry["version"] for entry in self.history)]
+        texts += [name + tag for name, tag in (self.retired or {}).items()]
+        texts += ["".join(each.files) + "".join(each.tags) for each in self.sets]
+        if "/" in "".join(texts):
+            raise ValueError("it names a file in another folder")
 
     @property
     def is_skerch(self) -> bool:
         """Whether skerch laid the store out. Its partitions then have no tags and no metadata."""
         return self.store == SKERCH
 
-    def to_json(self: Any) -> dict[str, Any]:
-        data = {name: getattr(self, name) for name in field_names(type(self))}
-        return data | {"template": self.template.text, "schema": self.schema.to_json(), **self.unknown}
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Self:
-        known = {name: data[name] for name in field_names(cls) if name in data}
-        parsed = {
-            "template": Template(data["template"]),
-            "schema": Schema.from_json(data["schema"]),
-            "unknown": unknown_fields(cls, data),
-        }
-        return cls(**(known | parsed))
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Manifest(_Record):
-    """Everything needed to find and check the partitions."""
-
-    store: str  # Changes when the store is replaced.
-    template: Template
-    schema: Schema
-    bounds: list[int]  # Partition i holds rows bounds[i]:bounds[i + 1].
-    files: list[str]
-    tags: list[str]  # "<job>:<block>", repeated in the partition's header.
-    sealed: bool  # Whether all partitions were written once, so that an absent one is lost.
-    jobs: list[str] = field(default_factory=list)  # The job that made the store, then each append.
-    token: str = ""  # Dask's token of the source.
-    blocks: int = 0  # How many blocks the source had, empty ones too; 0 after an append.
-    extra: Mapping[str, Any] = field(default_factory=dict)  # Notes of the adaptors.
-    retired: list[str] | None = None  # Files of a replaced store, to delete. None once finalized.
-    merging: Merging | None = None
-    merged: Merged | None = None
-    revision: str = field(default_factory=new_id)  # Changes whenever the master does.
-    unknown: Mapping[str, Any] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        if not len(self.files) == len(self.tags) == len(self.bounds) - 1 or self.bounds[0] != 0:
-            raise ValueError("its lists differ in length")
-        if any(start >= stop for start, stop in pairwise(self.bounds)):
-            raise ValueError("its partitions are out of order")
-        # These names get replaced and deleted, so they must not reach outside the folder.
-        if any("/" in name for name in (*self.files, *(self.retired or ()))):
-            raise ValueError("it names a file in another folder")
-
-    @property
-    def rows(self) -> int:
-        return self.bounds[-1]
-
     @property
     def has_revision(self) -> bool:
         return self.revision != NO_REVISION
 
+    @property
+    def sets(self) -> list[VariableSet]:
+        """Those of every group."""
+        return [variable_set for group in self.groups.values() for variable_set in group.sets]
+
+    @property
+    def versions(self) -> list[str]:
+        """Those that are kept, newest first. Format 1 has no history."""
+        return [entry["version"] for entry in self.history] or [self.version]
+
+    def usual_names(self) -> dict[str, str]:
+        """Of every partition, by its tag."""
+        return {tag: name for each in self.sets for tag, name in zip(each.tags, each.files, strict=True)}
+
+    def file_names(self) -> list[str]:
+        """The name that each partition of every group has now."""
+        pairs = (pair for each in self.sets for pair in zip(each.tags, each.files, strict=True))
+        return [self.unnamed.get(tag, name) for tag, name in pairs]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the headers of the partitions say all that this manifest does."""
+        root = self.groups[ROOT_GROUP]
+        one_set = len(self.groups) == len(root.sets) == len(root.row_sets) == 1
+        simple = one_set and not root.sets[0].grid.splits and not root.schema.moves_rows
+        return simple and len(self.history) < 2 and len(root.jobs) < 2 and not self.version_tags
+
+    def has_job(self, job: str) -> bool:
+        return any(job in group.jobs for group in self.groups.values())
+
+    def group_holding(self, name: str) -> tuple[str, str]:
+        """The deepest group whose path begins a name, and the rest of the name."""
+        path = name
+        while path and path not in self.groups:
+            path = posixpath.dirname(path.strip("/"))
+        return path, name[len(path) :].lstrip("/")
+
     def revised(self, **changes: Any) -> Self:
         return replace(self, revision=new_id(), **changes)
 
+    def to_json(self) -> dict[str, Any]:
+        groups = {path: group.to_json() for path, group in self.groups.items()}
+        return fields_to_json(self, template=self.template.text, groups=groups)
 
-@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
-class Header(_Record):
-    """The record in each partition: enough to detect a swap, and to rebuild a lost master."""
-
-    store: str
-    template: Template
-    schema: Schema
-    tag: str
-    rows: int
-    start: int | None  # None where the source's lengths were unknown.
-    total: int | None  # The store's length when the partition was written.
-    unknown: Mapping[str, Any] = field(default_factory=dict)
-
-    @property
-    def rows_known(self) -> bool:
-        return self.rows != UNKNOWN_ROWS
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        template = Template(data["template"])
+        if "bounds" in data and "lineage" not in data:
+            return cls(**_from_format_1(data, template))
+        groups = {path: Group.from_json(group) for path, group in data["groups"].items()}
+        return cls(**fields_from_json(cls, data, template=template, groups=groups))
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Plan(_Record):
-    """A job whose partitions are staged first and join the store all at once."""
-
-    job: str
-    store: str
-    template: Template
-    schema: Schema
-    lengths: list[int | None]  # Rows of each block, where known.
-    base: str | None  # The revision of the master that the job builds on or replaces.
-    start: int  # Rows kept from that master: 0 unless appending.
-    appends: bool
-    token: str
-    extra: Mapping[str, Any]
-    mode: str = "w"  # Of the call that began the job.
-    unknown: Mapping[str, Any] = field(default_factory=dict)
+def _from_format_1(data: Mapping[str, Any], template: Template) -> dict[str, Any]:
+    """The arguments of `Manifest`. Format 1 has one set, one version, and lists the actual names of files."""
+    rest = dict(data)
+    schema, bounds, names, tags = (rest.pop(key) for key in ("schema", "bounds", "files", "tags"))
+    usual = [
+        template.partition(bounds[number], bounds[number + 1], bounds[-1]) if name.endswith(".part") else name
+        for number, name in enumerate(names)
+    ]
+    notes = {key: rest.pop(key) for key in ("jobs", "token", "blocks", "extra") if key in rest}
+    return fields_from_json(
+        Manifest,
+        rest,
+        template=template,
+        groups={ROOT_GROUP: row_group(Schema.from_json(schema), bounds, usual, tags, **notes)},
+        lineage=data["store"],
+        version=data["revision"],
+        retired=None if data.get("retired") is None else dict.fromkeys(data["retired"], ""),
+        unnamed={tag: name for tag, name in zip(tags, names, strict=True) if name.endswith(".part")},
+    )

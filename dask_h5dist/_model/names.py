@@ -2,8 +2,10 @@
 
 import re
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
+from dask_h5dist._model.grid import Grid, box_at
 from dask_h5dist.errors import ArgumentError
 
 PRIVATE = "_h5dist"
@@ -11,6 +13,12 @@ DEFAULT_DIM = "sample"
 MASTER_SUFFIX = "_ALL.h5"
 MAX_NAME_DEPTH = 32
 _MAX_TEMPLATE_BYTES = 180  # Leaves room for row numbers and temporary suffixes in 255 bytes.
+_MAX_BOX_BYTES = 30
+
+
+def _span(start: int, stop: int, total: int) -> str:
+    width = len(str(total)) + 1
+    return f"{start:0{width}}-{stop:0{width}}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,17 +40,47 @@ class Template:
         return self.text.replace("{}", "ALL")
 
     def partition(self, start: int, stop: int, total: int) -> str:
-        width = len(str(total)) + 1
-        return self.text.replace("{}", f"{start:0{width}}-{stop:0{width}}")
+        return self.text.replace("{}", _span(start, stop, total))
 
-    def staged(self, job: str, block: int) -> str:
-        """The name of a partition that waits for its job to be committed."""
-        return self.text.replace("{}", f"{job}-{block}") + ".part"
+    def usual_names(self, number: int, grid: Grid, first: int = 0) -> list[str]:
+        """The names of the partitions of set `number`, from partition `first` on."""
+        boxes = [
+            "".join(f"_{_span(*span, grid.splits[dim][-1])}" for dim, span in box_at(grid.splits, n).items())
+            for n in range(grid.per_slab)
+        ]
+        if len(boxes[0]) > _MAX_BOX_BYTES:
+            boxes = [f"_{n}" for n in range(grid.per_slab)]
+        prefix, bounds = f"s{number}_" if number else "", grid.bounds[first // grid.per_slab :]
+        slabs = [prefix + _span(start, stop, bounds[-1]) for start, stop in pairwise(bounds)]
+        return [self.text.replace("{}", slab + box) for slab in slabs for box in boxes]
+
+    def hidden(self, tag: str) -> str:
+        """The name of a partition before its job is finalized, and once a later version has replaced it."""
+        return f".{self.text.replace('{}', tag.replace(':', '-'))}.part"
+
+    def version_copy(self, version: str) -> str:
+        """The name of the copy of a version's master."""
+        return f".{self.text.replace('{}', version)}.master"
+
+    def _match(self, middle: str, name: str, around: str = "{}") -> re.Match[str] | None:
+        return re.fullmatch(around.format(middle.join(map(re.escape, self.text.split("{}")))), name)
+
+    def tag_in(self, name: str) -> str | None:
+        """The tag that a hidden name stands for, or None for any other name. Format 1's lack the dot."""
+        match = self._match("([0-9a-f]{16})-([0-9]+)", name, r"\.?{}\.part")
+        return f"{match[1]}:{match[2]}" if match else None
+
+    def version_in(self, name: str) -> str | None:
+        match = self._match("([0-9a-f]{16})", name, r"\.{}\.master")
+        return match[1] if match else None
+
+    def is_usual_name(self, name: str) -> bool:
+        """Whether a partition of any set or grid could have this name."""
+        return bool(self._match("(s[0-9]+_)?[0-9]+-[0-9]+(_[0-9-]+)*", name))
 
     def rows_of(self, name: str) -> tuple[int, int] | None:
         """The rows that a partition's name stands for, or None for any other name."""
-        before, after = map(re.escape, self.text.split("{}"))
-        match = re.fullmatch(f"{before}([0-9]+)-([0-9]+){after}", name)
+        match = self._match("([0-9]+)-([0-9]+)", name)
         return (int(match[1]), int(match[2])) if match else None
 
 
@@ -59,6 +97,16 @@ def check_name(name: Any, what: str, *, nested: bool = True) -> str:
     if parts[0] == PRIVATE:
         raise ArgumentError(f"{what} is called {name!r}, but {PRIVATE!r} is reserved; choose another name.")
     return str(name)
+
+
+def parse_group(group: Any) -> str:
+    """The path of a group without its outer slashes. That of the root is empty."""
+    path = group.strip("/") if isinstance(group, str) else group
+    return "" if path is None or path == "" else check_name(path, "The group")
+
+
+def is_within(name: str, group: str) -> bool:
+    return not group or name == group or name.startswith(f"{group}/")
 
 
 def free_name(name: str, taken: set[str]) -> str:

@@ -1,8 +1,8 @@
 """The schema of a store: its variables, with their types, shapes and chunks."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from dask_h5dist._model.dtypes import (
     holds_bytes,
     is_text,
 )
+from dask_h5dist._model.grid import Extent
+
+_T = TypeVar("_T")
 
 
 def field_names(cls: type[Any]) -> list[str]:
@@ -32,8 +35,8 @@ def unknown_fields(cls: type[Any], data: Mapping[str, Any]) -> dict[str, Any]:
 class Variable:
     """A named array.
 
-    `shape` and `dims` leave out axis 0 for a row-aligned variable, and are whole for a static one.
-    `chunks` always covers every axis.
+    `shape` and `dims` leave out the axis of the rows, and are whole for a static variable. `axis` says where
+    the rows are in the files. `chunks` covers every axis, in that order.
     """
 
     dtype: DType
@@ -41,11 +44,24 @@ class Variable:
     dims: tuple[str, ...]
     chunks: tuple[int, ...]
     fillvalue: Array | None = None
+    axis: int = 0
     unknown: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def fill(self) -> Array:
         return blank(self.dtype) if self.fillvalue is None else self.fillvalue
+
+    def with_lead(self, lead: _T, others: Sequence[_T]) -> tuple[_T, ...]:
+        """An item for each axis, in the order of the files, from that for the rows and those for the rest."""
+        return (*others[: self.axis], lead, *others[self.axis :])
+
+    def whole_shape(self, rows: int) -> tuple[int, ...]:
+        return self.with_lead(rows, self.shape)
+
+    def region(self, extent: Extent) -> tuple[range, ...]:
+        """The cells that a partition holds."""
+        spans = (extent.box.get(dim, (0, size)) for dim, size in zip(self.dims, self.shape, strict=True))
+        return self.with_lead(range(extent.start, extent.stop), [range(*span) for span in spans])
 
     def to_json(self) -> dict[str, Any]:
         data = {
@@ -53,6 +69,7 @@ class Variable:
             "shape": self.shape,
             "dims": self.dims,
             "chunks": self.chunks,
+            **({"axis": self.axis} if self.axis else {}),
             **self.unknown,
         }
         if self.fillvalue is not None:
@@ -70,7 +87,7 @@ class Variable:
             else:
                 fill = np.frombuffer(raw, dtype).reshape(())
         shape, dims, chunks = tuple(data["shape"]), tuple(data["dims"]), tuple(data["chunks"])
-        return cls(dtype, shape, dims, chunks, fill, unknown_fields(cls, data))
+        return cls(dtype, shape, dims, chunks, fill, data.get("axis", 0), unknown_fields(cls, data))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -90,6 +107,19 @@ class Schema:
     def first(self) -> str:
         """The name of the first variable. Flags, which all variables share, are read through it."""
         return next(iter(self.variables))
+
+    @property
+    def moves_rows(self) -> bool:
+        """Whether any variable has its rows on another axis than the first."""
+        return any(variable.axis for variable in self.variables.values())
+
+    def of_set(self, dim: str, names: Sequence[str], flags: str) -> "Schema":
+        """What the partitions of a set hold. For static variables, their first axis stands for the rows."""
+        if dim == self.dim:
+            return replace(self, variables={name: self.variables[name] for name in names}, flags=flags)
+        statics = {name: self.statics[name] for name in names}
+        variables = {name: replace(v, shape=v.shape[1:], dims=v.dims[1:]) for name, v in statics.items()}
+        return Schema(variables, dim, self.compression, flags)
 
     def to_json(self) -> dict[str, Any]:
         return {

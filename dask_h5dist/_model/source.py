@@ -2,12 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._model.selection import Index, Pick
+
+_T = TypeVar("_T")
+
+
+def to_front(items: Sequence[_T], axis: int) -> tuple[_T, ...]:
+    """An item for each axis, with that of one axis moved to the front."""
+    return (items[axis], *items[:axis], *items[axis + 1 :])
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -23,10 +30,17 @@ class DatasetSpec:
     # Other files from which HDF5 itself reads the dataset, each with its version when it was checked.
     needs: tuple[tuple[str, object], ...] = ()
     fill: Array | None = None  # The value of unwritten cells, if it belongs to a store.
+    lead_axis: int = 0  # The axis of the dataset that its flags run along.
+    lead_first: bool = False  # Whether the array has that axis first, and the others in their order.
+    version: str | None = None  # The version of the store that it was opened on.
+    grows: bool = False  # Whether the dataset may have gained rows since, as IDs do.
 
 
 class Box(NamedTuple):
-    """A virtual dataset's mapping of other than whole rows. The sides differ only in axes of length 1."""
+    """A mapping of other than whole rows, in a grid or a virtual dataset.
+
+    The sides differ only in axes of length 1.
+    """
 
     region: tuple[Index, ...]  # Cells of the array, ascending.
     mapped: tuple[Index, ...]  # The cells of the dataset that they map to, ascending.
@@ -43,21 +57,51 @@ class Piece(NamedTuple):
     offset: int = 0
     tag: str = ""  # The tag that the file's stamp must have.
     box: Box | None = None
+    fallback: str = ""  # Another name that the file may have by now, if there is one.
 
     @property
     def is_ours(self) -> bool:
         """Whether this package wrote the file, so that it has a tag and checksums."""
         return bool(self.tag)
 
+    @property
+    def has_row_flags(self) -> bool:
+        """Whether its flags, if it has any, go by row. A file in a virtual dataset's box has one for all."""
+        return self.box is None or self.spec.master is not None
+
+    @property
+    def cells(self) -> tuple[Any, ...]:
+        """The cells of the dataset that it takes: a range for each axis, except in a virtual dataset."""
+        if self.box is None:
+            rows = range(self.offset, self.offset + self.stop - self.start)
+            return (rows, *map(range, self.shape[1:])) if self.shape else ()
+        return self.in_dataset_order(self.box.mapped)
+
+    def in_dataset_order(self, items: tuple[_T, ...]) -> tuple[_T, ...]:
+        """An item for each axis of the dataset, from one for each axis of the array."""
+        axis = self.spec.lead_axis if self.spec.lead_first else 0
+        return (*items[1 : axis + 1], items[0], *items[axis + 1 :]) if axis else items
+
+    @property
+    def rows(self) -> range:
+        """The positions in the array that its flags belong to."""
+        if self.box is None and self.spec.lead_axis:  # A file of ours that is read on its own.
+            return range(self.shape[self.spec.lead_axis])
+        if self.box is None or not self.has_row_flags:
+            return range(self.start, self.stop)
+        return cast(range, self.in_dataset_order(self.box.region)[self.spec.lead_axis])
+
 
 class Source:
     """An array made of pieces. Row pieces are in order and disjoint; boxes overlap only with `overlaps`.
 
     `gaps` lists the start, stop and fill value of row ranges that the pieces may not cover.
-    `chunks` is the stored chunk shape and `bounds` are a store's partitions; they guide the choice of blocks.
+    `chunks` is the stored chunk shape. A store's partitions have `bounds` on axis 0, and `other_bounds` on
+    the rest. These guide the choice of blocks.
     """
 
     __slots__ = (
+        "_corners",
         "_starts",
         "_stops",
         "bounds",
@@ -65,6 +109,7 @@ class Source:
         "chunks",
         "dtype",
         "gaps",
+        "other_bounds",
         "overlaps",
         "pieces",
         "shape",
@@ -80,21 +125,39 @@ class Source:
         overlaps: bool = False,
         chunks: tuple[int, ...] | None = None,
         bounds: Sequence[int] | None = None,
+        other_bounds: Sequence[Sequence[int]] | None = None,
     ) -> None:
         self.shape, self.dtype, self.pieces = shape, dtype, pieces
         self.gaps, self.chunks, self.bounds = gaps, chunks, bounds
+        self.other_bounds, self._corners = other_bounds, cast(Array | None, None)
         self.boxed, self.overlaps = any(piece.box for piece in pieces), overlaps
         self._starts = np.array([piece.start for piece in pieces], np.int64)
         self._stops = np.array([piece.stop for piece in pieces], np.int64)
 
-    def touching(self, rows: Pick) -> Iterator[Piece]:
-        """The pieces that hold any of these rows."""
+    def _overlap_elsewhere(self, others: Sequence[Index]) -> Array:
+        """Which pieces lie within the span of these positions, on every axis after the first."""
+        if self._corners is None:
+            whole = [range(size) for size in self.shape[1:]]
+            regions = [piece.box.region[1:] if piece.box else whole for piece in self.pieces]
+            spans = [[(cells[0], cells[-1]) if len(cells) else (0, -1) for cells in r] for r in regions]
+            self._corners = np.array(spans, np.int64).reshape(len(regions), len(whole), 2)
+        picked = [Pick.of(index).source for index in others]
+        wanted = np.array([(cells[0], cells[-1]) if len(cells) else (0, -1) for cells in picked]).reshape(
+            -1, 2
+        )
+        near = (self._corners[..., 0] <= wanted[:, 1]) & (self._corners[..., 1] >= wanted[:, 0])
+        return np.asarray(near.all(1))
+
+    def touching(self, rows: Pick, others: Sequence[Index] | None = None) -> Iterator[Piece]:
+        """The pieces that hold any of these rows, less those far from the positions on the `others` axes."""
         wanted = rows.source
         if not len(wanted):
             return
         first, last = wanted[0], wanted[-1]
         if self.boxed:
-            near = np.flatnonzero((self._starts <= last) & (self._stops > first))
+            overlap = (self._starts <= last) & (self._stops > first)
+            prunes = others and len(self.pieces) > 1
+            near = np.flatnonzero(overlap & self._overlap_elsewhere(others or ()) if prunes else overlap)
         else:
             near = np.arange(
                 self._stops.searchsorted(first, "right"), self._starts.searchsorted(last, "right")
@@ -106,9 +169,9 @@ class Source:
             if len(near) == 1 or len(rows.clip(piece.start, piece.stop).source):
                 yield piece
 
-    def narrowed(self, rows: Index) -> "Source":
+    def narrowed(self, rows: Index, others: Sequence[Index] | None = None) -> "Source":
         """The same array with only the pieces that these rows need, small enough to travel with a task."""
-        pieces = list(self.touching(Pick.of(rows)))
+        pieces = list(self.touching(Pick.of(rows), others))
         return Source(
             self.shape, self.dtype, pieces, gaps=self.gaps, overlaps=self.overlaps, chunks=self.chunks
         )

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 def _warn() -> None:
     warnings.warn(
-        "Store.attrs is a copy, so this change is not stored. Give attributes to store() or create() as "
-        "attrs=, or edit attrs.copy().",
+        "Store.attrs is a copy, so this change is not stored. Store it with update_attrs(), or edit "
+        "attrs.copy().",
         stacklevel=3,
     )
 

@@ -60,12 +60,15 @@ def _read_stored(
     buffer = scratch("stored", end + padding)
     buffer[end:] = 0
     blob.read_into(buffer[:end], first)
-    # Fletcher-32 accepts a chunk that was zeroed whole.
-    check_zeroed = layout.crcs is not None and layout.pipeline[-1:] == ((FLETCHER32, ()),)
+    # Fletcher-32 does not tell zeros from 0xFF, or from no data at all. A file with an index is unedited, so
+    # its CRCs must match. In format 1 another tool may have rewritten a chunk, so only zeros are suspect.
+    check_crc = layout.crcs is not None and layout.pipeline[-1:] == ((FLETCHER32, ()),)
+    is_indexed = opened.contents.index is not None
     for number, offset, size, mask in zip(numbers, offsets, sizes, masks, strict=True):
         data = buffer[offset - first : offset - first + size + (0 if mask else padding)]
-        if check_zeroed and not data[-4:].any() and not crc_matches(opened, number, data):
-            raise CodecError(f"chunk {number} of {opened.piece.spec.dataset!r} has been zeroed")
+        if check_crc and (is_indexed or not data[-4:].any()) and not crc_matches(opened, number, data):
+            problem = "is corrupt: its checksum is wrong" if data.any() else "has been zeroed"
+            raise CodecError(f"chunk {number} of {opened.piece.spec.dataset!r} {problem}")
         yield number, data, mask
 
 
@@ -149,8 +152,9 @@ class ChunkReader:
     def _fill_absent(self, numbers: Array, places: list[Place], fill: Array | None) -> None:
         opened, layout = self._opened, self._layout
         if opened.piece.is_ours:
-            unwritten, size = opened.contents.unwritten, layout.chunks[0]
-            for band in np.unique(numbers // math.prod(chunk_grid(layout.shape, layout.chunks)[1:])).tolist():
+            axis, unwritten = opened.piece.spec.lead_axis, opened.contents.unwritten
+            size, grid = layout.chunks[axis], chunk_grid(layout.shape, layout.chunks)
+            for band in np.unique(np.unravel_index(numbers, grid)[axis]).tolist():
                 if unwritten is None or not unwritten[band * size : (band + 1) * size].all():
                     raise CodecError(f"a chunk of {opened.piece.spec.dataset!r} is absent")
         if fill is None:

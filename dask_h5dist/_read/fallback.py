@@ -43,7 +43,7 @@ def _open_dataset(opened: OpenPiece) -> Iterator[Any]:
             dataset = _with_external_storage(file, name, dataset, os.path.dirname(piece.path))
         elif dataset.get_create_plist().get_layout() == h5py.h5d.VIRTUAL:
             check_sources(Path(piece.path), h5py.Dataset(dataset), piece.spec.needs)
-        if describe_dataset(dataset).shape != piece.shape:
+        if describe_dataset(dataset).shape != opened.layout.shape:
             raise ValueError(f"{piece.spec.dataset!r} no longer has shape {piece.shape}")
         missing = missing_filters(dataset)
         try:

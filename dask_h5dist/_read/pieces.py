@@ -1,28 +1,26 @@
 """Opening a piece: read the layout of its dataset, and check that the file is the expected one."""
 
-import os
-import threading
-from collections import OrderedDict
-from collections.abc import Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
 import h5py
 
 from dask_h5dist._codecs.pipeline import LZF
+from dask_h5dist._hdf5.cache import cache
 from dask_h5dist._hdf5.datasets import holds_type
-from dask_h5dist._hdf5.flags import read_flags, unwritten_rows
+from dask_h5dist._hdf5.flags import FlagRuns, read_flags
 from dask_h5dist._hdf5.handles import h5py_lock
-from dask_h5dist._hdf5.layout import Layout, read_layout
-from dask_h5dist._hdf5.open import flush_own_writes, open_from_blob, translate_damage
-from dask_h5dist._hdf5.records import read_stamp, stamp_of
+from dask_h5dist._hdf5.index import FileIndex, read_index, refuse_zeroed_index, stamp_of
+from dask_h5dist._hdf5.layout import Layout, describe_dataset, indexed_layout, read_layout
+from dask_h5dist._hdf5.open import H5PY_ERRORS, flush_own_writes, is_damage, open_from_blob, translate_damage
+from dask_h5dist._hdf5.records import read_stamp
 from dask_h5dist._io import storage
 from dask_h5dist._io.base import Blob
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._model.source import Piece
-
-_CACHE_BYTES = 64 << 20
+from dask_h5dist.errors import StaleError
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
@@ -31,56 +29,51 @@ class Contents:
 
     layout: Layout
     tag: str
-    flags: Array | None
+    flags: FlagRuns | None
     unwritten: Array | None
     partial: bool  # Whether it records which cells of its unwritten rows hold something.
     empty: bool  # Whether the dataset has no storage at all.
+    index: FileIndex | None = None
+    is_edited: bool = False  # Whether the file had an index, which another tool's edit has cut off.
 
     @property
     def nbytes(self) -> int:
         """About how much memory it takes."""
-        flags = self.flags.nbytes if self.flags is not None and self.flags.strides != (0,) else 0
+        flags = 0 if self.flags is None else self.flags.runs.nbytes
         return 2048 + 4 * self.layout.table.numbers.nbytes + flags
 
 
-class _Cache:
-    """An LRU cache of `Contents`, so that the blocks of one large file do not each list all its chunks.
-
-    It holds no handles, and its keys change with the file.
-    """
-
-    def __init__(self) -> None:
-        self.reset()
-        os.register_at_fork(after_in_child=self.reset)
-
-    def reset(self) -> None:
-        self._lock = threading.Lock()
-        self._entries: OrderedDict[Hashable, Contents] = OrderedDict()
-        self._nbytes = 0
-
-    def get(self, key: Hashable) -> Contents | None:
-        with self._lock:
-            if key in self._entries:
-                self._entries.move_to_end(key)
-            return self._entries.get(key)
-
-    def put(self, key: Hashable, contents: Contents) -> None:
-        with self._lock:
-            if key not in self._entries:
-                self._entries[key] = contents
-                self._nbytes += contents.nbytes
-            while self._nbytes > _CACHE_BYTES and len(self._entries) > 1:
-                self._nbytes -= self._entries.popitem(last=False)[1].nbytes
-
-
-cache = _Cache()
+def _indexed_contents(blob: Blob, piece: Piece, index: FileIndex) -> Contents:
+    spec, tag = piece.spec, index.stamp["tag"]
+    _check_tag(piece, tag)
+    name = spec.dataset.lstrip("/")
+    key = f"{name} {spec.flags}"
+    if key not in index.memo:
+        layout = indexed_layout(index, name, spec.dtype)
+        if layout is None:  # A scalar or an empty array, which lie under HDF5's own checksums.
+            with open_from_blob(blob) as file:
+                layout = describe_dataset(h5py.h5d.open(file.id, name.encode()))
+        flags = None if spec.flags is None else FlagRuns.in_index(index, spec.flags)
+        index.memo[key] = Contents(
+            layout=layout,
+            tag=tag,
+            flags=flags,
+            unwritten=None if flags is None else flags.unwritten,
+            partial=bool(index.stamp.get("partial")),
+            empty=False,
+        )
+    contents: Contents = index.memo[key]
+    return replace(contents, index=index)
 
 
 def _contents(blob: Blob, piece: Piece) -> Contents:
+    if piece.spec.encoded and (index := read_index(blob, piece.path)):
+        return _indexed_contents(blob, piece, index)
     file_key = None if flush_own_writes(blob) else blob.cache_key
     key = (file_key, piece.spec.dataset, piece.spec.flags)
-    if known := cache.get(key):
-        return known
+    contents: Contents | None = cache.get(key)
+    if contents is not None:
+        return contents
     with h5py_lock:
         # Another thread may have listed the same chunks while this one waited for the lock.
         contents = cache.get(key) or _read_contents(blob, piece)
@@ -95,6 +88,7 @@ def _read_contents(blob: Blob, piece: Piece) -> Contents:
         stamp = read_stamp(file, piece.path)
         tag = stamp.get("tag", "")
         _check_tag(piece, tag)
+        refuse_zeroed_index(blob, stamp)
         dataset = h5py.h5d.open(file.id, spec.dataset.encode(errors="surrogateescape"))
         properties = dataset.get_create_plist()
         if properties.get_layout() == h5py.h5d.VIRTUAL:
@@ -103,10 +97,16 @@ def _read_contents(blob: Blob, piece: Piece) -> Contents:
         else:
             layout = read_layout(dataset, properties, ours=bool(tag))
         empty = not (layout.table or layout.by_path or dataset.get_storage_size())
-        flags = None if spec.flags is None else read_flags(file, spec.flags, stamp)
-    unwritten = None if flags is None else unwritten_rows(flags)
-    is_partial = bool(stamp.get("partial"))
-    return Contents(layout=layout, tag=tag, flags=flags, unwritten=unwritten, partial=is_partial, empty=empty)
+        flags = None if spec.flags is None else FlagRuns.of(read_flags(file, spec.flags, stamp))
+    return Contents(
+        layout=layout,
+        tag=tag,
+        flags=flags,
+        unwritten=None if flags is None else flags.unwritten,
+        partial=bool(stamp.get("partial")),
+        empty=empty,
+        is_edited=bool(stamp.get("indexed")),
+    )
 
 
 def _check_tag(piece: Piece, tag: str) -> None:
@@ -117,13 +117,16 @@ def _check_tag(piece: Piece, tag: str) -> None:
 def _check(piece: Piece, contents: Contents) -> None:
     layout = contents.layout
     _check_tag(piece, contents.tag)
-    if layout.shape != piece.shape:
+    has_grown = piece.spec.grows and len(layout.shape) == 1 and layout.shape > piece.shape
+    if layout.shape != piece.shape and not has_grown:
         raise ValueError(f"{piece.spec.dataset!r} has shape {layout.shape}, not {piece.shape}")
     dtype = piece.spec.dtype
     if not (holds_type(layout.dtype, dtype) if piece.spec.encoded else layout.dtype == dtype):
         raise ValueError(f"{piece.spec.dataset!r} has dtype {layout.dtype}, not {dtype}")
-    if contents.flags is not None and not piece.box and len(contents.flags) != piece.shape[0]:
-        raise ValueError(f"it has {len(contents.flags)} flags for {piece.shape[0]} rows")
+    if contents.flags is not None and piece.has_row_flags:
+        rows = piece.shape[piece.spec.lead_axis]
+        if len(contents.flags) != rows:
+            raise ValueError(f"it has {len(contents.flags)} flags for {rows} rows")
     if piece.is_ours and (layout.by_path or (layout.reason or "").startswith("chunks")):
         raise ValueError(f"it has {layout.reason}")
 
@@ -157,7 +160,7 @@ def _damage_message(piece: Piece, error: Exception) -> str:
         problem = "cannot be read: permission denied"
     else:
         problem = f"is damaged: {error.args[0] if isinstance(error, KeyError) else error}"
-    return f"{piece.path} (rows {piece.start}:{piece.stop}) {problem}. {_remedy(piece)}"
+    return f"{piece.path} (rows {piece.rows.start}:{piece.rows.stop}) {problem}. {_remedy(piece)}"
 
 
 def as_damaged_error(piece: Piece) -> AbstractContextManager[None]:
@@ -177,7 +180,7 @@ class OpenPiece:
 
     def sibling(self, dataset: str, shape: tuple[int, ...], dtype: DType) -> "OpenPiece":
         """Another dataset of the same open file."""
-        spec = replace(self.piece.spec, dataset=dataset, dtype=dtype, flags=None)
+        spec = replace(self.piece.spec, dataset=dataset, dtype=dtype, flags=None, grows=False)
         return _opened(self.blob, self.piece._replace(spec=spec, shape=shape))
 
 
@@ -188,21 +191,51 @@ def _opened(blob: Blob, piece: Piece) -> OpenPiece:
     return OpenPiece(piece, blob, contents)
 
 
+def _find(piece: Piece) -> OpenPiece:
+    """Open the file that has the piece's tag. A writer may be moving it between its two names meanwhile."""
+    errors = []
+    for path in (piece.path, piece.fallback) * 2 if piece.fallback else (piece.path,):
+        try:
+            blob = storage.open_blob(path)
+            try:
+                contents = _contents(blob, piece)
+                _check(piece, contents)
+            except BaseException:
+                blob.close()
+                raise
+            return OpenPiece(piece, blob, contents)
+        except H5PY_ERRORS as error:
+            if not is_damage(error):
+                raise
+            errors.append(error)
+    raise next((error for error in errors if not isinstance(error, FileNotFoundError)), errors[0])
+
+
+def _refuse_if_freed(piece: Piece, cause: Exception) -> None:
+    spec = piece.spec
+    stamp = stamp_of(spec.master) if spec.master and spec.version and is_damage(cause) else {}
+    is_open = "revision" in stamp and not stamp["merged"] and not stamp["merging"]
+    if is_open and spec.version not in stamp.get("versions", [stamp["revision"]]):
+        raise StaleError(
+            f"{piece.path} (rows {piece.rows.start}:{piece.rows.stop}) belongs to a version of {spec.master} "
+            "that has since been freed; open the store again. To keep a version, tag it; you can then open "
+            "it again at any time."
+        ) from cause
+
+
 @contextmanager
 def open_piece(piece: Piece) -> Iterator[OpenPiece | None]:
     """Open and check a piece. Yields None for a partition that has not been written yet."""
+    opened = None
     with as_damaged_error(piece):
         try:
-            blob = storage.open_blob(piece.path)
-        except FileNotFoundError:
-            if piece.spec.sealed or not _still_unsealed(piece):
+            opened = _find(piece)
+        except H5PY_ERRORS as error:
+            _refuse_if_freed(piece, error)
+            if piece.spec.sealed or not isinstance(error, FileNotFoundError) or not _still_unsealed(piece):
                 raise
-            blob = None
-    if blob is None:
-        yield None
-        return
-    with blob:
-        yield _opened(blob, piece)
+    with opened.blob if opened else nullcontext():
+        yield opened
 
 
 def _still_unsealed(piece: Piece) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -11,14 +11,15 @@ from typing import TypeAlias
 import numpy as np
 
 from dask_h5dist._hdf5.datasets import text_crcs, text_crcs_name
-from dask_h5dist._hdf5.flags import same_flag
+from dask_h5dist._hdf5.flags import FlagRuns, same_flag
 from dask_h5dist._hdf5.handles import holds_h5py_lock
+from dask_h5dist._hdf5.heap import read_strings
 from dask_h5dist._io.base import Blob
 from dask_h5dist._model.dtypes import Array, allocate, blank, from_stored, is_text, memory_itemsize
 from dask_h5dist._model.names import PRIVATE
-from dask_h5dist._model.selection import Pick, Selection, as_array, as_key, outer, scatter
+from dask_h5dist._model.selection import Pick, Selection, as_array, as_key, as_slice, outer, scatter
 from dask_h5dist._model.source import Piece, Source
-from dask_h5dist._model.values import UNWRITTEN, decode_text
+from dask_h5dist._model.values import UNWRITTEN, WRITTEN, decode_text
 from dask_h5dist._read.chunks import Batch, ChunkReader
 from dask_h5dist._read.fallback import read_with_h5py
 from dask_h5dist._read.pieces import OpenPiece, as_damaged_error, open_piece
@@ -28,6 +29,7 @@ _Step: TypeAlias = Callable[[], None]
 _Picks: TypeAlias = tuple[Pick, ...]
 
 _SLAB_BYTES = 4 << 20
+_STRING_BAND = 1 << 15  # Cells of strings that are read together.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -99,12 +101,17 @@ def _run(steps: Iterator[_Step], threads: int) -> None:
 
 
 def _steps(
-    source: Source, picks: _Picks, out: Array, allowed: AllowUnwritten | None
+    source: Source, picks: _Picks, result: Array, allowed: AllowUnwritten | None
 ) -> Generator[_Step, None, None]:
-    for piece in source.touching(picks[0]) if picks else source.pieces:
+    pieces = source.touching(picks[0], [pick.source for pick in picks[1:]]) if picks else source.pieces
+    for piece in pieces:
         local, inner = _localize(piece, picks)
         if not all(len(pick.source) for pick in local):
             continue
+        out = result
+        if piece.spec.lead_first:
+            local = inner = piece.in_dataset_order(local)
+            out = np.moveaxis(result, 0, piece.spec.lead_axis)
         filling = AllowUnwritten(piece.spec.fill) if allowed and allowed.value is None else allowed
         with open_piece(piece) as opened:
             if filling is None:
@@ -170,16 +177,17 @@ def refuse_unwritten(piece: Piece, opened: OpenPiece | None, picks: _Picks) -> N
     if opened is not None and opened.contents.unwritten is None:
         return
     where = "its rows are"
-    if piece.box is None:
-        rows = as_array(picks[0].source)
+    if piece.has_row_flags:
+        axis = piece.spec.lead_axis
+        rows = as_array(picks[axis].source)
         if opened is not None:
             rows = rows[opened.contents.unwritten[rows]]  # type: ignore[index]
         if not len(rows):
             return
-        where = f"row {rows[0] - piece.offset + piece.start} is"
+        where = f"row {rows[0] - piece.cells[axis].start + piece.rows.start} is"
     raise UnwrittenError(
-        f"{piece.path} (rows {piece.start}:{piece.stop}): {where} unwritten. Finish the job, for example "
-        "with store(..., mode='resume'), or read with unwritten='allow' or 'drop'."
+        f"{piece.path} (rows {piece.rows.start}:{piece.rows.stop}): {where} unwritten. Finish the job, for "
+        "example with store(..., mode='resume'), or read with unwritten='allow' or 'drop'."
     )
 
 
@@ -218,8 +226,21 @@ def stored_cells(opened: OpenPiece, picks: _Picks) -> Array:
         cells = read_opened(opened.sibling(name, piece.shape, np.dtype(bool)), picks)
     else:
         cells = np.full(shape, not opened.contents.empty)
-    cells[~unwritten[as_key(picks[0].source)]] = True
+    axis = piece.spec.lead_axis
+    np.moveaxis(cells, axis, 0)[~unwritten[as_key(picks[axis].source)]] = True
     return cells
+
+
+def _read_string_rows(opened: OpenPiece, offset: int, rows: Pick) -> Array:
+    shape = opened.layout.shape
+    width = math.prod(shape[1:])
+    raw, band = np.empty((len(rows.source), width), object), max(1, _STRING_BAND // width)
+    for number, inside, target in rows.by_chunk(band):
+        cells = as_array(range(band)[inside]) if isinstance(inside, slice) else inside
+        count = int(cells[-1] - cells[0]) + 1
+        strings = read_strings(opened.blob, offset, (number * band + int(cells[0])) * width, count * width)
+        raw[target] = np.fromiter(strings, object, len(strings)).reshape(count, width)[cells - cells[0]]
+    return raw.reshape((len(raw), *shape[1:]) if shape else ())
 
 
 def _read_text(opened: OpenPiece, picks: _Picks, fill: Array | None) -> Array:
@@ -229,9 +250,13 @@ def _read_text(opened: OpenPiece, picks: _Picks, fill: Array | None) -> Array:
             raise ValueError(f"the strings of {piece.spec.dataset!r} are absent")
         return np.full([len(pick.source) for pick in picks], blank(dtype) if fill is None else fill, dtype)
     # Checksums are by row, so whole rows are read.
-    raw = read_with_h5py(opened, (*picks[:1], *(Pick.of(range(size)) for size in piece.shape[1:])))
-    if piece.is_ours:
-        crcs = opened.sibling(text_crcs_name(piece.spec.dataset), piece.shape[:1] or (1,), np.dtype("u4"))
+    if opened.layout.strings is None:
+        raw = read_with_h5py(opened, (*picks[:1], *(Pick.of(range(size)) for size in piece.shape[1:])))
+    else:
+        raw = _read_string_rows(opened, opened.layout.strings, picks[0] if picks else Pick.of(range(1)))
+    if piece.is_ours and not opened.contents.is_edited:
+        rows = opened.layout.shape[:1] or (1,)
+        crcs = opened.sibling(text_crcs_name(piece.spec.dataset), rows, np.dtype("u4"))
         if (read_opened(crcs, picks[:1]) != text_crcs(raw)).any():
             raise ValueError(f"the checksum of a string in {piece.spec.dataset!r} is wrong")
     if picks:
@@ -244,10 +269,32 @@ def piece_flags(piece: Piece) -> Array | None:
     if piece.spec.flags is None:
         return None
     with open_piece(piece) as opened:
-        rows = piece.stop - piece.start
         if opened is None:
-            return same_flag(UNWRITTEN, rows)
+            return same_flag(UNWRITTEN, len(piece.rows))
         assert opened.contents.flags is not None
-        if piece.box:  # One flag for the whole file.
-            return same_flag(str(opened.contents.flags[0]), rows)
-        return opened.contents.flags[piece.offset : piece.offset + rows]
+        if not piece.has_row_flags:
+            return same_flag(str(opened.contents.flags[:1][0]), len(piece.rows))
+        return opened.contents.flags[as_slice(piece.cells[piece.spec.lead_axis])]
+
+
+def row_flags(pieces: Iterable[Piece], rows: range) -> Array:
+    """The flags of rows, which may each lie in several pieces.
+
+    Unwritten counts before a mark, and that before OK.
+    """
+    words = {WRITTEN: 0}
+    numbers = np.zeros(len(rows), np.uint32)
+    for piece in pieces:
+        start, stop = max(rows.start, piece.rows.start), min(rows.stop, piece.rows.stop)
+        if start >= stop or (flags := piece_flags(piece)) is None:
+            continue
+        runs = FlagRuns.of(flags[start - piece.rows.start : stop - piece.rows.start])
+        if runs.words == [WRITTEN]:
+            continue
+        known = np.array([words.setdefault(word, len(words)) for word in runs.words], np.uint32)
+        own = np.repeat(known[runs.runs["word"]], np.diff(runs.runs["stop"], prepend=0))
+        part = numbers[start - rows.start : stop - rows.start]
+        np.copyto(part, own, where=(part == 0) | (own == words.get(UNWRITTEN, len(words))))
+    used = [WRITTEN] if len(rows) else []
+    found: Array = np.array(list(words) if len(words) > 1 else used, str)[numbers]
+    return found

@@ -11,7 +11,9 @@ import numpy as np
 from dask_h5dist._codecs.buffers import Bytes, scratch
 from dask_h5dist._codecs.decode import Decoder
 from dask_h5dist._hdf5.flags import uniform_flag
-from dask_h5dist._hdf5.layout import ChunkTable
+from dask_h5dist._hdf5.index import FileIndex
+from dask_h5dist._hdf5.layout import ChunkTable, Layout
+from dask_h5dist._io.base import Blob
 from dask_h5dist._model.chunking import chunk_grid
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.selection import Pick
@@ -48,11 +50,19 @@ def count_flags(flags: Array) -> dict[str, int]:
     return dict(Counter(flags.tolist())) if word is None else {word: len(flags)}
 
 
-def band_numbers(opened: OpenPiece, start: int, stop: int) -> Array:
-    """The numbers of the chunks that hold rows `start:stop` of the dataset."""
-    layout = opened.layout
-    per_band = math.prod(chunk_grid(layout.shape, layout.chunks)[1:])
-    return np.arange(start // layout.chunks[0] * per_band, -(-stop // layout.chunks[0]) * per_band)
+def chunk_numbers(layout: Layout, cells: Sequence[range]) -> Array:
+    """The numbers of the chunks that hold a box of cells of a dataset, ascending."""
+    spans = [
+        np.arange(r.start // size, -(-r.stop // size)) for r, size in zip(cells, layout.chunks, strict=True)
+    ]
+    numbers: Array = np.ravel_multi_index(np.ix_(*spans), chunk_grid(layout.shape, layout.chunks)).reshape(-1)
+    return numbers
+
+
+def check_structures(blob: Blob, index: FileIndex) -> None:
+    """Raise if HDF5's own part of a file is damaged. We do not read it, but every other tool does."""
+    if index.checksum(blob) != index.crc:
+        raise ValueError("the checksum of its HDF5 structures is wrong")
 
 
 def checked_chunks(opened: OpenPiece, table: ChunkTable) -> Iterator[tuple[int, Bytes, int]]:
@@ -73,18 +83,27 @@ def check_piece(piece: Piece, depth: Depth) -> None:
     with open_piece(piece) as opened:
         if opened is None or depth == "metadata" or not all(piece.shape):
             return
-        layout, start, stop = opened.layout, piece.offset, piece.offset + piece.stop - piece.start
+        layout, cells = opened.layout, piece.cells
+        if not cells:
+            read_opened(opened)
+            return
         if depth == "checksums" and layout.crcs is not None:
-            found, table = layout.locate(band_numbers(opened, start, stop))
+            found, table = layout.locate(chunk_numbers(layout, cells))
             if found.all():
                 for _ in checked_chunks(opened, table):
                     pass
                 return
         stored = layout.chunks[0] if layout.chunks else 1
-        step = stored * max(1, _SLAB_BYTES // (stored * math.prod(piece.shape[1:]) * layout.dtype.itemsize))
-        for low in range(start, stop, step):
-            indices = (range(low, min(low + step, stop)), *map(range, piece.shape[1:]))
-            read_opened(opened, tuple(map(Pick.of, indices)))
+        band_bytes = stored * math.prod(map(len, cells[1:])) * layout.dtype.itemsize
+        step = stored * max(1, _SLAB_BYTES // band_bytes)
+        for low in range(0, len(cells[0]), step):
+            read_opened(opened, tuple(map(Pick.of, (cells[0][low : low + step], *cells[1:]))))
+
+
+def _check_partition_file(piece: Piece) -> None:
+    with open_piece(piece) as opened, as_damaged_error(piece):
+        if opened and opened.contents.index:
+            check_structures(opened.blob, opened.contents.index)
 
 
 def examine(pieces: Sequence[Piece], depth: Depth) -> Finding:
@@ -95,6 +114,10 @@ def examine(pieces: Sequence[Piece], depth: Depth) -> Finding:
         try:
             if piece is pieces[0] and (words := piece_flags(piece)) is not None:
                 flags = count_flags(words)
+                if (
+                    piece.path != piece.spec.master
+                ):  # A merged file is checked once, and not for each partition.
+                    _check_partition_file(piece)
                 if depth == "metadata":
                     continue
             check_piece(piece, depth)

@@ -53,18 +53,18 @@ class View:
     def narrowed(self) -> Self:
         """The same view, without the pieces that it does not touch."""
         indices = self.selection.indices
-        return replace(self, source=self.source.narrowed(indices[0])) if indices else self
+        return replace(self, source=self.source.narrowed(indices[0], indices[1:])) if indices else self
 
     def read(self, out: Array | None = None, threads: int = 1) -> Array:
         return read_source(self.source, self.selection, out=out, filling=self.filling, threads=threads)
 
     def source_token(self) -> str:
-        """Changes whenever the data may have. It looks at every file's size and time, but opens none."""
+        """Changes whenever the data may have. It looks at the size and time of files, but opens none."""
         source, pieces = self.source, self.source.pieces
         needs = {id(piece.spec.needs): piece.spec.needs for piece in pieces}.values()
-        versions = versions_of(
-            [*(piece.path for piece in pieces), *(path for some in needs for path, _ in some)]
-        )
+        # A partition of ours has a new tag once it changes, or else its writer touches the master.
+        watched = (piece.spec.master if piece.spec.version else piece.path for piece in pieces)
+        versions = versions_of([*filter(None, watched), *(path for some in needs for path, _ in some)])
         gaps = [(start, stop, _fill_token(fill)) for start, stop, fill in source.gaps]
         fills = self.filling and [
             _fill_token(self.filling.value),
@@ -83,7 +83,7 @@ def _piece_token(piece: Piece) -> object:
     """Which cells a piece takes, and where it puts them."""
     box = piece.box and [[_index_token(index) for index in side] for side in piece.box]
     rows = (piece.start, piece.stop, piece.offset)
-    return piece.path, piece.tag, piece.spec.dataset, piece.shape, rows, box
+    return piece.path, piece.tag, piece.spec.dataset, piece.spec.lead_first, piece.shape, rows, box
 
 
 def _fill_token(fill: Array | None) -> object:
@@ -107,12 +107,13 @@ def _without_unwritten(source: Source, selection: Selection) -> Selection:
     for piece in source.touching(rows):
         flags = piece_flags(piece)
         if flags is not None and (unwritten := unwritten_rows(flags)) is not None:
-            if piece.box and tuple(map(len, piece.box.region[1:])) != source.shape[1:]:
+            is_whole = piece.box is None or tuple(map(len, piece.box.region[1:])) == source.shape[1:]
+            if (piece.spec.lead_axis and not piece.spec.lead_first) or not (is_whole or piece.has_row_flags):
                 raise ArgumentError(
                     f"{piece.path} is unwritten and is not whole rows; use unwritten='allow'."
                 )
             inside = rows.clip(piece.start, piece.stop)
-            keep[as_key(inside.target)] = ~unwritten[as_key(inside.source)]
+            keep[as_key(inside.target)] &= ~unwritten[as_key(inside.source)]
     if keep.all():
         return selection
     if selection.dropped[0]:

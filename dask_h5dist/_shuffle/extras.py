@@ -60,7 +60,7 @@ def _shared_statics(inventory: Inventory) -> Mapping[str, Array]:
     if len(masters) < len(inventory.entries):
         return {}
     for name in inventory.others:
-        if all(name in master.manifest.schema.statics for master in masters):
+        if all(name in master.schema.statics for master in masters):
             values = read_source(masters[0].source(name))
             if all(same_values(values, read_source(master.source(name))) for master in masters[1:]):
                 statics[name] = values

@@ -41,7 +41,7 @@ def _holds_nested_output(folder: Path) -> bool:
             records = (shard_record(folder / name) for name in sorted(shards)[:2])  # One may be damaged.
             token = next(filter(None, records), {}).get("token", "")
         else:
-            token = master.manifest.token if (master := find_master(folder)) else ""
+            token = master.group.token if (master := find_master(folder)) else ""
     return is_shuffle(token) and token.endswith(_NESTED)
 
 

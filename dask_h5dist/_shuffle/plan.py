@@ -175,7 +175,7 @@ def _open_output(out: Any, layout: str, compression: Any, first: Master | None) 
     if layout != "store":
         raise ArgumentError(f"layout={layout!r}; expected 'store' or 'shards'.")
     if compression == "keep":
-        compression = first.manifest.schema.compression if first else "gzip"
+        compression = first.schema.compression if first else "gzip"
     return StoreOutput(out, parse_compression(compression))
 
 

@@ -2,18 +2,18 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from dask_h5dist._codecs.pipeline import DEFLATE, Pipeline, pipeline_for, same_coding
-from dask_h5dist._hdf5.records import stamp_of
+from dask_h5dist._hdf5.index import stamp_of
 from dask_h5dist._io import storage
 from dask_h5dist._io.tempfiles import is_abandoned
 from dask_h5dist._model import design
 from dask_h5dist._model.dtypes import OBJECT_BYTES, DType, check_dtype, holds_bytes
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import DEFAULT_DIM, check_name, free_name
+from dask_h5dist._model.plan import one_set
 from dask_h5dist._model.source import Source
 from dask_h5dist._read.reader import read_source
 from dask_h5dist._read.verify import examine
@@ -26,7 +26,7 @@ from dask_h5dist._store.locate import absolute, destination
 from dask_h5dist._store.master import current_master
 from dask_h5dist._store.metadata import StoreMetadata
 from dask_h5dist._store.partition import Precoded
-from dask_h5dist._store.plans import plans
+from dask_h5dist._store.plans import waiting_plans
 from dask_h5dist._store.slots import PartitionWriter
 from dask_h5dist._store.start import start_job
 from dask_h5dist.errors import ExistsError, UnsupportedError
@@ -79,7 +79,7 @@ def _store_dtype(dtype: DType) -> DType:
 def _request(spec: OutputSpec, compression: str | None) -> Request:
     inventory, extras = spec.inventory, spec.extras
     first = inventory.entries[0]
-    first_schema = first.master.manifest.schema if first.master else None
+    first_schema = first.master.schema if first.master else None
     columns = [column for column in spec.columns if column.form != "flags"]
     dims = (
         {name: v.dims for name, v in {**first_schema.variables, **first_schema.statics}.items()}
@@ -97,10 +97,12 @@ def _request(spec: OutputSpec, compression: str | None) -> Request:
     ids = None
     if inventory.ids:
         ids = read_source(inventory.sources[inventory.ids])[spec.permutation.sources(range(inventory.rows))]
+    dim = inventory.ids or free_name(first_schema.dim if first_schema else DEFAULT_DIM, names)
+    sets = one_set(dim, [column.name for column in columns], lengths)
     schema = design.design_schema(
         {c.name: design.Column(_store_dtype(c.dtype), c.shape, dims.get(c.name)) for c in columns},
-        bounds=list(accumulate(lengths, initial=0)),
-        dim=inventory.ids or free_name(first_schema.dim if first_schema else DEFAULT_DIM, names),
+        sets=sets,
+        dim=dim,
         compression=compression,
         chunks={column.name: 1 for column in columns if _keeps_chunks(column, compression)} or None,
         ids=inventory.sources[inventory.ids].dtype if inventory.ids else None,
@@ -114,7 +116,7 @@ def _request(spec: OutputSpec, compression: str | None) -> Request:
     # An adaptor's notes describe all the variables of a store, or none.
     whole = set(dims) <= {*schema.variables, *schema.statics}
     extra = first.extra if whole else {}
-    return Request(schema, list(lengths), StoreMetadata(extras.attrs, ids, extras.statics), spec.token, extra)
+    return Request(schema, sets, StoreMetadata(extras.attrs, ids, extras.statics), spec.token, extra)
 
 
 class StoreOutput:
@@ -146,14 +148,13 @@ class StoreOutput:
 
     def _plans(self, spec: OutputSpec, old: Master | None) -> list[Path]:
         """The plans left by earlier attempts of this job to replace the store."""
-        base = old and old.manifest.revision
-        return [path for path, plan in plans(self._master) if (plan.token, plan.base) == (spec.token, base)]
+        return [path for path, plan in waiting_plans(self._master, old) if plan.token == spec.token]
 
     def check(self, spec: OutputSpec) -> None:
         old = current_master(self._master)
-        if spec.overwrite or old is None or old.manifest.token == spec.token:
+        if spec.overwrite or old is None or old.group.token == spec.token:
             return
-        if old.manifest.sealed or not is_shuffle(old.manifest.token):
+        if old.manifest.sealed or not is_shuffle(old.group.token):
             raise ExistsError(
                 f"The store {self._master} is not a shuffle of these inputs with these arguments; "
                 "choose another path, or replace it with overwrite=True."
@@ -162,11 +163,11 @@ class StoreOutput:
     def can_join(self, spec: OutputSpec) -> bool:
         old = current_master(self._master)
         live = [path for path in self._plans(spec, old) if not is_abandoned(path)]
-        return bool(live or (old and old.manifest.token == spec.token))
+        return bool(live or (old and old.group.token == spec.token))
 
     def begin(self, spec: OutputSpec, *, tidy: bool) -> StartedOutput:
         old = current_master(self._master)
-        ours = bool(old and old.manifest.token == spec.token)
+        ours = bool(old and old.group.token == spec.token)
         # A resume would accept the partitions of any job of the same shape, so the token is checked here.
         mode = "resume" if ours or self._plans(spec, old) else "w" if old or spec.overwrite else "w-"
         job = start_job(self._given, mode, _request(spec, self._compression), tidy=tidy)
@@ -178,7 +179,7 @@ class StoreOutput:
 
     def is_finished(self, spec: OutputSpec) -> bool:
         old = current_master(self._master)
-        if old is None or old.manifest.token != spec.token:
+        if old is None or old.group.token != spec.token:
             return False
         finalized = old.manifest.sealed and old.manifest.retired is None
-        return finalized and all(storage.exists(old.partition_path(index)) for index in range(old.count))
+        return finalized and all(storage.exists(old.partition_path(each)) for each in old.partitions)

@@ -1,115 +1,173 @@
-"""Committing a staged job: one atomic replacement of the master makes its partitions part of the store."""
+"""The commit: one conditional replacement of the master makes a new version of the store."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Callable, Collection
 from dataclasses import replace
-from itertools import accumulate
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
-import numpy as np
-
-from dask_h5dist._io import storage
-from dask_h5dist._io.tempfiles import remove_abandoned
-from dask_h5dist._model.dtypes import Array
-from dask_h5dist._model.manifest import Manifest, Plan, check_partition_count, make_tag
-from dask_h5dist._model.master import Master, lone_source
-from dask_h5dist._read.reader import read_source
+from dask_h5dist._io import disk, storage
+from dask_h5dist._io.base import Condition
+from dask_h5dist._io.claims import back_off
+from dask_h5dist._model.manifest import HistoryEntry, Manifest, check_partition_count, new_id
+from dask_h5dist._model.master import Master
+from dask_h5dist._model.values import same_values
 from dask_h5dist._store.finalize import finalize_commit
+from dask_h5dist._store.garbage import collect_garbage
 from dask_h5dist._store.master import (
-    as_conflict_if_changed,
     conflict_error,
+    copy_version,
     current_master,
     publish_master,
+    refuse_borrowed,
+    refuse_merging,
     revision_of,
 )
-from dask_h5dist._store.metadata import StoreMetadata, read_all_attrs, read_metadata
-from dask_h5dist._store.naming import check_names_free, own_files, usual_names
-from dask_h5dist._store.plans import discard, discard_stale, read_plan
-from dask_h5dist.errors import ArgumentError, ConflictError
+from dask_h5dist._store.metadata import Snapshot, StoreMetadata, snapshot_of
+from dask_h5dist._store.naming import check_names_free, own_files
+from dask_h5dist.errors import ConflictError, DamagedError, ExistsError, WriteError
+
+# It makes the next version's groups and metadata from the newest, which is None where there is no store yet.
+# It may be called again, on another writer's version, and raises `ConflictError` if it does not apply to
+# that.
+Change: TypeAlias = Callable[[Snapshot | None], Snapshot]
 
 
-def _gather_ids(
-    master: Path, plan: Plan, metadata: StoreMetadata, lengths: Mapping[int, int]
-) -> Array | None:
-    variable = plan.schema.ids
-    if variable is None:
-        return None
-    if metadata.ids is None:  # The IDs were lazy, so only the partitions have them.
-        parts = [np.empty(0, variable.dtype)]
-        for block, rows in lengths.items():
-            path, tag = master.with_name(plan.template.staged(plan.job, block)), make_tag(plan.job, block)
-            parts.append(read_source(lone_source(path, tag, plan.schema.dim, variable, (rows,))))
-        return np.concatenate(parts, dtype=variable.dtype)
-    if len(metadata.ids) != sum(lengths.values()):
-        raise ArgumentError(
-            f"ids has {len(metadata.ids)} items; the source has {sum(lengths.values())} rows."
+def history_entry(version: str, message: str) -> HistoryEntry:
+    return {
+        "version": version,
+        "time": datetime.now(UTC).isoformat(),
+        "message": message,
+        "superseded": False,
+    }
+
+
+def history_of(master: Master) -> list[HistoryEntry]:
+    """A store of format 1, or of skerch's, has one version, as old as its master."""
+    if master.manifest.history:
+        return master.manifest.history
+    time = datetime.fromtimestamp(disk.status(master.own_file).st_mtime, UTC)
+    return [{**history_entry(master.manifest.version, ""), "time": time.isoformat()}]
+
+
+def kept_history(
+    manifest: Manifest, history: list[HistoryEntry], newest: int, in_use: Collection[str] = ()
+) -> list[HistoryEntry]:
+    """The `newest` versions, or more if the store keeps more, and all that are tagged or `in_use`."""
+    count, tagged = max(newest, manifest.keep), {*manifest.version_tags.values(), *in_use}
+    return [entry for place, entry in enumerate(history) if place < count or entry["version"] in tagged]
+
+
+def _only_grows(old: StoreMetadata, new: StoreMetadata) -> bool:
+    if any(new.statics.get(name) is not values for name, values in old.statics.items()):
+        return False
+    if old.ids is None or new.ids is old.ids:
+        return True
+    return new.ids is not None and same_values(new.ids[: len(old.ids)], old.ids)
+
+
+def located(before: Snapshot | None, after: Snapshot) -> Snapshot:
+    """A changed snapshot with the names of its new partitions, and with the lineage of its master."""
+    manifest, old = after.manifest, before.manifest if before else None
+    known = old.usual_names() if old else {}
+    unnamed = {
+        tag: manifest.unnamed.get(tag) or manifest.template.hidden(tag)
+        for each in manifest.sets
+        for tag in each.tags
+        if tag not in known or (old and tag in old.unnamed)
+    }
+    grows = (
+        before is not None
+        and before.manifest.store == manifest.store
+        and all(
+            g in manifest.groups and _only_grows(own, after.metadata[g]) for g, own in before.metadata.items()
         )
-    return metadata.ids
-
-
-def commit(master: Path, plan_path: Path, job: str, counts: Mapping[int, int]) -> None:
-    """Commit a staged job. `counts` has the rows of each block whose length the plan lacks."""
-    current = current_master(master)
-    plan = read_plan(plan_path)
-    if not (current and job in current.manifest.jobs):
-        if plan is None:
-            raise conflict_error(master)
-        try:
-            if plan.base != (current and current.revision):
-                raise conflict_error(master)
-            with as_conflict_if_changed(master, plan.base):
-                current = _publish(master, plan_path, plan, current, counts)
-        except ConflictError:
-            if revision_of(master) != plan.base:
-                discard(plan_path, plan, master)
-            raise
-    finalize_commit(current)
-    discard_stale(master, keep=plan_path)
-    remove_abandoned(master.parent)
-    if plan:  # Removed last: while the plan exists, a repeated call sees that the job was committed.
-        discard(plan_path, plan, master)
-
-
-def _publish(
-    path: Path, plan_path: Path, plan: Plan, old: Master | None, counts: Mapping[int, int]
-) -> Master:
-    every = ((block, counts[block] if rows is None else rows) for block, rows in enumerate(plan.lengths))
-    lengths = {block: rows for block, rows in every if rows}
-    metadata = read_metadata(plan_path, plan.store, plan.schema)
-    metadata = replace(metadata, ids=_gather_ids(path, plan, metadata, lengths))
-    bounds = list(accumulate(lengths.values(), initial=plan.start))
-    files = [plan.template.staged(plan.job, block) for block in lengths]
-    tags, jobs = [make_tag(plan.job, block) for block in lengths], [plan.job]
-    retired = [] if plan.appends else own_files(old, path, plan.template)
-    check_names_free(path, usual_names(plan.template, bounds), retired)
-    if lost := set(files).difference(storage.list_folder(path.parent)):
-        raise ConflictError(f"{path.with_name(min(lost))} is gone; finish the job with mode='resume'.")
-    unknown: Mapping[str, Any] = {}
-    if plan.appends and old:
-        kept = old.manifest
-        bounds, files, tags = kept.bounds + bounds[1:], kept.files + files, kept.tags + tags
-        jobs, unknown = kept.jobs + jobs, kept.unknown
-        check_partition_count(len(files))
-        attrs = read_all_attrs(old)  # Another tool may have added some while the job ran.
-        for owner, given in metadata.attrs.items():
-            attrs.setdefault(owner, {}).update(given)
-        metadata = replace(metadata, attrs=attrs)
-        if plan.schema.ids and metadata.ids is not None:
-            ids = [read_source(old.source(plan.schema.dim)), metadata.ids]
-            metadata = replace(metadata, ids=np.concatenate(ids, dtype=plan.schema.ids.dtype))
-    manifest = Manifest(
-        store=plan.store,
-        template=plan.template,
-        schema=plan.schema,
-        bounds=bounds,
-        files=files,
-        tags=tags,
-        sealed=True,
-        jobs=jobs,
-        token=plan.token,
-        blocks=0 if plan.appends else len(plan.lengths),
-        extra=plan.extra,
-        retired=retired,
-        unknown=unknown,
     )
-    return publish_master(path, manifest, metadata, plan.base)
+    lineage = old.lineage if old and grows else new_id()
+    return replace(after, manifest=replace(manifest, unnamed=unnamed, lineage=lineage))
+
+
+def _keeps_versions(old: Master | None) -> bool:
+    return old is not None and not old.manifest.merged and not old.manifest.is_skerch
+
+
+def _next_manifest(
+    path: Path, old: Master | None, changed: Manifest, message: str, in_use: Collection[str]
+) -> Manifest:
+    """The manifest of a change as a new version, with the history and with the names that are to be freed."""
+    usual, version = changed.usual_names(), new_id()
+    check_partition_count(len(usual))
+    own = own_files(old, path, changed.template)
+    check_names_free(path, (usual[tag] for tag in changed.unnamed), own)
+    history = [history_entry(version, message)]
+    if old and _keeps_versions(old):
+        dropped = {tag: name for tag, name in old.manifest.usual_names().items() if tag not in usual}
+        names = {old.manifest.unnamed.get(tag, name): tag for tag, name in dropped.items()}
+        retired = {name: tag for name, tag in names.items() if name != changed.template.hidden(tag)}
+        history += [
+            {**entry, "superseded": entry["superseded"] or bool(dropped)} for entry in history_of(old)
+        ]
+        changed = replace(changed, version_tags=old.manifest.version_tags, keep=old.manifest.keep)
+    else:
+        retired = dict.fromkeys(own, "")
+    return changed.revised(
+        version=version,
+        history=kept_history(changed, history, 2, in_use),
+        retired=retired if retired or changed.unnamed else None,
+    )
+
+
+def _try_commit(
+    path: Path,
+    old: Master | None,
+    change: Change,
+    *,
+    message: str,
+    only_if: Condition,
+    in_use: Collection[str],
+) -> Master:
+    before = snapshot_of(old) if old else None
+    after = located(before, change(before))
+    if old and old.manifest.merged and old.manifest.store == after.manifest.store:
+        raise conflict_error(path)
+    manifest = _next_manifest(path, old, after.manifest, message, in_use)
+    if manifest.unnamed:
+        storage.sync_names(path.parent)
+    if old and _keeps_versions(old):
+        copy_version(old)
+    return publish_master(path, replace(after, manifest=manifest), old, only_if)
+
+
+def commit(
+    path: Path, change: Change, message: str, only_if: Condition = lambda: True, in_use: Collection[str] = ()
+) -> Master:
+    """Apply a change to the newest version, again and again until no other writer comes between.
+
+    Follow it with `tidy`. `only_if` must hold at the instant of the commit. Versions `in_use` are not freed.
+    """
+    attempts = itertools.count()
+    while True:
+        old = current_master(path)
+        if old:
+            refuse_merging(old)
+            refuse_borrowed(old)
+            old = finalize_commit(old)
+        try:
+            return _try_commit(path, old, change, message=message, only_if=only_if, in_use=in_use)
+        except (ConflictError, DamagedError, ExistsError):
+            has_changed = revision_of(path) != old.revision if old else current_master(path) is not None
+            if not has_changed:
+                raise
+        back_off(next(attempts))
+
+
+def tidy(master: Master) -> Master:
+    """After a commit: give the files their names, and delete those of versions that are no longer kept."""
+    try:
+        master = finalize_commit(master)
+    except (ConflictError, DamagedError, WriteError) as error:
+        error.add_note(f"The change to {master.path} had already been committed.")
+        raise
+    collect_garbage(master.path)
+    return master

@@ -25,24 +25,12 @@ from dask_h5dist._model.dtypes import DType
 from dask_h5dist._model.manifest import Manifest
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import PRIVATE
-from dask_h5dist._model.schema import Schema
+from dask_h5dist._model.tree import FileTree, tree_of
 from dask_h5dist.errors import ArgumentError
 
 # CF attributes that change how a variable's numbers are read. So does `units`, if it counts from a date.
 _CF_DECODING = {*PACKING, *FILLS, "_Unsigned", "calendar", "coordinates"}
 _LABELS = "DIMENSION_LABELS"
-
-
-def _stored_types(schema: Schema) -> dict[str, DType]:
-    ids = {schema.dim: schema.ids} if schema.ids else {}
-    return {name: v.dtype for name, v in {**schema.variables, **schema.statics, **ids}.items()}
-
-
-def _bare_dims(schema: Schema) -> set[str]:
-    """The dimensions without a coordinate. Each has an empty dataset as its dimension scale."""
-    variables = [*schema.variables.values(), *schema.statics.values()]
-    dims = {schema.dim, *(dim for variable in variables for dim in variable.dims)}
-    return dims - _stored_types(schema).keys()
 
 
 def _our_attrs(root: Any, path: Path) -> dict[str, dict[str, str]]:
@@ -81,21 +69,16 @@ def _keeps_time_units(file: Any, name: str, dtype: DType, path: Path) -> bool:
 
 def matches_manifest(file: Any, manifest: Manifest, path: Path) -> bool:
     """Whether a merged file still has the datasets and dimensions that its manifest lists."""
-    schema, rows = manifest.schema, manifest.rows
-    expected = {name: (v.dtype, (rows, *v.shape)) for name, v in schema.variables.items()}
-    expected |= {name: (v.dtype, v.shape) for name, v in schema.statics.items()}
-    expected[schema.flags] = (np.dtype("O"), (rows,))
-    if schema.ids:
-        expected[schema.dim] = (schema.ids.dtype, (rows,))
-    for name, (dtype, shape) in expected.items():
+    tree = tree_of(manifest)
+    for name, dataset in tree.datasets.items():
         try:
-            if not is_intact(file, name, dtype, shape, path):
+            if not is_intact(file, name, dataset.dtype, dataset.shape, path):
                 return False
         except H5PY_ERRORS as error:
             # Damage is no edit. It is reported when this dataset is read, and must not hide the others.
             if not is_damage(error):
                 raise
-    return all(_exists(file, dim) for dim in _bare_dims(schema))
+    return all(_exists(file, dim) for dim in tree.bare_dims)
 
 
 def _attributes(root: Any, owner: str) -> Iterator[tuple[str, Any]]:
@@ -112,10 +95,10 @@ def _attributes(root: Any, owner: str) -> Iterator[tuple[str, Any]]:
             yield name, attribute
 
 
-def _owners(schema: Schema, noted: Collection[str]) -> tuple[list[str], set[str]]:
+def _owners(tree: FileTree, noted: Collection[str]) -> tuple[list[str], set[str]]:
     """The datasets of ours that can have attributes, and the groups that we made."""
-    datasets = [*_stored_types(schema), schema.flags]
-    groups = {ROOT, *noted}.difference(datasets)
+    datasets = list(tree.datasets)
+    groups = {*tree.groups, *noted}.difference(datasets)
     for name in (*datasets, *noted):
         while name := posixpath.dirname(name):
             groups.add(name)
@@ -141,13 +124,13 @@ def _text_as_str(attribute: Any, value: Any) -> Any:
     return value[0] if attribute.shape == (1,) and isinstance(value[0], str) else value
 
 
-def added_attrs(root: Any, schema: Schema, path: Path) -> dict[str, dict[str, Any]]:
+def added_attrs(root: Any, tree: FileTree, path: Path) -> dict[str, dict[str, Any]]:
     """The attributes that another tool has added to our nodes, or netCDF-C has replaced, by owner."""
-    ours, types = _our_attrs(root, path), _stored_types(schema)
+    ours = _our_attrs(root, path)
     added: dict[str, dict[str, Any]] = {}
-    for owner in itertools.chain(*_owners(schema, ours)):
+    for owner in itertools.chain(*_owners(tree, ours)):
         kinds = ours.get(owner, {})
-        derived = derived_attrs(types[owner]) if owner in types else {}
+        derived = derived_attrs(tree.datasets[owner].dtype) if owner in tree.datasets else {}
         candidates = {
             name: attribute
             for name, attribute in _attributes(root, owner)
@@ -175,12 +158,12 @@ def _has_value(attribute: Any, value: Any) -> bool:
     return same_attr(found[()], value.encode() if isinstance(value, str) else value)
 
 
-def added_nodes(root: Any, schema: Schema, path: Path) -> list[str]:
+def added_nodes(root: Any, tree: FileTree, path: Path) -> list[str]:
     """The datasets, groups and links that another tool has put beside ours."""
-    datasets, groups = _owners(schema, _our_attrs(root, path))
+    datasets, groups = _owners(tree, _our_attrs(root, path))
     ours = {*datasets, *groups}
     if PRIVATE in root:  # Otherwise skerch wrote the file, which has no dimensions.
-        ours |= {PRIVATE, *_bare_dims(schema)}
+        ours |= {PRIVATE, *tree.bare_dims}
     present = [group for group in sorted(groups) if not group or _exists(root, group)]
     members = [posixpath.join(group, name) for group in present for name in root[group or "."]]
     return [name for name in members if name not in ours]
@@ -188,21 +171,23 @@ def added_nodes(root: Any, schema: Schema, path: Path) -> list[str]:
 
 def additions_of(master: Master) -> list[str]:
     """As `added_nodes`, for a file that is not open."""
-    with open_self_contained(master.path) as file:
-        return added_nodes(file, master.manifest.schema, master.path)
+    if master.is_pristine:
+        return []
+    with open_self_contained(master.own_file) as file:
+        return added_nodes(file, tree_of(master.manifest), master.path)
 
 
-def _is_our_merged_file(master: Master) -> bool:
-    return master.manifest.merged is not None and not master.manifest.is_skerch
+def _may_be_edited_merge(master: Master) -> bool:
+    return master.manifest.merged is not None and not master.manifest.is_skerch and not master.is_pristine
 
 
 def is_edited(master: Master) -> bool:
     """Whether a merged file shows signs of an edit, so that the checksums of its strings may be stale."""
-    schema, path = master.manifest.schema, master.path
-    if not _is_our_merged_file(master):
+    if not _may_be_edited_merge(master):
         return False
+    tree, path = tree_of(master.manifest), master.path
     with open_self_contained(path) as file:
-        if added_nodes(file, schema, path) or added_attrs(file, schema, path).keys() - {ROOT}:
+        if added_nodes(file, tree, path) or added_attrs(file, tree, path).keys() - {ROOT}:
             return True
         return any(_is_netcdf_text(attribute) for _, attribute in _attributes(file, ROOT))
 
@@ -215,13 +200,13 @@ def _changes_decoding(owner: str, name: str, value: Any) -> bool:
 
 def needs_netcdf_view(master: Master) -> bool:
     """Whether a merged file has gained nodes, or attributes that change how its numbers are decoded."""
-    schema, path = master.manifest.schema, master.path
-    if not _is_our_merged_file(master):
+    if not _may_be_edited_merge(master):
         return False
+    tree, path = tree_of(master.manifest), master.path
     with open_self_contained(path) as file:
-        return bool(added_nodes(file, schema, path)) or any(
+        return bool(added_nodes(file, tree, path)) or any(
             _changes_decoding(owner, name, value)
-            for owner, attrs in added_attrs(file, schema, path).items()
+            for owner, attrs in added_attrs(file, tree, path).items()
             for name, value in attrs.items()
         )
 
@@ -247,9 +232,9 @@ def _is_own_node(file: Any, name: str) -> bool:
     return isinstance(file.get(name, getlink=True), h5py.HardLink)
 
 
-def _refuse_unmovable(file: Any, schema: Schema, path: Path, added: list[str]) -> None:
+def _refuse_unmovable(file: Any, tree: FileTree, path: Path, added: list[str]) -> None:
     """A reference is an address in the old file, so it would point at something else in a new one."""
-    dims = {schema.dim, *(dim for variable in schema.variables.values() for dim in variable.dims)}
+    dims = {dim for dataset in tree.datasets.values() for dim in dataset.dims}
     for name in added:
         nodes = [file[name]] if _is_own_node(file, name) else []
         if nodes and isinstance(group := nodes[0], h5py.Group):
@@ -262,7 +247,7 @@ def _refuse_unmovable(file: Any, schema: Schema, path: Path, added: list[str]) -
                 "cannot move to a new file, and it would be lost. Move it to a file of its own first; "
                 "to recompress a merged file with it, use nccopy or h5repack."
             )
-    for owner in itertools.chain(*_owners(schema, _our_attrs(file, path)), _bare_dims(schema)):
+    for owner in itertools.chain(*_owners(tree, _our_attrs(file, path)), tree.bare_dims):
         for name, attribute in _attributes(file, owner):
             if attribute.get_type().detect_class(h5py.h5t.REFERENCE):
                 raise ArgumentError(
@@ -273,32 +258,47 @@ def _refuse_unmovable(file: Any, schema: Schema, path: Path, added: list[str]) -
 
 def check_additions_can_move(master: Master) -> None:
     """Refuse, before anything is written, a job that would have to drop what another tool has added."""
-    schema, path = master.manifest.schema, master.path
+    if master.is_pristine:
+        return
+    tree, path = tree_of(master.manifest), master.path
     with open_self_contained(path) as file:
-        _refuse_unmovable(file, schema, path, added_nodes(file, schema, path))
+        _refuse_unmovable(file, tree, path, added_nodes(file, tree, path))
 
 
-def _copy_dimension_notes(file: Any, schema: Schema, target: Any) -> None:
+def _copy_dimension_notes(file: Any, tree: FileTree, target: Any, wanted: Collection[str]) -> bool:
     """Copy the labels of axes and the attributes of bare dimensions, which the metadata has no place for."""
-    bare = _bare_dims(schema)
+    bare = tree.bare_dims.intersection(wanted)
     notes = {dim: foreign_attrs(file[dim]) for dim in bare if any(_attributes(file, dim))}
-    for name in (*_stored_types(schema), schema.flags, *bare):
-        if _exists(file, name) and h5py.h5a.exists(file.id, _LABELS.encode(), obj_name=name.encode()):
+    for name in (*tree.datasets, *bare):
+        is_there = name in wanted and _exists(file, name)
+        if is_there and h5py.h5a.exists(file.id, _LABELS.encode(), obj_name=name.encode()):
             notes.setdefault(name, {})[_LABELS] = file[name].attrs[_LABELS]
     for name, attrs in notes.items():
         # In a master without virtual datasets, empty groups stand in for them.
         node = target[name] if _exists(target, name) else ordered_group(target, name)
         node.attrs.update(attrs)
+    return bool(notes)
 
 
-def copy_additions(path: Path, schema: Schema, target: Any) -> None:
-    """Copy what was added to the file at `path` into its successor, but for what `added_attrs` finds."""
+def copy_additions(old: Master, target: Any, successor: Manifest) -> bool:
+    """Copy what was added to a file into its successor, but for what `added_attrs` finds.
+
+    False if nothing was.
+    """
+    if old.is_pristine:
+        return False
+    tree, new, path = tree_of(old.manifest), tree_of(successor), old.path
     with open_self_contained(path) as file:
-        if added := added_nodes(file, schema, path):
-            _refuse_unmovable(file, schema, path, added)
-        _copy_dimension_notes(file, schema, target)
+        if added := added_nodes(file, tree, path):
+            _refuse_unmovable(file, tree, path, added)
+        has_notes = _copy_dimension_notes(file, tree, target, {*new.datasets, *new.bare_dims})
         for name in added:
+            if _exists(target, name):
+                raise ArgumentError(
+                    f"{name!r} was added to {path} by another tool, and would be lost; choose another name."
+                )
             if _is_own_node(file, name):
                 file.copy(name, target, name)
             else:
                 target[name] = file.get(name, getlink=True)
+    return has_notes or bool(added)

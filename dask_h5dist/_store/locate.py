@@ -2,10 +2,11 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import Version
+from dask_h5dist._model.manifest import ROOT_GROUP
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import MASTER_SUFFIX, Template
 from dask_h5dist._store.master import is_edited_into_ordinary, read_master, revision_of
@@ -76,7 +77,7 @@ def find_master(given: Any) -> Master | None:
     try:
         return read_master(path)
     except DamagedError:
-        if path.name.endswith(MASTER_SUFFIX) or not disk.is_readable(path) or is_hdf5(path):
+        if path.name.endswith(MASTER_SUFFIX) or not storage.is_readable(path) or is_hdf5(path):
             raise
         raise FormatError(f"{path} is not an HDF5 file.") from None
 
@@ -122,7 +123,12 @@ def new_location(given: Any) -> tuple[Path, Template]:
 
 
 def destination(given: Any) -> tuple[Path, Template, Master | None]:
-    """Where a store is to be written: its master, its template, and the store that is there now."""
+    """Where a store is to be written: its master, its template, and the store that is there now.
+
+    A transaction gives its draft in place of a path.
+    """
+    if isinstance(given, Master):
+        return given.path, given.manifest.template, given
     try:
         master = find_master(given)
     except FormatError:
@@ -137,6 +143,22 @@ def destination(given: Any) -> tuple[Path, Template, Master | None]:
     if blocker == path or (blocker and not storage.is_folder(blocker)):
         raise ExistsError(f"{blocker} is a file and not a store, and is never replaced; choose another path.")
     return path, template, None
+
+
+def group_in(root: Master | None, group: str) -> Master | None:
+    """A group of a store; None if nothing has been stored in it."""
+    found = root.manifest.groups.get(group) if root else None
+    return root.at(group) if root and found and not found.is_blank else None
+
+
+class Target(NamedTuple):
+    """What a job writes to."""
+
+    given: Any  # As for `destination`.
+    group: str = ROOT_GROUP
+
+    def stored(self) -> Master | None:
+        return group_in(destination(self.given)[2], self.group)
 
 
 class MasterCache:

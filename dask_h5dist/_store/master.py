@@ -1,35 +1,38 @@
 """Writing and reading the master, and detecting that another writer has changed it."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar
-
-import h5py
-import numpy as np
+from typing import Any, Protocol, TypeVar
 
 from dask_h5dist._hdf5.attrs import ordered_group
-from dask_h5dist._hdf5.datasets import create_dataset, creation_list, new_dataset
+from dask_h5dist._hdf5.index import FileIndex, read_index, refuse_zeroed_index, stamp_of
 from dask_h5dist._hdf5.netcdf import name_dimensions
-from dask_h5dist._hdf5.open import (
-    open_self_contained,
-    translate_damage,
-    unless_unreadable,
+from dask_h5dist._hdf5.open import open_from_blob, open_self_contained, translate_damage, unless_unreadable
+from dask_h5dist._hdf5.records import (
+    encode_record,
+    is_netcdf_copy,
+    parse_record,
+    read_record,
+    read_stamp,
+    write_record,
 )
-from dask_h5dist._hdf5.records import is_netcdf_copy, read_record, stamp_of, write_record
 from dask_h5dist._hdf5.writer import NewFile
 from dask_h5dist._io import storage
-from dask_h5dist._io.base import as_write_error
-from dask_h5dist._model.dtypes import Array, DType, is_text
-from dask_h5dist._model.manifest import NO_REVISION, SKERCH, Manifest
+from dask_h5dist._io.base import Condition, as_write_error
+from dask_h5dist._model.manifest import FORMAT_VERSION, NO_REVISION, Manifest
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import PRIVATE
-from dask_h5dist._model.values import UNWRITTEN
+from dask_h5dist._model.tree import tree_of
+from dask_h5dist._read.verify import check_structures
 from dask_h5dist._store.external_edits import copy_additions, matches_manifest
-from dask_h5dist._store.metadata import StoreMetadata, write_metadata
+from dask_h5dist._store.metadata import Snapshot, snapshot_of, write_snapshot
 from dask_h5dist._store.skerch import skerch_manifest
+from dask_h5dist._store.virtual import create_virtual_datasets
 from dask_h5dist.errors import ConflictError, DamagedError, ExistsError
+
+_MANIFEST_SECTION = "manifest"
 
 
 class _AtRevision(Protocol):
@@ -41,73 +44,108 @@ _State = TypeVar("_State", bound=_AtRevision)
 _T = TypeVar("_T")
 
 
-def write_manifest(file: h5py.File, manifest: Manifest) -> None:
-    """Write the manifest, and the stamp: a summary whose size does not grow with the store."""
-    private = ordered_group(file, PRIVATE)
+def write_manifest(file: NewFile, manifest: Manifest, *, additions: bool = False) -> None:
+    """Write the manifest, and the stamp: a summary whose size does not grow with the store.
+
+    `additions` says whether the file holds anything that was copied from what another tool had added.
+    """
+    private, data = ordered_group(file.h5, PRIVATE), manifest.to_json()
     stamp = {
-        "tag": manifest.store,
+        "tag": manifest.lineage,
+        "store": manifest.store,
+        "version": manifest.version,
+        "versions": manifest.versions,
         "revision": manifest.revision,
         "sealed": manifest.sealed,
         "merging": manifest.merging and manifest.merging["out"],
         "merged": manifest.merged and manifest.merged["job"],
+        "additions": additions,
+        "indexed": True,
     }
-    for name, record in (("stamp", stamp), ("manifest", manifest.to_json())):
+    for name, record in (("stamp", stamp), ("manifest", data)):
         if name in private.attrs:
             del private.attrs[name]
-        write_record(private, name, record)
+        write_record(private, name, record, FORMAT_VERSION)
+    file.index.stamp = stamp
+    file.index.sections[_MANIFEST_SECTION] = encode_record(data)
 
 
-def _create_virtual_dataset(
-    file: h5py.File, manifest: Manifest, name: str, row: tuple[int, ...], dtype: DType, fill: Array | None
-) -> None:
-    shape = (manifest.rows, *row)
-    if not all(shape):
-        create_dataset(file, name, shape, dtype)
-        return
-    properties, space, zeros = creation_list(fill), h5py.h5s.create_simple(shape), (0,) * len(row)
-    for position, partition in enumerate(manifest.files):
-        start, stop = manifest.bounds[position : position + 2]
-        space.select_hyperslab((start, *zeros), (1,) * len(shape), block=(stop - start, *row))
-        # HDF5 reads % in these names as a format.
-        names = (os.fsencode(text).replace(b"%", b"%%") for text in (partition, name))
-        properties.set_virtual(space, *names, h5py.h5s.create_simple((stop - start, *row)))
-    new_dataset(file, name, dtype, h5py.h5s.create_simple(shape), properties)
-
-
-def publish_master(path: Path, manifest: Manifest, metadata: StoreMetadata, base: str | None) -> Master:
-    """Publish a master in place of revision `base`, or with None where there is no file yet."""
-    schema = manifest.schema
+def publish_master(
+    path: Path, snapshot: Snapshot, base: Master | None, only_if: Condition = lambda: True
+) -> Master:
+    """Publish a master in place of `base`, or with None where there is no file yet."""
+    manifest, revision = snapshot.manifest, base and base.revision
     # While a merge deletes partitions, virtual datasets would show other tools fill values.
     virtual = not (manifest.merging and manifest.merging["deletes"])
-    with storage.put(path, lambda: revision_of(path) == base) as writer, NewFile(writer) as file:
+    with (
+        storage.put(path, lambda: revision_of(path) == revision and only_if()) as writer,
+        NewFile(writer) as file,
+    ):
         if virtual:
-            for name, variable in schema.variables.items():
-                fill = None if is_text(variable.dtype) else variable.fillvalue
-                if fill is None and variable.dtype.kind in "fc":
-                    fill = np.array(np.nan, variable.dtype)  # What other tools see for a lost file.
-                _create_virtual_dataset(file.h5, manifest, name, variable.shape, variable.dtype, fill)
-            _create_virtual_dataset(
-                file.h5, manifest, schema.flags, (), np.dtype("O"), np.array(UNWRITTEN, object)
-            )
-        write_metadata(file, schema, metadata)
+            create_virtual_datasets(file.h5, manifest)
+        write_snapshot(file, snapshot)
         if virtual:
-            name_dimensions(file.h5, schema)
-        if base is not None and stamp_of(path).get("tag", SKERCH) == manifest.store:
+            name_dimensions(file.h5, tree_of(manifest))
+        additions = False
+        if base is not None and base.manifest.store == manifest.store:
             with suppress(FileNotFoundError):  # Then the swap fails, as a conflict.
-                copy_additions(path, schema, file.h5)
-        write_manifest(file.h5, manifest)
-    return Master(path, manifest)
+                additions = copy_additions(base, file.h5, manifest)
+        write_manifest(file, manifest, additions=additions)
+    return _backed_up(Master(path, manifest, index=file.index))
+
+
+def _sound_bytes(master: Master) -> bytes | None:
+    """The HDF5 part of a master; None unless its index shows it to be as we wrote it."""
+    with unless_unreadable(), storage.open_blob(master.path) as blob:
+        index = read_index(blob, master.path)
+        if index and master.index and index.stamp == master.index.stamp:
+            check_structures(blob, index)
+            return blob.read(0, index.size)
+    return None
 
 
 def amend_master(master: Master, **changes: Any) -> Master:
     """Publish a change to the manifest that leaves the rest of the master as it is."""
-    path, base, manifest = master.path, master.revision, master.manifest.revised(**changes)
-    with storage.put(path, lambda: revision_of(path) == base) as writer:
+    path, manifest = master.path, master.manifest.revised(**changes)
+    if (data := _sound_bytes(master)) is None:
+        with as_conflict_if_changed(path, master.revision):
+            latest = read_master(path) if storage.exists(path) else None
+            if latest is None or latest.revision != master.revision:
+                raise conflict_error(path)
+            return publish_master(path, replace(snapshot_of(latest), manifest=manifest), latest)
+    with storage.put(path, lambda: revision_of(path) == master.revision) as writer:
         with as_write_error(path):
-            writer.write([storage.read_bytes(path)], 0)
+            writer.write([data], 0)
         with NewFile(writer, existing=True) as file:
-            write_manifest(file.h5, manifest)
-    return Master(path, manifest)
+            file.index = FileIndex(datasets=master.index.datasets, sections=dict(master.index.sections))
+            write_manifest(file, manifest, additions=not master.is_pristine)
+    return _backed_up(Master(path, manifest, index=file.index))
+
+
+def copy_version(master: Master) -> None:
+    """Keep the master's bytes under its version's name. Raises `ConflictError` if it has been replaced."""
+    try:
+        with storage.open_blob(master.path) as blob:
+            data, index = blob.read(), read_index(blob, master.path)
+    except FileNotFoundError:
+        raise conflict_error(master.path) from None
+    if (index.stamp["revision"] if index else revision_of(master.path)) != master.revision:
+        raise conflict_error(master.path)
+    with suppress(FileNotFoundError):
+        if storage.read_bytes(master.version_copy) == data:
+            return
+    storage.put_bytes(master.version_copy, data)
+
+
+def _backed_up(master: Master) -> Master:
+    """Keep a copy for `repair`, unless the partitions' headers say all that it would."""
+    manifest = master.manifest
+    is_needed = not manifest.is_plain or storage.exists(master.version_copy)
+    if is_needed and manifest.retired is None and not manifest.merging and not manifest.is_skerch:
+        # The change has been kept, and so must not be reported as failed. The next commit copies it again.
+        with suppress(ConflictError, OSError):
+            copy_version(master)
+    return master
 
 
 def revision_of(path: Path) -> str | None:
@@ -115,42 +153,44 @@ def revision_of(path: Path) -> str | None:
     return stamp_of(path).get("revision", NO_REVISION) if storage.is_taken(path) else None
 
 
-class RevisionProbe(NamedTuple):
-    """The byte offset of the revision ID in a master. No other master or merged file has the same ID.
+def store_in(stamp: dict[str, Any]) -> str | None:
+    """The ID of the store that a master's stamp belongs to. Format 1 has it as the tag."""
+    store: str | None = stamp.get("store", stamp.get("tag"))
+    return store
 
-    With it a task detects a new commit by one small read, and without h5py's lock.
-    """
 
-    offset: int
-    text: bytes
+def version_in(stamp: dict[str, Any]) -> str | None:
+    version: str | None = stamp.get("version", stamp.get("revision"))
+    return version
 
-    @classmethod
-    def of(cls, master: Master) -> "RevisionProbe | None":
-        text = f'"revision":"{master.revision}"'.encode()
-        with suppress(OSError):
-            # A merged file may be huge, and no task writes to one.
-            if not master.manifest.merged and (offset := storage.read_bytes(master.path).find(text)) >= 0:
-                return cls(offset, text)
+
+def _indexed_master(path: Path, index: FileIndex) -> Master | None:
+    if _MANIFEST_SECTION not in index.sections:
         return None
-
-    def is_in(self, path: Path) -> bool:
-        with suppress(OSError), storage.open_blob(path) as blob:
-            return blob.read(self.offset, len(self.text)) == self.text
-        return False
+    if _MANIFEST_SECTION not in index.memo:
+        record = parse_record(bytes(index.sections[_MANIFEST_SECTION]), "manifest", path)
+        index.memo[_MANIFEST_SECTION] = Manifest.from_json(record)
+    return Master(path, index.memo[_MANIFEST_SECTION], index=index)
 
 
 def read_master(path: Path) -> Master | None:
     """The store or merged file at `path`; None for any other HDF5 file, or one edited into such a file."""
     remedy = "Restore it, or if it is the master of a store, rebuild it with `h5dist repair`."
     with translate_damage(lambda error: f"{path} cannot be read as HDF5: {error}. {remedy}"):
-        with open_self_contained(path) as file:
-            private = file.get(PRIVATE) if file.id.links.exists(PRIVATE.encode()) else None
-            is_ours = private is not None and not is_netcdf_copy(file)
-            record = read_record(private, "manifest", path) if is_ours else None
-            manifest = Manifest.from_json(record) if record else None
-            if manifest and manifest.merged and not matches_manifest(file, manifest, path):
-                return None
-            like_skerch = private is None and PRIVATE not in file.attrs and "data" in file and "flags" in file
+        with storage.open_blob(path) as blob:
+            if index := read_index(blob, path):
+                return _indexed_master(path, index)
+            with open_from_blob(blob) as file:
+                private = file.get(PRIVATE) if file.id.links.exists(PRIVATE.encode()) else None
+                is_ours = private is not None and not is_netcdf_copy(file)
+                record = read_record(private, "manifest", path) if is_ours else None
+                manifest = Manifest.from_json(record) if record else None
+                if manifest:
+                    refuse_zeroed_index(blob, read_stamp(file, path))
+                if manifest and manifest.merged and not matches_manifest(file, manifest, path):
+                    return None
+                is_foreign = private is None and PRIVATE not in file.attrs
+                like_skerch = is_foreign and "data" in file and "flags" in file
         if like_skerch:
             manifest = skerch_manifest(path)
     return None if manifest is None else Master(path, manifest)
@@ -213,10 +253,10 @@ def retry_on_new_revision(
 
 
 def refuse_borrowed(master: Master) -> None:
-    """A copy of a master beside the original names the same partitions, and must not delete them."""
+    """A copy of a master beside the original names the same partitions, and must not change them."""
     original = master.path.with_name(master.manifest.template.master)
     stamp = {} if original == master.path else stamp_of(original)
-    if stamp.get("tag") == master.manifest.store and not stamp.get("merged"):
+    if store_in(stamp) == master.manifest.store and not stamp.get("merged"):
         raise ExistsError(f"The partitions of {master.path} belong to {original}; give that path instead.")
 
 

@@ -1,7 +1,8 @@
 """The files that record staged jobs: finding, adopting and discarding them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from dask_h5dist._hdf5.open import open_self_contained, unless_unreadable
@@ -10,20 +11,29 @@ from dask_h5dist._hdf5.writer import NewFile
 from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import as_write_error
 from dask_h5dist._io.tempfiles import is_abandoned, is_in_use, temporary_name, temporary_prefix
-from dask_h5dist._model.manifest import Plan
+from dask_h5dist._model.manifest import FORMAT_VERSION, ROOT_GROUP
+from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import PRIVATE
-from dask_h5dist._store.master import current_master, revision_of
-from dask_h5dist._store.metadata import StoreMetadata, write_metadata
+from dask_h5dist._model.plan import Plan
+from dask_h5dist._store.garbage import collect_garbage
+from dask_h5dist._store.master import current_master
+from dask_h5dist._store.metadata import StoreMetadata, read_metadata, write_metadata
 
-# The jobs under way in this process. The name of a plan only says which process owns it, not which thread.
+# The jobs under way in this process, and those that have failed in it. The name of a plan only says which
+# process owns it, and a job with neither state waits for its lazy result to be computed.
 _running: list[str] = []
+_failed: set[str] = set()
 
 
 @contextmanager
 def running(job: str) -> Iterator[None]:
     _running.append(job)
+    _failed.discard(job)
     try:
         yield
+    except BaseException:
+        _failed.add(job)
+        raise
     finally:
         _running.remove(job)
 
@@ -34,11 +44,13 @@ def is_live(path: Path, plan: Plan) -> bool:
 
 
 def write_plan(master: Path, plan: Plan, metadata: StoreMetadata) -> Path:
-    path = temporary_name(master, "plan")
+    # With the job in its name, it keeps the job's files from being collected as garbage.
+    path = temporary_name(master, "plan", plan.job)
     with storage.put(path) as writer, NewFile(writer) as file:
-        write_metadata(file, plan.schema, metadata)
-        write_record(file.h5[PRIVATE], "stamp", {"tag": plan.store})
-        write_record(file.h5[PRIVATE], "plan", plan.to_json())
+        write_metadata(file, {ROOT_GROUP: plan.schema}, {ROOT_GROUP: metadata})
+        file.index.stamp = {"tag": plan.store, "indexed": True}
+        write_record(file.h5[PRIVATE], "stamp", file.index.stamp, FORMAT_VERSION)
+        write_record(file.h5[PRIVATE], "plan", plan.to_json(), FORMAT_VERSION)
     return path
 
 
@@ -46,6 +58,11 @@ def read_plan(path: Path) -> Plan | None:
     with unless_unreadable(), open_self_contained(path) as file:
         return Plan.from_json(read_record(file[PRIVATE], "plan", path))
     return None
+
+
+def plan_metadata(path: Path, plan: Plan) -> StoreMetadata:
+    job_info = {"token": plan.token, "blocks": len(plan.lengths), "extra": plan.extra}
+    return replace(read_metadata(path, plan.store, plan.schema), job_info=job_info)
 
 
 def plans(master: Path) -> list[tuple[Path, Plan]]:
@@ -60,16 +77,16 @@ def plans(master: Path) -> list[tuple[Path, Plan]]:
     return [(path, plan) for _, path, plan in sorted(found, key=lambda entry: -entry[0])]
 
 
-def waiting_plans(master: Path, base: str | None) -> list[tuple[Path, Plan]]:
-    """The jobs that can still be committed on top of this revision, newest first."""
-    return [(path, plan) for path, plan in plans(master) if plan.base == base]
+def waiting_plans(path: Path, old: Master | None, group: str = ROOT_GROUP) -> list[tuple[Path, Plan]]:
+    """The jobs on a group that can still be committed on top of this version, newest first."""
+    return [(file, plan) for file, plan in plans(path) if plan.group == group and plan.applies_to(old)]
 
 
-def adopt(path: Path, master: Path) -> Path:
+def adopt(path: Path, plan: Plan, master: Path) -> Path:
     """Take over the plan of a dead job, so that no other writer discards it while we finish it."""
     if not is_abandoned(path):
         return path
-    mine = temporary_name(master, "plan")
+    mine = temporary_name(master, "plan", plan.job)
     with as_write_error(master):
         disk.rename(path, mine)
     return mine
@@ -78,22 +95,27 @@ def adopt(path: Path, master: Path) -> Path:
 def discard(path: Path, plan: Plan, master: Path) -> None:
     """Remove a plan and those of its staged files that the store does not use."""
     current = current_master(master)
-    used = set(current.manifest.files if current else ())
-    for block in range(len(plan.lengths)):
-        if (name := plan.template.staged(plan.job, block)) not in used:
-            disk.remove(path.with_name(name))
-    disk.remove(path)
+    if current is None or current.manifest.merged or not plan.hidden:  # Then no collection would find them.
+        used = current.manifest.file_names() if current else []
+        for name in set(map(plan.file_name, range(plan.blocks))).difference(used):
+            storage.delete(path.with_name(name))
+    storage.delete(path)
+    _failed.discard(plan.job)
+    collect_garbage(master)
 
 
-def discard_stale(master: Path, *, superseded: bool = False, keep: Path | None = None) -> None:
-    """Remove jobs that can no longer be committed, and with `superseded` all that nobody is running."""
+def discard_stale(
+    master: Path, *, superseded: Callable[[Plan], bool] = lambda plan: False, keep: Path | None = None
+) -> None:
+    """Remove jobs that can no longer be committed, and those `superseded` that have died or failed."""
     for path, plan in plans(master):
         if path == keep or is_live(path, plan):
             continue
-        if plan.base != revision_of(master) or (superseded and is_abandoned(path)):
+        current, is_over = current_master(master), plan.job in _failed or is_abandoned(path)
+        if not plan.applies_to(current) or (is_over and superseded(plan)):
             discard(path, plan, master)
 
 
 def is_committed(master: Path, job: str) -> bool:
     current = current_master(master)
-    return current is not None and job in current.manifest.jobs
+    return current is not None and current.manifest.has_job(job)

@@ -1,71 +1,36 @@
-"""Editing regions or flags of one partition: read it, change it, and replace it by a compare-and-swap."""
+"""Publishing edited partitions.
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+A complete partition never changes: its successor gets a new tag, and a commit puts all of those in at once.
+One that still has unwritten rows is replaced in place, so that independent writers do not queue on the
+master. After a conflict an edit is applied again, to the other writer's version of the partition.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any, Self
 
-import numpy as np
-
-from dask_h5dist._hdf5.flags import same_flag
 from dask_h5dist._io import disk, storage
-from dask_h5dist._io.base import Version
-from dask_h5dist._io.claims import back_off, install
-from dask_h5dist._io.local import LocalWriter
+from dask_h5dist._io.base import Version, Writer, as_write_error
+from dask_h5dist._io.claims import back_off, evict_claims, install
 from dask_h5dist._io.tempfiles import temporary_name
-from dask_h5dist._model.dtypes import Array, allocate
-from dask_h5dist._model.manifest import Header
+from dask_h5dist._model.manifest import Manifest, PartitionId, block_of, make_tag, new_id
 from dask_h5dist._model.master import Master
-from dask_h5dist._model.selection import Pick
-from dask_h5dist._model.source import Piece, Source
-from dask_h5dist._model.values import UNWRITTEN, WRITTEN
 from dask_h5dist._read.pieces import open_piece
-from dask_h5dist._read.reader import AllowUnwritten, piece_flags, read_opened, read_rows, stored_cells
+from dask_h5dist._read.reader import read_opened, read_rows
+from dask_h5dist._store.commit import Change
+from dask_h5dist._store.edits import Edit, PartitionRef, edited, region_picks
 from dask_h5dist._store.finalize import finalize_commit
 from dask_h5dist._store.locate import open_master
 from dask_h5dist._store.master import refuse_merging, retry_on_new_revision, revision_of
-from dask_h5dist._store.metadata import read_metadata
-from dask_h5dist._store.partition import PartitionData, write_partition
-from dask_h5dist.errors import ArgumentError, ConflictError, DamagedError, UnwrittenError
+from dask_h5dist._store.metadata import Snapshot
+from dask_h5dist._store.partition import write_partition
+from dask_h5dist._store.transaction import Transaction, job_id
+from dask_h5dist.errors import ArgumentError, ConflictError, DamagedError
 
-_ATTEMPTS = 12
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Edit:
-    """New values for regions of variables, or new flags for rows, counted within the partition."""
-
-    regions: Mapping[str, tuple[slice, ...]] = field(default_factory=dict)
-    values: Mapping[str, Array] = field(default_factory=dict)
-    rows: Array | slice | None = None
-    flags: Array | None = None
-
-
-@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
-class PartitionRef:
-    """One partition of one revision of a store, small enough to travel with a task."""
-
-    master: Path
-    revision: str
-    index: int
-    header: Header
-    pieces: list[Piece]
-    ids: Source | None
-
-    @classmethod
-    def of(cls, master: Master, index: int) -> "PartitionRef":
-        schema = master.manifest.schema
-        return cls(
-            master=master.path,
-            revision=master.revision,
-            index=index,
-            header=master.header(index),
-            pieces=master.partition_pieces(index),
-            ids=master.source(schema.dim) if schema.ids else None,
-        )
-
-    @property
-    def path(self) -> Path:
-        return Path(self.pieces[0].path)
+_ATTEMPTS = 30
 
 
 def writable(master: Master) -> Master:
@@ -78,179 +43,244 @@ def writable(master: Master) -> Master:
     return finalize_commit(master)
 
 
-def _covers(edit: Edit, piece: Piece, first_axis: int = 0) -> bool:
-    """Whether the edit's region spans the piece on every axis from `first_axis` on."""
-    region = edit.regions.get(piece.spec.dataset)
-    sizes = list(zip(region or (), piece.shape, strict=False))[first_axis:]
-    return region is not None and all(len(range(size)[key]) == size for key, size in sizes)
+def _edits_in_place(manifest: Manifest, *, unfinished: bool) -> bool:
+    """Whether a partition keeps its tag. An unfinished one must not, if a version that is to stay has it."""
+    if manifest.is_skerch or not manifest.sealed:
+        return True
+    return unfinished and not manifest.version_tags and manifest.keep == 1
 
 
-def _read_partition(partition: PartitionRef, edit: Edit) -> tuple[dict[str, Array], dict[str, Array], Array]:
-    """The partition's values, which of their cells hold something, and its flags."""
-    flags = same_flag(UNWRITTEN, partition.header.rows)
-    columns, stored = {}, {}
-    for piece in partition.pieces:
-        name, covered = piece.spec.dataset, _covers(edit, piece)
-        fill = partition.header.schema.variables[name].fill
-        try:
-            with open_piece(piece) as opened:
-                if opened is not None:
-                    assert opened.contents.flags is not None
-                    flags = opened.contents.flags
-                    if opened.contents.unwritten is None:
-                        stored[name] = np.broadcast_to(True, piece.shape)
-                    else:
-                        stored[name] = stored_cells(opened, tuple(Pick.of(range(n)) for n in piece.shape))
-                    if not covered:
-                        columns[name] = read_opened(opened, filling=AllowUnwritten(fill))
-        except DamagedError:
-            if not covered:
-                raise
-        stored.setdefault(name, np.zeros(piece.shape, bool))
-        if name not in columns and not covered:
-            columns[name] = allocate(piece.shape, piece.spec.dtype)
-            columns[name][...] = fill
-    return columns, stored, flags
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Workspace:
+    """What a task must know of the transaction that it writes drafts for."""
 
+    folder: Path
+    token: str
+    explicit: bool
+    complete_in_place: bool
+    unfinished_in_place: bool
 
-def _rows_where(stored: Mapping[str, Array], *, whole: bool) -> Array:
-    """The rows in which all cells hold something, or without `whole`, any."""
-    test = np.all if whole else np.any
-    by_variable = [test(cells, axis=tuple(range(1, cells.ndim))) for cells in stored.values()]
-    rows: Array = test(by_variable, axis=0)
-    return rows
-
-
-def _edited(partition: PartitionRef, edit: Edit) -> PartitionData:
-    if edit.flags is not None and all(_covers(edit, piece) for piece in partition.pieces):
-        return PartitionData(edit.values, edit.flags)
-    columns, stored, flags = _read_partition(partition, edit)
-    complete = _rows_where(stored, whole=True)
-    rewritten = np.ones(len(flags), bool)
-    for piece in partition.pieces:
-        name, touched = piece.spec.dataset, np.zeros(len(flags), bool)
-        if name in edit.regions:
-            region = edit.regions[name]
-            if name in columns:
-                columns[name][region] = edit.values[name]
-            else:
-                columns[name] = edit.values[name]
-            if stored[name].flags.writeable:
-                stored[name][region] = True
-            touched[region[0]] = _covers(edit, piece, first_axis=1)
-        rewritten &= touched
-    finished = rewritten | (_rows_where(stored, whole=True) & ~complete)
-    flags = np.where(finished & (flags == UNWRITTEN), WRITTEN, flags)
-    if edit.flags is not None:
-        flags = flags.astype(np.promote_types(flags.dtype, edit.flags.dtype))
-        flags[edit.rows] = edit.flags
-        _refuse_empty(partition, (flags != UNWRITTEN) & ~_rows_where(stored, whole=False))
-    return PartitionData(columns, flags, stored=stored if (flags == UNWRITTEN).any() else {})
-
-
-def _refuse_empty(partition: PartitionRef, rows: Array) -> None:
-    if rows.any() and any(all(piece.shape) for piece in partition.pieces):
-        row = partition.pieces[0].start + int(np.argmax(rows))
-        raise UnwrittenError(
-            f"Row {row} of {partition.master} holds no data, and a flag would hide that; write it first."
+    @classmethod
+    def of(cls, transaction: Transaction, manifest: Manifest) -> Self:
+        own = not transaction.explicit
+        return cls(
+            folder=transaction.folder,
+            token=transaction.token,
+            explicit=transaction.explicit,
+            complete_in_place=own and _edits_in_place(manifest, unfinished=False),
+            unfinished_in_place=own and _edits_in_place(manifest, unfinished=True),
         )
 
 
-def check_flaggable(partition: PartitionRef, edit: Edit) -> None:
-    """Raise now what setting these flags would raise."""
-
-    def check(partition: PartitionRef) -> None:
-        flags = piece_flags(partition.pieces[0])
-        if flags is not None and (flags[edit.rows] == UNWRITTEN).any():
-            _edited(partition, edit)
-
-    retry_on_new_revision(check, partition, _refreshed, DamagedError)
-
-
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Draft:
-    """An edited partition, durable under a temporary name, and the version that it builds on."""
+    """An edited partition, durable under a hidden name, and the state of the file that it builds on."""
 
     partition: PartitionRef
-    regions: Mapping[str, tuple[slice, ...]]
+    edit: Edit  # Without its values, which are in the file.
     file: Path
+    tag: str
     base: Version | None
+    was_unfinished: bool
+
+    @property
+    def in_place(self) -> bool:
+        return self.tag == self.partition.header.tag
 
 
-def prepare(partition: PartitionRef, edit: Edit, file: Path) -> Draft:
-    """Write the edited partition to the temporary file `file`."""
+def prepare(workspace: Workspace, partition: PartitionRef, edit: Edit) -> Draft:
+    """Write the edited partition. Each try has its own name: a worker that seems dead may still write."""
 
     def write_draft(partition: PartitionRef) -> Draft:
         # Taken first: if the file changes while we read it, publishing fails.
-        base = storage.version(partition.path)
-        data, header, piece = _edited(partition, edit), partition.header, partition.pieces[0]
-        if partition.ids is not None:
-            data = replace(data, ids=read_rows(partition.ids, range(piece.start, piece.stop)))
-        if partition.index == 0 and not header.is_skerch:
-            data = replace(data, metadata=read_metadata(partition.master, header.store, header.schema))
-        with LocalWriter(file, partition.path) as writer:
-            write_partition(writer, header, data)
-            writer.sync()
-        return Draft(partition, edit.regions, file, base)
+        base, header = storage.version(partition.path), partition.header
+        with edited(partition, edit) as result:
+            data = replace(result.data, metadata=partition.metadata)
+            if partition.ids is not None:
+                data = replace(data, ids=read_rows(partition.ids, range(*header.extent[:2])))
+            publish: Callable[[Path], AbstractContextManager[Writer]] = storage.put
+            file = workspace.folder / new_id()
+            if not (workspace.unfinished_in_place if result.was_unfinished else workspace.complete_in_place):
+                header = replace(header, tag=make_tag(job_id(workspace.token), block_of(header.tag)))
+                file = partition.master.with_name(header.template.hidden(header.tag))
+                publish = partial(storage.create, only_if=partial(storage.is_folder, workspace.folder))
+            with publish(file) as writer:
+                write_partition(writer, header, data)
+        return Draft(
+            partition=replace(partition, metadata=None),
+            edit=replace(edit, values={}),
+            file=file,
+            tag=header.tag,
+            base=base,
+            was_unfinished=result.was_unfinished,
+        )
 
+    if workspace.explicit:
+        return write_draft(partition)
     return retry_on_new_revision(write_draft, partition, _refreshed, DamagedError)
 
 
-def publish(draft: Draft, wanted: Callable[[], bool] = lambda: True) -> bool:
-    """Replace the partition by a draft. On a conflict this returns False, and the draft stays."""
-    partition = draft.partition
+def _find(manifest: Manifest, partition: PartitionRef, names: Collection[str]) -> PartitionId:
+    """The partition that has the same cells of these variables in another version."""
+    group, header = manifest.groups.get(partition.group), partition.header
+    sets = group.sets if group and manifest.store == header.store else []
+    for each in sets:
+        is_there = each.id == partition.set_id and partition.number < len(each.tags)
+        if (
+            is_there
+            and each.grid.extent(partition.number) == header.extent
+            and set(names) <= set(each.variables)
+        ):
+            return PartitionId(each, partition.number)
+    raise ConflictError(f"The store {partition.master} was replaced during this write, which was not kept.")
 
-    def valid() -> bool:
-        unchanged = (
-            storage.version(partition.path) == draft.base
-            and revision_of(partition.master) == partition.revision
-        )
-        return unchanged and wanted()
 
-    if not install(draft.file, partition.path, valid):
-        return False
-    disk.mark_changed(partition.master)  # Only the modification time tells xarray that a file changed.
-    return True
+def _in(master: Master, partition: PartitionRef, names: Collection[str] = ()) -> PartitionRef:
+    found = _find(master.manifest, partition, names)
+    return PartitionRef.of(master.at(partition.group), found)
 
 
 def _refreshed(partition: PartitionRef) -> PartitionRef:
     if revision_of(partition.master) == partition.revision:
         return partition
-    master = writable(open_master(partition.master))
-    if master.manifest.store != partition.header.store:
-        raise ConflictError(
-            f"The store {partition.master} was replaced during this write, which was not kept."
+    return _in(writable(open_master(partition.master)), partition)
+
+
+def _is_listed(manifest: Manifest, draft: Draft) -> bool:
+    """Whether a version has the partition that a draft builds on, and no variable that the draft lacks."""
+    found, header = _find(manifest, draft.partition, draft.edit.regions), draft.partition.header
+    return found.tag == header.tag and set(found.set.variables) <= header.schema.variables.keys()
+
+
+def _is_current(master: Master, draft: Draft) -> bool:
+    in_place = _edits_in_place(master.manifest, unfinished=draft.was_unfinished)
+    return _is_listed(master.manifest, draft) and draft.in_place == in_place and _has_same_file(draft)
+
+
+def _has_same_file(draft: Draft) -> bool:
+    return storage.version(draft.partition.path) == draft.base
+
+
+def _builds_on_same_files(drafts: Sequence[Draft]) -> bool:
+    """The condition of a commit.
+
+    It and a writer in place each evict the other's claim, so not both succeed.
+    """
+    unfinished = [draft for draft in drafts if draft.was_unfinished]
+    for draft in unfinished:
+        evict_claims(draft.partition.path)
+    return all(map(_has_same_file, unfinished))
+
+
+def _replacing(drafts: Sequence[Draft]) -> Change:
+    def change(newest: Snapshot | None) -> Snapshot:
+        if newest is None or not all(_is_listed(newest.manifest, draft) for draft in drafts):
+            raise ConflictError(
+                f"Another writer changed the same partitions of {drafts[0].partition.master} first; none of "
+                "this write was kept. Repeat it."
+            )
+        tags, groups = (
+            {draft.partition.header.tag: draft.tag for draft in drafts},
+            dict(newest.manifest.groups),
         )
-    return PartitionRef.of(master, partition.index)
+        for path in {draft.partition.group for draft in drafts}:
+            sets = [
+                replace(each, tags=[tags.get(tag, tag) for tag in each.tags]) for each in groups[path].sets
+            ]
+            groups[path] = replace(groups[path], sets=sets)
+        return replace(newest, manifest=replace(newest.manifest, groups=groups))
+
+    return change
 
 
-def apply(partition: PartitionRef, edit: Edit, wanted: Callable[[], bool] = lambda: True) -> None:
-    """Edit a partition. On a conflict the edit is applied again, to the other writer's version."""
-    for attempt in range(_ATTEMPTS):
-        temporary = temporary_name(partition.path)
+def _install(master: Master, draft: Draft) -> bool:
+    """Replace a partition in place. On a conflict this returns False, and the draft stays."""
+
+    def valid() -> bool:
+        evict_claims(master.path)
+        return _has_same_file(draft) and revision_of(master.path) == master.revision
+
+    beside = temporary_name(draft.partition.path)
+    with as_write_error(draft.partition.path):
+        disk.rename(draft.file, beside)
         try:
-            if publish(prepare(partition, edit, temporary), wanted):
-                return
+            if not install(beside, draft.partition.path, valid):
+                disk.rename(beside, draft.file)
+                return False
         finally:
-            disk.remove(temporary)
-        if not wanted():
-            raise ConflictError(f"The write to {partition.path} was given up by its caller.")
-        back_off(attempt + 2)
-        partition = _refreshed(partition)
-    raise ConflictError(f"Other writers kept changing {partition.path}; this write was not kept. Repeat it.")
+            disk.remove(beside)
+    disk.mark_changed(master.path)  # Only the modification time tells xarray that a file changed.
+    return True
 
 
-def reapply(draft: Draft) -> None:
-    """After a conflict, apply the regions of a draft to the other writer's version of the partition."""
-    values = {}
+def _redo(workspace: Workspace, task: tuple[Draft, PartitionRef]) -> Draft:
+    """Apply the edit of a draft to another writer's version of the partition."""
+    (draft, latest), values = task, {}
     for piece in draft.partition.pieces:
-        if region := draft.regions.get(piece.spec.dataset):
-            spec = replace(piece.spec, sealed=True)
-            with open_piece(piece._replace(path=str(draft.file), spec=spec)) as opened:
+        if region := draft.edit.regions.get(piece.spec.dataset):
+            spec = replace(piece.spec, sealed=True, version=None)
+            with open_piece(
+                piece._replace(path=str(draft.file), spec=spec, tag=draft.tag, fallback="")
+            ) as opened:
                 assert opened is not None
-                picks = tuple(
-                    Pick.of(range(size)[key]) for key, size in zip(region, piece.shape, strict=True)
-                )
-                values[piece.spec.dataset] = read_opened(opened, picks)
-    # An interrupted caller removes its drafts, and a task that outlives the call must publish nothing.
-    apply(_refreshed(draft.partition), Edit(draft.regions, values), draft.file.exists)
+                values[piece.spec.dataset] = read_opened(opened, region_picks(region, piece.shape))
+    return prepare(workspace, latest, replace(draft.edit, values=values))
+
+
+def _run_here(func: Callable[[Any], Draft], items: Sequence[Any]) -> list[Draft]:
+    return [func(item) for item in items]
+
+
+def publish_drafts(
+    transaction: Transaction,
+    master: Master,
+    drafts: list[Draft],
+    run: Callable[[Callable[[Any], Draft], Sequence[Any]], list[Draft]] = _run_here,
+) -> None:
+    """`master` is the version that the drafts were prepared on, and `run` maps a function over a list."""
+    if transaction.explicit:
+        if drafts:
+            transaction.add(_replacing(drafts), partial(_builds_on_same_files, drafts))
+        return
+    is_partly_kept = False
+    try:
+        for attempt in range(_ATTEMPTS):
+            if revision_of(master.path) != master.revision:
+                master = writable(open_master(master.path))
+            drafts = _up_to_date(transaction, master, drafts, run)
+            left = _publish_once(transaction, master, drafts)
+            if not left:
+                return
+            is_partly_kept, drafts = is_partly_kept or len(left) < len(drafts), left
+            back_off(attempt + 2)
+        raise ConflictError(
+            f"Other writers kept changing {drafts[0].partition.path}; this write was not kept. Repeat it."
+        )
+    except Exception as error:
+        if is_partly_kept or (len(drafts) > 1 and any(draft.in_place for draft in drafts)):
+            error.add_note("The window's other partitions may have been written.")
+        raise
+
+
+def _up_to_date(transaction: Transaction, master: Master, drafts: list[Draft], run: Any) -> list[Draft]:
+    current, stale = list[Draft](), list[Draft]()
+    for draft in drafts:
+        (current if _is_current(master, draft) else stale).append(draft)
+    if not stale:
+        return current
+    tasks = [(draft, _in(master, draft.partition, draft.edit.regions)) for draft in stale]
+    current += run(partial(_redo, Workspace.of(transaction, master.manifest)), tasks)
+    for draft in stale:
+        storage.delete(draft.file)
+    return current
+
+
+def _publish_once(transaction: Transaction, master: Master, drafts: list[Draft]) -> list[Draft]:
+    """Return the drafts that another writer has come before."""
+    left = [draft for draft in drafts if draft.in_place and not _install(master, draft)]
+    if versioned := [draft for draft in drafts if not draft.in_place]:
+        try:
+            transaction.commit([_replacing(versioned)], [partial(_builds_on_same_files, versioned)])
+        except ConflictError:
+            left += versioned
+    return left

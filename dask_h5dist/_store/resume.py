@@ -1,19 +1,21 @@
 """Finding the unfinished job that a request continues."""
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import replace
-from itertools import groupby, pairwise
 from pathlib import Path
-from typing import Any
 
 from dask_h5dist._model.compatibility import Description, Purpose, differing_static, mismatch, schema_mismatch
-from dask_h5dist._model.manifest import Manifest, Plan, block_of, job_of
+from dask_h5dist._model.grid import lengths_of
+from dask_h5dist._model.manifest import Group, block_of, job_of
 from dask_h5dist._model.master import Master
+from dask_h5dist._model.plan import Plan
+from dask_h5dist._model.schema import Schema
 from dask_h5dist._model.values import same_values
-from dask_h5dist._store.job import Finish, Job, Request, in_place, staged
-from dask_h5dist._store.locate import destination
-from dask_h5dist._store.metadata import StoreMetadata, metadata_of, read_metadata
-from dask_h5dist._store.plans import adopt, is_live, plans, waiting_plans
+from dask_h5dist._store.job import Finish, Job, Request, finished_job, in_place, staged
+from dask_h5dist._store.locate import Target, destination, group_in
+from dask_h5dist._store.metadata import StoreMetadata, metadata_of
+from dask_h5dist._store.plans import adopt, is_live, plan_metadata, plans, waiting_plans
 from dask_h5dist.errors import ArgumentError
 
 
@@ -21,19 +23,39 @@ def describe(request: Request) -> Description:
     return Description(request.schema, request.metadata.attrs, request.extra)
 
 
-def _lengths(bounds: list[int]) -> list[int]:
-    return [stop - start for start, stop in pairwise(bounds)]
+def _stored_lengths(old: Master) -> list[int]:
+    return lengths_of(old.group.row_sets[0].grid.bounds) if old.group.row_sets else []
+
+
+def _same_layout(stored: Schema, given: Schema, name: str) -> bool:
+    old, new = stored.statics.get(name), given.statics.get(name)
+    return old is not None and new is not None and (old.shape, old.dtype) == (new.shape, new.dtype)
+
+
+def _lacking(request: Request, names: Iterable[str]) -> str | None:
+    """For the variables that a job must be able to write again."""
+    given = {*request.schema.variables, *request.schema.statics}
+    return next(
+        (f"the variable {name!r}, which the source lacks" for name in names if name not in given), None
+    )
 
 
 def _source_mismatch(
-    begun: Manifest | Plan, metadata: StoreMetadata, request: Request, purpose: Purpose
+    begun: Group | Plan, metadata: StoreMetadata, request: Request, purpose: Purpose
 ) -> str | None:
     """How a request differs from the source of a store or plan, apart from its partitioning."""
     stored = Description(begun.schema, metadata.attrs, begun.extra)
     if problem := mismatch(stored, describe(request), purpose):
         return problem
     given = request.metadata
-    if name := differing_static(metadata.statics, given.statics):
+    # Large ones lie in partitions, and only the source's token speaks for their values.
+    large = [name for name in request.schema.statics if name not in given.statics]
+    if name := next((n for n in large if not _same_layout(begun.schema, request.schema, n)), None):
+        return f"no {name!r} of the source's shape and type"
+    compared = {
+        n: v for n, v in given.statics.items() if n in metadata.statics or n not in begun.schema.statics
+    }
+    if name := differing_static(metadata.statics, compared):
         return f"other values of {name!r}"
     if given.ids is not None and metadata.ids is not None and not same_values(metadata.ids, given.ids):
         return "other IDs"
@@ -41,32 +63,37 @@ def _source_mismatch(
 
 
 def _store_mismatch(old: Master, request: Request, metadata: StoreMetadata) -> str | None:
-    manifest, known = old.manifest, request.known
-    if problem := schema_mismatch(manifest.schema, request.schema):
+    group, known = old.group, request.known
+    if problem := schema_mismatch(group.schema, request.schema) or _lacking(request, group.set_of):
         return problem
-    if known is None and manifest.blocks != len(request.lengths):
+    if known is None and group.blocks != len(request.lengths):
         return f"another partitioning than the source's {len(request.lengths)} blocks of unknown length"
-    if known is not None and sum(known) != manifest.rows:
-        return f"another shape: {manifest.rows} rows, not {sum(known)}"
-    if known is not None and known != (stored := _lengths(manifest.bounds)):
+    if known is not None and request.rows != group.rows:
+        return f"another shape: {group.rows} rows, not {request.rows}"
+    # A store with a grid or several sets says how the source is to be cut.
+    has_ranges = len(group.row_sets) == 1 and not group.row_sets[0].grid.splits
+    if known is not None and has_ranges and known != (stored := _stored_lengths(old)):
         return f"another partitioning: lengths {stored!s:.60}, not {known!s:.60}"
-    return _source_mismatch(manifest, metadata, request, "resume")
+    return _source_mismatch(group, metadata, request, "resume")
 
 
 def find_interrupted_job(old: Master, mode: str, request: Request) -> Job | None:
     """If this same call crashed after it had written the master, the job that finishes it."""
-    manifest = old.manifest
-    if request.placeholders and not manifest.sealed and not manifest.token:
+    if request.placeholders and not old.manifest.sealed and not old.group.token:
         kept = metadata_of(old)
-        same = manifest.schema.to_json() == request.schema.to_json()
+        same = old.schema.to_json() == request.schema.to_json()
+        cuts = [(each.variables, each.known, each.splits) for each in request.sets]
+        same = same and cuts == [
+            (s.variables, lengths_of(s.grid.bounds), s.grid.splits) for s in old.group.sets
+        ]
         if same and _store_mismatch(old, request, kept) is None:
             return in_place(old, request)
-    if mode == "w":
-        return None  # An overwrite can be repeated, but a committed append would add its rows twice.
+    if mode in ("w", "a"):
+        return None  # These can be repeated, but a committed append would add its rows twice.
     for path, plan in plans(old.path):
         same = plan.token == request.token and mode in (plan.mode, "resume")
-        if same and manifest.jobs[-1:] == [plan.job] and not is_live(path, plan):
-            return Job({}, Finish(old.path, plan.store, path, plan.job), plan=plan)
+        if same and old.group.jobs[-1:] == [plan.job] and not is_live(path, plan):
+            return finished_job(old, Finish(old.path, plan.store, path, plan.job), plan)
     return None
 
 
@@ -80,8 +107,9 @@ def _warn_of_other_token(token: str, request: Request, path: Path) -> None:
 
 
 def _plan_mismatch(path: Path, plan: Plan, request: Request) -> str | None:
-    metadata = read_metadata(path, plan.store, plan.schema)
+    metadata = plan_metadata(path, plan)
     problem = _source_mismatch(plan, metadata, request, "append" if plan.appends else "resume")
+    problem = problem or _lacking(request, (name for each in plan.sets for name in each.variables))
     return problem or ("another partitioning" if plan.lengths != request.lengths else None)
 
 
@@ -94,20 +122,40 @@ def _has_same_shape(plan: Plan, request: Request) -> bool:
     )
 
 
+def _slabs_by_job(jobs: list[str], tags: list[str]) -> list[list[int]]:
+    """The slabs that each job wrote. A region gives a partition another job's tag, but keeps its block."""
+    runs: list[list[int]] = []
+    known, current = set(jobs), None
+    for slab, tag in enumerate(tags):
+        job = job_of(tag) if job_of(tag) in known else None
+        has_other_job = None not in (job, current) and job != current
+        if not slab or has_other_job or block_of(tag) <= block_of(tags[slab - 1]):
+            runs.append([])
+            current = None
+        runs[-1].append(slab)
+        current = job or current
+    return runs
+
+
 def _fits_earlier_job(old: Master, request: Request) -> bool:
     """Whether the request could be the source of the store, or of one of the jobs that have built it."""
-    manifest, metadata, ids = old.manifest, metadata_of(old), request.metadata.ids
+    metadata, ids = metadata_of(old), request.metadata.ids
     if _store_mismatch(old, request, metadata) is None:
         return True
-    if len(manifest.jobs) < 2 or schema_mismatch(manifest.schema, request.schema, exact=False):
+    group = old.group
+    if (
+        len(group.jobs) < 2
+        or not group.row_sets
+        or schema_mismatch(group.schema, request.schema, exact=False)
+    ):
         return False
-    for _, group in groupby(range(old.count), lambda index: job_of(manifest.tags[index])):
-        indices = list(group)
-        bounds = manifest.bounds[indices[0] : indices[-1] + 2]
+    grid, tags = group.row_sets[0].grid, group.row_sets[0].tags
+    for slabs in _slabs_by_job(group.jobs, tags[:: grid.per_slab]):
+        bounds = grid.bounds[slabs[0] : slabs[-1] + 2]
         if request.known is None:
-            fits = block_of(manifest.tags[indices[-1]]) < len(request.lengths)
+            fits = block_of(tags[slabs[-1] * grid.per_slab]) // grid.per_slab < len(request.lengths)
         else:
-            fits = request.known == _lengths(bounds)
+            fits = request.known == lengths_of(bounds)
         if fits and (
             ids is None or metadata.ids is None or same_values(metadata.ids[bounds[0] : bounds[-1]], ids)
         ):
@@ -129,18 +177,18 @@ def _ambiguity(old: Master | None, request: Request, fitting: list[tuple[Path, P
 
 
 def _refusal(master: Path, path: Path, plan: Plan, reason: str) -> ArgumentError:
-    kind, mode = ("append", "append") if plan.mode == "append" else ("write", "w")
+    kind, mode = {"append": ("append", "append"), "a": ("addition", "a")}.get(plan.mode, ("write", "w"))
     return ArgumentError(
         f"Cannot resume {master}: an unfinished {kind} {reason}. Give the same source to finish it, start it "
         f"afresh with mode={mode!r}, or give it up by deleting {path}."
     )
 
 
-def _plan_to_finish(master: Path, old: Master | None, request: Request) -> tuple[Path, Plan] | None:
+def _plan_to_finish(master: Path, root: Master | None, request: Request) -> tuple[Path, Plan] | None:
     """The waiting plan that a request is meant for. Raises rather than guess."""
-    waiting = waiting_plans(master, None if old is None else old.manifest.revision)
+    waiting, old = waiting_plans(master, root, request.group), group_in(root, request.group)
     own = [(path, plan) for path, plan in waiting if plan.token == request.token]
-    if not own and old is not None and old.manifest.token == request.token:
+    if not own and old is not None and old.group.token == request.token:
         return None  # The caller means the store itself, not the job that was to change it.
     problems = [(path, plan, _plan_mismatch(path, plan, request)) for path, plan in own or waiting]
     if fitting := [(path, plan) for path, plan, problem in problems if problem is None]:
@@ -153,31 +201,38 @@ def _plan_to_finish(master: Path, old: Master | None, request: Request) -> tuple
     return None
 
 
-def resume(path: Path, old: Master | None, request: Request) -> Job | None:
+def _is_finished_addition(old: Master, request: Request) -> bool:
+    """Whether the request is the source of a job with mode="a" that has been committed."""
+    stored = {*old.schema.variables, *old.schema.statics}
+    is_part = {*request.schema.variables, *request.schema.statics} < stored
+    return is_part and len(old.group.jobs) > 1 and old.group.token == request.token
+
+
+def resume(path: Path, root: Master | None, request: Request) -> Job | None:
     """The unfinished job that this request continues, or None where nothing has been begun."""
-    if found := _plan_to_finish(path, old, request):
+    if found := _plan_to_finish(path, root, request):
         plan_path, plan = found
         _warn_of_other_token(plan.token, request, path)
-        ids = read_metadata(plan_path, plan.store, plan.schema).ids
-        return staged(path, adopt(plan_path, path), plan, ids, resumed=True)
-    if old is None:
+        ids = plan_metadata(plan_path, plan).ids
+        return staged(path, root, adopt(plan_path, plan, path), plan, ids, resumed=True)
+    if (old := group_in(root, request.group)) is None:
         return None
     metadata = metadata_of(old)
-    if problem := _store_mismatch(old, request, metadata):
+    problem = _store_mismatch(old, request, metadata)
+    if problem and not _is_finished_addition(old, request):
         raise ArgumentError(f"Cannot resume {path}: it has {problem}. Give the same source, or use mode='w'.")
-    _warn_of_other_token(old.manifest.token, request, path)
-    if old.manifest.merged:
-        return Job({}, Finish(path, old.manifest.store))
+    _warn_of_other_token(old.group.token, request, path)
+    if problem or old.manifest.merged:
+        return finished_job(old, Finish(path, old.manifest.store))
     return in_place(old, replace(request, metadata=metadata), resumed=True)
 
 
-def begun_lengths(given: Any, token: str, rows: int) -> list[int] | None:
+def begun_lengths(target: Target, token: str, rows: int) -> list[int] | None:
     """The partitioning that a resume must follow, for a source that has none of its own."""
-    path, _, old = destination(given)
-    waiting = [plan for _, plan in waiting_plans(path, None if old is None else old.manifest.revision)]
-    choices = [plan.lengths for plan in waiting if plan.token == token]
-    if old is not None:
-        choices.append([*_lengths(old.manifest.bounds)])
+    path, _, root = destination(target.given)
+    choices = [plan.lengths for _, plan in waiting_plans(path, root, target.group) if plan.token == token]
+    if old := group_in(root, target.group):
+        choices.append([*_stored_lengths(old)])
     for lengths in choices:
         known = [length for length in lengths if length is not None]
         if known == lengths and sum(known) == rows:

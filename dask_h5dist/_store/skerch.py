@@ -9,7 +9,7 @@ from typing import Any
 from dask_h5dist._hdf5.flags import has_flags
 from dask_h5dist._hdf5.open import open_by_path
 from dask_h5dist._model.chunking import choose_chunks
-from dask_h5dist._model.manifest import MAX_PARTITIONS, NO_REVISION, SKERCH, Manifest
+from dask_h5dist._model.manifest import MAX_PARTITIONS, NO_REVISION, ROOT_GROUP, SKERCH, Manifest, row_group
 from dask_h5dist._model.names import DEFAULT_DIM, Template
 from dask_h5dist._model.schema import Schema, Variable
 from dask_h5dist.errors import DamagedError
@@ -84,14 +84,15 @@ def skerch_manifest(path: Path) -> Manifest | None:
     bounds = [0, *(stop for _, stop, _ in partitions)]
     dims = tuple(f"dim_{axis}" for axis in range(len(row)))
     variable = Variable(dtype, row, dims, choose_chunks(row, dtype.itemsize, bounds))
+    schema = Schema({"data": variable}, DEFAULT_DIM, compression)
+    group = row_group(schema, bounds, [name for _, _, name in partitions], [""] * len(partitions))
     return Manifest(
         store=SKERCH,
         template=_template(path.name),
-        schema=Schema({"data": variable}, DEFAULT_DIM, compression),
-        bounds=bounds,
-        files=[name for _, _, name in partitions],
-        tags=[""] * len(partitions),
+        groups={ROOT_GROUP: group},
         sealed=True,
-        merged=merged,
+        lineage=SKERCH,
+        version=NO_REVISION,
         revision=NO_REVISION,
+        merged=merged,
     )

@@ -6,17 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from dask_h5dist._hdf5.flags import same_flag
-from dask_h5dist._hdf5.records import stamp_of
+from dask_h5dist._hdf5.index import stamp_of
 from dask_h5dist._io import disk, storage
 from dask_h5dist._model.dtypes import Array
-from dask_h5dist._model.manifest import Header, job_of
-from dask_h5dist._model.master import lone_source, variable_spec
+from dask_h5dist._model.header import Header
+from dask_h5dist._model.manifest import job_of
+from dask_h5dist._model.master import lone_source, variable_piece, variable_spec
 from dask_h5dist._model.source import Piece
 from dask_h5dist._model.values import UNWRITTEN, WRITTEN, exact_cast, parse_flags, same_values
-from dask_h5dist._store.master import RevisionProbe, conflict_error
-from dask_h5dist._store.metadata import read_metadata
+from dask_h5dist._read.verify import examine
+from dask_h5dist._store.master import conflict_error, current_master, store_in, version_in
+from dask_h5dist._store.metadata import StoreMetadata, metadata_of
 from dask_h5dist._store.partition import PartitionData, Precoded, write_partition
-from dask_h5dist._store.plans import is_committed
+from dask_h5dist._store.plans import is_committed, plan_metadata, read_plan
 from dask_h5dist.errors import ArgumentError, ConflictError, DamagedError
 
 
@@ -28,9 +30,9 @@ def conform(header: Header, blocks: Mapping[str, Any], what: str) -> tuple[dict[
             columns[name] = blocks[name]
             continue
         columns[name] = values = exact_cast(blocks[name], variable.dtype, f"{what} of {name!r}")
-        if not header.rows_known and values.ndim:
-            header = replace(header, rows=len(values))
-        if values.shape != (expected := (header.rows, *variable.shape)):
+        if not header.rows_known and values.ndim > variable.axis:
+            header = replace(header, rows=values.shape[variable.axis])
+        if values.shape != (expected := header.shape_of(name)):
             raise ArgumentError(f"{what} of {name!r} has shape {values.shape}; expected {expected}.")
     return columns, header.rows
 
@@ -47,7 +49,7 @@ class PartitionWriter:
     ids: Array | None
     holds_metadata: bool  # Whether the partition has the copy of the store's metadata, as the first does.
     holds_ids: bool = False  # Whether the partition is the only place where its IDs are.
-    probe: RevisionProbe | None = None  # In the master that the job began with.
+    version: str | None = None  # Of the store when the job began.
 
     def write(self, blocks: Mapping[str, Any], ids: Any = None, flags: Any = None) -> int:
         """Write and publish the partition; return its number of rows."""
@@ -82,56 +84,62 @@ class PartitionWriter:
             if not storage.exists(self.path):
                 raise
 
+    def _metadata(self) -> StoreMetadata:
+        if self.plan is None and (master := current_master(self.master)):
+            return metadata_of(master)
+        if self.plan and (plan := read_plan(self.plan)):
+            return plan_metadata(self.plan, plan)
+        raise conflict_error(self.master)
+
     def _publish(self, rows: PartitionData, *, replaces: bool) -> None:
         header = replace(self.header, rows=len(rows.flags))
         if self.holds_metadata:
-            rows = replace(
-                rows, metadata=read_metadata(self.plan or self.master, header.store, header.schema)
-            )
-
-        def valid() -> bool:
-            if self.plan:
-                # After the commit this file is the store's, and the block may have been read from it.
-                return storage.exists(self.plan) and not self._is_committed()
-            return self._store_is_open() and (replaces or not storage.is_taken(self.path))
-
-        with storage.put(self.path, valid) as writer:
-            write_partition(writer, header, rows)
+            if not self._is_wanted():
+                raise conflict_error(self.master)
+            rows = replace(rows, metadata=self._metadata())
+        # Creating a file is much cheaper than replacing one, which only a repeated or resumed task has to do.
+        publish = storage.put if replaces and storage.is_taken(self.path) else storage.create
+        try:
+            with publish(self.path, self._is_wanted) as writer:
+                write_partition(writer, header, rows)
+        except FileExistsError:
+            if replaces and not examine(self.pieces(), "metadata").done:  # Or another run of this task won.
+                raise conflict_error(self.master) from None
         # The modification time tells xarray that a master changed, and other machines that a job is alive.
         disk.mark_changed(self.plan or self.master)
 
+    def _is_wanted(self) -> bool:
+        if self.plan:
+            # After the commit this file is the store's, and the block may have been read from it.
+            return storage.exists(self.plan) and not self._is_committed()
+        return self._store_is_open()
+
     def _is_committed(self) -> bool:
-        if self.probe and self.probe.is_in(self.master):
-            return False
-        return is_committed(self.master, job_of(self.header.tag))
+        unchanged = self.version is not None and version_in(stamp_of(self.master)) == self.version
+        return not unchanged and is_committed(self.master, job_of(self.header.tag))
 
     def _store_is_open(self) -> bool:
-        """Whether the store still takes this job's partitions. A task can outlive a replacement or merge."""
-        if self.probe and self.probe.is_in(self.master):
-            return True
+        """Whether the store still takes this partition. A task can outlive a replacement or merge."""
         stamp = stamp_of(self.master)
         if not stamp:  # A master that skerch wrote has no stamp, and its partitions have no tags.
             return not self.header.tag
-        return stamp.get("tag") == self.header.store and not stamp.get("merging") and not stamp.get("merged")
+        if store_in(stamp) != self.header.store or stamp.get("merging") or stamp.get("merged"):
+            return False
+        if version_in(stamp) == self.version or self.header.is_skerch:
+            return True
+        master = current_master(self.master)
+        return master is not None and any(self.header.tag in each.tags for each in master.manifest.sets)
 
     def pieces(self) -> list[Piece]:
         """The partition's piece of every variable, for checking an earlier try; empty if it has no length."""
-        header = self.header
+        header, schema = self.header, self.header.schema
         rows = header.rows if header.rows_known else stamp_of(self.path).get("rows")
         if not rows:
             return []
-        start = header.start or 0
-        pieces = [
-            Piece(
-                str(self.path),
-                variable_spec(header, name, self.master, sealed=True),
-                (rows, *variable.shape),
-                start,
-                start + rows,
-                tag=header.tag,
-            )
-            for name, variable in header.schema.variables.items()
-        ]
-        if self.holds_ids and header.schema.ids:
-            pieces += lone_source(self.path, header.tag, header.schema.dim, header.schema.ids, (rows,)).pieces
+        extent, pieces = replace(header, rows=rows).extent, []
+        for name, variable in schema.variables.items():
+            spec = variable_spec(schema, name, self.master, encoded=not header.is_skerch)
+            pieces.append(variable_piece(str(self.path), spec, variable, extent, header.tag))
+        if self.holds_ids and schema.ids:
+            pieces += lone_source(self.path, header.tag, schema.dim, schema.ids, (rows,)).pieces
         return pieces

@@ -3,7 +3,6 @@
 import warnings
 from contextlib import nullcontext
 from dataclasses import replace
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -11,84 +10,133 @@ from dask_h5dist._io import disk
 from dask_h5dist._io.tempfiles import remove_abandoned
 from dask_h5dist._model.attributes import attr_label, relabelling
 from dask_h5dist._model.compatibility import Description, appended_schema, differing_static, mismatch
-from dask_h5dist._model.manifest import SKERCH, Manifest, Plan, check_partition_count, make_tag, new_id
+from dask_h5dist._model.design import check_groups
+from dask_h5dist._model.grid import Grid, bounds_of
+from dask_h5dist._model.manifest import (
+    ROOT_GROUP,
+    Group,
+    Manifest,
+    blank_group,
+    check_partition_count,
+    new_id,
+    with_group,
+)
 from dask_h5dist._model.master import Master
-from dask_h5dist._model.names import Template
+from dask_h5dist._model.plan import Plan, SetPlan, free_numbers, variable_sets
 from dask_h5dist._model.values import exact_cast
+from dask_h5dist._read.reader import read_source
+from dask_h5dist._store.adding import Addition, GroupState, with_added, with_free_dims
+from dask_h5dist._store.commit import history_entry
 from dask_h5dist._store.external_edits import check_additions_can_move
 from dask_h5dist._store.finalize import finalize_commit
 from dask_h5dist._store.job import Job, Request, in_place, staged
-from dask_h5dist._store.locate import destination
+from dask_h5dist._store.locate import destination, group_in
 from dask_h5dist._store.master import as_conflict_if_changed, publish_master, refuse_borrowed, refuse_merging
-from dask_h5dist._store.metadata import StoreMetadata, metadata_of
-from dask_h5dist._store.naming import check_names_free, own_files, usual_names
+from dask_h5dist._store.metadata import Snapshot, StoreMetadata, metadata_of
+from dask_h5dist._store.naming import check_names_free, own_files
 from dask_h5dist._store.plans import discard_stale, write_plan
 from dask_h5dist._store.resume import describe, find_interrupted_job, resume
+from dask_h5dist._store.transaction import Transaction, job_id
+from dask_h5dist._store.versions import make_room, require_sealed, require_versions
 from dask_h5dist.errors import ArgumentError, ConflictError, ExistsError
 
-MODES = ("w-", "w", "resume", "append")
+MODES = ("w-", "w", "a", "resume", "append")
 
 
-def start_job(given: Any, mode: str, request: Request, *, tidy: bool = True) -> Job:
+def start_job(
+    given: Any, mode: str, request: Request, *, tidy: bool = True, transaction: Transaction | None = None
+) -> Job:
     """Check a request against what is at the path, and record the job there.
 
-    Without `tidy` the staged files of dead jobs are left alone.
+    Without `tidy` the staged files of dead jobs, and old versions, are left alone. A job in a `transaction`
+    is given its draft in place of a path.
     """
     if mode not in MODES:
         raise ArgumentError(f"mode={mode!r}; expected one of {MODES}.")
-    check_partition_count(len(request.lengths))
-    path, template, old = destination(given)
-    if old and (job := find_interrupted_job(old, mode, request)):
+    if transaction and mode == "resume":
+        raise ArgumentError("A transaction cannot resume a job; call store() outside it.")
+    check_partition_count(sum(each.blocks for each in request.sets))
+    path, template, root = destination(given)
+    old = group_in(root, request.group)
+    if old and not transaction and (job := find_interrupted_job(old, mode, request)):
         return job
     if old and mode == "w-":
         raise ExistsError(
-            f"A store is already at {path}; choose another path, or write to it with store() and "
-            "mode='w', 'resume' or 'append'."
+            f"{f'The group {request.group!r}' if request.group else 'A store'} is already at {path}; choose "
+            "another path, or write to it with store() and mode='w', 'a', 'resume' or 'append'."
         )
-    if old:
-        refuse_merging(old)
-    if old and mode == "w":
-        _refuse_replacing(old)
+    if root:
+        refuse_merging(root)
     if tidy:
         remove_abandoned(path.parent)
-    old = old and finalize_commit(old)
-    if mode == "resume" and (job := resume(path, old, request)):
+    if root and not transaction:
+        root = finalize_commit(root)
+    if mode == "resume" and (job := resume(path, root, request)):
         return job
-    own = own_files(old, path, template) if old is None or mode == "w" else []
-    if own and old is None and mode != "w":
-        raise ExistsError(
-            f"{path.parent} holds partitions whose master is lost; rebuild it with `h5dist repair`, "
-            "or replace them with store(..., mode='w')."
-        )
-    store, start, base = new_id(), 0, None if old is None else old.manifest.revision
-    appends = mode == "append" and old is not None
-    if old is not None and appends:
-        with as_conflict_if_changed(path, base):
-            store, start, request = old.manifest.store, old.manifest.rows, _checked_append(old, request)
-    if request.known is not None:
-        bounds = list(accumulate(request.known, initial=start))
-        with as_conflict_if_changed(path, base) if old else nullcontext():
-            check_names_free(path, usual_names(template, bounds), own)
-    disk.make_folder(path.parent)
-    if tidy:
-        discard_stale(path, superseded=True)
-    # Even the first append is all or nothing, so that the same call can be repeated after a crash.
-    if old is None and not own and request.known is not None and mode != "append":
-        return in_place(_publish_first_master(path, template, store, request), request)
     plan = Plan(
-        job=new_id(),
-        store=store,
+        job=job_id(transaction.token) if transaction else new_id(),
+        store=new_id(),
         template=template,
+        group=request.group,
+        action="add" if mode == "a" else "replace",
         schema=request.schema,
-        lengths=request.lengths,
-        base=base,
-        start=start,
-        appends=appends,
+        sets=request.sets,
+        base=root.manifest.version if root else None,
+        start=0,
         token=request.token,
         extra=request.extra,
         mode=mode,
     )
-    return staged(path, write_plan(path, plan, request.metadata), plan, request.metadata.ids)
+    with as_conflict_if_changed(path, root.revision) if root and not transaction else nullcontext():
+        plan, metadata = _checked(root, plan, request) if root else (plan, request.metadata)
+        own = _check_names(path, root, plan)
+    plan = replace(plan, builds_on=plan.foundation(root))
+    disk.make_folder(path.parent)
+    if transaction:
+        transaction.make_room(request.in_use)
+    elif tidy:
+        discard_stale(path, superseded=lambda other: other.group == plan.group)
+        if root and not root.manifest.merged:
+            make_room(root, request.in_use)
+    # Even the first append is all or nothing, so that the same call can be repeated after a crash.
+    is_first = root is None and not own and not plan.group and mode not in ("append", "a")
+    if is_first and request.known is not None:
+        return in_place(_publish_first_master(path, plan, request), request)
+    return staged(path, root, write_plan(path, plan, metadata), plan, metadata.ids)
+
+
+def _checked(root: Master, plan: Plan, request: Request) -> tuple[Plan, StoreMetadata]:
+    """The plan and metadata of a job that changes a store. Raises unless the two fit."""
+    if plan.replaces_store:
+        _refuse_replacing(root)
+        return plan, request.metadata
+    old, manifest = group_in(root, plan.group), root.manifest
+    if plan.mode == "append" and (manifest.merged or manifest.is_skerch):
+        kind = "a merged file" if manifest.merged else "a dataset of skerch's"
+        raise ArgumentError(
+            f"{root.path} is {kind}, which cannot grow; `h5dist convert` makes a store of it."
+        )
+    require_versions(root, "add to")
+    if plan.group == ROOT_GROUP:
+        require_sealed(root)
+    check_additions_can_move(root)
+    plan, metadata, schema = replace(plan, store=manifest.store), request.metadata, request.schema
+    if old and plan.mode == "append" and old.group.has_rows:
+        plan, metadata = _checked_append(old, plan, request)
+        schema = plan.schema
+    elif plan.mode == "a" or (old and plan.mode == "append"):
+        state = GroupState(old.group, metadata_of(old)) if old else GroupState(blank_group(), StoreMetadata())
+        new = Addition(request.schema, request.sets, metadata, request.extra, request.rows)
+        new = with_free_dims(state.group.schema, new)
+        schema = with_added(state, new, root.path).group.schema
+        given = replace(new.schema, compression=schema.compression)
+        plan = replace(plan, action="add", schema=given, sets=new.sets, parent="".join(state.group.jobs[:1]))
+    groups = {path: group for path, group in manifest.groups.items() if not plan.replaces(path)}
+    check_groups({path: g.schema for path, g in with_group(groups, plan.group, Group(schema=schema)).items()})
+    check_partition_count(
+        plan.blocks + sum(len(each.tags) for group in groups.values() for each in group.sets)
+    )
+    return plan, metadata
 
 
 def _refuse_replacing(old: Master) -> None:
@@ -100,66 +148,100 @@ def _refuse_replacing(old: Master) -> None:
     refuse_borrowed(old)
 
 
-def _publish_first_master(path: Path, template: Template, store: str, request: Request) -> Master:
+def _check_names(path: Path, root: Master | None, plan: Plan) -> list[str]:
+    """Refuse a job whose partitions would meet other files. Return the files that the store may replace."""
+    own = own_files(root, path, plan.template)
+    if own and root is None and not plan.replaces_store:
+        raise ExistsError(
+            f"{path.parent} holds partitions whose master is lost; rebuild it with `h5dist repair`, "
+            "or replace them with store(..., mode='w')."
+        )
+    if any(each.known is None for each in plan.sets):
+        return own
+    groups = {
+        name: g for name, g in (root.manifest.groups if root else {}).items() if not plan.replaces(name)
+    }
+    if plan.appends:
+        names = []
+        for each in plan.sets:
+            old = groups[plan.group].set_of[each.variables[0]]
+            grid = Grid(old.grid.bounds + bounds_of(each.known or [], plan.start)[1:], each.splits)
+            names += plan.template.usual_names(old.number, grid, len(old.files))
+    else:
+        sets = variable_sets(
+            plan.job, plan.sets, plan.schema, plan.template, free_numbers(groups, plan.group)
+        )
+        names = [name for each in sets for name in each.files]
+    check_names_free(path, names, own)
+    return own
+
+
+def _publish_first_master(path: Path, plan: Plan, request: Request) -> Master:
     """The master is written first, so that a job can be watched and its finished rows read."""
-    bounds, job = list(accumulate(request.known or (), initial=0)), new_id()
+    group = Group(
+        schema=plan.schema,
+        rows=request.rows or 0,
+        sets=variable_sets(plan.job, plan.sets, plan.schema, plan.template, free_numbers({}, ROOT_GROUP)),
+        jobs=[plan.job],
+        token=plan.token,
+        blocks=len(plan.lengths),
+        extra=plan.extra,
+    )
+    version = new_id()
     manifest = Manifest(
-        store=store,
-        template=template,
-        schema=request.schema,
-        bounds=bounds,
-        files=usual_names(template, bounds),
-        tags=[make_tag(job, block) for block, rows in enumerate(request.lengths) if rows],
+        store=plan.store,
+        template=plan.template,
+        groups={ROOT_GROUP: group},
         sealed=False,
-        jobs=[job],
-        token=request.token,
-        blocks=len(request.lengths),
-        extra=request.extra,
+        lineage=plan.store,
+        version=version,
+        history=[history_entry(version, "create")],
     )
     try:
-        return publish_master(path, manifest, request.metadata, None)
+        return publish_master(path, Snapshot(manifest, {ROOT_GROUP: request.metadata}), None)
     except ConflictError:
         raise ExistsError(f"Another writer has just made a store at {path}.") from None
 
 
-def _checked_append(old: Master, request: Request) -> Request:
-    """Check an append, and return its request with the store's schema and the merged attributes."""
-    manifest = old.manifest
-    if manifest.merged or manifest.store == SKERCH:
-        kind = "a merged file" if manifest.merged else "a dataset of skerch's"
-        raise ArgumentError(f"{old.path} is {kind}, which cannot grow; `h5dist convert` makes a store of it.")
-    if not manifest.sealed:
-        raise ArgumentError(
-            f"The job that wrote {old.path} is unfinished; finish it first with mode='resume'."
-        )
-    check_partition_count(old.count + len(request.lengths))
-    check_additions_can_move(old)
-    kept = metadata_of(old)
-    stored = Description(manifest.schema, kept.attrs, manifest.extra)
-    if problem := mismatch(stored, describe(request), "append"):
+def _checked_append(old: Master, plan: Plan, request: Request) -> tuple[Plan, StoreMetadata]:
+    """The plan with the store's schema and sets, and the metadata with the merged attributes."""
+    kept, given = metadata_of(old), request.metadata
+    if problem := mismatch(Description(old.schema, kept.attrs, old.extra), describe(request), "append"):
         raise ArgumentError(f"Cannot append to {old.path}: it has {problem}.")
-    schema = appended_schema(manifest.schema, request.schema)
-    if name := differing_static(kept.statics, request.metadata.statics):
+    schema = appended_schema(old.schema, request.schema)
+    in_partitions = {
+        name: read_source(old.source(name)) for name in given.statics if name in old.group.set_of
+    }
+    if name := differing_static({**kept.statics, **in_partitions}, given.statics):
         raise ArgumentError(
             f"{name!r} lacks the dimension {schema.dim!r} and differs from that in {old.path}."
         )
-    ids = request.metadata.ids
+    ids = given.ids
     if schema.ids and ids is not None:
         ids = exact_cast(ids, schema.ids.dtype, "ids")
     # The source may have another name for the IDs, if one of the two names is a default.
-    given = {schema.dim if o == request.schema.dim else o: a for o, a in request.metadata.attrs.items()}
+    new = {schema.dim if owner == request.schema.dim else owner: own for owner, own in given.attrs.items()}
     changed = [
-        attr_label(o, key) for o, own in given.items() for key in relabelling(kept.attrs.get(o, {}), own)
+        attr_label(o, key) for o, own in new.items() for key in relabelling(kept.attrs.get(o, {}), own)
     ]
-    if changed and manifest.rows:
+    if changed and old.rows:
         warnings.warn(
             f"The append to {old.path} changes {', '.join(changed)} for the earlier rows too. To keep what "
             "is stored, leave these attributes out.",
-            stacklevel=2,
+            stacklevel=3,
         )
-    attrs = {
-        owner: {**kept.attrs.get(owner, {}), **given.get(owner, {})} for owner in {**kept.attrs, **given}
-    }
-    return replace(
-        request, schema=schema, metadata=StoreMetadata(attrs, ids, kept.statics), extra=manifest.extra
+    attrs = {owner: {**kept.attrs.get(owner, {}), **new.get(owner, {})} for owner in {**kept.attrs, **new}}
+    sets = [
+        SetPlan(dim=each.dim, variables=each.variables, lengths=request.lengths, splits=each.grid.splits)
+        for each in old.group.row_sets
+    ]
+    plan = replace(
+        plan,
+        action="append",
+        schema=schema,
+        sets=sets,
+        start=old.rows,
+        extra=old.extra,
+        given_attrs={owner: list(own) for owner, own in new.items()},
     )
+    return plan, StoreMetadata(attrs, ids, kept.statics)

@@ -79,7 +79,7 @@ def _write_spills(
     dataset: h5py.Dataset,
     target: TargetDataset,
     spills: Sequence[Spill],
-    put: Callable[[tuple[int, ...], Coded], None],
+    put: Callable[[tuple[int, ...], Coded], object],
 ) -> None:
     for spill in spills:
         for entry, data in spill.read():

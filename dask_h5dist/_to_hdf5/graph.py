@@ -12,8 +12,8 @@ import numpy as np
 from dask.delayed import Delayed
 
 from dask_h5dist._codecs.pipeline import parse_compression, pipeline_for
-from dask_h5dist._dask.compat import Chunks, Grid
-from dask_h5dist._dask.map_blocks import map_blocks_then
+from dask_h5dist._dask.compat import BlockGrid, Chunks
+from dask_h5dist._dask.map_blocks import Blocks, map_blocks_then
 from dask_h5dist._dask.run import run_once
 from dask_h5dist._dask.table import is_lazy
 from dask_h5dist._hdf5.datasets import is_chunked
@@ -117,10 +117,10 @@ def write_dataset(
     work = temporary_name(
         path if group is None or storage.is_file(path) else disk.temporary_folder() / "h5dist"
     )
-    grid, regions = Grid(blocks), {}
+    grid, regions = BlockGrid(blocks), {}
     for position in np.ndindex(*map(len, blocks)):
         regions[position] = tuple(cells[key] for cells, key in zip(region, grid.key(position), strict=True))
-    options |= {"arrays": {target.name: array}, "sizes": blocks, "destinations": regions, "compute": compute}
+    options |= {"grids": [Blocks({target.name: array}, blocks, regions)], "compute": compute}
     if not compute:
         finish = partial(_assemble_in_task, replace(assembly, journal=Journal(work)), work)
         return map_blocks_then("to_hdf5", partial(_spill_without_caller, target, work), finish, **options)

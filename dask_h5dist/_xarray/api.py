@@ -27,6 +27,7 @@ def open_dataset(
     decode_cf: bool | None = None,
     unwritten: Unwritten = "raise",
     fillvalue: Any = None,
+    version: str | None = None,
 ) -> xr.Dataset:
     """Open a store or any HDF5 data as a Dataset of Dask arrays, with its rows labelled by their IDs.
 
@@ -68,6 +69,8 @@ def open_dataset(
         As for `load`.
     fillvalue : scalar, or mapping of them by variable, optional
         For "allow". A scalar applies to every data variable with rows.
+    version : str, optional
+        As for `load`.
 
     Returns
     -------
@@ -105,12 +108,13 @@ def open_dataarray(
     decode_cf: bool | None = None,
     unwritten: Unwritten = "raise",
     fillvalue: Any = None,
+    version: str | None = None,
 ) -> xr.DataArray:
     """Open one array of a store or any HDF5 file as a lazy DataArray, with its coordinates.
 
     Parameters
     ----------
-    path, dim, ids, extra_dims, rows, roi, chunks, flags, decode_cf, unwritten, fillvalue
+    path, dim, ids, extra_dims, rows, roi, chunks, flags, decode_cf, unwritten, fillvalue, version
         As for `open_dataset`.
     name : str, optional
         The variable or dataset. It may be left out where there is only one besides the coordinates.

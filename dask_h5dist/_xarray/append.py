@@ -5,43 +5,80 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from dask_h5dist._dask.table import Table
 from dask_h5dist._model.compatibility import Description
-from dask_h5dist._model.manifest import Manifest, Plan
+from dask_h5dist._model.manifest import Group
 from dask_h5dist._model.master import Master
-from dask_h5dist._store.locate import destination
+from dask_h5dist._model.names import free_name
+from dask_h5dist._model.plan import Plan
+from dask_h5dist._model.values import same_values
+from dask_h5dist._read.reader import read_source
+from dask_h5dist._store.locate import Target, destination, group_in
 from dask_h5dist._store.metadata import description_of
-from dask_h5dist._store.plans import plans
+from dask_h5dist._store.plans import waiting_plans
 from dask_h5dist._xarray.cf import with_fills, without_repeated_limits
 from dask_h5dist._xarray.structure import Structure, own_name
 from dask_h5dist._xarray.write import xarray_table
 from dask_h5dist.errors import ArgumentError
 
 
-def continued(path: Any, mode: str) -> tuple[Path, Master | None, list[Manifest | Plan]]:
-    """The master's path, the store there, and what the write may continue: waiting plans, then the store."""
-    location, _, master = destination(path)
-    revision = None if master is None else master.manifest.revision
-    waiting = [plan for _, plan in plans(location) if plan.base == revision] if mode == "resume" else []
-    return location, master, [*waiting, *([master.manifest] if master else [])]
+def continued(target: Target, mode: str) -> tuple[Path, Master | None, list[Group | Plan]]:
+    """The master's path, the group there, and what the write may continue: waiting plans, then that group."""
+    location, _, root = destination(target.given)
+    master = group_in(root, target.group)
+    waiting = [plan for _, plan in waiting_plans(location, root, target.group)] if mode == "resume" else []
+    has_source = master and (mode == "resume" or master.group.has_rows)
+    return location, master, [*waiting, *([master.group] if master and has_source else [])]
+
+
+def _check_levels(table: Table, master: Master) -> None:
+    """The levels of a MultiIndex are labels too, though they are stored as variables."""
+    given = Structure.from_extra(table.extra) or Structure({})
+    stored, arrays = {*master.schema.variables, *master.schema.statics}, {**table.columns, **table.statics}
+    for dim, names in given.levels.items():
+        for name in stored.intersection(names):
+            if not same_values(np.asarray(arrays[name]), read_source(master.source(name))):
+                raise ArgumentError(
+                    f"Cannot add to {master.path}: it has other labels along {dim!r}; align the "
+                    "source with them."
+                )
+
+
+def adding_table(source: xr.Dataset | xr.DataArray, master: Master, *, ids: Any, dim: str | None) -> Table:
+    """The table of an object whose variables are to join those of a group. Its rows run along the group's."""
+    schema = master.schema
+    if master.group.has_rows and dim in (None, schema.dim):
+        table = xarray_table(source, ids=ids, dim=schema.dim, may_lack_dim=True)
+    else:
+        table = xarray_table(source, ids=ids, dim=dim)
+        if dim is None and any(table.dim in variable.dims for variable in schema.statics.values()):
+            unused = free_name(schema.dim, set(map(str, source.dims)))
+            table = xarray_table(source, ids=ids, dim=unused, may_lack_dim=True)
+    _check_levels(table, master)
+    return table
 
 
 def continuing_table(
-    source: xr.Dataset | xr.DataArray, path: Any, mode: str, *, ids: Any, dim: str | None
+    source: xr.Dataset | xr.DataArray, path: Target, mode: str, *, ids: Any, dim: str | None
 ) -> Table:
     """The table of an object, laid out as the store or unfinished job at `path` is."""
     location, master, targets = continued(path, mode)
     problem = None
     for target in targets:
         own = target.schema.dim
-        table = xarray_table(source, ids=ids, dim=own if dim is None and own in source.dims else dim)
+        is_rowless = not target.schema.variables and not target.schema.ids
+        takes_own = dim is None and (own in source.dims or is_rowless)
+        table = xarray_table(source, ids=ids, dim=own if takes_own else dim, may_lack_dim=is_rowless)
         problem = _structure_mismatch(table, target)
         if problem is None:
             extends = target.appends if isinstance(target, Plan) else True
             table = _laid_out_as(table, target)
             return _encoded_as(table, source, description_of(master)) if master and extends else table
+    if problem and master and mode == "resume" and len(master.group.jobs) > 1 and len(targets) == 1:
+        return adding_table(source, master, ids=ids, dim=dim)  # It may be that of a finished mode="a".
     if problem:
         raise ArgumentError(
             f"Cannot {'append to' if mode == 'append' else mode} {location}: it has {problem}. "
@@ -50,11 +87,11 @@ def continuing_table(
     return xarray_table(source, ids=ids, dim=dim)
 
 
-def _stored_dims(target: Manifest | Plan) -> dict[str, tuple[str, ...]]:
+def _stored_dims(target: Group | Plan) -> dict[str, tuple[str, ...]]:
     return {name: v.dims for name, v in {**target.schema.variables, **target.schema.statics}.items()}
 
 
-def _structure_mismatch(table: Table, target: Manifest | Plan) -> str | None:
+def _structure_mismatch(table: Table, target: Group | Plan) -> str | None:
     """The first way in which the structures disagree, to follow the words "it has"."""
     stored, given = Structure.from_extra(target.extra), Structure.from_extra(table.extra)
     assert given is not None
@@ -62,10 +99,11 @@ def _structure_mismatch(table: Table, target: Manifest | Plan) -> str | None:
         return None
     if table.dim != target.schema.dim:
         return f"its rows along {target.schema.dim!r}, not {table.dim!r}"
-    if set(stored.roles) != set(given.roles):
-        return (
-            f"the variables {sorted(map(own_name, stored.roles))}, not {sorted(map(own_name, given.roles))}"
-        )
+    schema = target.schema
+    # Bare arrays that were added to the store have no role.
+    known = {*stored.roles, *schema.variables, *schema.statics, *([schema.dim] if schema.ids else [])}
+    if known != set(given.roles):
+        return f"the variables {sorted(map(own_name, known))}, not {sorted(map(own_name, given.roles))}"
     if stored.levels != given.levels:
         return f"the MultiIndex levels {stored.levels}, not {given.levels}"
     for name, dims in _stored_dims(target).items():
@@ -102,7 +140,7 @@ def _encoded_as(table: Table, source: xr.Dataset | xr.DataArray, stored: Descrip
     return replace(table, columns=columns, attrs=attrs)
 
 
-def _laid_out_as(table: Table, target: Manifest | Plan) -> Table:
+def _laid_out_as(table: Table, target: Group | Plan) -> Table:
     given = Structure.from_extra(table.extra)
     assert given is not None
     # The store records which attributes were added for netCDF, so those added to the source are dropped.

@@ -15,7 +15,8 @@ class H5DistBackend(BackendEntrypoint):
     """Opens stores, netCDF-4 and plain HDF5 files lazily, decoding chunks on all cores.
 
     Besides xarray's own arguments it takes `group`, `decomp_threads` as for `read`, and `dim`, `ids`,
-    `extra_dims`, `rows`, `roi`, `flags`, `fields`, `unwritten` and `fillvalue` as for `open_dataset`.
+    `extra_dims`, `rows`, `roi`, `flags`, `fields`, `unwritten`, `fillvalue` and `version` as for
+    `open_dataset`.
     With ``chunks={}`` a store has one block per partition.
 
     Examples
@@ -55,6 +56,7 @@ class H5DistBackend(BackendEntrypoint):
         fields: bool = False,
         unwritten: str = "raise",
         fillvalue: Any = None,
+        version: str | None = None,
         decomp_threads: int | None = None,
         _phony: Any = None,
     ) -> xr.Dataset:

@@ -22,7 +22,7 @@ from dask_h5dist.errors import UnknownNameError
 
 def _has_other_time_units(master: Master) -> bool:
     """Whether another tool has changed the units or calendar that we gave to dates of a climate calendar."""
-    structure = Structure.from_extra(master.manifest.extra) or Structure({})
+    structure = Structure.from_extra(master.extra) or Structure({})
     dated = [stored for stored, role in structure.roles.items() if "calendar" in (role.times or {})]
     attrs = read_all_attrs(master) if dated else {}
     return any(
@@ -42,8 +42,9 @@ def container_for_xarray(entry: Container) -> Container:
 
 def store_catalogue(master: Master, name: str | None) -> Catalogue:
     """With `name`, only that variable or group of variables, and its coordinates."""
-    schema = master.manifest.schema
-    recorded = Structure.from_extra(master.manifest.extra)
+    master, name = master.locate(name or "")
+    schema = master.schema
+    recorded = Structure.from_extra(master.extra)
     structure = recorded or Structure({})
     dims: dict[str, tuple[str, ...]] = {schema.dim: (schema.dim,)} if schema.ids else {}
     dims |= {stored: (schema.dim, *variable.dims) for stored, variable in schema.variables.items()}
@@ -58,7 +59,7 @@ def store_catalogue(master: Master, name: str | None) -> Catalogue:
         if role.coord and stored not in structure.roles:
             indexed.add(stored)
         times = role.times or {}
-        view = View.of(StoreContainer(master).source(stored))
+        view = View.of(StoreContainer(master).source(stored, lead_first=True))
         dtype = np.dtype(object) if "calendar" in times else view.dtype
         own_attrs, encoding = restored(attrs.get(stored, {}), structure.notes.get(stored, {}), dtype)
         entries[own_name(stored)] = Entry(

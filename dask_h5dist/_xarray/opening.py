@@ -27,7 +27,7 @@ def open_catalogue(path: Any, options: Options) -> Catalogue:
 
 
 def _joined_catalogue(path: Any, options: Options, rows: int | None = None) -> Catalogue:
-    inputs, dropped, catalogues = list_inputs(path), options.drop_variables, []
+    inputs, dropped, catalogues = list_inputs(path, options.version), options.drop_variables, []
     for item in map(container_for_xarray, inputs):
         if item.master:
             catalogue = store_catalogue(item.master, options.name).without(dropped)

@@ -37,6 +37,7 @@ class Options:
     drop_variables: frozenset[str] = frozenset()
     unwritten: str = "raise"
     fillvalue: Any = None
+    version: str | None = None
     phony: PhonyNames | None = None  # If given, axes without a name get netCDF's names instead of renumber.
     one_array: bool = False  # Whether to keep a single data variable.
 

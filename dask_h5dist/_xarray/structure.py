@@ -4,14 +4,12 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
-from dask_h5dist._model.compatibility import XARRAY
+from dask_h5dist._model.compatibility import XARRAY, XARRAY_NOTES
 from dask_h5dist._model.schema import unknown_fields
 
 NON_COORDINATE = "_nc4_non_coord_"  # netCDF-4's prefix for a variable that only shares a dimension's name.
 INDEX_ATTRS = "_h5dist_index_attrs"  # A MultiIndex has no dataset, so its first level carries its attributes.
 
-# Beside the structure, because earlier releases refuse one that has a field which they do not know.
-_NOTES = "xarray_cf"
 _TINY = 4  # A variable is tiny if another has this many times its cells.
 
 
@@ -39,7 +37,7 @@ class Structure:
     def to_extra(self) -> dict[str, Any]:
         data = _to_json(self) | {"roles": {name: _to_json(role) for name, role in self.roles.items()}}
         notes = data.pop("notes")
-        return {XARRAY: data, **({_NOTES: notes} if notes else {})}
+        return {XARRAY: data, **({XARRAY_NOTES: notes} if notes else {})}
 
     @classmethod
     def from_extra(cls, extra: Mapping[str, Any]) -> Self | None:
@@ -47,7 +45,7 @@ class Structure:
         if (data := extra.get(XARRAY)) is None:
             return None
         roles = {name: Role(**_arguments(Role, role)) for name, role in data["roles"].items()}
-        return cls(**_arguments(cls, {**data, "roles": roles, "notes": extra.get(_NOTES, {})}))
+        return cls(**_arguments(cls, {**data, "roles": roles, "notes": extra.get(XARRAY_NOTES, {})}))
 
 
 def _to_json(record: Role | Structure) -> dict[str, Any]:

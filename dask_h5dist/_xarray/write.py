@@ -10,7 +10,7 @@ import xarray as xr
 
 from dask_h5dist._dask.table import Table, is_lazy
 from dask_h5dist._model.design import default_partition_size
-from dask_h5dist._model.names import PRIVATE, check_name, free_name
+from dask_h5dist._model.names import DEFAULT_DIM, PRIVATE, check_name, free_name
 from dask_h5dist._model.values import plain_array, same_values
 from dask_h5dist._store.metadata import ROOT
 from dask_h5dist._xarray.cf import for_netcdf, references
@@ -28,9 +28,14 @@ from dask_h5dist._xarray.times import calendar_of, encode_dates, encode_zoned
 from dask_h5dist.errors import ArgumentError, UnknownNameError, UnsupportedError
 
 
-def xarray_table(source: xr.Dataset | xr.DataArray, *, ids: Any, dim: str | None) -> Table:
+def xarray_table(
+    source: xr.Dataset | xr.DataArray, *, ids: Any, dim: str | None, may_lack_dim: bool = False
+) -> Table:
     """Variables with `dim` become columns, its coordinate the IDs, and the others static variables."""
-    dim = _row_dimension(source, dim, ids)
+    for label in source.dims:
+        check_name(label, "A dimension", nested=False)
+    if dim is None or not may_lack_dim or ids is not None:
+        dim = _row_dimension(source, dim, ids)
     array, name = None, None
     if isinstance(source, xr.DataArray):
         array, name = _array_names(source)
@@ -44,8 +49,12 @@ def xarray_table(source: xr.Dataset | xr.DataArray, *, ids: Any, dim: str | None
     added: dict[str, dict[str, str]] = {}
     for stored, variable in variables.items():
         own = own_name(stored)
-        if dim in variable.dims and own not in dataset.xindexes and not _is_loaded_or_lazy(variable):
-            variable = variable.chunk({dim: block})  # A file opened without Dask may not fit in memory.
+        if variable.dims and own not in dataset.xindexes and not _is_loaded_or_lazy(variable):
+            # A file opened without Dask may not fit in memory.
+            lead = dim if dim in variable.dims else str(variable.dims[0])
+            variable = variable.chunk(
+                {lead: block if lead == dim else default_partition_size(_row_bytes(variable, lead))}
+            )
         data, times, added[stored] = stored_values(variable, repr(own))
         if clash := added[stored].keys() & variable.attrs:
             raise ArgumentError(f"{own!r} holds dates and has the attribute {min(clash)!r}; remove that.")
@@ -73,14 +82,18 @@ def xarray_table(source: xr.Dataset | xr.DataArray, *, ids: Any, dim: str | None
     )
     labels = columns.pop(dim, None)
     attrs = {owner: {**given, **added.get(owner, {})} for owner, given in attrs.items()}
-    return Table(columns, labels, dim, statics=statics, dims=dims, attrs=attrs, extra=structure.to_extra())
+    axes = {name: roles[name].axis for name in columns}
+    return Table(
+        columns, labels, dim, statics=statics, dims=dims, axes=axes, attrs=attrs, extra=structure.to_extra()
+    )
 
 
 def _row_dimension(source: xr.Dataset | xr.DataArray, dim: Any, ids: Any) -> str:
+    if not source.dims and dim is None and ids is None:
+        names = [*source.coords, source.name] if isinstance(source, xr.DataArray) else source.variables
+        return free_name(DEFAULT_DIM, set(map(str, names)))
     if not source.dims:
         raise ArgumentError("The source has no dimension to partition along; add one with expand_dims().")
-    for name in source.dims:
-        check_name(name, "A dimension", nested=False)
     if dim is not None and dim not in list(source.dims):
         raise UnknownNameError(f"The source has no dimension {dim!r}; expected one of {list(source.dims)}.")
     if dim is not None:

@@ -66,7 +66,7 @@ def _new_location(basepath_fmt: PathArg) -> tuple[str, Template]:
     folder, name = os.path.split(os.fsdecode(basepath_fmt))
     template = Template(name)
     path, _, existing = destination(basepath_fmt)
-    if existing and (existing.manifest.sealed or existing.manifest.token):
+    if existing and (existing.manifest.sealed or existing.group.token):
         raise ExistsError(
             f"A dataset is already at {path}, and is never wiped; remove it, or choose another path."
         )

@@ -11,7 +11,7 @@ from dask.base import tokenize
 
 from dask_h5dist._dask import aligned
 from dask_h5dist._dask.aligned import Shape, comparable, in_blocks, is_unknown
-from dask_h5dist._dask.compat import Grid, map_recipes, refuse_under_planning
+from dask_h5dist._dask.compat import BlockGrid, map_recipes, refuse_under_planning
 from dask_h5dist._dask.load import block_view, index_loaded, view_of
 from dask_h5dist._dask.table import is_lazy
 from dask_h5dist._model.dtypes import Array
@@ -128,7 +128,7 @@ def _mask_leaf(leaf: Any, mask: Any, counts: tuple[Any, ...]) -> Any:
     if (view := view_of(leaf)) is not None and mask.ndim == 1:
         name = f"h5dist-mask-{tokenize(leaf.name, mask.name)}"
         return map_recipes(
-            _read_rows, partial(block_view, view, Grid(leaf.chunks)), chunks, leaf.dtype, name, [mask]
+            _read_rows, partial(block_view, view, BlockGrid(leaf.chunks)), chunks, leaf.dtype, name, [mask]
         )
     axes = tuple(range(leaf.ndim))
     return da.blockwise(

@@ -5,15 +5,8 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from dask_h5dist._model.design import even_lengths
-from dask_h5dist._model.manifest import (
-    Header,
-    Manifest,
-    block_of,
-    check_partition_count,
-    job_of,
-    make_tag,
-    new_id,
-)
+from dask_h5dist._model.header import Header
+from dask_h5dist._model.manifest import Manifest, block_of, check_partition_count, job_of, make_tag, new_id
 from dask_h5dist.errors import DamagedError
 
 _Span = tuple[int, int]  # The start and stop of some rows.

@@ -106,7 +106,7 @@ def _inferred(path: Path, template: Template, rows: int | None, notes: list[str]
 
 
 def _ids(master: Master, copy: StoreMetadata | None, given: Any, notes: list[str]) -> Array | None:
-    manifest, variable = master.manifest, master.manifest.schema.ids
+    manifest, variable = master.manifest, master.schema.ids
     if variable is None:
         if given is not None:
             raise ArgumentError(f"ids were given, but the store {master.path} had none.")
@@ -195,7 +195,7 @@ def repair_master(given: Any, rows: int | None, ids: Any) -> tuple[Path, list[st
     with suppress(DamagedError, FormatError):  # A newer format is refused again further on.
         master = find_master(given)
     if master and _has_readable_metadata(master):
-        if rows not in (None, master.manifest.rows) or ids is not None:
+        if rows not in (None, master.rows) or ids is not None:
             raise ExistsError(
                 f"{master.path} is sound, so it is kept; to rebuild it anyway, remove it first."
             )

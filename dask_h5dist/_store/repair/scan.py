@@ -9,7 +9,8 @@ from pathlib import Path
 from dask_h5dist._hdf5.open import H5PY_ERRORS, is_exhaustion, open_self_contained
 from dask_h5dist._hdf5.records import parse_record, read_stamp
 from dask_h5dist._io import storage
-from dask_h5dist._model.manifest import SKERCH, Header, Manifest, block_of, job_of
+from dask_h5dist._model.header import Header
+from dask_h5dist._model.manifest import SKERCH, Manifest, block_of, job_of
 from dask_h5dist._model.names import Template
 from dask_h5dist._store.repair.infer import Survivor
 from dask_h5dist.errors import ArgumentError, DamagedError, FormatError, NotFoundError

@@ -1,0 +1,345 @@
+"""What a `Store` and a `Transaction` have in common: describing, reading and changing a group."""
+
+import posixpath
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import dask
+import dask.array as da
+import numpy as np
+
+from dask_h5dist._api.assigning import as_stored
+from dask_h5dist._api.health import partitions_of
+from dask_h5dist._api.records import Partition, VariableInfo
+from dask_h5dist._dask.compat import refuse_under_planning
+from dask_h5dist._dask.load import as_dask, index_loaded
+from dask_h5dist._dask.regions import region_value, write_region
+from dask_h5dist._dask.table import flatten, is_lazy
+from dask_h5dist._model.arguments import as_integer, some
+from dask_h5dist._model.dtypes import Array
+from dask_h5dist._model.manifest import PartitionId
+from dask_h5dist._model.master import Master
+from dask_h5dist._model.selection import Pick, as_key, parse_index
+from dask_h5dist._model.values import parse_flags
+from dask_h5dist._objects.attributes import decode_attrs, encode_attrs
+from dask_h5dist._objects.attrs_copy import AttrsCopy
+from dask_h5dist._read.reader import read_source, row_flags
+from dask_h5dist._read.view import View
+from dask_h5dist._store.changes import deleting, updating_attrs
+from dask_h5dist._store.edits import Edit, PartitionRef
+from dask_h5dist._store.master import retry_on_new_revision
+from dask_h5dist._store.metadata import ROOT, read_all_attrs
+from dask_h5dist._store.regions import Workspace, prepare, publish_drafts
+from dask_h5dist._store.slots import conform
+from dask_h5dist._store.transaction import Transaction
+from dask_h5dist._store.versions import require_sealed, require_versions
+from dask_h5dist.errors import ArgumentError, DamagedError, SelectionError
+
+_T = TypeVar("_T")
+
+
+class Contents(ABC):
+    @abstractmethod
+    def _current(self) -> Master:
+        """The group, as it is now."""
+
+    @abstractmethod
+    def _writable(self) -> Master:
+        """The same, if partitions may be written."""
+
+    @abstractmethod
+    def _editing(
+        self, master: Master, message: str, *, explicit: bool = False
+    ) -> AbstractContextManager[Transaction]:
+        """The transaction for one change."""
+
+    def _changeable(self, what: str) -> Master:
+        """The group, if the store can take a commit."""
+        require_versions(self._current(), what)
+        return self._writable()
+
+    def _read(self, read: Callable[[Master], _T], should_retry: Callable[[_T], object] | None = None) -> _T:
+        """Read one revision of the store. If later commits free it meanwhile, read the newest."""
+        return retry_on_new_revision(
+            read, self._current(), lambda _: self._current(), DamagedError, should_retry
+        )
+
+    @property
+    def variables(self) -> dict[str, VariableInfo]:
+        """The row-aligned variables, by name."""
+        master = self._current()
+        return {
+            name: VariableInfo(name, master.shape_of(name), v.dtype, master.dims_of(name), v.chunks)
+            for name, v in master.schema.variables.items()
+        }
+
+    @property
+    def groups(self) -> list[str]:
+        """The paths of the groups below this one, which have their own rows."""
+        master = self._current()
+        return [
+            posixpath.relpath(f"/{g.group_path}", f"/{master.group_path}") for g in master.groups_within()[1:]
+        ]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the only variable."""
+        master = self._current()
+        return master.shape_of(master.variable_name(None))
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the only variable."""
+        master = self._current()
+        return master.variable(master.variable_name(None)).dtype
+
+    @property
+    def dim(self) -> str:
+        """The name of the dimension of the rows."""
+        return self._current().schema.dim
+
+    @property
+    def compression(self) -> str | None:
+        """The codec."""
+        return self._current().schema.compression
+
+    @property
+    def merged(self) -> bool:
+        """Whether this is a merged file."""
+        return self._current().manifest.merged is not None
+
+    @property
+    def ids(self) -> Array | None:
+        """The labels of the rows, or None."""
+        return self._read(_read_ids)
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """A copy of the store's attributes. Changing it stores nothing, and warns; see `update_attrs`."""
+        return AttrsCopy(decode_attrs(read_all_attrs(self._current())[ROOT]))
+
+    @property
+    def partitions(self) -> tuple[Partition, ...]:
+        """The partitions of the rows, set by set and in C order. In a merged file they all have its path."""
+        return partitions_of(self._current())
+
+    def __len__(self) -> int:
+        return self._current().rows
+
+    def __bool__(self) -> bool:
+        return True
+
+    def flags(self) -> Array:
+        """Read the flag of every row.
+
+        Returns
+        -------
+        numpy.ndarray of str
+            "initialized" for an unwritten row. A damaged partition raises `DamagedError`.
+
+        Examples
+        --------
+        >>> h5d.store(np.arange(2), "run").flags().tolist()
+        ['OK', 'OK']
+        """
+        return self._read(_read_flags)
+
+    def write(self, index: int, block: Any, *, flags: Any = "OK") -> None:
+        """Write one whole partition. Unrelated processes may do this side by side, with no scheduler.
+
+        Parameters
+        ----------
+        index : int
+            The partition.
+        block : array, or mapping of arrays by variable
+            Exactly the partition's shape. A cast that would change a value is refused. An xarray object is
+            placed by the names of its dimensions.
+        flags : str or sequence of str
+            One flag for all its rows, or one for each.
+
+        Examples
+        --------
+        >>> s = h5d.create("run", (4,), "f4", partition_size=2)
+        >>> s.write(1, [2.0, 3.5], flags=["OK", "saturated"])
+        >>> s.flags().tolist()
+        ['initialized', 'initialized', 'OK', 'saturated']
+        """
+        master, number = self._writable(), as_integer(index)
+        if number is None or not 0 <= number < len(master.partitions):
+            raise SelectionError(
+                f"{master.path} has no partition {index!r}; expected 0 to {len(master.partitions) - 1}."
+            )
+        partition = PartitionRef.of(master, master.partitions[number])
+        values = _whole_blocks(master, partition, block, f"Partition {index}")
+        regions = {name: (slice(None),) * array.ndim for name, array in values.items()}
+        edit = Edit(regions, values, slice(None), parse_flags(flags, partition.header.rows))
+        self._apply(master, [(partition, edit)], f"write partition {number}")
+
+    def _apply(self, master: Master, edits: list[tuple[PartitionRef, Edit]], message: str) -> None:
+        with self._editing(master, message) as transaction:
+            transaction.make_room(())
+            workspace = Workspace.of(transaction, master.manifest)
+            publish_drafts(transaction, master, [prepare(workspace, *edit) for edit in edits])
+
+    def set_flags(self, rows: Any, flag: Any) -> None:
+        """Mark rows. Each partition concerned is rewritten.
+
+        Parameters
+        ----------
+        rows : int, slice, mask or integers
+            Rows that hold no data at all are refused, since a flag would make them pass as written.
+            Flagging a partly written row accepts its fill values as data.
+        flag : str or sequence of str
+            One flag for all, or one for each. "initialized" makes rows unwritten again.
+
+        Examples
+        --------
+        >>> s = h5d.store(np.arange(3), "run")
+        >>> s.set_flags([0, 2], "bad")
+        >>> s.flags().tolist()
+        ['bad', 'OK', 'bad']
+        """
+        master = self._writable()
+        index = parse_index(rows, master.rows, 0)[0]
+        words, pick, edits = parse_flags(flag, len(index)), Pick.of(index), []
+        for each in master.group.row_sets:
+            bounds, per_slab = each.grid.bounds, each.grid.per_slab
+            for slab in np.unique(np.searchsorted(bounds, pick.source, "right") - 1).tolist():
+                inside = pick.clip(bounds[slab], bounds[slab + 1])
+                edit = Edit(rows=as_key(inside.source), flags=words[as_key(inside.target)])
+                numbers = range(slab * per_slab, (slab + 1) * per_slab)
+                edits += [(PartitionRef.of(master, PartitionId(each, number)), edit) for number in numbers]
+        if edits:
+            self._apply(master, edits, "set flags")
+
+    def update_attrs(
+        self, mapping: Mapping[str, Any], name: str | None = None, *, drop: Collection[str] = ()
+    ) -> None:
+        """Set attributes, and keep the others. No partition is written.
+
+        Parameters
+        ----------
+        mapping : mapping
+            The attributes, as `store` takes them.
+        name : str, optional
+            The variable or group that they belong to. By default they are the store's.
+        drop : collection of str, optional
+            Attributes to remove.
+
+        Examples
+        --------
+        >>> s = h5d.store(np.arange(3), "run", attrs={"sample": "water", "note": "draft"})
+        >>> s.update_attrs({"operator": "night shift"}, drop=["note"])
+        >>> s.attrs
+        {'sample': 'water', 'operator': 'night shift'}
+        """
+        if not isinstance(mapping, Mapping):
+            raise ArgumentError(f"update_attrs got {mapping!r:.80}; expected a mapping of attributes.")
+        group, owner = self._changeable("change the attributes of").locate(_checked_name(name or ""))
+        change = updating_attrs(
+            group, owner, encode_attrs(mapping), [drop] if isinstance(drop, str) else list(drop)
+        )
+        with self._editing(group, f"update the attributes of {name or 'the store'}") as transaction:
+            transaction.add(change)
+
+    def __getitem__(self, key: Any) -> da.Array:
+        """A lazy Dask array: `s[10:20]`, or with several variables `s["name"]` and `s["name", 10:20]`."""
+        name, key = _split_key(key)
+        group, own = _variable_in(self._current(), name)
+        array = as_dask(View.of(group.source(own)))
+        narrowed = index_loaded(array, key)
+        if narrowed is not None:
+            return narrowed
+        if any(map(is_lazy, key if isinstance(key, tuple) else (key,))):
+            refuse_under_planning("index with a Dask array", "compute() the index first")
+        return array[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        """Write a window, one task per partition touched. A mapping as `value` writes several variables.
+
+        The key indexes the stored axes. An xarray value is placed by the names of its dimensions.
+        """
+        name, key = _split_key(key)
+        master, regions = self._writable(), []
+        for path, given in (_by_variable(master, value) if name is None else {name: value}).items():
+            group, own = master.locate(path)
+            if region := region_value(group, own, key, as_stored(group, own, key, given)):
+                regions.append(region)
+        if not regions:
+            return
+        # Static variables in the master change by a commit, which must then take the partitions along.
+        if has_statics := any(region.is_in_master for region in regions):
+            require_sealed(master)
+        message = f"write {some([region.master.full_name(region.name) for region in regions], 5)}"
+        with self._editing(master, message, explicit=has_statics) as transaction:
+            write_region(transaction, regions, progress=False, scheduler=None)
+
+    def __delitem__(self, name: str) -> None:
+        """Remove a variable or a group. Its partitions are freed with the versions that have it."""
+        master = self._changeable("delete from")
+        require_sealed(master)
+        group, own = master.locate(_checked_name(name))
+        if not own and group.group_path == master.group_path:
+            raise ArgumentError(
+                f"Cannot delete {name!r} from {master.path}; expected a variable or group in it."
+            )
+        change = deleting(group, own)
+        with self._editing(group, f"delete {name}") as transaction:
+            transaction.add(change)
+
+
+def _checked_name(name: Any) -> str:
+    if not isinstance(name, str):
+        raise ArgumentError(f"{name!r:.80} is not the name of a variable or group.")
+    return name.strip("/")
+
+
+def _variable_in(master: Master, name: str | None) -> tuple[Master, str | None]:
+    group, own = master.locate(name or "")
+    return group, own or None
+
+
+def _whole_blocks(master: Master, partition: PartitionRef, block: Any, what: str) -> dict[str, Any]:
+    """The arrays of all variables of a partition, checked and cast."""
+    header, names = partition.header, list(partition.header.schema.variables)
+    blocks = (
+        {names[0]: block}
+        if len(names) == 1 and not isinstance(block, Mapping)
+        else _by_variable(master, block)
+    )
+    if isinstance(block, Mapping):  # A Dataset's coordinates may be variables of the store.
+        blocks |= {name: block[name] for name in getattr(block, "coords", ()) if name in names}
+    if set(blocks) != set(names):
+        raise ArgumentError(f"The block has the variables {list(blocks)}; expected {names}.")
+    for name, variable in header.schema.variables.items():
+        key = tuple(slice(cells.start, cells.stop) for cells in variable.region(header.extent))
+        blocks[name] = as_stored(master, name, key, blocks[name])
+    lazy = {name: value for name, value in blocks.items() if is_lazy(value)}
+    for name, array in lazy.items():
+        if array.shape != header.shape_of(name) and not np.isnan(array.shape).any():
+            raise ArgumentError(
+                f"{what} of {name!r} has shape {array.shape}; expected {header.shape_of(name)}."
+            )
+    blocks |= dask.compute(lazy)[0] if lazy else {}
+    return conform(header, blocks, what)[0]
+
+
+def _read_ids(master: Master) -> Array | None:
+    schema = master.schema
+    return read_source(master.source(schema.dim)) if schema.ids else None
+
+
+def _read_flags(master: Master) -> Array:
+    return row_flags(master.flag_pieces(), range(master.rows))
+
+
+def _split_key(key: Any) -> tuple[str | None, Any]:
+    if isinstance(key, str):
+        return key, ()
+    return (key[0], key[1:]) if isinstance(key, tuple) and key and isinstance(key[0], str) else (None, key)
+
+
+def _by_variable(master: Master, value: Any) -> dict[str, Any]:
+    return dict(flatten(dict(value))) if isinstance(value, Mapping) else {master.variable_name(None): value}

@@ -1,0 +1,46 @@
+"""Reading variable-length strings without HDF5, which can hang or take gigabytes on a damaged heap."""
+
+import struct
+
+import numpy as np
+
+from dask_h5dist._io.base import Blob
+
+_REFERENCE = np.dtype([("size", "<u4"), ("collection", "<u8"), ("object", "<u4")])
+_COLLECTION = struct.Struct("<5s3xQ")  # Signature with version, and size.
+_OBJECT = struct.Struct("<H6xQ")  # Number and size.
+
+
+def _objects(blob: Blob, address: int, last: int) -> dict[int, bytes]:
+    """The objects of a collection in the global heap, by number, as far as number `last`."""
+    blob.read_into(head := bytearray(_COLLECTION.size), min(address, blob.size))
+    signature, size = _COLLECTION.unpack(head)
+    if signature != b"GCOL\1" or address + size > blob.size:
+        raise ValueError("its heap of strings is corrupt")
+    data, objects, position = blob.read(address, size), {}, _COLLECTION.size
+    while position + _OBJECT.size <= size and last not in objects:
+        number, length = _OBJECT.unpack_from(data, position)
+        position += _OBJECT.size
+        if not number:  # The free space.
+            break
+        objects[number] = data[position : position + length]
+        position += (length + 7) // 8 * 8
+    return objects
+
+
+def read_strings(blob: Blob, offset: int, first: int, count: int) -> list[bytes]:
+    """`count` cells, from cell `first` on, of a contiguous dataset at `offset`.
+
+    The caller checks their CRC.
+    """
+    references = np.empty(count, _REFERENCE)
+    blob.read_into(references.view(np.uint8), offset + first * _REFERENCE.itemsize)
+    used = references[references["size"] > 0]
+    addresses, which = np.unique(used["collection"], return_inverse=True)
+    last = np.zeros(len(addresses), np.uint32)
+    np.maximum.at(last, which, used["object"])
+    heap = {a: _objects(blob, a, n) for a, n in zip(addresses.tolist(), last.tolist(), strict=True)}
+    try:
+        return [heap[address][number] if size else b"" for size, address, number in references.tolist()]
+    except KeyError:
+        raise ValueError("its heap lacks a string") from None

@@ -1,0 +1,119 @@
+"""The changes that write no partition: to attributes, and the removal of variables and groups."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from dask_h5dist._hdf5.netcdf import TIME_ATTRS
+from dask_h5dist._model.attributes import ROOT
+from dask_h5dist._model.compatibility import XARRAY
+from dask_h5dist._model.design import check_groups
+from dask_h5dist._model.dtypes import Array
+from dask_h5dist._model.manifest import with_group
+from dask_h5dist._model.master import Master
+from dask_h5dist._model.names import is_within
+from dask_h5dist._model.schema import Schema
+from dask_h5dist._store.adding import GroupState, without
+from dask_h5dist._store.commit import Change
+from dask_h5dist._store.master import conflict_error
+from dask_h5dist._store.metadata import Snapshot, StoreMetadata
+from dask_h5dist.errors import ArgumentError, UnknownNameError
+
+
+def with_state(snapshot: Snapshot, path: str, state: GroupState) -> Snapshot:
+    """A snapshot with one group put in, or replaced."""
+    groups = with_group(snapshot.manifest.groups, path, state.group)
+    check_groups({own: group.schema for own, group in groups.items()})
+    others = {own: snapshot.metadata.get(own) or StoreMetadata() for own in groups if own != path}
+    return Snapshot(replace(snapshot.manifest, groups=groups), {**others, path: state.metadata})
+
+
+def without_groups(snapshot: Snapshot, paths: Collection[str]) -> Snapshot:
+    groups = {path: group for path, group in snapshot.manifest.groups.items() if path not in paths}
+    return Snapshot(
+        replace(snapshot.manifest, groups=groups), {path: snapshot.metadata[path] for path in groups}
+    )
+
+
+def same_group(master: Master, snapshot: Snapshot | None) -> tuple[Snapshot, GroupState]:
+    """A group as a later snapshot has it. Raises `ConflictError` if it has been replaced or removed."""
+    group = snapshot.manifest.groups.get(master.group_path) if snapshot else None
+    if snapshot is None or group is None or snapshot.manifest.store != master.manifest.store:
+        raise conflict_error(master.path)
+    if master.group.jobs and group.jobs[:1] != master.group.jobs[:1]:
+        raise conflict_error(master.path)
+    return snapshot, GroupState(group, snapshot.metadata[master.group_path])
+
+
+def _arrays(schema: Schema) -> dict[str, Any]:
+    return {**schema.variables, **schema.statics, **({schema.dim: schema.ids} if schema.ids else {})}
+
+
+def _names_within(master: Master, name: str) -> list[str]:
+    arrays = _arrays(master.schema)
+    if names := [own for own in arrays if is_within(own, name)]:
+        return names
+    groups = [path for path in master.manifest.groups if path]
+    held = f"{list(arrays)}, or of the groups {groups}" if groups else list(arrays)
+    raise UnknownNameError(
+        f"{master.path} has no variable {master.full_name(name)!r}; expected one of {held}."
+    )
+
+
+def _refuse_time_attrs(master: Master, owner: str, keys: Collection[str]) -> None:
+    variable = _arrays(master.schema).get(owner)
+    has_calendar = master.extra.get(XARRAY, {}).get("roles", {}).get(owner, {}).get("times")
+    if variable and (variable.dtype.kind in "mM" or has_calendar) and (ours := set(keys) & set(TIME_ATTRS)):
+        raise ArgumentError(
+            f"{owner!r} holds times, and its attribute {min(ours)!r} tells other tools how they are stored. "
+            "To change the times, replace the variable with store(..., mode='a')."
+        )
+
+
+def updating_attrs(master: Master, owner: str, attrs: Mapping[str, Any], drop: Collection[str]) -> Change:
+    """`attrs` must be encoded already."""
+    if owner != ROOT:
+        _names_within(master, owner)
+    _refuse_time_attrs(master, owner, [*attrs, *drop])
+
+    def change(newest: Snapshot | None) -> Snapshot:
+        snapshot, (group, metadata) = same_group(master, newest)
+        if owner != ROOT and not any(is_within(name, owner) for name in _arrays(group.schema)):
+            raise conflict_error(master.path)
+        own = {key: value for key, value in metadata.attrs.get(owner, {}).items() if key not in drop}
+        updated = replace(metadata, attrs={**metadata.attrs, owner: {**own, **attrs}})
+        return with_state(snapshot, master.group_path, GroupState(group, updated))
+
+    return change
+
+
+def assigning(master: Master, name: str, key: Any, values: Array) -> Change:
+    """Write to a region of a static variable that lies in the master."""
+    layout = master.schema.statics[name].to_json()
+
+    def change(newest: Snapshot | None) -> Snapshot:
+        snapshot, (group, metadata) = same_group(master, newest)
+        if name not in metadata.statics or group.schema.statics[name].to_json() != layout:
+            raise conflict_error(master.path)
+        array = metadata.statics[name].copy()
+        array[(*key, ...)] = values
+        updated = replace(metadata, statics={**metadata.statics, name: array})
+        return with_state(snapshot, master.group_path, GroupState(group, updated))
+
+    return change
+
+
+def deleting(master: Master, name: str) -> Change:
+    """Remove a variable or all below a name, or with an empty name the group itself."""
+    names = _names_within(master, name) if name else []
+
+    def change(newest: Snapshot | None) -> Snapshot:
+        snapshot, state = same_group(master, newest)
+        if not name:
+            return without_groups(
+                snapshot, [p for p in snapshot.manifest.groups if is_within(p, master.group_path)]
+            )
+        owners = [owner for owner in state.metadata.attrs if is_within(owner, name)]
+        return with_state(snapshot, master.group_path, without(state, {*names, *owners}))
+
+    return change

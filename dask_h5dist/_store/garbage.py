@@ -1,0 +1,86 @@
+"""Deleting the hidden files that no kept version and no running job needs."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+from dask_h5dist._hdf5.open import unless_unreadable
+from dask_h5dist._io import storage
+from dask_h5dist._io.claims import evict_claims
+from dask_h5dist._io.tempfiles import temporary_prefix, token_in
+from dask_h5dist._model.manifest import Manifest
+from dask_h5dist._model.master import Master
+from dask_h5dist._store.finalize import remove_second_names
+from dask_h5dist._store.master import current_master, read_master
+
+
+def read_version(master: Master, version: str) -> Master | None:
+    """An older version, from the copy of its master. None if that is not there."""
+    copy = master.path.with_name(master.manifest.template.version_copy(version))
+    found = read_master(copy) if storage.exists(copy) else None
+    if found is None or found.manifest.version != version:
+        return None
+    return replace(found, path=master.path, file=copy)
+
+
+def _readable_manifest(master: Master, version: str) -> Manifest | None:
+    with unless_unreadable():
+        found = read_version(master, version)
+        return found.manifest if found else None
+    return None
+
+
+def _unlisted(master: Master, names: Collection[str]) -> list[str]:
+    """Those of these names that are hidden files of the store, and belong to no version that it keeps."""
+    template, versions = master.manifest.template, master.manifest.versions
+    copies = [name for name in names if template.version_in(name) not in (None, *versions)]
+    files = {tag: name for name in names if (tag := template.tag_in(name))}
+    for version in versions:
+        if not files:
+            break
+        manifest = master.manifest if version == versions[0] else _readable_manifest(master, version)
+        if manifest is None:  # Any of them may be its partitions.
+            return copies
+        for each in manifest.sets:
+            for tag in each.tags:
+                files.pop(tag, None)
+    return [*files.values(), *copies]
+
+
+def _unclaimed(master: Master, names: Collection[str], listing: list[str]) -> list[str]:
+    """Those that are no job's. A plan or a transaction's folder has in its name how its tags begin."""
+    prefix, template = temporary_prefix(master.path), master.manifest.template
+    tokens = tuple(filter(None, (token_in(name) for name in listing if name.startswith(prefix))))
+    return [name for name in names if not (template.tag_in(name) or "").startswith(tokens)]
+
+
+def collect_garbage(path: Path) -> None:
+    listing = storage.list_folder(path.parent)
+    hidden = [name for name in listing if name.startswith(".") and name.endswith((".part", ".master"))]
+    master = current_master(path) if hidden else None
+    if master is None or master.manifest.merging:
+        return
+    if master.manifest.merged:  # It has no versions, and the partitions beside it may be another store's.
+        return
+    _remove_leftover_links(master, hidden, set(listing))
+    if not (unused := _unlisted(master, _unclaimed(master, hidden, listing))):
+        return
+    # A listing may miss a plan that is made meanwhile, so we list again. A job without a plan can commit no
+    # more once it has had to check for that again, and if it has committed, the master then shows so.
+    unused = _unclaimed(master, unused, storage.list_folder(path.parent))
+    evict_claims(path)
+    if (latest := current_master(path)) is None:
+        return
+    for name in unused if latest.revision == master.revision else _unlisted(latest, unused):
+        storage.delete(path.with_name(name))
+
+
+def _remove_leftover_links(master: Master, hidden: list[str], present: set[str]) -> None:
+    """A finalizer that crashed at its very end leaves partitions with both their names."""
+    manifest = master.manifest
+    tags = {name: tag for name in hidden if (tag := manifest.template.tag_in(name))}
+    if not tags or manifest.retired is not None:
+        return
+    usual = manifest.usual_names()
+    if second := [n for n, tag in tags.items() if tag not in manifest.unnamed and usual.get(tag) in present]:
+        remove_second_names(master, second)

@@ -1,0 +1,109 @@
+"""A transaction: changes to a store that are prepared one by one, and committed together or not at all."""
+
+import secrets
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+from dask_h5dist._hdf5.writer import NewFile
+from dask_h5dist._io import disk, storage
+from dask_h5dist._io.base import Condition, as_write_error
+from dask_h5dist._io.tempfiles import temporary_name
+from dask_h5dist._model.manifest import ROOT_GROUP, new_id
+from dask_h5dist._model.master import Master
+from dask_h5dist._store.commit import Change, commit, located, tidy
+from dask_h5dist._store.garbage import collect_garbage
+from dask_h5dist._store.master import conflict_error, write_manifest
+from dask_h5dist._store.metadata import Snapshot, snapshot_of, write_snapshot
+from dask_h5dist._store.versions import make_room
+from dask_h5dist.errors import ArgumentError
+
+
+def job_id(token: str) -> str:
+    """A new job ID that begins with a transaction's token."""
+    return token + new_id()[len(token) :]
+
+
+class Transaction:
+    """Context manager that commits its changes if its block ends without an error.
+
+    Its folder holds its drafts. While that is there, no file whose tag begins with its `token` is garbage.
+    An `explicit` one is the user's, and everything in it waits for the commit. Otherwise it belongs to one
+    call, which may replace unfinished partitions in place, and may `commit` and try again on its own.
+    """
+
+    def __init__(self, base: Master, message: str, *, explicit: bool = False) -> None:
+        self.path, self.message, self.explicit = base.path, message, explicit
+        self.token = secrets.token_hex(4)
+        self.folder: Path = temporary_name(base.path, token=self.token)
+        self._in_use: set[str] = set()
+        self._has_room = False
+        self._base = self._draft = base.at(ROOT_GROUP)
+        self._snapshot = self._written = snapshot_of(self._draft)
+        self._changes: list[Change] = []
+        self._conditions: list[Condition] = []
+        self._committed: Master | None = None
+        self._is_open = False
+
+    def __enter__(self) -> Self:
+        with as_write_error(self.path):
+            disk.make_scratch_folder(self.folder)
+        self._is_open = True
+        return self
+
+    def __exit__(self, kind: object, *error: object) -> None:
+        is_complete = kind is None
+        try:
+            if is_complete and self._changes:
+                is_complete = False
+                self.commit(self._changes, self._conditions)
+                is_complete = True
+        finally:
+            self._is_open = False
+            disk.remove(self.folder)
+            if self._committed:
+                tidy(self._committed)
+            elif not is_complete:
+                collect_garbage(self.path)
+
+    def draft(self) -> Master:
+        """The root of the store, as the changes so far would leave it."""
+        if not self._is_open:
+            raise ArgumentError(
+                f"This transaction on {self.path} has ended; use the store, or begin another."
+            )
+        snapshot = self._snapshot
+        if snapshot.metadata is not self._written.metadata:  # The reader takes IDs and statics from a file.
+            path = self.folder / new_id()
+            with storage.put(path) as writer, NewFile(writer) as file:
+                write_snapshot(file, snapshot)
+                write_manifest(file, snapshot.manifest)
+            self._draft, self._written = replace(self._draft, file=path, index=file.index), snapshot
+        return replace(self._draft, manifest=snapshot.manifest)
+
+    def make_room(self, in_use: Collection[str]) -> None:
+        """Before partitions are written: free old versions, but for those that their values are read from."""
+        self._in_use.update(in_use)
+        if not self._has_room:
+            make_room(self._base, {*in_use, self._base.manifest.version})
+            self._has_room = True
+
+    def add(self, change: Change, only_if: Condition = lambda: True) -> None:
+        """Apply a change to the draft now, and to the store at the commit, if the condition then holds."""
+        self._snapshot = located(self._snapshot, change(self._snapshot))
+        self._changes.append(change)
+        self._conditions.append(only_if)
+
+    def commit(self, changes: list[Change], conditions: list[Condition]) -> None:
+        def replay(snapshot: Snapshot | None) -> Snapshot:
+            if snapshot is None:
+                raise conflict_error(self.path)
+            for change in changes:
+                snapshot = change(snapshot)
+            return snapshot
+
+        def holds() -> bool:
+            return storage.is_folder(self.folder) and all(condition() for condition in conditions)
+
+        self._committed = commit(self.path, replay, self.message, holds, self._in_use)
