@@ -44,7 +44,7 @@ def remove_leftovers(out: Path, master: Path) -> None:
 def _check_output(job: MergeJob, master: Master, copied: Sequence[int]) -> None:
     """A range that nobody filled could read as zeros, so every byte must be accounted for."""
     if job.deletes:
-        complete = all(storage.exists(job.marker(index)) for index in range(master.count))
+        complete = all(storage.exists(job.marker(index)) for index in range(len(master.partitions)))
     else:
         complete = (
             storage.exists(job.addresses)

@@ -137,11 +137,11 @@ def output_schema(master: Master, compression: str | None) -> Schema:
 
 
 def split_into_parts(master: Master, job: MergeJob) -> list[Part]:
-    bounds, variables = master.manifest.bounds, job.schema.variables
+    bounds, variables = master.group.sets[0].grid.bounds, job.schema.variables
     pieces = {name: master.pieces(name) for name in variables}
     sizes = {name: variables[name].chunks[0] for name in job.chunked()}
     parts = []
-    for index in range(master.count):
+    for index in range(len(master.partitions)):
         sources = {}
         for name, size in sizes.items():
             owns = -(-bounds[index] // size) * size < bounds[index + 1]
@@ -162,5 +162,7 @@ def split_into_parts(master: Master, job: MergeJob) -> list[Part]:
 def fingerprint(master: Master) -> str:
     """Changes when any partition does."""
     manifest, folder = master.manifest, master.path.parent
-    paths = [master.path] if manifest.merged else [os.path.join(folder, name) for name in manifest.files]
-    return digest(manifest.store, manifest.jobs, [storage.version(path) for path in paths])
+    paths = (
+        [master.path] if manifest.merged else [os.path.join(folder, name) for name in manifest.file_names()]
+    )
+    return digest(manifest.store, master.group.jobs, [storage.version(path) for path in paths])

@@ -27,6 +27,7 @@ from dask_h5dist._merge.write_block import FINGERPRINT_FILE, block_writes, initi
 from dask_h5dist._model.dtypes import Array, is_text
 from dask_h5dist._model.manifest import Merged, new_id
 from dask_h5dist._model.master import Master
+from dask_h5dist._model.tree import tree_of
 from dask_h5dist._model.values import UNWRITTEN, encode_text
 from dask_h5dist._read.pieces import open_piece
 from dask_h5dist._read.reader import piece_flags, read_rows
@@ -34,7 +35,7 @@ from dask_h5dist._read.verify import check_piece, count_flags
 from dask_h5dist._store.external_edits import copy_additions
 from dask_h5dist._store.locate import open_master
 from dask_h5dist._store.master import write_manifest
-from dask_h5dist._store.metadata import metadata_of, write_metadata
+from dask_h5dist._store.metadata import metadata_of, snapshot_of, write_snapshot
 from dask_h5dist.errors import FlagError, H5DistError, UnwrittenError, WriteError
 
 
@@ -163,16 +164,21 @@ def _write_skeleton(
             elif all(shape):
                 _write_strings(file, dataset, master, name)
         _write_flags(file, job, master, surveys)
-        write_metadata(file, schema, metadata_of(master))
-        name_dimensions(file.h5, schema)
-        copy_additions(master.path, schema, file.h5)
+        write_snapshot(file, snapshot_of(master))
+        name_dimensions(file.h5, tree_of(master.manifest))
+        copy_additions(master, file.h5, master.manifest)
         source, earlier = os.path.relpath(job.master, job.out.parent), master.manifest.merged
         if earlier and job.in_place:
             source = earlier["source"]  # Changing its codec does not make a file the owner of partitions.
         merged = Merged(job=job.id, source=source, fingerprint=initial)
         store = new_id() if master.manifest.is_skerch else master.manifest.store
-        manifest = replace(master.manifest, store=store, schema=schema, sealed=True, retired=None)
-        write_manifest(file.h5, manifest.revised(merging=None, merged=merged))
+        groups = {"": replace(master.group, schema=schema)}
+        manifest = replace(master.manifest, store=store, groups=groups, sealed=True, retired=None)
+        lineage = store if master.manifest.is_skerch else manifest.lineage
+        write_manifest(
+            file, manifest.revised(merging=None, merged=merged, history=[], version_tags={}, lineage=lineage)
+        )
+        file.index.stamp = {}
     return np.array(table, np.int64).reshape(-1, 2)
 
 
@@ -181,7 +187,7 @@ def _indexed_addresses(path: Path, job: MergeJob) -> Array:
     output, chunked = open_master(path), job.chunked()
     metadata_of(output)
     addresses = [np.empty((0, 2), np.int64)]
-    if not output.count:
+    if not output.partitions:
         return addresses[0]
     for name in job.schema.variables:
         whole = output.pieces(name, range(1))[0]._replace(stop=job.rows)

@@ -12,7 +12,7 @@ from dask_h5dist._merge.job import MergeJob, Part
 from dask_h5dist._model.dtypes import to_stored
 from dask_h5dist._read.pieces import OpenPiece
 from dask_h5dist._read.reader import read_rows
-from dask_h5dist._read.verify import band_numbers
+from dask_h5dist._read.verify import chunk_numbers
 
 _SLAB_BYTES = 16 << 20
 
@@ -40,7 +40,9 @@ def chunks_of(job: MergeJob, opened: OpenPiece) -> PartChunks:
     ):
         whole = end if end == piece.stop else max(first, piece.stop // size * size)
         shift = piece.offset - piece.start
-        found, table = layout.locate(band_numbers(opened, first + shift, whole + shift))
+        found, table = layout.locate(
+            chunk_numbers(layout, (range(first + shift, whole + shift), *piece.cells[1:]))
+        )
         # Where a chunk is absent, the reader knows whether that is damage or a fill value.
         if first < whole and found.all():
             copied, boundary = table, whole

@@ -95,7 +95,7 @@ def _resumed_job(
             _require_flag(open_master(out if published else job.file), require_flag)
         return job
     if writes_are_blocked(work) or not all(
-        storage.exists(master.partition_path(index)) for index in range(master.count)
+        storage.exists(master.partition_path(each)) for each in master.partitions
     ):
         raise DamagedError(f"{job.file}, which holds the rows merged so far, is missing; restore it.")
     return None
@@ -130,8 +130,8 @@ def find_work(
         return ExistingOutput(checks_of(result), Cleanup(result.path, source, []))
     master = finalize_commit(master or open_master(given))
     manifest, target = master.manifest, target or master.path
-    codec = manifest.schema.compression if compression == "keep" else codec
-    if manifest.merged and target == master.path and codec == manifest.schema.compression:
+    codec = master.schema.compression if compression == "keep" else codec
+    if manifest.merged and target == master.path and codec == master.schema.compression:
         _require_flag(master, require_flag)
         names = own_files(master, target, manifest.template) if deletes else []
         if names:
@@ -181,7 +181,7 @@ def find_work(
         out=target,
         work=resumable_work_dir(target, job_id) if deletes else temporary_name(target),
         schema=output_schema(master, codec),
-        rows=manifest.rows,
+        rows=master.rows,
         require_flag=require_flag,
         deletes=deletes,
         overwrite=overwrite,

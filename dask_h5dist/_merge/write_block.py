@@ -8,7 +8,9 @@ hold the only copy of some rows is never removed, whatever runs at the same time
 import os
 import re
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import as_write_error
@@ -18,7 +20,7 @@ from dask_h5dist._merge.job import MergeJob, conflict_with_writer, fingerprint
 from dask_h5dist._model.manifest import Merging
 from dask_h5dist._model.master import Master
 from dask_h5dist._store.master import publish_master
-from dask_h5dist._store.metadata import metadata_of
+from dask_h5dist._store.metadata import snapshot_of
 from dask_h5dist.errors import DamagedError
 
 FINGERPRINT_FILE, _BLOCKED_FILE = "fingerprint", "frozen"
@@ -70,6 +72,11 @@ def give_up(work: Path, *, deletes: bool) -> bool:
     return True
 
 
+def _republish(master: Master, **changes: Any) -> Master:
+    snapshot = replace(snapshot_of(master), manifest=master.manifest.revised(**changes))
+    return publish_master(master.path, snapshot, master)
+
+
 def block_writes(job: MergeJob, master: Master) -> None:
     """Block writes to the store, and prove that no writer has changed it since the merge began."""
     merging, folder = master.manifest.merging, master.path.parent
@@ -84,10 +91,9 @@ def block_writes(job: MergeJob, master: Master) -> None:
             deletes=job.deletes,
         )
         # Sealed, or a deleted partition would pass for an unwritten one.
-        manifest = master.manifest.revised(merging=merging, sealed=True)
-        master = publish_master(master.path, manifest, metadata_of(master), master.manifest.revision)
+        master = _republish(master, merging=merging, sealed=True)
     if not writes_are_blocked(job.work):
-        for index in range(master.count):
+        for index in master.partitions:
             evict_claims(master.partition_path(index))
         if fingerprint(master) == initial_fingerprint(job.work):
             with as_write_error(job.out), suppress(FileNotFoundError):
@@ -105,4 +111,4 @@ def unblock_writes(master: Master) -> Master | None:
     # The output goes first, so that a task still at work cannot publish it over later writes.
     if not give_up(work_of(master, manifest.merging), deletes=manifest.merging["deletes"]):
         return None
-    return publish_master(master.path, manifest.revised(merging=None), metadata_of(master), manifest.revision)
+    return _republish(master, merging=None)
