@@ -54,7 +54,7 @@ class Store(Contents):
         newest = open_master(path)
         self.__setstate__({"_master": newest.path, "_group": parse_group(group)})
         self._cache = MasterCache(newest)
-        self._version = None if version is None else versions.resolve(newest, version)
+        self._version = None if version is None else versions.kept_version(newest, version)
         self._within(newest)
 
     def __getstate__(self) -> dict[str, Any]:

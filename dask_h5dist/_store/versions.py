@@ -33,7 +33,7 @@ from dask_h5dist.errors import (
 _VERSION = re.compile("[0-9a-f]{16}")
 
 
-def resolve(master: Master, version: Any) -> str:
+def kept_version(master: Master, version: Any) -> str:
     """The kept version that a tag or a version stands for."""
     manifest = master.manifest
     if not isinstance(version, str):
@@ -51,10 +51,10 @@ def resolve(master: Master, version: Any) -> str:
 
 def at_version(master: Master, version: Any) -> Master:
     """The root of one of the versions that the newest master lists. With None, that master itself."""
-    if version is None or (found := resolve(master, version)) == master.manifest.version:
+    if version is None or (found := kept_version(master, version)) == master.manifest.version:
         return master
     if (older := read_version(master, found)) is None:
-        resolve(open_master(master.path), found)  # It may have been freed just now.
+        kept_version(open_master(master.path), found)  # It may have been freed just now.
         copy = master.path.with_name(master.manifest.template.version_copy(found))
         raise DamagedError(f"{copy}, the master of the version {found}, is missing or swapped; restore it.")
     return older
@@ -96,12 +96,12 @@ def _amend(master: Master, what: str, changes: Callable[[Master], dict[str, Any]
 def tag_version(master: Master, name: Any, version: Any) -> None:
     if not isinstance(name, str) or not name or not name.isprintable() or _VERSION.fullmatch(name):
         raise ArgumentError(f"The tag {name!r:.80} must be printable text that does not look like a version.")
-    wanted = master.manifest.version if version is None else resolve(master, version)
+    wanted = master.manifest.version if version is None else kept_version(master, version)
 
     def tagged(master: Master) -> dict[str, Any]:
         require_sealed(master)
         tags = master.manifest.version_tags
-        if tags.get(name, resolve(master, wanted)) != wanted:
+        if tags.get(name, kept_version(master, wanted)) != wanted:
             raise ExistsError(
                 f"The tag {name!r} of {master.path} names the version {tags[name]}; untag it first."
             )
@@ -152,7 +152,7 @@ def vacuum(master: Master) -> None:
 
 def restore_version(master: Master, version: Any) -> None:
     require_versions(master, "restore")
-    wanted = resolve(master, version)
+    wanted = kept_version(master, version)
     older = snapshot_of(at_version(master, wanted))
 
     def restored(newest: Snapshot | None) -> Snapshot:
