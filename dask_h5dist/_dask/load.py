@@ -24,7 +24,7 @@ _NAME_WITH_VERSION = re.compile(_PREFIX + "[0-9a-f]{32}([0-9a-f]{16})")
 def versions_read(arrays: Iterable[Any]) -> frozenset[str]:
     """The versions of stores that these arrays would read, as far as their graphs show."""
     names = (name for array in arrays if isinstance(array, da.Array) for name in layer_names(array))
-    return frozenset(match[1] for name in names if (match := _NAME_WITH_VERSION.fullmatch(str(name))))
+    return frozenset(match[1] for name in names if (match := _NAME_WITH_VERSION.match(str(name))))
 
 
 def block_view(view: View, grid: BlockGrid, position: Position) -> View:

@@ -12,6 +12,8 @@ from dask_h5dist._model.tree import FileTree
 
 BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."
 TIME_ATTRS = ("units", "calendar", "dtype")
+_REFERENCE_LIST = "REFERENCE_LIST"  # On a dimension scale: the datasets and axes that it is attached to.
+_REFERENCE_ENTRY = np.dtype([("dataset", h5py.ref_dtype), ("dimension", np.uint32)], align=True)
 _CF_UNITS = {
     "D": "days",
     "h": "hours",
@@ -78,8 +80,9 @@ def name_dimensions(file: Any, tree: FileTree) -> None:
         if entry.dtype.kind == "b" and "dtype" not in dataset.attrs:
             dataset.attrs["dtype"] = "bool"  # netCDF reads HDF5's booleans as int8; xarray heeds this.
     scales: dict[str, Any] = {}
+    users: dict[str, list[tuple[Any, int]]] = {}
     for name, entry in tree.datasets.items():
-        dataset = file[name].id
+        dataset = h5py.h5d.open(file.id, name.encode())
         for axis, (dim, size) in enumerate(zip(entry.dims, entry.shape, strict=True)):
             if dim not in scales:
                 bare = dim in tree.bare_dims
@@ -88,3 +91,8 @@ def name_dimensions(file: Any, tree: FileTree) -> None:
                 h5py.h5ds.set_scale(scales[dim], label.encode())
             if dim != name:
                 h5py.h5ds.attach_scale(dataset, scales[dim], axis)
+                # HDF5 would rewrite this list for each dataset, so we write it once, at the end.
+                h5py.h5a.delete(scales[dim], _REFERENCE_LIST.encode())
+                users.setdefault(dim, []).append((h5py.h5r.create(dataset, b".", h5py.h5r.OBJECT), axis))
+    for dim, entries in users.items():
+        h5py.Dataset(scales[dim]).attrs.create(_REFERENCE_LIST, np.array(entries, _REFERENCE_ENTRY))

@@ -24,6 +24,7 @@ class Header:
     start: int | None  # None where the source's lengths were unknown.
     total: int | None  # The length of the rows when the partition was written.
     box: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # Its span on each split dimension.
+    group: str = ""  # The path of the group that its set is in.
     alone: bool = True  # Whether its set was the store's only one, at the root.
     unknown: Mapping[str, Any] = field(default_factory=dict)
 
@@ -46,7 +47,11 @@ class Header:
     def to_json(self) -> dict[str, Any]:
         data = fields_to_json(self, template=self.template.text, schema=self.schema.to_json())
         # Version 0.1.0 still reads skerch's datasets after we have written to them.
-        return {key: data[key] for key in data if key not in ("box", "alone")} if self.is_skerch else data
+        return (
+            {key: data[key] for key in data if key not in ("box", "group", "alone")}
+            if self.is_skerch
+            else data
+        )
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:

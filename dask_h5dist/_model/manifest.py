@@ -273,7 +273,8 @@ class Manifest:
         root = self.groups[ROOT_GROUP]
         one_set = len(self.groups) == len(root.sets) == len(root.row_sets) == 1
         simple = one_set and not root.sets[0].grid.splits and not root.schema.moves_rows
-        return simple and len(self.history) < 2 and len(root.jobs) < 2 and not self.version_tags
+        has_history = len(self.history) > 1 or len(root.jobs) > 1 or self.version_tags or self.keep > 1
+        return simple and not has_history
 
     def has_job(self, job: str) -> bool:
         return any(job in group.jobs for group in self.groups.values())

@@ -197,7 +197,7 @@ class Master:
                 variable_piece(path, spec, variable, grid.extent(n), tag, whole_rows=rows) for n in numbers
             ]
         if not manifest.is_skerch:
-            spec = replace(spec, version=manifest.version)
+            spec = replace(spec, version=manifest.version, editable=not self.group.token)
         folder, pieces = os.path.join(self.path.parent, ""), []
         for number in numbers:
             tag, usual = variable_set.tags[number], folder + variable_set.files[number]
@@ -265,6 +265,7 @@ class Master:
             start=start,
             total=partition.set.grid.bounds[-1],
             box=box,
+            group=self.group_path,
             alone=self.is_only_set(partition.set),
         )
 

@@ -33,6 +33,7 @@ class DatasetSpec:
     lead_axis: int = 0  # The axis of the dataset that its flags run along.
     lead_first: bool = False  # Whether the array has that axis first, and the others in their order.
     version: str | None = None  # The version of the store that it was opened on.
+    editable: bool = False  # Whether other tools are meant to write into its files, as after `create`.
     grows: bool = False  # Whether the dataset may have gained rows since, as IDs do.
 
 

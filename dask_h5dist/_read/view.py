@@ -1,6 +1,7 @@
 """A selection of a source that has not been read yet."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self, get_args
 
@@ -58,13 +59,18 @@ class View:
     def read(self, out: Array | None = None, threads: int = 1) -> Array:
         return read_source(self.source, self.selection, out=out, filling=self.filling, threads=threads)
 
-    def source_token(self) -> str:
+    def source_token(self, versions_of: Callable[[tuple[str, ...]], object] = versions_of) -> str:
         """Changes whenever the data may have. It looks at the size and time of files, but opens none."""
         source, pieces = self.source, self.source.pieces
         needs = {id(piece.spec.needs): piece.spec.needs for piece in pieces}.values()
         # A partition of ours has a new tag once it changes, or else its writer touches the master.
-        watched = (piece.spec.master if piece.spec.version else piece.path for piece in pieces)
-        versions = versions_of([*filter(None, watched), *(path for some in needs for path, _ in some)])
+        watched = (
+            piece.spec.master if piece.spec.version and not piece.spec.editable else piece.path
+            for piece in pieces
+        )
+        versions = versions_of(
+            tuple(dict.fromkeys([*filter(None, watched), *(p for some in needs for p, _ in some)]))
+        )
         gaps = [(start, stop, _fill_token(fill)) for start, stop, fill in source.gaps]
         fills = self.filling and [
             _fill_token(self.filling.value),

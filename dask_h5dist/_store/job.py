@@ -260,6 +260,7 @@ def staged(
                 start=plan.start + starts[slab] if known else None,
                 total=plan.start + starts[-1] if known else None,
                 box=box_at(set_plan.splits, within),
+                group=plan.group,
                 alone=alone,
             )
             slots[first + block] = PartitionWriter(

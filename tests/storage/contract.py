@@ -42,6 +42,16 @@ class StorageContract:
         backend.delete(root / name)
         assert backend.list(root) == []
 
+    def test_create_never_replaces(self, backend, root):
+        with backend.create(root / "a") as writer:
+            writer.write([b"first"], 0)
+        with pytest.raises(FileExistsError), backend.create(root / "a") as writer:
+            writer.write([b"second"], 0)
+        with pytest.raises(h5d.ConflictError), backend.create(root / "b", lambda: False) as writer:
+            writer.write([b"unwanted"], 0)
+        backend.sync_names(root)
+        assert (backend.list(root), get(backend, root / "a")) == (["a"], b"first")
+
     def test_ranges(self, backend, root):
         put(backend, root / "a", bytes(range(10)))
         with backend.open(root / "a") as blob:
