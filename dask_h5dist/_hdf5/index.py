@@ -27,6 +27,7 @@ _MAGIC = b"H5DINDEX"
 _FOOTER = struct.Struct("<QQI8s")  # Bytes of the sections, bytes of the record, CRC-32 of both, magic.
 _TAIL_BYTES = 4096  # One read of this size finds most partitions' whole index.
 _END_OF_FILE = struct.Struct("<28xQ")  # In HDF5's superblock, of version 2 or 3.
+_SUPERBLOCKS = (b"\x89HDF\r\n\x1a\n\2", b"\x89HDF\r\n\x1a\n\3")
 _READ_BYTES = 4 << 20
 
 
@@ -123,11 +124,16 @@ def _parse(body: bytes, data_size: int, crc: int, start: int, path: str | Path) 
 
 
 def refuse_zeroed_index(blob: Blob, stamp: dict[str, Any]) -> None:
-    """For a file without an index. Zeros in its place may reach into HDF5's heap, which has no checksum."""
+    """For a file without a sound index: raise unless an edit through HDF5 has removed it, or it never had one.
+
+    Damage to the index may reach into HDF5's heap of strings, which has no checksum.
+    """
     head = blob.read(0, _END_OF_FILE.size)
-    had_index = stamp.get("indexed") and head.startswith((b"\x89HDF\r\n\x1a\n\2", b"\x89HDF\r\n\x1a\n\3"))
-    if had_index and blob.read(_END_OF_FILE.unpack(head)[0], len(_MAGIC)) == bytes(len(_MAGIC)):
-        raise ValueError("its index has been zeroed")
+    if not stamp.get("indexed") or not head.startswith(_SUPERBLOCKS) or flush_own_writes(blob):
+        return
+    start = blob.read(_END_OF_FILE.unpack(head)[0], len(_MAGIC))
+    if start and (_MAGIC.startswith(start) or not any(start)):
+        raise ValueError("the index at its end is cut or corrupt")
 
 
 def stamp_of(path: str | Path) -> dict[str, Any]:

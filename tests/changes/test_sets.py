@@ -134,7 +134,7 @@ def test_what_another_tool_added_to_the_master_survives_commits(s):
     del s["pr"]
     with h5py.File(s.master) as file:
         assert file["notes"][:].tolist() == [1, 2] and s.attrs["seen"] == "yes"
-    with pytest.raises(h5d.ArgumentError, match="added .* by another tool"):
+    with pytest.raises(h5d.ArgumentError, match=r"added .* by another tool"):
         h5d.store({"notes": np.arange(4)}, s.path, mode="a")
 
 

@@ -44,7 +44,7 @@ def test_a_lost_file_of_a_kept_version_is_damage(s):
     old = h5d.load(s.path)
     s[0] = 0
     hidden_partitions(s)[0].unlink()
-    with pytest.raises(h5d.DamagedError, match="missing|swapped") as caught:
+    with pytest.raises(h5d.DamagedError, match=r"missing|swapped") as caught:
         old.compute()
     assert not isinstance(caught.value, h5d.StaleError)
 

@@ -123,9 +123,9 @@ def test_newer_format_is_refused(tmp_path):
     s = h5d.store(X, tmp_path / "s")
     with h5py.File(s.master, "r+") as file:
         for name, value in dict(file["_h5dist"].attrs).items():
-            file["_h5dist"].attrs[name] = np.bytes_(b"2" + value[1:])
+            file["_h5dist"].attrs[name] = np.bytes_(b"3" + value[1:])
     for attempt in (h5d.load, h5d.Store, lambda path: h5d.store(X, path, mode="w")):
-        with pytest.raises(h5d.FormatError, match=r"format 2.*upgrade"):
+        with pytest.raises(h5d.FormatError, match=r"format 3.*upgrade"):
             attempt(s.path)
 
 
@@ -143,5 +143,5 @@ def test_corrupt_flag_does_not_make_a_row_written(tmp_path):
     s = h5d.store(X[:2], tmp_path / "s", flags=["OK", "initialized"])
     path = s.partitions[0].path
     path.write_bytes(path.read_bytes().replace(b"initialized", b"initialised"))
-    with pytest.raises(h5d.DamagedError, match="checksum of its flags"):
+    with pytest.raises(h5d.DamagedError, match="corrupt"):
         h5d.read(s.path)

@@ -21,6 +21,10 @@ def test_zeroed_flags_are_damage_and_not_unwritten_rows(tmp_path, merged, share)
         file.seek(offset)
         file.write(bytes(size // share))
     for unwritten in ("raise", "drop", "allow"):
+        assert h5d.read(where, unwritten=unwritten).tolist() == [*range(6)]  # We take them from the index.
+    assert {problem.kind for problem in h5d.Store(where).verify()} == {"damaged"}
+    h5py.File(path, "r+").close()  # This removes the index.
+    for unwritten in ("raise", "drop", "allow"):
         with pytest.raises(h5d.DamagedError, match="flags"):
             h5d.read(where, unwritten=unwritten)
     assert {problem.kind for problem in h5d.Store(where).verify()} == {"damaged"}

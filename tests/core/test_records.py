@@ -36,13 +36,18 @@ def add(path, name, fields):
 
 
 def schema_levels(record):
-    schema = record["schema"]
+    schema = record["groups"][""]["schema"] if "groups" in record else record["schema"]
     return [schema, schema["variables"]["data"], schema["ids"]]
+
+
+def group_levels(record):
+    return [level for group in record.get("groups", {}).values() for level in (group, *group["sets"])]
 
 
 def add_at_every_level(path, name="manifest"):
     record = record_of(path, name)
-    for level in [record, *schema_levels(record), record.get("merging") or {}, record.get("merged") or {}]:
+    merges = [record.get("merging") or {}, record.get("merged") or {}]
+    for level in [record, *group_levels(record), *schema_levels(record), *record.get("sets", ()), *merges]:
         level.update(LATER)
     rewrite(path, name, record)
 
@@ -107,7 +112,7 @@ def test_unknown_fields_are_ignored_and_kept(s, name):
     result = REWRITES[name](h5d.Store(s.path))
     assert_same(h5d.read(result, rows=slice(len(OLD))), OLD)
     record = record_of(result)
-    assert_kept(record, *schema_levels(record))
+    assert_kept(record, *group_levels(record), *schema_levels(record))
 
 
 def test_sealing_keeps_unknown_fields(killed):
@@ -144,14 +149,9 @@ def test_a_rebuilt_master_has_the_unknown_fields_of_the_schema(s):
     assert_kept(*schema_levels(record_of(s.master)))
 
 
-def test_an_overwrite_is_a_new_store_with_only_the_released_fields(s):
+def test_an_overwrite_is_a_new_store_without_the_unknown_fields(s):
     add_at_every_level(s.master)
-    record = record_of(states.overwrite(s.path.parent).master)
-    released = record_of(states.FILES / "unsealed/s/s_ALL.h5")
-    for found, expected in zip(
-        [record, *schema_levels(record)], [released, *schema_levels(released)], strict=True
-    ):
-        assert set(found) == set(expected)
+    assert "later" not in json.dumps(record_of(states.overwrite(s.path.parent).master))
 
 
 def test_an_empty_requires_is_accepted_and_not_written(s):

@@ -191,7 +191,7 @@ def test_odd_names_and_moving(tmp_path, name, monkeypatch):
     ("source", "options", "message"),
     [
         (X, {"compression": "snappy"}, "snappy"),
-        (X, {"mode": "a"}, "mode='a'"),
+        (X, {"mode": "x"}, "mode='x'"),
         (X, {"ids": [1, 2]}, "'ids': 2"),
         (X, {"partition_size": 0}, "partition_size=0"),
         (X, {"chunks": (1, 2, 3)}, r"\(1, 2, 3\)"),
@@ -201,8 +201,8 @@ def test_odd_names_and_moving(tmp_path, name, monkeypatch):
         ({"a": X, "b": X[1:]}, {}, "99"),
         ({"a": X, "a/b": X}, {}, "'a'"),
         ({"_h5dist": X}, {}, "reserved"),
-        ({}, {}, "no variable"),
-        (np.float64(1), {}, "no axes"),
+        ({}, {"flags": "OK"}, "no variable"),
+        (np.float64(1), {"ids": [1]}, "no axes"),
         (da.zeros(2_000_000, chunks=-1), {"partition_size": 1}, "1,000,000"),
     ],
 )
