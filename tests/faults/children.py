@@ -1,6 +1,7 @@
 """What the tests have a child process do."""
 
 import os
+import re
 import resource
 import signal
 from unittest import mock
@@ -11,11 +12,29 @@ import pytest
 
 import dask_h5dist as h5d
 from dask_h5dist._hdf5.writer import NewFile
-from tests.faults.steps import at_step, before_steps, die
+from tests.faults.steps import at_step, before_steps, before_steps_and_calls, die
+
+
+_RANDOM = re.compile("[0-9a-f]{8}-[0-9]+-[0-9a-f]+|[0-9a-f]{16}")
+
+
+def _state_of(folder):
+    """The files and their sizes, without the random parts of their names."""
+    return sorted(
+        (_RANDOM.sub("", str(p)), p.stat().st_size if p.is_file() else -1) for p in folder.rglob("*")
+    )
+
+
+def distinct_steps(protocol, folder):
+    """Make the call. Return the steps and storage calls before which the folder is not as at the last."""
+    states = []
+    with before_steps_and_calls(lambda *_: states.append(_state_of(folder))):
+        protocol.call(folder)
+    return [step for step, state in enumerate(states) if not step or state != states[step - 1]]
 
 
 def killed_at(step, protocol, folder):
-    with at_step(step, die):
+    with at_step(step, die, before=before_steps_and_calls):
         protocol.call(folder)
 
 

@@ -66,12 +66,13 @@ def _serve():
     import dask
 
     import tests.faults.children  # noqa: F401
-    from tests.faults.protocols import PROTOCOLS
+    from tests.faults.protocols import DeletingMerge, Transaction, UnknownLengths, Window
 
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     dask.config.set(scheduler="sync")
-    for kind in PROTOCOLS.values():  # Whatever is imported or cached on first use is there from now on.
+    # Whatever is imported or cached on first use is there from now on.
+    for kind in (UnknownLengths, Window, Transaction, DeletingMerge):
         with tempfile.TemporaryDirectory() as folder:
             kind().prepare(Path(folder))
             kind().call(Path(folder))

@@ -8,12 +8,15 @@ import h5py
 import numpy as np
 
 import dask_h5dist as h5d
+from tests.faults.checks import assert_tidy, contents, whole_contents
 from tests.faults.steps import names_in
 from tests.support import assert_same
 
 
 class Protocol:
     """`prepare` a folder, kill `call`, `inspect` what is left, go on with `again`, and see it `finished`."""
+
+    grid = False
 
     def __init__(self, partitions=2, size=3, width=2):
         self.count, self.size = partitions, size
@@ -23,8 +26,12 @@ class Protocol:
 
     def store(self, folder, values, ids, **options):
         # Chunks of two rows straddle partitions of an odd size.
-        source = da.from_array(values, chunks=(self.size, -1)) if isinstance(values, np.ndarray) else values
-        return h5d.store(source, folder / "s", ids=ids, chunks=2, **options)
+        source = self.lazy(values) if isinstance(values, np.ndarray) else values
+        partition_size = "blocks" if self.grid else None
+        return h5d.store(source, folder / "s", ids=ids, chunks=2, partition_size=partition_size, **options)
+
+    def lazy(self, values):
+        return da.from_array(values, chunks=(self.size, self.x.shape[1] // 2 if self.grid else -1))
 
     def create(self, folder):
         return h5d.create(folder / "s", self.x.shape, self.x.dtype, partition_size=self.size, ids=self.ids)
@@ -46,6 +53,8 @@ class Protocol:
         written = s.flags() == "OK"
         assert_same(h5d.read(s.path, unwritten="drop"), self.result[written])
         assert_same(s.ids, self.result_ids)
+        with h5py.File(s.master) as file:
+            assert_same(file["data"][:][written], self.result[written])
         return int(written.sum())
 
     def finished(self, folder):
@@ -54,9 +63,8 @@ class Protocol:
         assert_same(s.ids, self.result_ids)
         with h5py.File(s.master) as file:
             assert_same(file["data"][:], self.result)
-        files = [s.master, *(partition.path for partition in s.partitions)]
-        assert names_in(folder) == sorted({"s", *(f"s/{path.name}" for path in files)})
-        assert all(path.suffix == ".h5" for path in files)
+        assert os.listdir(folder) == ["s"]
+        assert_tidy(s.path)
 
 
 class Resume(Protocol):
@@ -71,6 +79,10 @@ class Resume(Protocol):
         self.call(folder)
         times = {path.stat().st_mtime_ns for path in folder.glob("s/*.h5")}
         assert times >= set(kept.values()), "A finished partition was written again."
+
+
+class GridResume(Resume):
+    grid = True
 
 
 class UnknownLengths(Resume):
@@ -116,12 +128,13 @@ class Window(Protocol):
         self.store(folder, self.x, self.ids, mode="resume")
 
     def inspect(self, folder):
-        parts = (np.split(a, self.count) for a in (h5d.read(folder / "s"), self.x, self.result))
-        states = [
-            ((found == old).all(), (found == new).all()) for found, old, new in zip(*parts, strict=True)
-        ]
-        assert all(map(any, states))
-        return sum(new for _, new in states)
+        """The region lies in several partitions, and they all change at once."""
+        states = [{"data": values.tolist()} for values in (self.x, self.result)]
+        return states.index(whole_contents(folder / "s"))
+
+
+class GridWindow(Window):
+    grid = True
 
 
 class SetFlags(Window):
@@ -135,11 +148,11 @@ class SetFlags(Window):
         assert_same(h5d.read(folder / "s"), self.x)
         flags = h5d.Store(folder / "s").flags().reshape(self.count, -1)
         assert (flags[:, 1:] == "OK").all()
-        return int((flags[:, 0] == "bad").sum())
+        return [{"OK"}, {"bad"}].index(set(flags[:, 0]))
 
     def finished(self, folder):
         super().finished(folder)
-        assert self.inspect(folder) == self.count
+        assert self.inspect(folder)
 
 
 class Overwrite(Protocol):
@@ -155,9 +168,13 @@ class Overwrite(Protocol):
     def inspect(self, folder):
         s = h5d.Store(folder / "s")
         new = len(s) == len(self.result)
-        assert_same(h5d.read(s.path), self.result if new else self.x)
+        assert whole_contents(s.path) == {"data": (self.result if new else self.x).tolist()}
         assert_same(s.ids, self.result_ids if new else self.ids)
         return int(new)
+
+
+class GridOverwrite(Overwrite):
+    grid = True
 
 
 class Append(Overwrite):
@@ -175,6 +192,136 @@ class Append(Overwrite):
     def has_returned(self, folder):
         """Removing its plan is an append's last act. After that the same call means more rows."""
         return self.inspect(folder) and not any(name.endswith(".plan") for name in os.listdir(folder / "s"))
+
+
+class Change(Protocol):
+    """A call that takes the contents from `old` to `new` at once, beside a tagged version that stays."""
+
+    def __init__(self, *shape):
+        super().__init__(*shape)
+        self.tagged = {"data": self.x.tolist()}
+        self.old = self.new = self.tagged
+
+    def prepare(self, folder):
+        s = self.store(folder, self.x, self.ids)
+        s.tag("first")
+        return s
+
+    def again(self, folder):
+        if not self.inspect(folder):
+            self.call(folder)
+        h5d.Store(folder / "s").vacuum()  # Only it and `store` clear up after dead writers.
+
+    def inspect(self, folder):
+        assert contents(folder / "s", "first") == self.tagged
+        return [self.old, self.new].index(whole_contents(folder / "s"))
+
+    def finished(self, folder):
+        assert_tidy(folder / "s")
+        assert self.inspect(folder)
+
+
+class AddVariables(Change):
+    """One variable is new, and one is replaced."""
+
+    def __init__(self, *shape):
+        super().__init__(*shape)
+        self.new = {"data": (-self.x).tolist(), "more": (2 * self.x).tolist()}
+
+    def call(self, folder):
+        self.store(folder, {"data": self.lazy(-self.x), "more": self.lazy(2 * self.x)}, None, mode="a")
+
+
+class AddGroup(Change):
+    def __init__(self, *shape):
+        super().__init__(*shape)
+        self.new = {**self.old, "a/b/data": self.x[1:].tolist()}
+
+    def call(self, folder):
+        self.store(folder, self.x[1:], None, group="a/b")
+
+
+class Delete(Change):
+    def __init__(self, *shape):
+        super().__init__(*shape)
+        self.old = {**self.tagged, "more": (-self.x).tolist()}
+
+    def prepare(self, folder):
+        super().prepare(folder)
+        self.store(folder, {"more": self.lazy(-self.x)}, None, mode="a")
+
+    def call(self, folder):
+        del h5d.Store(folder / "s")["more"]
+
+
+class UpdateAttrs(Change):
+    def __init__(self, *shape):
+        super().__init__(*shape)
+        self.new = {**self.old, "@run": 7, "@title": "calibrated"}
+
+    def call(self, folder):
+        h5d.Store(folder / "s").update_attrs({"run": 7, "title": "calibrated"})
+
+
+class Transaction(Change):
+    """It writes one partition twice, and one that it has appended itself."""
+
+    def __init__(self, *shape):
+        super().__init__(*shape)
+        data = np.vstack([self.x, self.x[:1]])
+        data[:, 0], data[0] = -1, -2
+        self.new = {"data": data.tolist(), "@run": 7}
+
+    def call(self, folder):
+        with h5d.Store(folder / "s").transaction() as t:
+            t.store(self.x[:1], ids=[7], mode="append")
+            t[:, 0] = -1
+            t[0] = -2
+            t.update_attrs({"run": 7})
+
+
+class Restore(Change):
+    def __init__(self, *shape):
+        super().__init__(*shape)
+        self.old = {"data": (-self.x).tolist()}
+
+    def prepare(self, folder):
+        super().prepare(folder)[:] = -self.x
+
+    def call(self, folder):
+        h5d.Store(folder / "s").restore("first")
+
+
+class Tag(Restore):
+    def call(self, folder):
+        h5d.Store(folder / "s").tag("second")
+
+    def inspect(self, folder):
+        assert super().inspect(folder) == 0
+        is_tagged = h5d.Store(folder / "s").history()[0].tags == ("second",)
+        assert not is_tagged or contents(folder / "s", "second") == self.old
+        return int(is_tagged)
+
+
+class Vacuum(Restore):
+    """It frees a version between the tagged one and the newest."""
+
+    def __init__(self, *shape):
+        super().__init__(*shape)
+        self.old = {"data": (2 * self.x).tolist()}
+
+    def prepare(self, folder):
+        super().prepare(folder)
+        h5d.Store(folder / "s")[:] = 2 * self.x
+
+    def call(self, folder):
+        h5d.Store(folder / "s").vacuum()
+
+    def inspect(self, folder):
+        assert super().inspect(folder) == 0
+        history = h5d.Store(folder / "s").history()
+        assert len(history) == 2 or contents(folder / "s", history[1].version) == {"data": (-self.x).tolist()}
+        return int(len(history) == 2)
 
 
 class Merge(Protocol):
@@ -226,11 +373,22 @@ PROTOCOLS = {
     for kind in (
         Resume,
         UnknownLengths,
+        GridResume,
         CreateAndWrite,
         Window,
+        GridWindow,
         SetFlags,
         Overwrite,
+        GridOverwrite,
         Append,
+        AddVariables,
+        AddGroup,
+        Delete,
+        UpdateAttrs,
+        Transaction,
+        Restore,
+        Tag,
+        Vacuum,
         Merge,
         MergeInPlace,
         DeletingMerge,

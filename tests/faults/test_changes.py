@@ -11,6 +11,7 @@ import pytest
 import dask_h5dist as h5d
 from dask_h5dist._model.compatibility import schema_mismatch
 from dask_h5dist._model.design import Column, design_schema
+from tests.faults.checks import assert_tidy
 from tests.faults.protocols import Append, Overwrite
 from tests.faults.sources import Counted
 from tests.faults.steps import before_steps, names_in
@@ -57,7 +58,7 @@ def test_append_grows_everything_or_nothing(tmp_path):
     assert_same(s.ids, X[:, 0])
     assert s.flags().tolist() == ["OK"] * 100 + ["late"] * 7
     assert [p.path.read_bytes() for p in s.partitions[:2]] == old
-    assert len(os.listdir(s.path)) == 4
+    assert_tidy(s.path)
 
 
 def test_first_append_can_be_repeated_after_a_failure(tmp_path):
@@ -71,8 +72,8 @@ def test_first_append_can_be_repeated_after_a_failure(tmp_path):
 
 
 def test_append_does_not_take_an_interrupted_overwrite_for_itself(tmp_path):
-    def interrupt(name, _):
-        if name == "link":
+    def interrupt(name, args):
+        if name == "link" and args[1].parent.suffix == ".fence":  # It has been committed.
             raise KeyboardInterrupt
 
     s = h5d.store(-X[:2], tmp_path / "s")
@@ -91,12 +92,14 @@ def test_store_can_be_overwritten_with_a_function_of_itself(tmp_path, linked):
     stale = h5d.load(s.path)
     h5d.store(h5d.load(s.path)[::-1] + 1, path, mode="w")
     assert_same(h5d.read(s.path), X[::-1] + 1)
+    assert_same(stale.compute(), X)
+    s.vacuum()
     with pytest.raises(h5d.DamagedError, match="open it again"):
         stale.compute()
     assert h5d.merge(path, s.master) == s.master
     h5d.store(h5d.load(path) - 1, path, mode="w")
     assert_same(h5d.read(s.path), X[::-1])
-    assert len(os.listdir(s.path)) == 3
+    assert_tidy(s.path)
 
 
 def test_other_files_are_never_deleted(tmp_path):
@@ -107,7 +110,8 @@ def test_other_files_are_never_deleted(tmp_path):
     with pytest.raises(h5d.ExistsError, match="in the way"):
         h5d.store(X[:3], s.path, mode="w")
     h5d.store(X[:5], s.path, mode="w")
-    assert names_in(s.path) == [
+    s.vacuum()
+    assert [name for name in names_in(s.path) if name != f".s_{s.version}.h5.master"] == [
         *(".hidden", "notes.txt", "s_00-03.h5", "s_00-05.h5", "s_ALL.h5", "t_00-04.h5", "t_ALL.h5")
     ]
     assert_same(h5d.read(neighbour.master), X[:4])
@@ -135,7 +139,7 @@ def test_job_that_was_outrun_leaves_the_newer_store_alone(tmp_path, mode):
     with pytest.raises(h5d.ConflictError):
         lazy.compute()
     assert_same(h5d.read(tmp_path / "s"), -X)
-    assert names_in(tmp_path / "s") == ["s_0000-0107.h5", "s_ALL.h5"]
+    assert_tidy(tmp_path / "s")
 
 
 def test_lazy_append_destroys_nothing_and_counts_once(tmp_path):
@@ -157,7 +161,9 @@ def test_file_system_without_hard_links(tmp_path, monkeypatch, kind):
     s = h5d.Store(tmp_path / "s")
     s[-1] = protocol.result[-1]
     assert protocol.inspect(tmp_path)
-    assert len(os.listdir(s.path)) == len(s.partitions) + 1
+    s.vacuum()
+    files = {s.master, s.path / f".s_{s.version}.h5.master", *(partition.path for partition in s.partitions)}
+    assert set(s.path.iterdir()) == files
 
 
 def test_axes_in_another_order_are_a_difference():

@@ -11,6 +11,7 @@ import pytest
 from distributed import WorkerPlugin
 
 import dask_h5dist as h5d
+from tests.faults.checks import assert_tidy
 from tests.faults.children import use_without_locks
 from tests.faults.protocols import DeletingMerge, Resume
 from tests.faults.steps import before_steps, die, names_in
@@ -66,7 +67,7 @@ def kill_once(fuse, step, ending):
 
 def test_worker_killed_during_store_and_merge(tmp_path, watch):
     protocol = Resume(6)
-    watch(kill_once(tmp_path / "fuse", "rename", "s_009-012.h5"))
+    watch(kill_once(tmp_path / "fuse", "link", "s_009-012.h5"))
     protocol.call(tmp_path)
     assert not (tmp_path / "fuse").exists()
     protocol.finished(tmp_path)
@@ -83,7 +84,7 @@ def test_overwrite_is_committed_by_no_worker(tmp_path, watch):
     h5d.store(h5d.load(s.path) + 1, s.path, mode="w")
     assert (tmp_path / "fuse").exists()
     assert_same(h5d.read(s.path), np.arange(8) + 1)
-    assert len(names_in(s.path)) == 5
+    assert_tidy(s.path)
 
 
 def test_worker_killed_after_a_lazy_to_hdf5_has_changed_the_file(tmp_path, watch):

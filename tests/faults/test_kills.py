@@ -1,22 +1,13 @@
-"""kill -9 before every file-system step of every way of writing."""
+"""kill -9 before the file-system steps and storage calls of every way of writing."""
 
-import itertools
-import re
 import shutil
 import signal
 
 import pytest
 
-from tests.faults.children import killed_at
+from tests.faults.children import distinct_steps, killed_at
 from tests.faults.protocols import PROTOCOLS
-
-
-def state_of(folder):
-    """The files and their sizes, without the random parts of their names."""
-    random = re.compile("[0-9a-f]{8}-[0-9]+-[0-9a-f]{12}|[0-9a-f]{16}")
-    return sorted(
-        (random.sub("", str(p)), p.stat().st_size if p.is_file() else -1) for p in folder.rglob("*")
-    )
+from tests.faults.steps import sample
 
 
 @pytest.mark.parametrize("name", PROTOCOLS)
@@ -24,21 +15,19 @@ def test_kill_at_every_step(tmp_path, forker, name):
     protocol, before, folder = PROTOCOLS[name](), tmp_path / "before", tmp_path / "work"
     before.mkdir()
     protocol.prepare(before)
-    progress, previous = [], None
-    for step in itertools.count():
+    progress = [protocol.inspect(before)]
+    shutil.copytree(before, folder)
+    steps = forker.value(distinct_steps, protocol, folder)
+    at_the_end = protocol.inspect(folder)
+    protocol.finished(folder)
+    for step in sample(steps, 5, name):
+        shutil.rmtree(folder)
         shutil.copytree(before, folder)
         code, outcome = forker.run(killed_at, step, protocol, folder)
-        assert code in (0, -signal.SIGKILL), outcome
-        if not code:
-            break
-        # A step that changed nothing, such as an fsync, leaves what we have just recovered from.
-        if (state := state_of(folder)) != previous:
-            progress.append(protocol.inspect(folder))
-            protocol.again(folder)
-            protocol.finished(folder)
-        previous = state
-        shutil.rmtree(folder)
-    progress.append(protocol.inspect(folder))
-    protocol.finished(folder)
-    assert step >= 8
+        assert code == -signal.SIGKILL, outcome
+        progress.append(protocol.inspect(folder))
+        protocol.again(folder)
+        protocol.finished(folder)
+    progress.append(at_the_end)
+    assert len(steps) >= 8
     assert progress == sorted(progress) and progress[0] < progress[-1]

@@ -11,6 +11,7 @@ from dask.callbacks import Callback
 
 import dask_h5dist as h5d
 from dask_h5dist._io import tempfiles as leftovers
+from tests.faults.checks import assert_tidy
 from tests.faults.children import killed_before, killed_while_writing
 from tests.faults.protocols import Overwrite, Resume
 from tests.faults.sources import Counted
@@ -84,7 +85,7 @@ def test_staged_jobs_keep_their_finished_partitions(tmp_path, mode, expected):
     h5d.store(counted.array, s.path, mode="resume")
     assert len(counted.blocks) == 1
     assert_same(h5d.read(s.path), expected)
-    assert len(os.listdir(s.path)) == len(s.partitions) + 1
+    assert_tidy(s.path)
 
 
 def test_corrupt_ids_of_a_staged_partition_are_computed_again(tmp_path):
@@ -98,7 +99,7 @@ def test_corrupt_ids_of_a_staged_partition_are_computed_again(tmp_path):
 
 def test_leftovers_go_but_never_those_of_a_live_writer(tmp_path, forker, monkeypatch):
     protocol, folder = Resume(), tmp_path / "s"
-    assert forker.run(killed_before, "rename", "s_03-06.h5", protocol, tmp_path)[0] == -signal.SIGKILL
+    assert forker.run(killed_before, "link", "s_03-06.h5", protocol, tmp_path)[0] == -signal.SIGKILL
     assert list(folder.rglob("*.tmp"))
     live, stranger = leftovers.temporary_name(folder / "a"), folder / ".notes.tmp"
     with monkeypatch.context() as patch:
@@ -136,7 +137,7 @@ def test_job_of_another_machine_is_kept_while_it_may_succeed(tmp_path, monkeypat
     stopped(s.path, Counted(X, 5, limit=0).array, mode="append")
     assert plan.exists()
     h5d.store(X, s.path, mode="append")
-    assert len(os.listdir(s.path)) == 3
+    assert_tidy(s.path)
 
 
 def test_overwrite_killed_before_its_commit_is_resumed_by_another_process(tmp_path, forker):

@@ -32,7 +32,7 @@ def test_files_moving_under_a_watcher_are_not_damage(tmp_path, monkeypatch):
 
     def overtaken(*args, **options):
         monkeypatch.setattr(health, "examine", examine)
-        h5d.store(X[:4], s.path, mode="w")
+        h5d.store(X[:4], s.path, mode="w").vacuum()
         return examine(*args, **options)
 
     monkeypatch.setattr(health, "examine", overtaken)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import dask_h5dist as h5d
+from tests.faults.checks import assert_tidy
 from tests.faults.children import write_column, write_partitions
 from tests.faults.sources import Counted
 from tests.faults.steps import before_steps, names_in
@@ -110,7 +111,7 @@ def test_every_accepted_write_of_racing_processes_survives(tmp_path, forker):
         expected[accepted, column] = column + 1
     assert expected.any()
     assert_same(h5d.read(s.path), expected)
-    assert names_in(s.path) == ["s_00-06.h5", "s_ALL.h5"]
+    assert_tidy(s.path)
 
 
 def test_writer_that_always_loses_gets_an_error(tmp_path, monkeypatch):
