@@ -14,7 +14,6 @@ import dask_h5dist as h5d
 from dask_h5dist._hdf5.writer import NewFile
 from tests.faults.steps import at_step, before_steps, before_steps_and_calls, die
 
-
 _RANDOM = re.compile("[0-9a-f]{8}-[0-9]+-[0-9a-f]+|[0-9a-f]{16}")
 
 
@@ -77,12 +76,12 @@ def killed_while_writing(count, protocol, folder):
     original, files = NewFile.write_chunks, []
 
     def write_chunks(file, dataset, chunks):
-        original(file, dataset, chunks[:1])
+        first = original(file, dataset, chunks[:1])
         if "ALL" not in file.h5.filename and file not in files:
             files.append(file)
         if len(files) == count:
             die()
-        original(file, dataset, chunks[1:])
+        return first + original(file, dataset, chunks[1:])
 
     NewFile.write_chunks = write_chunks
     protocol.call(folder)

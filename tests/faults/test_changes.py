@@ -168,7 +168,7 @@ def test_file_system_without_hard_links(tmp_path, monkeypatch, kind):
 
 def test_axes_in_another_order_are_a_difference():
     def schema(*dims):
-        return design_schema({"a": Column(X.dtype, (2, 2), dims)}, bounds=None, dim="t", compression=None)
+        return design_schema({"a": Column(X.dtype, (2, 2), dims)}, sets=[], dim="t", compression=None)
 
     assert schema_mismatch(schema("x", "y"), schema("x", "y")) is None
     assert "another order" in schema_mismatch(schema("x", "y"), schema("y", "x"))

@@ -20,7 +20,9 @@ def test_file_size_limit(tmp_path, forker, kind):
     protocol.prepare(tmp_path)
     error = forker.value(with_size_limit, 25_000, protocol, tmp_path)
     assert isinstance(error, h5d.WriteError) and error.errno == errno.EFBIG
-    assert "File too large" in str(error) and re.search(rf"{re.escape(str(tmp_path))}/s/\.?s_|m\.h5", str(error))
+    assert "File too large" in str(error) and re.search(
+        rf"{re.escape(str(tmp_path))}/s/\.?s_|m\.h5", str(error)
+    )
     assert protocol.inspect(tmp_path) == 0
     protocol.again(tmp_path)
     protocol.finished(tmp_path)

@@ -143,7 +143,9 @@ def chosen_steps(call, count, seed):
     with before_steps_and_calls(lambda name, _: names.append(name)):
         call()
     assert len(names) > 3
-    return sample([step for step, name in enumerate(names) if name not in ("fsync", "real_path")], count, seed)
+    return sample(
+        [step for step, name in enumerate(names) if name not in ("fsync", "real_path")], count, seed
+    )
 
 
 def after(state, names):
@@ -163,7 +165,9 @@ def test_accepted_calls_take_effect_and_refused_ones_do_not(tmp_path, start, fir
         try:
             CALLS[name][0](h5d.Store(path))
         except (h5d.ConflictError, h5d.StaleError, h5d.ArgumentError) as error:
-            if name not in refusable or (type(error) is h5d.ArgumentError and "merged file" not in str(error)):
+            if name not in refusable or (
+                type(error) is h5d.ArgumentError and "merged file" not in str(error)
+            ):
                 raise
             return
         accepted.append(name)
