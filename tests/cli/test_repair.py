@@ -15,9 +15,12 @@ from tests.support import assert_same
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
-def lose(store, *indices):
-    """Delete the master and these partitions."""
-    for path in [store.master, *(store.partitions[index].path for index in indices)]:
+def lose(store, *indices, versions=True):
+    """Delete the master and these partitions, and the hidden files of `versions`, which format 1 lacks."""
+    hidden = (
+        [*store.master.parent.glob(".*.master"), *store.master.parent.glob(".*.part")] if versions else []
+    )
+    for path in [store.master, *hidden, *(store.partitions[index].path for index in indices)]:
         path.unlink()
 
 
@@ -32,11 +35,14 @@ def test_a_sound_master_is_left_alone(run):
         h5d.repair("run", rows=12)
 
 
-@pytest.mark.parametrize("path", ["moved", "moved/run_{}.h5", "moved/run_ALL.h5"])
-def test_everything_comes_back(run, values, path):
+@pytest.mark.parametrize(
+    ("path", "versions"),
+    [("moved", False), ("moved", True), ("moved/run_{}.h5", True), ("moved/run_ALL.h5", False)],
+)
+def test_everything_comes_back(run, values, path, versions):
     run.set_flags([5], "bad")
     h5d.store(values[:3], "run", ids=[7, 8, 9], mode="append")
-    lose(run)
+    lose(run, versions=versions)
     Path("run").rename("moved")
     store = h5d.repair(path)
     assert_same(h5d.read(path), np.concatenate([values, values[:3]]))
@@ -134,7 +140,7 @@ def test_an_uncommitted_append_is_not_adopted(values):
     lazy = h5d.store(more, "run", mode="append", compute=False)
     graph = dict(lazy.dask)
     dask.get(graph, next(key for key in graph if key[0].startswith("h5dist-store") and key[1] == 0))
-    lose(store)
+    lose(store, versions=False)
     with pytest.warns(UserWarning, match=r"\.part"):
         h5d.repair("run")
     assert_same(h5d.read("run"), values)
@@ -195,14 +201,14 @@ def test_a_repaired_store_is_resumed_after_appends(lost):
     values, ids = np.arange(48.0).reshape(16, 3), np.arange(100, 116)
     h5d.store(values[:10], "run", ids=ids[:10], partition_size=4)
     store = h5d.store(values[10:], "run", ids=ids[10:], partition_size=3, mode="append")
-    names = sorted(Path("run").iterdir())
+    names = sorted(Path("run").glob("*.h5"))
     lose(store, *lost)
     assert [partition.index for partition in h5d.repair("run", ids=ids).status().damaged] == lost
     for part in (np.s_[:10], np.s_[10:]):  # Neither source alone is the store's.
         with pytest.raises(h5d.ArgumentError, match="another shape"):
             h5d.store(values[part], "run", ids=ids[part], mode="resume")
     store = h5d.store(da.from_array(values, ((4, 4, 2, 3, 3), 3)), "run", ids=ids, mode="resume")
-    assert (store.verify(), sorted(Path("run").iterdir())) == ([], names)
+    assert (store.verify(), sorted(Path("run").glob("*.h5"))) == ([], names)
     lose(h5d.store(values[:1], "run", ids=[7], mode="append"))
     assert h5d.repair("run").ids.tolist() == [*ids, 7]
     assert_same(h5d.read("run"), np.concatenate([values, values[:1]]))

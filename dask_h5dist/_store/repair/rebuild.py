@@ -1,172 +1,71 @@
-"""Rebuilding a lost or unreadable master from the partitions, which are only read."""
+"""Rebuilding a lost or damaged master. The contents of the partitions are only read."""
 
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
-import numpy as np
-
-from dask_h5dist._hdf5.open import H5PY_ERRORS, is_exhaustion, open_self_contained
-from dask_h5dist._hdf5.records import read_stamp
+from dask_h5dist._hdf5.index import FileIndex, read_index
+from dask_h5dist._hdf5.open import open_self_contained
 from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import as_write_error
-from dask_h5dist._model.arguments import some
-from dask_h5dist._model.dtypes import Array
-from dask_h5dist._model.manifest import Manifest, new_id
-from dask_h5dist._model.master import Master, lone_source
+from dask_h5dist._model.manifest import ROOT_GROUP, Manifest, new_id
+from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import MASTER_SUFFIX, PRIVATE, Template
-from dask_h5dist._model.values import exact_cast, same_values
-from dask_h5dist._read.reader import read_source
+from dask_h5dist._read.verify import check_structures
+from dask_h5dist._store.finalize import finalize_commit
 from dask_h5dist._store.locate import absolute, find_master, new_location
-from dask_h5dist._store.master import is_edited_into_ordinary, publish_master, read_master
-from dask_h5dist._store.metadata import IN_PARTITION, StoreMetadata, metadata_of, read_metadata
+from dask_h5dist._store.master import is_edited_into_ordinary, publish_master, read_master, revision_of
+from dask_h5dist._store.metadata import Snapshot
 from dask_h5dist._store.naming import remaining_partitions
-from dask_h5dist._store.repair.infer import check_order, infer_manifest
-from dask_h5dist._store.repair.scan import (
-    FoundPartitions,
-    find_partitions,
-    no_partitions_error,
-    salvaged_manifest,
-    scan,
+from dask_h5dist._store.repair.assemble import assemble_manifest
+from dask_h5dist._store.repair.copies import (
+    Copies,
+    checked_manifest,
+    describe,
+    note_unlisted,
+    read_copies,
+    readable_metadata,
+    with_remaining_versions,
 )
+from dask_h5dist._store.repair.recover import checked_ids, recover_snapshot
+from dask_h5dist._store.repair.scan import Scan, no_partitions_error, salvaged_manifest, scan, unless_damaged
 from dask_h5dist.errors import ArgumentError, DamagedError, ExistsError, FormatError
 
 
-def _locate(given: Any) -> tuple[Path, Template]:
+class _Origin(NamedTuple):
+    """What the new master is made from."""
+
+    manifest: Manifest
+    source: Master | None = None  # A master of the same version whose metadata can be read.
+    earlier: Master | None = None  # Failing that, one of an older version.
+
+
+def _locate(given: Any) -> tuple[Path, Template, Scan]:
     """The master's place. A folder may have been renamed, so its partitions are asked for the template."""
     path = absolute(given)
     if storage.is_folder(path):
-        template = scan(path).template()
-        return path / template.master, template
+        found = scan(path)
+        return path / found.template().master, found.template(), found
+    found = scan(path.parent)
     if "{}" in path.name or path.name.endswith(MASTER_SUFFIX):
-        return new_location(path)
-    for header in scan(path.parent).headers.values():
+        return *new_location(path), found
+    for header in found.headers.values():
         if header.template.master == path.name:
-            return path, header.template
+            return path, header.template, found
     raise no_partitions_error(path)
 
 
-def _copy_of_metadata(master: Master) -> StoreMetadata | None:
-    manifest = master.manifest
-    if not master.count:
-        return None
-    path, tag = master.partition_path(0), manifest.tags[0]
-    try:
-        with open_self_contained(path) as file:
-            stamp = read_stamp(file, path)
-        if stamp.get("tag") == tag:
-            return read_metadata(path, tag, manifest.schema, IN_PARTITION)
-    except H5PY_ERRORS as error:
-        if isinstance(error, FormatError) or is_exhaustion(error):
-            raise  # The copy is not lost, so no master may be made without it.
-    return None
-
-
-def _length(path: Path, found: FoundPartitions, rows: int | None) -> int:
-    """The store's length. Guessing it would turn a lost last partition into a shorter array."""
-    first, last = found.survivors[0], found.survivors[-1]
-    recorded = max(survivor.header.total or 0 for survivor in found.survivors)
-    seen = max(recorded, last.stop, *(stop for _, stop in found.unreadable))
-    if rows is not None:
-        if rows < seen:
-            raise ArgumentError(
-                f"rows={rows}, but the partitions of {path} show that it had at least {seen}."
-            )
-        return rows
-    if recorded >= last.stop:
-        return seen
-    if first.start == 0 and first.job == last.job:
-        with suppress(DamagedError):
-            copy = read_metadata(
-                path.with_name(first.name), first.header.tag, first.header.schema, IN_PARTITION
-            )
-            later = sum(start >= last.stop for start, _ in found.unreadable)
-            if copy.job_info.get("blocks") == last.block + 1 + later:
-                return seen
-    raise DamagedError(
-        f"The last rows of {path} came from a source of unknown length, so nothing shows whether a partition "
-        f"after row {seen} is lost. State the length: rows={seen} if none is."
-    )
-
-
-def _inferred(path: Path, template: Template, rows: int | None, notes: list[str]) -> Manifest:
-    found = find_partitions(scan(path.parent), template)
-    check_order(found.survivors)
-    if found.unrelated:
-        notes.append(
-            f"Left out, as not the store's or not under their own names: {some(found.unrelated, 3)}."
-        )
-    if found.staged:
-        notes.append(
-            f"Left out, as staged by a job that is not known to have finished: {some(found.staged, 3)}. "
-            "Run that job again."
-        )
-    return infer_manifest(found.survivors, _length(path, found, rows), found.unreadable)
-
-
-def _ids(master: Master, copy: StoreMetadata | None, given: Any, notes: list[str]) -> Array | None:
-    manifest, variable = master.manifest, master.schema.ids
-    if variable is None:
-        if given is not None:
-            raise ArgumentError(f"ids were given, but the store {master.path} had none.")
-        return None
-    ids = np.empty(manifest.rows, variable.dtype)
-    known = np.zeros(manifest.rows, bool)
-    if copy and copy.ids is not None and len(copy.ids) <= len(ids):
-        ids[: len(copy.ids)], known[: len(copy.ids)] = copy.ids, True
-    for index, tag in enumerate(manifest.tags):
-        start, stop = manifest.bounds[index : index + 2]
-        with suppress(DamagedError):
-            if not known[start:stop].all():
-                path, dim = master.partition_path(index), manifest.schema.dim
-                ids[start:stop] = read_source(lone_source(path, tag, dim, variable, (stop - start,)))
-                known[start:stop] = True
-    if given is not None:
-        stated = exact_cast(given, variable.dtype, "ids")
-        if stated.shape != ids.shape or not same_values(stated[known], ids[known]):
-            raise ArgumentError(f"ids differ from the {len(ids)} that the partitions of {master.path} had.")
-        return stated
-    if known.all():
-        return ids
-    # A made-up ID would pass for a real one once its row was written again.
-    notes.append(
-        f"The IDs of {np.count_nonzero(~known)} rows, from row {np.argmin(known)} on, are lost, so the store "
-        "now has none. If you have them, remove the new master and call repair(path, ids=...)."
-    )
-    return None
-
-
-def _with_metadata(master: Master, given_ids: Any, notes: list[str]) -> tuple[Manifest, StoreMetadata]:
-    manifest, copy = master.manifest, _copy_of_metadata(master)
-    schema, ids = manifest.schema, _ids(master, copy, given_ids, notes)
-    if copy is None:
-        statics = f", nor the variables {list(schema.statics)}" if schema.statics else ""
-        notes.append(f"The first partition is damaged too, so no attributes could be restored{statics}.")
-    metadata = replace(copy or StoreMetadata(), ids=ids)
-    kept = replace(schema, ids=None if ids is None else schema.ids, statics=schema.statics if copy else {})
-    extra = manifest.extra or metadata.job_info.get("extra", {})
-    if kept.ids is not schema.ids or len(kept.statics) < len(schema.statics):
-        # The adaptors' notes would describe what is gone.
-        extra, attrs = {}, {owner: a for owner, a in metadata.attrs.items() if owner != schema.dim}
-        metadata = replace(metadata, attrs=attrs)
-    if not manifest.token and len(manifest.jobs) == 1:
-        manifest = replace(
-            manifest, token=metadata.job_info.get("token", ""), blocks=metadata.job_info.get("blocks", 0)
-        )
-    return manifest.revised(schema=kept, extra=extra), metadata
-
-
-def _has_readable_metadata(master: Master) -> bool:
-    try:
-        metadata_of(master)
-    except DamagedError:
-        return False
-    return True
+def _has_sound_structures(master: Master) -> bool:
+    with unless_damaged(), storage.open_blob(master.own_file) as blob:
+        if index := read_index(blob, master.own_file):
+            check_structures(blob, index)
+        return True
+    return False
 
 
 def _surviving_manifest(path: Path) -> Manifest | None:
-    """The manifest of a damaged master, if it can still be read. It is preferred to an inferred one."""
+    """The manifest of a damaged master, if it can still be read."""
     if not storage.is_taken(path):
         return None
     if storage.exists(path) and not disk.is_readable(path):
@@ -189,33 +88,91 @@ def _surviving_manifest(path: Path) -> Manifest | None:
     return salvaged_manifest(path)
 
 
+def _from_damaged(path: Path, manifest: Manifest, master: Master | None, copies: Copies) -> _Origin:
+    """`master` is the damaged one, if it still opens."""
+    copy = copies.sound.get(manifest.version)
+    source = master if master and readable_metadata(master) else copy
+    if manifest.merged:
+        if path.name != manifest.template.master or not remaining_partitions(path, manifest):
+            raise DamagedError(f"{path} is a merged file with no partitions to rebuild it from; restore it.")
+        manifest = replace(manifest, merged=None)
+    elif copy and master is None and not manifest.merging:
+        manifest = copy.manifest  # The salvaged text may be that of an earlier revision.
+    earlier = next((copies.sound[v] for v in manifest.versions[1:] if v in copies.sound), None)
+    return _Origin(manifest, source, earlier)
+
+
+def _from_folder(
+    found: Scan, template: Template, copies: Copies, rows: int | None, ids: Any, notes: list[str]
+) -> _Origin:
+    copy = copies.newest()
+    # The user may know of more than the copy does.
+    is_short = copy and ((rows or 0) > copy.rows or (ids is not None and copy.schema.ids is None))
+    if copy and not is_short and (manifest := checked_manifest(copy, copies, found, notes)):
+        return _Origin(manifest, copy)
+    return _Origin(assemble_manifest(found, template, rows, copy, notes), earlier=copy)
+
+
+def _snapshot(path: Path, origin: _Origin, found: Scan, ids: Any, notes: list[str]) -> Snapshot:
+    master = Master(path, origin.manifest)
+    if origin.source and (metadata := readable_metadata(origin.source)):
+        checked_ids(master, metadata[ROOT_GROUP].ids, ids)
+        return Snapshot(origin.manifest, metadata)
+    if origin.earlier:
+        notes.append(
+            f"The newest copy of the master is out of date: it is {describe(origin.earlier)}. The store now "
+            "has the partitions that are there; later changes to attributes, tags and small variables are "
+            "lost, and so are later rows of which no partition is left."
+        )
+    return recover_snapshot(master, origin.earlier, found, ids, notes)
+
+
+def _keep_aside(path: Path, notes: list[str]) -> None:
+    """It may have been merged in place, and then hold the only copy of some rows."""
+    aside = path.with_name(f".{path.name}.damaged-{new_id()}")
+    with as_write_error(path):
+        if not disk.link(path, aside):
+            disk.rename(path, aside)
+    notes.append(f"The damaged master is kept as {aside}.")
+
+
+def _base(path: Path, source: Master | None, manifest: Manifest, notes: list[str]) -> Master:
+    """Stands for the file that is to be replaced, if any, and holds what other tools had added to it."""
+    if source and not source.is_pristine and not _has_sound_structures(source):
+        notes.append("What other tools had added to the master cannot be read safely, and is left out.")
+        source = None
+    base = replace(source, path=source.own_file) if source else Master(path, manifest, index=FileIndex())
+    return replace(base, manifest=replace(base.manifest, revision=cast("str", revision_of(path))))
+
+
 def repair_master(given: Any, rows: int | None, ids: Any) -> tuple[Path, list[str]]:
     """Rebuild the master unless it is sound. Return it, and what the user must be told."""
     master = None
     with suppress(DamagedError, FormatError):  # A newer format is refused again further on.
         master = find_master(given)
-    if master and _has_readable_metadata(master):
+    if master and _has_sound_structures(master) and readable_metadata(master):
         if rows not in (None, master.rows) or ids is not None:
             raise ExistsError(
                 f"{master.path} is sound, so it is kept; to rebuild it anyway, remove it first."
             )
         return master.path, []
-    path, template = (master.path, master.manifest.template) if master else _locate(given)
+    if master:
+        path, template, found = master.path, master.manifest.template, scan(master.path.parent)
+    else:
+        path, template, found = _locate(given)
     notes: list[str] = []
-    manifest = _surviving_manifest(path)
-    if manifest is None:
-        manifest = _inferred(path, template, rows, notes)
-    elif rows not in (None, manifest.rows):
-        raise ArgumentError(f"rows={rows}, but what is left of {path} says {manifest.rows}.")
-    elif manifest.merged:
-        if path.name != template.master or not remaining_partitions(path, manifest):
-            raise DamagedError(f"{path} is a merged file with no partitions to rebuild it from; restore it.")
-        manifest = replace(manifest, merged=None)
-    manifest, metadata = _with_metadata(Master(path, manifest), ids, notes)
+    surviving, copies = _surviving_manifest(path), read_copies(found, path, template)
+    if surviving:
+        origin = _from_damaged(path, surviving, master, copies)
+    else:
+        origin = _from_folder(found, template, copies, rows, ids, notes)
+    if rows not in (None, length := origin.manifest.groups[ROOT_GROUP].rows):
+        raise ArgumentError(f"rows={rows}, but what is left of {path} says {length}.")
+    snapshot = _snapshot(path, origin, found, ids, notes)
+    manifest = with_remaining_versions(snapshot.manifest, copies, found, notes).revised()
+    note_unlisted(manifest, copies, found, notes)
     if storage.is_taken(path):
-        # It may have been merged in place, and then hold the only copy of some rows.
-        aside = path.with_name(f".{path.name}.damaged-{new_id()}")
-        with as_write_error(path):
-            disk.rename(path, aside)
-        notes.append(f"The damaged master is kept as {aside}.")
-    return publish_master(path, manifest, metadata, None).path, notes
+        _keep_aside(path, notes)
+    base = _base(path, origin.source, manifest, notes)
+    finalize_commit(publish_master(path, replace(snapshot, manifest=manifest), base))
+    return path, notes

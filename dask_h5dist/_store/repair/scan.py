@@ -3,48 +3,82 @@
 import json
 import re
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
-from dask_h5dist._hdf5.open import H5PY_ERRORS, is_exhaustion, open_self_contained
+from dask_h5dist._hdf5.index import read_index
+from dask_h5dist._hdf5.open import H5PY_ERRORS, is_exhaustion, open_from_blob
 from dask_h5dist._hdf5.records import parse_record, read_stamp
 from dask_h5dist._io import storage
+from dask_h5dist._io.tempfiles import temporary_prefix, token_in
 from dask_h5dist._model.header import Header
-from dask_h5dist._model.manifest import SKERCH, Manifest, block_of, job_of
+from dask_h5dist._model.manifest import SKERCH, Manifest, job_of
 from dask_h5dist._model.names import Template
-from dask_h5dist._store.repair.infer import Survivor
+from dask_h5dist._store.repair.infer import Span, Survivor
 from dask_h5dist.errors import ArgumentError, DamagedError, FormatError, NotFoundError
 
-_PARTITION_NAME = re.compile(r"[0-9]-[0-9]|\.part$")
+_PARTITION_NAME = re.compile(r"^[^.].*[0-9]-[0-9]|^[0-9]+-[0-9]|\.part$", re.DOTALL)
 _MANIFEST_START = re.compile(rb'[0-9] [0-9a-f]{8} (?=\{"store":)')
 _MAX_MASTER_BYTES = 256 << 20  # Anything larger is a merged file, and not worth searching.
+_TOKEN_DIGITS = 8  # The tags of one transaction agree in so many.
+
+
+class Identity(NamedTuple):
+    store: str
+    tag: str
+
+
+class Place(NamedTuple):
+    """What a usual name says of a partition."""
+
+    number: int  # Of its set.
+    rows: Span
 
 
 @dataclass(frozen=True, slots=True)
 class Scan:
-    """The files of a folder that might be partitions."""
+    """The files of a folder that might be partitions, hidden ones too, each by its name."""
 
     folder: Path
-    headers: dict[str, Header]
-    unreadable: list[str]
-    foreign: list[str]  # Sound HDF5 files without a header.
+    listing: list[str]
+    headers: dict[str, Header] = field(default_factory=dict)
+    # Of every file with a header, and of those whose index is all that can be read.
+    identities: dict[str, Identity] = field(default_factory=dict)
+    unreadable: list[str] = field(default_factory=list)
+    foreign: list[str] = field(default_factory=list)  # Sound HDF5 files without a header.
 
     def template(self) -> Template:
-        """The template of the only store that has partitions here."""
-        found = sorted({h.template.text for name, h in self.headers.items() if h.template.rows_of(name)})
+        """The template of the only store that has partitions, or else copies of its master, here."""
+        found = {h.template.text for name, h in self.headers.items() if h.template.is_usual_name(name)}
+        copies = (re.fullmatch(r"\.(.*)[0-9a-f]{16}(.*)\.master", name) for name in self.listing)
+        found = found or {f"{match[1]}{{}}{match[2]}" for match in copies if match}
         if len(found) > 1:
-            raise ArgumentError(f"{self.folder} holds several stores; choose one of {found}.")
+            raise ArgumentError(f"{self.folder} holds several stores; choose one of {sorted(found)}.")
         if not found:
             raise no_partitions_error(self.folder)
-        return Template(found[0])
+        return Template(found.pop())
+
+    def visible(self, template: Template) -> dict[str, Identity]:
+        return {name: each for name, each in self.identities.items() if template.is_usual_name(name)}
+
+    def hidden(self, template: Template) -> dict[str, str]:
+        """The hidden and staged names by tag, whether or not their files can be read."""
+        return {tag: name for name in self.listing if (tag := template.tag_in(name))}
+
+    def tokens(self, template: Template) -> tuple[str, ...]:
+        """How the tags begin of the jobs and transactions that have not cleaned up after themselves."""
+        prefix = temporary_prefix(self.folder / template.master)
+        return tuple(filter(None, (token_in(name) for name in self.listing if name.startswith(prefix))))
 
 
 @dataclass(frozen=True, slots=True)
 class FoundPartitions:
-    survivors: list[Survivor]  # In order.
-    unreadable: dict[tuple[int, int], str]  # By the rows in their names.
-    unrelated: list[str]  # Named like partitions, but of another store or with other rows.
-    staged: list[str]  # Of jobs that are not known to have been committed.
+    store: str
+    survivors: dict[int, list[Survivor]]  # By set.
+    unreadable: dict[int, dict[Span, str]]  # By set, and by the rows in their names.
 
 
 def no_partitions_error(place: Path) -> NotFoundError:
@@ -54,22 +88,38 @@ def no_partitions_error(place: Path) -> NotFoundError:
     )
 
 
+@contextmanager
+def unless_damaged() -> Iterator[None]:
+    """Leave the `with` block silently on damage. A file of a later release is not lost, and still raises."""
+    try:
+        yield
+    except H5PY_ERRORS as error:
+        if isinstance(error, FormatError) or is_exhaustion(error):
+            raise
+
+
+def _examine(found: Scan, name: str) -> None:
+    """Records lie in HDF5's checksummed structures, so this never parses its heap of strings."""
+    path = found.folder / name
+    with unless_damaged(), storage.open_blob(path) as blob:
+        if (index := read_index(blob, path)) and "rows" in index.stamp:
+            found.identities[name] = Identity(index.stamp["store"], index.stamp["tag"])
+        with open_from_blob(blob) as file:
+            stamp = read_stamp(file, path)
+        if stamp.get("store", SKERCH) == SKERCH or "revision" in stamp:
+            found.foreign.append(name)
+        else:
+            header = found.headers[name] = Header.from_json(stamp)
+            found.identities[name] = Identity(header.store, header.tag)
+        return
+    found.unreadable.append(name)
+
+
 def scan(folder: Path) -> Scan:
-    found = Scan(folder, {}, [], [])
-    for name in sorted(storage.list_folder(folder)):
-        if name.startswith(".") or not _PARTITION_NAME.search(name) or storage.is_folder(folder / name):
-            continue
-        try:
-            with open_self_contained(folder / name) as file:
-                stamp = read_stamp(file, folder / name)
-            if stamp.get("store", SKERCH) == SKERCH:
-                found.foreign.append(name)
-            else:
-                found.headers[name] = Header.from_json(stamp)
-        except H5PY_ERRORS as error:
-            if isinstance(error, FormatError) or is_exhaustion(error):
-                raise
-            found.unreadable.append(name)
+    found = Scan(folder, sorted(storage.list_folder(folder)))
+    for name in found.listing:
+        if _PARTITION_NAME.search(name) and not storage.is_folder(folder / name):
+            _examine(found, name)
     return found
 
 
@@ -79,7 +129,8 @@ def salvaged_manifest(path: Path) -> Manifest | None:
         return None
     raw = storage.read_bytes(path)
     text = raw.decode("latin-1")
-    for match in _MANIFEST_START.finditer(raw):
+    # An earlier revision may linger in HDF5's free space, before the last.
+    for match in reversed(list(_MANIFEST_START.finditer(raw))):
         try:
             _, end = json.JSONDecoder().raw_decode(text, match.end())
             return Manifest.from_json(parse_record(raw[match.start() : end], "manifest", path))
@@ -90,12 +141,18 @@ def salvaged_manifest(path: Path) -> Manifest | None:
     return None
 
 
+def _place(template: Template, name: str, number: str = "[0-9]+") -> Place | None:
+    middle = f"(?:s([0-9]+)_)?({number})-({number})(?:_[0-9-]+)*"
+    match = re.fullmatch(middle.join(map(re.escape, template.text.split("{}"))), name)
+    return Place(int(match[1] or 0), (int(match[2]), int(match[3]))) if match else None
+
+
 def _owner(found: Scan, template: Template) -> str:
     """The ID of the store that most partitions belong to."""
     owners = Counter(
         header.store
         for name, header in found.headers.items()
-        if header.template == template and template.rows_of(name)
+        if header.template == template and template.is_usual_name(name)
     )
     if not owners:
         raise no_partitions_error(found.folder / template.text)
@@ -109,35 +166,43 @@ def _owner(found: Scan, template: Template) -> str:
     return store
 
 
+def _adopt_committed(found: Scan, template: Template, survivors: dict[int, list[Survivor]]) -> None:
+    """Add the partitions that a crash has kept from getting their usual names.
+
+    A file gets its usual name only after the commit, so one such file proves that its job was committed.
+    Once the job's plan is gone, though, its hidden files are those that later versions have replaced.
+    """
+    hidden, tokens = found.hidden(template), found.tokens(template)
+    named = {each.header.tag for own in survivors.values() for each in own}
+    numbers = {(each.job, *each.header.schema.variables): n for n, own in survivors.items() for each in own}
+    half_named = {tag[:_TOKEN_DIGITS] for tag in named if tag in hidden}
+    for tag, name in hidden.items():
+        header = found.headers.get(name)
+        if header is None or header.tag != tag or tag in named or header.start is None:
+            continue
+        number = numbers.get((job_of(tag), *header.schema.variables))
+        if number is not None and (tag.startswith(tokens) or not name.startswith(".")):
+            survivors[number].append(Survivor(header.start, name, header))
+        elif tag[:_TOKEN_DIGITS] in half_named:
+            raise DamagedError(
+                f"A change to {found.folder} stopped before {name} had its usual name, so the partitions "
+                "may mix two versions. Restore the hidden copies of the master, or give that file its name."
+            )
+
+
 def find_partitions(found: Scan, template: Template) -> FoundPartitions:
-    store = _owner(found, template)
-    own = {name: header for name, header in found.headers.items() if header.store == store}
-    survivors = [
-        Survivor(rows[0], name, header)
-        for name, header in own.items()
-        if (rows := template.rows_of(name))
-        and rows[1] - rows[0] == header.rows
-        and header.start in (None, rows[0])
-    ]
-    # A file gets its final name only after the commit, so one such file proves that its job was committed.
-    committed, tags = {s.job for s in survivors}, {s.header.tag for s in survivors}
-    staged = []
+    result = FoundPartitions(_owner(found, template), {}, {})
     for name, header in found.headers.items():
-        job = job_of(header.tag)
-        if name == template.staged(job, block_of(header.tag)) and header.tag not in tags:
-            if job in committed and header.start is not None:
-                survivors.append(Survivor(header.start, name, header))
-            else:
-                staged.append(name)
-    if not survivors:
+        if header.store == result.store and (place := _place(template, name)):
+            start, stop = place.rows
+            if stop - start == header.rows and header.start in (None, start):
+                result.survivors.setdefault(place.number, []).append(Survivor(start, name, header))
+    if not result.survivors:
         raise no_partitions_error(found.folder / template.text)
-    adopted = {survivor.name for survivor in survivors}
-    # Our numbers always have a leading zero, which tells them from names such as run_2019-2020.h5.
-    ours = re.compile("0[0-9]+-0[0-9]+".join(map(re.escape, template.text.split("{}"))))
-    named = [(template.rows_of(name), name) for name in found.unreadable if ours.fullmatch(name)]
-    return FoundPartitions(
-        sorted(survivors, key=lambda survivor: survivor.start),
-        {rows: name for rows, name in named if rows and rows[0] < rows[1]},
-        [name for name in (*found.headers, *found.foreign) if template.rows_of(name) and name not in adopted],
-        staged,
-    )
+    _adopt_committed(found, template, result.survivors)
+    for name in found.unreadable:
+        # Our numbers always have a leading zero, which tells them from names such as run_2019-2020.h5.
+        place = _place(template, name, "0[0-9]+")
+        if place and place.rows[0] < place.rows[1]:
+            result.unreadable.setdefault(place.number, {})[place.rows] = name
+    return result
