@@ -88,8 +88,6 @@ def write_new(folder):
 
 
 def refuse_new(folder):
-    stores = [folder / name for name in ("rows", "grid", "append-gzip", "tag-gzip")]
-    files = [folder / "merged.h5", folder / "rows" / "rows_00-02.h5"]
     reads = {
         "Store": h5d.Store,
         "read": lambda path: h5d.read(path, "cube"),
@@ -105,9 +103,13 @@ def refuse_new(folder):
         for mode in ("w-", "w", "append", "resume")
     }
     writes["repair"] = h5d.repair
+    # It refuses to open any partition as a store, its own too.
+    of_partition = {name: call for name, call in reads.items() if name not in ("Store", "merge")}
+    calls = {folder / name: reads | writes for name in ("rows", "grid", "append-gzip", "tag-gzip")}
+    calls |= {folder / "merged.h5": reads, folder / "rows" / "rows_00-02.h5": of_partition}
     failures = []
-    for path in (*stores, *files):
-        for name, call in (reads | writes if path in stores else reads).items():
+    for path, own in calls.items():
+        for name, call in own.items():
             try:
                 outcome = call(path)
             except Exception as error:

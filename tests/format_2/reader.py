@@ -42,6 +42,9 @@ class File:
         if magic != b"H5DINDEX" or zlib.crc32(body) != crc:
             file = self.hdf5()
             self.stamp = record(file.attrs.get("_h5dist") or file["_h5dist"].attrs["stamp"])
+            rest = self.data[struct.unpack_from("<Q", self.data, 28)[0] :][:8]
+            is_cut = rest and (b"H5DINDEX".startswith(rest) or not any(rest))
+            assert not (self.stamp.get("indexed") and is_cut), "the index is damaged"
             return
         index, stream = record(body[sections:]), io.BytesIO(body)
         assert index["size"] + 8 + len(body) + 28 == len(self.data)

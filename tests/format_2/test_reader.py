@@ -1,8 +1,11 @@
 """docs/format.md suffices to write a reader."""
 
 import ast
+import os
 import shutil
+import struct
 import sys
+import zlib
 from pathlib import Path
 
 import dask.array as da
@@ -74,6 +77,16 @@ def test_grids_sets_and_groups(tmp_path, no_hdf5):
         assert found.read(name, "sea/north").tolist() == variable.values.tolist()
 
 
+def test_checksum_of_the_structures(tmp_path, no_hdf5):
+    data = bytearray(h5d.store(CUBE, tmp_path / "s", chunks=2).partitions[0].path.read_bytes())
+    file = reader.File(tmp_path / "s" / "s_00-05.h5")
+    index = reader.record(file.data[-28 - int.from_bytes(data[-20:-12], "little") : -28])
+    del data[index["size"] :]
+    for offset, size, _, _ in sorted(struct.iter_unpack("<QIII", file.sections["chunks/data"]), reverse=True):
+        del data[offset : offset + size]
+    assert zlib.crc32(data) == index["crc32"]
+
+
 def test_tagged_version(tmp_path, no_hdf5):
     s = h5d.store(CUBE, tmp_path / "s", ids=IDS, partition_size=3)
     s.tag("raw")
@@ -132,7 +145,10 @@ def test_unwritten_and_damaged_partitions_are_noticed(tmp_path):
         with pytest.raises(AssertionError, match="unwritten"):
             reader.Store(s.master).read("data")
     flip_byte(s.partitions[0].path)
-    with pytest.raises(AssertionError, match="damaged"):
+    with pytest.raises(AssertionError, match="chunk is damaged"):
+        reader.Store(s.master).read("data")
+    os.truncate(s.partitions[0].path, s.partitions[0].path.stat().st_size - 1)
+    with pytest.raises(AssertionError, match="index is damaged"):
         reader.Store(s.master).read("data")
     shutil.copy(s.partitions[1].path, s.partitions[0].path)
     with pytest.raises(AssertionError, match="lost"):
