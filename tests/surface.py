@@ -1,5 +1,6 @@
 """The public API as lines of text. `python -m tests.surface` prints them."""
 
+import abc
 import importlib
 import inspect
 
@@ -81,6 +82,8 @@ def surface():
     for path, cls in classes().items():
         yield from special_methods(path, cls)
         for base in cls.__mro__[1:-1]:
+            if base is abc.ABC and base not in cls.__bases__:  # A private base's, and no promise.
+                continue
             if issubclass(base, BaseException) or not is_ours(base):
                 yield f"{path} derives from {base.__name__}"
     engine = type(xr.backends.list_engines()["h5dist"])
