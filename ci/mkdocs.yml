@@ -10,6 +10,7 @@ nav:
   - How-tos:
       - clusters.md
       - long-jobs.md
+      - changing.md
       - files.md
       - xarray.md
       - xfel.md
