@@ -1,4 +1,4 @@
-"""Kill writers at random instants and corrupt random bytes; fail on a lost row or a wrong value.
+"""Kill writers at random instants and damage files; fail on a lost row, anything misread or a hang.
 
     python ci/soak.py [--kills 200] [--corruptions 1000] [--seed 0]
 
@@ -6,6 +6,7 @@ Every trial runs in a child process, so that a crash or hang of HDF5 is counted 
 """
 
 import argparse
+import itertools
 import os
 import random
 import shutil
@@ -15,10 +16,10 @@ import tempfile
 import time
 import traceback
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import dask
-import h5py
 import numpy as np
 
 import dask_h5dist as h5d
@@ -27,7 +28,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tests.faults.protocols import PROTOCOLS, Append
 
 HANG_SECONDS = 2  # Of processor time; a sound read takes about a hundredth of that.
-OUTCOMES = ("harmless", "detected", "wrong flag", "WRONG VALUE", "OTHER ERROR")
+OUTCOMES = ("harmless", "detected", "WRONG", "OTHER ERROR")
+SECTOR = 512
 
 
 def fork(function, *args):
@@ -83,90 +85,87 @@ def kills(root, count, rng):
     return tally
 
 
-def judge(path, columns, flags):
+def aspects(path, names):
+    """All that a reader can ask of a store or merged file, each as a function that returns plain values."""
+    asked = {name: partial(h5d.read, path, name) for name in names}
+    asked |= {"flags": lambda: h5d.Store(path).flags(), "ids": lambda: h5d.Store(path).ids}
+    return asked | {"attributes": lambda: np.array(repr(h5d.Store(path).attrs))}
+
+
+def judge(path, expected):
     signal.setitimer(signal.ITIMER_PROF, HANG_SECONDS)
     outcome = "harmless"
-    for name, values in columns.items():
+    for name, ask in aspects(path, expected).items():
         try:
-            found = h5d.read(path, name)
+            found = ask()
         except h5d.H5DistError:
             outcome = "detected"
             continue
-        if found.dtype != values.dtype or not np.array_equal(found, values):
-            return OUTCOMES.index("WRONG VALUE")
-    try:
-        if not np.array_equal(h5d.Store(path).flags(), flags):
-            outcome = "wrong flag"
-    except h5d.H5DistError:
-        outcome = "detected"
+        if found is None or found.dtype != expected[name].dtype or not np.array_equal(found, expected[name]):
+            return OUTCOMES.index("WRONG")
     return OUTCOMES.index(outcome)
 
 
-def outcome_of(path, columns, flags):
-    code = wait(fork(judge, path, columns, flags))
-    return "hang" if code == -signal.SIGPROF else "crash" if code < 0 else OUTCOMES[code]
+def outcome_of(path, expected):
+    code = wait(fork(judge, path, expected))
+    return "HANG" if code == -signal.SIGPROF else "CRASH" if code < 0 else OUTCOMES[code]
 
 
 def sample_stores(root):
+    """Each with its label, and with what it must read as."""
     x = np.random.default_rng(0).integers(0, 4000, (16, 400), "u2")
-    numbers, same = {"data": x}, np.full(16, "OK")
+    numbers, attrs = {"data": x}, {"title": "a soak", "gain": 2.5}
     text = {"data": x[:, :20], "text": np.array([f"row {row} " * 30 for row in range(16)])}
-    for name, columns, codec, flags in (
-        ("gzip", numbers, "gzip", same),
-        ("zstd", numbers, "zstd", same),
-        ("lzf", numbers, "lzf", same),
-        ("uncompressed", numbers, None, same),
-        ("strings", text, "gzip", same),
-        ("mixed flags", numbers, "gzip", np.array(["OK", "saturated"] * 8)),
+    for label, columns, options in (
+        ("gzip", numbers, {}),
+        ("zstd", numbers, {"compression": "zstd"}),
+        ("lzf", numbers, {"compression": "lzf"}),
+        ("uncompressed", numbers, {"compression": None}),
+        ("strings", text, {}),
+        ("mixed flags", numbers, {"flags": np.array(["OK", "saturated"] * 8)}),
+        ("grid", numbers, {"partition_size": (8, 200)}),
     ):
-        options = {"partition_size": 8, "chunks": 2, "compression": codec, "flags": flags, "ids": x[:, 0]}
-        yield name, h5d.store(columns, root / name, **options), columns, flags
+        options = {"partition_size": 8, "chunks": 2, "ids": x[:, 0], "attrs": attrs, **options}
+        s = h5d.store(columns, root / label, **options)
+        s["data", 0] = x[0]  # So that it has a history, and an edited partition.
+        expected = {name: ask() for name, ask in aspects(s.path, columns).items()}
+        assert np.array_equal(expected["data"], columns["data"])
+        yield label, s, expected
+
+
+def targets(root):
+    """The files to damage, each with its labels, the path to read, and what that must read as."""
+    for label, s, expected in sample_stores(root):
+        merged = h5d.merge(s.path, root / f"{label}.h5")
+        yield "partition", label, [partition.path for partition in s.partitions], s.path, expected
+        yield "master", label, [s.master], s.path, expected
+        yield "merged file", label, [merged], merged, expected
+
+
+def changed_byte(data, rng):
+    data[rng.randrange(len(data))] ^= rng.randrange(1, 256)
+
+
+def zeroed_sector(data, rng):
+    start = rng.randrange(0, len(data), SECTOR)
+    data[start : start + SECTOR] = bytes(len(data[start : start + SECTOR]))
 
 
 def corruptions(root, count, rng):
-    stores, tally = list(sample_stores(root)), Counter()
-    for trial in range(count):
-        name, s, columns, flags = stores[trial % len(stores)]
-        path = rng.choice(s.partitions).path
-        original = path.read_bytes()
-        corrupt = bytearray(original)
-        corrupt[rng.randrange(len(corrupt))] ^= rng.randrange(1, 256)
-        path.write_bytes(corrupt)
-        tally[name, outcome_of(s.path, columns, flags)] += 1
-        path.write_bytes(original)
-    return tally
-
-
-def blind_spots(root):
-    """Damage aimed at what has no checksum, which random bytes of partitions seldom or never hit."""
-    stores, tally = {name: rest for name, *rest in sample_stores(root)}, Counter()
-
-    def strike(label, store, path, change):
-        original = path.read_bytes()
-        path.write_bytes(change(original))
-        tally[label, outcome_of(path if h5d.Store(store[0].path).merged else store[0].path, *store[1:])] += 1
-        path.write_bytes(original)
-
-    store = stores["mixed flags"]
-    strike("text of a flag", store, store[0].partitions[0].path, lambda b: b.replace(b"satur", b"Satur", 1))
-    path = store[0].partitions[0].path
-    heap = path.read_bytes().index(b"GCOL")
-    for at in range(heap, heap + 64):
-        strike(
-            "start of the string heap",
-            store,
-            path,
-            lambda b, at=at: b[:at] + bytes([b[at] ^ 0x55]) + b[at + 1 :],
-        )
-    store = stores["uncompressed"]
-    merged = h5d.merge(store[0].path)
-    with h5py.File(merged) as file:
-        first, second = (file["data"].id.get_chunk_info(n) for n in range(2))
-    start, stop = first.byte_offset, first.byte_offset + first.size
-    strike("zeroed chunk, merged", store, merged, lambda b: b[:start] + bytes(first.size) + b[stop:])
-    addresses = [info.byte_offset.to_bytes(8, "little") for info in (first, second)]
-    at = merged.read_bytes().index(addresses[0], merged.read_bytes().index(b"TREE\x01"))
-    strike("chunk address, merged", store, merged, lambda b: b[:at] + addresses[1] + b[at + 8 :])
+    tally, cases = Counter(), itertools.product(list(targets(root)), (changed_byte, zeroed_sector))
+    for (kind, label, files, path, expected), damage in itertools.islice(itertools.cycle(cases), count):
+        file = rng.choice(files)
+        original = file.read_bytes()
+        damage(corrupt := bytearray(original), rng)
+        file.write_bytes(corrupt)
+        outcome = outcome_of(path, expected)
+        file.write_bytes(original)
+        tally[f"{kind}, {damage.__name__.replace('_', ' ')}", outcome] += 1
+        if outcome.isupper():
+            place = np.flatnonzero(np.frombuffer(original, "u1") != np.frombuffer(corrupt, "u1"))[:1]
+            print(
+                f"{outcome}: {kind} of {label}, {damage.__name__} at {place} of {len(original)}", flush=True
+            )
     return tally
 
 
@@ -174,7 +173,7 @@ def report(title, tally):
     print(f"{title}: {tally.total()}")
     for name in dict.fromkeys(name for name, _ in tally):
         counts = (f"{count} {outcome}" for (other, outcome), count in sorted(tally.items()) if other == name)
-        print(f"  {name:26}{', '.join(counts)}", flush=True)
+        print(f"  {name:30}{', '.join(counts)}", flush=True)
     return any(outcome.isupper() for _, outcome in tally)
 
 
@@ -189,8 +188,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder, dask.config.set(scheduler="sync"):
         root = Path(folder)
         failed = report("Kills", kills(root, options.kills, rng))
-        failed |= report("Corrupt bytes", corruptions(root / "bytes", options.corruptions, rng))
-        report("Known blind spots", blind_spots(root / "aimed"))
+        failed |= report("Damaged files", corruptions(root / "bytes", options.corruptions, rng))
     return int(failed)
 
 

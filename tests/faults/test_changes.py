@@ -11,6 +11,7 @@ import pytest
 import dask_h5dist as h5d
 from dask_h5dist._model.compatibility import schema_mismatch
 from dask_h5dist._model.design import Column, design_schema
+from dask_h5dist._model.plan import SetPlan
 from tests.faults.checks import assert_tidy
 from tests.faults.protocols import Append, Overwrite
 from tests.faults.sources import Counted
@@ -168,7 +169,8 @@ def test_file_system_without_hard_links(tmp_path, monkeypatch, kind):
 
 def test_axes_in_another_order_are_a_difference():
     def schema(*dims):
-        return design_schema({"a": Column(X.dtype, (2, 2), dims)}, sets=[], dim="t", compression=None)
+        sets = [SetPlan(dim="t", variables=["a"], lengths=[None])]
+        return design_schema({"a": Column(X.dtype, (2, 2), dims)}, sets=sets, dim="t", compression=None)
 
     assert schema_mismatch(schema("x", "y"), schema("x", "y")) is None
     assert "another order" in schema_mismatch(schema("x", "y"), schema("y", "x"))

@@ -1,0 +1,210 @@
+"""Race writers across two FUSE mounts of one SeaweedFS on 127.0.0.1, which stand for two nodes.
+
+    python ci/network.py WEED [--rounds 5] [--cache-seconds 60] [--only NAME ...]
+
+`ci/network` installs the program WEED and runs this. Each node is a process with a mount and a host name of
+its own. Results are read through a new mount, which has nothing cached.
+"""
+
+import argparse
+import itertools
+import multiprocessing
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import dask
+import numpy as np
+
+import dask_h5dist as h5d
+
+HOST = "127.0.0.1"
+WRITES = 4  # By each node in a round.
+SETTLE_SECONDS = 1  # For a mount to hear of what the other has done.
+
+
+def wait_until(condition, process, log):
+    deadline = time.monotonic() + 120
+    while not condition():
+        if process.poll() is not None or time.monotonic() > deadline:
+            sys.exit(f"{process.args[1]} did not start:\n{log.read_text()[-2000:]}")
+        time.sleep(0.1)
+
+
+@contextmanager
+def running(command, log, is_ready):
+    with open(log, "w") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
+        try:
+            wait_until(is_ready, process, log)
+            yield
+        finally:
+            process.terminate()
+            try:
+                process.wait(30)
+            except subprocess.TimeoutExpired:
+                process.kill()
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex((HOST, port)) == 0
+
+
+@contextmanager
+def server(weed, folder):
+    """Yields the address of its filer."""
+    names = [f"{part}.port{kind}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    (folder / "data").mkdir()
+    command = [weed, "server", f"-dir={folder}/data", f"-ip={HOST}", f"-ip.bind={HOST}", "-filer"]
+    command += ["-master.telemetry=false", "-master.peers=none", "-master.volumeSizeLimitMB=1024"]
+    command += ["-volume.max=100", "-volume.preStopSeconds=0", f"-filer.localSocket={folder}/filer.sock"]
+    command += [f"-{name}={port}" for name, port in ports.items()]
+    with running(command, folder / "server.log", lambda: is_listening(ports["filer.port.grpc"])):
+        yield f"{HOST}:{ports['filer.port']}.{ports['filer.port.grpc']}"
+
+
+@contextmanager
+def mount(weed, filer, folder, cache_seconds):
+    (point := folder / "mount").mkdir(parents=True)
+    command = [weed, "mount", f"-filer={filer}", f"-dir={point}", f"-cacheDir={folder}"]
+    command += [f"-localSocket={folder}/mount.sock", f"-cacheMetaTtlSec={cache_seconds}"]
+    with running(command, folder / "mount.log", lambda: os.path.ismount(point)):
+        yield point
+
+
+def become_node(name):
+    socket.gethostname = lambda: name  # So that neither node can tell whether the other's writers live.
+    dask.config.set(scheduler="sync")
+
+
+def outcome(call, *args, **options):
+    try:
+        call(*args, **options)
+    except h5d.ConflictError:
+        return "refused"
+    except (h5d.H5DistError, OSError) as error:
+        return "refused" if "is a merged file" in str(error) else type(error).__name__
+    return "accepted"
+
+
+def value_of(node, turn):
+    return 1 + node * WRITES + turn
+
+
+def append(path, node, turn):
+    h5d.store(np.full((1, 2), value_of(node, turn)), path, mode="append")
+
+
+def write_own_partition(path, node, turn):
+    h5d.Store(path)[node * WRITES + turn, 0] = value_of(node, turn)
+
+
+def write_shared_partition(path, node, turn):
+    h5d.Store(path)[turn, node] = value_of(node, turn)
+
+
+def merge_or_write(path, node, turn):
+    if node:
+        write_own_partition(path, node, turn)
+    elif not turn:
+        h5d.merge(path, delete_partitions=True)
+
+
+def complete(path):
+    h5d.store(np.zeros((2 * WRITES, 2), int), path, partition_size=WRITES)
+
+
+def unfinished(path):
+    h5d.create(path, (2 * WRITES, 2), int, partition_size=WRITES, fillvalue=0)
+
+
+# Each has how the store is made, what a node does in its turn, and whether the nodes work at the same time.
+RACES = {
+    "appends in turn": (complete, append, False),
+    "regions in turn": (complete, write_shared_partition, False),
+    "own unfinished partitions": (unfinished, write_own_partition, True),
+    "shared unfinished partition": (unfinished, write_shared_partition, True),
+    "appends": (complete, append, True),
+    "regions, own partitions": (complete, write_own_partition, True),
+    "regions, shared partition": (complete, write_shared_partition, True),
+    "merge and regions": (complete, merge_or_write, True),
+}
+
+
+def work(call, path, node, start):
+    """The outcome of each value that a node tries to write."""
+    time.sleep(max(0, start - time.time()))
+    outcomes = {value_of(node, turn): outcome(call, path, node, turn) for turn in range(WRITES)}
+    return {} if call is merge_or_write and not node else outcomes
+
+
+def race(name, folder, nodes, mounts):
+    make, call, at_once = RACES[name]
+    nodes[0].submit(make, mounts[0] / folder).result()
+    time.sleep(SETTLE_SECONDS)
+    futures, start = [], time.time() + 0.1
+    for number, node in enumerate(nodes):
+        futures.append(node.submit(work, call, mounts[number] / folder, number, start))
+        if not at_once:
+            futures[-1].result()
+            time.sleep(SETTLE_SECONDS)
+    return futures[0].result() | futures[1].result()
+
+
+def verdict(path, outcomes):
+    try:
+        found = set(h5d.read(path, unwritten="allow").ravel().tolist()) - {0}
+    except h5d.H5DistError as error:
+        return f"UNREADABLE ({type(error).__name__})"
+    if not found <= outcomes.keys():
+        return "WRONG VALUE"
+    if any(result == "accepted" and value not in found for value, result in outcomes.items()):
+        return "LOST WRITE"
+    return "whole"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("weed")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--cache-seconds", type=int, default=60)
+    parser.add_argument("--only", nargs="+", choices=RACES, default=list(RACES))
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary, ExitStack() as stack:
+        root, context = Path(temporary), multiprocessing.get_context("spawn")
+        filer = stack.enter_context(server(options.weed, root))
+
+        def new_mount(name):
+            return stack.enter_context(mount(options.weed, filer, root / name, options.cache_seconds))
+
+        mounts = [new_mount(name) for name in "ab"]
+        nodes = [stack.enter_context(ProcessPoolExecutor(1, context, become_node, (name,))) for name in "ab"]
+        for node in nodes:
+            node.submit(int).result()
+        results = {name: {} for name in options.only}
+        for number, (name, _) in enumerate(itertools.product(options.only, range(options.rounds))):
+            results[name][f"s{number}"] = race(name, f"s{number}", nodes, mounts)
+        fresh, failed = new_mount("fresh"), False
+        for name, rounds in results.items():
+            verdicts = Counter(verdict(fresh / folder, outcomes) for folder, outcomes in rounds.items())
+            calls = Counter(result for outcomes in rounds.values() for result in outcomes.values())
+            print(f"{name}: rounds {dict(verdicts)}, calls {dict(calls)}", flush=True)
+            failed |= set(verdicts) != {"whole"}
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
