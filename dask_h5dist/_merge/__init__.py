@@ -1,4 +1,5 @@
-"""Merging a store into one file: `start`, `plan`, then `copy` for all partitions in parallel, then `finish`.
+"""Merging a store into one file: `start`, `survey`, `plan`, `copy` and `finish`.
 
-Every step may be run again, after a retry or a kill, and does no harm.
+`survey` and `copy` have a task for each partition. Every step may be run again, after a retry or a kill, and
+does no harm.
 """

@@ -16,6 +16,7 @@ from dask_h5dist.errors import ArgumentError, ExistsError
 
 
 class _MergeOptions(TypedDict, total=False):
+    version: str | None
     require_flag: str | None
     delete_partitions: bool
     compression: Compression | Literal["keep"]
@@ -44,6 +45,7 @@ def merge(
     path: PathArg,
     out: PathArg | None = None,
     *,
+    version: str | None = None,
     require_flag: str | None = None,
     delete_partitions: bool = False,
     compression: Compression | Literal["keep"] = "keep",
@@ -54,9 +56,12 @@ def merge(
 ) -> Path | Delayed:
     """Merge a store into one plain HDF5 file, with one copying task per partition.
 
-    Compressed chunks are checked and copied as they are. IDs, flags and attributes are kept; unwritten
-    rows are refused. If the merge is killed, the same call finishes it, and after success it returns
-    the file.
+    Compressed chunks are checked and copied as they are, unless they straddle partitions. All groups, IDs,
+    flags and attributes are kept; unwritten rows are refused. If the merge is killed, the same call
+    finishes it, and after success it returns the file.
+
+    A merged file has one version. A merge in place or with `delete_partitions` frees the store's older
+    versions, and is refused if the store has tags.
 
     Parameters
     ----------
@@ -64,6 +69,9 @@ def merge(
         The store, ours or skerch's.
     out : path, optional
         The file to make. By default the master itself becomes the merged file.
+    version : str, optional
+        The version or tag to merge, by default the newest. With it, commits during the merge are no
+        conflict. An older one needs `out`, and keeps the partitions.
     require_flag : str, optional
         Refuse the merge unless every row has this flag.
     delete_partitions : bool
@@ -95,7 +103,13 @@ def merge(
     resolve_scheduler(scheduler)
     deletes = bool(delete_partitions)
     work = find_work(
-        path, out, require_flag=require_flag, deletes=deletes, compression=compression, overwrite=overwrite
+        path,
+        out,
+        version=version,
+        require_flag=require_flag,
+        deletes=deletes,
+        compression=compression,
+        overwrite=overwrite,
     )
     if isinstance(work, ExistingOutput):
         return check_then_finish(work, compute=compute, progress=progress, scheduler=scheduler)

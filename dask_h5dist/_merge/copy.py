@@ -1,5 +1,6 @@
 """Copying one part's chunks into the laid-out file, in parallel with the other tasks."""
 
+import math
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -13,25 +14,23 @@ from dask_h5dist._codecs.pipeline import pipeline_for
 from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import as_write_error
 from dask_h5dist._io.local import LocalWriter
-from dask_h5dist._io.scratch import DamagedScratchError, ScratchReader
+from dask_h5dist._io.scratch import DamagedScratchError, ScratchReader, ScratchWriter
 from dask_h5dist._merge.addresses import read_addresses
-from dask_h5dist._merge.job import MergeJob, Part, conflict_with_writer
-from dask_h5dist._merge.shares import chunks_of, reencode
+from dask_h5dist._merge.index import COPIED
+from dask_h5dist._merge.job import MergeJob, conflict_with_writer
+from dask_h5dist._merge.parts import Part
+from dask_h5dist._merge.shares import padding_for, reencode, spills, split_share
+from dask_h5dist._model.dtypes import Array
 from dask_h5dist._read.pieces import open_piece
 from dask_h5dist._read.verify import checked_chunks
 from dask_h5dist.errors import ConflictError, H5DistError, WriteError
 
 
 class _PlacedChunk(NamedTuple):
+    number: int
     offset: int
     size: int
     chunk: Coded
-
-
-class _WrittenChunk(NamedTuple):
-    offset: int
-    size: int
-    crc: int
 
 
 def _spilled_by_release_0_1(path: Path) -> Iterator[bytes | None]:
@@ -61,38 +60,36 @@ def _spilled(job: MergeJob, part: Part) -> Generator[bytes | memoryview | None]:
 
 def _placed_chunks(job: MergeJob, part: Part, stack: ExitStack) -> Iterator[_PlacedChunk]:
     """Every chunk of the part, with its place in the output."""
-    chunked, spill = job.chunked(), stack.enter_context(closing(_spilled(job, part)))
-    for piece in part.pieces:
-        name = piece.spec.dataset
-        if name not in chunked:
-            continue
-        first, per_band = chunked[name]
-        with open_piece(piece) as opened:
+    spill = stack.enter_context(closing(_spilled(job, part)))
+    for share in part.shares:
+        with open_piece(share.pieces[0]) as opened:
             if opened is None:
                 raise conflict_with_writer(job)
-            own = chunks_of(job, opened)
-            copied = len(own.copied)
-            count = copied + -(-len(own.reencoded) // job.schema.variables[name].chunks[0]) * per_band
-            places = read_addresses(job.addresses, first + own.first_band * per_band, count).tolist()
-            for number, data, mask in checked_chunks(opened, own.copied):
-                offset, size = places[number - own.copied.numbers[0]]
-                yield _PlacedChunk(offset, size, Coded([data], mask))
-        # A chunk that was not spilled, or does not read back, is re-encoded from the partition.
-        fresh = enumerate(reencode(job, part, name, own.reencoded))
-        for position, (offset, size) in enumerate(places[copied:]):
-            if (spilled := next(spill, None)) is not None and len(spilled) == size:
-                yield _PlacedChunk(offset, size, Coded([spilled]))
-                continue
-            chunk = next(chunk for number, chunk in fresh if number == position)
-            if job.padding:
-                chunk = Coded([job.padding.pad(b"".join(chunk.parts), size)])
-            yield _PlacedChunk(offset, size, chunk)
+            copied, reencoded, numbers = split_share(share, opened)
+            addresses = read_addresses(job.addresses, numbers)
+            for own_number, data, mask in checked_chunks(opened, copied):
+                place = copied.numbers.searchsorted(own_number)
+                yield _PlacedChunk(numbers[place], *addresses[place].item(), Coded([data], mask))
+        compression, fresh = share.dataset.compression, enumerate(reencode(share, reencoded), len(copied))
+        padding = padding_for(compression, deletes=job.deletes)
+        for place in range(len(copied), len(numbers)):
+            offset, size = addresses[place].item()
+            spilled = next(spill, None) if spills(compression, deletes=job.deletes) else None
+            if spilled is not None and len(spilled) == size:
+                chunk = Coded([spilled])
+            else:  # A chunk that was not spilled, or does not read back, is re-encoded from the partition.
+                chunk = next(chunk for position, chunk in fresh if position == place)
+                if padding:
+                    chunk = Coded([padding.pad(b"".join(chunk.parts), size)])
+            yield _PlacedChunk(numbers[place], offset, size, chunk)
 
 
-def _read_back(job: MergeJob, writer: LocalWriter, written: list[_WrittenChunk]) -> None:
+def _read_back(job: MergeJob, writer: LocalWriter, written: Array) -> None:
     """Check the disk's copy of synced chunks."""
     writer.drop_cache()
-    for offset, size, crc in written:
+    addresses = read_addresses(job.addresses, written["number"])
+    for address, crc in zip(addresses, written["crc"], strict=True):
+        offset, size = address.item()
         data = scratch("stored", size)
         if writer.read_into(data, offset) != size or Coded([data]).crc != crc:
             raise WriteError(
@@ -100,22 +97,21 @@ def _read_back(job: MergeJob, writer: LocalWriter, written: list[_WrittenChunk])
             )
 
 
-def _transfer(job: MergeJob, part: Part) -> int:
-    total, to_check = 0, []
+def _transfer(job: MergeJob, part: Part) -> Array:
+    written = np.empty(sum(math.prod(map(len, share.box)) for share in part.shares), COPIED)
     with ExitStack() as stack:
         writer = stack.enter_context(LocalWriter(job.file, job.out, existing=True))
-        for offset, size, chunk in _placed_chunks(job, part, stack):
+        chunks = zip(range(len(written)), _placed_chunks(job, part, stack), strict=True)
+        for place, (number, offset, size, chunk) in chunks:
             if chunk.size != size:
                 raise _encoded_differently(job) if job.deletes else conflict_with_writer(job)
             writer.write(chunk.parts, offset, final=True)
-            total += size
-            if job.deletes:
-                to_check.append(_WrittenChunk(offset, size, chunk.crc))
-        if total:
+            written[place] = (number, chunk.crc)
+        if len(written):
             writer.sync()
-        if to_check:
-            _read_back(job, writer, to_check)
-    return total
+            if job.deletes:
+                _read_back(job, writer, written)
+    return written
 
 
 def _encoded_differently(job: MergeJob) -> ConflictError:
@@ -125,13 +121,13 @@ def _encoded_differently(job: MergeJob) -> ConflictError:
     )
 
 
-def copy(job: MergeJob, part: Part, _laid_out: object) -> int:
-    """Copy a part, durably, and return its bytes.
+def copy(job: MergeJob, part: Part, _laid_out: object) -> Array:
+    """Copy a part, durably, and return what is `COPIED`.
 
-    A merge that deletes leaves a marker instead, and deletes the partitions that no task needs now.
+    A merge that deletes also leaves a marker, and deletes the partitions that no task needs now.
     """
     if not storage.exists(job.file) and job.published:
-        return 0
+        return np.empty(0, COPIED)
     with as_write_error(job.out):
         if not job.deletes:
             return _transfer(job, part)
@@ -140,19 +136,23 @@ def copy(job: MergeJob, part: Part, _laid_out: object) -> int:
         except OSError:
             if not job.published:  # Otherwise another run of the same merge has finished it.
                 raise
-    return 0
+        with suppress(FileNotFoundError, DamagedScratchError), ScratchReader(job.marker(part.index)) as file:
+            return np.frombuffer(file.segment(0), COPIED)
+    return np.empty(0, COPIED)
 
 
 def _copy_and_delete(job: MergeJob, part: Part) -> None:
     marker = job.marker(part.index)
     if not storage.exists(marker):
         try:
-            _transfer(job, part)
+            written = _transfer(job, part)
         except H5DistError:
             # Otherwise another run of this task was quicker, and deleted the partition.
             if not storage.exists(marker):
                 raise
-        disk.write_bytes(marker)
+        else:
+            with suppress(FileExistsError), ScratchWriter(marker) as file:
+                file.append(written.tobytes())
     free = [path for path, readers in part.deletable if all(storage.exists(job.marker(n)) for n in readers)]
     disk.sync(job.work)  # Only now, so that the markers of the other tasks are durable too.
     for path in (*free, str(job.spill(part.index))):

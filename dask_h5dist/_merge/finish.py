@@ -9,9 +9,11 @@ from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import as_write_error
 from dask_h5dist._io.claims import install
 from dask_h5dist._io.tempfiles import remove_abandoned
-from dask_h5dist._merge.addresses import read_addresses
-from dask_h5dist._merge.job import MergeJob, conflict_with_writer, fingerprint
+from dask_h5dist._merge.index import complete_index
+from dask_h5dist._merge.job import MergeJob, conflict_with_writer, fingerprint, has_moved_on, source_of
+from dask_h5dist._merge.parts import chunked_datasets, output_of
 from dask_h5dist._merge.verify import checks_of, first_missing, holds_no_edits, is_made_from, merged_file
+from dask_h5dist._merge.versions import remove_versions
 from dask_h5dist._merge.write_block import (
     block_writes,
     give_up,
@@ -20,9 +22,10 @@ from dask_h5dist._merge.write_block import (
     resumable_work_dirs,
     unblock_writes,
 )
+from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.master import Master
 from dask_h5dist._store.locate import find_master, open_master
-from dask_h5dist._store.master import revision_of
+from dask_h5dist._store.master import current_master
 from dask_h5dist._store.plans import discard_stale
 from dask_h5dist.errors import ConflictError, ExistsError, H5DistError
 
@@ -37,25 +40,24 @@ def remove_leftovers(out: Path, master: Path) -> None:
             give_up(work, deletes=True)
     if out == master or not storage.exists(master):
         discard_stale(master)
+    if out == master and (result := merged_file(out)):
+        remove_versions(result)
     for folder in {out.parent, master.parent}:
         remove_abandoned(folder)
 
 
-def _check_output(job: MergeJob, master: Master, copied: Sequence[int]) -> None:
-    """A range that nobody filled could read as zeros, so every byte must be accounted for."""
-    if job.deletes:
-        complete = all(storage.exists(job.marker(index)) for index in range(len(master.partitions)))
-    else:
-        complete = (
-            storage.exists(job.addresses)
-            and sum(copied) == read_addresses(job.addresses, 0, job.chunk_count)[:, 1].sum()
-        )
-    if not complete:
+def _check_output(job: MergeJob, master: Master, copied: Sequence[Array]) -> None:
+    count = sum(each.grid.count for each in master.manifest.sets)
+    if job.deletes and not all(storage.exists(job.marker(index)) for index in range(count)):
         raise conflict_with_writer(job)
+    if not storage.exists(job.file):  # Another call has given the merge up.
+        raise conflict_with_writer(job)
+    complete_index(job, chunked_datasets(output_of(master, job)), copied)
     if not job.deletes:
         if job.in_place and not master.manifest.merged:
             block_writes(job, master)
-        elif revision_of(job.master) != job.revision or fingerprint(master) != initial_fingerprint(job.work):
+        elif fingerprint(master) != initial_fingerprint(job.work):
+            source_of(job)  # It may have a better explanation.
             raise conflict_with_writer(job)
     output = open_master(job.file)
     if (job.deletes or job.in_place) and (missing := first_missing(output, master)):
@@ -73,15 +75,14 @@ def _may_replace_output(job: MergeJob) -> bool:
         return True
     # The call that began the job found an earlier merge of this store there. It may have been edited since.
     earlier = merged_file(job.out) if job.resumed else None
-    return (
-        earlier is not None
-        and is_made_from(earlier, initial_fingerprint(job.work))
-        and holds_no_edits(earlier, open_master(job.file))
-    )
+    if earlier is None:
+        return False
+    output = open_master(job.file)
+    return is_made_from(earlier, output, initial_fingerprint(job.work)) and holds_no_edits(earlier, output)
 
 
-def _publish_output(job: MergeJob, copied: Sequence[int]) -> None:
-    _check_output(job, open_master(job.master), copied)
+def _publish_output(job: MergeJob, copied: Sequence[Array]) -> None:
+    _check_output(job, source_of(job), copied)
     with as_write_error(job.out):
         disk.touch(job.file)
         disk.sync(job.file)
@@ -90,7 +91,7 @@ def _publish_output(job: MergeJob, copied: Sequence[int]) -> None:
     install(job.file, job.out)
 
 
-def finish_merge(job: MergeJob, copied: Sequence[int]) -> Path:
+def finish_merge(job: MergeJob, copied: Sequence[Array]) -> Path:
     """Check the output, give it its name, and remove what is no longer needed."""
     try:
         if not job.published:
@@ -102,6 +103,8 @@ def finish_merge(job: MergeJob, copied: Sequence[int]) -> Path:
         disk.sync(job.out.parent)  # The run that renamed it may have been killed before it could.
     disk.remove(job.work)
     if job.deletes and not job.in_place and stamp_of(job.master).get("merging"):
+        if master := current_master(job.master):
+            remove_versions(master)
         with as_write_error(job.master):
             storage.delete(job.master)
             disk.sync(job.master.parent)
@@ -112,9 +115,7 @@ def finish_merge(job: MergeJob, copied: Sequence[int]) -> Path:
 def has_conflict(job: MergeJob) -> bool:
     """Whether another writer has committed since the merge began, which explains missing files."""
     with suppress(H5DistError):
-        manifest = open_master(job.master).manifest
-        ours = manifest.merging and manifest.merging["job"] == job.id
-        return not (ours or manifest.revision == job.revision or job.published)
+        return has_moved_on(job, open_master(job.master).manifest) and not job.published
     return False
 
 
@@ -126,9 +127,9 @@ def abandon(job: MergeJob) -> None:
         master = find_master(job.master)
         merging = master and master.manifest.merging
         # If partitions were deleted and the work folder is lost, the master must keep its record of that.
-        if master and merging and merging["job"] == job.id and _has_all_partitions(master):
+        if master and merging and merging["job"] == job.id and has_all_partitions(master):
             unblock_writes(master)
 
 
-def _has_all_partitions(master: Master) -> bool:
+def has_all_partitions(master: Master) -> bool:
     return set(master.manifest.file_names()) <= set(storage.list_folder(master.path.parent))

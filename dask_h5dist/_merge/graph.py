@@ -11,9 +11,11 @@ from dask.task_spec import List, Task
 from dask_h5dist._dask.run import literal, run_then, task_per_item
 from dask_h5dist._merge.copy import copy
 from dask_h5dist._merge.finish import abandon, finish_merge, has_conflict
-from dask_h5dist._merge.job import MergeJob, Part, conflict_with_writer
-from dask_h5dist._merge.plan import begin, lay_out, survey
+from dask_h5dist._merge.job import MergeJob, conflict_with_writer
+from dask_h5dist._merge.parts import Part
+from dask_h5dist._merge.plan import lay_out
 from dask_h5dist._merge.start import Cleanup, ExistingOutput
+from dask_h5dist._merge.survey import begin, survey
 from dask_h5dist._model.manifest import new_id
 from dask_h5dist.errors import DamagedError, WriteError
 

@@ -1,49 +1,45 @@
-"""What the steps of a merge share: its description, its work folder, and each partition's part."""
+"""What the steps of a merge share: its description, its work folder, and the version that it merges."""
 
-import math
 import os
-from bisect import bisect_right
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from dask_h5dist._codecs.pipeline import Padding, codec_for
-from dask_h5dist._hdf5.datasets import is_chunked
 from dask_h5dist._hdf5.index import stamp_of
 from dask_h5dist._io import storage
-from dask_h5dist._model.chunking import chunk_grid
-from dask_h5dist._model.manifest import digest
+from dask_h5dist._io.base import Version
+from dask_h5dist._model.manifest import Group, Manifest, digest
 from dask_h5dist._model.master import Master
-from dask_h5dist._model.schema import Schema
-from dask_h5dist._model.source import Piece, Source
+from dask_h5dist._model.schema import Variable
+from dask_h5dist._store.locate import open_master
+from dask_h5dist._store.versions import at_version
 from dask_h5dist.errors import ConflictError
 
 
-class ChunkNumbers(NamedTuple):
-    """How a variable's chunks are numbered among all of the output's."""
+class State(NamedTuple):
+    """What a master holds. Unlike its revision, this outlasts tagging and the freeing of older versions."""
 
-    first: int
-    per_band: int  # A band is the chunks that hold the same rows.
+    version: str
+    merged_by: str | None
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> Self:
+        return cls(manifest.version, manifest.merged["job"] if manifest.merged else None)
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class MergeJob:
     id: str
     master: Path
-    revision: str | None  # Of the master when this call began the job; None if an earlier call began it.
+    state: State
+    pinned: bool = False  # Whether later commits leave it alone, since the call named a version.
+    resumed: bool = False  # Whether an earlier call began it, and may have deleted partitions.
     out: Path
     work: Path
-    schema: Schema  # Of the output.
-    rows: int
+    compression: str | None  # "keep" only where the groups differ in theirs.
     require_flag: str | None = None
     deletes: bool
     overwrite: bool
-
-    @property
-    def resumed(self) -> bool:
-        """Whether an earlier call began it, and may have deleted partitions."""
-        return self.revision is None
 
     @property
     def in_place(self) -> bool:
@@ -52,16 +48,6 @@ class MergeJob:
     @property
     def published(self) -> bool:
         return bool(stamp_of(self.out).get("merged") == self.id)
-
-    @property
-    def spills(self) -> bool:
-        """Whether re-encoded chunks wait in scratch files, or are encoded twice to save the space."""
-        codec = codec_for(self.schema.compression)
-        return not self.deletes or not (codec.is_repeatable or codec.padding)
-
-    @property
-    def padding(self) -> Padding | None:
-        return None if self.spills else codec_for(self.schema.compression).padding
 
     @property
     def laid_out(self) -> Path:
@@ -74,8 +60,12 @@ class MergeJob:
 
     @property
     def addresses(self) -> Path:
-        """The addresses of the output's chunks, variable after variable."""
+        """The addresses of the output's chunks, dataset after dataset."""
         return self.laid_out / "addresses"
+
+    @property
+    def spare_index(self) -> Path:
+        return self.laid_out / "index"
 
     def spill(self, index: int) -> Path:
         return self.work / f"segments-{index}"
@@ -85,23 +75,8 @@ class MergeJob:
         return self.work / f"recoded-{index}"
 
     def marker(self, index: int) -> Path:
-        """An empty file which says that a part has been copied durably."""
+        """A file which says that a part has been copied durably. It holds the CRCs of its chunks."""
         return self.work / f"copied-{index}"
-
-    def chunked(self) -> dict[str, ChunkNumbers]:
-        """The variables that are stored in chunks."""
-        found, first = {}, 0
-        for name, variable in self.schema.variables.items():
-            if is_chunked(shape := (self.rows, *variable.shape), variable.dtype):
-                grid = chunk_grid(shape, variable.chunks)
-                found[name] = ChunkNumbers(first, math.prod(grid[1:]))
-                first += math.prod(grid)
-        return found
-
-    @property
-    def chunk_count(self) -> int:
-        variables = [self.schema.variables[name] for name in self.chunked()]
-        return sum(math.prod(chunk_grid((self.rows, *v.shape), v.chunks)) for v in variables)
 
 
 def conflict_with_writer(job: MergeJob) -> ConflictError:
@@ -110,59 +85,59 @@ def conflict_with_writer(job: MergeJob) -> ConflictError:
     )
 
 
-class Deletable(NamedTuple):
-    """A partition that may be deleted once these parts are copied."""
-
-    path: str
-    readers: tuple[int, ...]
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Part:
-    """The work of one task: the output chunks whose first row is in its partition."""
-
-    index: int
-    pieces: list[Piece]  # Its own, of every variable.
-    sources: Mapping[str, Source]  # With the later partitions that its last chunks reach into.
-    deletable: list[Deletable]
+def has_moved_on(job: MergeJob, newest: Manifest) -> bool:
+    """Whether a commit or another merge has come in the job's way."""
+    if newest.merging:
+        return newest.merging["job"] != job.id
+    state = State.of(newest)
+    return state.merged_by != job.state.merged_by if job.pinned else state != job.state
 
 
-def output_schema(master: Master, compression: str | None) -> Schema:
-    schema, rows = master.schema, max(1, master.rows)
-    variables = {
-        name: replace(variable, chunks=(min(variable.chunks[0], rows), *variable.chunks[1:]))
-        for name, variable in schema.variables.items()
-    }
-    return replace(schema, variables=variables, compression=compression)
+def source_of(job: MergeJob) -> Master:
+    """The version that the job merges, unless another writer has come in its way."""
+    newest = open_master(job.master)
+    if has_moved_on(job, newest.manifest):
+        raise conflict_with_writer(job)
+    return at_version(newest, job.state.version)
 
 
-def split_into_parts(master: Master, job: MergeJob) -> list[Part]:
-    bounds, variables = master.group.sets[0].grid.bounds, job.schema.variables
-    pieces = {name: master.pieces(name) for name in variables}
-    sizes = {name: variables[name].chunks[0] for name in job.chunked()}
-    parts = []
-    for index in range(len(master.partitions)):
-        sources = {}
-        for name, size in sizes.items():
-            owns = -(-bounds[index] // size) * size < bounds[index + 1]
-            reach = min(-(-bounds[index + 1] // size) * size, job.rows) if owns else bounds[index + 1]
-            needed = pieces[name][index : bisect_right(bounds, reach - 1)]
-            sources[name] = Source((job.rows, *variables[name].shape), variables[name].dtype, needed)
-        parts.append(Part(index, [column[index] for column in pieces.values()], sources, []))
-    if job.deletes:
-        for part in parts:
-            start = bounds[part.index]
-            earlier = (bisect_right(bounds, start // size * size) - 1 for size in sizes.values())
-            readers = tuple({part.index, *earlier})
-            for reader in readers:
-                parts[reader].deletable.append(Deletable(part.pieces[0].path, readers))
-    return parts
+def _fitted(variable: Variable, shape: tuple[int, ...]) -> Variable:
+    return replace(
+        variable, chunks=tuple(min(n, max(1, size)) for n, size in zip(variable.chunks, shape, strict=True))
+    )
+
+
+def output_groups(master: Master, compression: str | None) -> dict[str, Group]:
+    """The groups as the merged file has them: with its codec, and with no chunk longer than its array."""
+    groups = {}
+    for path, group in master.manifest.groups.items():
+        schema = group.schema
+        schema = replace(
+            schema,
+            variables={name: _fitted(v, v.whole_shape(group.rows)) for name, v in schema.variables.items()},
+            statics={n: _fitted(v, v.shape) if n in group.set_of else v for n, v in schema.statics.items()},
+            compression=schema.compression if compression == "keep" else compression,
+        )
+        groups[path] = replace(group, schema=schema)
+    return groups
+
+
+def _file_version(path: str, hidden: str, tag: str) -> Version | None:
+    """Of a partition that a later commit may have moved to its hidden name, which it gets first."""
+    version = storage.version(path)
+    other = storage.version(hidden) if tag else None
+    return version if other in (None, version) or stamp_of(path).get("tag") == tag else other
 
 
 def fingerprint(master: Master) -> str:
-    """Changes when any partition does."""
-    manifest, folder = master.manifest, master.path.parent
-    paths = (
-        [master.path] if manifest.merged else [os.path.join(folder, name) for name in manifest.file_names()]
-    )
-    return digest(manifest.store, master.group.jobs, [storage.version(path) for path in paths])
+    """Changes when any partition does. Work folders and merged files of format 1 have it too."""
+    manifest, folder = master.manifest, os.path.join(master.path.parent, "")
+    if manifest.merged:
+        versions = [storage.version(master.path)]
+    else:
+        tags = (tag for each in manifest.sets for tag in each.tags)
+        versions = [
+            _file_version(folder + name, folder + manifest.template.hidden(tag), tag)
+            for name, tag in zip(manifest.file_names(), tags, strict=True)
+        ]
+    return digest(manifest.store, [job for group in manifest.groups.values() for job in group.jobs], versions)

@@ -1,257 +1,250 @@
-"""Planning a merge: measure every chunk, then lay the output out without its data."""
+"""Laying the output out: all of it is written but the chunks of the partitions, which get their places."""
 
+import math
 import os
-from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dask_h5dist._codecs.encode import chunk_origins
 from dask_h5dist._codecs.pipeline import pipeline_for
-from dask_h5dist._hdf5.datasets import create_dataset, text_crcs, write_text, write_text_crcs
-from dask_h5dist._hdf5.flags import create_flags, write_flags
+from dask_h5dist._hdf5.attrs import ordered_group
+from dask_h5dist._hdf5.datasets import (
+    create_dataset,
+    index_chunked,
+    index_strings,
+    text_crcs,
+    write_text,
+    write_text_crcs,
+)
+from dask_h5dist._hdf5.flags import FlagRuns
+from dask_h5dist._hdf5.handles import h5py_lock
+from dask_h5dist._hdf5.index import CHUNK_ENTRY, FileIndex
 from dask_h5dist._hdf5.netcdf import name_dimensions
+from dask_h5dist._hdf5.open import open_self_contained, translate_damage
 from dask_h5dist._hdf5.writer import NewFile
 from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import as_write_error
 from dask_h5dist._io.local import LocalWriter
-from dask_h5dist._io.scratch import ScratchWriter
 from dask_h5dist._io.tempfiles import temporary_name
-from dask_h5dist._merge.addresses import read_addresses, write_addresses
-from dask_h5dist._merge.job import MergeJob, Part, conflict_with_writer, fingerprint
-from dask_h5dist._merge.shares import chunks_of, reencode
-from dask_h5dist._merge.write_block import FINGERPRINT_FILE, block_writes, initial_fingerprint
+from dask_h5dist._merge.addresses import ADDRESS, read_all_addresses, write_addresses
+from dask_h5dist._merge.flags import PlacedRuns, check_flags, combined, write_runs
+from dask_h5dist._merge.index import checked_index, layout_error, write_spare_index
+from dask_h5dist._merge.job import MergeJob, conflict_with_writer, source_of
+from dask_h5dist._merge.parts import ChunkedDataset, chunk_count, chunked_datasets, output_of, partitioned
+from dask_h5dist._merge.survey import PartSurvey
+from dask_h5dist._merge.verify import check_metadata
+from dask_h5dist._merge.write_block import block_writes
+from dask_h5dist._model.chunking import chunk_grid
 from dask_h5dist._model.dtypes import Array, is_text
-from dask_h5dist._model.manifest import Merged, new_id
+from dask_h5dist._model.manifest import Manifest, Merged, new_id
 from dask_h5dist._model.master import Master
+from dask_h5dist._model.source import Source
 from dask_h5dist._model.tree import tree_of
-from dask_h5dist._model.values import UNWRITTEN, encode_text
-from dask_h5dist._read.pieces import open_piece
-from dask_h5dist._read.reader import piece_flags, read_rows
-from dask_h5dist._read.verify import check_piece, count_flags
+from dask_h5dist._model.values import encode_text
+from dask_h5dist._read.reader import read_rows
+from dask_h5dist._read.verify import check_piece
 from dask_h5dist._store.external_edits import copy_additions
 from dask_h5dist._store.locate import open_master
 from dask_h5dist._store.master import write_manifest
-from dask_h5dist._store.metadata import metadata_of, snapshot_of, write_snapshot
-from dask_h5dist.errors import FlagError, H5DistError, UnwrittenError, WriteError
+from dask_h5dist._store.metadata import snapshot_of, write_snapshot
+from dask_h5dist.errors import H5DistError, WriteError
+
+_BATCH = 4096  # Chunks that are Python objects at one time.
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class PartSurvey:
-    chunks: dict[str, Array]  # By variable: size and filter mask of each of the part's chunks.
-    flag: str | None  # Of all its rows, if they have the same.
+def _origins(dataset: ChunkedDataset) -> Iterator[list[tuple[int, ...]]]:
+    """The first cell of every chunk, in C order and in batches."""
+    grid = chunk_grid(dataset.shape, dataset.chunks)
+    for low in range(0, count := math.prod(grid), _BATCH):
+        places = np.unravel_index(np.arange(low, min(low + _BATCH, count)), grid)
+        cells = ((place * size).tolist() for place, size in zip(places, dataset.chunks, strict=True))
+        yield list(zip(*cells, strict=True))
 
 
-def is_planned(job: MergeJob) -> bool:
-    return storage.exists(job.laid_out) or job.published
+def _reserve_chunks(file: NewFile, created: Any, dataset: ChunkedDataset, table: Array) -> None:
+    """Fill in the offsets of a dataset's table."""
+    for low, origins in zip(range(0, len(table), _BATCH), _origins(dataset), strict=True):
+        batch = table[low : low + _BATCH]
+        entries = zip(origins, batch["size"].tolist(), batch["mask"].tolist(), strict=True)
+        with h5py_lock:
+            batch["offset"] = [file.reserve(created, *entry) for entry in entries]
 
 
-def begin(job: MergeJob) -> str | None:
-    """Make the work folder; return the fingerprint of the partitions before anything reads them.
-
-    Like `survey`, it returns None if the output has been laid out already.
-    """
-    if is_planned(job):
-        return None
-    # A step that is run again must not forget what the first run saw.
-    if (initial := initial_fingerprint(job.work)) is None:
-        master = open_master(job.master)
-        if master.manifest.revision != job.revision:
-            raise conflict_with_writer(job)
-        disk.make_folder(job.work)
-        initial, draft = fingerprint(master), temporary_name(job.work / FINGERPRINT_FILE)
-        with as_write_error(job.out):
-            disk.write_bytes(draft, initial.encode())
-            disk.rename(draft, job.work / FINGERPRINT_FILE)
-    return initial
-
-
-def check_flags(path: str | Path, start: int, flags: Array, required: str | None) -> dict[str, int]:
-    """Refuse rows that may not be merged; return the number of rows by flag."""
-    counts = count_flags(flags)
-    where = f"{path} (rows {start}:{start + len(flags)})"
-    if UNWRITTEN in counts:
-        raise UnwrittenError(
-            f"{where}: row {start + int(np.argmax(flags == UNWRITTEN))} is unwritten. Finish the job, "
-            "for example with store(..., mode='resume'), and merge again."
-        )
-    if required is not None and set(counts) - {required}:
-        row = int(np.argmax(flags != required))
-        raise FlagError(
-            f"{where}: row {start + row} has the flag {str(flags[row])!r}; expected {required!r}."
-        )
-    return counts
-
-
-def survey(job: MergeJob, part: Part, _resumed_job: object) -> PartSurvey | None:
-    """Check a partition's flags and measure its chunks, encoding those that cannot be copied."""
-    if is_planned(job):
-        return None
-    chunks, counts, chunked = {}, {}, job.chunked()
-    draft = temporary_name(job.spill(part.index))
-    with as_write_error(job.out), ExitStack() as stack:
-        spill = None
-        for piece in part.pieces:
-            name = piece.spec.dataset
-            with open_piece(piece) as opened:
-                if piece is part.pieces[0]:
-                    length = piece.stop - piece.start
-                    if opened is None or opened.contents.flags is None:
-                        flags = np.full(length, UNWRITTEN)
-                    else:
-                        flags = opened.contents.flags[piece.offset : piece.offset + length]
-                    counts = check_flags(piece.path, piece.start, flags, job.require_flag)
-                if name not in chunked or opened is None:
-                    continue
-                own = chunks_of(job, opened)
-            if job.deletes and own.copied:
-                check_piece(piece, "checksums")  # Damage must show while all partitions are still there.
-            measured = np.column_stack((own.copied.sizes, own.copied.masks)).tolist()
-            for chunk in reencode(job, part, name, own.reencoded):
-                size = job.padding.planned_size(chunk.size) if job.padding else chunk.size
-                measured.append((size, chunk.mask))
-                if job.spills:
-                    spill = spill or stack.enter_context(ScratchWriter(draft))
-                    spill.append(*chunk.parts)
-            chunks[name] = np.array(measured, np.int64).reshape(-1, 2)
-        if spill:
-            stack.close()
-            if job.deletes:  # Such a merge is resumed, not begun again.
-                disk.sync(draft)
-            disk.rename(draft, job.spill(part.index))
-    return PartSurvey(chunks, next(iter(counts)) if len(counts) == 1 else None)
-
-
-def _write_strings(file: NewFile, dataset: Any, master: Master, name: str) -> None:
+def _write_strings(file: NewFile, name: str, created: Any, source: Source) -> None:
     """Strings live in the file's heap, not in chunks, so they cannot be copied later."""
-    source, crcs = master.source(name), []
-    for piece in source.pieces:
-        values = read_rows(source, range(piece.start, piece.stop))
-        raw = encode_text(values, source.dtype, repr(name))
-        write_text(dataset, raw, piece.start)
-        crcs.append(text_crcs(raw))
+    assert source.bounds is not None
+    per_slab, crcs = len(source.pieces) // (len(source.bounds) - 1), []
+    for start, stop in zip(source.bounds, source.bounds[1:], strict=False):
+        # Checksums cover whole rows, so this is the nearest that we can come to one partition at a time.
+        step = -(-(stop - start) // per_slab)
+        for low in range(start, stop, step):
+            raw = encode_text(read_rows(source, range(low, min(low + step, stop))), source.dtype, repr(name))
+            write_text(created, raw, low)
+            crcs.append(text_crcs(raw))
+    index_strings(file, name, created)
     write_text_crcs(file, name, np.concatenate(crcs))
 
 
-def _write_flags(file: NewFile, job: MergeJob, master: Master, surveys: Sequence[PartSurvey]) -> None:
-    words = {entry.flag for entry in surveys}
-    uniform = words.pop() if len(words) == 1 else None
-    dataset = create_flags(file.h5, job.schema.flags, job.rows, uniform)
-    if uniform is None:
-        for piece in master.pieces(job.schema.first):
-            if (flags := piece_flags(piece)) is not None:
-                write_flags(dataset, flags, piece.start)
+def _write_variables(file: NewFile, master: Master, output: Master, surveys: Sequence[PartSurvey]) -> Array:
+    """Return the `CHUNK_ENTRY` of every chunk that has been given a place."""
+    datasets = chunked_datasets(output)
+    table = np.zeros(chunk_count(datasets), CHUNK_ENTRY)
+    for chunks, _, _ in surveys:
+        table["size"][chunks["number"]], table["mask"][chunks["number"]] = chunks["size"], chunks["mask"]
+    for group, name in partitioned(output):
+        variable, shape, path = group.variable(name), group.shape_of(name), group.full_name(name)
+        pipeline = pipeline_for(group.schema.compression, variable.dtype.itemsize)
+        fill = None if is_text(variable.dtype) else variable.fillvalue
+        created = create_dataset(file.h5, path, shape, variable.dtype, variable.chunks, pipeline, fill)
+        if dataset := datasets.get(path):
+            _reserve_chunks(file, created, dataset, table[dataset.numbers])
+            index_chunked(file, path, table[dataset.numbers], shape, variable.chunks, pipeline)
+        elif all(shape):
+            _write_strings(file, path, created, master.at(group.group_path).source(name))
+    return table
+
+
+def _checked_flags(job: MergeJob, master: Master, surveys: Sequence[PartSurvey]) -> dict[str, FlagRuns]:
+    """By the path of their dataset."""
+    parts: dict[str, list[PlacedRuns]] = {path: [] for path in master.manifest.groups}
+    for entry in surveys:
+        if entry.flags:
+            parts[entry.group].append(entry.flags)
+    found = {}
+    for group in master.groups_within():
+        if group.schema.variables:
+            flags = found[group.full_name(group.schema.flags)] = combined(parts[group.group_path], group.rows)
+            check_flags(master.path / group.group_path, PlacedRuns(0, flags), job.require_flag)
+    return found
+
+
+def _merged_manifest(job: MergeJob, manifest: Manifest, initial: str) -> Manifest:
+    source = os.path.relpath(job.master, job.out.parent)
+    if manifest.merged and job.in_place:
+        source = manifest.merged["source"]  # Changing its codec does not make a file the owner of partitions.
+    if manifest.is_skerch:
+        manifest = replace(manifest, store=(store := new_id()), lineage=store)
+    merged = Merged(job=job.id, source=source, fingerprint=initial)
+    return manifest.revised(
+        sealed=True, history=[], version_tags={}, keep=1, retired=None, merging=None, merged=merged
+    )
 
 
 def _write_skeleton(
     path: Path, job: MergeJob, master: Master, initial: str, surveys: Sequence[PartSurvey]
-) -> Array:
-    """Write all of the output but its chunks, and return the offset and size that each of those will have."""
-    schema, table, chunked = job.schema, [], job.chunked()
+) -> FileIndex:
+    """Write all of the output but its chunks, and beside it their addresses."""
+    output, flags = output_of(master, job), _checked_flags(job, master, surveys)
+    manifest = _merged_manifest(job, output.manifest, initial)
     with LocalWriter(path, job.out) as writer, NewFile(writer) as file:
-        for name, variable in schema.variables.items():
-            shape, dtype = (job.rows, *variable.shape), variable.dtype
-            pipeline = pipeline_for(schema.compression, dtype.itemsize)
-            fill = None if is_text(dtype) else variable.fillvalue
-            dataset = create_dataset(file.h5, name, shape, dtype, variable.chunks, pipeline, fill)
-            if name in chunked:
-                measured = np.concatenate([entry.chunks[name] for entry in surveys]).tolist()
-                for origin, (size, mask) in zip(chunk_origins(shape, variable.chunks), measured, strict=True):
-                    table.append((file.reserve(dataset, origin, size, mask), size))
-            elif all(shape):
-                _write_strings(file, dataset, master, name)
-        _write_flags(file, job, master, surveys)
-        write_snapshot(file, snapshot_of(master))
-        name_dimensions(file.h5, tree_of(master.manifest))
-        copy_additions(master, file.h5, master.manifest)
-        source, earlier = os.path.relpath(job.master, job.out.parent), master.manifest.merged
-        if earlier and job.in_place:
-            source = earlier["source"]  # Changing its codec does not make a file the owner of partitions.
-        merged = Merged(job=job.id, source=source, fingerprint=initial)
-        store = new_id() if master.manifest.is_skerch else master.manifest.store
-        groups = {"": replace(master.group, schema=schema)}
-        manifest = replace(master.manifest, store=store, groups=groups, sealed=True, retired=None)
-        lineage = store if master.manifest.is_skerch else manifest.lineage
-        write_manifest(
-            file, manifest.revised(merging=None, merged=merged, history=[], version_tags={}, lineage=lineage)
-        )
-        file.index.stamp = {}
-    return np.array(table, np.int64).reshape(-1, 2)
+        for group in manifest.groups:
+            ordered_group(file.h5, group)
+        with as_write_error(job.out):
+            write_addresses(
+                path.with_name(job.addresses.name), _write_variables(file, master, output, surveys)
+            )
+        for name, runs in flags.items():
+            write_runs(file, name, runs)
+        write_snapshot(file, replace(snapshot_of(master), manifest=manifest))
+        name_dimensions(file.h5, tree_of(manifest))
+        additions = copy_additions(replace(master, path=master.own_file), file.h5, manifest)
+        write_manifest(file, manifest, additions=additions)
+    return file.index
 
 
-def _indexed_addresses(path: Path, job: MergeJob) -> Array:
+def _list_addresses(node: Any, dataset: ChunkedDataset, table: Array) -> None:
+    """Fill a dataset's table from HDF5's own, which is a B-tree and so lists the chunks in C order."""
+    expected = enumerate(origin for origins in _origins(dataset) for origin in origins)
+
+    def enter(chunk: Any) -> None:
+        number, origin = next(expected, (0, None))
+        if chunk.chunk_offset == origin:
+            table[number] = (chunk.byte_offset, chunk.size)
+
+    node.id.chunk_iter(enter)
+
+
+def _listed_addresses(path: Path, job: MergeJob, datasets: Mapping[str, ChunkedDataset]) -> Array:
     """Read back all but the chunks, and return where HDF5 will look for those."""
-    output, chunked = open_master(path), job.chunked()
-    metadata_of(output)
-    addresses = [np.empty((0, 2), np.int64)]
-    if not output.partitions:
-        return addresses[0]
-    for name in job.schema.variables:
-        whole = output.pieces(name, range(1))[0]._replace(stop=job.rows)
-        if name not in chunked:
-            check_piece(whole, "values")
-            continue
-        with open_piece(whole) as opened:
-            assert opened is not None
-            addresses.append(np.column_stack((opened.layout.table.offsets, opened.layout.table.sizes)))
-    return np.concatenate(addresses)
+    output, table = open_master(path), np.zeros(chunk_count(datasets), ADDRESS)
+    check_metadata(path)
+    for group, name in partitioned(output):
+        if group.full_name(name) not in datasets:
+            for piece in group.pieces(name):
+                check_piece(piece, "values")
+    with translate_damage(lambda error: f"{path} is damaged: {error}."), open_self_contained(path) as file:
+        for name, dataset in datasets.items():
+            _list_addresses(file[name], dataset, table[dataset.numbers])
+    if not table["size"].all():
+        raise layout_error(job)
+    return table
 
 
-def _check_skeleton(path: Path, job: MergeJob, table: Array) -> None:
-    if not np.array_equal(_indexed_addresses(path, job), table):
-        raise WriteError(f"The layout of {job.out} does not read back; check the disk and merge again.")
+def _check_skeleton(path: Path, job: MergeJob, datasets: Mapping[str, ChunkedDataset]) -> None:
+    addresses = read_all_addresses(path.with_name(job.addresses.name))
+    if not np.array_equal(_listed_addresses(path, job, datasets), addresses):
+        raise layout_error(job)
 
 
-def _check_resumed(job: MergeJob) -> None:
+def _check_resumed(job: MergeJob, datasets: Mapping[str, ChunkedDataset]) -> None:
     """The work folder has waited since the last call, so check it before more partitions are deleted."""
     try:
+        checked_index(job)
         try:
-            table = read_addresses(job.addresses, 0, job.chunk_count)
+            read_all_addresses(job.addresses)
         except (FileNotFoundError, WriteError):
-            # It is damaged, or release 0.1 began the merge. The output's index has the addresses too.
-            table, draft = _indexed_addresses(job.file, job), temporary_name(job.addresses)
+            # It is damaged, or release 0.1 began the merge. HDF5's structures have the addresses too.
+            table, draft = _listed_addresses(job.file, job, datasets), temporary_name(job.addresses)
             with as_write_error(job.addresses):
                 write_addresses(draft, table)
                 disk.rename(draft, job.addresses)
         else:
-            _check_skeleton(job.file, job, table)
+            _check_skeleton(job.file, job, datasets)
     except H5DistError:
         if not job.published:  # Otherwise another run of the same merge has finished it.
             raise
+
+
+def _put_in_place(job: MergeJob, master: Master, initial: str, surveys: Sequence[PartSurvey]) -> None:
+    draft = temporary_name(job.laid_out)
+    try:
+        with as_write_error(job.out):
+            disk.make_scratch_folder(draft)
+        index = _write_skeleton(draft / job.file.name, job, master, initial, surveys)
+        with as_write_error(job.out):
+            write_spare_index(draft / job.spare_index.name, index)
+        del index  # It is as large as what the check holds.
+        if job.deletes:
+            _check_skeleton(draft / job.file.name, job, chunked_datasets(output_of(master, job)))
+        with as_write_error(job.out):
+            if job.deletes:  # No other merge is resumed.
+                disk.sync(draft / job.spare_index.name)
+            for path in (draft / job.file.name, draft / job.addresses.name, draft):
+                disk.sync(path)
+            try:
+                disk.rename(draft, job.laid_out)
+            except OSError:
+                if not storage.exists(job.laid_out):  # Or another run of this step was quicker.
+                    raise
+            disk.sync(job.work)
+    finally:
+        disk.remove(draft)
 
 
 def lay_out(job: MergeJob, initial: str | None, surveys: Sequence[PartSurvey | None]) -> None:
     """Put the skeleton and its addresses in place. A merge that deletes then blocks writes to the store."""
     if job.published:
         return
-    master = open_master(job.master)
+    master = source_of(job)
     if not storage.exists(job.laid_out):
         measured = [entry for entry in surveys if entry]
-        if master.manifest.revision != job.revision or initial is None or len(measured) < len(surveys):
+        if job.resumed or initial is None or len(measured) < len(surveys):
             raise conflict_with_writer(job)
-        draft = temporary_name(job.laid_out)
-        try:
-            with as_write_error(job.out):
-                disk.make_scratch_folder(draft)
-            table = _write_skeleton(draft / job.file.name, job, master, initial, measured)
-            if job.deletes:
-                _check_skeleton(draft / job.file.name, job, table)
-            with as_write_error(job.out):
-                write_addresses(draft / job.addresses.name, table)
-                for path in (draft / job.file.name, draft / job.addresses.name, draft):
-                    disk.sync(path)
-                try:
-                    disk.rename(draft, job.laid_out)
-                except OSError:
-                    if not storage.exists(job.laid_out):  # Or another run of this step was quicker.
-                        raise
-                disk.sync(job.work)
-        finally:
-            disk.remove(draft)
+        _put_in_place(job, master, initial, measured)
     elif job.resumed:
-        _check_resumed(job)
+        _check_resumed(job, chunked_datasets(output_of(master, job)))
     if job.deletes:
         block_writes(job, master)

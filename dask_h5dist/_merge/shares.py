@@ -1,62 +1,94 @@
-"""Which of a partition's chunks a merge copies as they are, and which it re-encodes."""
+"""Which of a task's chunks a merge copies as they are, and how it re-encodes the others."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from dask_h5dist._codecs.encode import Coded, encode_array
-from dask_h5dist._codecs.pipeline import pipeline_for, same_coding
+from dask_h5dist._codecs.encode import Coded, chunk_origins, encode_array
+from dask_h5dist._codecs.pipeline import Padding, codec_for, same_coding
 from dask_h5dist._hdf5.layout import NO_CHUNKS, ChunkTable
-from dask_h5dist._merge.job import MergeJob, Part
-from dask_h5dist._model.dtypes import to_stored
+from dask_h5dist._merge.parts import ChunkBox, Share, region_of
+from dask_h5dist._model.chunking import fit_chunks
+from dask_h5dist._model.dtypes import Array, to_stored
+from dask_h5dist._model.selection import Selection
+from dask_h5dist._model.source import Source
 from dask_h5dist._read.pieces import OpenPiece
-from dask_h5dist._read.reader import read_rows
+from dask_h5dist._read.reader import read_source
 from dask_h5dist._read.verify import chunk_numbers
 
-_SLAB_BYTES = 16 << 20
+SLAB_BYTES = 16 << 20
 
 
-class PartChunks(NamedTuple):
-    """A part's chunks of one variable: first those copied, then those re-encoded."""
+class Split(NamedTuple):
+    """A share's chunks: first those copied, then those re-encoded."""
 
-    first_band: int
-    copied: ChunkTable  # In C order.
-    reencoded: range  # Rows of the whole array.
-
-
-def chunks_of(job: MergeJob, opened: OpenPiece) -> PartChunks:
-    piece, layout = opened.piece, opened.layout
-    variable = job.schema.variables[piece.spec.dataset]
-    size = variable.chunks[0]
-    first, end = -(-piece.start // size) * size, min(-(-piece.stop // size) * size, job.rows)
-    copied, boundary = NO_CHUNKS, first
-    if (
-        layout.reason is None
-        and layout.contiguous is None
-        and layout.chunks == variable.chunks
-        and (piece.start - piece.offset) % size == 0
-        and same_coding(layout.pipeline, pipeline_for(job.schema.compression, variable.dtype.itemsize))
-    ):
-        whole = end if end == piece.stop else max(first, piece.stop // size * size)
-        shift = piece.offset - piece.start
-        found, table = layout.locate(
-            chunk_numbers(layout, (range(first + shift, whole + shift), *piece.cells[1:]))
-        )
-        # Where a chunk is absent, the reader knows whether that is damage or a fill value.
-        if first < whole and found.all():
-            copied, boundary = table, whole
-    return PartChunks(first // size, copied, range(boundary, end))
+    copied: ChunkTable  # As the partition numbers them, in C order.
+    reencoded: list[ChunkBox]
+    numbers: Array  # Of all of them in the output, in that order.
 
 
-def reencode(job: MergeJob, part: Part, name: str, rows: range) -> Iterator[Coded]:
-    source, variable = part.sources[name], job.schema.variables[name]
-    pipeline = pipeline_for(job.schema.compression, variable.dtype.itemsize)
-    band_bytes = variable.chunks[0] * int(np.prod(variable.shape)) * variable.dtype.itemsize
-    # A foreign partition may be one chunk, which every slab would decode anew.
-    step = (
-        variable.chunks[0] * max(1, _SLAB_BYTES // band_bytes) if source.pieces[0].tag else max(1, len(rows))
-    )
-    for start in range(rows.start, rows.stop, step):
-        slab = read_rows(source, range(start, min(start + step, rows.stop)))
-        yield from encode_array(to_stored(slab), variable.chunks, pipeline)
+def spills(compression: str | None, *, deletes: bool) -> bool:
+    """Whether re-encoded chunks wait in scratch files, or are encoded twice to save the space."""
+    codec = codec_for(compression)
+    return not deletes or not (codec.is_repeatable or codec.padding)
+
+
+def padding_for(compression: str | None, *, deletes: bool) -> Padding | None:
+    return None if spills(compression, deletes=deletes) else codec_for(compression).padding
+
+
+def _copyable(share: Share, opened: OpenPiece) -> tuple[ChunkBox, ChunkTable] | None:
+    """The share's chunks that the file holds whole, coded as the output needs them."""
+    dataset, layout, piece = share.dataset, opened.layout, opened.piece
+    is_alike = layout.chunks == dataset.chunks and same_coding(layout.pipeline, dataset.pipeline)
+    if layout.reason is not None or layout.contiguous is not None or not is_alike:
+        return None
+    box, inside = [], []
+    for axis, (size, span) in enumerate(zip(dataset.chunks, share.box, strict=True)):
+        origin = region_of(piece)[axis].start - piece.cells[axis].start  # Of the file's dataset in the array.
+        end = origin + layout.shape[axis]
+        stop = span.stop if end == dataset.shape[axis] else min(span.stop, end // size)
+        if origin % size or stop <= span.start:
+            return None
+        box.append(range(span.start, stop))
+        inside.append(range(span.start * size - origin, stop * size - origin))
+    found, table = layout.locate(chunk_numbers(layout, inside))
+    # Where a chunk is absent, the reader knows whether that is damage or a fill value.
+    return (tuple(box), table) if found.all() else None
+
+
+def split_share(share: Share, opened: OpenPiece) -> Split:
+    if (copyable := _copyable(share, opened)) is None:
+        return Split(NO_CHUNKS, [share.box], share.dataset.numbers_in(share.box))
+    inner, table = copyable
+    rest = [
+        (*inner[:axis], range(inner[axis].stop, span.stop), *share.box[axis + 1 :])
+        for axis, span in enumerate(share.box)
+        if inner[axis].stop < span.stop
+    ]
+    return Split(table, rest, np.concatenate([share.dataset.numbers_in(box) for box in (inner, *rest)]))
+
+
+def slabs(box: tuple[range, ...], item_bytes: int, limit: int = SLAB_BYTES) -> Iterator[tuple[range, ...]]:
+    """A box in smaller ones of at most `limit` bytes, or one item, that follow each other in C order."""
+    shape = tuple(map(len, box))
+    steps = fit_chunks(shape, item_bytes, limit)
+    for origin in chunk_origins(shape, steps):
+        yield tuple(span[low : low + step] for span, low, step in zip(box, origin, steps, strict=True))
+
+
+def read_box(source: Source, cells: tuple[range, ...]) -> Array:
+    return read_source(source, Selection(cells, (False,) * len(cells)))
+
+
+def reencode(share: Share, boxes: list[ChunkBox]) -> Iterator[Coded]:
+    dataset = share.dataset
+    chunk_bytes = math.prod(dataset.chunks) * dataset.dtype.itemsize
+    for box in boxes:
+        source = share.source
+        # A foreign partition may be one chunk, which every slab would decode anew.
+        for slab in slabs(box, chunk_bytes) if share.pieces[0].is_ours else [box]:
+            cells = dataset.cells_in(slab)
+            yield from encode_array(to_stored(read_box(source, cells)), dataset.chunks, dataset.pipeline)

@@ -1,14 +1,16 @@
 """Finding what is left to do for a call to merge, which may have been made, and killed, before."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dask_h5dist._codecs.pipeline import parse_compression
 from dask_h5dist._io import storage
 from dask_h5dist._io.tempfiles import remove_abandoned, temporary_name
-from dask_h5dist._merge.finish import remove_leftovers
-from dask_h5dist._merge.job import MergeJob, Part, fingerprint, output_schema, split_into_parts
-from dask_h5dist._merge.plan import check_flags
+from dask_h5dist._merge.finish import has_all_partitions, remove_leftovers
+from dask_h5dist._merge.flags import PlacedRuns, check_flags, flags_of
+from dask_h5dist._merge.job import MergeJob, State, fingerprint
+from dask_h5dist._merge.parts import Part, split_into_parts
 from dask_h5dist._merge.verify import (
     Check,
     checks_of,
@@ -20,6 +22,7 @@ from dask_h5dist._merge.verify import (
 )
 from dask_h5dist._merge.write_block import (
     initial_fingerprint,
+    refuse_tagged,
     resumable_work_dir,
     unblock_writes,
     work_of,
@@ -28,12 +31,12 @@ from dask_h5dist._merge.write_block import (
 from dask_h5dist._model.arguments import PathArg
 from dask_h5dist._model.manifest import Merging, new_id
 from dask_h5dist._model.master import Master
-from dask_h5dist._read.reader import piece_flags
 from dask_h5dist._store.external_edits import check_additions_can_move
 from dask_h5dist._store.finalize import finalize_commit
 from dask_h5dist._store.locate import absolute, find_master, open_master
 from dask_h5dist._store.master import refuse_borrowed
 from dask_h5dist._store.naming import own_files
+from dask_h5dist._store.versions import at_version, resolve
 from dask_h5dist.errors import ArgumentError, ConflictError, DamagedError, ExistsError
 
 
@@ -59,9 +62,36 @@ class ExistingOutput(NamedTuple):
 
 
 def _require_flag(result: Master, flag: str | None) -> None:
-    for piece in result.pieces(result.schema.first):
-        if (flags := piece_flags(piece)) is not None:
-            check_flags(piece.path, piece.start, flags, flag)
+    for group in result.groups_within():
+        check_flags(result.path / group.group_path, PlacedRuns(0, flags_of(group)), flag)
+
+
+def _codecs(master: Master) -> dict[str, str | None]:
+    """By group."""
+    groups = master.manifest.groups
+    used = {path: group.schema.compression for path, group in groups.items() if not group.is_blank}
+    return used or {master.group_path: master.schema.compression}
+
+
+def _output_codec(master: Master, compression: str | None) -> str | None:
+    """The codec that "keep" stands for, unless the groups differ in theirs."""
+    used = set(_codecs(master).values())
+    return used.pop() if compression == "keep" and len(used) == 1 else compression
+
+
+def _has_codec(result: Master, store: Master, codec: str | None) -> bool:
+    return _codecs(result) == _codecs(store) if codec == "keep" else set(_codecs(result).values()) == {codec}
+
+
+def _refuse_loss_of_versions(master: Master, version: Any) -> None:
+    """For a merge that puts an end to the store."""
+    if version is not None and resolve(master, version) != master.manifest.version:
+        raise ArgumentError(
+            f"version={version!r} is not the newest of {master.path}, and a merge in place or with "
+            "delete_partitions=True would lose the later ones. Merge it into another file and keep the "
+            "partitions, or restore it first."
+        )
+    refuse_tagged(master)
 
 
 def _source_of(result: Master, given: PathArg) -> Path | None:
@@ -80,11 +110,11 @@ def _resumed_job(
     job = MergeJob(
         id=merging["job"],
         master=master.path,
-        revision=None,
+        state=State.of(master.manifest),
+        resumed=True,
         out=out,
         work=work,
-        schema=output_schema(master, merging["compression"]),
-        rows=master.rows,
+        compression=merging["compression"],
         deletes=True,
         overwrite=overwrite,
     )
@@ -94,17 +124,16 @@ def _resumed_job(
         if require_flag is not None:
             _require_flag(open_master(out if published else job.file), require_flag)
         return job
-    if writes_are_blocked(work) or not all(
-        storage.exists(master.partition_path(each)) for each in master.partitions
-    ):
+    if writes_are_blocked(work) or not has_all_partitions(master):
         raise DamagedError(f"{job.file}, which holds the rows merged so far, is missing; restore it.")
     return None
 
 
 def _check_output_path(out: Path, master: Master) -> None:
-    if storage.is_folder(out) or (
-        out.parent == master.path.parent and out.name in master.manifest.file_names()
-    ):
+    manifest = master.manifest
+    is_hidden = manifest.template.tag_in(out.name) or manifest.template.version_in(out.name)
+    is_own = out.parent == master.path.parent and (is_hidden or out.name in manifest.file_names())
+    if storage.is_folder(out) or is_own:
         raise ArgumentError(f"out={str(out)!r} is a folder or a partition; expected the name of a new file.")
     parent = next(filter(storage.is_taken, out.parents))
     if not storage.is_folder(parent):
@@ -115,23 +144,31 @@ def find_work(
     given: PathArg,
     out: PathArg | None,
     *,
+    version: Any,
     require_flag: str | None,
     deletes: bool,
     compression: Any,
     overwrite: bool,
 ) -> ExistingOutput | tuple[MergeJob, list[Part]]:
     """What remains to be done for this call."""
-    codec = None if compression == "keep" else parse_compression(compression)
+    codec = "keep" if compression == "keep" else parse_compression(compression)
     target = None if out is None else absolute(out)
     result = merged_file(target) if target else None
     master = find_master(given)
     if master is None and result and deletes and (source := _source_of(result, given)):
+        _refuse_loss_of_versions(result, version)
         _require_flag(result, require_flag)
         return ExistingOutput(checks_of(result), Cleanup(result.path, source, []))
-    master = finalize_commit(master or open_master(given))
-    manifest, target = master.manifest, target or master.path
-    codec = master.schema.compression if compression == "keep" else codec
-    if manifest.merged and target == master.path and codec == master.schema.compression:
+    master = master or open_master(given)
+    target = target or master.path
+    ends_store = deletes or target == master.path
+    if ends_store:
+        _refuse_loss_of_versions(master, version)
+    elif version is not None:
+        version = resolve(master, version)
+    master = finalize_commit(master)
+    manifest = master.manifest
+    if manifest.merged and target == master.path and _has_codec(master, master, codec):
         _require_flag(master, require_flag)
         names = own_files(master, target, manifest.template) if deletes else []
         if names:
@@ -155,11 +192,16 @@ def find_work(
                 return job, split_into_parts(master, job)
         if (unblocked := unblock_writes(master)) is None:
             raise ConflictError(f"Another call is merging {master.path}; let it finish the merge.")
-        master, manifest = unblocked, unblocked.manifest
+        master = unblocked
     if target != master.path:
         _check_output_path(target, master)
-        current = result is not None and is_made_from(result, fingerprint(master))
-        if result and current and not (overwrite or deletes) and result.schema.compression == codec:
+    if ends_store:  # Again, since finalizing may have found a later version.
+        _refuse_loss_of_versions(master, version)
+    master = at_version(master, version)
+    codec = _output_codec(master, codec)
+    if target != master.path:
+        current = result is not None and is_made_from(result, master, fingerprint(master))
+        if result and current and not (overwrite or deletes) and _has_codec(result, master, codec):
             _require_flag(result, require_flag)
             if missing := first_missing(result, master):
                 raise ExistsError(
@@ -171,17 +213,17 @@ def find_work(
             overwrite = holds_no_edits(result, master)
         if storage.is_taken(target) and not overwrite:
             raise ExistsError(f"{target} exists; pass overwrite=True to replace it, or choose another name.")
-    check_additions_can_move(master)
+    check_additions_can_move(replace(master, path=master.own_file))
     remove_abandoned(target.parent)
     job_id = new_id()
     job = MergeJob(
         id=job_id,
         master=master.path,
-        revision=manifest.revision,
+        state=State.of(master.manifest),
+        pinned=version is not None and not ends_store,
         out=target,
         work=resumable_work_dir(target, job_id) if deletes else temporary_name(target),
-        schema=output_schema(master, codec),
-        rows=master.rows,
+        compression=codec,
         require_flag=require_flag,
         deletes=deletes,
         overwrite=overwrite,

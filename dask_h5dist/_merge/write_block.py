@@ -9,19 +9,20 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import as_write_error
-from dask_h5dist._io.claims import evict_claims
+from dask_h5dist._io.claims import evict_claims_on
 from dask_h5dist._io.tempfiles import is_temporary
-from dask_h5dist._merge.job import MergeJob, conflict_with_writer, fingerprint
+from dask_h5dist._merge.job import MergeJob, conflict_with_writer, fingerprint, source_of
 from dask_h5dist._model.manifest import Merging
 from dask_h5dist._model.master import Master
-from dask_h5dist._store.master import publish_master
+from dask_h5dist._store.master import amend_master, publish_master, retry_on_new_revision
 from dask_h5dist._store.metadata import snapshot_of
-from dask_h5dist.errors import DamagedError
+from dask_h5dist.errors import ArgumentError, ConflictError, DamagedError
 
 FINGERPRINT_FILE, _BLOCKED_FILE = "fingerprint", "frozen"
 
@@ -77,24 +78,39 @@ def _republish(master: Master, **changes: Any) -> Master:
     return publish_master(master.path, snapshot, master)
 
 
+def refuse_tagged(master: Master) -> None:
+    """For a merge that puts an end to the store, and so to its other versions."""
+    if tags := list(master.manifest.version_tags):
+        raise ArgumentError(
+            f"{master.path} has the tags {tags!s:.200}, which a merge in place or with delete_partitions=True "
+            "would lose. Merge it into another file and keep the partitions, or untag it first."
+        )
+
+
+def _record_merge(job: MergeJob, master: Master) -> Master:
+    if master.manifest.merging:  # `source_of` has found it to be this job's.
+        return master
+    refuse_tagged(master)
+    merging = Merging(
+        job=job.id,
+        out=os.path.relpath(job.out, master.path.parent),
+        work=os.path.relpath(job.work, master.path.parent),
+        compression=job.compression,
+        deletes=job.deletes,
+    )
+    # Sealed, or a deleted partition would pass for an unwritten one. Only one that deletes needs a master
+    # without virtual datasets.
+    return (_republish if job.deletes else amend_master)(master, merging=merging, sealed=True)
+
+
 def block_writes(job: MergeJob, master: Master) -> None:
     """Block writes to the store, and prove that no writer has changed it since the merge began."""
-    merging, folder = master.manifest.merging, master.path.parent
-    if not merging or merging["job"] != job.id:
-        if master.manifest.revision != job.revision:
-            raise conflict_with_writer(job)
-        merging = Merging(
-            job=job.id,
-            out=os.path.relpath(job.out, folder),
-            work=os.path.relpath(job.work, folder),
-            compression=job.schema.compression,
-            deletes=job.deletes,
-        )
-        # Sealed, or a deleted partition would pass for an unwritten one.
-        master = _republish(master, merging=merging, sealed=True)
+    master = retry_on_new_revision(
+        partial(_record_merge, job), master, lambda _: source_of(job), ConflictError
+    )
     if not writes_are_blocked(job.work):
-        for index in master.partitions:
-            evict_claims(master.partition_path(index))
+        with as_write_error(job.master):
+            evict_claims_on(master.path.parent, set(master.manifest.file_names()))
         if fingerprint(master) == initial_fingerprint(job.work):
             with as_write_error(job.out), suppress(FileNotFoundError):
                 disk.rename(job.work / FINGERPRINT_FILE, job.work / _BLOCKED_FILE)
