@@ -192,17 +192,21 @@ def _check_skeleton(path: Path, job: MergeJob, datasets: Mapping[str, ChunkedDat
 def _check_resumed(job: MergeJob, datasets: Mapping[str, ChunkedDataset]) -> None:
     """The work folder has waited since the last call, so check it before more partitions are deleted."""
     try:
-        checked_index(job)
+        index = checked_index(job)
         try:
             read_all_addresses(job.addresses)
         except (FileNotFoundError, WriteError):
-            # It is damaged, or release 0.1 began the merge. HDF5's structures have the addresses too.
-            table, draft = _listed_addresses(job.file, job, datasets), temporary_name(job.addresses)
+            # It is damaged, or release 0.1 began the merge. The output has the addresses too.
+            if index is None:
+                table = _listed_addresses(job.file, job, datasets)
+            else:
+                table = np.concatenate([np.empty(0, CHUNK_ENTRY), *map(index.chunk_table, datasets)])
             with as_write_error(job.addresses):
-                write_addresses(draft, table)
+                write_addresses(draft := temporary_name(job.addresses), table)
                 disk.rename(draft, job.addresses)
         else:
-            _check_skeleton(job.file, job, datasets)
+            if index is None:  # Otherwise its checksum has shown the skeleton to be as it was checked.
+                _check_skeleton(job.file, job, datasets)
     except H5DistError:
         if not job.published:  # Otherwise another run of the same merge has finished it.
             raise

@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dask_h5dist._codecs.pipeline import parse_compression
+from dask_h5dist._hdf5.flags import FlagRuns
 from dask_h5dist._io import storage
 from dask_h5dist._io.tempfiles import remove_abandoned, temporary_name
 from dask_h5dist._merge.finish import has_all_partitions, remove_leftovers
 from dask_h5dist._merge.flags import PlacedRuns, check_flags, flags_of
+from dask_h5dist._merge.index import checked_index
 from dask_h5dist._merge.job import MergeJob, State, fingerprint
 from dask_h5dist._merge.parts import Part, split_into_parts
 from dask_h5dist._merge.verify import (
@@ -36,7 +38,7 @@ from dask_h5dist._store.finalize import finalize_commit
 from dask_h5dist._store.locate import absolute, find_master, open_master
 from dask_h5dist._store.master import refuse_borrowed
 from dask_h5dist._store.naming import own_files
-from dask_h5dist._store.versions import at_version, resolve
+from dask_h5dist._store.versions import at_version, kept_version
 from dask_h5dist.errors import ArgumentError, ConflictError, DamagedError, ExistsError
 
 
@@ -66,6 +68,18 @@ def _require_flag(result: Master, flag: str | None) -> None:
         check_flags(result.path / group.group_path, PlacedRuns(0, flags_of(group)), flag)
 
 
+def _require_flag_of_output(job: MergeJob, master: Master, flag: str) -> None:
+    if job.published:
+        _require_flag(open_master(job.out), flag)
+    elif (index := checked_index(job)) is None:
+        _require_flag(open_master(job.file), flag)
+    else:  # The file itself may not open, after a crash in the writing of its index.
+        for group in master.groups_within():
+            if group.schema.variables:
+                flags = FlagRuns.in_index(index, group.full_name(group.schema.flags))
+                check_flags(master.path / group.group_path, PlacedRuns(0, flags), flag)
+
+
 def _codecs(master: Master) -> dict[str, str | None]:
     """By group."""
     groups = master.manifest.groups
@@ -85,7 +99,7 @@ def _has_codec(result: Master, store: Master, codec: str | None) -> bool:
 
 def _refuse_loss_of_versions(master: Master, version: Any) -> None:
     """For a merge that puts an end to the store."""
-    if version is not None and resolve(master, version) != master.manifest.version:
+    if version is not None and kept_version(master, version) != master.manifest.version:
         raise ArgumentError(
             f"version={version!r} is not the newest of {master.path}, and a merge in place or with "
             "delete_partitions=True would lose the later ones. Merge it into another file and keep the "
@@ -119,10 +133,9 @@ def _resumed_job(
         overwrite=overwrite,
     )
     is_valid = initial_fingerprint(work) == fingerprint(master) or writes_are_blocked(work)
-    published = job.published
-    if published or (storage.exists(job.file) and is_valid):
+    if job.published or (storage.exists(job.file) and is_valid):
         if require_flag is not None:
-            _require_flag(open_master(out if published else job.file), require_flag)
+            _require_flag_of_output(job, master, require_flag)
         return job
     if writes_are_blocked(work) or not has_all_partitions(master):
         raise DamagedError(f"{job.file}, which holds the rows merged so far, is missing; restore it.")
@@ -165,7 +178,7 @@ def find_work(
     if ends_store:
         _refuse_loss_of_versions(master, version)
     elif version is not None:
-        version = resolve(master, version)
+        version = kept_version(master, version)
     master = finalize_commit(master)
     manifest = master.manifest
     if manifest.merged and target == master.path and _has_codec(master, master, codec):

@@ -82,8 +82,9 @@ def refuse_tagged(master: Master) -> None:
     """For a merge that puts an end to the store, and so to its other versions."""
     if tags := list(master.manifest.version_tags):
         raise ArgumentError(
-            f"{master.path} has the tags {tags!s:.200}, which a merge in place or with delete_partitions=True "
-            "would lose. Merge it into another file and keep the partitions, or untag it first."
+            f"{master.path} has the tags {tags!s:.200}, which a merge in place or with "
+            "delete_partitions=True would lose. Merge it into another file and keep the partitions, or "
+            "untag it first."
         )
 
 
