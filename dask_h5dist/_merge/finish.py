@@ -55,12 +55,12 @@ def _check_output(job: MergeJob, master: Master, copied: Sequence[Array]) -> Non
     complete_index(job, chunked_datasets(output_of(master, job)), copied)
     if not job.deletes:
         if job.in_place and not master.manifest.merged:
-            block_writes(job, master)
+            block_writes(job)
         elif fingerprint(master) != initial_fingerprint(job.work):
             source_of(job)  # It may have a better explanation.
             raise conflict_with_writer(job)
     output = open_master(job.file)
-    if (job.deletes or job.in_place) and (missing := first_missing(output, master)):
+    if (job.deletes or job.in_place) and (missing := first_missing(output, source_of(job))):
         raise ConflictError(
             f"Another tool has added or changed {missing} in {job.master} since the merge began, and it "
             "would be lost. Undo that and merge again; then make the change in the merged file."

@@ -251,4 +251,4 @@ def lay_out(job: MergeJob, initial: str | None, surveys: Sequence[PartSurvey | N
     elif job.resumed:
         _check_resumed(job, chunked_datasets(output_of(master, job)))
     if job.deletes:
-        block_writes(job, master)
+        block_writes(job)

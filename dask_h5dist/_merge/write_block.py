@@ -104,10 +104,10 @@ def _record_merge(job: MergeJob, master: Master) -> Master:
     return (_republish if job.deletes else amend_master)(master, merging=merging, sealed=True)
 
 
-def block_writes(job: MergeJob, master: Master) -> None:
+def block_writes(job: MergeJob) -> None:
     """Block writes to the store, and prove that no writer has changed it since the merge began."""
     master = retry_on_new_revision(
-        partial(_record_merge, job), master, lambda _: source_of(job), ConflictError
+        partial(_record_merge, job), source_of(job), lambda _: source_of(job), ConflictError
     )
     if not writes_are_blocked(job.work):
         with as_write_error(job.master):

@@ -1,4 +1,5 @@
 import errno
+import itertools
 import os
 import shutil
 import signal
@@ -13,7 +14,7 @@ from dask_h5dist._store.master import amend_master, read_master
 from tests.faults.children import killed_before
 from tests.faults.protocols import DeletingMerge, DeletingMergeInPlace
 from tests.faults.sources import Counted
-from tests.faults.steps import before_steps, names_in
+from tests.faults.steps import before_steps, die, names_in
 from tests.support import assert_same, flip_byte, stored_chunks
 
 
@@ -156,3 +157,99 @@ def test_disk_that_fills_at_any_fsync(tmp_path):
         protocol.call(folder)
         protocol.finished(folder)
     assert 8 < allowed < 98
+
+
+@pytest.mark.parametrize("delete", [False, True])
+def test_keeping_and_freeing_versions_is_no_conflict_but_a_commit_is(tmp_path, delete):
+    s = h5d.store(np.arange(4), tmp_path / "s", partition_size=2)
+    s[0] = 9
+    lazy = h5d.merge(s.path, delete_partitions=delete, compute=False)
+    s.update_attrs({"late": 1})
+    with pytest.raises(h5d.ConflictError):
+        lazy.compute(scheduler="sync")
+    lazy = h5d.merge(s.path, delete_partitions=delete, compute=False)
+    s.tag("late")
+    with pytest.raises(h5d.ArgumentError, match="tags"):
+        lazy.compute(scheduler="sync")
+    s.untag("late")
+    counts = iter([2, 3])
+
+    def rival(name, args):
+        # Just before the master that blocks writes is swapped in.
+        if name == "mkdir" and str(args[0]).endswith(".claims") and (count := next(counts, None)):
+            s.vacuum()
+            s.keep(count)
+
+    with before_steps(rival):
+        h5d.merge(s.path, delete_partitions=delete, scheduler="sync")
+    assert next(counts, None) is None
+    assert (h5d.read(s.path).tolist(), s.attrs) == ([9, 1, 2, 3], {"late": 1})
+
+
+GRID = np.random.default_rng(0).integers(1, 999, (5, 6))
+
+
+def merge_grid(folder):
+    options = {"delete_partitions": True, "require_flag": "OK", "scheduler": "sync"}
+    return h5d.merge(folder / "s", folder / "m.h5", **options)
+
+
+def store_grid(folder):
+    """With an older version, and chunks that straddle up to four partitions."""
+    s = h5d.store(GRID - 1, folder / "s", partition_size=(3, 3), chunks=(2, 2), compression=None)
+    s[:] = GRID
+
+
+def assert_grid_merged(folder):
+    with h5py.File(merge_grid(folder)) as file:
+        assert_same(file["data"][:], GRID)
+    assert_same(h5d.read(folder / "m.h5"), GRID)
+    assert read_master(folder / "m.h5").index
+    assert names_in(folder) == ["m.h5", "s"]
+
+
+def killed_merging_grid(folder, removals):
+    """Die before this many files have been removed."""
+    left = itertools.count(removals, -1)
+    with before_steps(lambda name, _: name == "unlink" and not next(left) and die()):
+        merge_grid(folder)
+
+
+def test_deleting_merge_of_a_grid_is_killed_before_every_third_removal(tmp_path, forker):
+    store_grid(tmp_path / "before")
+    for removals in itertools.count(0, 3):
+        folder = shutil.copytree(tmp_path / "before", tmp_path / str(removals))
+        code, outcome = forker.run(killed_merging_grid, folder, removals)
+        assert code in (0, -signal.SIGKILL), outcome
+        assert_grid_merged(folder)
+        if not code:
+            break
+    assert removals > 12
+
+
+def stop_before_publishing(folder, monkeypatch):
+    store_grid(folder)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("dask_h5dist._merge.finish.install", lambda *args: 1 / 0)
+        merge_grid(folder)
+    (file,) = folder.glob("*.merging/laid-out/merged")
+    return file
+
+
+def test_a_torn_index_and_empty_markers_are_mended(tmp_path, monkeypatch):
+    file = stop_before_publishing(tmp_path, monkeypatch)
+    file.write_bytes(file.read_bytes()[:-100] + bytes(100))
+    for marker in tmp_path.glob("*.merging/copied-*"):
+        marker.write_bytes(b"")
+    assert_grid_merged(tmp_path)
+
+
+def test_a_chunk_that_was_zeroed_while_the_merge_waited_is_found(tmp_path, monkeypatch):
+    file = stop_before_publishing(tmp_path, monkeypatch)
+    with h5py.File(file) as opened:
+        chunk = opened["data"].id.get_chunk_info(1)
+    with file.open("r+b") as raw:
+        raw.seek(chunk.byte_offset)
+        raw.write(bytes(chunk.size))
+    with pytest.raises(h5d.DamagedError, match="zeroed"):
+        merge_grid(tmp_path)
