@@ -99,9 +99,13 @@ def checked_manifest(copy: Master, copies: Copies, found: Scan, notes: list[str]
         if tag in hidden and tag not in manifest.unnamed and name not in present
     }
     unknown = [name for version, name in copies.damaged.items() if version not in manifest.versions]
-    if later or displaced or unknown or found.tokens(template):
-        signs = f"The damaged {some(unknown, 3)} may be a later one." if unknown else "A later one was begun."
-        notes.append(f"The store is back at {describe(copy)}. {signs} Make that change again.")
+    jobs = [*manifest.usual_names(), *(job for group in manifest.groups.values() for job in group.jobs)]
+    is_begun = any(not any(job.startswith(token) for job in jobs) for token in found.tokens(template))
+    if later or displaced or unknown or is_begun:
+        signs = (
+            f"The damaged {some(unknown, 3)} may be a later one." if unknown else "A writer was interrupted."
+        )
+        notes.append(f"The store is back at {describe(copy)}. {signs} If a change is missing, make it again.")
     if not (later or displaced):
         return manifest
     return replace(manifest, unnamed={**manifest.unnamed, **displaced}, retired=later)
