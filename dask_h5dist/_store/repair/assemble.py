@@ -7,7 +7,15 @@ from itertools import permutations
 from pathlib import Path
 
 from dask_h5dist._model.arguments import some
-from dask_h5dist._model.manifest import ROOT_GROUP, Group, Manifest, VariableSet, new_id, with_group
+from dask_h5dist._model.manifest import (
+    ROOT_GROUP,
+    Group,
+    HistoryEntry,
+    Manifest,
+    VariableSet,
+    new_id,
+    with_group,
+)
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import Template
 from dask_h5dist._model.schema import Schema
@@ -104,8 +112,8 @@ def _row_dim(sets: Sequence[Remains]) -> str:
 
 
 def _with_history(manifest: Manifest, earlier: Master) -> Manifest:
-    history = [*manifest.history, *({**entry, "superseded": True} for entry in history_of(earlier))]
-    old = earlier.manifest
+    older: list[HistoryEntry] = [{**entry, "superseded": True} for entry in history_of(earlier)]
+    history, old = manifest.history + older, earlier.manifest
     return replace(manifest, history=history, version_tags=old.version_tags, keep=old.keep)
 
 

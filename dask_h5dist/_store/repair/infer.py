@@ -127,7 +127,7 @@ class Remains:
         for _, same_start in groupby(self.survivors, lambda each: each.start):
             found, survivors = list(same_start), dict[int, Survivor]()
             for each in found:
-                number = numbers.get(tuple(map(tuple, each.header.box.values())))
+                number = numbers.get(tuple((start, stop) for start, stop in each.header.box.values()))
                 if number is None or number in survivors or each.stop != found[0].stop:
                     raise _clash(found[0], each)
                 survivors[number] = each
