@@ -10,6 +10,8 @@ Examples
 
 import math
 import operator
+import posixpath
+import warnings
 from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import pairwise
@@ -19,8 +21,9 @@ import dask.system
 import numpy as np
 
 from dask_h5dist._dask.memory import parse_size
+from dask_h5dist._inputs.discover import at_versions
 from dask_h5dist._inputs.inventory import parse_names, take_inventory
-from dask_h5dist._model.arguments import parse_count
+from dask_h5dist._model.arguments import parse_count, some
 from dask_h5dist._model.design import Column
 from dask_h5dist._model.dtypes import Array, allocate
 from dask_h5dist._model.selection import Selection
@@ -100,6 +103,10 @@ class Samples:
     name : str or list of str, optional
         With one name a sample is an array, and with a list it is a dict of them. By default it is the
         only row-aligned dataset, or a dict of all. A store's IDs come only if named, by its `dim`.
+        The name of a store's group stands for its variables, as the default does for those of the root.
+    version : str, optional
+        A version or tag of a store. By default the newest. The samples stay with that version, and raise
+        `StaleError` once it has been freed; tag it to train on a store that is being changed.
 
     Attributes
     ----------
@@ -117,11 +124,23 @@ class Samples:
     [array([4, 5]), array([0, 1])]
     """
 
-    def __init__(self, path: Any, name: str | Sequence[str] | None = None) -> None:
+    def __init__(
+        self, path: Any, name: str | Sequence[str] | None = None, *, version: str | None = None
+    ) -> None:
         names = parse_names(name, "name")
-        inventory = take_inventory(find_training_inputs(path).containers, names)
-        self.names = tuple(names or (n for n in inventory.sources if n != inventory.ids))
-        self._sources = {n: inventory.sources[n] for n in self.names}
+        inventory = take_inventory(at_versions(find_training_inputs(path).containers, version), names)
+        if inventory.groups:
+            warnings.warn(f"The samples leave out the groups {some(inventory.groups)}.", stacklevel=2)
+        if names and inventory.group in (each.strip("/") for each in names):
+            name = names = None
+        if names:
+            sources = {posixpath.join(inventory.group, n): source for n, source in inventory.sources.items()}
+            self._sources = {n: sources[n] for n in names}
+        else:
+            self._sources = {n: source for n, source in inventory.sources.items() if n != inventory.ids}
+        if not self._sources:
+            raise ArgumentError(f"{inventory.entries[0].path} holds only IDs; name them, or add a variable.")
+        self.names = tuple(self._sources)
         self._lone = isinstance(name, str) or (name is None and len(self.names) == 1)
         self._rows = inventory.rows
 

@@ -1,68 +1,64 @@
 """`convert`: a new store from stores, merged files or datasets of other HDF5 files."""
 
 import math
+import posixpath
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, TypedDict, Unpack, overload
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
 
-import numpy as np
 from dask.delayed import Delayed
 
 from dask_h5dist._api.handle import Store
+from dask_h5dist._api.sources import table_of
 from dask_h5dist._dask.load import as_dask
 from dask_h5dist._dask.store import store_table
 from dask_h5dist._dask.table import Table
-from dask_h5dist._inputs.concat import concatenate
+from dask_h5dist._inputs.concat import concatenate, same_arrays
 from dask_h5dist._inputs.container import Container
-from dask_h5dist._inputs.discover import check_dataset_name, list_inputs, open_source
-from dask_h5dist._model.arguments import Compression, Mode, PathArg, some
+from dask_h5dist._inputs.discover import check_dataset_name, joined_source, list_inputs
+from dask_h5dist._inputs.flags import flags_of_group, marks_in, read_flags
+from dask_h5dist._model.arguments import Compression, Mode, PartitionSize, PathArg, some
 from dask_h5dist._model.attributes import Attrs
-from dask_h5dist._model.compatibility import Description, common_attrs, differing_static, mismatch
+from dask_h5dist._model.compatibility import Description, common_attrs, mismatch
 from dask_h5dist._model.design import Column, default_partition_size
 from dask_h5dist._model.dtypes import Array, check_dtype
+from dask_h5dist._model.manifest import ROOT_GROUP
 from dask_h5dist._model.master import Master
+from dask_h5dist._model.names import is_within, parse_group
 from dask_h5dist._model.source import Source
-from dask_h5dist._model.values import UNWRITTEN, WRITTEN
 from dask_h5dist._objects.attributes import encode_attrs
-from dask_h5dist._read.reader import piece_flags
 from dask_h5dist._read.view import View
 from dask_h5dist._store.external_edits import additions_of
-from dask_h5dist._store.locate import Target, destination
-from dask_h5dist._store.metadata import ROOT, description_of, metadata_of
-from dask_h5dist.errors import ArgumentError, H5DistError, UnwrittenError
+from dask_h5dist._store.locate import Target, destination, open_master
+from dask_h5dist._store.metadata import ROOT, description_of, read_all_attrs
+from dask_h5dist._store.transaction import Transaction
+from dask_h5dist._store.versions import require_versions
+from dask_h5dist.errors import ArgumentError, H5DistError
 
 _MAX_BAND_BYTES = 256 << 20
+_AWAITING_GROUPS = {"convert": "unfinished"}  # The note in an empty store that the same call may replace.
 
 
-def _flags(source: Source) -> Array | None:
+class _Part(NamedTuple):
+    """What is written to one group."""
+
+    table: Table
+    partition_size: PartitionSize | None  # Unless the caller gives one.
+    masters: Sequence[Master]  # The groups that it comes from. There are none for a lone dataset.
+
+
+def _flags(sources: Sequence[Source], inputs: Sequence[Container | Master]) -> Array | None:
     """The flag of each row, or None if all are WRITTEN. Unwritten rows are refused before the job begins."""
-    marked = []
-    for piece in source.pieces:
-        words = piece_flags(piece)
-        if words is None or (words == WRITTEN).all():
-            continue
-        if (words == UNWRITTEN).any():
-            raise UnwrittenError(
-                f"{piece.path} (rows {piece.start}:{piece.stop}) has unwritten rows. Finish the job, or "
-                "leave them out with store(load(path, unwritten='drop'), ...)."
-            )
-        if piece.box is None or tuple(map(len, piece.box.region[1:])) == source.shape[1:]:
-            marked.append((piece, words))
-    if not marked:
-        return None
-    flags = np.full(source.shape[0], WRITTEN, np.result_type("U2", *{words.dtype for _, words in marked}))
-    for piece, words in marked:
-        flags[piece.start : piece.stop] = words
-    return flags
+    flags = concatenate(sources, [entry.path for entry in inputs])
+    return read_flags(flags) if marks_in(flags) else None
 
 
-def _check_append(table: Table, masters: Sequence[Master], path: PathArg) -> None:
-    if (target := destination(path)[2]) is None:
-        return
+def _check_append(table: Table, masters: Sequence[Master], target: Master) -> None:
     stored = description_of(target)
     # One dataset of ordinary files has no schema of its own, and is taken for the store's variable.
-    schema = stored.schema if table.dim is None else masters[0].schema
+    schema = masters[0].schema if masters else stored.schema
     extra = masters[0].extra if masters else table.extra
     names = {name: variable for name, variable in schema.variables.items() if name in table.columns}
     statics = {name: variable for name, variable in schema.statics.items() if name in table.statics}
@@ -89,71 +85,158 @@ def _storable(attrs: Attrs, differing: Sequence[str]) -> Attrs:
     return encoded
 
 
-def _table_of_stores(masters: Sequence[Master], name: str | None) -> tuple[Table, Source]:
-    first, all_metadata = masters[0].group, [metadata_of(master) for master in masters]
-    schema, statics = first.schema, all_metadata[0].statics
-    for master in masters:
-        if name is None and (added := additions_of(master)):
-            warnings.warn(
-                f"{some(added)} in {master.path} were added by another tool, and are left out; "
-                "convert each by its name.",
-                stacklevel=3,
-            )
-    model = Description(schema, all_metadata[0].attrs, first.extra)
-    for master, metadata in zip(masters[1:], all_metadata[1:], strict=True):
-        problem = mismatch(Description(master.schema, metadata.attrs, master.extra), model, "join")
-        if metadata.statics.keys() != statics.keys() or differing_static(statics, metadata.statics):
+def _check_join(masters: Sequence[Master], attrs: Sequence[Attrs]) -> None:
+    first, schema = masters[0], masters[0].schema
+    model = Description(schema, attrs[0], first.extra)
+    for master, own in zip(masters[1:], attrs[1:], strict=True):
+        problem = mismatch(Description(master.schema, own, master.extra), model, "join")
+        is_same = master.schema.statics.keys() == schema.statics.keys() and all(
+            same_arrays(first.source(name), master.source(name)) for name in schema.statics
+        )
+        if not is_same:
             problem = problem or f"other values of the variables without the dimension {schema.dim!r}"
         if problem:
-            raise ArgumentError(f"{master.path} cannot be joined with {masters[0].path}: it has {problem}.")
+            raise ArgumentError(f"{master.path} cannot be joined with {first.path}: it has {problem}.")
 
-    def joined(dataset: str) -> Source:
-        return concatenate([master.source(dataset) for master in masters], [m.path for m in masters])
 
-    sources = {n: joined(n) for n in (schema.variables if name is None else [name])}
-    if name is not None:  # Only the coordinates of its axes go with it.
-        statics = {n: values for n, values in statics.items() if n in schema.variables[name].dims}
-    owners = {ROOT, schema.dim, *sources, *statics}
+def _own_partition_size(master: Master, names: Iterable[str]) -> PartitionSize | None:
+    """What keeps a store's partitions, given that its arrays are loaded with one block for each."""
+    sets = {master.group.set_of[name] for name in names}
+    return "blocks" if len(sets) > 1 or any(each.grid.splits for each in sets) else None
+
+
+def _part_of_stores(masters: Sequence[Master], name: str | None) -> _Part:
+    """One group of the stores, or one of its variables."""
+    first, schema = masters[0], masters[0].schema
+    all_attrs = [read_all_attrs(master) for master in masters]
+    _check_join(masters, all_attrs)
+
+    def joined(dataset: str) -> View:
+        sources = [master.source(dataset, lead_first=True) for master in masters]
+        return View.of(concatenate(sources, [master.path for master in masters]))
+
+    def static(dataset: str) -> Any:
+        view = View.of(first.source(dataset))
+        return as_dask(view) if dataset in first.group.set_of else view.read()
+
+    columns = {n: as_dask(joined(n)) for n in (schema.variables if name is None else [name])}
+    # With one variable go only the coordinates of its axes.
+    statics = {n: static(n) for n in schema.statics if name is None or n in schema.variables[name].dims}
+    owners = {ROOT, schema.dim, *columns, *statics}
     attrs = [
-        (master.path, {o: a for o, a in metadata.attrs.items() if name is None or o in owners})
-        for master, metadata in zip(masters, all_metadata, strict=True)
+        (master.path, {owner: own for owner, own in found.items() if name is None or owner in owners})
+        for master, found in zip(masters, all_attrs, strict=True)
     ]
-    leading = next(iter(sources.values()))
-    is_whole = len(sources) == len(schema.variables) and statics.keys() == schema.statics.keys()
+    is_whole = len(columns) == len(schema.variables) and statics.keys() == schema.statics.keys()
     table = Table(
-        {n: as_dask(View.of(source)) for n, source in sources.items()},
-        ids=View.of(joined(schema.dim)).read() if schema.ids else None,
+        columns,
+        ids=joined(schema.dim).read() if schema.ids else None,
         dim=schema.dim,
-        flags=_flags(leading),
+        flags=_flags([flags_of_group(master) for master in masters], masters),
         statics=statics,
         dims={n: v.dims for n, v in {**schema.variables, **schema.statics}.items() if n in owners},
+        axes={n: schema.variables[n].axis for n in columns},
+        keeps_axes=True,
         attrs=_storable(*common_attrs(attrs)),
         extra=first.extra if is_whole else {},
     )
-    return table, leading
+    return _Part(table, _own_partition_size(first, columns), masters)
 
 
-def _attrs_of(entry: Container, name: str | None) -> Attrs:
+def _parts_of_stores(masters: Sequence[Master]) -> dict[str, _Part]:
+    """A group of the stores and all below it, by their paths from it."""
+    top = masters[0].group_path
+    paths = [group.group_path for group in masters[0].groups_within()]
+    for master in masters:
+        if odd := sorted({group.group_path for group in master.groups_within()}.symmetric_difference(paths)):
+            raise ArgumentError(
+                f"{master.path} cannot be joined with {masters[0].path}: only one of them has the groups "
+                f"{some(odd)}. Convert each group by its name."
+            )
+        if added := [name for name in additions_of(master) if is_within(name, top)]:
+            warnings.warn(
+                f"{some(added)} in {master.path} were added by another tool, and are left out; "
+                "convert each by its name.",
+                stacklevel=4,
+            )
+    parts = {}
+    for path in paths:
+        parts[path.removeprefix(top).strip("/")] = _part_of_stores([each.at(path) for each in masters], None)
+    return parts
+
+
+def _attrs_of(entry: Container, name: str | None, variable: str) -> Attrs:
+    entry, name = entry.locate(name or "")
     name = name or entry.only_array()
     attrs = entry.attrs([ROOT, name])
-    return {ROOT: attrs[ROOT], "data": attrs.get(name, {})}
+    return {ROOT: attrs[ROOT], variable: attrs.get(name, {})}
 
 
-def _table_of_dataset(given: Any, inputs: Sequence[Container], name: str | None) -> tuple[Table, Source]:
+def _part_of_dataset(inputs: Sequence[Container], name: str | None, target: Target, mode: str) -> _Part:
     for entry in inputs:
         entry.source(name)  # Refuses a missing dataset before its attributes are read.
-    # Other meanings are refused here, before `open_source` would warn of them.
-    shared, differing = common_attrs((entry.path, _attrs_of(entry, name)) for entry in inputs)
-    source = open_source(given, name)
+    # Under the usual name, an added dataset would replace the one that the store was made from.
+    variable = posixpath.basename(name or inputs[0].only_array()) if mode == "a" else "data"
+    # Other meanings are refused here, before `joined_source` would warn of them.
+    shared, differing = common_attrs((entry.path, _attrs_of(entry, name, variable)) for entry in inputs)
+    source = joined_source(inputs, name)
     what = f"{'The dataset' if name is None else repr(name)} in {inputs[0].path}"
     if not source.shape:
         raise ArgumentError(f"{what} is a scalar; expected an array whose axis 0 is the rows.")
     check_dtype(source.dtype, what)
     labelled = [entry for entry in inputs if entry.ids_name]
     if labelled and not all(entry.master for entry in inputs):
-        warnings.warn(f"The IDs of {labelled[0].path} are left out, as other inputs have none.", stacklevel=3)
-    attrs = _storable(shared, differing)
-    return Table({"data": as_dask(View.of(source))}, flags=_flags(source), attrs=attrs), source
+        warnings.warn(f"The IDs of {labelled[0].path} are left out, as other inputs have none.", stacklevel=4)
+    flags = _flags([entry.flags(name or entry.only_array()) for entry in inputs], inputs)
+    table = table_of(
+        {variable: as_dask(View.of(source))}, target, ids=None, dim=None, attrs=None, flags=flags, mode=mode
+    )
+    is_grid = any(len(bounds) > 2 for bounds in source.other_bounds or ())
+    size: PartitionSize | None = "blocks" if is_grid else None
+    if source.bounds is None:
+        size = _partition_size(source)
+    return _Part(replace(table, attrs=_storable(shared, differing)), size, [])
+
+
+def _parts(inputs: Sequence[Container], name: str | None, target: Target, mode: str) -> dict[str, _Part]:
+    """What is to be written to each group, by its path from the target."""
+    places = [entry.locate(name or "") for entry in inputs]
+    masters, own = [group.master for group, _ in places if group.master], places[0][1]
+    if len(masters) == len(inputs) and all(other == own for _, other in places):
+        if not own:
+            return _parts_of_stores(masters)
+        if own in masters[0].schema.variables:
+            return {ROOT_GROUP: _part_of_stores(masters, own)}
+    return {ROOT_GROUP: _part_of_dataset(inputs, name, target, mode)}
+
+
+def _store_part(part: _Part, target: Target, partition_size: Any, **options: Any) -> Any:
+    if options["mode"] == "append" and (stored := target.stored()):
+        _check_append(part.table, part.masters, stored)
+    size = part.partition_size if partition_size is None else partition_size
+    return store_table(
+        part.table, target, then=partial(Store, group=target.group), partition_size=size, **options
+    )
+
+
+def _store_groups(parts: Mapping[str, _Part], target: Target, mode: str, **options: Any) -> Store:
+    """Write them in one commit, so that no failure leaves a store that lacks some."""
+    if mode == "resume" or not options["compute"]:
+        raise ArgumentError(
+            f"The groups {some([path for path in parts if path])} are written in one transaction, which can "
+            "be neither lazy nor resumed; convert each by its name, with group=."
+        )
+    if destination(target.given)[2] is None:  # A transaction needs a store to begin on.
+        store_table(Table({}, extra=_AWAITING_GROUPS), Target(target.given), then=str, progress=False)
+    root = open_master(target.given)
+    if root.extra == _AWAITING_GROUPS and len(root.manifest.groups) == 1:
+        mode = "w"
+    require_versions(root, "convert groups into")
+    with Transaction(root, "convert", explicit=True) as transaction:
+        for path, part in parts.items():
+            place = Target(transaction.draft(), posixpath.join(target.group, path).strip("/"))
+            _store_part(part, place, mode=mode, transaction=transaction, **options)
+    return Store(root.path, group=target.group)
 
 
 def _partition_size(source: Source) -> int:
@@ -164,10 +247,12 @@ def _partition_size(source: Source) -> int:
 
 
 class _ConvertOptions(TypedDict, total=False):
-    partition_size: int | None
+    partition_size: PartitionSize | None
     compression: Compression
     chunks: Any
     mode: Mode
+    group: str | None
+    version: str | None
     progress: bool | None
     scheduler: Any
 
@@ -204,21 +289,23 @@ def convert(
     path: PathArg,
     name: str | None = None,
     *,
-    partition_size: int | None = None,
+    partition_size: PartitionSize | None = None,
     compression: Compression = "gzip",
     chunks: Any = None,
     mode: Mode = "w-",
     compute: bool = True,
     progress: bool | None = None,
     scheduler: Any = None,
+    group: str | None = None,
+    version: str | None = None,
 ) -> Store | Delayed:
     """Make a store of anything that `load` accepts.
 
-    Stores and merged files keep all their variables, IDs, flags and attributes. A dataset of any other
-    file becomes the variable "data", with its attributes and those of its file. Of several inputs,
-    attributes that differ are left out with a warning. Those that give the values their meaning, such as
-    ``scale_factor`` and ``units``, must agree, also with a store that is appended to. Unwritten rows are
-    refused.
+    Stores and merged files keep all their variables, IDs, flags, attributes and groups, and the order of
+    their axes. A dataset of any other file becomes the variable "data", with its attributes and those of its
+    file; with ``mode="a"`` it keeps its own name. Of several inputs, attributes that differ are left out with
+    a warning. Those that give the values their meaning, such as ``scale_factor`` and ``units``, must agree,
+    also with a store that is appended to. Unwritten rows are refused.
 
     Parameters
     ----------
@@ -227,11 +314,13 @@ def convert(
     path : path
         The new store's folder or template.
     name : str, optional
-        The one variable or dataset to take.
-    partition_size : int, optional
-        Rows per partition. By default a store keeps its own, and other data gets about 32 MiB.
-    compression, chunks, mode, compute, progress, scheduler
-        As for `store`.
+        The one variable or dataset to take, or a group of a store with all below it.
+    partition_size : int, "blocks", tuple or mapping, optional
+        As for `store`. By default a store keeps its own grid, and other data gets about 32 MiB of rows.
+    compression, chunks, mode, compute, progress, scheduler, group
+        As for `store`. Several groups are written in one transaction, which can be neither lazy nor resumed.
+    version : str, optional
+        The version or tag of `source` to take.
 
     Returns
     -------
@@ -249,20 +338,11 @@ def convert(
     (2, array([ 2,  2,  2, 10, 10, 10]))
     """
     check_dataset_name(name)
-    inputs, name = list_inputs(source), name and name.removeprefix("/")
-    masters = [entry.master for entry in inputs if entry.master]
-    if len(masters) == len(inputs) and (name is None or name in masters[0].schema.variables):
-        table, leading = _table_of_stores(masters, name)
-    else:
-        table, leading = _table_of_dataset(source, inputs, name)
-    if mode == "append":
-        _check_append(table, masters, path)
-    if partition_size is None and leading.bounds is None:
-        partition_size = _partition_size(leading)
-    result: Store | Delayed = store_table(
-        table,
-        Target(path),
-        then=Store,
+    target = Target(path, parse_group(group))
+    parts = _parts(list_inputs(source, version), name and name.removeprefix("/"), target, mode)
+    write = partial(_store_groups, parts) if len(parts) > 1 else partial(_store_part, parts[ROOT_GROUP])
+    result: Store | Delayed = write(
+        target,
         partition_size=partition_size,
         compression=compression,
         chunks=chunks,

@@ -20,6 +20,7 @@ class DatasetInfo:
     ----------
     file : pathlib.Path
     name : str
+        With its group, if it has one.
     shape, dtype
         As `load` gives them. None behind a broken link.
     chunks : tuple of int or None
@@ -48,12 +49,14 @@ class DatasetInfo:
     reason: str
 
 
-def list_datasets(path: PathArg | Sequence[PathArg]) -> list[DatasetInfo]:
+def list_datasets(path: PathArg | Sequence[PathArg], *, version: str | None = None) -> list[DatasetInfo]:
     """List the datasets of HDF5 files or of a store, and say how each would be read.
 
     Parameters
     ----------
     path : path or list of paths
+        As for `load`.
+    version : str, optional
         As for `load`.
 
     Returns
@@ -71,6 +74,6 @@ def list_datasets(path: PathArg | Sequence[PathArg]) -> list[DatasetInfo]:
     [('frames', 'fast', 'chunks decoded in parallel'), ('title', 'h5py', 'scalar')]
     """
     found = []
-    for item in list_inputs(path):
+    for item in list_inputs(path, version):
         found += [DatasetInfo(item.path, e.name, e.shape, e.dtype, *e.coding) for e in list_arrays(item)]
     return found

@@ -1,11 +1,15 @@
-"""Joining the arrays of several inputs on axis 0."""
+"""Joining the arrays of several inputs on axis 0, and comparing those that have no rows."""
 
 from collections.abc import Sequence
+from itertools import pairwise, product, starmap
 
 import numpy as np
 
 from dask_h5dist._model.dtypes import DType
+from dask_h5dist._model.selection import Selection
 from dask_h5dist._model.source import Piece, Source
+from dask_h5dist._model.values import same_values
+from dask_h5dist._read.reader import read_source
 from dask_h5dist.errors import ArgumentError
 
 
@@ -43,6 +47,17 @@ def _shifted(piece: Piece, rows: int) -> Piece:
     return piece._replace(start=piece.start + rows, stop=piece.stop + rows, box=box)
 
 
+def has_rows_first(piece: Piece) -> bool:
+    """False if the array has the axes of a variable whose rows are on another than the first."""
+    return piece.spec.lead_first or not piece.spec.lead_axis
+
+
+def _other_bounds(sources: Sequence[Source]) -> list[list[int]] | None:
+    """The bounds of all the grids, so that no block is larger than a partition."""
+    grids = [source.other_bounds for source in sources if source.other_bounds]
+    return [sorted(set().union(*bounds)) for bounds in zip(*grids, strict=True)] or None
+
+
 def concatenate(sources: Sequence[Source], labels: Sequence[object]) -> Source:
     """Join sources on axis 0. `labels` are what errors call them."""
     first = sources[0]
@@ -51,6 +66,11 @@ def concatenate(sources: Sequence[Source], labels: Sequence[object]) -> Source:
     pieces: list[Piece] = []
     dtype, bounds, gaps = first.dtype, [0], []
     for source, label in zip(sources, labels, strict=True):
+        if source.pieces and not has_rows_first(piece := source.pieces[0]):
+            raise ArgumentError(
+                f"{label} has its rows on axis {piece.spec.lead_axis}, so it cannot be joined on axis 0; "
+                "open_dataset() and convert() join stores along their rows."
+            )
         common = _common_dtype(dtype, source.dtype)
         if not source.shape or source.shape[1:] != first.shape[1:] or common is None:
             raise ArgumentError(
@@ -72,5 +92,17 @@ def concatenate(sources: Sequence[Source], labels: Sequence[object]) -> Source:
         overlaps=overlaps,
         chunks=first.chunks,
         bounds=bounds if stores else None,
-        other_bounds=first.other_bounds,
+        other_bounds=_other_bounds(sources),
     )
+
+
+def same_arrays(a: Source, b: Source) -> bool:
+    """Whether two arrays have the same values. One in partitions is compared a partition at a time."""
+    if a.shape != b.shape:
+        return False
+    cut = b if a.bounds is None else a
+    if cut.bounds is None:
+        return same_values(read_source(a), read_source(b))
+    spans = (starmap(slice, pairwise(bounds)) for bounds in (cut.bounds, *(cut.other_bounds or ())))
+    regions = map(Selection.everything(a.shape).select, product(*spans))
+    return all(same_values(read_source(a, region), read_source(b, region)) for region in regions)

@@ -12,6 +12,7 @@ from dask_h5dist._hdf5.attrs import foreign_attrs
 from dask_h5dist._hdf5.links import open_node
 from dask_h5dist._hdf5.open import open_ordinary
 from dask_h5dist._hdf5.walk import Node, walk
+from dask_h5dist._inputs.flags import flags_of_array, flags_of_group
 from dask_h5dist._inputs.hdf5_file import only_dataset, ordinary_source
 from dask_h5dist._model.attributes import Attrs
 from dask_h5dist._model.dtypes import is_text
@@ -37,6 +38,7 @@ class Tree(NamedTuple):
 
     names: list[str]
     attrs: Attrs
+    extra: Mapping[str, Any] = {}  # What an adaptor has noted, if the group is one of a store.
 
 
 def join_names(group: str, name: str) -> str:
@@ -57,9 +59,23 @@ class Container(ABC):
         """The name of the array of IDs, if there is one."""
         return self.master.schema.dim if self.master and self.master.schema.ids else None
 
+    @property
+    def groups(self) -> list[str]:
+        """The groups below this one that have dimensions and rows of their own, as in a store."""
+        within = self.master.groups_within()[1:] if self.master else []
+        return [group.group_path for group in within if not group.group.is_blank]
+
+    def locate(self, name: str) -> tuple["Container", str]:
+        """The group of a store that a name leads into, and the rest of the name."""
+        return self, name
+
+    def flags(self, name: str) -> Source:
+        """The flags of the rows of an array."""
+        return flags_of_array(self.source(name, lead_first=True))
+
     def scale_names(self, name: str) -> list[str | None]:
         """For each axis of a dataset, the name of the dimension scale attached to it, if any."""
-        with open_node(self.path, name) as target:
+        with open_node(self.path, self.master.full_name(name) if self.master else name) as target:
             return [axis[0].name.rpartition("/")[2] if len(axis) else None for axis in target.node.dims]
 
     @abstractmethod
@@ -79,8 +95,8 @@ class Container(ABC):
         """The attributes of these arrays and groups. An owner without any may be left out."""
 
     @abstractmethod
-    def source(self, name: str | None) -> Source:
-        """The named array, or the only one."""
+    def source(self, name: str | None, *, lead_first: bool = False) -> Source:
+        """The named array, or the only one. `lead_first` moves the rows of a store's variable to axis 0."""
 
 
 class FileContainer(Container):
@@ -140,12 +156,12 @@ class FileContainer(Container):
                         found[owner] = foreign_attrs(node)
         return found
 
-    def source(self, name: str | None) -> Source:
+    def source(self, name: str | None, *, lead_first: bool = False) -> Source:
         return ordinary_source(self.path, name)
 
 
 class StoreContainer(Container):
-    """A store, or a merged file. What the manifest does not list is read as from an ordinary file."""
+    """A group of a store or merged file. What the manifest does not list is read as from an ordinary file."""
 
     master: Master
 
@@ -155,12 +171,21 @@ class StoreContainer(Container):
     def only_array(self) -> str:
         return self.master.variable_name(None)
 
+    def locate(self, name: str) -> tuple["StoreContainer", str]:
+        group, own = self.master.locate(name)
+        return StoreContainer(group), own
+
+    def flags(self, name: str) -> Source:
+        group, own = self.master.locate(name)
+        has_rows = self.source(name, lead_first=True).shape[:1] == (group.rows,)
+        return flags_of_group(group) if has_rows and own not in group.schema.statics else super().flags(name)
+
     def arrays(self) -> Arrays:
         schema, rows = self.master.schema, self.master.rows
         shapes = {name: (rows, *variable.shape) for name, variable in schema.variables.items()}
         if schema.ids:
             shapes[schema.dim] = (rows,)
-        additions, added = additions_of(self.master), {}
+        additions, added = [] if self.master.group_path else additions_of(self.master), {}
         if additions and self.master.manifest.merged:
             nodes = [node for node in walk(self.path, follow_links=False) if node.kind != "group"]
             nodes = [node for node in nodes if any(is_within(node.name, name) for name in additions)]
@@ -173,25 +198,38 @@ class StoreContainer(Container):
         return Arrays(shapes | dict.fromkeys([*schema.statics, *additions], ()), rows, added)
 
     def tree(self, group: str, wanted: Sequence[str]) -> Tree:
-        schema, names = self.master.schema, []
-        for start in (join_names(group, name) for name in wanted):
+        names: list[str] = []
+        attrs: dict[str, Mapping[str, Any]] = {}
+        starts = [join_names(group, name) for name in wanted]
+        holder, rest = self.master.locate(group)
+        for each in holder.groups_within():
+            schema = each.schema
+            variables = [each.full_name(name) for name in schema.variables]
             # These are no part of the tree that was stored, so they come only when named.
-            if start in schema.statics or start == self.ids_name:
-                names.append(start)
-            else:
-                names += [name for name in schema.variables if is_within(name, start)]
+            if_named = set(map(each.full_name, (*schema.statics, *([schema.dim] if schema.ids else []))))
+            for start in starts:
+                names += [start] if start in if_named else [n for n in variables if is_within(n, start)]
+            attrs |= {join_names(each.group_path, owner): own for owner, own in read_all_attrs(each).items()}
         if self.master.manifest.merged and (not names or needs_netcdf_view(self.master)):
-            return FileContainer(self.path).tree(group, wanted)
+            return FileContainer(self.path).tree(group, wanted)._replace(extra={} if rest else holder.extra)
         relative = [name[len(group) :].lstrip("/") for name in dict.fromkeys(names)]
-        return Tree(relative, _relative_to(group, read_all_attrs(self.master)))
+        return Tree(relative, _relative_to(group, attrs), {} if rest else holder.extra)
 
     def attrs(self, owners: Collection[str]) -> Attrs:
-        manifest, schema = self.master.manifest, self.master.schema
-        attrs = {owner: own for owner, own in read_all_attrs(self.master).items() if owner in owners}
-        ours = {*attrs, *schema.variables, *schema.statics, schema.dim, schema.flags}
-        if manifest.merged and (added := [owner for owner in owners if owner not in ours]):
-            return {**attrs, **FileContainer(self.path).attrs(added)}
-        return attrs
+        places = {owner: self.master.locate(owner) for owner in owners}
+        groups = {group.group_path: group for group, _ in places.values()}
+        stored = {path: read_all_attrs(group) for path, group in groups.items()}
+        attrs: dict[str, Mapping[str, Any]] = {}
+        added = {}
+        for owner, (group, own) in places.items():
+            schema = group.schema
+            is_ours = own in schema.variables or own in schema.statics or own in (schema.dim, schema.flags)
+            if own in stored[group.group_path]:
+                attrs[owner] = stored[group.group_path][own]
+            elif group.manifest.merged and not is_ours:
+                added[group.full_name(own)] = owner
+        found = FileContainer(self.path).attrs(added) if added else {}
+        return attrs | {added[name]: own for name, own in found.items()}
 
     def source(self, name: str | None, *, lead_first: bool = False) -> Source:
         group, own = self.master.locate(name or "")

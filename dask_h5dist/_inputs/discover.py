@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -222,7 +222,11 @@ def find_inputs(
 
 def list_inputs(given: Any, version: Any = None) -> list[Container]:
     """The inputs as `load` finds them."""
-    inputs = find_inputs(given).containers
+    return at_versions(find_inputs(given).containers, version)
+
+
+def at_versions(inputs: list[Container], version: Any) -> list[Container]:
+    """Each store at a version or tag. With None, the inputs as they are."""
     return inputs if version is None else [_pinned(entry, version) for entry in inputs]
 
 
@@ -242,7 +246,10 @@ def check_dataset_name(name: Any) -> None:
 def open_source(given: Any, name: str | None = None, version: Any = None) -> Source:
     """One array from anything that `load` accepts."""
     check_dataset_name(name)
-    inputs = list_inputs(given, version)
+    return joined_source(list_inputs(given, version), name)
+
+
+def joined_source(inputs: Sequence[Container], name: str | None) -> Source:
     sources = [inputs[0].source(name)]
     if name is None and len(inputs) > 1 and inputs[0].master is None and not sources[0].gaps:
         # A file that holds some other dataset alone is an error, not more of the same.

@@ -4,16 +4,16 @@ import glob
 import os
 import re
 import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
 from dask_h5dist._hdf5.index import stamp_of
 from dask_h5dist._hdf5.open import unless_unreadable
-from dask_h5dist._inputs.container import Container, FileContainer, StoreContainer
+from dask_h5dist._inputs.container import Container, StoreContainer
 from dask_h5dist._io import storage
 from dask_h5dist._model.arguments import some
 from dask_h5dist._model.master import Master
-from dask_h5dist._model.names import MASTER_SUFFIX
+from dask_h5dist._model.names import MASTER_SUFFIX, Template
 from dask_h5dist._store.locate import find_master, is_hdf5
 from dask_h5dist.errors import DamagedError
 
@@ -72,21 +72,36 @@ def _refuse_orphans(paths: Iterable[str], found: Sequence[Container]) -> None:
         for entry in found
         if entry.master
     }
-    series = {_master_for(path): path for path in paths if not path.endswith(_BACKUP_SUFFIXES)}
-    for master, path in series.items():
-        if master is None or storage.exists(master) or str(storage.real_path(master)) in owned:
-            continue
-        is_orphan = False
-        with unless_unreadable():
-            found_master = find_master(path)
-            is_orphan = _is_partition(
-                StoreContainer(found_master) if found_master else FileContainer(Path(path))
-            )
-        if is_orphan:
+    listed = {
+        entry.path.with_name(name)
+        for entry in found
+        if entry.master
+        for name in entry.master.manifest.file_names()
+        if name
+    }
+
+    def is_there(master: str) -> bool:
+        return storage.exists(master) or str(storage.real_path(master)) in owned
+
+    others = (path for path in paths if not path.endswith(_BACKUP_SUFFIXES) and Path(path) not in listed)
+    for master, path in {_master_for(path): path for path in others}.items():
+        if master is not None and not is_there(master) and _is_orphan(path, is_there):
             raise DamagedError(
                 f"{path} is a partition of a store whose master is lost, so its rows would be left out. "
                 "Rebuild the master with `h5dist repair`, or name the other stores in a list."
             )
+
+
+def _is_orphan(path: str, is_there: Callable[[str], bool]) -> bool:
+    """The name of a partition of a grid, or of a further set, does not tell its master's; its stamp does."""
+    with unless_unreadable():
+        if master := find_master(path):
+            return _is_partition(StoreContainer(master))
+        if template := stamp_of(path).get("template"):
+            own = Template(template)
+            is_renamed = not own.is_usual_name(os.path.basename(path))
+            return is_renamed or not is_there(os.path.join(os.path.dirname(path), own.master))
+    return False
 
 
 def check_only_store(folder: Path, master: Master) -> None:
@@ -100,8 +115,8 @@ def check_matched_masters(pattern: str, found: Sequence[Container]) -> None:
     folder, name = os.path.split(pattern)
     before, is_for_masters, after = name.rpartition("ALL")
     if is_for_masters:
-        partitions = os.path.join(folder, f"{before}[0-9]*-*[0-9]{after}")
-        _refuse_orphans(storage.glob(partitions), found)
+        patterns = (os.path.join(folder, f"{before}{first}[0-9]*-*[0-9]{after}") for first in ("", "s"))
+        _refuse_orphans([path for each in patterns for path in storage.glob(each)], found)
 
 
 def warn_of_unfinished_store(folder: str | Path) -> None:

@@ -27,12 +27,15 @@ def _clean(name: str) -> str:
     return "/".join(part for part in name.split("/") if part not in ("", "."))
 
 
-def open_group(given: Any, group: str, names: Sequence[str] | None) -> GroupContents:
-    """Every array below a group, or only those at and below `names`. Several files are joined on axis 0."""
-    inputs, group = list_inputs(given), _clean(group)
+def open_group(given: Any, group: str, names: Sequence[str] | None, version: Any = None) -> GroupContents:
+    """Every array below a group, or only those at and below `names`. Several files are joined on axis 0.
+
+    The variables of a store have their rows first, as the one axis that all of them share.
+    """
+    inputs, group = list_inputs(given, version), _clean(group)
     labels = [entry.path for entry in inputs]
     wanted = [""] if names is None else [_clean(name) for name in names]
-    found, attrs = inputs[0].tree(group, wanted)
+    found, attrs, extra = inputs[0].tree(group, wanted)
     if "" in found:
         raise ArgumentError(f"{group!r} in {labels[0]} is a dataset, not a group; open it with h5d.load().")
     for name in wanted:
@@ -48,8 +51,10 @@ def open_group(given: Any, group: str, names: Sequence[str] | None) -> GroupCont
                 "Choose the fields that all have with names=[...]."
             )
     sources = {
-        name: concatenate([entry.source(join_names(group, name)) for entry in inputs], labels)
+        name: concatenate(
+            [entry.source(join_names(group, name), lead_first=True) for entry in inputs], labels
+        )
         for name in found
     }
     refuse_mixed_meanings(inputs, [join_names(group, name) for name in found])
-    return GroupContents(sources, attrs, dict(inputs[0].extra))
+    return GroupContents(sources, attrs, dict(extra))

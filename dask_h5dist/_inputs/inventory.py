@@ -23,6 +23,16 @@ class Inventory:
     sources: dict[str, Source]
     ids: str | None  # Which of the sources is the IDs of the stores.
     others: list[str]  # What is not row-aligned.
+    groups: list[str]  # Those of the stores that have rows of their own, and so are left out.
+
+    @property
+    def group(self) -> str:
+        """The group of the stores that the entries stand for, and that all names are relative to."""
+        return self.entries[0].master.group_path if self.entries[0].master else ""
+
+    def flags(self) -> Source:
+        name = next(iter(self.sources))
+        return concatenate([entry.flags(name) for entry in self.entries], [e.path for e in self.entries])
 
     @property
     def rows(self) -> int:
@@ -73,7 +83,7 @@ def _is_aligned(name: str, contents: Sequence[Arrays], counts: Sequence[int]) ->
 
 def _joined(name: str, entries: Sequence[Container]) -> Source:
     labels = [f"{name!r} in {entry.path}" for entry in entries]
-    return concatenate([entry.source(name) for entry in entries], labels)
+    return concatenate([entry.source(name, lead_first=True) for entry in entries], labels)
 
 
 def _check_length(name: str, main: str, shapes: Mapping[str, _Shape], path: Path) -> None:
@@ -98,6 +108,23 @@ def parse_names(names: Any, what: str) -> list[str] | None:
     return list(dict.fromkeys(name.removeprefix("/") for name in given))
 
 
+def _in_one_group(
+    entries: Sequence[Container], names: Sequence[str]
+) -> tuple[Sequence[Container], Sequence[str] | None]:
+    """The group of each store that the names lead into, and the names within it. A group's own means all."""
+    located = [[entry.locate(name) for name in names] for entry in entries]
+    within = [own for _, own in located[0]]
+    for entry, places in zip(entries, located, strict=True):
+        paths = {group.master.group_path for group, _ in places if group.master}
+        if len(paths) > 1 or [own for _, own in places] != within:
+            raise ArgumentError(
+                f"{list(names)!s:.200} do not lie in one group of every input, as {entry.path} shows. Each "
+                "group of a store has rows of its own; take them one by one."
+            )
+    is_whole_group = "" in within and "" not in names
+    return [places[0][0] for places in located], None if is_whole_group else within
+
+
 def take_inventory(
     entries: Sequence[Container],
     names: Sequence[str] | None = None,
@@ -109,8 +136,16 @@ def take_inventory(
 
     Inputs in other units or with other packing get a warning, unless the caller is to refuse them.
     Datasets that another tool has added to merged files count if they are named, or with `with_added`.
+    The variables of stores have their rows first.
     """
+    if names:
+        entries, names = _in_one_group(entries, names)
+    groups = [] if names else list(dict.fromkeys(path for entry in entries for path in entry.groups))
     contents = [entry.arrays() for entry in entries]
+    if groups and not any(shape for content in contents for shape in content.shapes.values()):
+        raise ArgumentError(
+            f"{entries[0].path} has rows only in the groups {groups}; choose one by its name."
+        )
     if with_added or names:
         contents = _including_added(contents)
     every = list(dict.fromkeys(name for content in contents for name in content.shapes))
@@ -134,4 +169,4 @@ def take_inventory(
     sources = {name: _joined(name, entries) for name in aligned}
     if warn:
         warn_of_mixed_meanings(entries, aligned)
-    return Inventory(entries, counts, sources, ids, others)
+    return Inventory(entries, counts, sources, ids, others, groups)

@@ -98,16 +98,16 @@ def _store_entries(master: Master) -> Iterator[ListedArray]:
     for name in (*schema.variables, *([schema.dim] if schema.ids else []), *schema.statics):
         source = master.source(name)
         if is_chunked(source.shape, source.dtype):
-            codec = schema.compression if name in schema.variables else "gzip"
+            codec = schema.compression if name in master.group.set_of else "gzip"
             filters = tuple(CODECS[f.id].name for f in pipeline_for(codec, source.dtype.itemsize))
             coding = Coding(source.chunks, filters, "fast", "chunks decoded in parallel")
         else:
             coding = Coding(None, (), "h5py", "strings" if is_text(source.dtype) else "scalar or empty")
-        yield ListedArray(name, source.shape, source.dtype, coding)
+        yield ListedArray(master.full_name(name), source.shape, source.dtype, coding)
 
 
 def list_arrays(container: Container) -> Iterator[ListedArray]:
     master = container.master
     if master is None or master.manifest.is_skerch or needs_netcdf_view(master):
         return _file_entries(container.path)
-    return _store_entries(master)
+    return (entry for group in master.groups_within() for entry in _store_entries(group))

@@ -31,8 +31,8 @@ def check_meanings(datasets: Iterable[NamedAttrs], *, refuse: bool) -> None:
 
 
 def _in_store(master: Master, name: str | None) -> Mapping[str, Any]:
-    variables = list(master.schema.variables)
-    name = name.removeprefix("/") if name else variables[0]
+    master, name = master.locate(name or "")
+    variables, name = list(master.schema.variables), name or master.variable_name(None)
     attrs = StoreContainer(master).attrs([ROOT, name])
     if variables == [name]:  # The attributes of a store of one array describe that array.
         return {**attrs[ROOT], **attrs.get(name, {})}

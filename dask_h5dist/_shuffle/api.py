@@ -70,7 +70,8 @@ def shuffle(
 
     Every dataset with one entry per row travels with its row, as do a store's IDs and flags. Whatever
     cannot be carried over is named in a warning. If the call is killed, the same call finishes it, and
-    after success it does nothing. The inputs are never changed.
+    after success it does nothing. The inputs are never changed. The output has partitions of whole
+    rows, and the rows on axis 0, whatever the grid of an input.
 
     Parameters
     ----------
@@ -89,7 +90,8 @@ def shuffle(
     memory_limit : int or str, optional
         The memory that one task may use for rows, in bytes or as in "2 GiB". By default 512 MiB.
     variables : str or list of str, optional
-        The datasets to shuffle, if not all that are row-aligned.
+        The datasets to shuffle, if not all that are row-aligned. The name of a store's group stands for
+        its variables. A group, or variables of one, become the root of the output.
     compression : {"keep", "gzip", "zstd", "lzf", None}
         The codec of an output store. "keep" is that of an input store, and gzip for other files.
     overwrite : bool

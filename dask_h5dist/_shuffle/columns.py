@@ -10,13 +10,13 @@ import numpy as np
 
 from dask_h5dist._codecs.encode import can_encode, encode_array
 from dask_h5dist._codecs.pipeline import LZF, SHUFFLE, Pipeline, same_coding
+from dask_h5dist._inputs.flags import read_flags
 from dask_h5dist._model.dtypes import Array, DType, holds_bytes, is_text, to_stored
 from dask_h5dist._model.selection import Pick
 from dask_h5dist._model.source import Piece, Source
-from dask_h5dist._model.values import WRITTEN
 from dask_h5dist._read.chunks import stored_runs
 from dask_h5dist._read.pieces import OpenPiece, open_piece
-from dask_h5dist._read.reader import piece_flags, read_rows, refuse_unwritten
+from dask_h5dist._read.reader import read_rows, refuse_unwritten
 from dask_h5dist._read.verify import checked_chunks
 
 # A row of bytes for each row; or, where sizes vary, a row of objects that each hold bytes.
@@ -140,13 +140,7 @@ def _read_chunks(column: ShuffleColumn, source: Source, rows: range) -> Packed:
 
 
 def _read_flags(column: ShuffleColumn, source: Source, rows: range) -> Array:
-    flags = np.full(len(rows), WRITTEN, column.dtype)
-    for piece in source.touching(Pick.of(rows)):
-        if not piece.box and (words := piece_flags(piece)) is not None:
-            start, stop = max(piece.start, rows.start), min(piece.stop, rows.stop)
-            words = words[start - piece.start : stop - piece.start]
-            flags[start - rows.start : stop - rows.start] = np.strings.encode(words, "utf-8")
-    return flags
+    return np.strings.encode(read_flags(source, rows), "utf-8").astype(column.dtype)
 
 
 def _cell_bytes(cell: Any) -> bytes:

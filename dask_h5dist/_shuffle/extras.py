@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dask_h5dist._hdf5.attrs import Encoded
+from dask_h5dist._inputs.concat import same_arrays
 from dask_h5dist._inputs.container import N_EXAMPLES, Container
 from dask_h5dist._inputs.discover import Inputs
 from dask_h5dist._inputs.inventory import Inventory
@@ -12,9 +13,7 @@ from dask_h5dist._io import storage
 from dask_h5dist._model.arguments import some
 from dask_h5dist._model.attributes import Attrs, attr_label
 from dask_h5dist._model.compatibility import common_attrs
-from dask_h5dist._model.dtypes import Array
-from dask_h5dist._model.values import same_values
-from dask_h5dist._read.reader import read_source
+from dask_h5dist._model.source import Source
 from dask_h5dist._store.metadata import ROOT
 
 PARAMETERS = "data_params.json"
@@ -23,7 +22,7 @@ PARAMETERS = "data_params.json"
 @dataclass(slots=True)
 class Extras:
     attrs: Attrs = field(default_factory=dict)  # By owner.
-    statics: dict[str, Array] = field(default_factory=dict)
+    statics: dict[str, Source] = field(default_factory=dict)
     parameters: Path | None = None  # The `data_params.json` to copy.
     warnings: list[str] = field(default_factory=list)
 
@@ -53,7 +52,7 @@ def _keep_attrs(extras: Extras, inventory: Inventory, *, plain: bool) -> None:
     extras.attrs = {owner: own for owner, own in common.items() if own}
 
 
-def _shared_statics(inventory: Inventory) -> Mapping[str, Array]:
+def _shared_statics(inventory: Inventory) -> Mapping[str, Source]:
     """The static variables that every input, being a store, has alike."""
     statics = {}
     masters = [entry.master for entry in inventory.entries if entry.master]
@@ -61,9 +60,9 @@ def _shared_statics(inventory: Inventory) -> Mapping[str, Array]:
         return {}
     for name in inventory.others:
         if all(name in master.schema.statics for master in masters):
-            values = read_source(masters[0].source(name))
-            if all(same_values(values, read_source(master.source(name))) for master in masters[1:]):
-                statics[name] = values
+            first = masters[0].source(name)
+            if all(same_arrays(first, master.source(name)) for master in masters[1:]):
+                statics[name] = first
     return statics
 
 
@@ -93,6 +92,7 @@ def gather_extras(inputs: Inputs, inventory: Inventory, output: Path, *, plain: 
     extras.leave_out("folders that hold an earlier shuffle of the same inputs", inputs.excluded)
     others = [repr(name) for name in inventory.others if name not in extras.statics]
     extras.leave_out("datasets that do not have one entry per row", others)
+    extras.leave_out("groups, which have rows of their own", inventory.groups)
     _keep_attrs(extras, inventory, plain=plain)
     _keep_parameters(extras, inputs, output)
     return extras

@@ -49,8 +49,8 @@ def shuffle_graph(
     groups = _pending(
         job, started, job.groups(started, started.targets), progress=progress, scheduler=scheduler
     )
-    scatter, barrier, gather, commit = (
-        f"h5dist-shuffle-{step}-{new_id()}" for step in ("scatter", "barrier", "gather", "commit")
+    scatter, barrier, gather, copy, commit = (
+        f"h5dist-shuffle-{step}-{new_id()}" for step in ("scatter", "barrier", "gather", "copy", "commit")
     )
     runs = []
     if groups:
@@ -60,6 +60,9 @@ def shuffle_graph(
     writes = [
         Task((gather, group.index), _before_commit, commit, literal(group), TaskRef(barrier))
         for group in groups
+    ]
+    writes += [
+        Task((copy, n), _before_commit, commit, literal(step)) for n, step in enumerate(started.copies)
     ]
     if not compute:
         started = started._replace(commit=partial(run_once, commit, started.commit))
@@ -91,6 +94,7 @@ def _lead(job: ShufflePlan, peers: Peers, **options: Any) -> StartedOutput:
     """Begin the job, do a share of it, and wait until every output is written."""
     started = job.output.begin(job.spec, tidy=True)
     _write_share(job, peers, started, **options)
+    run_each(operator.call, started.copies, "copy", **options)
     waiting = dict(started.targets)
 
     def late() -> set[int]:

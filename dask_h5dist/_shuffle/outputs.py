@@ -31,6 +31,8 @@ class StartedOutput(NamedTuple):
     targets: Mapping[int, OutputFile]
     commit: Callable[[], object]  # Publishes the written files as the output. It is idempotent.
     resumed: bool  # Whether some targets may be written already.
+    # Each writes a partition of static variables, unless that is there and sound.
+    copies: Sequence[Callable[[], object]] = ()
 
 
 class Output(Protocol):

@@ -1,6 +1,8 @@
 """Planning a shuffle: everything that can be refused is refused here, before anything is written."""
 
+import posixpath
 import warnings
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,6 +15,7 @@ import numpy as np
 from dask_h5dist._codecs.pipeline import parse_compression
 from dask_h5dist._hdf5.open import version_of
 from dask_h5dist._inputs.discover import Inputs
+from dask_h5dist._inputs.flags import marks_in
 from dask_h5dist._inputs.inventory import Inventory, take_inventory
 from dask_h5dist._inputs.meaning import refuse_mixed_meanings
 from dask_h5dist._io import disk, storage
@@ -22,9 +25,8 @@ from dask_h5dist._model.manifest import check_partition_count, digest
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import free_name
 from dask_h5dist._model.source import Source
-from dask_h5dist._model.values import UNWRITTEN, WRITTEN
-from dask_h5dist._read.reader import piece_flags, read_rows
-from dask_h5dist._read.verify import count_flags
+from dask_h5dist._model.values import WRITTEN
+from dask_h5dist._read.reader import read_rows
 from dask_h5dist._shuffle.columns import ShuffleColumn
 from dask_h5dist._shuffle.extras import copy_parameters, gather_extras
 from dask_h5dist._shuffle.gather import CorruptRowError, GatherTask
@@ -36,7 +38,7 @@ from dask_h5dist._shuffle.schedule import COPIES, DEFAULT_MEMORY, Schedule
 from dask_h5dist._shuffle.to_shards import ShardOutput
 from dask_h5dist._shuffle.to_store import StoreOutput
 from dask_h5dist._store.locate import absolute
-from dask_h5dist.errors import ArgumentError, UnwrittenError
+from dask_h5dist.errors import ArgumentError
 
 _REVISION = 1  # Of the permutation. The output of another revision is not reused.
 _BOOKKEEPING_BYTES = 24  # Per row and copy: its destination and its place in the sorted order.
@@ -120,16 +122,7 @@ def _refuse_overlap(output: Output, inputs: Inputs, paths: Collection[str]) -> N
 
 def _flags_column(inventory: Inventory, source: Source) -> ShuffleColumn | None:
     """A column for the flags, if any row has another flag than the default."""
-    words: set[str] = set()
-    for piece in source.pieces:
-        if not piece.box and (flags := piece_flags(piece)) is not None and len(flags):
-            words.update(count_flags(flags))
-            if UNWRITTEN in words:
-                raise UnwrittenError(
-                    f"{piece.path} (rows {piece.start}:{piece.stop}) has unwritten rows; finish the job that "
-                    "writes it, for example with store(..., mode='resume')."
-                )
-    if words <= {WRITTEN}:
+    if not (words := marks_in(source)):
         return None
     width = max(len(word.encode()) for word in {WRITTEN, *words})
     name = free_name("flags", {name.split("/")[0] for name in inventory.sources})
@@ -138,15 +131,18 @@ def _flags_column(inventory: Inventory, source: Source) -> ShuffleColumn | None:
 
 def _cell_bytes(columns: Sequence[ShuffleColumn], sources: Sequence[Source]) -> int:
     """An upper bound on the mean bytes of strings in a row: HDF5 never compresses them."""
-    rows: dict[str, int] = {}
-    for column, source in zip(columns, sources, strict=True):
-        if column.form == "cells":
-            rows |= {piece.path: max(1, piece.shape[0]) for piece in source.pieces}
-    most = 0
-    for path, count in rows.items():
+    pieces = {
+        piece.path: piece
+        for column, source in zip(columns, sources, strict=True)
+        if column.form == "cells"
+        for piece in source.pieces
+    }
+    by_slab: Counter[int] = Counter()  # A row of a grid lies in several files.
+    for path, piece in pieces.items():
         with suppress(OSError):  # Reading it will say what is wrong.
-            most = max(most, (storage.size(path) - _FILE_OVERHEAD) // count)
-    return most
+            rows = max(1, piece.shape[piece.spec.lead_axis])
+            by_slab[piece.start] += max(0, storage.size(path) - _FILE_OVERHEAD) // rows
+    return max(by_slab.values(), default=0)
 
 
 def _schedule(
@@ -162,8 +158,9 @@ def _schedule(
         raise ArgumentError(
             f"memory_limit={memory:,} bytes is too little for one row; it needs {COPIES * fixed:,}."
         )
+    slabs = max(1, len({piece.start for piece in sources[0].pieces}))
     return Schedule.fitting(
-        rows, files, outputs, fixed + _cell_bytes(columns, sources), memory or DEFAULT_MEMORY
+        rows, slabs, outputs, fixed + _cell_bytes(columns, sources), memory or DEFAULT_MEMORY
     )
 
 
@@ -192,14 +189,16 @@ def plan_shuffle(
     overwrite: bool,
 ) -> ShufflePlan:
     inputs = find_training_inputs(given, _open_output(out, layout, compression, None).folder)
-    output = _open_output(out, layout, compression, inputs.containers[0].master)
+    first = inputs.containers[0].locate(names[0] if names else "")[0]
+    output = _open_output(out, layout, compression, first.master)
     # Taken before the contents are read, so that no change in between goes unnoticed.
     versions = {str(entry.path): version_of(str(entry.path), lasting=True) for entry in inputs.containers}
     _refuse_overlap(output, inputs, versions)
     inventory = take_inventory(inputs.containers, names, warn=False, with_added=True)
     if not inventory.rows:
         raise ArgumentError(f"{inputs.containers[0].path} and any other inputs have no rows to shuffle.")
-    pieces = [piece for source in inventory.sources.values() for piece in source.pieces]
+    flagged = inventory.flags()
+    pieces = [piece for source in (*inventory.sources.values(), flagged) for piece in source.pieces]
     specs = dict.fromkeys(piece.spec for piece in pieces)
     needed = [path for dataset in specs for path, _ in dataset.needs]
     paths = dict.fromkeys([*(piece.path for piece in pieces), *needed])
@@ -209,19 +208,20 @@ def plan_shuffle(
 
     shuffled = {n: s for n, s in inventory.sources.items() if output.plain or n != inventory.ids}
     if not shuffled:
-        raise ArgumentError(f"variables={names} names only the IDs; a store needs a variable too.")
+        what = f"variables={names} names" if names else f"{first.path} has"
+        raise ArgumentError(f"{what} only the IDs; a store needs a variable too.")
     columns = [output.column(name, source) for name, source in shuffled.items()]
     sources = list(shuffled.values())
-    flagged = sources[0]  # The IDs come last, and have no flags.
     if flags := _flags_column(inventory, flagged):
         columns, sources = [*columns, flags], [*sources, flagged]
     schedule = _schedule(columns, sources, partitions, memory)
     extras = gather_extras(inputs, inventory, output.folder, plain=output.plain)
-    refuse_mixed_meanings(inputs.containers, list(inventory.sources))
+    refuse_mixed_meanings(inventory.entries, list(inventory.sources))
 
     input_folders = {*inputs.roots, *(entry.path.parent for entry in inputs.containers)}
+    datasets = [posixpath.join(inventory.group, name) for name in shuffled]
     identity = digest(
-        _REVISION, seed, layout, compression, schedule.outputs, list(shuffled), list(versions.items())
+        _REVISION, seed, layout, compression, schedule.outputs, datasets, list(versions.items())
     )
     token = make_token(identity, nested=not input_folders.isdisjoint(output.folder.parents))
     permutation = Permutation(inventory.rows, (seed,))

@@ -1,5 +1,6 @@
 """A store as the output of a shuffle. It is started, resumed and replaced as by any other job."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,12 +12,16 @@ from dask_h5dist._io import storage
 from dask_h5dist._io.tempfiles import is_abandoned
 from dask_h5dist._model import design
 from dask_h5dist._model.dtypes import OBJECT_BYTES, DType, check_dtype, holds_bytes
+from dask_h5dist._model.grid import lengths_of
+from dask_h5dist._model.manifest import VariableSet
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import DEFAULT_DIM, check_name, free_name
-from dask_h5dist._model.plan import one_set
+from dask_h5dist._model.plan import SetPlan, one_set
+from dask_h5dist._model.selection import as_key
 from dask_h5dist._model.source import Source
 from dask_h5dist._read.reader import read_source
 from dask_h5dist._read.verify import examine
+from dask_h5dist._read.view import View
 from dask_h5dist._shuffle.columns import ShuffleColumn, can_be_chunks, plain_column, ragged_base, row_pipeline
 from dask_h5dist._shuffle.gather import Buckets, OutputFile
 from dask_h5dist._shuffle.marks import is_shuffle
@@ -61,6 +66,35 @@ class _OutputPartition:
         self.slot.write(blocks, flags=flags)
 
 
+def _copy_statics(slot: PartitionWriter, views: Mapping[str, View]) -> None:
+    if not _OutputPartition(slot, existed=True).is_valid():
+        slot.write({name: view.read() for name, view in views.items()})
+
+
+def _static_sets(spec: OutputSpec) -> list[VariableSet]:
+    """The sets of the first input that hold large static variables, with those that the output keeps."""
+    master = spec.inventory.entries[0].master
+    sets = [
+        replace(each, variables=[name for name in each.variables if name in spec.extras.statics])
+        for each in (master.group.sets if master else ())
+    ]
+    return [each for each in sets if each.variables]
+
+
+def _static_views(spec: OutputSpec) -> Iterator[dict[str, View]]:
+    """What each partition of the static sets holds, in the order of the job's blocks."""
+    for each in _static_sets(spec):
+        whole = {name: View.of(spec.extras.statics[name]) for name in each.variables}
+        for number in range(each.grid.count):
+            yield {name: _view_of_piece(view, number) for name, view in whole.items()}
+
+
+def _view_of_piece(view: View, number: int) -> View:
+    piece = view.source.pieces[number]
+    region = piece.box.region if piece.box else (piece.rows,)
+    return view.select(tuple(map(as_key, region))).narrowed()
+
+
 def _pipeline(column: ShuffleColumn, compression: str | None) -> Pipeline:
     """The store's own; but gzip rows need no byte shuffle, since readers go by each file's pipeline."""
     if compression == "gzip" and [step.id for step in column.pipeline] == [DEFLATE]:
@@ -99,6 +133,15 @@ def _request(spec: OutputSpec, compression: str | None) -> Request:
         ids = read_source(inventory.sources[inventory.ids])[spec.permutation.sources(range(inventory.rows))]
     dim = inventory.ids or free_name(first_schema.dim if first_schema else DEFAULT_DIM, names)
     sets = one_set(dim, [column.name for column in columns], lengths)
+    sets += [
+        SetPlan(
+            dim=each.dim,
+            variables=each.variables,
+            lengths=[*lengths_of(each.grid.bounds)],
+            splits=each.grid.splits,
+        )
+        for each in _static_sets(spec)
+    ]
     schema = design.design_schema(
         {c.name: design.Column(_store_dtype(c.dtype), c.shape, dims.get(c.name)) for c in columns},
         sets=sets,
@@ -116,7 +159,9 @@ def _request(spec: OutputSpec, compression: str | None) -> Request:
     # An adaptor's notes describe all the variables of a store, or none.
     whole = set(dims) <= {*schema.variables, *schema.statics}
     extra = first.extra if whole else {}
-    return Request(schema, sets, StoreMetadata(extras.attrs, ids, extras.statics), spec.token, extra)
+    large = {name for each in sets for name in each.variables}
+    small = {name: read_source(source) for name, source in extras.statics.items() if name not in large}
+    return Request(schema, sets, StoreMetadata(extras.attrs, ids, small), spec.token, extra)
 
 
 class StoreOutput:
@@ -131,7 +176,7 @@ class StoreOutput:
 
     def owns(self, path: Path) -> bool:
         return path == self._master or (
-            path.parent == self.folder and bool(self._template.rows_of(path.name))
+            path.parent == self.folder and self._template.is_usual_name(path.name)
         )
 
     def column(self, name: str, source: Source) -> ShuffleColumn:
@@ -171,11 +216,18 @@ class StoreOutput:
         # A resume would accept the partitions of any job of the same shape, so the token is checked here.
         mode = "resume" if ours or self._plans(spec, old) else "w" if old or spec.overwrite else "w-"
         job = start_job(self._given, mode, _request(spec, self._compression), tidy=tidy)
+        count = spec.schedule.outputs
         targets: dict[int, OutputFile] = {
             block: _OutputPartition(slot, job.resumed and storage.exists(slot.path))
             for block, slot in job.slots.items()
+            if block < count
         }
-        return StartedOutput(targets, partial(job.finish, {}), job.resumed)
+        copies = [
+            partial(_copy_statics, job.slots[block], views)
+            for block, views in enumerate(_static_views(spec), count)
+            if block in job.slots
+        ]
+        return StartedOutput(targets, partial(job.finish, {}), job.resumed, copies)
 
     def is_finished(self, spec: OutputSpec) -> bool:
         old = current_master(self._master)

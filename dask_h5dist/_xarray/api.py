@@ -38,8 +38,8 @@ def open_dataset(
     path : path or list of paths
         As for `load`. Several inputs are joined along their rows.
     name : str, optional
-        One variable or dataset to open with its coordinates, or a group. By default all variables of a
-        store, or the datasets at the root of a file.
+        One variable or dataset to open with its coordinates, or a group. By default the variables or
+        datasets at the root. `xarray.open_datatree` with ``engine="h5dist"`` opens all groups.
     dim : str, optional
         A name for axis 0, which is otherwise the stored one or "sample". In a netCDF file it may instead
         say which dimension is the rows.
@@ -117,7 +117,8 @@ def open_dataarray(
     path, dim, ids, extra_dims, rows, roi, chunks, flags, decode_cf, unwritten, fillvalue, version
         As for `open_dataset`.
     name : str, optional
-        The variable or dataset. It may be left out where there is only one besides the coordinates.
+        The variable or dataset, with its group if it has one. The group alone, or nothing for the root,
+        will do where there is only one besides the coordinates.
 
     Returns
     -------

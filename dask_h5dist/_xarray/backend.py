@@ -5,10 +5,13 @@ imported only when this one is used.
 """
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import xarray as xr
 from xarray.backends import BackendEntrypoint
+
+_FOR_ROWS = ("ids", "rows", "flags")  # In a tree, these options pass over the groups that have no rows.
 
 
 class H5DistBackend(BackendEntrypoint):
@@ -59,8 +62,9 @@ class H5DistBackend(BackendEntrypoint):
         version: str | None = None,
         decomp_threads: int | None = None,
         _phony: Any = None,
+        _inputs: Any = None,
     ) -> xr.Dataset:
-        """Open one group, or a whole store. Call it through `xarray.open_dataset`."""
+        """Open one group of a file or store, by default the root. Call it through `xarray.open_dataset`."""
         from dask_h5dist._xarray.conventions import PhonyNames
         from dask_h5dist._xarray.decode import backend_dataset
         from dask_h5dist._xarray.opening import open_catalogue
@@ -69,7 +73,7 @@ class H5DistBackend(BackendEntrypoint):
         as_netcdf = dim is None and ids is None and extra_dims is None
         phony = (_phony or PhonyNames()) if as_netcdf else None
         options = Options.from_arguments(locals(), name=group, phony=phony)
-        catalogue = open_catalogue(filename_or_obj, options)
+        catalogue = open_catalogue(filename_or_obj, options, _inputs)
         decoders = {
             "mask_and_scale": mask_and_scale,
             "decode_times": decode_times,
@@ -91,13 +95,24 @@ class H5DistBackend(BackendEntrypoint):
         from dask_h5dist._xarray.from_file import group_paths
         from dask_h5dist._xarray.from_store import container_for_xarray
 
-        first, base = container_for_xarray(list_inputs(filename_or_obj)[0]), (group or "").strip("/")
+        inputs = list_inputs(filename_or_obj, options.get("version"))  # Once, so that all is of one version.
+        first, base = container_for_xarray(inputs[0]), (group or "").strip("/")
+        open_group = partial(self.open_dataset, filename_or_obj, _inputs=inputs)
         if first.master:
-            groups = split_by_group(self.open_dataset(filename_or_obj, group=group, **options), base)
+            top, rest = first.master.locate(base)
+            groups, within = {}, [top] if rest else top.groups_within()
+            for each in within:
+                lacks_rows = len(within) > 1 and not each.group.has_rows
+                own = {key: value for key, value in options.items() if not (lacks_rows and key in _FOR_ROWS)}
+                dataset = open_group(group=each.full_name(rest), **own)
+                path = each.group_path.removeprefix(top.group_path)
+                groups |= {
+                    f"{path}/{k}".strip("/"): part for k, part in split_by_group(dataset, rest).items()
+                }
         else:
             phony = PhonyNames()
             groups = {
-                path: self.open_dataset(filename_or_obj, group=f"{base}/{path}", _phony=phony, **options)
+                path: open_group(group=f"{base}/{path}", _phony=phony, **options)
                 for path in group_paths(first.path, base)
             }
         # As in xarray's own engines, paths are relative if a group was asked for.

@@ -1,6 +1,6 @@
 """The description of a Dataset whose values are not read yet. Stores and ordinary files both give one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 
 from dask_h5dist._model.dtypes import Array, DType
+from dask_h5dist._model.source import Source
 from dask_h5dist._read.view import View
 
 # xarray has no unit coarser than seconds. A span of months or years has no length in them.
@@ -86,10 +87,17 @@ class Catalogue:
     levels: Mapping[str, list[str]] = field(default_factory=dict)  # Of each MultiIndex, by dimension.
     unlimited: frozenset[str] = frozenset()
     array_name: Mapping[str, Any] = field(default_factory=dict)  # A stored DataArray's name, by its entry.
+    flags: Source | None = None  # Those of the rows, if they were asked for and there are any.
+    name: str = ""  # In a store, what was asked for, less the group that this lies in.
+    groups: Sequence[str] = ()  # The groups of a store below the one that was opened.
     is_store: bool = False
     is_dataset: bool = False  # Whether it was stored from a Dataset, and so must come back as it was.
     is_netcdf: bool = False
     names_axes: bool = False  # Whether its author chose the names of the dimensions.
+
+    @property
+    def hint_at_groups(self) -> str:
+        return f" and the groups {list(self.groups)}" if self.groups else ""
 
     @property
     def data(self) -> dict[str, Entry]:
@@ -101,11 +109,11 @@ class Catalogue:
 
     def about(self, names: list[str]) -> Self:
         """Only these variables, and the coordinates that apply to them."""
-        dims = {dim for name in names for dim in self.entries[name].dims}
+        dims, wanted = {dim for name in names for dim in self.entries[name].dims}, set(names)
         entries = {
             name: entry
             for name, entry in self.entries.items()
-            if name in names or (entry.coord and dims.issuperset(entry.dims))
+            if name in wanted or (entry.coord and dims.issuperset(entry.dims))
         }
         return replace(self, entries=entries)
 

@@ -68,7 +68,7 @@ def dask_dataset(catalogue: Catalogue, chunks: Any, decode_cf: bool | None) -> x
     small = [
         n
         for n, e in catalogue.entries.items()
-        if catalogue.is_store and e.coord and catalogue.dim not in e.dims
+        if catalogue.is_store and e.coord and catalogue.dim not in e.dims and e.view.source.bounds is None
     ]
     applies_cf = catalogue.is_netcdf if decode_cf is None else decode_cf
     decode = partial(_decode_blocks, catalogue, strict=decode_cf is not None) if applies_cf else _Decoded

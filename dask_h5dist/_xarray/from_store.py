@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dask_h5dist._inputs.container import Container, FileContainer, StoreContainer
+from dask_h5dist._inputs.flags import flags_of_group
 from dask_h5dist._model.attributes import same_attr
 from dask_h5dist._model.master import Master
 from dask_h5dist._objects.attributes import decode_attrs
@@ -32,22 +33,35 @@ def _has_other_time_units(master: Master) -> bool:
     )
 
 
+def _is_edited_for_netcdf(master: Master) -> bool:
+    if master.is_pristine:
+        return False
+    return needs_netcdf_view(master) or any(map(_has_other_time_units, master.groups_within()))
+
+
 def container_for_xarray(entry: Container) -> Container:
     """A merged file whose manifest no longer describes its contents opens as an ordinary netCDF file."""
     master = entry.master
-    if master and master.manifest.merged and (needs_netcdf_view(master) or _has_other_time_units(master)):
+    if master and master.manifest.merged and _is_edited_for_netcdf(master):
         return FileContainer(entry.path)
     return entry
 
 
-def store_catalogue(master: Master, name: str | None) -> Catalogue:
-    """With `name`, only that variable or group of variables, and its coordinates."""
+def store_catalogue(master: Master, name: str | None, *, lead_first: bool, flags: bool) -> Catalogue:
+    """The group that `name` leads into. If the name goes on, only those variables and their coordinates.
+
+    Views have the axes of the files, so that nothing is transposed, unless the rows must be `lead_first`.
+    """
     master, name = master.locate(name or "")
+    container = StoreContainer(master)
     schema = master.schema
     recorded = Structure.from_extra(master.extra)
     structure = recorded or Structure({})
     dims: dict[str, tuple[str, ...]] = {schema.dim: (schema.dim,)} if schema.ids else {}
-    dims |= {stored: (schema.dim, *variable.dims) for stored, variable in schema.variables.items()}
+    dims |= {
+        stored: (schema.dim, *variable.dims) if lead_first else master.dims_of(stored)
+        for stored, variable in schema.variables.items()
+    }
     dims |= {stored: variable.dims for stored, variable in schema.statics.items()}
     attrs = {
         owner: _without_added(decode_attrs(found), structure.added.get(owner, {}))
@@ -59,7 +73,8 @@ def store_catalogue(master: Master, name: str | None) -> Catalogue:
         if role.coord and stored not in structure.roles:
             indexed.add(stored)
         times = role.times or {}
-        view = View.of(StoreContainer(master).source(stored, lead_first=True))
+        view = View.of(container.source(stored, lead_first=lead_first))
+        stored_axis = schema.variables[stored].axis if stored in schema.variables else 0
         dtype = np.dtype(object) if "calendar" in times else view.dtype
         own_attrs, encoding = restored(attrs.get(stored, {}), structure.notes.get(stored, {}), dtype)
         entries[own_name(stored)] = Entry(
@@ -68,7 +83,7 @@ def store_catalogue(master: Master, name: str | None) -> Catalogue:
             own_attrs,
             encoding | ({"calendar": times["calendar"]} if "calendar" in times else {}),
             coord=role.coord,
-            axis=role.axis,
+            axis=(stored_axis if lead_first else 0) if stored_axis else role.axis,
             to_objects=partial(decode_dates, calendar=times) if "calendar" in times else None,
             zone=times.get("zone"),
         )
@@ -80,15 +95,14 @@ def store_catalogue(master: Master, name: str | None) -> Catalogue:
         indexed=frozenset(indexed),
         levels=structure.levels,
         array_name={} if structure.array is None else {structure.array: structure.name},
+        flags=flags_of_group(master) if flags else None,
+        name=name.strip("/"),
+        groups=container.groups,
         is_store=True,
         names_axes=recorded is not None,
         is_dataset=recorded is not None and recorded.array is None,
     )
-    return (
-        catalogue
-        if name is None or not name.strip("/")
-        else catalogue.about(_names_matching(catalogue, name))
-    )
+    return catalogue.about(_names_matching(catalogue, name)) if catalogue.name else catalogue
 
 
 def _without_added(attrs: dict[str, Any], added: Mapping[str, str]) -> dict[str, Any]:
@@ -102,6 +116,7 @@ def _names_matching(catalogue: Catalogue, name: str) -> list[str]:
     names = names or [own for own, alias in catalogue.array_name.items() if alias == name]
     if not names:
         raise UnknownNameError(
-            f"{catalogue.where} has no variable {name!r}; expected one of {list(catalogue.entries)}."
+            f"{catalogue.where} has no variable {name!r}; expected one of {list(catalogue.entries)}"
+            f"{catalogue.hint_at_groups}."
         )
     return names

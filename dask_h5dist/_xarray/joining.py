@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dask_h5dist._inputs.concat import concatenate
+from dask_h5dist._inputs.concat import concatenate, same_arrays
 from dask_h5dist._model.attributes import meaning_difference
 from dask_h5dist._model.compatibility import check_root_attrs
-from dask_h5dist._model.values import same_values
 from dask_h5dist._read.view import View
 from dask_h5dist._xarray.catalogue import Catalogue, Entry
 from dask_h5dist.errors import ArgumentError
@@ -29,7 +28,10 @@ def joined(catalogues: Sequence[Catalogue]) -> Catalogue:
         if first.dim in entry.dims:
             source = concatenate([catalogue.entries[name].view.source for catalogue in catalogues], labels)
             entries[name] = replace(entry, view=View.of(source))
-    return replace(first, entries=entries)
+    flags = [catalogue.flags for catalogue in catalogues if catalogue.flags]
+    return replace(
+        first, entries=entries, flags=concatenate(flags, labels) if len(flags) == len(catalogues) else None
+    )
 
 
 def _catalogue_mismatch(first: Catalogue, other: Catalogue) -> str | None:
@@ -50,7 +52,7 @@ def _entry_mismatch(a: Entry, b: Entry, dim: str) -> str | None:
         return f"{dim!r} on another axis than 0"
     if (a.zone, getattr(a.to_objects, "keywords", None)) != (b.zone, getattr(b.to_objects, "keywords", None)):
         return "another calendar or time zone"
-    if dim not in a.dims and not same_values(a.view.read(), b.view.read()):
+    if dim not in a.dims and not same_arrays(a.view.source, b.view.source):
         return f"other values, and without the dimension {dim!r}"
     problem = meaning_difference(a.attrs, b.attrs)
     return str(problem) if problem else None

@@ -66,7 +66,8 @@ def in_blocks(entry: Entry, chunks: Any) -> xr.Variable:
     array = _EntryArray(entry, 1, stored.name)
     sizes = (*stored.chunks, *((size,) for size in entry.shape[rank:]))
     sizes = tuple(sizes[axis] for axis in entry.order)
-    name = f"h5dist-open-{tokenize(stored.name, entry.order, entry.member, entry.to_objects)}"
+    # The name of `stored` tells a job that writes this array back which version it must not free.
+    name = f"{stored.name}-as-{tokenize(entry.order, entry.member, entry.to_objects)}"
     meta = np.empty((0,) * array.ndim, array.dtype)
     return _variable(entry, da.from_array(array, sizes, name=name, meta=meta))
 

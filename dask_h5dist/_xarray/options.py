@@ -8,12 +8,13 @@ from typing import Any, Self
 import numpy as np
 import xarray as xr
 
-from dask_h5dist._model.dtypes import Array, DType
+from dask_h5dist._inputs.flags import read_flags
+from dask_h5dist._model.dtypes import DType
 from dask_h5dist._model.names import free_name
 from dask_h5dist._model.selection import as_key, expand_key, parse_index
-from dask_h5dist._read.reader import piece_flags
+from dask_h5dist._model.source import Source
 from dask_h5dist._read.view import View
-from dask_h5dist._xarray.catalogue import Catalogue, Entry
+from dask_h5dist._xarray.catalogue import Catalogue
 from dask_h5dist._xarray.conventions import PhonyNames
 from dask_h5dist.errors import ArgumentError, UnknownNameError
 
@@ -108,22 +109,20 @@ def _with_ids(catalogue: Catalogue, ids: xr.Variable) -> Catalogue:
     return replace(catalogue.without(frozenset([dim])), labels=labels, indexed=catalogue.indexed | {dim})
 
 
-def _entry_with_flags(catalogue: Catalogue) -> Entry | None:
-    """A variable whose files have flags for its rows."""
-    for entry in catalogue.entries.values():
-        source = entry.view.source
-        if entry.dims[:1] == (catalogue.dim,) and source.pieces and all(p.spec.flags for p in source.pieces):
-            return entry
-    return None
+def flagged_sources(catalogue: Catalogue) -> list[Source]:
+    """Of the variables whose files have flags for the rows on axis 0, one for each set of files."""
+    sources = (
+        entry.view.source for entry in catalogue.entries.values() if entry.dims[:1] == (catalogue.dim,)
+    )
+    by_files = {tuple((piece.path, piece.spec.flags) for piece in each.pieces): each for each in sources}
+    return [source for files, source in by_files.items() if any(flags for _, flags in files)]
 
 
 def _with_flags(catalogue: Catalogue) -> Catalogue:
     dim, rows = _row_dim(catalogue, "flags")
-    entry = _entry_with_flags(catalogue)
-    parts: list[Any] = [piece_flags(piece) for piece in entry.view.source.pieces] if entry else []
-    flags: Array = np.concatenate([np.array([], str), *parts])
-    if len(flags) != rows:
+    if rows and catalogue.flags is None:
         raise ArgumentError(f"{catalogue.where} has no flag for each row; open it without flags=True.")
+    flags = read_flags(catalogue.flags) if catalogue.flags else np.array([], str)
     name = free_name("flags", {*catalogue.entries, *catalogue.sizes})
     return replace(catalogue, labels={**catalogue.labels, name: xr.Variable(dim, flags)})
 
@@ -151,10 +150,12 @@ def _index_key(key: Any, size: int, axis: int) -> Any:
 
 
 def _row_key(catalogue: Catalogue, options: Options) -> dict[str, Any]:
-    if options.unwritten == "drop" and (entry := _entry_with_flags(catalogue)):
-        selection = View.of(entry.view.source, options.rows, unwritten="drop").selection
-        index = selection.indices[0]
-        return {entry.dims[0]: int(index[0]) if selection.dropped[0] else as_key(index)}
+    if options.unwritten == "drop" and (sources := flagged_sources(catalogue)):
+        key = options.rows
+        for source in sources:
+            selection = View.of(source, key, unwritten="drop").selection
+            key = int(selection.indices[0][0]) if selection.dropped[0] else as_key(selection.indices[0])
+        return {str(catalogue.dim): key}
     if options.rows is None or options.rows is Ellipsis:
         return {}
     dim, rows = _row_dim(catalogue, "rows")

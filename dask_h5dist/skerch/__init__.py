@@ -25,7 +25,7 @@ from dask_h5dist._hdf5.handles import any_inherited
 from dask_h5dist._hdf5.open import open_ordinary, plain_file
 from dask_h5dist._io import storage
 from dask_h5dist._merge.api import merge
-from dask_h5dist._model.arguments import PathArg
+from dask_h5dist._model.arguments import PathArg, parse_count
 from dask_h5dist._model.design import even_lengths
 from dask_h5dist._model.names import Template
 from dask_h5dist._model.values import UNWRITTEN
@@ -149,8 +149,9 @@ class DistributedHDF5Tensor:
         ('a_ALL.h5', ['a_00-02.h5', 'a_02-03.h5'], [(0, 2), (2, 3)])
         """
         folder, template = _new_location(basepath_fmt)
+        rows = parse_count(partition_size, "partition_size", 1)  # skerch knows no grids.
         parts = write.create(
-            basepath_fmt, shape, dtype, partition_size=partition_size, compression=_codec(compression)
+            basepath_fmt, shape, dtype, partition_size=rows, compression=_codec(compression)
         ).partitions
         return (
             os.path.join(folder, template.master),

@@ -3,6 +3,7 @@
 HDF5's virtual datasets give zeros for a lost part, lock out writers, and crash when flags are written.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from math import prod
@@ -15,12 +16,13 @@ from dask_h5dist._api.handle import Store
 from dask_h5dist._dask.parallel import read_view
 from dask_h5dist._inputs.discover import open_source
 from dask_h5dist._model.dtypes import Array, DType
+from dask_h5dist._model.master import Master
 from dask_h5dist._model.selection import Pick, as_key
-from dask_h5dist._model.source import Source
-from dask_h5dist._read.reader import piece_flags
+from dask_h5dist._model.source import Piece, Source
+from dask_h5dist._read.reader import row_flags
 from dask_h5dist._read.view import View
-from dask_h5dist._store.locate import find_master
-from dask_h5dist.errors import ArgumentError, UnknownNameError
+from dask_h5dist._store.locate import MasterCache, find_master
+from dask_h5dist.errors import ArgumentError, FormatError, UnknownNameError
 
 
 class IndexFile:
@@ -31,7 +33,24 @@ class IndexFile:
         master = find_master(path)
         # No manifest fits the layout of releases up to 0.11, which is read as any virtual dataset is.
         self._is_stacked = master is None
-        self._source = open_source(path) if master is None else master.source()
+        self._origin = open_source(path) if master is None else MasterCache(master)
+        self._known: tuple[Master, Source] | None = None
+        self._data()  # What does not fit is refused now.
+
+    def _data(self) -> Source:
+        """That of the newest version, so that a write shows at once, as it does in h5py."""
+        if isinstance(self._origin, Source):
+            return self._origin
+        master = self._origin.current()
+        if self._known is None or self._known[0] is not master:
+            name = master.variable_name(None)
+            if name not in master.schema.variables or master.variable(name).axis:
+                raise FormatError(
+                    f"{name!r} in {self.filename} does not have its rows on axis 0, as skerch's layout does; "
+                    "dask_h5dist.load reads it."
+                )
+            self._known = master, master.source(name)
+        return self._known[1]
 
     @cached_property
     def _store(self) -> Store:
@@ -51,7 +70,7 @@ class IndexFile:
     def __getitem__(self, name: str) -> "IndexData | IndexFlags":
         if name not in self:
             raise UnknownNameError(f"{self.filename} has no dataset {name!r}; expected 'data' or 'flags'.")
-        return IndexData(self, self._source) if name == "data" else IndexFlags(self)
+        return IndexData(self) if name == "data" else IndexFlags(self)
 
     def flush(self) -> None:
         """Every write is durable when it returns."""
@@ -71,10 +90,15 @@ class IndexData:
 
     is_virtual = True
 
-    def __init__(self, file: IndexFile, source: Source) -> None:
-        self.file, self._source = file, source
+    def __init__(self, file: IndexFile) -> None:
+        self.file = file
+        source = self._source
         self.shape, self.dtype = source.shape, source.dtype
         self.ndim, self.size = len(self.shape), prod(self.shape)
+
+    @property
+    def _source(self) -> Source:
+        return self.file._data()
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -98,20 +122,22 @@ class IndexData:
 class IndexFlags(IndexData):
     """The flags, which read as bytes, as in h5py."""
 
-    def __init__(self, file: IndexFile) -> None:
-        if file._is_stacked:
-            super().__init__(file, open_source(file.filename, "flags"))
-        else:
-            super().__init__(file, Source(file._source.shape[:1], np.dtype(object), []))
+    @property
+    def _source(self) -> Source:
+        if self.file._is_stacked:
+            return open_source(self.file.filename, "flags")
+        return Source(self.file._data().shape[:1], np.dtype(object), [])
 
     def __getitem__(self, key: Any) -> Any:
         if self.file._is_stacked:
             return super().__getitem__(key)
         selection = View.of(self._source).select(key).selection
         rows, flags = Pick.of(selection.indices[0]), np.empty(len(selection.indices[0]), object)
-        for piece in self.file._source.touching(rows):
-            inside, words = rows.clip(piece.start, piece.stop), piece_flags(piece)
-            assert words is not None
+        slabs = defaultdict[range, list[Piece]](list)  # A row of a grid lies in several partitions.
+        for piece in self.file._data().touching(rows):
+            slabs[piece.rows].append(piece)
+        for slab, pieces in slabs.items():
+            inside, words = rows.clip(slab.start, slab.stop), row_flags(pieces, slab)
             flags[as_key(inside.target)] = np.strings.encode(words[as_key(inside.source)], "utf-8")
         return flags.reshape(selection.shape)[()]
 

@@ -35,8 +35,9 @@ def _choose_chunks(arrays: Sequence[Any], ndim: int, axes: tuple[int, ...], give
         return chunks[:ndim]
     chunks = tuple((size,) for size in largest.shape[:ndim])
     view = view_of(largest)
-    if 0 in axes and view is not None and len(view.source.pieces) > 1:
-        chunks = (largest.chunks[0], *chunks[1:])  # Blocks end where partitions and files do.
+    if view is not None and len(view.source.pieces) > 1:  # Blocks end where partitions and files do.
+        cut = [axis for axis in axes if axis == 0 or view.source.bounds]
+        chunks = tuple(largest.chunks[axis] if axis in cut else whole for axis, whole in enumerate(chunks))
     grain, cell = stored_grain(arrays, ndim), cell_bytes(largest, ndim)
     divisor = min(_MAX_DIVISOR, sum(cell_bytes(array, ndim) for array in arrays) / max(1, cell))
     limit = max(int(usual_block_bytes() / max(1, divisor)), cell * math.prod(grain))
@@ -53,6 +54,7 @@ def open(
     chunks: Any = None,
     unwritten: Unwritten = "raise",
     fillvalue: Any = None,
+    version: str | None = None,
 ) -> Structured:
     """Open the datasets below a group, or the variables of a store, as one lazy array of structures.
 
@@ -61,7 +63,8 @@ def open(
     Parameters
     ----------
     path : path or list of paths
-        A store or any HDF5 file. Several are joined on axis 0, as in `load`.
+        A store or any HDF5 file. Several are joined on axis 0, as in `load`. The variables of a store
+        have their rows first.
     group : str
         The group whose tree becomes the structure. Links are followed.
     distaxes : int, sequence of int, or "all"
@@ -74,7 +77,7 @@ def open(
         The number of leading axes that the fields share, as for `Structured`.
     chunks : optional
         Dask blocks for the shared axes. An integer applies to each of the `distaxes`.
-    unwritten, fillvalue
+    unwritten, fillvalue, version
         As for `load`.
 
     Returns
@@ -99,12 +102,12 @@ def open(
         isinstance(wanted, Sequence) and wanted and all(isinstance(name, str) for name in wanted)
     ):
         raise ArgumentError(f"names={names!r}; expected a list of fields or groups.")
-    found = open_group(path, group, wanted)
+    found = open_group(path, group, wanted, version)
     leaves = {
         name: as_dask(View.of(source, unwritten=unwritten, fillvalue=fillvalue))
         for name, source in found.sources.items()
     }
-    if ndim is None and wanted is None and not group.strip("/"):
+    if ndim is None and wanted is None:
         ndim = found.extra.get(NDIM_KEY)
     ndim = shared_ndim(leaves, ndim, f" of {group!r} in {path!s:.200}")
     blocks = _choose_chunks(list(leaves.values()), ndim, parse_distaxes(distaxes, ndim), chunks)
