@@ -3,9 +3,10 @@
 import math
 import posixpath
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
 
 from dask.delayed import Delayed
@@ -214,12 +215,12 @@ def _store_part(part: _Part, target: Target, partition_size: Any, **options: Any
     if options["mode"] == "append" and (stored := target.stored()):
         _check_append(part.table, part.masters, stored)
     size = part.partition_size if partition_size is None else partition_size
-    return store_table(
-        part.table, target, then=partial(Store, group=target.group), partition_size=size, **options
-    )
+    return store_table(part.table, target, partition_size=size, **options)
 
 
-def _store_groups(parts: Mapping[str, _Part], target: Target, mode: str, **options: Any) -> Store:
+def _store_groups(
+    parts: Mapping[str, _Part], target: Target, mode: str, then: Callable[[Path], Store], **options: Any
+) -> Store:
     """Write them in one commit, so that no failure leaves a store that lacks some."""
     if mode == "resume" or not options["compute"]:
         raise ArgumentError(
@@ -235,8 +236,8 @@ def _store_groups(parts: Mapping[str, _Part], target: Target, mode: str, **optio
     with Transaction(root, "convert", explicit=True) as transaction:
         for path, part in parts.items():
             place = Target(transaction.draft(), posixpath.join(target.group, path).strip("/"))
-            _store_part(part, place, mode=mode, transaction=transaction, **options)
-    return Store(root.path, group=target.group)
+            _store_part(part, place, mode=mode, transaction=transaction, then=str, **options)
+    return then(root.path)
 
 
 def _partition_size(source: Source) -> int:
@@ -343,6 +344,7 @@ def convert(
     write = partial(_store_groups, parts) if len(parts) > 1 else partial(_store_part, parts[ROOT_GROUP])
     result: Store | Delayed = write(
         target,
+        then=partial(Store, group=target.group),
         partition_size=partition_size,
         compression=compression,
         chunks=chunks,

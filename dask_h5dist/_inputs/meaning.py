@@ -31,9 +31,9 @@ def check_meanings(datasets: Iterable[NamedAttrs], *, refuse: bool) -> None:
 
 
 def _in_store(master: Master, name: str | None) -> Mapping[str, Any]:
-    master, name = master.locate(name or "")
-    variables, name = list(master.schema.variables), name or master.variable_name(None)
-    attrs = StoreContainer(master).attrs([ROOT, name])
+    group, name = StoreContainer(master).locate(name or "")
+    variables, name = list(group.master.schema.variables), name or group.only_array()
+    attrs = group.attrs([ROOT, name])
     if variables == [name]:  # The attributes of a store of one array describe that array.
         return {**attrs[ROOT], **attrs.get(name, {})}
     return attrs.get(name, {})

@@ -52,8 +52,8 @@ def store_catalogue(master: Master, name: str | None, *, lead_first: bool, flags
 
     Views have the axes of the files, so that nothing is transposed, unless the rows must be `lead_first`.
     """
-    master, name = master.locate(name or "")
-    container = StoreContainer(master)
+    container, name = StoreContainer(master).locate(name or "")
+    master = container.master
     schema = master.schema
     recorded = Structure.from_extra(master.extra)
     structure = recorded or Structure({})
@@ -96,13 +96,13 @@ def store_catalogue(master: Master, name: str | None, *, lead_first: bool, flags
         levels=structure.levels,
         array_name={} if structure.array is None else {structure.array: structure.name},
         flags=flags_of_group(master) if flags else None,
-        name=name.strip("/"),
+        name=name,
         groups=container.groups,
         is_store=True,
         names_axes=recorded is not None,
         is_dataset=recorded is not None and recorded.array is None,
     )
-    return catalogue.about(_names_matching(catalogue, name)) if catalogue.name else catalogue
+    return catalogue.about(_names_matching(catalogue, name)) if name else catalogue
 
 
 def _without_added(attrs: dict[str, Any], added: Mapping[str, str]) -> dict[str, Any]:

@@ -1,0 +1,85 @@
+"""Shuffling and sampling stores with grids, sets of variables, groups and versions."""
+
+import pickle
+
+import h5py
+import numpy as np
+import pytest
+from xarray.testing import assert_identical
+
+import dask_h5dist as h5d
+from dask_h5dist.training import Samples, batches
+from tests.layouts import FLAGS, group_dataset, large_static, root_dataset, store_grid, store_half_written
+
+ORDER = h5d.permutation(6)
+
+
+@pytest.fixture(scope="module")
+def grid(tmp_path_factory):
+    return store_grid(tmp_path_factory.mktemp("layouts") / "grid", groups=True).path
+
+
+def test_to_a_store(grid, tmp_path):
+    with pytest.warns(UserWarning, match="groups.*sea/monthly"):
+        out = h5d.shuffle(grid, tmp_path / "out", partitions=2)
+    expected = root_dataset().assign_coords(flags=("time", FLAGS)).isel(time=ORDER)
+    assert_identical(h5d.open_dataset(out, flags=True), expected)
+
+
+def test_to_shards(grid, tmp_path):
+    out = h5d.shuffle(grid, tmp_path / "out", layout="shards", partitions=1, variables=["tas", "energy"])
+    with h5py.File(out / "data-00000.h5") as file:
+        np.testing.assert_array_equal(file["tas"], root_dataset().tas.T[ORDER])
+        assert file["flags"][:].astype(str).tolist() == [FLAGS[row] for row in ORDER]
+
+
+def test_a_group_becomes_the_root(grid, tmp_path):
+    out = h5d.shuffle(grid, tmp_path / "out", variables="sea/monthly", partitions=1)
+    assert_identical(h5d.open_dataset(out), group_dataset().isel(month=h5d.permutation(3)))
+    with pytest.raises(h5d.ArgumentError, match="one group"):
+        h5d.shuffle(grid, tmp_path / "mixed", variables=["energy", "sea/monthly/salt"])
+
+
+def test_unwritten_rows_of_any_set_are_refused(tmp_path):
+    with pytest.raises(h5d.UnwrittenError):
+        h5d.shuffle(store_half_written(tmp_path / "half").path, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_large_static_variables_keep_their_partitions(tmp_path):
+    path = h5d.store(large_static(), tmp_path / "mesh").path
+    out = h5d.shuffle(path, tmp_path / "out")
+    min(out.glob("out_s1_*.h5")).unlink()
+    found = h5d.open_dataset(h5d.shuffle(path, out))
+    assert found.mesh.data.numblocks == (2, 2)
+    assert_identical(found, large_static())
+
+
+def test_replacing_the_output_keeps_one_older_version(tmp_path):
+    path = h5d.store(np.arange(6), tmp_path / "in").path
+    for seed in range(3):
+        out = h5d.shuffle(path, tmp_path / "out", seed=seed, partitions=2, overwrite=True)
+    assert (len(list(out.glob("out_*-*.h5"))), len(list(out.glob(".*.part")))) == (2, 2)
+
+
+def test_samples_have_the_rows_first(grid):
+    tas, salt = root_dataset().tas.values.T, group_dataset().salt.values
+    with pytest.warns(UserWarning, match="sea/monthly"):
+        samples = Samples(grid)
+    np.testing.assert_array_equal(samples[[4, 1]]["tas"], tas[[4, 1]])
+    for batch in batches(samples, 4):
+        np.testing.assert_array_equal(batch["tas"], tas[batch["energy"] // 10])
+    np.testing.assert_array_equal(Samples(grid, "sea/monthly")[2], salt[2])
+    assert Samples(grid, ["sea/monthly/month"])[1] == {"sea/monthly/month": 8}
+
+
+def test_samples_stay_with_their_version(tmp_path):
+    store = h5d.store(np.zeros(4, int), tmp_path / "set", partition_size=2)
+    store.tag("first")
+    samples = pickle.loads(pickle.dumps(Samples(store.path)))
+    store[1:3] = 1
+    assert samples[:].tolist() == Samples(store.path, version="first")[:].tolist() == [0, 0, 0, 0]
+    store.untag("first")
+    store.vacuum()
+    with pytest.raises(h5d.StaleError):
+        list(batches(samples, 2))
