@@ -7,13 +7,14 @@ import os
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
 from dask_h5dist._dask.compat import refuse_under_planning
+from dask_h5dist._hdf5.open import versions_of
 from dask_h5dist._io import storage
 from dask_h5dist._model.attributes import PACKING
 from dask_h5dist._xarray.catalogue import Catalogue, Entry
@@ -32,13 +33,15 @@ class _Decoded(NamedTuple):
 def _build(
     catalogue: Catalogue,
     eager: frozenset[str],
-    lazy: Callable[[Entry], xr.Variable],
+    lazy: Callable[[Entry, str], xr.Variable],
     decode: Callable[[dict[str, xr.Variable], dict[str, Any]], _Decoded],
 ) -> xr.Dataset:
     """The variables in `eager` are read now, as are the levels of a MultiIndex and times with a zone."""
     eager = eager.union(*catalogue.levels.values())
+    versions = cache(versions_of)  # The variables of a store all look at one file, its master.
     stored = {
-        name: loaded(e) if name in eager or e.zone else lazy(e) for name, e in catalogue.entries.items()
+        name: loaded(e) if name in eager or e.zone else lazy(e, e.view.source_token(versions))
+        for name, e in catalogue.entries.items()
     }
     variables, attrs, cf_coords = decode({**stored, **catalogue.labels}, dict(catalogue.attrs))
     names = {*cf_coords, *catalogue.labels, *(name for name, e in catalogue.entries.items() if e.coord)}

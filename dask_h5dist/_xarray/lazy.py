@@ -54,12 +54,12 @@ class _EntryArray:
         return values.transpose(entry.order)[(*kept, ...)]
 
 
-def in_blocks(entry: Entry, chunks: Any) -> xr.Variable:
+def in_blocks(entry: Entry, source_token: str, chunks: Any) -> xr.Variable:
     """`chunks` is None, a size for every axis, or a mapping of sizes by dimension."""
     if isinstance(chunks, Mapping):
         chunks = {axis: chunks[dim] for axis, dim in enumerate(entry.view_dims) if dim in chunks}
     rank = len(entry.view.shape)
-    stored = as_dask(entry.view, chunks if rank else None)
+    stored = as_dask(entry.view, chunks if rank else None, source_token=source_token)
     if entry.is_as_stored:
         return _variable(entry, stored)
     # Transposing or converting `stored` would read whole blocks; `from_array` passes slices on to the reader.
@@ -72,7 +72,7 @@ def in_blocks(entry: Entry, chunks: Any) -> xr.Variable:
     return _variable(entry, da.from_array(array, sizes, name=name, meta=meta))
 
 
-def lazily_indexed(entry: Entry, threads: int | None) -> xr.Variable:
+def lazily_indexed(entry: Entry, source_token: str, threads: int | None) -> xr.Variable:
     source = entry.view.source
     encoding: dict[str, Any] = {}
     if source.bounds is not None and entry.view.shape:
@@ -82,5 +82,5 @@ def lazily_indexed(entry: Entry, threads: int | None) -> xr.Variable:
         encoding["preferred_chunks"] = dict(zip(entry.view_dims, stored, strict=True))
     if entry.dtype.kind == "T":
         encoding["dtype"] = entry.dtype  # Otherwise CF decoding loads the strings and makes objects of them.
-    array = _EntryArray(entry, threads, entry.view.token(entry.view.source_token()))
+    array = _EntryArray(entry, threads, entry.view.token(source_token))
     return _variable(entry, lazy_data(array), **encoding)
