@@ -3,7 +3,8 @@
     python ci/network.py WEED [--rounds 5] [--cache-seconds 60] [--only NAME ...]
 
 `ci/network` installs the program WEED and runs this. Each node is a process with a mount and a host name of
-its own. Results are read through a new mount, which has nothing cached.
+its own. Results are read through a new mount, which has nothing cached. It fails if a race in `PROMISED`
+does.
 """
 
 import argparse
@@ -18,10 +19,13 @@ import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import dask
+import dask.array as da
 import numpy as np
+from distributed import Client, LocalCluster
 
 import dask_h5dist as h5d
 
@@ -96,7 +100,10 @@ def outcome(call, *args, **options):
     except h5d.ConflictError:
         return "refused"
     except (h5d.H5DistError, OSError) as error:
-        return "refused" if "is a merged file" in str(error) else type(error).__name__
+        if "is a merged file" in str(error):
+            return "refused"
+        print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
+        return type(error).__name__
     return "accepted"
 
 
@@ -119,7 +126,7 @@ def write_shared_partition(path, node, turn):
 def merge_or_write(path, node, turn):
     if node:
         write_own_partition(path, node, turn)
-    elif not turn:
+    else:
         h5d.merge(path, delete_partitions=True)
 
 
@@ -142,13 +149,16 @@ RACES = {
     "regions, shared partition": (complete, write_shared_partition, True),
     "merge and regions": (complete, merge_or_write, True),
 }
+# The others need a coherent file system, and show what happens without one.
+PROMISED = {"appends in turn", "regions in turn", "own unfinished partitions"}
 
 
 def work(call, path, node, start):
     """The outcome of each value that a node tries to write."""
     time.sleep(max(0, start - time.time()))
-    outcomes = {value_of(node, turn): outcome(call, path, node, turn) for turn in range(WRITES)}
-    return {} if call is merge_or_write and not node else outcomes
+    if call is merge_or_write and not node:
+        return {"merge": outcome(call, path, node, 0)}
+    return {value_of(node, turn): outcome(call, path, node, turn) for turn in range(WRITES)}
 
 
 def race(name, folder, nodes, mounts):
@@ -165,15 +175,75 @@ def race(name, folder, nodes, mounts):
 
 
 def verdict(path, outcomes):
-    try:
-        found = set(h5d.read(path, unwritten="allow").ravel().tolist()) - {0}
-    except h5d.H5DistError as error:
-        return f"UNREADABLE ({type(error).__name__})"
+    found = set(h5d.read(path, unwritten="allow").ravel().tolist()) - {0}
     if not found <= outcomes.keys():
         return "WRONG VALUE"
-    if any(result == "accepted" and value not in found for value, result in outcomes.items()):
+    if {value for value, result in outcomes.items() if result == "accepted"} - found - {"merge"}:
         return "LOST WRITE"
     return "whole"
+
+
+@contextmanager
+def cluster_on(mounts, folder):
+    """A client with a worker for each mount. Each has a mount namespace, and sees its own at one path."""
+    local = {"host": HOST, "protocol": "tcp://", "dashboard_address": f"{HOST}:0", "silence_logs": 50}
+    with LocalCluster(n_workers=0, **local) as cluster, Client(cluster) as client, ExitStack() as stack:
+        for count, point in enumerate(mounts, 1):
+            command = [
+                "unshare",
+                "--mount",
+                "sh",
+                "-c",
+                'mount --bind "$1" "$2" && shift 2 && exec "$@"',
+                "sh",
+            ]
+            command += [point, mounts[0], sys.executable, "-m", "distributed.cli.dask_worker"]
+            command += [cluster.scheduler_address, "--host", HOST, "--dashboard-address", f"{HOST}:0"]
+            command += ["--nthreads", "1", "--no-nanny", "--no-dashboard", "--local-directory", folder]
+            log = folder / f"worker-{count}.log"
+            stack.enter_context(running(command, log, lambda count=count: len(client.nthreads()) == count))
+        yield
+
+
+X = np.random.default_rng(0).integers(1, 1000, (32, 500))
+
+# One call whose tasks run on both nodes, and the rows that it makes of a store of X.
+JOBS = {
+    "cluster: overwrite": (lambda path: h5d.store(da.from_array(-X, (4, -1)), path, mode="w"), -X),
+    "cluster: append": (
+        lambda path: h5d.store(da.from_array(-X, (4, -1)), path, mode="append"),
+        np.vstack([X, -X]),
+    ),
+    "cluster: region": (lambda path: h5d.Store(path).__setitem__(..., da.from_array(-X, (4, -1))), -X),
+    "cluster: merge": (h5d.merge, X),
+    "cluster: deleting merge": (partial(h5d.merge, delete_partitions=True), X),
+}
+
+
+def run_job(name, path):
+    """The outcomes of storing X, and then of the job."""
+    stored = outcome(h5d.store, da.from_array(X, (4, -1)), path)
+    time.sleep(SETTLE_SECONDS)
+    return {"store": stored, "job": outcome(JOBS[name][0], path)}
+
+
+def job_verdict(name, path, outcomes):
+    allowed = [JOBS[name][1]] if outcomes["job"] == "accepted" else [JOBS[name][1], X]
+    found = h5d.read(path)
+    return "whole" if any(np.array_equal(found, values) for values in allowed) else "WRONG VALUE"
+
+
+def report(name, rounds, point):
+    """Print what became of the rounds, and return whether all are whole."""
+    verdicts = Counter()
+    for folder, outcomes in rounds.items():
+        try:
+            verdicts[(partial(job_verdict, name) if name in JOBS else verdict)(point / folder, outcomes)] += 1
+        except h5d.H5DistError as error:
+            verdicts[f"UNREADABLE ({type(error).__name__})"] += 1
+    calls = Counter(result for outcomes in rounds.values() for result in outcomes.values())
+    print(f"{name}: rounds {dict(verdicts)}, calls {dict(calls)}", flush=True)
+    return set(verdicts) == {"whole"}
 
 
 def main():
@@ -181,8 +251,14 @@ def main():
     parser.add_argument("weed")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--cache-seconds", type=int, default=60)
-    parser.add_argument("--only", nargs="+", choices=RACES, default=list(RACES))
+    parser.add_argument("--only", nargs="+", choices=[*RACES, *JOBS], default=[*RACES, *JOBS])
     options = parser.parse_args()
+    results = {name: {} for name in options.only}
+
+    def rounds_of(names):
+        chosen = itertools.product([name for name in names if name in results], range(options.rounds))
+        return [(name, f"s{options.only.index(name)}-{number}") for name, number in chosen]
+
     with tempfile.TemporaryDirectory() as temporary, ExitStack() as stack:
         root, context = Path(temporary), multiprocessing.get_context("spawn")
         filer = stack.enter_context(server(options.weed, root))
@@ -194,16 +270,14 @@ def main():
         nodes = [stack.enter_context(ProcessPoolExecutor(1, context, become_node, (name,))) for name in "ab"]
         for node in nodes:
             node.submit(int).result()
-        results = {name: {} for name in options.only}
-        for number, (name, _) in enumerate(itertools.product(options.only, range(options.rounds))):
-            results[name][f"s{number}"] = race(name, f"s{number}", nodes, mounts)
-        fresh, failed = new_mount("fresh"), False
-        for name, rounds in results.items():
-            verdicts = Counter(verdict(fresh / folder, outcomes) for folder, outcomes in rounds.items())
-            calls = Counter(result for outcomes in rounds.values() for result in outcomes.values())
-            print(f"{name}: rounds {dict(verdicts)}, calls {dict(calls)}", flush=True)
-            failed |= set(verdicts) != {"whole"}
-    return int(failed)
+        for name, folder in rounds_of(RACES):
+            results[name][folder] = race(name, folder, nodes, mounts)
+        with cluster_on(mounts, root):
+            for name, folder in rounds_of(JOBS):
+                results[name][folder] = run_job(name, mounts[0] / folder)
+        fresh = new_mount("fresh")
+        broken = {name for name, rounds in results.items() if not report(name, rounds, fresh)}
+    return int(bool(broken & PROMISED))
 
 
 if __name__ == "__main__":

@@ -127,7 +127,7 @@ def sample_stores(root):
     ):
         options = {"partition_size": 8, "chunks": 2, "ids": x[:, 0], "attrs": attrs, **options}
         s = h5d.store(columns, root / label, **options)
-        s["data", 0] = x[0]  # So that it has a history, and an edited partition.
+        s["data", 0] = columns["data"][0]  # So that it has a history, and an edited partition.
         expected = {name: ask() for name, ask in aspects(s.path, columns).items()}
         assert np.array_equal(expected["data"], columns["data"])
         yield label, s, expected
