@@ -86,7 +86,10 @@ def mount(weed, filer, folder, cache_seconds):
     command = [weed, "mount", f"-filer={filer}", f"-dir={point}", f"-cacheDir={folder}"]
     command += [f"-localSocket={folder}/mount.sock", f"-cacheMetaTtlSec={cache_seconds}"]
     with running(command, folder / "mount.log", lambda: os.path.ismount(point)):
-        yield point
+        try:
+            yield point
+        finally:
+            subprocess.run(["umount", "--lazy", point], check=True)  # Without fusermount, `weed` cannot.
 
 
 def become_node(name):

@@ -36,7 +36,7 @@ def unfinished(path):
 
 def write_cell(row, column):
     def write(s):
-        s[row, column] = -1
+        s["data", row, column] = -1
 
     def model(state):
         state["data"][row][column] = -1
@@ -148,6 +148,10 @@ def chosen_steps(call, count, seed):
     )
 
 
+def is_refusal(error):
+    return isinstance(error, h5d.ConflictError | h5d.StaleError) or "is a merged file" in str(error)
+
+
 def after(state, names):
     state = copy.deepcopy(state)
     for name in names:
@@ -164,12 +168,10 @@ def test_accepted_calls_take_effect_and_refused_ones_do_not(tmp_path, start, fir
     def attempt(name):
         try:
             CALLS[name][0](h5d.Store(path))
-        except (h5d.ConflictError, h5d.StaleError, h5d.ArgumentError) as error:
-            if name not in refusable or (
-                type(error) is h5d.ArgumentError and "merged file" not in str(error)
-            ):
-                raise
-            return
+        except Exception as error:
+            if name in refusable and is_refusal(error):
+                return
+            pytest.fail(f"{name}: {error!r}")  # The call that a rival interrupts cannot swallow this.
         accepted.append(name)
         if name == "tag":
             tagged.append(contents(path, "kept"))
