@@ -1,7 +1,6 @@
 """What a `Store` and a `Transaction` have in common: describing, reading and changing a group."""
 
 import posixpath
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -40,20 +39,20 @@ from dask_h5dist.errors import ArgumentError, DamagedError, SelectionError
 _T = TypeVar("_T")
 
 
-class Contents(ABC):
-    @abstractmethod
+class Contents:
     def _current(self) -> Master:
         """The group, as it is now."""
+        raise NotImplementedError
 
-    @abstractmethod
     def _writable(self) -> Master:
         """The same, if partitions may be written."""
+        raise NotImplementedError
 
-    @abstractmethod
     def _editing(
         self, master: Master, message: str, *, explicit: bool = False
     ) -> AbstractContextManager[Transaction]:
         """The transaction for one change."""
+        raise NotImplementedError
 
     def _changeable(self, what: str) -> Master:
         """The group, if the store can take a commit."""

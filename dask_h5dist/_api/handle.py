@@ -69,7 +69,9 @@ class Store(Contents):
     def _within(self, newest: Master) -> Master:
         """This handle's version and group."""
         known = self._known
-        if known is None or known[0] is not newest:
+        # Like a lazy array, a pinned handle reads on until a file that it needs has been freed.
+        is_unlisted = self._version is not None and self._version not in newest.manifest.versions
+        if known is None or (known[0] is not newest and not (is_unlisted and known[1].index)):
             known = self._known = newest, versions.at_version(newest, self._version).at(self._group)
         return known[1]
 

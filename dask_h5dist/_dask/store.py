@@ -127,6 +127,17 @@ def request_for(
     )
 
 
+def _stored_lengths(table: Table, target: Target, mode: str, token: str, rows: int) -> list[int] | None:
+    """For a source without blocks: the partitioning of the job that it resumes, or of what it replaces."""
+    if mode == "resume":
+        return begun_lengths(target, token, rows)
+    old = target.stored() if mode == "a" else None
+    if old is None or old.rows != rows:
+        return None
+    replaced = (old.group.set_of[name] for name in table.columns if name in old.schema.variables)
+    return next((lengths_of(each.grid.bounds) for each in replaced), None)
+
+
 def _differs(stored: Array, given: Array) -> Array:
     return np.full((1,) * stored.ndim, not same_values(stored, given))
 
@@ -219,7 +230,7 @@ def store_table(
         dtypes,
         token=token,
         partition_size=partition_size,
-        begun=partial(begun_lengths, target, token) if mode == "resume" else lambda rows: None,
+        begun=partial(_stored_lengths, table, target, mode, token),
         compression=parse_compression(compression),
         chunks=chunks,
     )

@@ -87,6 +87,11 @@ def is_chunked(shape: tuple[int, ...], dtype: DType) -> bool:
     return bool(shape) and all(shape) and not is_text(dtype)
 
 
+def is_compact(dtype: DType) -> bool:
+    """Whether a scalar of this type fits into an object header."""
+    return dtype.itemsize < 32_000
+
+
 def create_dataset(
     group: Any,
     name: str | None,
@@ -109,7 +114,7 @@ def create_dataset(
             else:
                 # Optional, since HDF5 need not have the filter to take chunks that are already coded.
                 properties.set_filter(step.id, h5py.h5z.FLAG_OPTIONAL, step.values)
-    elif not shape and not is_text(dtype) and dtype.itemsize < 32_000:
+    elif not shape and not is_text(dtype) and is_compact(dtype):
         properties.set_layout(h5py.h5d.COMPACT)  # In the object header, under its checksum.
     return new_dataset(group, name, dtype, h5py.h5s.create_simple(shape, limit), properties)
 

@@ -124,7 +124,7 @@ def _parse(body: bytes, data_size: int, crc: int, start: int, path: str | Path) 
 
 
 def refuse_zeroed_index(blob: Blob, stamp: dict[str, Any]) -> None:
-    """For a file without a sound index: raise unless an edit through HDF5 has removed it, or it never had one.
+    """For a file without a sound index: raise unless HDF5 has removed it, or it never had one.
 
     Damage to the index may reach into HDF5's heap of strings, which has no checksum.
     """

@@ -281,9 +281,9 @@ class Manifest:
 
     def group_holding(self, name: str) -> tuple[str, str]:
         """The deepest group whose path begins a name, and the rest of the name."""
-        path = name
+        path = name = name.strip("/")
         while path and path not in self.groups:
-            path = posixpath.dirname(path.strip("/"))
+            path = posixpath.dirname(path)
         return path, name[len(path) :].lstrip("/")
 
     def revised(self, **changes: Any) -> Self:

@@ -9,7 +9,7 @@ import h5py
 
 from dask_h5dist._codecs.pipeline import LZF
 from dask_h5dist._hdf5.cache import cache
-from dask_h5dist._hdf5.datasets import holds_type
+from dask_h5dist._hdf5.datasets import holds_type, is_compact
 from dask_h5dist._hdf5.flags import FlagRuns, read_flags
 from dask_h5dist._hdf5.handles import h5py_lock
 from dask_h5dist._hdf5.index import FileIndex, read_index, refuse_zeroed_index, stamp_of
@@ -51,6 +51,8 @@ def _indexed_contents(blob: Blob, piece: Piece, index: FileIndex) -> Contents:
     if key not in index.memo:
         layout = indexed_layout(index, name, spec.dtype)
         if layout is None:  # A scalar or an empty array, which lie under HDF5's own checksums.
+            if not is_compact(spec.dtype) and index.checksum(blob) != index.crc:
+                raise ValueError("the checksum of its HDF5 structures is wrong")
             with open_from_blob(blob) as file:
                 layout = describe_dataset(h5py.h5d.open(file.id, name.encode()))
         flags = None if spec.flags is None else FlagRuns.in_index(index, spec.flags)

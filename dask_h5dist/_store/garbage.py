@@ -33,7 +33,8 @@ def _readable_manifest(master: Master, version: str) -> Manifest | None:
 def _unlisted(master: Master, names: Collection[str]) -> list[str]:
     """Those of these names that are hidden files of the store, and belong to no version that it keeps."""
     template, versions = master.manifest.template, master.manifest.versions
-    copies = [name for name in names if template.version_in(name) not in (None, *versions)]
+    copied = () if master.manifest.merged else versions
+    copies = [name for name in names if template.version_in(name) not in (None, *copied)]
     files = {tag: name for name in names if (tag := template.tag_in(name))}
     for version in versions:
         if not files:
@@ -58,9 +59,8 @@ def collect_garbage(path: Path) -> None:
     listing = storage.list_folder(path.parent)
     hidden = [name for name in listing if name.startswith(".") and name.endswith((".part", ".master"))]
     master = current_master(path) if hidden else None
-    if master is None or master.manifest.merging:
-        return
-    if master.manifest.merged:  # It has no versions, and the partitions beside it may be another store's.
+    # The files beside a merged file are another store's, unless it has taken the place of its own master.
+    if master is None or ((merged := master.manifest.merged) and merged["source"] != path.name):
         return
     _remove_leftover_links(master, hidden, set(listing))
     if not (unused := _unlisted(master, _unclaimed(master, hidden, listing))):
@@ -79,7 +79,7 @@ def _remove_leftover_links(master: Master, hidden: list[str], present: set[str])
     """A finalizer that crashed at its very end leaves partitions with both their names."""
     manifest = master.manifest
     tags = {name: tag for name in hidden if (tag := manifest.template.tag_in(name))}
-    if not tags or manifest.retired is not None:
+    if not tags or manifest.retired is not None or manifest.merging or manifest.merged:
         return
     usual = manifest.usual_names()
     if second := [n for n, tag in tags.items() if tag not in manifest.unnamed and usual.get(tag) in present]:

@@ -27,6 +27,7 @@ from dask_h5dist._store.plans import (
     is_committed,
     plans,
     read_plan,
+    remove_plan,
     running,
     write_plan,
 )
@@ -94,10 +95,9 @@ class Finish:
         finalize_commit(master)
         discard_stale(self.master, keep=path)
         remove_abandoned(self.master.parent)
+        collect_garbage(self.master)
         if plan:  # Removed last: while the plan exists, a repeated call sees that the job was committed.
-            discard(path, plan, self.master)
-        else:
-            collect_garbage(self.master)
+            remove_plan(path, plan, self.master)
 
     def _try_commit(
         self, path: Path, plan: Plan | None, old: Master | None, counts: Mapping[int, int]

@@ -104,7 +104,7 @@ def _sound_bytes(master: Master) -> bytes | None:
     return None
 
 
-def amend_master(master: Master, **changes: Any) -> Master:
+def amend_master(master: Master, only_if: Condition = lambda: True, **changes: Any) -> Master:
     """Publish a change to the manifest that leaves the rest of the master as it is."""
     path, manifest = master.path, master.manifest.revised(**changes)
     if (data := _sound_bytes(master)) is None:
@@ -112,8 +112,8 @@ def amend_master(master: Master, **changes: Any) -> Master:
             latest = read_master(path) if storage.exists(path) else None
             if latest is None or latest.revision != master.revision:
                 raise conflict_error(path)
-            return publish_master(path, replace(snapshot_of(latest), manifest=manifest), latest)
-    with storage.put(path, lambda: revision_of(path) == master.revision) as writer:
+            return publish_master(path, replace(snapshot_of(latest), manifest=manifest), latest, only_if)
+    with storage.put(path, lambda: revision_of(path) == master.revision and only_if()) as writer:
         with as_write_error(path):
             writer.write([data], 0)
         with NewFile(writer, existing=True) as file:

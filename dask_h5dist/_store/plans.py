@@ -94,14 +94,19 @@ def adopt(path: Path, plan: Plan, master: Path) -> Path:
 
 def discard(path: Path, plan: Plan, master: Path) -> None:
     """Remove a plan and those of its staged files that the store does not use."""
+    remove_plan(path, plan, master)
+    collect_garbage(master)
+
+
+def remove_plan(path: Path, plan: Plan, master: Path) -> None:
+    """Remove a plan, and those of its unused files that no collection of garbage would find."""
     current = current_master(master)
-    if current is None or current.manifest.merged or not plan.hidden:  # Then no collection would find them.
+    if current is None or current.manifest.merged or not plan.hidden:
         used = current.manifest.file_names() if current else []
         for name in set(map(plan.file_name, range(plan.blocks))).difference(used):
             storage.delete(path.with_name(name))
-    storage.delete(path)
     _failed.discard(plan.job)
-    collect_garbage(master)
+    storage.delete(path)
 
 
 def discard_stale(

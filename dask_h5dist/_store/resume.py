@@ -12,6 +12,7 @@ from dask_h5dist._model.master import Master
 from dask_h5dist._model.plan import Plan
 from dask_h5dist._model.schema import Schema
 from dask_h5dist._model.values import same_values
+from dask_h5dist._read.verify import examine
 from dask_h5dist._store.job import Finish, Job, Request, finished_job, in_place, staged
 from dask_h5dist._store.locate import Target, destination, group_in
 from dask_h5dist._store.metadata import StoreMetadata, metadata_of
@@ -224,6 +225,13 @@ def resume(path: Path, root: Master | None, request: Request) -> Job | None:
     _warn_of_other_token(old.group.token, request, path)
     if problem or old.manifest.merged:
         return finished_job(old, Finish(path, old.manifest.store))
+    if old.manifest.version_tags and any(
+        examine([piece], "metadata").unwritten for piece in old.flag_pieces()
+    ):
+        raise ArgumentError(
+            f"Cannot resume {path}: that fills its unwritten rows in place, and would change them in tagged "
+            "versions too. Write them with Store.write, or untag those versions."
+        )
     return in_place(old, replace(request, metadata=metadata), resumed=True)
 
 

@@ -65,7 +65,16 @@ class Transaction:
             if self._committed:
                 tidy(self._committed)
             elif not is_complete:
-                collect_garbage(self.path)
+                self._remove_drafts()
+
+    def _remove_drafts(self) -> None:
+        if storage.exists(self.path):
+            collect_garbage(self.path)
+            return
+        # A merge has taken the store away, so no later collection would find them.
+        for name in storage.list_folder(self.path.parent):
+            if (self._base.manifest.template.tag_in(name) or "").startswith(self.token):
+                storage.delete(self.path.with_name(name))
 
     def draft(self) -> Master:
         """The root of the store, as the changes so far would leave it."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from dask_h5dist._io.claims import evict_claims_on
 from dask_h5dist._io.tempfiles import remove_abandoned
 from dask_h5dist._model.master import Master
 from dask_h5dist._store.commit import commit, history_of, kept_history, tidy
@@ -79,6 +80,12 @@ def require_sealed(master: Master) -> None:
         )
 
 
+def _stop_writers_in_place(master: Master) -> bool:
+    """Make them look at the master again, since they must not change a version that is to stay."""
+    evict_claims_on(master.path.parent, set(master.manifest.file_names()))
+    return True
+
+
 def _amend(master: Master, what: str, changes: Callable[[Master], dict[str, Any]]) -> Master:
     """Change fields of the newest manifest, without making a version."""
 
@@ -88,7 +95,9 @@ def _amend(master: Master, what: str, changes: Callable[[Master], dict[str, Any]
         fields = changes(master)
         if all(getattr(master.manifest, name) == value for name, value in fields.items()):
             return master
-        return amend_master(master, **{"history": history_of(master), **fields})
+        return amend_master(
+            master, partial(_stop_writers_in_place, master), **{"history": history_of(master), **fields}
+        )
 
     return retry_on_new_revision(attempt, master, lambda old: open_master(old.path), ConflictError)
 

@@ -36,6 +36,13 @@ def damaged_copies(sound):
         yield sound[:at] + bytes([sound[at] ^ 1 << int(random.integers(8))]) + sound[at + 1 :]
 
 
+def test_a_large_scalar_is_checked(tmp_path):
+    s = h5d.store(np.array(b"x" * 40_000), tmp_path / "s")
+    s.master.write_bytes(s.master.read_bytes().replace(b"x" * 30_000, b"y" + b"x" * 29_999))
+    with pytest.raises(h5d.DamagedError):
+        h5d.read(s.path)
+
+
 @pytest.mark.parametrize("kind", ["partition", "master", "merged file"])
 def test_damage_is_never_misread_and_verify_finds_it(tmp_path, kind):
     s = h5d.store(COLUMNS, tmp_path / "s", ids=list("pqrs"), attrs=ATTRS, flags=["OK", "bad", "OK", "OK"])

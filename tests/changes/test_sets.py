@@ -57,7 +57,7 @@ def test_bare_arrays_are_added(tmp_path):
 def test_a_bare_array_that_replaces_a_variable_keeps_its_dimensions(s):
     h5d.store({"tas": X + 1}, s.path, mode="a")
     h5d.store({"lat": np.array([1.0, 2.0, 3.0])}, s.path, mode="a")
-    assert s.variables["tas"].dims == ("time", "lat")
+    assert s.variables["tas"].dims == ("time", "lat") and h5d.load(s.path, "tas").chunks[0] == (2, 2)
     assert_holds(s, "tas", X + 1)
     assert_holds(s, "lat", np.array([1.0, 2.0, 3.0]))
 

@@ -32,10 +32,11 @@ def test_a_lazy_array_reads_its_version_until_that_is_freed(s):
 
 
 def test_appends_never_make_an_array_stale(s):
-    old, ids = h5d.load(s.path), h5d.load(s.path, "sample")
+    old, ids, pinned = h5d.load(s.path), h5d.load(s.path, "sample"), h5d.Store(s.path, s.version)
     for _ in range(3):
         h5d.store(X, s.path, ids=np.arange(6), mode="append")
     s.vacuum()
+    assert_same(pinned[:].compute(), X)
     assert_same(old.compute(), X)
     assert_same(ids.compute(), np.arange(6))
 
@@ -127,8 +128,12 @@ def test_tags_pin_and_restore(s):
     assert s.version != first and s.attrs == {"n": 1} and s.partitions[0].path.name == "s_00-02.h5"
     s.untag("raw")
     s.vacuum()
+    s[0] = X[0]
+    s.vacuum()
     with pytest.raises(h5d.StaleError):
-        len(pinned)
+        pinned[0].compute()
+    with pytest.raises(h5d.StaleError):
+        h5d.Store(s.path, first)
     with pytest.raises(h5d.UnknownNameError, match="no tag or version 'raw'"):
         h5d.load(s.path, version="raw")
     assert_holds(s, "data", X)
@@ -146,6 +151,8 @@ def test_a_tagged_version_keeps_its_unwritten_rows(tmp_path):
     s = h5d.create(tmp_path / "s", (4,), "i8", partition_size=2)
     s.tag("empty")
     s.write(0, [1, 2])
+    with pytest.raises(h5d.ArgumentError, match="tagged"):
+        h5d.store(np.arange(4), s.path, mode="resume")
     assert h5d.Store(s.path, "empty").status().flags == {"initialized": 4} and len(s.pending()) == 1
 
 
