@@ -10,11 +10,12 @@ from dask_h5dist.errors import ArgumentError
 
 
 def repair(path: PathArg, *, rows: int | None = None, ids: Any = None) -> Store:
-    """Rebuild a lost or unreadable master from the partitions. A sound master is left alone.
+    """Rebuild a lost or damaged master. A sound master is left alone.
 
-    No partition is changed, and an unreadable master is kept under a hidden name. The rows of a lost
-    partition stay in the store, as damage. Files of other stores and of unfinished jobs are left out.
-    A warning names each thing that was left out or could not be restored.
+    It comes from its hidden copy, with the history and tags, if the partitions show that copy to be current.
+    Otherwise it is made from the partitions. Their contents are not changed, and a damaged master is kept
+    under a hidden name. The rows of a lost partition stay in the store, as damage. Files of other stores and
+    of unfinished jobs are left out. A warning names each thing that was left out or could not be restored.
 
     Parameters
     ----------
@@ -33,8 +34,9 @@ def repair(path: PathArg, *, rows: int | None = None, ids: Any = None) -> Store:
 
     Notes
     -----
-    An append leaves the earlier partitions untouched. So attributes come back as they were before any
-    append, and if every partition of the last append is lost with the master, only `rows` can tell.
+    If the newest copy is lost too, nothing shows a change that left no partition behind. Attributes then
+    come back as they were when the first partition was written, and if every partition of the last append
+    is lost, only `rows` can tell. `rows` and `ids` are those of the root.
 
     Examples
     --------

@@ -11,6 +11,7 @@ from dask_h5dist._cli.health import repair_command, status_command, verify_comma
 from dask_h5dist._cli.info import info_command
 from dask_h5dist._cli.output import Commands
 from dask_h5dist._cli.skerch import create_hdf5_layout_lop_command, merge_hdf5_command
+from dask_h5dist._cli.versions import log_command, restore_command, tag_command, vacuum_command
 from dask_h5dist._cli.write import convert_command, create_command, merge_command, shuffle_command
 
 
@@ -32,6 +33,10 @@ main.add_command(create_command)
 main.add_command(convert_command)
 main.add_command(merge_command)
 main.add_command(shuffle_command)
+main.add_command(log_command)
+main.add_command(tag_command)
+main.add_command(restore_command)
+main.add_command(vacuum_command)
 main.add_command(repair_command)
 main.add_command(create_hdf5_layout_lop_command)
 main.add_command(merge_hdf5_command)

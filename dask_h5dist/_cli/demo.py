@@ -60,6 +60,17 @@ def _check(merged: Path, patterns: Any, ids: Any, peak: int) -> None:
         raise click.ClickException(f"{merged} differs from what was stored. Please report this as a bug.")
 
 
+def _edit(run: Path, first: Any) -> None:
+    """Blank a corner of the first frame, and find it unchanged in the version from before."""
+    store, corner = h5d.Store(run), (slice(1, 9), slice(1, 9))
+    store.tag("raw")
+    store[(0, *corner)] = 0
+    old, new = (h5d.read(run, rows=slice(1), version=v)[(0, *corner)] for v in ("raw", None))
+    if new.any() or (old != first[corner]).any():
+        raise click.ClickException(f"The versions of {run} are mixed up. Please report this as a bug.")
+    say("  A region was then blanked in one commit; the tag 'raw' still has the frames as they were.")
+
+
 def _run(folder: Path, rows: int, client: Any) -> None:
     import dask
     import dask.array as da
@@ -87,6 +98,7 @@ def _run(folder: Path, rows: int, client: Any) -> None:
         merged = h5d.merge(run, folder / "run.h5", **options)
     with _timed("check", size, "read with plain h5py and compared"):
         _check(merged, patterns, ids, peak)
+    _edit(run, patterns[0])
     stored = merged.stat().st_size
     say(f"Every frame and train ID came back. The file takes {size_text(stored)}, {size / stored:.1f}x less.")
 
@@ -102,7 +114,7 @@ def _warm_up() -> None:
 @click.option("--scheduler", metavar="ADDRESS", help="Work on the Dask cluster at this address.")
 @click.option("--workers", type=click.IntRange(min=1), metavar="N", help="Local processes.  [default: 2]")
 def demo_command(folder: Path | None, frames: int, scheduler: str | None, workers: int | None) -> None:
-    """Store, load, merge and check generated frames.
+    """Store, load, merge, check and edit generated frames.
 
     It needs no input, works on a local cluster and prints what it measured. The store `run` and the merged
     file `run.h5` are kept in DIR; without DIR nothing is left behind.
@@ -116,4 +128,4 @@ def demo_command(folder: Path | None, frames: int, scheduler: str | None, worker
         place = folder or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="h5dist-demo-")))
         _run(place, frames, stack.enter_context(connected(scheduler, workers or (None if scheduler else 2))))
     if folder:
-        say(f"Next, try: h5dist info {folder / 'run'}")
+        say(f"Next, try: h5dist info {folder / 'run'}, and h5dist log {folder / 'run'}")

@@ -11,8 +11,8 @@ from typing import Any
 import click
 
 import dask_h5dist as h5d
-from dask_h5dist._cli.options import json_option, scheduler_options
-from dask_h5dist._cli.output import counted, say, summary, table_lines
+from dask_h5dist._cli.options import group_option, json_option, scheduler_options, version_option
+from dask_h5dist._cli.output import counted, extent, say, summary, table_lines
 
 _STATES = ("done", "pending", "damaged")
 _MAX_RUNS = 12
@@ -61,15 +61,19 @@ def _json(status: "h5d.Status") -> str:
     metavar="SECONDS",
     help="The pause between looks.",
 )
+@version_option
+@group_option
 @json_option
-def status_command(path: str, watch: bool, interval: float, as_json: bool) -> None:
+def status_command(
+    path: str, watch: bool, interval: float, version: str | None, group: str | None, as_json: bool
+) -> None:
     """Show done, pending and damaged partitions.
 
     It also counts the flags. It reads no data and takes no lock, so it is safe beside live writers;
     `h5dist verify` also finds corrupt chunks. An append or overwrite shows once it is whole. The exit code
-    is 1 if a partition is damaged.
+    is 1 if a partition is damaged. Partitions of the groups below are listed only if they are not done.
     """
-    store, shown = h5d.Store(path), None
+    store, shown = h5d.Store(path, version, group=group), None
     while True:
         status = store.status()
         if status != shown:
@@ -86,17 +90,18 @@ def status_command(path: str, watch: bool, interval: float, as_json: bool) -> No
 
 @click.command("verify")
 @click.argument("path")
+@version_option
+@group_option
 @json_option
 @scheduler_options
-def verify_command(path: str, as_json: bool, scheduler: Any) -> None:
+def verify_command(path: str, version: str | None, group: str | None, as_json: bool, scheduler: Any) -> None:
     """Decode every chunk and list every problem.
 
-    PATH is a store, a merged file or a dataset of skerch's. The exit code is 1 if any rows are damaged or
-    unwritten.
+    PATH is a store, a merged file or a dataset of skerch's. All groups are checked, in one version. The exit
+    code is 1 if any rows are damaged or unwritten.
     """
-    store = h5d.Store(path)
-    problems = store.verify(scheduler=scheduler)
-    size = f"{counted(len(store), 'row')} in {counted(len(store.partitions), 'partition')}"
+    store = h5d.Store(path, version, group=group)
+    problems, size = store.verify(scheduler=scheduler), extent(store)
     if as_json:
         report = {
             "path": store.master,
@@ -117,14 +122,14 @@ def verify_command(path: str, as_json: bool, scheduler: Any) -> None:
 @click.argument("path")
 @click.option("--rows", type=click.IntRange(min=0), metavar="N", help="The store's length, if you know it.")
 def repair_command(path: str, rows: int | None) -> None:
-    """Rebuild a lost or unreadable master.
+    """Rebuild a lost or damaged master.
 
-    It is made from the partitions, which are not changed; a sound master is left alone. The rows of a lost
-    partition stay in the store, as damage, and make the exit code 1. Files of other stores and of
-    unfinished jobs are left out.
+    It comes from its hidden copy if that is current, and otherwise from the partitions; a sound master is
+    left alone. The rows of a lost partition stay in the store, as damage, and make the exit code 1. A
+    warning names whatever is lost or left out, such as the files of other stores and of unfinished jobs.
 
     An append leaves earlier partitions untouched: if all partitions of the last append are lost with the
-    master, only --rows can tell.
+    master and its copy, only --rows can tell.
     """
     store = h5d.repair(path, rows=rows)
     say(f"The master is in order: {summary(store)}.")

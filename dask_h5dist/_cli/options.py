@@ -12,6 +12,11 @@ CODECS = ("gzip", "zstd", "lzf", "none")
 _CONNECT_SECONDS = 10
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs to read.")
+# `--version` is the package's.
+version_option = click.option(
+    "--at", "version", metavar="VERSION", help="A version from `h5dist log`, or a tag.  [default: the newest]"
+)
+group_option = click.option("--group", metavar="GROUP", help="A group of the store, in place of its root.")
 compression_option = click.option(
     "--compression",
     type=click.Choice(CODECS),
@@ -40,6 +45,21 @@ class ShapeType(click.ParamType):  # type: ignore[type-arg, unused-ignore]
         if not all(part.isdecimal() and len(part) < 19 for part in parts):
             self.fail(f"{value!r}; expected lengths separated by commas, such as 100,200.", param, ctx)
         return tuple(map(int, parts))
+
+
+class PartitionSizeType(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+    """A number of rows, a size for each axis, or the word "blocks"."""
+
+    name = "size"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not isinstance(value, str) or value == "blocks":
+            return value
+        try:
+            sizes = tuple(map(int, value.strip("()[] ").removesuffix(",").split(",")))
+        except ValueError:
+            self.fail(f"{value!r}; expected rows, or a size for each axis such as 10,512,512.", param, ctx)
+        return sizes if len(sizes) > 1 else sizes[0]
 
 
 chunks_option = click.option(

@@ -10,6 +10,8 @@ import click
 
 import dask_h5dist as h5d
 
+_TYPED = "h5dist.arguments"
+
 
 def printable(text: object) -> str:
     """One line without control characters: names and flags come from files that anybody may have written."""
@@ -32,8 +34,13 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def extent(store: "h5d.Store") -> str:
+    groups = f", and {counted(len(store.groups), 'group')}" if store.groups else ""
+    return f"{counted(len(store), 'row')} in {counted(len(store.partitions), 'partition')}{groups}"
+
+
 def summary(store: "h5d.Store") -> str:
-    return f"{store.path}, {counted(len(store), 'row')} in {counted(len(store.partitions), 'partition')}"
+    return f"{store.path}, {extent(store)}"
 
 
 def size_text(size: float) -> str:
@@ -44,12 +51,15 @@ def size_text(size: float) -> str:
     return f"{size:.1f} TiB"
 
 
-def _with_flags(message: str, command: click.Command | None) -> str:
-    """Spell the keywords that a message names, such as `overwrite=True`, as the command's options."""
+def _with_flags(message: str, command: click.Command | None, typed: Sequence[str]) -> str:
+    """Spell the keywords that a message names, such as `overwrite=True`, as the command's options.
+
+    What the user has `typed`, such as a path or a tag, is quoted as it is.
+    """
     if command is None:
         return message
     for option in command.params:
-        if isinstance(option, click.Option):
+        if isinstance(option, click.Option) and not any(f" {option.name}=" in text for text in typed):
             flag = max(option.opts, key=len)
             message = re.sub(rf"(?<= ){option.name}=True\b", flag, message)
             message = re.sub(rf"(?<=[^,] ){option.name}=(?:'([\w-]+)'|(-?[0-9]+))", rf"{flag} \1\2", message)
@@ -67,6 +77,7 @@ class Commands(click.Group):
         return list(self.commands)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta[_TYPED] = tuple(args)
         with self._in_one_line(ctx):
             return super().parse_args(ctx, args)
 
@@ -91,5 +102,6 @@ class Commands(click.Group):
             ctx.exit(error.exit_code)
         except (h5d.H5DistError, OSError, MemoryError) as error:
             command = self.commands.get(ctx.invoked_subcommand or "")
-            say(f"Error: {_with_flags(str(error) or type(error).__name__, command)}", err=True)
+            message = _with_flags(str(error) or type(error).__name__, command, ctx.meta[_TYPED])
+            say(f"Error: {message}", err=True)
             ctx.exit(1)

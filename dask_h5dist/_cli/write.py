@@ -8,11 +8,13 @@ import click
 import dask_h5dist as h5d
 from dask_h5dist._cli.options import (
     CODECS,
+    PartitionSizeType,
     ShapeType,
     chunks_option,
     codec_of,
     compression_option,
     scheduler_options,
+    version_option,
 )
 from dask_h5dist._cli.output import counted, say, size_text, summary
 
@@ -43,7 +45,12 @@ def _attrs(pairs: tuple[str, ...]) -> dict[str, str]:
 @click.argument("path")
 @click.option("--shape", type=ShapeType(), required=True, help="The whole array's, such as 1000,512,512.")
 @click.option("--dtype", required=True, help="A NumPy type, such as float32.")
-@click.option("--partition-size", type=int, required=True, metavar="ROWS", help="Rows per partition.")
+@click.option(
+    "--partition-size",
+    type=PartitionSizeType(),
+    required=True,
+    help="Rows per partition, or a size for each axis such as 10,512,512, where -1 is all of it.",
+)
 @click.option("--dim", metavar="NAME", help="The name of axis 0.  [default: sample]")
 @chunks_option
 @click.option("--fillvalue", metavar="VALUE", help="What unwritten cells read as, where that is allowed.")
@@ -85,9 +92,9 @@ def create_command(
 @click.option("--key", metavar="NAME", help="The key of that source, such as image.data.")
 @click.option(
     "--partition-size",
-    type=int,
-    metavar="ROWS",
-    help="Rows per partition.  [default: a store's own; for a file about 32 MiB]",
+    type=PartitionSizeType(),
+    help="Rows per partition; a size for each axis such as 10,512,512, where -1 is all of it; or 'blocks', "
+    "for the blocks that the input is read in.  [default: a store's own; for a file about 32 MiB]",
 )
 @chunks_option
 @compression_option
@@ -98,6 +105,7 @@ def create_command(
     show_default=True,
     help="Refuse, replace, finish or extend a store that is already at OUT.",
 )
+@version_option
 @scheduler_options
 def convert_command(
     paths: tuple[str, ...],
@@ -105,13 +113,14 @@ def convert_command(
     source: str | None,
     key: str | None,
     compression: str,
+    version: str | None,
     **options: Any,
 ) -> None:
     """Make a store of HDF5 files or an XFEL run.
 
     Several INPUTs are joined on axis 0 in the order given; a folder or a quoted glob in natural order, with
-    2 before 10. A store or merged file keeps its variables, IDs, flags and attributes. From a European XFEL
-    run, --source and --key make a store labelled with train IDs.
+    2 before 10. A store or merged file keeps its variables, groups, IDs, flags and attributes. From a
+    European XFEL run, --source and --key make a store labelled with train IDs.
     """
     from dask_h5dist import xfel
 
@@ -121,6 +130,8 @@ def convert_command(
     options["compression"] = codec_of(compression)
     if (source is None) != (key is None) or (source is not None and name is not None):
         raise click.UsageError("Give --source and --key together, and without --name.")
+    if source is not None and version is not None:
+        raise click.UsageError("A European XFEL run has no versions; leave out --at.")
     if source is not None and key is not None:
         store = xfel.open_run(inputs)[source, key].store(out, **options)
     elif name is None and xfel.is_run(inputs[0]):
@@ -128,7 +139,7 @@ def convert_command(
             f"{inputs[0]} is a European XFEL run; choose --source and --key from `h5dist info --json`."
         )
     else:
-        store = h5d.convert(inputs, out, name, **options)
+        store = h5d.convert(inputs, out, name, version=version, **options)
     say(f"Stored {summary(store)}.")
 
 
@@ -145,6 +156,7 @@ def convert_command(
     help="Another codec than the store's has every chunk coded again.",
 )
 @click.option("--overwrite", is_flag=True, help="Let OUT replace an existing file.")
+@version_option
 @scheduler_options
 def merge_command(path: str, out: str | None, compression: str, **options: Any) -> None:
     """Merge a store into one plain HDF5 file.
