@@ -10,7 +10,6 @@ Examples
 
 import math
 import operator
-import posixpath
 import warnings
 from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,6 +20,7 @@ import dask.system
 import numpy as np
 
 from dask_h5dist._dask.memory import parse_size
+from dask_h5dist._inputs.container import join_names
 from dask_h5dist._inputs.discover import at_versions
 from dask_h5dist._inputs.inventory import parse_names, take_inventory
 from dask_h5dist._model.arguments import parse_count, some
@@ -134,8 +134,8 @@ class Samples:
         if names and inventory.group in (each.strip("/") for each in names):
             name = names = None
         if names:
-            sources = {posixpath.join(inventory.group, n): source for n, source in inventory.sources.items()}
-            self._sources = {n: sources[n] for n in names}
+            sources = {join_names(inventory.group, n): source for n, source in inventory.sources.items()}
+            self._sources = {n: sources[n.strip("/")] for n in names}
         else:
             self._sources = {n: source for n, source in inventory.sources.items() if n != inventory.ids}
         if not self._sources:

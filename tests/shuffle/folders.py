@@ -5,6 +5,9 @@ import os
 import h5py
 import numpy as np
 
+from dask_h5dist._store.locate import find_master
+from dask_h5dist._store.versions import at_version
+
 
 def write_file(path, attrs=(), **datasets):
     """`data` gets a gzip chunk per row, as in Model Zoo's files."""
@@ -50,4 +53,11 @@ def snapshot(folder):
 
 
 def hidden(folder):
-    return list(folder.rglob(".*"))
+    """What is hidden below a folder, other than the files of a store's newest version and the one before."""
+    kept = set()
+    if master := find_master(folder):
+        template = master.manifest.template
+        for version in master.manifest.versions[:2]:
+            tags = at_version(master, version).manifest.usual_names()
+            kept |= {template.version_copy(version), *map(template.hidden, tags)}
+    return [path for path in folder.rglob(".*") if path.name not in kept]

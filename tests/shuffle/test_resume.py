@@ -47,7 +47,7 @@ def test_killed_at_every_step(zoo, layout, overwrite, forker):
         assert found in (old, new) or (found is None and (out / "UNFINISHED-shuffle.h5").exists())
         h5d.shuffle("in", out, **options)
         assert_same(h5d.read(out, "data"), zoo["data"][new])
-        assert len(os.listdir(out)) == 2 + (layout == "store"), os.listdir(out)
+        assert len(list(out.glob("[!.]*"))) == 2 + (layout == "store") and not hidden(out), os.listdir(out)
     assert step >= 6
 
 

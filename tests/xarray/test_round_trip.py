@@ -123,7 +123,7 @@ def test_a_file_opened_without_dask_is_not_loaded(run, tmp_path, decodes):
 @pytest.mark.parametrize(
     ("source", "options", "message"),
     [
-        (xr.DataArray(1), {}, "no dimension to partition"),
+        (xr.DataArray(1), {"dim": "t"}, "no dimension to partition"),
         (xr.DataArray(ROWS), {"dim": "t"}, "no dimension 't'"),
         (xr.DataArray(ROWS, name=(1, 2)), {}, "rename it"),
         (xr.DataArray(ROWS, {"t": ROWS}), {"ids": [7, 8, 9]}, "own labels"),
