@@ -72,6 +72,11 @@ class FileIndex:
                 crc = isal_zlib.crc32(data, crc)
         return crc
 
+    def check(self, blob: Blob) -> None:
+        """Raise if HDF5's own part of a file is damaged. We hardly read it, but every other tool does."""
+        if self.checksum(blob) != self.crc:
+            raise ValueError("the checksum of its HDF5 structures is wrong")
+
     def append_to(self, writer: Writer) -> None:
         """Put the index after an HDF5 file that has been closed."""
         self.size = writer.size()
@@ -121,6 +126,13 @@ def _parse(body: bytes, data_size: int, crc: int, start: int, path: str | Path) 
         sections[name] = view[offset : offset + size]
         offset += size
     return FileIndex(record["stamp"], record["datasets"], sections, record["size"], record["crc32"])
+
+
+def is_whole(blob: Blob, index: FileIndex) -> bool:
+    """Whether the bytes of an index are in the file as they were written."""
+    data = blob.read(index.size)
+    crc = _FOOTER.unpack(data[-_FOOTER.size :])[2]
+    return data.startswith(_MAGIC) and isal_zlib.crc32(data[len(_MAGIC) : -_FOOTER.size]) == crc
 
 
 def refuse_zeroed_index(blob: Blob, stamp: dict[str, Any]) -> None:

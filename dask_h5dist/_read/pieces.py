@@ -51,8 +51,8 @@ def _indexed_contents(blob: Blob, piece: Piece, index: FileIndex) -> Contents:
     if key not in index.memo:
         layout = indexed_layout(index, name, spec.dtype)
         if layout is None:  # A scalar or an empty array, which lie under HDF5's own checksums.
-            if not is_compact(spec.dtype) and index.checksum(blob) != index.crc:
-                raise ValueError("the checksum of its HDF5 structures is wrong")
+            if not is_compact(spec.dtype):
+                index.check(blob)
             with open_from_blob(blob) as file:
                 layout = describe_dataset(h5py.h5d.open(file.id, name.encode()))
         flags = None if spec.flags is None else FlagRuns.in_index(index, spec.flags)
@@ -90,7 +90,12 @@ def _read_contents(blob: Blob, piece: Piece) -> Contents:
         stamp = read_stamp(file, piece.path)
         tag = stamp.get("tag", "")
         _check_tag(piece, tag)
-        refuse_zeroed_index(blob, stamp)
+        # Only a dataset that is read as another tool's gets here with its file's index whole.
+        index = read_index(blob, piece.path) if stamp.get("indexed") else None
+        if index is None:
+            refuse_zeroed_index(blob, stamp)
+        elif spec.dtype.hasobject:
+            index.check(blob)
         dataset = h5py.h5d.open(file.id, spec.dataset.encode(errors="surrogateescape"))
         properties = dataset.get_create_plist()
         if properties.get_layout() == h5py.h5d.VIRTUAL:
@@ -107,7 +112,7 @@ def _read_contents(blob: Blob, piece: Piece) -> Contents:
         unwritten=None if flags is None else flags.unwritten,
         partial=bool(stamp.get("partial")),
         empty=empty,
-        is_edited=bool(stamp.get("indexed")),
+        is_edited=bool(stamp.get("indexed")) and index is None,
     )
 
 

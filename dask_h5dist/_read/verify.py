@@ -11,7 +11,7 @@ import numpy as np
 from dask_h5dist._codecs.buffers import Bytes, scratch
 from dask_h5dist._codecs.decode import Decoder
 from dask_h5dist._hdf5.flags import uniform_flag
-from dask_h5dist._hdf5.index import FileIndex
+from dask_h5dist._hdf5.index import FileIndex, is_whole
 from dask_h5dist._hdf5.layout import ChunkTable, Layout
 from dask_h5dist._io.base import Blob
 from dask_h5dist._model.chunking import chunk_grid
@@ -60,9 +60,13 @@ def chunk_numbers(layout: Layout, cells: Sequence[range]) -> Array:
 
 
 def check_structures(blob: Blob, index: FileIndex) -> None:
-    """Raise if HDF5's own part of a file is damaged. We do not read it, but every other tool does."""
-    if index.checksum(blob) != index.crc:
-        raise ValueError("the checksum of its HDF5 structures is wrong")
+    """Raise if a file is damaged outside its chunks.
+
+    Its index is read again, since it may have been cached.
+    """
+    index.check(blob)
+    if not is_whole(blob, index):
+        raise ValueError("the index at its end is cut or corrupt")
 
 
 def checked_chunks(opened: OpenPiece, table: ChunkTable) -> Iterator[tuple[int, Bytes, int]]:

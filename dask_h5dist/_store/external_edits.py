@@ -260,7 +260,7 @@ def check_additions_can_move(master: Master) -> None:
     """Refuse, before anything is written, a job that would have to drop what another tool has added."""
     if master.is_pristine:
         return
-    tree, path = tree_of(master.manifest), master.path
+    tree, path = tree_of(master.manifest), master.own_file
     with open_self_contained(path) as file:
         _refuse_unmovable(file, tree, path, added_nodes(file, tree, path))
 
@@ -287,7 +287,7 @@ def copy_additions(old: Master, target: Any, successor: Manifest) -> bool:
     """
     if old.is_pristine:
         return False
-    tree, new, path = tree_of(old.manifest), tree_of(successor), old.path
+    tree, new, path = tree_of(old.manifest), tree_of(successor), old.own_file
     with open_self_contained(path) as file:
         if added := added_nodes(file, tree, path):
             _refuse_unmovable(file, tree, path, added)

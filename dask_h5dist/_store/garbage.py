@@ -12,12 +12,18 @@ from dask_h5dist._model.manifest import Manifest
 from dask_h5dist._model.master import Master
 from dask_h5dist._store.finalize import remove_second_names
 from dask_h5dist._store.master import current_master, read_master
+from dask_h5dist.errors import DamagedError
 
 
 def read_version(master: Master, version: str) -> Master | None:
     """An older version, from the copy of its master. None if that is not there."""
     copy = master.path.with_name(master.manifest.template.version_copy(version))
-    found = read_master(copy) if storage.exists(copy) else None
+    try:
+        found = read_master(copy)
+    except DamagedError:
+        if storage.exists(copy):
+            raise
+        return None
     if found is None or found.manifest.version != version:
         return None
     return replace(found, path=master.path, file=copy)

@@ -1,8 +1,9 @@
 """Starting a write: checking it against what is at the path, and recording it there."""
 
 import warnings
-from contextlib import nullcontext
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,16 +32,23 @@ from dask_h5dist._store.external_edits import check_additions_can_move
 from dask_h5dist._store.finalize import finalize_commit
 from dask_h5dist._store.job import Job, Request, in_place, staged
 from dask_h5dist._store.locate import destination, group_in
-from dask_h5dist._store.master import as_conflict_if_changed, publish_master, refuse_borrowed, refuse_merging
+from dask_h5dist._store.master import (
+    conflict_error,
+    publish_master,
+    refuse_borrowed,
+    refuse_merging,
+    revision_of,
+)
 from dask_h5dist._store.metadata import Snapshot, StoreMetadata, metadata_of
 from dask_h5dist._store.naming import check_names_free, own_files
 from dask_h5dist._store.plans import discard_stale, write_plan
 from dask_h5dist._store.resume import describe, find_interrupted_job, resume
 from dask_h5dist._store.transaction import Transaction, job_id
 from dask_h5dist._store.versions import make_room, require_sealed, require_versions
-from dask_h5dist.errors import ArgumentError, ConflictError, ExistsError
+from dask_h5dist.errors import ArgumentError, ConflictError, DamagedError, ExistsError
 
 MODES = ("w-", "w", "a", "resume", "append")
+_RETRIES = 10
 
 
 def start_job(
@@ -56,6 +64,21 @@ def start_job(
     if transaction and mode == "resume":
         raise ArgumentError("A transaction cannot resume a job; call store() outside it.")
     check_partition_count(sum(each.blocks for each in request.sets))
+    start = partial(_start, given, mode, request, tidy=tidy, transaction=transaction)
+    for _ in range(_RETRIES):
+        with suppress(_StoreChanged):
+            return start()
+    return start()
+
+
+class _StoreChanged(ConflictError):
+    """Another writer committed while a job was being checked.
+
+    Nothing is written yet, so it can start over.
+    """
+
+
+def _start(given: Any, mode: str, request: Request, *, tidy: bool, transaction: Transaction | None) -> Job:
     path, template, root = destination(given)
     old = group_in(root, request.group)
     if old and not transaction and (job := find_interrupted_job(old, mode, request)):
@@ -87,9 +110,13 @@ def start_job(
         extra=request.extra,
         mode=mode,
     )
-    with as_conflict_if_changed(path, root.revision) if root and not transaction else nullcontext():
+    try:
         plan, metadata = _checked(root, plan, request) if root else (plan, request.metadata)
         own = _check_names(path, root, plan)
+    except (DamagedError, ExistsError) as error:
+        if root is None or transaction or revision_of(path) == root.revision:
+            raise
+        raise _StoreChanged(*conflict_error(path).args) from error
     plan = replace(plan, builds_on=plan.foundation(root))
     disk.make_folder(path.parent)
     if transaction:
