@@ -114,7 +114,7 @@ def _warm_up() -> None:
 @click.option("--scheduler", metavar="ADDRESS", help="Work on the Dask cluster at this address.")
 @click.option("--workers", type=click.IntRange(min=1), metavar="N", help="Local processes.  [default: 2]")
 def demo_command(folder: Path | None, frames: int, scheduler: str | None, workers: int | None) -> None:
-    """Store, load, merge, check and edit generated frames.
+    """Store, load, merge and check generated frames.
 
     It needs no input, works on a local cluster and prints what it measured. The store `run` and the merged
     file `run.h5` are kept in DIR; without DIR nothing is left behind.
