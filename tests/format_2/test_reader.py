@@ -73,8 +73,15 @@ def test_grids_sets_and_groups(tmp_path, no_hdf5):
     assert [len(group["sets"]) for group in found.manifest["groups"].values()] == [2, 0, 2]
     assert_same(found.read("data"), np.concatenate([CUBE, CUBE[:1]], dtype=CUBE.dtype))
     assert_same(found.read("count"), np.arange(6))
-    for name, variable in ocean.variables.items():
-        assert found.read(name, "sea/north").tolist() == variable.values.tolist()
+    for each in (found, reader.Store(h5d.merge(s.path, tmp_path / "merged.h5"))):
+        for name, variable in ocean.variables.items():
+            assert np.array_equal(each.read(name, "sea/north"), variable.values)
+
+
+def test_merged_file(tmp_path, no_hdf5):
+    merged = h5d.merge(h5d.store(COLUMNS, tmp_path / "s", ids=IDS, partition_size=3).path)
+    for name, values in {**COLUMNS, "sample": IDS}.items():
+        assert_same(reader.Store(merged).read(name), values)
 
 
 def test_checksum_of_the_structures(tmp_path, no_hdf5):
