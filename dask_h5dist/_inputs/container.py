@@ -21,7 +21,7 @@ from dask_h5dist._model.names import is_within
 from dask_h5dist._model.source import Source
 from dask_h5dist._store.external_edits import additions_of, is_edited, needs_netcdf_view
 from dask_h5dist._store.metadata import read_all_attrs
-from dask_h5dist.errors import UnknownNameError
+from dask_h5dist.errors import ArgumentError, UnknownNameError
 
 N_EXAMPLES = "n_examples"  # The attribute in which a Cerebras Model Zoo file declares its rows.
 
@@ -239,6 +239,11 @@ class StoreContainer(Container):
         schema = group.schema
         is_listed = not own or own in schema.variables or own in schema.statics or own == schema.dim
         if not is_listed and (group.manifest.merged or (own == schema.flags and group.file is None)):
+            if not group.manifest.merged and sum(each.grid.per_slab for each in group.group.row_sets) > 1:
+                raise ArgumentError(
+                    f"A row of {self.path} lies in several partitions, and its dataset {own!r} shows those "
+                    "of the first alone; Store.flags() combines them."
+                )
             return ordinary_source(self.path, group.full_name(own))
         source = group.source(own or None, lead_first=lead_first)
         if is_text(source.dtype) and is_edited(group):  # Our checksums of its strings may be stale.

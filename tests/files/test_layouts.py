@@ -112,9 +112,12 @@ def test_convert_adds_a_dataset_and_takes_a_version(tmp_path):
     assert list(h5d.convert(store.path, tmp_path / "old", version="first").variables) == ["data"]
 
 
-def test_convert_refuses_unwritten_rows_of_any_set(tmp_path):
+def test_unwritten_rows_of_any_set_are_never_missed(tmp_path):
+    path = store_half_written(tmp_path / "half").path
+    with pytest.raises(h5d.ArgumentError, match=r"Store\.flags"):
+        h5d.read(path, "flags")
     with pytest.raises(h5d.UnwrittenError):
-        h5d.convert(store_half_written(tmp_path / "half").path, tmp_path / "copy")
+        h5d.convert(path, tmp_path / "copy")
     assert not (tmp_path / "copy").exists()
 
 

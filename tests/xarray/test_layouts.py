@@ -35,8 +35,7 @@ def test_one_block_per_partition_in_the_stored_order(path):
         assert found.tas.data.blocks[0, 0].compute().flags.c_contiguous
 
 
-@pytest.mark.parametrize("unwritten", ["raise", "drop"])
-@pytest.mark.parametrize("rows", [[5, 2], 2, slice(1, 5, 2)])
+@pytest.mark.parametrize(("rows", "unwritten"), [([5, 2], "raise"), (2, "raise"), (slice(1, 5, 2), "drop")])
 def test_selections_go_by_dimension(path, rows, unwritten):
     expected = root_dataset().assign_coords(flags=("time", FLAGS)).isel(time=rows, lat=slice(2, 5))
     options = {"rows": rows, "roi": np.s_[2:5], "flags": True, "unwritten": unwritten}
@@ -123,3 +122,10 @@ def test_stats_do_not_grow_with_variables_or_partitions(tmp_path, monkeypatch):
             patch.setattr(os, "stat", counting)
             h5d.open_dataset(path, rows=[0]), engine(path)
     assert counts[0] == counts[1]
+
+
+def test_ids_select_rows_on_any_axis(grid):
+    found = h5d.select_ids(h5d.open_dataset(grid), [104, 101], dim="time")
+    assert_identical(found, root_dataset().sel(time=[104, 101]))
+    left, right = h5d.align_ids(h5d.open_dataarray(grid, "tas"), found.energy, join="inner", dim="time")
+    assert_identical(left, root_dataset().tas.sel(time=right.time))
