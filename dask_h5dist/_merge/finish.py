@@ -50,8 +50,6 @@ def _check_output(job: MergeJob, master: Master, copied: Sequence[Array]) -> Non
     count = sum(each.grid.count for each in master.manifest.sets)
     if job.deletes and not all(storage.exists(job.marker(index)) for index in range(count)):
         raise conflict_with_writer(job)
-    if not storage.exists(job.file):  # Another call has given the merge up.
-        raise conflict_with_writer(job)
     complete_index(job, chunked_datasets(output_of(master, job)), copied)
     if not job.deletes:
         if job.in_place and not master.manifest.merged:
@@ -96,8 +94,11 @@ def finish_merge(job: MergeJob, copied: Sequence[Array]) -> Path:
     try:
         if not job.published:
             _publish_output(job, copied)
-    except H5DistError:
+    except H5DistError as error:
+        is_given_up = not storage.exists(job.work)  # By another call, which took this one for dead.
         if not job.published:  # Otherwise another run of the same merge was quicker.
+            if is_given_up:
+                raise conflict_with_writer(job) from error
             raise
     with as_write_error(job.out):
         disk.sync(job.out.parent)  # The run that renamed it may have been killed before it could.
