@@ -68,8 +68,9 @@ def _placed_chunks(job: MergeJob, part: Part, stack: ExitStack) -> Iterator[_Pla
             copied, reencoded, numbers = split_share(share, opened)
             addresses = read_addresses(job.addresses, numbers)
             for own_number, data, mask in checked_chunks(opened, copied):
-                place = copied.numbers.searchsorted(own_number)
-                yield _PlacedChunk(numbers[place], *addresses[place].item(), Coded([data], mask))
+                place = int(copied.numbers.searchsorted(own_number))
+                offset, size = addresses[place].item()
+                yield _PlacedChunk(numbers[place], offset, size, Coded([data], mask))
         compression, fresh = share.dataset.compression, enumerate(reencode(share, reencoded), len(copied))
         padding = padding_for(compression, deletes=job.deletes)
         for place in range(len(copied), len(numbers)):
