@@ -150,7 +150,7 @@ def _write_skeleton(
             write_runs(file, name, runs)
         write_snapshot(file, replace(snapshot_of(master), manifest=manifest))
         name_dimensions(file.h5, tree_of(manifest))
-        additions = copy_additions(replace(master, path=master.own_file), file.h5, manifest)
+        additions = copy_additions(master, file.h5, manifest)
         write_manifest(file, manifest, additions=additions)
     return file.index
 

@@ -1,6 +1,5 @@
 """Finding what is left to do for a call to merge, which may have been made, and killed, before."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -226,7 +225,7 @@ def find_work(
             overwrite = holds_no_edits(result, master)
         if storage.is_taken(target) and not overwrite:
             raise ExistsError(f"{target} exists; pass overwrite=True to replace it, or choose another name.")
-    check_additions_can_move(replace(master, path=master.own_file))
+    check_additions_can_move(master)
     remove_abandoned(target.parent)
     job_id = new_id()
     job = MergeJob(

@@ -1,6 +1,6 @@
 import zlib
 from dataclasses import replace
-from types import SimpleNamespace
+from functools import partial
 from typing import get_args
 
 import h5py
@@ -17,7 +17,7 @@ from dask_h5dist._codecs.decode import Decoder
 from dask_h5dist._codecs.deflate import padded
 from dask_h5dist._codecs.encode import encode, encode_array
 from dask_h5dist._codecs.pipeline import CODECS, COMPRESSIONS, CodecError, pipeline_for
-from dask_h5dist._merge.job import MergeJob
+from dask_h5dist._merge import shares
 from dask_h5dist._model.arguments import Compression
 from dask_h5dist._model.chunking import choose_chunks
 
@@ -140,10 +140,7 @@ def test_every_list_of_compressions_follows_the_table():
 
 
 def test_a_deleting_merge_codes_twice_only_where_the_table_allows(monkeypatch):
-    def spills(compression):
-        schema = SimpleNamespace(compression=compression)
-        return MergeJob.spills.fget(SimpleNamespace(deletes=True, schema=schema))
-
+    spills = partial(shares.spills, deletes=True)
     assert [name for name in (*COMPRESSIONS, None) if spills(name)] == ["lzf"]
     assert all(codec.has_checksum for codec in CODECS.values() if codec.padding)
     zstd = COMPRESSIONS["zstd"].id
