@@ -39,6 +39,8 @@ def damaged_copies(sound):
 def test_a_large_scalar_is_checked(tmp_path):
     s = h5d.store(np.array(b"x" * 40_000), tmp_path / "s")
     s.master.write_bytes(s.master.read_bytes().replace(b"x" * 30_000, b"y" + b"x" * 29_999))
+    assert h5d.read(s.path) == b"x" * 40_000  # From the master's backup.
+    next(s.path.glob(".*.master")).unlink()
     with pytest.raises(h5d.DamagedError):
         h5d.read(s.path)
 
