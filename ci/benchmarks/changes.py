@@ -17,7 +17,18 @@ import dask_h5dist as h5d
 
 PARTITIONS = 2_000
 # The calls that ask a file system's metadata server for something, besides opening a file.
-METADATA_CALLS = ("stat", "lstat", "link", "unlink", "rename", "replace", "mkdir", "rmdir", "listdir", "utime")
+METADATA_CALLS = (
+    "stat",
+    "lstat",
+    "link",
+    "unlink",
+    "rename",
+    "replace",
+    "mkdir",
+    "rmdir",
+    "listdir",
+    "utime",
+)
 
 _counting = []
 sys.addaudithook(lambda event, args: event == "open" and _counting and _counting[-1].update(["open"]))
@@ -95,7 +106,7 @@ def many_variables(folder):
 
 
 def many_appends(folder):
-    """A store of 1,000 partitions and one append has what the 1,000th append meets, but for a list of jobs."""
+    """The 1,000th append meets a store of 1,000 partitions, so that is what we append to."""
     row, seconds = np.ones((1, 256)), {}
     for count in (1, 1000):
         path = folder / f"appends-{count}"
@@ -115,7 +126,9 @@ def one_mark(folder):
     for name in ("unmarked", "marked"):
         found[name] = timed(partial(h5d.read, h5d.merge(s.path, folder / f"{name}.h5"), rows=5))
         s.set_flags(3, "saturated")
-    rows = [[name, f"{1000 * seconds:.1f}", f"{memory / MIB:.0f}"] for name, (seconds, memory) in found.items()]
+    rows = [
+        [name, f"{1000 * seconds:.1f}", f"{memory / MIB:.0f}"] for name, (seconds, memory) in found.items()
+    ]
     table("One row of a merged file of 10 million", ["flags", "ms", "MiB"], rows)
     return [at_most("one row with a mark / without", found["marked"][0] / found["unmarked"][0], 1.5)]
 

@@ -13,7 +13,7 @@ from dask_h5dist._hdf5.datasets import holds_type, is_compact
 from dask_h5dist._hdf5.flags import FlagRuns, read_flags
 from dask_h5dist._hdf5.handles import h5py_lock
 from dask_h5dist._hdf5.index import FileIndex, read_index, refuse_zeroed_index, stamp_of
-from dask_h5dist._hdf5.layout import Layout, describe_dataset, indexed_layout, read_layout
+from dask_h5dist._hdf5.layout import Layout, indexed_layout, read_layout
 from dask_h5dist._hdf5.open import H5PY_ERRORS, flush_own_writes, is_damage, open_from_blob, translate_damage
 from dask_h5dist._hdf5.records import read_stamp
 from dask_h5dist._io import storage
@@ -50,11 +50,14 @@ def _indexed_contents(blob: Blob, piece: Piece, index: FileIndex) -> Contents:
     key = f"{name} {spec.flags}"
     if key not in index.memo:
         layout = indexed_layout(index, name, spec.dtype)
-        if layout is None:  # A scalar or an empty array, which lie under HDF5's own checksums.
-            if not is_compact(spec.dtype):
+        empty = False
+        if layout is None:  # It has no chunks: it is a scalar, is empty, or lies in a placeholder.
+            # Only a small scalar lies wholly under HDF5's own checksums.
+            if piece.shape or not is_compact(spec.dtype):
                 index.check(blob)
             with open_from_blob(blob) as file:
-                layout = describe_dataset(h5py.h5d.open(file.id, name.encode()))
+                dataset = h5py.h5d.open(file.id, name.encode())
+                layout, empty = read_layout(dataset, None, ours=True), not dataset.get_storage_size()
         flags = None if spec.flags is None else FlagRuns.in_index(index, spec.flags)
         index.memo[key] = Contents(
             layout=layout,
@@ -62,7 +65,7 @@ def _indexed_contents(blob: Blob, piece: Piece, index: FileIndex) -> Contents:
             flags=flags,
             unwritten=None if flags is None else flags.unwritten,
             partial=bool(index.stamp.get("partial")),
-            empty=False,
+            empty=empty,
         )
     contents: Contents = index.memo[key]
     return replace(contents, index=index)

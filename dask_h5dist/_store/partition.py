@@ -55,8 +55,8 @@ def _chunks(header: Header, variable: Variable) -> tuple[int, ...]:
 def write_partition(writer: Writer, header: Header, data: PartitionData) -> None:
     """Write a partition. The arrays must already have the schema's types."""
     schema, notes = header.schema, flag_notes(data.flags)
-    # skerch's writers edit placeholders and their own partitions in place.
-    indexed = bool(data.columns) and not header.is_skerch
+    indexed = not header.is_skerch
+    # Placeholders are what skerch's writers edit in place.
     with NewFile(writer, libver=CHECKSUMMED if data.columns else EDITABLE) as file:
         record = (
             header.to_json() | notes | {"partial": bool(data.stored)} | ({"indexed": True} if indexed else {})

@@ -1,8 +1,9 @@
 """The virtual datasets through which other tools read a store's master."""
 
+import functools
 import os
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any
 
 import h5py
@@ -11,7 +12,7 @@ import numpy as np
 from dask_h5dist._hdf5.attrs import ordered_group
 from dask_h5dist._hdf5.datasets import create_dataset, creation_list, new_dataset
 from dask_h5dist._model.dtypes import Array, is_text
-from dask_h5dist._model.grid import Extent
+from dask_h5dist._model.grid import Grid
 from dask_h5dist._model.manifest import Manifest, VariableSet
 from dask_h5dist._model.schema import Variable
 from dask_h5dist._model.values import UNWRITTEN
@@ -29,54 +30,48 @@ def _fill_for_lost_files(variable: Variable) -> Array | None:
     return np.array(np.nan, variable.dtype) if fill is None and variable.dtype.kind in "fc" else fill
 
 
+def _boxes(variable: Variable, grid: Grid) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
+    """The first cell and the shape of each partition's part of a variable."""
+    edges = [np.array(bounds) for bounds in (grid.bounds, *grid.splits.values())]
+    places = np.indices([len(bounds) - 1 for bounds in edges]).reshape(len(edges), -1)
+    dims = variable.with_lead(None, variable.dims)
+    starts = np.zeros((grid.count, len(dims)), np.int64)
+    shapes = starts + variable.whole_shape(0)
+    for dim, bounds, place in zip((None, *grid.splits), edges, places, strict=True):
+        starts[:, dims.index(dim)], shapes[:, dims.index(dim)] = bounds[place], np.diff(bounds)[place]
+    return zip(map(tuple, starts.tolist()), map(tuple, shapes.tolist()), strict=True)
+
+
 def _create(
-    file: Any,
-    path: str,
-    variable: Variable,
-    *,
-    rows: int,
-    name: str,
-    partitions: Iterable[tuple[bytes, Extent]],
-    fill: Array | None,
+    file: Any, path: str, variable: Variable, grid: Grid, *, files: list[bytes], name: str, fill: Array | None
 ) -> None:
-    """A virtual dataset at `path` that maps the dataset `name` of each partition."""
-    shape = variable.whole_shape(rows)
+    """A virtual dataset at `path` that maps the dataset `name` of each partition's file."""
+    shape = variable.whole_shape(grid.bounds[-1])
     if not all(shape):
         create_dataset(file, path, shape, variable.dtype)
         return
     properties, space, ones = creation_list(fill), h5py.h5s.create_simple(shape), (1,) * len(shape)
-    spaces: dict[tuple[int, ...], Any] = {}
-    inner = _literal(name)
-    for partition, extent in partitions:
-        region = variable.region(extent)
-        if (block := tuple(map(len, region))) not in spaces:
-            spaces[block] = h5py.h5s.create_simple(block)
-        space.select_hyperslab(tuple(cells.start for cells in region), ones, block=block)
-        properties.set_virtual(space, partition, inner, spaces[block])
+    inner, space_of = _literal(name), functools.cache(h5py.h5s.create_simple)
+    for partition, (start, block) in zip(files, _boxes(variable, grid), strict=True):
+        space.select_hyperslab(start, ones, block=block)
+        properties.set_virtual(space, partition, inner, space_of(block))
     new_dataset(file, path, variable.dtype, h5py.h5s.create_simple(shape), properties)
 
 
-def _partitions(manifest: Manifest, variable_set: VariableSet) -> list[tuple[bytes, Extent]]:
-    names = map(manifest.unnamed.get, variable_set.tags, variable_set.files)
-    return [(_literal(str(name)), variable_set.grid.extent(number)) for number, name in enumerate(names)]
+def _files(manifest: Manifest, variable_set: VariableSet) -> list[bytes]:
+    pairs = zip(variable_set.tags, variable_set.files, strict=True)
+    return [_literal(manifest.unnamed.get(tag, name)) for tag, name in pairs]
 
 
 def create_virtual_datasets(file: Any, manifest: Manifest) -> None:
     for path, group in manifest.groups.items():
         ordered_group(file, path)
-        partitions = {each.id: _partitions(manifest, each) for each in group.sets}
+        files = {each.id: _files(manifest, each) for each in group.sets}
         for name in (*group.schema.variables, *group.schema.statics):
             if own := group.set_of.get(name):
                 variable = group.schema_of(own).variables[name]
-                _create(
-                    file,
-                    posixpath.join(path, name),
-                    variable,
-                    rows=own.grid.bounds[-1],
-                    name=name,
-                    partitions=partitions[own.id],
-                    fill=_fill_for_lost_files(variable),
-                )
+                place, fill = posixpath.join(path, name), _fill_for_lost_files(variable)
+                _create(file, place, variable, own.grid, files=files[own.id], name=name, fill=fill)
         if group.row_sets:
             # A cell can have one mapping only, so a row shows the flag that it has in its first partition.
             first = group.row_sets[0]
@@ -84,8 +79,8 @@ def create_virtual_datasets(file: Any, manifest: Manifest) -> None:
                 file,
                 posixpath.join(path, group.schema.flags),
                 _FLAGS,
-                rows=group.rows,
+                Grid(first.grid.bounds),
+                files=files[first.id][:: first.grid.per_slab],
                 name=first.flags,
-                partitions=partitions[first.id][:: first.grid.per_slab],
                 fill=np.array(UNWRITTEN, object),
             )

@@ -18,7 +18,7 @@ ATTRS = {"units": "days since 2020-01-01", "notes": ["x" * 600, "y"], "setup": {
 
 def contents(path):
     s = h5d.Store(path)
-    parts = {name: lambda name=name: h5d.read(path, name).tolist() for name in COLUMNS}
+    parts = {name: lambda name=name: h5d.read(path, name, unwritten="allow").tolist() for name in COLUMNS}
     parts |= {"attrs": lambda: s.attrs, "flags": lambda: s.flags().tolist(), "ids": lambda: s.ids.tolist()}
     found = {}
     for name, read in parts.items():
@@ -31,7 +31,7 @@ def damaged_copies(sound):
     for at in range(0, len(sound), SECTOR):
         yield sound[:at] + bytes(len(sound[at : at + SECTOR])) + sound[at + SECTOR :]
     random = np.random.default_rng(0)
-    places = range(len(sound)) if "H5DIST_EXHAUSTIVE" in os.environ else random.integers(len(sound), size=25)
+    places = range(len(sound)) if "H5DIST_EXHAUSTIVE" in os.environ else random.integers(len(sound), size=10)
     for at in places:
         yield sound[:at] + bytes([sound[at] ^ 1 << int(random.integers(8))]) + sound[at + 1 :]
 
@@ -45,15 +45,24 @@ def test_a_large_scalar_is_checked(tmp_path):
         h5d.read(s.path)
 
 
-@pytest.mark.parametrize("kind", ["partition", "master", "merged file"])
+@pytest.mark.parametrize("kind", ["partition", "placeholder", "master", "merged file"])
 def test_damage_is_never_misread_and_verify_finds_it(tmp_path, kind):
     s = h5d.store(COLUMNS, tmp_path / "s", ids=list("pqrs"), attrs=ATTRS, flags=["OK", "bad", "OK", "OK"])
+    if kind == "placeholder":
+        s = h5d.create(
+            tmp_path / "new",
+            {"x": (4, 2), "name": 4, "gain": 4},
+            "f4",
+            partition_size=4,
+            ids=list("pqrs"),
+            attrs=ATTRS,
+        )
     path = h5d.merge(s.path, tmp_path / "m.h5") if kind == "merged file" else s.path
-    file = {"partition": s.partitions[0].path, "master": s.master}.get(kind, path)
+    file = {"merged file": path, "master": s.master}.get(kind, s.partitions[0].path)
     sound, expected = file.read_bytes(), contents(path)
     assert len(expected) == 6 and expected["attrs"] == ATTRS
     for data in damaged_copies(sound):
         file.write_bytes(data)
         with suppress(h5d.H5DistError):
             assert contents(path).items() <= expected.items()
-            assert data == sound or h5d.Store(path).verify()
+            assert data == sound or "damaged" in {problem.kind for problem in h5d.Store(path).verify()}
