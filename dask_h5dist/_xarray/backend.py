@@ -98,9 +98,10 @@ class H5DistBackend(BackendEntrypoint):
         inputs = list_inputs(filename_or_obj, options.get("version"))  # Once, so that all is of one version.
         first, base = container_for_xarray(inputs[0]), (group or "").strip("/")
         open_group = partial(self.open_dataset, filename_or_obj, _inputs=inputs)
+        groups: dict[str, xr.Dataset] = {}
         if first.master:
             top, rest = first.master.locate(base)
-            groups, within = {}, [top] if rest else top.groups_within()
+            within = [top] if rest else top.groups_within()
             for each in within:
                 lacks_rows = len(within) > 1 and not each.group.has_rows
                 own = {key: value for key, value in options.items() if not (lacks_rows and key in _FOR_ROWS)}
