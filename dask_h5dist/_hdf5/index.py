@@ -57,10 +57,11 @@ class FileIndex:
         tables = [
             np.frombuffer(data, CHUNK_ENTRY) for n, data in self.sections.items() if n.startswith("chunks/")
         ]
-        table = np.concatenate([np.empty(0, CHUNK_ENTRY), *tables])
-        table = table[np.argsort(table["offset"])]
-        starts = np.concatenate([np.zeros(1, "u8"), table["offset"] + table["size"]])
-        stops = np.concatenate([table["offset"], np.full(1, self.size, "u8")])
+        # Chunks do not overlap, so their starts and their ends can be sorted apart, which takes less memory.
+        starts = np.concatenate([np.zeros(1, "u8"), *(table["offset"] + table["size"] for table in tables)])
+        stops = np.concatenate([*(table["offset"] for table in tables), np.full(1, self.size, "u8")])
+        starts.sort()
+        stops.sort()
         return zip(starts[starts < stops].tolist(), stops[starts < stops].tolist(), strict=True)
 
     def checksum(self, file: Blob | Writer) -> int:

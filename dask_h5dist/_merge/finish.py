@@ -13,7 +13,6 @@ from dask_h5dist._merge.index import complete_index
 from dask_h5dist._merge.job import MergeJob, conflict_with_writer, fingerprint, has_moved_on, source_of
 from dask_h5dist._merge.parts import chunked_datasets, output_of
 from dask_h5dist._merge.verify import checks_of, first_missing, holds_no_edits, is_made_from, merged_file
-from dask_h5dist._merge.versions import remove_versions
 from dask_h5dist._merge.write_block import (
     block_writes,
     give_up,
@@ -24,8 +23,8 @@ from dask_h5dist._merge.write_block import (
 )
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.master import Master
+from dask_h5dist._store.garbage import collect_garbage
 from dask_h5dist._store.locate import find_master, open_master
-from dask_h5dist._store.master import current_master
 from dask_h5dist._store.plans import discard_stale
 from dask_h5dist.errors import ConflictError, ExistsError, H5DistError
 
@@ -40,8 +39,8 @@ def remove_leftovers(out: Path, master: Path) -> None:
             give_up(work, deletes=True)
     if out == master or not storage.exists(master):
         discard_stale(master)
-    if out == master and (result := merged_file(out)):
-        remove_versions(result)
+    if out == master:
+        collect_garbage(out)
     for folder in {out.parent, master.parent}:
         remove_abandoned(folder)
 
@@ -104,8 +103,7 @@ def finish_merge(job: MergeJob, copied: Sequence[Array]) -> Path:
         disk.sync(job.out.parent)  # The run that renamed it may have been killed before it could.
     disk.remove(job.work)
     if job.deletes and not job.in_place and stamp_of(job.master).get("merging"):
-        if master := current_master(job.master):
-            remove_versions(master)
+        collect_garbage(job.master, is_ending=True)
         with as_write_error(job.master):
             storage.delete(job.master)
             disk.sync(job.master.parent)

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
+from dask_h5dist._hdf5.index import stamp_of
 from dask_h5dist._hdf5.open import unless_unreadable
 from dask_h5dist._io import storage
 from dask_h5dist._io.claims import evict_claims
@@ -36,11 +37,13 @@ def _readable_manifest(master: Master, version: str) -> Manifest | None:
     return None
 
 
-def _unlisted(master: Master, names: Collection[str]) -> list[str]:
+def _unlisted(master: Master, names: Collection[str], *, is_ending: bool) -> list[str]:
     """Those of these names that are hidden files of the store, and belong to no version that it keeps."""
     template, versions = master.manifest.template, master.manifest.versions
-    copied = () if master.manifest.merged else versions
-    copies = [name for name in names if template.version_in(name) not in (None, *copied)]
+    if is_ending or master.manifest.merged:
+        ours = {name for name in names if template.tag_in(name) or template.version_in(name)}
+        return sorted(ours.difference(master.manifest.file_names()))
+    copies = [name for name in names if template.version_in(name) not in (None, *versions)]
     files = {tag: name for name in names if (tag := template.tag_in(name))}
     for version in versions:
         if not files:
@@ -61,15 +64,23 @@ def _unclaimed(master: Master, names: Collection[str], listing: list[str]) -> li
     return [name for name in names if not (template.tag_in(name) or "").startswith(tokens)]
 
 
-def collect_garbage(path: Path) -> None:
+def _owns_hidden_files(master: Master) -> bool:
+    """They are named after the template, which copies of the master and merged files have too."""
+    merged, usual = master.manifest.merged, master.path.with_name(master.manifest.template.master)
+    if merged and merged["source"] != master.path.name:
+        return False
+    return usual == master.path or not storage.is_taken(usual) or bool(stamp_of(usual).get("merged"))
+
+
+def collect_garbage(path: Path, *, is_ending: bool = False) -> None:
+    """A store that has been merged in place keeps no versions, nor does one that `is_ending` by a merge."""
     listing = storage.list_folder(path.parent)
     hidden = [name for name in listing if name.startswith(".") and name.endswith((".part", ".master"))]
     master = current_master(path) if hidden else None
-    # The files beside a merged file are another store's, unless it has taken the place of its own master.
-    if master is None or ((merged := master.manifest.merged) and merged["source"] != path.name):
+    if master is None or not _owns_hidden_files(master):
         return
     _remove_leftover_links(master, hidden, set(listing))
-    if not (unused := _unlisted(master, _unclaimed(master, hidden, listing))):
+    if not (unused := _unlisted(master, _unclaimed(master, hidden, listing), is_ending=is_ending)):
         return
     # A listing may miss a plan that is made meanwhile, so we list again. A job without a plan can commit no
     # more once it has had to check for that again, and if it has committed, the master then shows so.
@@ -77,7 +88,7 @@ def collect_garbage(path: Path) -> None:
     evict_claims(path)
     if (latest := current_master(path)) is None:
         return
-    for name in unused if latest.revision == master.revision else _unlisted(latest, unused):
+    for name in unused if latest.revision == master.revision else _unlisted(latest, unused, is_ending=False):
         storage.delete(path.with_name(name))
 
 

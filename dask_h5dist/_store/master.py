@@ -256,7 +256,10 @@ def refuse_borrowed(master: Master) -> None:
     """A copy of a master beside the original names the same partitions, and must not change them."""
     original = master.path.with_name(master.manifest.template.master)
     stamp = {} if original == master.path else stamp_of(original)
-    if store_in(stamp) == master.manifest.store and not stamp.get("merged"):
+    # The names of a copy that is out of date belong to the original too, even if that is another store by
+    # now.
+    is_shared = store_in(stamp) == master.manifest.store if master.manifest.merged else "revision" in stamp
+    if is_shared and not stamp.get("merged"):
         raise ExistsError(f"The partitions of {master.path} belong to {original}; give that path instead.")
 
 

@@ -214,4 +214,9 @@ def test_a_copy_of_the_master_takes_no_commit(s):
     copy.write_bytes(s.master.read_bytes())
     with pytest.raises(h5d.ExistsError, match="belong to"):
         h5d.Store(copy)[0] = 0
-    assert_holds(s, "data", X)
+    s.tag("first")
+    h5d.store(-X, s.path, partition_size=2, mode="w")
+    with pytest.raises(h5d.ExistsError, match="belong to"):
+        h5d.store(X, copy, mode="w")
+    assert_holds(s, "data", -X)
+    assert_same(h5d.read(s.path, version="first"), X)
