@@ -171,15 +171,12 @@ class StoreContainer(Container):
     def only_array(self) -> str:
         return self.master.variable_name(None)
 
-    def _locate(self, name: str) -> tuple[Master, str]:
-        return self.master.locate(name.strip("/")) if name.strip("/") else (self.master, "")
-
     def locate(self, name: str) -> tuple["StoreContainer", str]:
-        group, own = self._locate(name)
+        group, own = self.master.locate(name)
         return StoreContainer(group), own
 
     def flags(self, name: str) -> Source:
-        group, own = self._locate(name)
+        group, own = self.master.locate(name)
         has_rows = self.source(name, lead_first=True).shape[:1] == (group.rows,)
         return flags_of_group(group) if has_rows and own not in group.schema.statics else super().flags(name)
 
@@ -204,7 +201,7 @@ class StoreContainer(Container):
         names: list[str] = []
         attrs: dict[str, Mapping[str, Any]] = {}
         starts = [join_names(group, name) for name in wanted]
-        holder, rest = self._locate(group)
+        holder, rest = self.master.locate(group)
         for each in holder.groups_within():
             schema = each.schema
             variables = [each.full_name(name) for name in schema.variables]
@@ -219,7 +216,7 @@ class StoreContainer(Container):
         return Tree(relative, _relative_to(group, attrs), {} if rest else holder.extra)
 
     def attrs(self, owners: Collection[str]) -> Attrs:
-        places = {owner: self._locate(owner) for owner in owners}
+        places = {owner: self.master.locate(owner) for owner in owners}
         groups = {group.group_path: group for group, _ in places.values()}
         stored = {path: read_all_attrs(group) for path, group in groups.items()}
         attrs: dict[str, Mapping[str, Any]] = {}
@@ -235,7 +232,7 @@ class StoreContainer(Container):
         return attrs | {added[name]: own for name, own in found.items()}
 
     def source(self, name: str | None, *, lead_first: bool = False) -> Source:
-        group, own = self._locate(name or "")
+        group, own = self.master.locate(name or "")
         schema = group.schema
         is_listed = not own or own in schema.variables or own in schema.statics or own == schema.dim
         if not is_listed and (group.manifest.merged or (own == schema.flags and group.file is None)):
