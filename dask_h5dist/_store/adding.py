@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from dask_h5dist._model.attributes import MEANING, ROOT, meaning_difference
+from dask_h5dist._model.attributes import MEANING, ROOT, meaning_difference, same_attr
 from dask_h5dist._model.compatibility import XARRAY, XARRAY_NOTES
 from dask_h5dist._model.design import check_schema, names_in
 from dask_h5dist._model.manifest import Group
@@ -68,6 +68,26 @@ def without(state: GroupState, names: Collection[str]) -> GroupState:
     )
     ids = metadata.ids if schema.ids else None
     return GroupState(group, StoreMetadata(_omit(metadata.attrs, names), ids, _omit(metadata.statics, names)))
+
+
+def without_references(state: GroupState, names: Collection[str]) -> GroupState:
+    """Strike deleted coordinates from the lists of them that we have added for netCDF readers."""
+    group, metadata = state
+    if XARRAY not in group.extra:
+        return state
+    added = {owner: dict(own) for owner, own in group.extra[XARRAY]["added"].items()}
+    attrs = {owner: dict(own) for owner, own in metadata.attrs.items()}
+    for owner, own in added.items():
+        if "coordinates" not in own or not same_attr(
+            attrs.get(owner, {}).get("coordinates"), own["coordinates"]
+        ):
+            continue
+        if kept := " ".join(name for name in own["coordinates"].split() if name not in names):
+            own["coordinates"] = attrs[owner]["coordinates"] = kept
+        else:
+            del own["coordinates"], attrs[owner]["coordinates"]
+    extra = {**group.extra, XARRAY: {**group.extra[XARRAY], "added": added}}
+    return GroupState(replace(group, extra=extra), replace(metadata, attrs=attrs))
 
 
 def _with_array(extra: dict[str, Any], schema: Schema) -> dict[str, Any]:

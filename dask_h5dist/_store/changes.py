@@ -13,7 +13,7 @@ from dask_h5dist._model.manifest import with_group
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import is_within
 from dask_h5dist._model.schema import Schema
-from dask_h5dist._store.adding import GroupState, without
+from dask_h5dist._store.adding import GroupState, without, without_references
 from dask_h5dist._store.commit import Change
 from dask_h5dist._store.master import conflict_error
 from dask_h5dist._store.metadata import Snapshot, StoreMetadata
@@ -114,6 +114,7 @@ def deleting(master: Master, name: str) -> Change:
                 snapshot, [p for p in snapshot.manifest.groups if is_within(p, master.group_path)]
             )
         owners = [owner for owner in state.metadata.attrs if is_within(owner, name)]
-        return with_state(snapshot, master.group_path, without(state, {*names, *owners}))
+        rest = without_references(without(state, {*names, *owners}), names)
+        return with_state(snapshot, master.group_path, rest)
 
     return change

@@ -46,6 +46,15 @@ def test_variables_are_added_replaced_and_removed_without_touching_the_others(s,
     assert files_of(s).items() >= before.items() and len(files_of(s)) == 3
 
 
+def test_a_deleted_coordinate_is_not_named_any_more(tmp_path, ds):
+    s = h5d.store(ds.assign_coords(height=2.0, season=("time", list("abcd"))), tmp_path / "s")
+    del s["season"]
+    with h5py.File(s.master) as file:
+        assert file["tas"].attrs["coordinates"] == "height"
+    del s["height"]
+    assert_opens_as(s, ds)
+
+
 def test_bare_arrays_are_added(tmp_path):
     s = h5d.store(X, tmp_path / "s", ids=[1, 2, 3, 4], dim="train")
     h5d.store({"wide": np.ones((4, 5)), "flags": np.arange(4)}, s.path, mode="a")
