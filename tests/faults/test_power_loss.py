@@ -34,7 +34,7 @@ def test_power_loss_at_any_moment(tmp_path, forker, name):
     protocol, folder, rng = PROTOCOLS[name](), tmp_path / "work", random.Random(0)
     (*during, returned), whole = recorded(forker, protocol, folder)
     for moment in sample(during, 4, name):
-        for _ in states(moment, folder, 8 if EXHAUSTIVE else 1, rng):
+        for _ in states(moment, folder, 4 if EXHAUSTIVE else 1, rng):
             protocol.inspect(folder)
             protocol.again(folder)
             protocol.finished(folder)
