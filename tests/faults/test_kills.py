@@ -26,7 +26,9 @@ def test_kill_at_every_step(tmp_path, forker, name):
         code, outcome = forker.run(killed_at, step, protocol, folder)
         assert code == -signal.SIGKILL, outcome
         progress.append(protocol.inspect(folder))
-        protocol.again(folder)
+        # After its last step an append only opens the store to return it, and the same call means more rows.
+        if not (name == "Append" and step == steps[-1] and protocol.has_returned(folder)):
+            protocol.again(folder)
         protocol.finished(folder)
     progress.append(at_the_end)
     assert len(steps) >= 8
