@@ -152,8 +152,6 @@ RACES = {
     "regions, shared partition": (complete, write_shared_partition, True),
     "merge and regions": (complete, merge_or_write, True),
 }
-# The others need a coherent file system, and show what happens without one.
-PROMISED = {"appends in turn", "regions in turn", "own unfinished partitions"}
 
 
 def work(call, path, node, start):
@@ -221,6 +219,10 @@ JOBS = {
     "cluster: merge": (h5d.merge, X),
     "cluster: deleting merge": (partial(h5d.merge, delete_partitions=True), X),
 }
+
+# The others need a coherent file system, and show what happens without one.
+PROMISED = {"appends in turn", "regions in turn", "own unfinished partitions"}
+PROMISED |= {"cluster: overwrite", "cluster: append", "cluster: region"}
 
 
 def run_job(name, path):

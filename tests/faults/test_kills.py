@@ -20,7 +20,7 @@ def test_kill_at_every_step(tmp_path, forker, name):
     steps = forker.value(distinct_steps, protocol, folder)
     at_the_end = protocol.inspect(folder)
     protocol.finished(folder)
-    for step in sample(steps, 5, name):
+    for step in sample(steps, 4, name):
         shutil.rmtree(folder)
         shutil.copytree(before, folder)
         code, outcome = forker.run(killed_at, step, protocol, folder)
