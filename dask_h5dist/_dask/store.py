@@ -1,6 +1,6 @@
 """Storing a table: one task per block writes a partition, and then the job is committed."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -24,7 +24,8 @@ from dask_h5dist._model.grid import boxes_per_slab, lengths_of, position_in_slab
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.plan import numbered
 from dask_h5dist._model.values import UNWRITTEN, WRITTEN, same_values
-from dask_h5dist._read.reader import row_flags
+from dask_h5dist._read.pieces import open_piece
+from dask_h5dist._read.reader import read_opened, row_flags
 from dask_h5dist._read.verify import examine
 from dask_h5dist._read.view import View
 from dask_h5dist._store.job import Job, Request
@@ -207,6 +208,30 @@ def _grids(table: Table, job: Job, todo: set[int]) -> tuple[list[Blocks], list[i
     return grids, blocks
 
 
+def _differing_variable(writer: PartitionWriter, blocks: dict[str, Any]) -> str | None:
+    for piece in writer.pieces():
+        with open_piece(piece) as opened:
+            if opened and not same_values(read_opened(opened), np.asarray(blocks[piece.spec.dataset])):
+                return piece.spec.dataset
+    return None
+
+
+def _check_kept_statics(table: Table, job: Job, kept: Collection[int], scheduler: Any) -> None:
+    """A job is resumed with the static variables that it began with."""
+    blocks = {block for block in kept if job.slots[block].header.schema.dim != job.schema.dim}
+    grids = _grids(table, job, blocks)[0]
+    names = (
+        map_blocks_then("check", _differing_variable, list, grids, progress=False, scheduler=scheduler)
+        if blocks
+        else []
+    )
+    if name := next(filter(None, names), None):
+        raise ArgumentError(
+            f"Cannot resume {job.finish.master}: it has other values of {name!r}. Give the same source, or use "
+            "mode='w'."
+        )
+
+
 def store_table(
     table: Table,
     target: Target,
@@ -251,6 +276,8 @@ def store_table(
             _rows_kept, list(job.slots.values()), "check", progress=progress, scheduler=scheduler
         )
         kept = {block: rows for block, rows in zip(job.slots, found, strict=True) if rows}
+        if (job.plan.token if job.plan else old and old.group.token) != token:
+            _check_kept_statics(table, job, kept.keys(), scheduler)
     grids, todo = _grids(table, job, job.slots.keys() - kept.keys())
     commit = partial(
         _commit, partial(job.finish.add_to, transaction) if transaction else job.finish, kept, todo

@@ -16,8 +16,8 @@ from dask_h5dist._model.chunking import (
 )
 from dask_h5dist._model.dtypes import DType, is_text
 from dask_h5dist._model.grid import bounds_of
-from dask_h5dist._model.manifest import check_partition_count
-from dask_h5dist._model.names import check_name, free_name
+from dask_h5dist._model.manifest import Group, check_partition_count
+from dask_h5dist._model.names import DEFAULT_DIM, check_name, free_name
 from dask_h5dist._model.plan import SetPlan
 from dask_h5dist._model.schema import Schema, Variable
 from dask_h5dist._model.source import to_front
@@ -117,17 +117,40 @@ def names_in(schema: Schema) -> set[str]:
     return {schema.dim, *(name.split("/")[0] for name in every), *(d for v in every.values() for d in v.dims)}
 
 
-def check_groups(schemas: Mapping[str, Schema]) -> None:
-    """Refuse a group that has the name of something else in its parent."""
-    taken: dict[str, set[str]] = {}
-    for path in filter(None, schemas):
-        parent, name = posixpath.split(path)
-        if parent not in taken:
-            schema = schemas[parent]
-            unused = set() if schema.variables or schema.ids else {schema.dim}
-            taken[parent] = (names_in(schema) - unused) | ({schema.flags} if schema.variables else set())
-        if name in taken[parent]:
-            raise ArgumentError(f"{path!r} would name both a group and a variable or dimension; rename one.")
+def _beside(group: Group, path: str, children: set[str]) -> Group:
+    """A group in which the names that we made up give way to those of the groups below it."""
+    schema = group.schema
+    taken = names_in(schema) | children
+    is_made_up = not group.has_rows or (
+        schema.dim.rstrip("_") == DEFAULT_DIM and not (schema.ids or group.extra)
+    )
+    dim = free_name(schema.dim, taken) if is_made_up and schema.dim in children else schema.dim
+    flags = free_name(schema.flags, taken | {dim})
+    if (dim, flags) != (schema.dim, schema.flags):
+        sets = [replace(each, dim=dim) if each.dim == schema.dim else each for each in group.sets]
+        group = replace(group, schema=replace(schema, dim=dim, flags=flags), sets=sets)
+    if clash := children & names_in(group.schema):
+        name = min(clash)
+        remedy = "choose another dim= or group=" if name == dim else "rename one"
+        raise ArgumentError(
+            f"{posixpath.join(path, name)!r} would name both a group and a variable, a dimension or the start "
+            f"of a variable's name in the group above it; {remedy}."
+        )
+    return group
+
+
+def fit_groups(groups: Mapping[str, Group]) -> dict[str, Group]:
+    """The groups of a store, once none has the name of something else in its parent.
+
+    Raises if that cannot be.
+    """
+    children: dict[str, set[str]] = {}
+    for parent, name in map(posixpath.split, filter(None, groups)):
+        children.setdefault(parent, set()).add(name)
+    return {
+        path: _beside(group, path, children[path]) if path in children else group
+        for path, group in groups.items()
+    }
 
 
 def _row_chunks(name: str, variable: Variable, itemsize: int, own: SetPlan, wanted: Any) -> tuple[int, ...]:

@@ -39,6 +39,7 @@ class SetPlan:
     variables: list[str]
     lengths: list[int | None]  # Of each block on the leading dimension, where known.
     splits: Splits = field(default_factory=dict)
+    flags: str | None = None  # Their name in its partitions, if the set is there already.
     unknown: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
     @property

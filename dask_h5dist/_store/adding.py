@@ -116,6 +116,16 @@ def _merged_extra(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[s
     return {XARRAY: structure, **({XARRAY_NOTES: notes} if notes else {})}
 
 
+def _roles_kept(group: Group, given: Schema) -> dict[str, Any]:
+    """A bare array that replaces a coordinate, with the same dimensions, is one too."""
+    old, structure = {**group.schema.variables, **group.schema.statics}, group.extra[XARRAY]
+    new = {**given.variables, **given.statics}
+    same = {name for name in new if name in old and new[name].dims == old[name].dims}
+    roles = {name: {**role, "times": None} for name, role in structure["roles"].items() if name in same}
+    indexed = [name for name in structure["indexed"] if name in same]
+    return {XARRAY: {**structure, "roles": roles, "indexed": indexed, "added": {}, "levels": {}}}
+
+
 def _merged_by_owner(
     old: Mapping[str, Mapping[str, Any]], new: Mapping[str, Mapping[str, Any]]
 ) -> dict[str, Any]:
@@ -218,6 +228,8 @@ def with_added(state: GroupState, new: Addition, where: object) -> GroupState:
     check_schema(schema)
     is_alone = not (rest.group.has_rows or kept.statics)
     extra = dict(new.extra) if is_alone else _merged_extra(rest.group.extra, new.extra)
+    if XARRAY in state.group.extra and XARRAY not in new.extra:
+        extra = _merged_extra(extra, _roles_kept(state.group, given))
     group = replace(
         rest.group,
         schema=schema,

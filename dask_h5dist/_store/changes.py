@@ -1,18 +1,19 @@
 """The changes that write no partition: to attributes, and the removal of variables and groups."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 from dask_h5dist._hdf5.netcdf import TIME_ATTRS
 from dask_h5dist._model.attributes import ROOT
-from dask_h5dist._model.compatibility import XARRAY
-from dask_h5dist._model.design import check_groups
+from dask_h5dist._model.compatibility import XARRAY, differing_static
+from dask_h5dist._model.design import fit_groups
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.manifest import with_group
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import is_within
 from dask_h5dist._model.schema import Schema
+from dask_h5dist._read.reader import read_source
 from dask_h5dist._store.adding import GroupState, without, without_references
 from dask_h5dist._store.commit import Change
 from dask_h5dist._store.master import conflict_error
@@ -22,8 +23,7 @@ from dask_h5dist.errors import ArgumentError, UnknownNameError
 
 def with_state(snapshot: Snapshot, path: str, state: GroupState) -> Snapshot:
     """A snapshot with one group put in, or replaced."""
-    groups = with_group(snapshot.manifest.groups, path, state.group)
-    check_groups({own: group.schema for own, group in groups.items()})
+    groups = fit_groups(with_group(snapshot.manifest.groups, path, state.group))
     others = {own: snapshot.metadata.get(own) or StoreMetadata() for own in groups if own != path}
     return Snapshot(replace(snapshot.manifest, groups=groups), {**others, path: state.metadata})
 
@@ -60,6 +60,22 @@ def _names_within(master: Master, name: str) -> list[str]:
     )
 
 
+def _unless_replaced(master: Master, names: Collection[str]) -> Callable[[GroupState], None]:
+    """A check that raises `ConflictError` if a later state of the group has other variables of these names."""
+    sets = {name: master.group.set_of[name].id for name in names if name in master.group.set_of}
+    small = [name for name in names if name in master.schema.statics and name not in sets]
+    values = {name: read_source(master.source(name)) for name in small}
+
+    def check(state: GroupState) -> None:
+        set_of, statics = state.group.set_of, state.metadata.statics
+        same_sets = all(name in set_of and set_of[name].id == own for name, own in sets.items())
+        same_types = all(name in statics and statics[name].dtype == own.dtype for name, own in values.items())
+        if not (same_sets and same_types) or differing_static(statics, values):
+            raise conflict_error(master.path)
+
+    return check
+
+
 def _refuse_time_attrs(master: Master, owner: str, keys: Collection[str]) -> None:
     variable = _arrays(master.schema).get(owner)
     has_calendar = master.extra.get(XARRAY, {}).get("roles", {}).get(owner, {}).get("times")
@@ -72,12 +88,12 @@ def _refuse_time_attrs(master: Master, owner: str, keys: Collection[str]) -> Non
 
 def updating_attrs(master: Master, owner: str, attrs: Mapping[str, Any], drop: Collection[str]) -> Change:
     """`attrs` must be encoded already."""
-    if owner != ROOT:
-        _names_within(master, owner)
+    check = _unless_replaced(master, _names_within(master, owner) if owner != ROOT else ())
     _refuse_time_attrs(master, owner, [*attrs, *drop])
 
     def change(newest: Snapshot | None) -> Snapshot:
         snapshot, (group, metadata) = same_group(master, newest)
+        check(GroupState(group, metadata))
         if owner != ROOT and not any(is_within(name, owner) for name in _arrays(group.schema)):
             raise conflict_error(master.path)
         own = {key: value for key, value in metadata.attrs.get(owner, {}).items() if key not in drop}
@@ -89,12 +105,11 @@ def updating_attrs(master: Master, owner: str, attrs: Mapping[str, Any], drop: C
 
 def assigning(master: Master, name: str, key: Any, values: Array) -> Change:
     """Write to a region of a static variable that lies in the master."""
-    layout = master.schema.statics[name].to_json()
+    check = _unless_replaced(master, [name])
 
     def change(newest: Snapshot | None) -> Snapshot:
         snapshot, (group, metadata) = same_group(master, newest)
-        if name not in metadata.statics or group.schema.statics[name].to_json() != layout:
-            raise conflict_error(master.path)
+        check(GroupState(group, metadata))
         array = metadata.statics[name].copy()
         array[(*key, ...)] = values
         updated = replace(metadata, statics={**metadata.statics, name: array})
@@ -106,6 +121,7 @@ def assigning(master: Master, name: str, key: Any, values: Array) -> Change:
 def deleting(master: Master, name: str) -> Change:
     """Remove a variable or all below a name, or with an empty name the group itself."""
     names = _names_within(master, name) if name else []
+    check = _unless_replaced(master, names)
 
     def change(newest: Snapshot | None) -> Snapshot:
         snapshot, state = same_group(master, newest)
@@ -113,6 +129,7 @@ def deleting(master: Master, name: str) -> Change:
             return without_groups(
                 snapshot, [p for p in snapshot.manifest.groups if is_within(p, master.group_path)]
             )
+        check(state)
         owners = [owner for owner in state.metadata.attrs if is_within(owner, name)]
         rest = without_references(without(state, {*names, *owners}), names)
         return with_state(snapshot, master.group_path, rest)

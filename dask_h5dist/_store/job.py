@@ -209,7 +209,9 @@ def _cut_as(stored: VariableSet, dim: str, request: Request) -> SetPlan:
 def in_place(master: Master, request: Request, *, resumed: bool = False) -> Job:
     """A job that writes partitions under their usual names, for a master that already lists them."""
     ids, slots = request.metadata.ids, {}
-    stored = sorted(master.group.sets, key=lambda each: each.dim != master.schema.dim)
+    given = {*request.schema.variables, *request.schema.statics}
+    stored = [each for each in master.group.sets if given.issuperset(each.variables)]
+    stored.sort(key=lambda each: each.dim != master.schema.dim)
     sets = [_cut_as(each, master.schema.dim, request) for each in stored]
     for variable_set, (first, set_plan) in zip(stored, numbered(sets), strict=True):
         known = [first + block for block in set_plan.filled_blocks]
@@ -245,7 +247,7 @@ def staged(
     slots: dict[int, PartitionWriter] = {}
     alone = _is_alone(plan, old)
     for first, set_plan in numbered(plan.sets):
-        schema = plan.schema.of_set(set_plan.dim, set_plan.variables, plan.schema.flags)
+        schema = plan.schema.of_set(set_plan.dim, set_plan.variables, set_plan.flags or plan.schema.flags)
         starts = list(accumulate((rows or 0 for rows in set_plan.lengths), initial=0))
         known, is_first_rows = set_plan.known is not None, not first and set_plan.dim == plan.schema.dim
         for block in set_plan.filled_blocks:

@@ -13,6 +13,7 @@ from dask_h5dist._model.plan import Plan
 from dask_h5dist._model.schema import Schema
 from dask_h5dist._model.values import same_values
 from dask_h5dist._read.verify import examine
+from dask_h5dist._store.adding import GroupState, without
 from dask_h5dist._store.job import Finish, Job, Request, finished_job, in_place, staged
 from dask_h5dist._store.locate import Target, destination, group_in
 from dask_h5dist._store.metadata import StoreMetadata, metadata_of
@@ -63,7 +64,9 @@ def _source_mismatch(
     return None
 
 
-def _store_mismatch(old: Master, request: Request, metadata: StoreMetadata) -> str | None:
+def _store_mismatch(
+    old: Master, request: Request, metadata: StoreMetadata, *, has_one_set: bool = True
+) -> str | None:
     group, known = old.group, request.known
     if problem := schema_mismatch(group.schema, request.schema) or _lacking(request, group.set_of):
         return problem
@@ -72,7 +75,7 @@ def _store_mismatch(old: Master, request: Request, metadata: StoreMetadata) -> s
     if known is not None and request.rows != group.rows:
         return f"another shape: {group.rows} rows, not {request.rows}"
     # A store with a grid or several sets says how the source is to be cut.
-    has_ranges = len(group.row_sets) == 1 and not group.row_sets[0].grid.splits
+    has_ranges = len(group.row_sets) == 1 and not group.row_sets[0].grid.splits and has_one_set
     if known is not None and has_ranges and known != (stored := _stored_lengths(old)):
         return f"another partitioning: lengths {stored!s:.60}, not {known!s:.60}"
     return _source_mismatch(group, metadata, request, "resume")
@@ -202,11 +205,18 @@ def _plan_to_finish(master: Path, root: Master | None, request: Request) -> tupl
     return None
 
 
-def _is_finished_addition(old: Master, request: Request) -> bool:
-    """Whether the request is the source of a job with mode="a" that has been committed."""
-    stored = {*old.schema.variables, *old.schema.statics}
-    is_part = {*request.schema.variables, *request.schema.statics} < stored
-    return is_part and len(old.group.jobs) > 1 and old.group.token == request.token
+def _part_for(old: Master, request: Request, metadata: StoreMetadata) -> Master:
+    """Of a group that several jobs have built: as much as the source is of, if that is whole sets."""
+    given = {*request.schema.variables, *request.schema.statics}
+    is_whole = all(
+        given.issuperset(each.variables) or given.isdisjoint(each.variables) for each in old.group.sets
+    )
+    others = old.group.set_of.keys() - given
+    if len(old.group.jobs) < 2 or not others or not is_whole:
+        return old
+    others |= set() if request.schema.ids else {old.schema.dim}
+    part = without(GroupState(old.group, metadata), others).group
+    return replace(old, manifest=replace(old.manifest, groups={**old.manifest.groups, old.group_path: part}))
 
 
 def resume(path: Path, root: Master | None, request: Request) -> Job | None:
@@ -219,11 +229,12 @@ def resume(path: Path, root: Master | None, request: Request) -> Job | None:
     if (old := group_in(root, request.group)) is None:
         return None
     metadata = metadata_of(old)
-    problem = _store_mismatch(old, request, metadata)
-    if problem and not _is_finished_addition(old, request):
-        raise ArgumentError(f"Cannot resume {path}: it has {problem}. Give the same source, or use mode='w'.")
+    part = _part_for(old, request, metadata)
+    if problem := _store_mismatch(part, request, metadata, has_one_set=part is old):
+        remedy = "mode='w'" if part is old else "mode='a'"
+        raise ArgumentError(f"Cannot resume {path}: it has {problem}. Give the same source, or use {remedy}.")
     _warn_of_other_token(old.group.token, request, path)
-    if problem or old.manifest.merged:
+    if old.manifest.merged:
         return finished_job(old, Finish(path, old.manifest.store))
     if old.manifest.version_tags and any(
         examine([piece], "metadata").unwritten for piece in old.flag_pieces()

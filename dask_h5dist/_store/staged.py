@@ -101,7 +101,9 @@ def _appended(path: Path, state: GroupState, plan: Plan, metadata: StoreMetadata
     if plan.schema.ids and kept.ids is not None and metadata.ids is not None:
         ids = np.concatenate([kept.ids, metadata.ids], dtype=plan.schema.ids.dtype)
     rows = group.rows + _rows(plan, metadata)
-    group = replace(group, schema=plan.schema, rows=rows, sets=list(sets.values()), blocks=0)
+    # A new group may have taken a name that we made up.
+    schema = replace(plan.schema, dim=group.schema.dim, flags=group.schema.flags)
+    group = replace(group, schema=schema, rows=rows, sets=list(sets.values()), blocks=0)
     return GroupState(group, StoreMetadata(attrs, ids, kept.statics))
 
 

@@ -11,7 +11,7 @@ from dask_h5dist._io import disk
 from dask_h5dist._io.tempfiles import remove_abandoned
 from dask_h5dist._model.attributes import attr_label, relabelling
 from dask_h5dist._model.compatibility import Description, appended_schema, differing_static, mismatch
-from dask_h5dist._model.design import check_groups
+from dask_h5dist._model.design import fit_groups
 from dask_h5dist._model.grid import Grid, bounds_of
 from dask_h5dist._model.manifest import (
     ROOT_GROUP,
@@ -159,7 +159,7 @@ def _checked(root: Master, plan: Plan, request: Request) -> tuple[Plan, StoreMet
         given = replace(new.schema, compression=schema.compression)
         plan = replace(plan, action="add", schema=given, sets=new.sets, parent="".join(state.group.jobs[:1]))
     groups = {path: group for path, group in manifest.groups.items() if not plan.replaces(path)}
-    check_groups({path: g.schema for path, g in with_group(groups, plan.group, Group(schema=schema)).items()})
+    fit_groups(with_group(groups, plan.group, Group(schema=schema, extra=plan.extra)))
     check_partition_count(
         plan.blocks + sum(len(each.tags) for group in groups.values() for each in group.sets)
     )
@@ -259,7 +259,13 @@ def _checked_append(old: Master, plan: Plan, request: Request) -> tuple[Plan, St
         )
     attrs = {owner: {**kept.attrs.get(owner, {}), **new.get(owner, {})} for owner in {**kept.attrs, **new}}
     sets = [
-        SetPlan(dim=each.dim, variables=each.variables, lengths=request.lengths, splits=each.grid.splits)
+        SetPlan(
+            dim=each.dim,
+            variables=each.variables,
+            lengths=request.lengths,
+            splits=each.grid.splits,
+            flags=each.flags,
+        )
         for each in old.group.row_sets
     ]
     plan = replace(

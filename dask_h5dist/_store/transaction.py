@@ -100,7 +100,9 @@ class Transaction:
 
     def add(self, change: Change, only_if: Condition = lambda: True) -> None:
         """Apply a change to the draft now, and to the store at the commit, if the condition then holds."""
-        self._snapshot = located(self._snapshot, change(self._snapshot))
+        changed = located(self._snapshot, change(self._snapshot))
+        # No master lists this version, so an array that has outlived a draft's files is stale.
+        self._snapshot = replace(changed, manifest=replace(changed.manifest, version=job_id(self.token)))
         self._changes.append(change)
         self._conditions.append(only_if)
 

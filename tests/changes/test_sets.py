@@ -61,6 +61,8 @@ def test_bare_arrays_are_added(tmp_path):
     assert [v.dims for v in s.variables.values()] == [("train", "dim_0"), ("train", "wide_dim_0"), ("train",)]
     assert_holds(s, "flags", np.arange(4))
     assert s.flags().tolist() == ["OK"] * 4 and s.ids.tolist() == [1, 2, 3, 4]
+    h5d.store({name: h5d.read(s.path, name) for name in s.variables}, s.path, ids=s.ids, mode="append")
+    assert_holds(s, "data", np.vstack([X, X]))
 
 
 def test_a_bare_array_that_replaces_a_variable_keeps_its_dimensions(s):
@@ -114,6 +116,8 @@ def test_an_interrupted_addition_is_resumed(s):
     for _ in range(2):
         h5d.store({"new": source.array}, s.path, mode="resume")
     assert len(source.blocks) == 1
+    s.partitions[-1].path.unlink()
+    h5d.store({"new": source.array}, s.path, mode="resume")
     assert_holds(s, "new", X)
 
 
@@ -169,6 +173,40 @@ def test_groups_have_their_own_dimensions(s, ds):
     assert s.groups == [] and len(files_of(s)) == 2
 
 
+@pytest.mark.parametrize("group_first", [True, False])
+def test_names_that_we_make_up_give_way_to_groups(tmp_path, group_first):
+    groups = ["entry/sample", "entry/flags"]
+    for group in [*groups, "entry"] if group_first else ["entry", *groups]:
+        h5d.store(X, tmp_path / "s", group=group)
+    s = h5d.store(X, tmp_path / "s", group="entry", mode="append")
+    assert_holds(s, "entry/sample/data", X)
+    assert_holds(s, "entry/data", np.vstack([X, X]))
+    assert s.dim == "sample_" and s.verify() == []
+
+
+def test_a_coordinate_that_a_bare_array_replaces_stays_one(tmp_path, ds):
+    s = h5d.store(ds.set_coords("pr"), tmp_path / "s")
+    h5d.store({"pr": X}, s.path, mode="a")
+    xr.testing.assert_identical(h5d.open_dataset(s.path), ds.assign_coords(pr=(ds.pr.dims, X)))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda t, name: t.__setitem__((name, 0), 1.0),
+        lambda t, name: t.update_attrs({"a": 1}, name),
+        h5d.Transaction.__delitem__,
+    ],
+)
+@pytest.mark.parametrize("name", ["tas", "lat"])
+def test_a_change_to_a_variable_that_has_been_replaced_conflicts(s, change, name):
+    values = h5d.read(s.path, name) + 1
+    with pytest.raises(h5d.ConflictError), s.transaction() as t:
+        change(t, name)
+        h5d.store({name: values}, s.path, mode="a")
+    assert_holds(s, name, values)
+
+
 def test_a_group_can_come_before_the_root(tmp_path):
     h5d.store(X, tmp_path / "s", group="g")
     s = h5d.store(X[:1], tmp_path / "s")
@@ -183,6 +221,8 @@ def test_a_large_variable_without_rows_is_written_by_block(tmp_path, ds):
     assert s.master.stat().st_size < 100_000 and len(s.partitions) == 1 and len(files_of(s)) == 5
     assert h5d.open_dataset(s.path).depth.chunks == depth.chunks
     assert_opens_as(s, ds)
+    with pytest.raises(h5d.ArgumentError, match="other values of 'depth'"), pytest.warns(match="token"):
+        h5d.store(ds.assign(depth=ds.depth + 1), s.path, dim="time", mode="resume")
     h5d.store(ds, s.path, mode="append")
     with pytest.raises(h5d.ArgumentError, match="'depth' lacks the dimension 'time' and differs"):
         h5d.store(ds.assign(depth=ds.depth + 1), s.path, mode="append")

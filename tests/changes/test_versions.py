@@ -177,6 +177,15 @@ def test_a_transaction_is_one_commit(s):
         t["data", 0] = 1
 
 
+def test_an_array_that_outlives_its_draft_is_stale(s):
+    with s.transaction() as t:
+        t[0] = 7
+        draft = t[:]
+        t[0] = 8
+    with pytest.raises(h5d.StaleError):
+        draft.compute()
+
+
 def test_a_transaction_that_raises_leaves_nothing(s):
     before = sorted(s.path.iterdir())
     with pytest.raises(KeyboardInterrupt), s.transaction() as t:
