@@ -138,6 +138,8 @@ class Store(Contents):
     def pending(self) -> list[Partition]:
         """List the partitions that hold an unwritten row, with those too damaged to tell.
 
+        Those of static variables and of the groups below come last, and `write` takes only this group's.
+
         Examples
         --------
         >>> len(h5d.create("run", (4,), "f4", partition_size=2).pending())

@@ -41,8 +41,8 @@ def load(
     name : str, optional
         The variable or dataset, with its group if it has one. It may be left out where there is only one.
     rows : slice, mask or integers, optional
-        The rows to take, in any order. Each block reads its own rows, so a permutation of many small
-        rows decodes chunks repeatedly: `shuffle` is made for that.
+        The rows to take, in any order, on whichever axis a store's variable has them. Each block reads its
+        own rows, so a permutation of many small rows decodes chunks repeatedly: `shuffle` is made for that.
     roi : tuple, optional
         Indices for the other axes. Each applies to its own axis, as in h5py.
     chunks : optional

@@ -34,9 +34,9 @@ def repair(path: PathArg, *, rows: int | None = None, ids: Any = None) -> Store:
 
     Notes
     -----
-    If the newest copy is lost too, nothing shows a change that left no partition behind. Attributes then
-    come back as they were when the first partition was written, and if every partition of the last append
-    is lost, only `rows` can tell. `rows` and `ids` are those of the root.
+    If the newest copy is lost too, nothing shows a change that left no partition behind. Attributes, IDs and
+    small static variables then come back as they were when the first partition was written, and if every
+    partition of the last append is lost, only `rows` can tell. `rows` and `ids` are those of the root.
 
     Examples
     --------

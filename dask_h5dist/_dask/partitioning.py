@@ -73,7 +73,7 @@ def _given_cuts(table: Table, dims: _Dims, partition_size: Any) -> dict[str, lis
         return {}
     lengths = {str(table.dim): array.shape[0] for array in table.columns.values()}
     for name, array in {**table.columns, **table.statics}.items():
-        lengths |= dict(zip(reversed(dims[name]), reversed(array.shape), strict=False))
+        lengths |= dict(zip(dims[name], array.shape[array.ndim - len(dims[name]) :], strict=True))
     named = (
         partition_size if isinstance(partition_size, Mapping) else _by_dimension(table, dims, partition_size)
     )

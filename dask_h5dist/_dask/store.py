@@ -227,8 +227,8 @@ def _check_kept_statics(table: Table, job: Job, kept: Collection[int], scheduler
     )
     if name := next(filter(None, names), None):
         raise ArgumentError(
-            f"Cannot resume {job.finish.master}: it has other values of {name!r}. Give the same source, or use "
-            "mode='w'."
+            f"Cannot resume {job.finish.master}: it has other values of {name!r}. Give the same source, or "
+            "use mode='w'."
         )
 
 

@@ -22,7 +22,7 @@ _OWNED = re.compile(r"\..*\.h5dist-([0-9a-f]{8})-([0-9]{1,9})-([0-9a-f]+)\.(tmp|
 
 
 @functools.cache
-def _machine() -> str:
+def this_machine() -> str:
     """Equal for two processes only if each can see the other's process ID."""
     try:
         namespace = os.readlink("/proc/self/ns/pid")
@@ -39,7 +39,7 @@ def temporary_prefix(target: Path) -> str:
 
 def temporary_name(target: Path, suffix: str = "tmp", token: str = "") -> Path:
     """A unique hidden name beside `target`, owned by this process. A `token` is in hexadecimal digits."""
-    owner = f"{_machine()}-{os.getpid()}"
+    owner = f"{this_machine()}-{os.getpid()}"
     return target.with_name(f"{temporary_prefix(target)}{owner}-{token or secrets.token_hex(6)}.{suffix}")
 
 
@@ -55,7 +55,7 @@ def token_in(name: str) -> str | None:
 
 def _local_owner(path: Path) -> int | None:
     match = _OWNED.fullmatch(path.name)
-    return int(match[2]) if match and match[1] == _machine() else None
+    return int(match[2]) if match and match[1] == this_machine() else None
 
 
 def _is_running(process: int) -> bool:

@@ -1,18 +1,26 @@
 """The end of a merge: checking and publishing the result, or giving it up."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple, TypeAlias
 
 from dask_h5dist._hdf5.index import stamp_of
 from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import as_write_error
 from dask_h5dist._io.claims import install
-from dask_h5dist._io.tempfiles import remove_abandoned
+from dask_h5dist._io.tempfiles import remove_abandoned, this_machine
 from dask_h5dist._merge.index import complete_index
 from dask_h5dist._merge.job import MergeJob, conflict_with_writer, fingerprint, has_moved_on, source_of
 from dask_h5dist._merge.parts import chunked_datasets, output_of
-from dask_h5dist._merge.verify import checks_of, first_missing, holds_no_edits, is_made_from, merged_file
+from dask_h5dist._merge.verify import (
+    Check,
+    checks_of,
+    first_missing,
+    holds_no_edits,
+    is_made_from,
+    merged_file,
+)
 from dask_h5dist._merge.write_block import (
     block_writes,
     give_up,
@@ -26,7 +34,9 @@ from dask_h5dist._model.master import Master
 from dask_h5dist._store.garbage import collect_garbage
 from dask_h5dist._store.locate import find_master, open_master
 from dask_h5dist._store.plans import discard_stale
-from dask_h5dist.errors import ConflictError, ExistsError, H5DistError
+from dask_h5dist.errors import ConflictError, DamagedError, ExistsError, H5DistError
+
+RunChecks: TypeAlias = Callable[[Sequence[Check]], object]
 
 
 def remove_leftovers(out: Path, master: Path) -> None:
@@ -45,11 +55,28 @@ def remove_leftovers(out: Path, master: Path) -> None:
         remove_abandoned(folder)
 
 
-def _check_output(job: MergeJob, master: Master, copied: Sequence[Array]) -> None:
+class Copied(NamedTuple):
+    """What a copy task reports."""
+
+    crcs: Array
+    mount: object  # Through which it wrote; see `mount_of`.
+
+
+def mount_of(job: MergeJob) -> object:
+    """Equal for two processes only if they share one cache of the output's file system."""
+    return this_machine(), disk.local_id(job.out.parent).device
+
+
+def _run_here(checks: Sequence[Check]) -> None:
+    for check in checks:
+        check()
+
+
+def _check_output(job: MergeJob, master: Master, copied: Sequence[Copied], run_checks: RunChecks) -> None:
     count = sum(each.grid.count for each in master.manifest.sets)
     if job.deletes and not all(storage.exists(job.marker(index)) for index in range(count)):
         raise conflict_with_writer(job)
-    complete_index(job, chunked_datasets(output_of(master, job)), copied)
+    complete_index(job, chunked_datasets(output_of(master, job)), [each.crcs for each in copied])
     if not job.deletes:
         if job.in_place and not master.manifest.merged:
             block_writes(job)
@@ -62,9 +89,15 @@ def _check_output(job: MergeJob, master: Master, copied: Sequence[Array]) -> Non
             f"Another tool has added or changed {missing} in {job.master} since the merge began, and it "
             "would be lost. Undo that and merge again; then make the change in the merged file."
         )
-    if job.resumed:  # What an earlier call copied has not been read back by this one.
-        for check in checks_of(output):
-            check()
+    # What an earlier call copied has not been read back by this one. And a network file system may lose
+    # ranges that different machines have written to one file.
+    if job.resumed or {each.mount for each in copied} - {mount_of(job)}:
+        try:
+            run_checks(checks_of(output))
+        except DamagedError as error:
+            if not job.resumed:
+                error.add_note("The file system has lost writes from another machine; merge on one machine.")
+            raise
 
 
 def _may_replace_output(job: MergeJob) -> bool:
@@ -78,9 +111,11 @@ def _may_replace_output(job: MergeJob) -> bool:
     return is_made_from(earlier, output, initial_fingerprint(job.work)) and holds_no_edits(earlier, output)
 
 
-def _publish_output(job: MergeJob, copied: Sequence[Array]) -> None:
-    _check_output(job, source_of(job), copied)
+def _publish_output(job: MergeJob, copied: Sequence[Copied], run_checks: RunChecks) -> None:
+    _check_output(job, source_of(job), copied, run_checks)
     with as_write_error(job.out):
+        if job.deletes:  # Or a power loss could bring partitions back without their master.
+            disk.sync(job.master.parent)
         disk.touch(job.file)
         disk.sync(job.file)
     if storage.is_taken(job.out) and not _may_replace_output(job):
@@ -88,11 +123,11 @@ def _publish_output(job: MergeJob, copied: Sequence[Array]) -> None:
     install(job.file, job.out)
 
 
-def finish_merge(job: MergeJob, copied: Sequence[Array]) -> Path:
+def finish_merge(job: MergeJob, copied: Sequence[Copied], run_checks: RunChecks = _run_here) -> Path:
     """Check the output, give it its name, and remove what is no longer needed."""
     try:
         if not job.published:
-            _publish_output(job, copied)
+            _publish_output(job, copied, run_checks)
     except H5DistError as error:
         is_given_up = not storage.exists(job.work)  # By another call, which took this one for dead.
         if not job.published:  # Otherwise another run of the same merge was quicker.

@@ -247,7 +247,12 @@ def lay_out(job: MergeJob, initial: str | None, surveys: Sequence[PartSurvey | N
         measured = [entry for entry in surveys if entry]
         if job.resumed or initial is None or len(measured) < len(surveys):
             raise conflict_with_writer(job)
-        _put_in_place(job, master, initial, measured)
+        try:
+            _put_in_place(job, master, initial, measured)
+        except (OSError, H5DistError):
+            if job.published:  # Another run of the same merge has finished it, and removed the work folder.
+                return
+            raise
     elif job.resumed:
         _check_resumed(job, chunked_datasets(output_of(master, job)))
     if job.deletes:

@@ -133,8 +133,8 @@ def _beside(group: Group, path: str, children: set[str]) -> Group:
         name = min(clash)
         remedy = "choose another dim= or group=" if name == dim else "rename one"
         raise ArgumentError(
-            f"{posixpath.join(path, name)!r} would name both a group and a variable, a dimension or the start "
-            f"of a variable's name in the group above it; {remedy}."
+            f"{posixpath.join(path, name)!r} would name both a group and a variable, a dimension or the "
+            f"start of a variable's name in the group above it; {remedy}."
         )
     return group
 

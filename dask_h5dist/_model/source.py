@@ -17,6 +17,11 @@ def to_front(items: Sequence[_T], axis: int) -> tuple[_T, ...]:
     return (items[axis], *items[:axis], *items[axis + 1 :])
 
 
+def from_front(items: Sequence[_T], axis: int) -> tuple[_T, ...]:
+    """The reverse of `to_front`."""
+    return (*items[1 : axis + 1], items[0], *items[axis + 1 :])
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class DatasetSpec:
     """What the pieces of one dataset have in common."""
@@ -81,7 +86,7 @@ class Piece(NamedTuple):
     def in_dataset_order(self, items: tuple[_T, ...]) -> tuple[_T, ...]:
         """An item for each axis of the dataset, from one for each axis of the array."""
         axis = self.spec.lead_axis if self.spec.lead_first else 0
-        return (*items[1 : axis + 1], items[0], *items[axis + 1 :]) if axis else items
+        return from_front(items, axis) if axis else items
 
     @property
     def rows(self) -> range:
@@ -134,6 +139,14 @@ class Source:
         self.boxed, self.overlaps = any(piece.box for piece in pieces), overlaps
         self._starts = np.array([piece.start for piece in pieces], np.int64)
         self._stops = np.array([piece.stop for piece in pieces], np.int64)
+
+    @property
+    def row_axis(self) -> int:
+        """Where the array has its rows.
+
+        Only a store's variable in its own axis order has them past axis 0.
+        """
+        return next((0 if piece.spec.lead_first else piece.spec.lead_axis for piece in self.pieces), 0)
 
     def _overlap_elsewhere(self, others: Sequence[Index]) -> Array:
         """Which pieces lie within the span of these positions, on every axis after the first."""

@@ -13,9 +13,9 @@ from dask_h5dist._model.arguments import Unwritten
 from dask_h5dist._model.dtypes import Array, DType, dtype_to_json
 from dask_h5dist._model.manifest import digest
 from dask_h5dist._model.selection import Pick, Selection, as_array, as_key
-from dask_h5dist._model.source import Piece, Source
-from dask_h5dist._model.values import parse_fillvalue
-from dask_h5dist._read.reader import AllowUnwritten, piece_flags, read_source
+from dask_h5dist._model.source import Piece, Source, from_front, to_front
+from dask_h5dist._model.values import UNWRITTEN, parse_fillvalue
+from dask_h5dist._read.reader import AllowUnwritten, piece_flags, read_source, row_flags
 from dask_h5dist.errors import ArgumentError, SelectionError
 
 _UNWRITTEN = get_args(Unwritten)
@@ -34,9 +34,12 @@ class View:
         """From the arguments of `load` and `read`."""
         if unwritten not in _UNWRITTEN:
             raise ArgumentError(f"unwritten={unwritten!r}; expected one of {_UNWRITTEN}.")
-        fill, selection = parse_fillvalue(fillvalue, source.dtype), Selection.parse(source.shape, rows, roi)
+        fill, axis = parse_fillvalue(fillvalue, source.dtype), source.row_axis
+        selection = Selection.parse(to_front(source.shape, axis) if axis else source.shape, rows, roi)
         if unwritten == "drop" and source.shape:
             selection = _without_unwritten(source, selection)
+        if axis:
+            selection = Selection(from_front(selection.indices, axis), from_front(selection.dropped, axis))
         return cls(source, selection, AllowUnwritten(fill) if unwritten == "allow" else None)
 
     @property
@@ -107,19 +110,28 @@ def _index_token(index: range | Array) -> object:
     return hashlib.sha1(index.tobytes(), usedforsecurity=False).hexdigest()
 
 
-def _without_unwritten(source: Source, selection: Selection) -> Selection:
-    index = selection.indices[0]
+def _is_written(source: Source, index: range | Array) -> Array:
+    if source.row_axis:
+        flags = row_flags(source.pieces, range(source.shape[source.row_axis]))
+        return np.asarray(flags[as_array(index)] != UNWRITTEN)
     rows, keep = Pick.of(index), np.ones(len(index), bool)
     for piece in source.touching(rows):
         flags = piece_flags(piece)
         if flags is not None and (unwritten := unwritten_rows(flags)) is not None:
             is_whole = piece.box is None or tuple(map(len, piece.box.region[1:])) == source.shape[1:]
-            if (piece.spec.lead_axis and not piece.spec.lead_first) or not (is_whole or piece.has_row_flags):
+            if not (is_whole or piece.has_row_flags):
                 raise ArgumentError(
                     f"{piece.path} is unwritten and is not whole rows; use unwritten='allow'."
                 )
             inside = rows.clip(piece.start, piece.stop)
             keep[as_key(inside.target)] &= ~unwritten[as_key(inside.source)]
+    return keep
+
+
+def _without_unwritten(source: Source, selection: Selection) -> Selection:
+    """The selection has the rows on its first axis."""
+    index = selection.indices[0]
+    keep = _is_written(source, index)
     if keep.all():
         return selection
     if selection.dropped[0]:

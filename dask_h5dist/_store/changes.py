@@ -61,7 +61,7 @@ def _names_within(master: Master, name: str) -> list[str]:
 
 
 def _unless_replaced(master: Master, names: Collection[str]) -> Callable[[GroupState], None]:
-    """A check that raises `ConflictError` if a later state of the group has other variables of these names."""
+    """A check that raises `ConflictError` if the group has since replaced one of these variables."""
     sets = {name: master.group.set_of[name].id for name in names if name in master.group.set_of}
     small = [name for name in names if name in master.schema.statics and name not in sets]
     values = {name: read_source(master.source(name)) for name in small}

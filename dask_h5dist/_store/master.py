@@ -59,6 +59,7 @@ def write_manifest(file: NewFile, manifest: Manifest, *, additions: bool = False
         "sealed": manifest.sealed,
         "merging": manifest.merging and manifest.merging["out"],
         "merged": manifest.merged and manifest.merged["job"],
+        "tagged": bool(manifest.version_tags),
         "additions": additions,
         "indexed": True,
     }

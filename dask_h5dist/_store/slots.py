@@ -125,6 +125,8 @@ class PartitionWriter:
             return not self.header.tag
         if store_in(stamp) != self.header.store or stamp.get("merging") or stamp.get("merged"):
             return False
+        if stamp.get("tagged") and storage.exists(self.path) and examine(self.pieces(), "metadata").unwritten:
+            return False  # Filling it would change a tagged version.
         if version_in(stamp) == self.version or self.header.is_skerch:
             return True
         master = current_master(self.master)

@@ -1,6 +1,7 @@
 """The versions that a store keeps: finding, tagging, restoring and freeing them."""
 
 import re
+import warnings
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
@@ -10,6 +11,7 @@ from dask_h5dist._io.claims import evict_claims_on
 from dask_h5dist._io.tempfiles import remove_abandoned
 from dask_h5dist._model.master import Master
 from dask_h5dist._store.commit import commit, history_of, kept_history, tidy
+from dask_h5dist._store.external_edits import additions_of
 from dask_h5dist._store.finalize import finalize_commit
 from dask_h5dist._store.garbage import collect_garbage, read_version
 from dask_h5dist._store.locate import open_master
@@ -162,7 +164,21 @@ def vacuum(master: Master) -> None:
 def restore_version(master: Master, version: Any) -> None:
     require_versions(master, "restore")
     wanted = kept_version(master, version)
-    older = snapshot_of(at_version(master, wanted))
+    source = at_version(master, wanted)
+    try:
+        older = Snapshot(source.manifest, dict(snapshot_of(source).metadata))
+        lost = set(additions_of(source))
+    except (DamagedError, FileNotFoundError):
+        kept_version(open_master(master.path), wanted)  # It may have been freed just now.
+        raise
+    if source.manifest.store == master.manifest.store:
+        lost.difference_update(additions_of(master))
+    if lost:
+        warnings.warn(
+            f"{sorted(lost)} were added to that version by another tool, and are not restored. They are in "
+            f"{source.own_file} for as long as it is kept.",
+            stacklevel=3,
+        )
 
     def restored(newest: Snapshot | None) -> Snapshot:
         if newest is None or wanted not in newest.manifest.versions:

@@ -34,22 +34,42 @@ def continued(target: Target, mode: str) -> tuple[Path, Master | None, list[Grou
     return location, master, [*waiting, *([master.group] if master and has_source else [])]
 
 
-def _check_levels(table: Table, master: Master) -> None:
-    """The levels of a MultiIndex are labels too, though they are stored as variables."""
-    given = Structure.from_extra(table.extra) or Structure({})
-    stored, arrays = {*master.schema.variables, *master.schema.statics}, {**table.columns, **table.statics}
-    for dim, names in given.levels.items():
-        for name in stored.intersection(names):
-            if not same_values(np.asarray(arrays[name]), read_source(master.source(name))):
-                raise ArgumentError(
-                    f"Cannot add to {master.path}: it has other labels along {dim!r}; align the "
-                    "source with them."
-                )
+def _check_coordinates(table: Table, master: Master) -> None:
+    """Coordinates that come along with new data must not relabel the data that stays.
+
+    Those of dimensions are compared with the store's at the commit.
+    """
+    roles = (Structure.from_extra(table.extra) or Structure({})).roles
+    known = (Structure.from_extra(master.extra) or Structure({})).roles
+    arrays, stored = {**table.columns, **table.statics}, {**master.schema.variables, **master.schema.statics}
+    stays = any(name not in arrays and not (name in known and known[name].coord) for name in stored)
+    if not stays or all(role.coord for role in roles.values()):
+        return
+    for name in (name for name in arrays if name in stored and roles[name].coord):
+        dims, wanted, source = table.dims[name], stored[name].dims, master.source(name, lead_first=True)
+        if dims == (name,):
+            continue
+        rows = int(name in table.columns)
+        is_same = sorted(dims) == sorted(wanted) and rows == (name in master.schema.variables)
+        if is_same:
+            order = [*range(rows), *(rows + axis for axis in _axis_order(dims, wanted))]
+            is_same = same_values(np.asarray(arrays[name]).transpose(order), read_source(source))
+        if not is_same:
+            raise ArgumentError(
+                f"Cannot add to {master.path}: it has other values of the coordinate {own_name(name)!r}. Drop or "
+                "rename that in the source, or replace it on its own first."
+            )
 
 
 def adding_table(source: xr.Dataset | xr.DataArray, master: Master, *, ids: Any, dim: str | None) -> Table:
     """The table of an object whose variables are to join those of a group. Its rows run along the group's."""
     schema = master.schema
+    dims = {d for name in (*schema.variables, *schema.statics) for d in master.dims_of(name)}
+    if picked := [name for name, coord in source.coords.items() if name in dims and not coord.dims]:
+        raise ArgumentError(
+            f"Cannot add to {master.path}: it has the dimension {picked[0]!r}, which is a scalar coordinate in "
+            "the source; select with drop=True."
+        )
     if master.group.has_rows and dim in (None, schema.dim):
         table = xarray_table(source, ids=ids, dim=schema.dim, may_lack_dim=True)
     else:
@@ -57,7 +77,7 @@ def adding_table(source: xr.Dataset | xr.DataArray, master: Master, *, ids: Any,
         if dim is None and any(table.dim in variable.dims for variable in schema.statics.values()):
             unused = free_name(schema.dim, set(map(str, source.dims)))
             table = xarray_table(source, ids=ids, dim=unused, may_lack_dim=True)
-    _check_levels(table, master)
+    _check_coordinates(table, master)
     return table
 
 

@@ -60,7 +60,10 @@ def test_variables_keep_their_axis_order(tmp_path):
     expected = np.concatenate([X, X], axis=1)
     expected[0, 6:8] = 0
     assert_holds(s, "a", expected)
+    assert_same(h5d.read(s.path, "a", rows=s.flags() == "OK", roi=1), np.delete(expected, 3, 1)[1])
     assert s.status().flags == {"OK": 13, "bad": 1} and s.flags()[3] == "bad"
+    s.set_flags(3, "initialized")
+    assert_same(h5d.load(s.path, "a", unwritten="drop").compute(), np.delete(expected, 3, 1))
 
 
 def test_bare_arrays_are_appended_in_the_stored_order(tmp_path):

@@ -88,6 +88,7 @@ def test_a_coordinate_is_replaced_on_its_own(s, ds):
         (lambda ds: ds.tas.isel(time=[1, 0, 2, 3]).rename("new"), "other labels along 'time'"),
         (lambda ds: ds.tas.assign_coords(lat=[1, 2, 3]).rename("new"), "other labels along 'lat'"),
         (lambda ds: xr.DataArray([1, 2], dims="lat", name="new"), "'lat' with the length 3, not 2"),
+        (lambda ds: ds.tas.isel(time=0).rename("new"), "drop=True"),
         (lambda ds: {"tas/x": np.arange(4)}, "'tas' names both"),
         (lambda ds: {"time": np.arange(4)}, "called 'time'"),
     ],
@@ -97,6 +98,16 @@ def test_an_addition_that_does_not_fit_changes_nothing(s, ds, source, message):
     with pytest.raises(h5d.ArgumentError, match=message):
         h5d.store(source(ds), s.path, mode="a")
     assert (sorted(s.path.iterdir()), s.version) == before
+
+
+@pytest.mark.parametrize("coords", [{"height": 10.0}, {"season": ("time", list("dcba"))}])
+def test_new_data_does_not_relabel_the_old(tmp_path, ds, coords):
+    ds = ds.assign_coords(height=2.0, season=("time", list("abcd")))
+    s = h5d.store(ds, tmp_path / "s")
+    with pytest.raises(h5d.ArgumentError, match="other values of the coordinate"):
+        h5d.store(ds.tas.rename("wind").assign_coords(coords), s.path, mode="a")
+    h5d.store(ds.tas.rename("wind"), s.path, mode="a")
+    assert_opens_as(s, ds.assign(wind=ds.tas))
 
 
 def test_marks_outlive_the_variables_that_had_them(s):

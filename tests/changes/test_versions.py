@@ -3,6 +3,7 @@
 import pickle
 
 import dask.array as da
+import h5py
 import numpy as np
 import pytest
 
@@ -137,6 +138,24 @@ def test_tags_pin_and_restore(s):
     with pytest.raises(h5d.UnknownNameError, match="no tag or version 'raw'"):
         h5d.load(s.path, version="raw")
     assert_holds(s, "data", X)
+
+
+def test_restore_names_what_it_leaves_out(s):
+    with h5py.File(s.master, "r+") as file:
+        file["notes"] = [1, 2]
+    s.tag("noted")
+    h5d.store(X, s.path, mode="w")
+    with pytest.warns(match=r"'notes'.* not restored"):
+        s.restore("noted")
+
+
+def test_a_resume_that_began_before_a_tag_leaves_that_version_alone(tmp_path):
+    s = h5d.create(tmp_path / "s", (4,), "i8", partition_size=2)
+    later = h5d.store(np.arange(4), s.path, mode="resume", compute=False)
+    s.tag("empty")
+    with pytest.raises(h5d.ConflictError):
+        later.compute()
+    assert len(h5d.Store(s.path, "empty").pending()) == 2
 
 
 def test_keep(s):
