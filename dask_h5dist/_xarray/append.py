@@ -56,8 +56,8 @@ def _check_coordinates(table: Table, master: Master) -> None:
             is_same = same_values(np.asarray(arrays[name]).transpose(order), read_source(source))
         if not is_same:
             raise ArgumentError(
-                f"Cannot add to {master.path}: it has other values of the coordinate {own_name(name)!r}. Drop or "
-                "rename that in the source, or replace it on its own first."
+                f"Cannot add to {master.path}: it has other values of the coordinate {own_name(name)!r}. "
+                "Drop or rename that in the source, or replace it on its own first."
             )
 
 
@@ -67,8 +67,8 @@ def adding_table(source: xr.Dataset | xr.DataArray, master: Master, *, ids: Any,
     dims = {d for name in (*schema.variables, *schema.statics) for d in master.dims_of(name)}
     if picked := [name for name, coord in source.coords.items() if name in dims and not coord.dims]:
         raise ArgumentError(
-            f"Cannot add to {master.path}: it has the dimension {picked[0]!r}, which is a scalar coordinate in "
-            "the source; select with drop=True."
+            f"Cannot add to {master.path}: it has the dimension {picked[0]!r}, which is a scalar coordinate "
+            "in the source; select with drop=True."
         )
     if master.group.has_rows and dim in (None, schema.dim):
         table = xarray_table(source, ids=ids, dim=schema.dim, may_lack_dim=True)

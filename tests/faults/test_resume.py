@@ -103,7 +103,7 @@ def test_leftovers_go_but_never_those_of_a_live_writer(tmp_path, forker, monkeyp
     assert list(folder.rglob("*.tmp"))
     live, stranger = leftovers.temporary_name(folder / "a"), folder / ".notes.tmp"
     with monkeypatch.context() as patch:
-        patch.setattr(leftovers, "_machine", lambda: "0" * 8)
+        patch.setattr(leftovers, "this_machine", lambda: "0" * 8)
         remote, forgotten = leftovers.temporary_name(folder / "b"), leftovers.temporary_name(folder / "c")
     for path in (live, stranger, remote, forgotten):
         path.touch()
@@ -127,7 +127,7 @@ def test_a_killed_writer_that_nobody_waits_for_is_dead(tmp_path, monkeypatch):
 def test_job_of_another_machine_is_kept_while_it_may_succeed(tmp_path, monkeypatch):
     s = h5d.store(X, tmp_path / "s")
     with monkeypatch.context() as patch:
-        patch.setattr(leftovers, "_machine", lambda: "0" * 8)
+        patch.setattr(leftovers, "this_machine", lambda: "0" * 8)
         counted = Counted(-X, 5, limit=1)
         lazy = h5d.store(counted.array, s.path, mode="w", compute=False)
     (plan,) = s.path.glob(".*.plan")
