@@ -1,6 +1,7 @@
 """Imports point one way, only the storage layer calls the file system, and private API has its places."""
 
 import ast
+import functools
 import graphlib
 import re
 from pathlib import Path
@@ -71,10 +72,16 @@ FILE_METHODS |= {
 FILE_METHODS |= {"samefile", "fromfile", "tofile"}
 
 
+@functools.cache
+def nodes_of(path):
+    kinds = ast.Import | ast.ImportFrom | ast.Attribute | ast.Call | ast.FunctionDef
+    return [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, kinds)]
+
+
 def imports():
     for path in PACKAGE.rglob("*.py"):
         module = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in nodes_of(path):
             if isinstance(node, ast.Import):
                 yield from ((module, alias.name) for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
@@ -111,7 +118,7 @@ def is_harmless(text):
 
 
 def file_system_calls(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in nodes_of(path):
         if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] in FILE_MODULES:
             yield from (
                 name for alias in node.names if not is_harmless(name := f"{node.module}.{alias.name}")
@@ -144,7 +151,6 @@ MAY_USE_DISK = (
     "_to_hdf5",
     "_objects",
     "_dask.memory",  # The kernel's memory limits.
-    "_dask.regions",  # Renames and removes drafts.
     "_hdf5.disk_space",  # Edits in place.
     "_hdf5.handles",  # Which files h5py has open.
     "objects._dask",  # Whether an open file is still at its path.
@@ -169,12 +175,13 @@ PRIVATE_API = {
 }
 
 
+@functools.cache
 def private_attributes():
     """Those of other objects than `self`, unless the package or a named tuple defines the same name."""
     used, defined = [], {"_replace"}
     for path in PACKAGE.rglob("*.py"):
         module = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in nodes_of(path):
             if isinstance(node, ast.FunctionDef):
                 defined.add(node.name)
             elif isinstance(node, ast.Attribute) and re.fullmatch(r"_[a-z]\w*", node.attr):

@@ -111,6 +111,7 @@ def _index_token(index: range | Array) -> object:
 
 
 def _is_written(source: Source, index: range | Array) -> Array:
+    flags: Array | None
     if source.row_axis:
         flags = row_flags(source.pieces, range(source.shape[source.row_axis]))
         return np.asarray(flags[as_array(index)] != UNWRITTEN)

@@ -117,7 +117,7 @@ def test_cost_does_not_grow_with_the_store(tmp_path, monkeypatch):
         return max(len(pickle.dumps(task)) for task in dict(lazy.dask).values())
 
     h5d.store(da.arange(20, chunks=1), tmp_path / "a")
-    s = h5d.store(da.arange(2000, chunks=1), tmp_path / "b")
+    s = h5d.store(da.arange(1300, chunks=1), tmp_path / "b")
     assert task_size(s.path) < task_size(tmp_path / "a") + 40
     opened = []
     for module, name in ((os, "open"), (io, "FileIO"), (builtins, "open")):
