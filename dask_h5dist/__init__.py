@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from dask_h5dist._api.transaction import Transaction
     from dask_h5dist._api.write import create, store
     from dask_h5dist._merge.api import merge
+    from dask_h5dist._netcdf.api import to_netcdf
     from dask_h5dist._shuffle.api import permutation, shuffle
     from dask_h5dist._to_hdf5.api import to_hdf5
     from dask_h5dist._xarray.align import align_ids, select_ids
@@ -61,6 +62,7 @@ _NAMES_BY_MODULE = {
     "_api.transaction": ("Transaction",),
     "_api.write": ("create", "store"),
     "_merge.api": ("merge",),
+    "_netcdf.api": ("to_netcdf",),
     "_shuffle.api": ("permutation", "shuffle"),
     "_to_hdf5.api": ("to_hdf5",),
     "_xarray.align": ("align_ids", "select_ids"),
@@ -108,6 +110,7 @@ __all__ = [
     "shuffle",
     "store",
     "to_hdf5",
+    "to_netcdf",
 ]
 
 if not TYPE_CHECKING:

@@ -27,6 +27,7 @@ LAYERS = [
     ("_xarray",),
     ("_api",),
     ("_merge", "_to_hdf5", "_shuffle"),
+    ("_netcdf",),
     ("structured",),
     ("mapreduce", "objects", "skerch", "training", "xfel"),
     ("_cli",),
@@ -149,6 +150,7 @@ MAY_USE_DISK = (
     "_merge",
     "_shuffle",
     "_to_hdf5",
+    "_netcdf",
     "_objects",
     "_dask.memory",  # The kernel's memory limits.
     "_hdf5.disk_space",  # Edits in place.

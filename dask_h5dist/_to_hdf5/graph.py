@@ -42,7 +42,7 @@ def _block_sizes(array: Any) -> Chunks:
     return (rows, *((size,) for size in array.shape[1:]))
 
 
-def _aligned_to_chunks(sizes: tuple[int, ...], cells: range, chunk: int) -> tuple[int, ...]:
+def aligned_to_chunks(sizes: tuple[int, ...], cells: range, chunk: int) -> tuple[int, ...]:
     """Block sizes whose inner edges have moved back to the edges of chunks."""
     moved = (edge - (cells.start + edge) % chunk for edge in accumulate(sizes[:-1]))
     edges = sorted({0, len(cells), *(edge for edge in moved if edge > 0)})
@@ -110,7 +110,7 @@ def write_dataset(
     target, path = assembly.target, assembly.target.path
     blocks = _block_sizes(array)
     if target.chunks and all(cells.step == 1 for cells in region):
-        blocks = tuple(map(_aligned_to_chunks, blocks, region, target.chunks))
+        blocks = tuple(map(aligned_to_chunks, blocks, region, target.chunks))
     if group is None:
         disk.make_folder(path.parent)
     # A group may belong to a file that lives in memory.

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from dask_h5dist._model.selection import Pick, as_key
 from dask_h5dist._model.values import encode_text, exact_cast
 from dask_h5dist._to_hdf5.target import TargetDataset
 from dask_h5dist.errors import ArgumentError, WriteError
+
+# Cells of the dataset, their bytes, and whether those are an encoded chunk.
+Segments: TypeAlias = Iterator[tuple[tuple[range, ...], Coded, bool]]
 
 
 class SpillEntry(NamedTuple):
@@ -59,9 +62,7 @@ def plain_cells(target: TargetDataset, entry: SpillEntry, data: Bytes) -> Array:
     return data.view(stored_dtype(target.dtype)).reshape([len(cells) for cells in entry.region])
 
 
-def _split_at_chunks(
-    target: TargetDataset, region: tuple[range, ...], values: Array
-) -> Iterator[tuple[tuple[range, ...], Coded, bool]]:
+def _split_at_chunks(target: TargetDataset, region: tuple[range, ...], values: Array) -> Segments:
     if not values.size:
         return
     if not target.chunks or any(cells.step > 1 for cells in region):
@@ -86,15 +87,24 @@ def spill_block(
     target: TargetDataset, work: Path, region: tuple[range, ...], blocks: dict[str, Any]
 ) -> Spill:
     """Encode the one block in `blocks`, which goes to `region` of the dataset, into a file in `work`."""
+    return write_spill(target, work, _split_at_chunks(target, region, checked_block(target, region, blocks)))
+
+
+def checked_block(target: TargetDataset, region: tuple[range, ...], blocks: dict[str, Any]) -> Array:
+    """The one block in `blocks`, in the dataset's type."""
     (block,) = blocks.values()
     what, shape = f"The block at {tuple(map(as_key, region))}", tuple(map(len, region))
     values = exact_cast(block, target.dtype, what)
     if values.shape != shape:
         raise ArgumentError(f"{what} has shape {values.shape}; expected {shape}.")
+    return values
+
+
+def write_spill(target: TargetDataset, work: Path, segments: Segments) -> Spill:
     # Its own name each time, so that a task that is run twice cannot spoil the other's file.
     path, entries = work / new_id(), []
     with as_write_error(target.path), ScratchWriter(path) as file:
-        for cells, chunk, is_encoded in _split_at_chunks(target, region, values):
+        for cells, chunk, is_encoded in segments:
             file.append(*chunk.parts)
             entries.append(SpillEntry(cells, chunk.size, chunk.mask if is_encoded else None))
     return Spill(path, entries)

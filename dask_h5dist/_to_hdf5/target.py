@@ -90,7 +90,8 @@ def open_for_update(path: Path, group: h5py.Group | None) -> Iterator[h5py.Group
 
 
 @contextmanager
-def _inspecting(path: Path, group: h5py.Group | None) -> Iterator[h5py.Group]:
+def inspecting(path: Path, group: h5py.Group | None) -> Iterator[h5py.Group]:
+    """The caller's group, or the root of a file that may be added to."""
     if group is not None:
         yield group
         return
@@ -125,7 +126,7 @@ def check_vacant(root: h5py.Group, path: Path, name: str, overwrite: bool) -> No
 
 def check_new(path: Path, name: str, group: h5py.Group | None, overwrite: bool) -> None:
     if group is not None or storage.is_taken(path):
-        with _inspecting(path, group) as root:
+        with inspecting(path, group) as root:
             check_vacant(root, path, name, overwrite)
 
 
@@ -133,7 +134,7 @@ def existing_target(path: Path, name: str, group: h5py.Group | None) -> TargetDa
     """A dataset of which a region is to be written."""
     if group is None and not storage.exists(path):
         raise NotFoundError(f"{path} does not exist; region= writes into an existing dataset.")
-    with _inspecting(path, group) as root:
+    with inspecting(path, group) as root:
         if group is None and locate_node(path, name)[0] != path:
             raise ArgumentError(f"{name!r} in {path} is a link to another file; write to that file.")
         dataset = root.get(name)

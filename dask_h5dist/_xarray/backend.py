@@ -4,23 +4,57 @@ xarray imports every installed engine whenever any file is opened, so the rest o
 imported only when this one is used.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
 import xarray as xr
-from xarray.backends import BackendEntrypoint
+from xarray.backends import BackendEntrypoint, H5netcdfBackendEntrypoint
+
+from dask_h5dist.errors import ArgumentError, UnknownNameError
 
 _FOR_ROWS = ("ids", "rows", "flags")  # In a tree, these options pass over the groups that have no rows.
+_DECODERS = (
+    "mask_and_scale",
+    "decode_times",
+    "decode_timedelta",
+    "concat_characters",
+    "decode_coords",
+    "use_cftime",
+)
+_PATH_ONLY = {
+    **dict.fromkeys(("dim", "ids", "extra_dims", "rows", "fillvalue", "version")),
+    "roi": (),
+    "flags": False,
+    "fields": False,
+    "unwritten": "raise",
+}
+
+
+def _is_stream(source: Any) -> bool:
+    """Whether it is a file object, or a file's contents. Other bytes are a path."""
+    if isinstance(source, bytes):
+        return b"\0" in source
+    return isinstance(source, memoryview) or (hasattr(source, "read") and hasattr(source, "seek"))
+
+
+def _h5netcdf_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Our reader shares a file between threads by its path, so h5netcdf reads what has none."""
+    for name, default in _PATH_ONLY.items():
+        value = options.get(name, default)
+        if type(value) is not type(default) or value != default:
+            raise ArgumentError(f"{name}= needs a path; save the file object or bytes to a file first.")
+    shared = {name: options.get(name) for name in (*_DECODERS, "drop_variables", "group", "phony_dims")}
+    return {"phony_dims": "access"} | {name: value for name, value in shared.items() if value is not None}
 
 
 class H5DistBackend(BackendEntrypoint):
     """Opens stores, netCDF-4 and plain HDF5 files lazily, decoding chunks on all cores.
 
-    Besides xarray's own arguments it takes `group`, `decomp_threads` as for `read`, and `dim`, `ids`,
-    `extra_dims`, `rows`, `roi`, `flags`, `fields`, `unwritten`, `fillvalue` and `version` as for
-    `open_dataset`.
-    With ``chunks={}`` a store has one block per partition.
+    Besides xarray's own arguments it takes `group` and `phony_dims` as h5netcdf does, `decomp_threads` as for
+    `read`, and `dim`, `ids`, `extra_dims`, `rows`, `roi`, `flags`, `fields`, `unwritten`, `fillvalue` and
+    `version` as for `open_dataset`.
+    With ``chunks={}`` a store has one block per partition. File objects and bytes are read by h5netcdf.
 
     Examples
     --------
@@ -61,19 +95,35 @@ class H5DistBackend(BackendEntrypoint):
         fillvalue: Any = None,
         version: str | None = None,
         decomp_threads: int | None = None,
+        phony_dims: str | None = None,
         _phony: Any = None,
         _inputs: Any = None,
     ) -> xr.Dataset:
         """Open one group of a file or store, by default the root. Call it through `xarray.open_dataset`."""
-        from dask_h5dist._xarray.conventions import PhonyNames
+        if _is_stream(filename_or_obj):
+            shared = _h5netcdf_options(locals())
+            return H5netcdfBackendEntrypoint().open_dataset(filename_or_obj, **shared)
+
+        from dask_h5dist._inputs.discover import list_inputs
+        from dask_h5dist._xarray.compat import NONE_VAR_NAME
         from dask_h5dist._xarray.decode import backend_dataset
+        from dask_h5dist._xarray.like_netcdf import phony_names, require_group, with_netcdf_details
         from dask_h5dist._xarray.opening import open_catalogue
         from dask_h5dist._xarray.options import Options
 
         as_netcdf = dim is None and ids is None and extra_dims is None
-        phony = (_phony or PhonyNames()) if as_netcdf else None
+        inputs = _inputs or list_inputs(filename_or_obj, version)
+        file = inputs[0].path if len(inputs) == 1 and not inputs[0].master else None
+        phony = (_phony or phony_names(file, phony_dims)) if as_netcdf else None
         options = Options.from_arguments(locals(), name=group, phony=phony)
-        catalogue = open_catalogue(filename_or_obj, options, _inputs)
+        try:
+            catalogue = open_catalogue(filename_or_obj, options, inputs)
+        except UnknownNameError:
+            if file:
+                require_group(file, group)
+            raise
+        if file:
+            catalogue = with_netcdf_details(catalogue, group, options.drop_variables)
         decoders = {
             "mask_and_scale": mask_and_scale,
             "decode_times": decode_times,
@@ -83,17 +133,23 @@ class H5DistBackend(BackendEntrypoint):
             "decode_coords": decode_coords,
             "use_cftime": use_cftime,
         }
-        return backend_dataset(catalogue, decomp_threads, decoders, filename_or_obj)
+        dataset = backend_dataset(catalogue, decomp_threads, decoders, filename_or_obj)
+        has_unnamed = catalogue.is_netcdf and not catalogue.is_store and NONE_VAR_NAME in dataset.data_vars
+        return dataset.rename_vars({NONE_VAR_NAME: None}) if has_unnamed else dataset
 
     def open_groups_as_dict(
         self, filename_or_obj: Any, *, group: str | None = None, **options: Any
     ) -> dict[str, xr.Dataset]:
         """Open a group and all below it. Call it through `xarray.open_groups`."""
+        if _is_stream(filename_or_obj):
+            shared = _h5netcdf_options({**options, "group": group})
+            return H5netcdfBackendEntrypoint().open_groups_as_dict(filename_or_obj, **shared)
+
         from dask_h5dist._inputs.discover import list_inputs
-        from dask_h5dist._xarray.conventions import PhonyNames
         from dask_h5dist._xarray.decode import split_by_group
         from dask_h5dist._xarray.from_file import group_paths
         from dask_h5dist._xarray.from_store import container_for_xarray
+        from dask_h5dist._xarray.like_netcdf import phony_names, require_group
 
         inputs = list_inputs(filename_or_obj, options.get("version"))  # Once, so that all is of one version.
         first, base = container_for_xarray(inputs[0]), (group or "").strip("/")
@@ -111,7 +167,8 @@ class H5DistBackend(BackendEntrypoint):
                     f"{path}/{k}".strip("/"): part for k, part in split_by_group(dataset, rest).items()
                 }
         else:
-            phony = PhonyNames()
+            require_group(first.path, group)
+            phony = phony_names(first.path, options.get("phony_dims"))
             groups = {
                 path: open_group(group=f"{base}/{path}", _phony=phony, **options)
                 for path in group_paths(first.path, base)

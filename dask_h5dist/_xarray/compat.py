@@ -1,11 +1,18 @@
 """All use of xarray's private API. `tests/xarray/test_compat.py` checks what it relies on."""
 
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import xarray as xr
 from dask.base import tokenize
-from xarray.backends import BackendArray
+from xarray.backends import BackendArray, NetCDF4DataStore, writers
+from xarray.backends.api import DATAARRAY_NAME as DATAARRAY_NAME
+from xarray.backends.api import DATAARRAY_VARIABLE as DATAARRAY_VARIABLE
+from xarray.backends.common import NONE_VAR_NAME as NONE_VAR_NAME
+from xarray.backends.h5netcdf_ import H5NetCDFArrayWrapper
+from xarray.backends.netCDF4_ import NetCDF4ArrayWrapper
 from xarray.conventions import decode_cf_variables as decode_cf_variables
+from xarray.conventions import encode_dataset_coordinates
 from xarray.core import indexing
 
 
@@ -60,3 +67,48 @@ def versioned(variable: xr.Variable) -> xr.Variable:
         return variable
     result: xr.Variable = Versioned(variable.dims, variable._data, variable.attrs, variable.encoding)
     return result
+
+
+def open_netcdf_store(path: str, mode: str, engine: Any, **options: Any) -> Any:
+    """xarray's writer for the root of a file.
+
+    The options are `format`, `invalid_netcdf` and `auto_complex`.
+    """
+    return writers.get_writable_netcdf_store(path, engine, mode=mode, autoclose=False, **options)  # type: ignore[arg-type]
+
+
+def check_for_netcdf(dataset: xr.Dataset, engine: str, invalid_netcdf: bool) -> None:
+    """Raise what xarray raises for names and attributes that netCDF cannot hold."""
+    writers._validate_dataset_names(dataset)
+    writers._validate_attrs(dataset, engine, invalid_netcdf)
+
+
+def unlimited_dims_of(dataset: xr.Dataset, given: Any) -> Any:
+    """Those given, or else those of the dataset's encoding."""
+    return writers._sanitize_unlimited_dims(dataset, given)
+
+
+def define_group(
+    store: Any, dataset: xr.Dataset, encoding: Mapping[Any, Any], unlimited_dims: Any
+) -> Iterator[tuple[Hashable, xr.Variable]]:
+    """Write a group's attributes and dimensions, and give its variables as CF encodes them."""
+    variables, attrs = encode_dataset_coordinates(dataset)
+    for name, own in encoding.items():
+        variables[name].encoding = own
+    variables, attrs = store.encode(variables, attrs)
+    store.set_attributes(attrs)
+    store.set_dimensions(variables, unlimited_dims=unlimited_dims)
+    return iter(variables.items())
+
+
+def define_variable(
+    store: Any, name: str, variable: xr.Variable, *, strict: bool, unlimited_dims: Any
+) -> None:
+    """Create a variable without its values. With `strict`, an unknown key in its encoding raises."""
+    store.prepare_variable(name, variable, strict, unlimited_dims=unlimited_dims)
+
+
+def netcdf_array(store: Any, name: str) -> Any:
+    """A variable of a group, which takes encoded values by assignment."""
+    wrapper = NetCDF4ArrayWrapper if isinstance(store, NetCDF4DataStore) else H5NetCDFArrayWrapper
+    return wrapper(name, store)

@@ -1,0 +1,23 @@
+"""Copies of whole files on a mounted file system."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+
+def copy_file(source: Path, target: Path) -> None:
+    shutil.copyfile(source, target)
+
+
+def copy_permissions(source: Path, target: Path) -> None:
+    shutil.copymode(source, target)
+
+
+def copy_from_stream(stream: Any, target: Path) -> None:
+    with open(target, "xb") as file:
+        shutil.copyfileobj(stream, file)
+
+
+def copy_to_stream(source: Path, stream: Any) -> None:
+    with open(source, "rb") as file:
+        shutil.copyfileobj(file, stream)

@@ -1,0 +1,164 @@
+"""The file while it is hidden: laying it out, copying chunks into it in parallel, and giving it its name.
+
+A cluster may run any of these steps again, so each leaves a record in the work folder.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_h5dist._dask.run import has_run, run_once
+from dask_h5dist._hdf5.writer import NewFile
+from dask_h5dist._io import disk, storage
+from dask_h5dist._io.base import Version, as_write_error
+from dask_h5dist._io.claims import install
+from dask_h5dist._io.copying import copy_permissions
+from dask_h5dist._io.local import LocalWriter
+from dask_h5dist._io.scratch import DamagedScratchError, ScratchReader, ScratchWriter
+from dask_h5dist._io.tempfiles import remove_abandoned
+from dask_h5dist._model.dtypes import holds_bytes, is_text
+from dask_h5dist._model.selection import as_key
+from dask_h5dist._netcdf.blocks import Chunked, Region, Route, ThroughEngine
+from dask_h5dist._netcdf.skeleton import Engine, store_of
+from dask_h5dist._to_hdf5.spills import Spill, plain_cells
+from dask_h5dist._xarray.compat import netcdf_array
+from dask_h5dist.errors import ConflictError, WriteError
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    route: Route
+    region: Region
+
+
+class Written(NamedTuple):
+    route: Route
+    spill: Spill | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Draft:
+    path: Path  # The name that it will get.
+    work: Path  # The folder that holds it and the spills.
+    engine: Engine
+    replaces: Version | None  # What was at `path` when the call began.
+    replaces_any: bool  # Whether it may also replace what another writer has put there since.
+
+    @property
+    def file(self) -> Path:
+        # h5netcdf looks at the suffix.
+        return self.work / f"draft{self.path.suffix[:20]}"
+
+    @property
+    def _places(self) -> Path:
+        """For each spill of chunks, a segment with its name and one with the offsets of its chunks."""
+        return self.work / "places"
+
+    def _is_published(self) -> bool:
+        if storage.exists(self.file):
+            return False
+        if has_run(self.work.name):
+            return True
+        raise WriteError(
+            f"The draft of {self.path} is gone: this write has ended already, or the worker does not see "
+            "that folder. Call to_netcdf again, with a path that all workers share."
+        )
+
+    def write_block(self, block: Block, arrays: dict[str, Any]) -> Written:
+        spill = None if self._is_published() else block.route.write(self.file, block.region, arrays)
+        return Written(block.route, spill)
+
+    def _assign_through_engine(self, blocks: Sequence[Written]) -> None:
+        plain = [(route, spill) for route, spill in blocks if spill and isinstance(route, ThroughEngine)]
+        if not plain:
+            return
+        with self.engine.open(self.file, "a") as root:
+            for route, spill in plain:
+                target = route.target
+                array = netcdf_array(store_of(root, route.group), target.name)
+                for entry, data in spill.read():
+                    cells = plain_cells(target, entry, data)
+                    if is_text(target.dtype) and not holds_bytes(target.dtype):
+                        cells = np.array([text.decode() for text in cells.flat], object).reshape(cells.shape)
+                    array[tuple(map(as_key, entry.region)) or ...] = cells
+                disk.remove(spill.file)
+
+    def _reserve_chunks(self, blocks: Sequence[Written], places: ScratchWriter) -> None:
+        coded = [(route, spill) for route, spill in blocks if spill and isinstance(route, Chunked)]
+        if not coded:
+            return
+        with LocalWriter(self.file, self.path, existing=True) as writer:
+            with NewFile(writer, existing=True) as file:
+                dataset_at = cache(lambda name: file.h5[name].id)
+                for route, spill in coded:
+                    dataset = dataset_at(route.target.name)
+                    offsets = [
+                        file.reserve(dataset, tuple(cells.start for cells in region), size, mask or 0)
+                        for region, size, mask in spill.entries
+                    ]
+                    places.append(spill.file.name.encode())
+                    places.append(np.array(offsets, "<i8").tobytes())
+            writer.sync(touch=False)
+
+    def lay_out(self, blocks: Sequence[Written]) -> None:
+        """All that needs HDF5 once the blocks are coded. A second run keeps to the spills of the first."""
+        if self._is_published() or storage.exists(self._places):
+            return
+        begun = self.work / "places-begun"
+        if storage.exists(begun):
+            raise WriteError(f"Laying out {self.path} was interrupted; call to_netcdf again.")
+        with as_write_error(self.path):
+            with ScratchWriter(begun) as places:
+                self._assign_through_engine(blocks)
+                self._reserve_chunks(blocks, places)
+            disk.rename(begun, self._places)
+
+    def copy(self, number: int, _laid_out: object) -> None:
+        """Move one spill of chunks to its places, durably."""
+        marker = self.work / f"copied-{number}"
+        if self._is_published() or storage.exists(marker):
+            return
+        with as_write_error(self.path):
+            try:
+                with ScratchReader(self._places) as places:
+                    name, offsets = places.read(range(2 * number, 2 * number + 2))
+                spill = self.work / bytes(name).decode()
+                with (
+                    ScratchReader(spill) as chunks,
+                    LocalWriter(self.file, self.path, existing=True) as writer,
+                ):
+                    for offset, chunk in zip(np.frombuffer(offsets, "<i8").tolist(), chunks, strict=True):
+                        writer.write([chunk], offset, final=True)
+                    writer.sync(touch=False)
+            except DamagedScratchError as error:
+                raise WriteError(
+                    f"A scratch file in {self.work} does not read back; check the disk and write again."
+                ) from error
+            disk.write_bytes(marker)
+            disk.remove(spill)
+
+    def _install(self) -> None:
+        with as_write_error(self.path):
+            disk.touch(self.file)
+            disk.sync(self.file)
+            with suppress(FileNotFoundError):
+                copy_permissions(self.path, self.file)
+            unchanged = None if self.replaces_any else lambda: storage.version(self.path) == self.replaces
+            if not install(self.file, self.path, unchanged):
+                disk.remove(self.work)
+                raise ConflictError(
+                    f"Another writer changed {self.path} first; this write was not kept. Writes to one file "
+                    "must follow each other: compute one before calling to_netcdf for the next."
+                )
+
+    def publish(self, _copied: object) -> Path:
+        if not self._is_published():
+            run_once(self.work.name, self._install)
+        disk.remove(self.work)
+        remove_abandoned(self.work.parent)
+        return self.path

@@ -1,0 +1,29 @@
+"""Coding chunks at the level that their variable asks for. `_codecs` has the fastest level of each codec."""
+
+from collections.abc import Iterator
+
+import imagecodecs
+import numpy as np
+
+from dask_h5dist._codecs.encode import Coded, encode, encode_array
+from dask_h5dist._codecs.pipeline import DEFLATE, ZSTD, Filter, Pipeline
+from dask_h5dist._model.dtypes import Array
+
+_ENCODERS = {DEFLATE: imagecodecs.deflate_encode, ZSTD: imagecodecs.zstd_encode}
+
+
+def _level(step: Filter) -> int:
+    """HDF5 records it unsigned, and zstd has negative ones."""
+    return int(np.uint32(step.values[0]).view(np.int32)) if step.id in _ENCODERS and step.values else 1
+
+
+def encode_at_level(values: Array, chunks: tuple[int, ...], pipeline: Pipeline) -> Iterator[Coded]:
+    """As `encode_array`."""
+    position = next((n for n, step in enumerate(pipeline) if _level(step) > 1), None)
+    if position is None:
+        yield from encode_array(values, chunks, pipeline)
+        return
+    before, step, after = pipeline[:position], pipeline[position], pipeline[position + 1 :]
+    for chunk in encode_array(values, chunks, before):
+        coded = _ENCODERS[step.id](b"".join(chunk.parts), level=_level(step))
+        yield encode(np.frombuffer(coded, np.uint8), after) if after else Coded([coded])
