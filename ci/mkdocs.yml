@@ -13,6 +13,7 @@ nav:
       - changing.md
       - files.md
       - xarray.md
+      - netcdf.md
       - xfel.md
       - training.md
       - structured.md

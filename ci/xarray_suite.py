@@ -22,8 +22,19 @@ SAMPLES = str(Path(test_backends.__file__).parent)
 OPENERS = ("open_dataset", "open_datatree", "open_groups", "load_datatree")
 
 # Tests that do not apply, each with its reason.
-NOT_FOR_READING = {}
-NOT_FOR_WRITING = {}
+NOT_FOR_READING = {
+    "test_byte_attrs": "it expects netCDF4's replacement of bytes that are not UTF-8; h5netcdf fails it too",
+    "test_compression_encoding[szip]": "it expects netCDF4's details of the filter; h5netcdf fails it too",
+    **{
+        f"test_compression_encoding[blosc_{codec}]": "as for szip"
+        for codec in ("lz", "lz4", "lz4hc", "zlib", "zstd")
+    },
+    "test_phony_dims_warning": "it expects h5netcdf's warning that its own default has changed",
+}
+NOT_FOR_WRITING = {"test_open_netcdf3": "it writes netCDF-3, which is not HDF5"}
+NOT_FOR_WRITING_TREES = NOT_FOR_WRITING | {
+    "test_compute_false": "it opens the file before computing, and ours appears only when it is whole",
+}
 
 
 class Substituting:
@@ -31,7 +42,7 @@ class Substituting:
 
     @pytest.fixture(autouse=True)
     def _prepare(self, request, monkeypatch):
-        if reason := self.excluded.get(request.node.originalname):
+        if reason := self.excluded.get(request.node.name):
             pytest.skip(reason)
         request.config.option.tbstyle = "native"  # The others parse xarray's long modules for each failure.
         monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("It needs the network."))
@@ -114,8 +125,8 @@ class TestWritingAttributes(Writing, test_backends.TestValidateAttrs):
 
 
 class TestWritingTrees(Writing, test_backends_datatree.TestGenericNetCDFIO):
-    pass
+    excluded = NOT_FOR_WRITING_TREES
 
 
 class TestWritingTreesAsH5netcdf(Writing, test_backends_datatree.TestH5NetCDFDatatreeIO):
-    pass
+    excluded = NOT_FOR_WRITING_TREES

@@ -1,5 +1,7 @@
 """Copies of whole files on a mounted file system."""
 
+import errno
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -7,6 +9,12 @@ from typing import Any
 
 def copy_file(source: Path, target: Path) -> None:
     shutil.copyfile(source, target)
+
+
+def require_writable(path: Path) -> None:
+    """Renaming a copy onto a file would go round that file's write protection."""
+    if not os.access(path, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
 
 
 def copy_permissions(source: Path, target: Path) -> None:

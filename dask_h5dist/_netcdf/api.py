@@ -95,7 +95,7 @@ def to_netcdf(
     group, encoding, unlimited_dims, auto_complex, invalid_netcdf, write_inherited_coords
         As in xarray. For a tree, `encoding` and `unlimited_dims` are mappings by the path of a group.
     compression : {"gzip", "zstd", "lzf"}, optional
-        The codec, at level 1 and with shuffling, of variables whose encoding names none. Only gzip can be
+        The codec, at level 1, of variables whose encoding names none. Only gzip can be
         read by every netCDF program.
     engine : {"netcdf4", "h5netcdf"}, optional
         Whose conventions the file follows. As in xarray, the default is the first that is installed.
@@ -144,7 +144,7 @@ def to_netcdf(
     if path is not None and not hasattr(path, "write"):
         raise ArgumentError(f"path={path!r}; expected a path, a file object or None.")
     if not compute:
-        raise ArgumentError("compute=False needs a path, since no task can reach this process's memory.")
+        raise NotImplementedError("to_netcdf() with compute=False is not yet implemented without a path.")
     return _write_to_stream(write, path, mode)
 
 
@@ -157,7 +157,7 @@ def _engine_name(engine: str | None, invalid_netcdf: bool, codec: str | None) ->
     needed |= {engine} if engine else set()
     if len(needed) > 1:
         raise ArgumentError(
-            "No engine suits these options: invalid_netcdf and 'lzf' need 'h5netcdf', and 'zstd' needs 'netcdf4'."
+            "These options need different engines: invalid_netcdf and 'lzf' h5netcdf, and 'zstd' netcdf4."
         )
     candidates = list(needed) or order
     for name in candidates:
@@ -183,6 +183,8 @@ def _write(
     disk.make_folder(path.parent)
     try:
         with as_write_error(path):
+            if draft.replaces is not None:
+                copying.require_writable(path)
             disk.make_scratch_folder(draft.work)
             if adds:
                 with inspecting(path, None):

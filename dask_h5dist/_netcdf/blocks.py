@@ -101,7 +101,7 @@ class Chunked(Route):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ThroughEngine(Route):
-    """For what only the engine can write, such as text: tasks spill plain values, and one step assigns them."""
+    """For what only the engine can write, such as text: tasks spill values, and one step assigns them."""
 
     group: str | None
 

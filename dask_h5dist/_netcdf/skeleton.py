@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import xarray as xr
 
 from dask_h5dist._dask.table import is_lazy
@@ -53,6 +54,7 @@ class Group(NamedTuple):
     dataset: xr.Dataset
     encoding: Mapping[Any, Any]
     unlimited_dims: Any
+    has_children: bool = False
 
 
 class Pending(NamedTuple):
@@ -91,10 +93,18 @@ def _write_group(store: Any, group: Group, compression: str | None) -> Iterator[
         strict = key in group.encoding
         compat.define_variable(store, name, variable, strict=strict, unlimited_dims=group.unlimited_dims)
         values = variable.data
-        if _is_pending(values):
-            yield Pending(group.path, name, values)
-        else:
-            compat.netcdf_array(store, name)[...] = variable.values
+        if not _is_pending(values):
+            compat.netcdf_array(store, name)[...] = np.asarray(values)
+            continue
+        if (
+            group.has_children
+            and not is_lazy(values)
+            and set(variable.dims) & set(group.unlimited_dims or ())
+        ):
+            # A group inherits a dimension only if it has the right length by then, and writing gives it that.
+            last_cell = tuple(slice(size - 1, size) for size in values.shape)
+            compat.netcdf_array(store, name)[last_cell] = values[last_cell]
+        yield Pending(group.path, name, values)
 
 
 def write_skeleton(

@@ -57,5 +57,6 @@ def groups_of(
         path = group if is_top else posixpath.join(group or "/", node.path.lstrip("/"))
         unlimited = unlimited_dims.get(node.path)
         unlimited = [unlimited] if isinstance(unlimited, str) else unlimited
-        groups.append(_group(path, dataset, encoding.get(node.path), unlimited))
+        own = _group(path, dataset, encoding.get(node.path), unlimited)
+        groups.append(own._replace(has_children=not node.is_leaf))
     return groups

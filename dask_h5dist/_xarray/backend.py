@@ -55,6 +55,7 @@ class H5DistBackend(BackendEntrypoint):
     `read`, and `dim`, `ids`, `extra_dims`, `rows`, `roi`, `flags`, `fields`, `unwritten`, `fillvalue` and
     `version` as for `open_dataset`.
     With ``chunks={}`` a store has one block per partition. File objects and bytes are read by h5netcdf.
+    `auto_complex` has no effect, since complex numbers are always recognized.
 
     Examples
     --------
@@ -96,6 +97,7 @@ class H5DistBackend(BackendEntrypoint):
         version: str | None = None,
         decomp_threads: int | None = None,
         phony_dims: str | None = None,
+        auto_complex: bool | None = None,
         _phony: Any = None,
         _inputs: Any = None,
     ) -> xr.Dataset:
@@ -111,6 +113,8 @@ class H5DistBackend(BackendEntrypoint):
         from dask_h5dist._xarray.opening import open_catalogue
         from dask_h5dist._xarray.options import Options
 
+        if not isinstance(group, str | None):
+            raise ArgumentError(f"group={group!r:.80}; the group must be a string or None.")
         as_netcdf = dim is None and ids is None and extra_dims is None
         inputs = _inputs or list_inputs(filename_or_obj, version)
         file = inputs[0].path if len(inputs) == 1 and not inputs[0].master else None
@@ -178,4 +182,8 @@ class H5DistBackend(BackendEntrypoint):
 
     def open_datatree(self, filename_or_obj: Any, **options: Any) -> xr.DataTree:
         """Open a group and all below it as a tree. Call it through `xarray.open_datatree`."""
-        return xr.DataTree.from_dict(self.open_groups_as_dict(filename_or_obj, **options))
+        groups = self.open_groups_as_dict(filename_or_obj, **options)
+        tree = xr.DataTree.from_dict(groups)
+        for path, dataset in groups.items():
+            tree[path].set_close(dataset.close)
+        return tree

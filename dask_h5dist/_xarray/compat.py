@@ -1,6 +1,6 @@
 """All use of xarray's private API. `tests/xarray/test_compat.py` checks what it relies on."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import xarray as xr
@@ -90,7 +90,7 @@ def unlimited_dims_of(dataset: xr.Dataset, given: Any) -> Any:
 
 def define_group(
     store: Any, dataset: xr.Dataset, encoding: Mapping[Any, Any], unlimited_dims: Any
-) -> Iterator[tuple[Hashable, xr.Variable]]:
+) -> list[tuple[Hashable, xr.Variable]]:
     """Write a group's attributes and dimensions, and give its variables as CF encodes them."""
     variables, attrs = encode_dataset_coordinates(dataset)
     for name, own in encoding.items():
@@ -98,7 +98,7 @@ def define_group(
     variables, attrs = store.encode(variables, attrs)
     store.set_attributes(attrs)
     store.set_dimensions(variables, unlimited_dims=unlimited_dims)
-    return iter(variables.items())
+    return list(variables.items())
 
 
 def define_variable(

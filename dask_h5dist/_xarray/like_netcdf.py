@@ -70,6 +70,6 @@ def with_netcdf_details(catalogue: Catalogue, group: str | None, dropped: frozen
             attrs = netcdf_attrs(dataset) if name in dropped and "bounds" in dataset.attrs else {}
             bounds = str(attrs.get("bounds"))
             if bounds in entries and "since" in str(attrs.get("units")):
-                inherited = {key: attrs[key] for key in ("units", "calendar") if key in attrs}
+                inherited: dict[str, Any] = {key: attrs[key] for key in ("units", "calendar") if key in attrs}
                 entries[bounds] = replace(entries[bounds], attrs={**inherited, **entries[bounds].attrs})
     return replace(catalogue, entries=entries)

@@ -4,6 +4,7 @@ import inspect
 import os
 
 import numpy as np
+import pytest
 import xarray as xr
 
 import dask_h5dist as h5d
@@ -40,3 +41,18 @@ def test_versioned_works_and_is_still_needed(tmp_path, monkeypatch):
     assert keys_follow_an_edit(), MOVED
     monkeypatch.setattr(decode, "versioned", lambda variable: variable)
     assert not keys_follow_an_edit(), "xarray's Dask keys now follow a backend's data; delete Versioned."
+
+
+@pytest.mark.parametrize("engine", ["netcdf4", "h5netcdf"])
+def test_a_variable_can_be_defined_before_its_values(engine, tmp_path):
+    dataset, path = xr.Dataset({"a": ("x", [1.0, 2.0])}, attrs={"title": "t"}), str(tmp_path / "a.nc")
+    compat.check_for_netcdf(dataset, engine, False)
+    unlimited = compat.unlimited_dims_of(dataset, "x")
+    store = compat.open_netcdf_store(path, "w", engine, format=None, invalid_netcdf=False, auto_complex=None)
+    ((name, variable),) = compat.define_group(store, dataset, {"a": {"dtype": "f4"}}, unlimited)
+    compat.define_variable(store, name, variable, strict=True, unlimited_dims=unlimited)
+    compat.netcdf_array(store, name)[...] = variable.values
+    store.close()
+    found = xr.load_dataset(path)
+    assert found.identical(dataset) and found.a.dtype == "f4", MOVED
+    assert found.encoding["unlimited_dims"] == {"x"}, MOVED
