@@ -18,7 +18,9 @@ OVER_ZARR = 1.2
 BLOCKS_PER_TASK = 3
 
 
-def make_block(name, rows, made={}):  # noqa: B006 - one cache in each process
+def make_block(name, rows):
+    """The data is made once in each process, and kept where every copy of this function finds it."""
+    made = vars(workloads).setdefault("made", {})
     if (name, rows) not in made:
         made[name, rows] = getattr(workloads, name)(rows)
     return made[name, rows].copy()
@@ -47,6 +49,7 @@ def compare(name, folder, arguments, client):
     }
     paths = {label: folder / f"{name}-{number}" for number, label in enumerate(writers)}
     jobs = {key: (partial(write, paths[key]), partial(clear, paths[key])) for key, write in writers.items()}
+    writers["h5dist"](paths["h5dist"])  # Imports would otherwise count as the memory of tasks.
     results = in_turns(jobs, runs=arguments.runs, client=client)
     with xr.open_dataset(paths["h5dist"], engine="netcdf4") as written:
         assert np.array_equal(written.v[-arguments.rows :], make_block(name, arguments.rows))

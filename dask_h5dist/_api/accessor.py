@@ -37,7 +37,7 @@ class TreeAccessor:
 
     def to_netcdf(self, path: Any = None, mode: str = "w", **options: Any) -> Any:
         """Write the object as a netCDF-4 file. See `dask_h5dist.to_netcdf` for the options."""
-        from dask_h5dist._netcdf.api import to_netcdf
+        from dask_h5dist import to_netcdf
 
         return to_netcdf(self._source, path, mode, **options)
 

@@ -24,6 +24,10 @@ def encode_at_level(values: Array, chunks: tuple[int, ...], pipeline: Pipeline) 
         yield from encode_array(values, chunks, pipeline)
         return
     before, step, after = pipeline[:position], pipeline[position], pipeline[position + 1 :]
-    for chunk in encode_array(values, chunks, before):
+    # Both generators use the same scratch memory, so each result is copied before the other goes on.
+    quick = (Coded([b"".join(chunk.parts)], chunk.mask) for chunk in encode_array(values, chunks, pipeline))
+    for fastest, chunk in zip(quick, encode_array(values, chunks, before), strict=True):
         coded = _ENCODERS[step.id](b"".join(chunk.parts), level=_level(step))
-        yield encode(np.frombuffer(coded, np.uint8), after) if after else Coded([coded])
+        thorough = encode(np.frombuffer(coded, np.uint8), after) if after else Coded([coded])
+        # Level 1 codes each byte plane as suits it, which on noisy data can beat a closer search.
+        yield thorough if thorough.size < fastest.size else fastest

@@ -55,7 +55,7 @@ class H5DistBackend(BackendEntrypoint):
     `read`, and `dim`, `ids`, `extra_dims`, `rows`, `roi`, `flags`, `fields`, `unwritten`, `fillvalue` and
     `version` as for `open_dataset`.
     With ``chunks={}`` a store has one block per partition. File objects and bytes are read by h5netcdf.
-    `auto_complex` has no effect, since complex numbers are always recognized.
+    Complex numbers are always recognized, so `auto_complex` cannot be False.
 
     Examples
     --------
@@ -102,6 +102,8 @@ class H5DistBackend(BackendEntrypoint):
         _inputs: Any = None,
     ) -> xr.Dataset:
         """Open one group of a file or store, by default the root. Call it through `xarray.open_dataset`."""
+        if auto_complex is False:
+            raise ArgumentError("auto_complex=False; this engine always reads complex numbers as such.")
         if _is_stream(filename_or_obj):
             shared = _h5netcdf_options(locals())
             return H5netcdfBackendEntrypoint().open_dataset(filename_or_obj, **shared)

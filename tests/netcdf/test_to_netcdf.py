@@ -3,6 +3,7 @@
 import io
 import os
 import pickle
+import tracemalloc
 
 import dask
 import dask.array as da
@@ -220,6 +221,18 @@ def test_steps_may_run_twice(monkeypatch):
     for name in ("write_block", "lay_out", "copy"):
         monkeypatch.setattr(Draft, name, twice(getattr(Draft, name)))
     assert_like_xarray(xr.Dataset({"a": cube(zlib=True), "b": cube(), "c": cube(least_significant_digit=1)}))
+
+
+@pytest.mark.parametrize("encoding", [{}, {"zlib": True, "complevel": 1, "chunksizes": (1, 256, 256)}])
+def test_a_task_holds_at_most_three_blocks(encoding):
+    values = da.random.default_rng(0).random((32, 256, 256), chunks=(4, 256, 256))
+    h5d.to_netcdf(xr.Dataset({"v": cube(zlib=True)}), "imports.nc")
+    tracemalloc.start()
+    try:
+        h5d.to_netcdf(xr.Dataset({"v": (DIMS, values)}), "a.nc", encoding={"v": encoding}, scheduler="sync")
+        assert tracemalloc.get_traced_memory()[1] <= 3 * values.blocks[0].nbytes
+    finally:
+        tracemalloc.stop()
 
 
 def test_long_chunks_do_not_make_large_blocks():
