@@ -51,7 +51,7 @@ def compare(name, folder, arguments, client):
     jobs = {key: (partial(write, paths[key]), partial(clear, paths[key])) for key, write in writers.items()}
     writers["h5dist"](paths["h5dist"])  # Imports would otherwise count as the memory of tasks.
     results = in_turns(jobs, runs=arguments.runs, client=client)
-    with xr.open_dataset(paths["h5dist"], engine="netcdf4") as written:
+    with xr.open_dataset(paths["h5dist"], engine="h5netcdf") as written:
         assert np.array_equal(written.v[-arguments.rows :], make_block(name, arguments.rows))
     speeds = [
         (

@@ -225,7 +225,7 @@ def test_steps_may_run_twice(monkeypatch):
 
 @pytest.mark.parametrize("encoding", [{}, {"zlib": True, "complevel": 1, "chunksizes": (1, 256, 256)}])
 def test_a_task_holds_at_most_three_blocks(encoding):
-    values = da.random.default_rng(0).random((32, 256, 256), chunks=(4, 256, 256))
+    values = da.random.default_rng(0).random((64, 256, 256), chunks=(16, 256, 256))
     h5d.to_netcdf(xr.Dataset({"v": cube(zlib=True)}), "imports.nc")
     tracemalloc.start()
     try:
