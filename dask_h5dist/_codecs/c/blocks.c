@@ -1,0 +1,411 @@
+#include "blocks.h"
+
+/* A hint takes some 85 bytes, so only large blocks get one. The fuzzer wants them in small blocks too. */
+#ifndef MIN_HINTED_BITS
+#define MIN_HINTED_BITS (8 * (6 << 10))
+#endif
+
+enum {
+    STORED_BYTES = 0xFFFF,
+    EMPTY_BLOCK_BYTES = 5,
+    MAX_SYMBOLS = 288,
+};
+
+typedef struct {
+    uint8_t lengths[MAX_SYMBOLS];
+    uint16_t codes[MAX_SYMBOLS]; /* Reversed, as in the stream. */
+} Code;
+
+/* At most 63 bits may be waiting when `flush` is called. */
+INLINE void add_bits(BitWriter *writer, uint64_t value, unsigned count) {
+    writer->bits |= value << writer->count;
+    writer->count += count;
+}
+
+INLINE void flush(BitWriter *writer) {
+    store64(writer->next, writer->bits);
+    writer->next += writer->count / 8;
+    writer->bits >>= writer->count & 56;
+    writer->count %= 8;
+}
+
+INLINE void put_bits(BitWriter *writer, uint64_t value, unsigned count) {
+    add_bits(writer, value, count);
+    flush(writer);
+}
+
+INLINE void put_symbol(BitWriter *writer, const Code *code, unsigned symbol) {
+    put_bits(writer, code->codes[symbol], code->lengths[symbol]);
+}
+
+static void pad_to_byte(BitWriter *writer) { put_bits(writer, 0, -writer->count % 8); }
+
+static uint32_t bits_between(BitWriter earlier, BitWriter later) {
+    return (uint32_t)(later.next - earlier.next) * 8 + later.count - earlier.count;
+}
+
+/* The symbol of a match's length less 3, counted from FIRST_LENGTH. */
+INLINE unsigned length_symbol(unsigned excess) {
+    if (excess < 8) return excess;
+    if (excess == MAX_MATCH - 3) return LITLEN_SYMBOLS - 1 - FIRST_LENGTH;
+    unsigned extra = 29 - (unsigned)__builtin_clz(excess);
+    return 4 * extra + (excess >> extra);
+}
+
+/* Costs ---------------------------------------------------------------------------------------------------- */
+
+void count_tokens(Counts *counts, const Token *tokens, size_t count) {
+    /* Two sets, so that equal neighbours do not wait for each other. */
+    uint32_t heads[2][TOKEN_HEADS] = {{0}}, distances[2][32] = {{0}};
+    _Pragma("GCC unroll 2") for (size_t n = 0; n < count; n++) {
+        heads[n % 2][token_head(tokens[n])]++;
+        distances[n % 2][token_distance_symbol(tokens[n])]++;
+    }
+    memset(counts, 0, sizeof *counts);
+    for (unsigned head = 0; head < FIRST_MATCH; head++) counts->litlens[head] = heads[0][head] + heads[1][head];
+    for (unsigned head = FIRST_MATCH; head < TOKEN_HEADS; head++) {
+        uint32_t both = heads[0][head] + heads[1][head];
+        if (both) counts->litlens[FIRST_LENGTH + length_symbol(head - FIRST_MATCH)] += both;
+    }
+    for (unsigned n = 0; n < DISTANCE_SYMBOLS; n++) counts->distances[n] = distances[0][n] + distances[1][n];
+}
+
+/* In 256ths, to within 0.01. */
+static uint32_t log2_of(uint32_t value) {
+    unsigned whole = 31 - (unsigned)__builtin_clz(value);
+    uint32_t fraction = value << (31 - whole) >> 23 & 255;
+    return 256 * whole + fraction + (fraction * (256 - fraction) * 89 >> 16);
+}
+
+/* The entropy, except that no code is shorter than a bit. */
+static uint64_t estimate_code_bits(const uint32_t *counts, unsigned symbols) {
+    uint32_t total = 0, most = 0;
+    for (unsigned n = 0; n < symbols; n++) {
+        total += counts[n];
+        most = MAX(most, counts[n]);
+    }
+    if (most == total) return total;
+    /* A symbol that makes up over half takes one bit, and the others share the codes that start otherwise. */
+    bool is_skewed = most > total / 2;
+    uint32_t log_total = is_skewed ? 256 + log2_of(total - most) : log2_of(total);
+    uint64_t sum = 0;
+    for (unsigned n = 0; n < symbols; n++)
+        if (counts[n]) sum += (uint64_t)counts[n] * (counts[n] > total / 2 ? 256 : log_total - log2_of(counts[n]));
+    return sum / 256;
+}
+
+static uint64_t extra_bits(const Counts *counts) {
+    uint64_t sum = 0;
+    for (unsigned n = FIRST_LENGTH; n < LITLEN_SYMBOLS; n++)
+        sum += counts->litlens[n] * LENGTH_EXTRA_BITS[n - FIRST_LENGTH];
+    for (unsigned n = 0; n < DISTANCE_SYMBOLS; n++) sum += counts->distances[n] * distance_extra_bits(n);
+    return sum;
+}
+
+uint64_t estimate_bits(const Counts *counts) {
+    return estimate_code_bits(counts->litlens, LITLEN_SYMBOLS) +
+           estimate_code_bits(counts->distances, DISTANCE_SYMBOLS) + extra_bits(counts);
+}
+
+static uint64_t code_bits(const Counts *counts, const Code *litlens, const Code *distances) {
+    uint64_t sum = 0;
+    for (unsigned n = 0; n < LITLEN_SYMBOLS; n++) sum += counts->litlens[n] * litlens->lengths[n];
+    for (unsigned n = 0; n < DISTANCE_SYMBOLS; n++) sum += counts->distances[n] * distances->lengths[n];
+    return sum;
+}
+
+/* Huffman codes -------------------------------------------------------------------------------------------- */
+
+enum { SYMBOL_BITS = 9 }; /* A leaf is its weight, above its symbol. */
+
+/* A stable radix sort by weight. */
+static void sort_leaves(uint32_t *leaves, unsigned count) {
+    enum { RADIX_BITS = 6, RADIX = 1 << RADIX_BITS };
+    uint32_t sorted[MAX_SYMBOLS], all = 0;
+    for (unsigned n = 0; n < count; n++) all |= leaves[n];
+    for (unsigned shift = SYMBOL_BITS; shift < 32 && all >> shift; shift += RADIX_BITS) {
+        uint16_t places[RADIX + 1] = {0};
+        for (unsigned n = 0; n < count; n++) places[(leaves[n] >> shift) % RADIX + 1]++;
+        for (unsigned digit = 1; digit < RADIX; digit++) places[digit] += places[digit - 1];
+        for (unsigned n = 0; n < count; n++) sorted[places[(leaves[n] >> shift) % RADIX]++] = leaves[n];
+        memcpy(leaves, sorted, count * sizeof *leaves);
+    }
+}
+
+/* How many of two or more sorted leaves get each length, in a complete code of at most `limit` bits. */
+static void count_lengths(const uint32_t *leaves, unsigned count, unsigned limit, unsigned *by_length) {
+    uint32_t weights[2 * MAX_SYMBOLS], total = 0;
+    uint16_t parents[2 * MAX_SYMBOLS], depths[2 * MAX_SYMBOLS];
+    for (unsigned n = 0; n < count; n++) total += leaves[n] >> SYMBOL_BITS;
+    /* Rare symbols weigh as much as their longest code is worth, which keeps the tree close to the limit. */
+    for (unsigned n = 0; n < count; n++) weights[n] = MAX(leaves[n] >> SYMBOL_BITS, total >> limit);
+    unsigned leaf = 0, branch = count, root = 2 * count - 2;
+    for (unsigned node = count; node <= root; node++) {
+        weights[node] = 0;
+        for (int child = 0; child < 2; child++) {
+            bool takes_leaf = leaf < count && (branch == node || weights[leaf] <= weights[branch]);
+            unsigned lightest = takes_leaf ? leaf++ : branch++;
+            weights[node] += weights[lightest];
+            parents[lightest] = (uint16_t)node;
+        }
+    }
+    depths[root] = 0;
+    for (unsigned node = root; node-- > 0;) depths[node] = depths[parents[node]] + 1;
+    uint32_t space = 0; /* In codes of `limit` bits. */
+    for (unsigned n = 0; n < count; n++) {
+        unsigned length = MIN(depths[n], limit);
+        by_length[length]++;
+        space += 1u << (limit - length);
+    }
+    /* Each turn frees one: a longest code moves next to a shorter one, which grows by a bit. */
+    for (; space > 1u << limit; space--) {
+        unsigned length = limit - 1;
+        while (!by_length[length]) length--;
+        by_length[limit]--;
+        by_length[length]--;
+        by_length[length + 1] += 2;
+    }
+}
+
+static void assign_codes(Code *code, unsigned symbols) {
+    unsigned by_length[MAX_CODE_BITS + 1] = {0}, next[MAX_CODE_BITS + 1] = {0};
+    for (unsigned n = 0; n < symbols; n++)
+        if (code->lengths[n]) by_length[code->lengths[n]]++;
+    for (unsigned bits = 1; bits < MAX_CODE_BITS; bits++) next[bits + 1] = 2 * (next[bits] + by_length[bits]);
+    for (unsigned n = 0; n < symbols; n++) {
+        unsigned bits = code->lengths[n];
+        code->codes[n] = bits ? (uint16_t)reverse_bits(next[bits]++, bits) : 0;
+    }
+}
+
+/* The code is always complete, so that no reader has reason to refuse it. */
+static void build_code(Code *code, const uint32_t *counts, unsigned symbols, unsigned limit) {
+    uint32_t leaves[MAX_SYMBOLS];
+    unsigned count = 0, by_length[MAX_CODE_BITS + 1] = {0};
+    for (unsigned n = 0; n < symbols; n++) {
+        leaves[count] = counts[n] << SYMBOL_BITS | n;
+        count += counts[n] != 0;
+    }
+    for (unsigned n = 0; count < 2; n++)
+        if (!counts[n]) leaves[count++] = n;
+    sort_leaves(leaves, count);
+    count_lengths(leaves, count, limit, by_length);
+    memset(code->lengths, 0, sizeof code->lengths);
+    const uint32_t *leaf = leaves;
+    for (unsigned bits = limit; bits > 0; bits--)
+        for (unsigned n = 0; n < by_length[bits]; n++) code->lengths[*leaf++ % (1 << SYMBOL_BITS)] = (uint8_t)bits;
+    assign_codes(code, symbols);
+}
+
+static void build_codes(Code *litlens, Code *distances, const Counts *counts, bool for_lanes) {
+    Counts ended = *counts;
+    ended.litlens[END_OF_BLOCK] = 1;
+    build_code(litlens, ended.litlens, LITLEN_SYMBOLS, for_lanes ? LITLEN_BITS : MAX_CODE_BITS);
+    build_code(distances, ended.distances, DISTANCE_SYMBOLS, for_lanes ? DISTANCE_BITS : MAX_CODE_BITS);
+}
+
+/* Headers and hints ---------------------------------------------------------------------------------------- */
+
+static unsigned used_symbols(const uint8_t *lengths, unsigned symbols) {
+    while (!lengths[symbols - 1]) symbols--;
+    return symbols;
+}
+
+static void write_dynamic_header(BitWriter *writer, const Code *litlens, const Code *distances) {
+    static const uint8_t EXTRA_BITS[HEADER_SYMBOLS] = {[16] = 2, [17] = 3, [18] = 7};
+    uint8_t lengths[LITLEN_SYMBOLS + DISTANCE_SYMBOLS];
+    unsigned litlen_count = used_symbols(litlens->lengths, LITLEN_SYMBOLS);
+    unsigned distance_count = used_symbols(distances->lengths, DISTANCE_SYMBOLS);
+    memcpy(lengths, litlens->lengths, litlen_count);
+    memcpy(lengths + litlen_count, distances->lengths, distance_count);
+
+    struct {
+        uint8_t symbol, extra;
+    } items[LITLEN_SYMBOLS + DISTANCE_SYMBOLS];
+    uint32_t counts[HEADER_SYMBOLS] = {0};
+    unsigned item_count = 0, total = litlen_count + distance_count;
+    for (unsigned at = 0; at < total;) {
+        unsigned length = lengths[at], run = 1, symbol = length, least = 1;
+        bool can_repeat = !length || (at && lengths[at - 1] == length);
+        while (can_repeat && at + run < total && lengths[at + run] == length && run < (length ? 6 : 138)) run++;
+        if (run < 3) {
+            run = 1;
+        } else {
+            symbol = length ? 16 : run < 11 ? 17 : 18;
+            least = symbol == 18 ? 11 : 3;
+        }
+        items[item_count].symbol = (uint8_t)symbol;
+        items[item_count++].extra = (uint8_t)(run - least);
+        counts[symbol]++;
+        at += run;
+    }
+    Code code;
+    build_code(&code, counts, HEADER_SYMBOLS, MAX_HEADER_CODE_BITS);
+    unsigned listed = HEADER_SYMBOLS;
+    while (listed > 4 && !code.lengths[HEADER_ORDER[listed - 1]]) listed--;
+
+    put_bits(writer, DYNAMIC_BLOCK << 1, 3);
+    put_bits(writer, litlen_count - FIRST_LENGTH, 5);
+    put_bits(writer, distance_count - 1, 5);
+    put_bits(writer, listed - 4, 4);
+    for (unsigned n = 0; n < listed; n++) put_bits(writer, code.lengths[HEADER_ORDER[n]], 3);
+    for (unsigned n = 0; n < item_count; n++) {
+        put_symbol(writer, &code, items[n].symbol);
+        put_bits(writer, items[n].extra, EXTRA_BITS[items[n].symbol]);
+    }
+}
+
+static void write_stored_header(BitWriter *writer, size_t size) {
+    put_bits(writer, STORED_BLOCK << 1, 3);
+    pad_to_byte(writer);
+    put_bits(writer, size | (size ^ 0xFFFF) << 16, 32);
+}
+
+/* Write the empty blocks of a hint, and return where they are. */
+static uint8_t *reserve_hint(BitWriter *writer) {
+    if (writer->count) write_stored_header(writer, 0);
+    uint8_t *hint = writer->next;
+    for (int n = 0; n < HINT_DIGITS; n++) write_stored_header(writer, 0);
+    return hint;
+}
+
+/* No number exceeds its 20 bits: a lane has at most 2^16 literals of 11 bits, or 2^14 matches of 38. */
+static void fill_hint(uint8_t *hint, size_t symbols, const BitWriter *starts) {
+    for (unsigned lane = 0; lane < LANES; lane++) {
+        uint32_t number = lane ? bits_between(starts[lane - 1], starts[lane]) : (uint32_t)symbols;
+        for (unsigned n = 0; n < NUMBER_DIGITS; n++, hint += EMPTY_BLOCK_BYTES)
+            *hint = (uint8_t)(number >> n * DIGIT_BITS << 3);
+    }
+}
+
+/* Blocks --------------------------------------------------------------------------------------------------- */
+
+void write_stored(BitWriter *writer, const uint8_t *data, size_t size) {
+    for (size_t at = 0; at < size; at += STORED_BYTES) {
+        size_t part = MIN(size - at, STORED_BYTES);
+        write_stored_header(writer, part);
+        memcpy(writer->next, data + at, part);
+        writer->next += part;
+    }
+}
+
+/* The codes of a group are joined on their own, so only one step for each group waits for the group before. */
+INLINE size_t put_groups(BitWriter *writer, const Code *code, const uint8_t *data, size_t size, const size_t group) {
+    size_t at = 0;
+    for (; at + group <= size; at += group) {
+        uint64_t bits = 0;
+        unsigned count = 0;
+        UNROLLED for (size_t n = 0; n < group; n++) {
+            bits |= (uint64_t)code->codes[data[at + n]] << count;
+            count += code->lengths[data[at + n]];
+        }
+        put_bits(writer, bits, count);
+    }
+    return at;
+}
+
+INLINE BitWriter put_literals_body(BitWriter writer, const Code *code, const uint8_t *data, size_t size) {
+    uint8_t longest = 0;
+    for (unsigned n = 0; n < END_OF_BLOCK; n++) longest = MAX(longest, code->lengths[n]);
+    size_t at = longest <= 7 ? put_groups(&writer, code, data, size, 8) : put_groups(&writer, code, data, size, 5);
+    put_groups(&writer, code, data + at, size - at, 1);
+    return writer;
+}
+DISPATCHED(BitWriter, put_literals, (BitWriter writer, const Code *code, const uint8_t *data, size_t size),
+           (writer, code, data, size))
+
+void write_literals(BitWriter *writer, const Counts *counts, const uint8_t *data, size_t size) {
+    Code litlens, distances;
+    build_codes(&litlens, &distances, counts, true);
+    uint8_t *hint = code_bits(counts, &litlens, &distances) >= MIN_HINTED_BITS ? reserve_hint(writer) : NULL;
+    write_dynamic_header(writer, &litlens, &distances);
+    BitWriter starts[LANES];
+    for (size_t lane = 0, each = size / LANES; lane < LANES; lane++) {
+        starts[lane] = *writer;
+        *writer = put_literals(*writer, &litlens, data + lane * each, each + (lane == LANES - 1 ? size % LANES : 0));
+    }
+    put_symbol(writer, &litlens, END_OF_BLOCK);
+    if (hint) fill_hint(hint, size / LANES, starts);
+}
+
+/* The codes by the fields of a token. Those of a literal's distance are empty. */
+typedef struct {
+    uint32_t heads[TOKEN_HEADS]; /* With the extra bits of a length. */
+    uint8_t head_bits[TOKEN_HEADS];
+    uint32_t distances[32]; /* Less the base of the extra bits, so that the distance need only be added. */
+    uint8_t distance_code_bits[32], distance_bits[32];
+} TokenCodes;
+
+static void build_token_codes(TokenCodes *codes, const Code *litlens, const Code *distances) {
+    memset(codes, 0, sizeof *codes);
+    for (unsigned head = 0; head < FIRST_MATCH; head++) {
+        codes->heads[head] = litlens->codes[head];
+        codes->head_bits[head] = litlens->lengths[head];
+    }
+    for (unsigned n = 0; n < LITLEN_SYMBOLS - FIRST_LENGTH; n++) {
+        unsigned bits = litlens->lengths[FIRST_LENGTH + n], first = FIRST_MATCH + LENGTH_BASES[n] - 3u;
+        for (unsigned extra = 0; bits && extra < 1u << LENGTH_EXTRA_BITS[n]; extra++) {
+            codes->heads[first + extra] = litlens->codes[FIRST_LENGTH + n] | extra << bits;
+            codes->head_bits[first + extra] = (uint8_t)(bits + LENGTH_EXTRA_BITS[n]);
+        }
+    }
+    for (unsigned n = 0; n < DISTANCE_SYMBOLS; n++) {
+        codes->distances[n] = distances->codes[n] - ((distance_base(n) - 1) << distances->lengths[n]);
+        codes->distance_code_bits[n] = distances->lengths[n];
+        codes->distance_bits[n] = (uint8_t)(distances->lengths[n] + distance_extra_bits(n));
+    }
+}
+
+INLINE BitWriter put_tokens_body(BitWriter writer, const TokenCodes *codes, const Token *tokens, size_t count) {
+    for (size_t n = 0; n < count; n++) {
+        unsigned head = token_head(tokens[n]), symbol = token_distance_symbol(tokens[n]);
+        uint64_t distance = codes->distances[symbol] + (tokens[n] >> 16 << codes->distance_code_bits[symbol]);
+        unsigned head_bits = codes->head_bits[head];
+        put_bits(&writer, codes->heads[head] | distance << head_bits, head_bits + codes->distance_bits[symbol]);
+    }
+    return writer;
+}
+DISPATCHED(BitWriter, put_tokens, (BitWriter writer, const TokenCodes *codes, const Token *tokens, size_t count),
+           (writer, codes, tokens, count))
+
+/* In a short block the fixed codes may cost less than the header that was begun at `start`. If so, use them. */
+static void prefer_fixed_codes(BitWriter *writer, BitWriter start, const Counts *counts, Code *litlens,
+                               Code *distances) {
+    Code fixed_litlens, fixed_distances;
+    for (unsigned n = 0; n < MAX_SYMBOLS; n++) fixed_litlens.lengths[n] = (uint8_t)fixed_code_bits(n);
+    memset(fixed_distances.lengths, 5, DISTANCE_SYMBOLS);
+    uint64_t dynamic = bits_between(start, *writer) + code_bits(counts, litlens, distances);
+    if (code_bits(counts, &fixed_litlens, &fixed_distances) >= dynamic) return;
+    assign_codes(&fixed_litlens, MAX_SYMBOLS);
+    assign_codes(&fixed_distances, DISTANCE_SYMBOLS);
+    *litlens = fixed_litlens;
+    *distances = fixed_distances;
+    *writer = start;
+    put_bits(writer, FIXED_BLOCK << 1, 3);
+}
+
+void write_tokens(BitWriter *writer, const Counts *counts, const Token *tokens, size_t count) {
+    size_t matches = 0;
+    for (unsigned n = 0; n < DISTANCE_SYMBOLS; n++) matches += counts->distances[n];
+    /* Where most are literals, one chain decodes them as quickly, since its branches are predictable. */
+    bool has_lanes = matches >= count / 5 && estimate_bits(counts) >= MIN_HINTED_BITS;
+    Code litlens, distances;
+    build_codes(&litlens, &distances, counts, has_lanes);
+    uint8_t *hint = has_lanes ? reserve_hint(writer) : NULL;
+    BitWriter start = *writer, starts[LANES];
+    write_dynamic_header(writer, &litlens, &distances);
+    if (!has_lanes) prefer_fixed_codes(writer, start, counts, &litlens, &distances);
+    TokenCodes codes;
+    build_token_codes(&codes, &litlens, &distances);
+    for (size_t lane = 0, each = count / LANES; lane < LANES; lane++) {
+        starts[lane] = *writer;
+        *writer = put_tokens(*writer, &codes, tokens + lane * each, each + (lane == LANES - 1 ? count % LANES : 0));
+    }
+    put_symbol(writer, &litlens, END_OF_BLOCK);
+    if (hint) fill_hint(hint, count / LANES, starts);
+}
+
+void write_end(BitWriter *writer) {
+    put_bits(writer, 1 | FIXED_BLOCK << 1, 3 + fixed_code_bits(END_OF_BLOCK)); /* That code is all zeros. */
+    pad_to_byte(writer);
+}
