@@ -45,12 +45,18 @@ def corpus():
 def decodes(monkeypatch):
     """A list that grows by one for every chunk that this process decodes."""
     from dask_h5dist._codecs.decode import Decoder
+    from dask_h5dist._read.chunks import ChunkReader
 
-    calls, original = [], Decoder.__call__
+    calls, original, in_kernel = [], Decoder.__call__, ChunkReader._decode_in_kernel
 
     def counting(self, data, mask, out):
         calls.append(len(out))
         return original(self, data, mask, out)
 
+    def counting_batch(self, table, axes, blob):
+        calls.extend([self._layout.chunk_bytes] * len(table))
+        return in_kernel(self, table, axes, blob)
+
     monkeypatch.setattr(Decoder, "__call__", counting)
+    monkeypatch.setattr(ChunkReader, "_decode_in_kernel", counting_batch)
     return calls

@@ -1,6 +1,8 @@
 """Scratch memory that each thread keeps, because fresh pages cost as much as fast decoding."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,6 +21,17 @@ def scratch(purpose: str, size: int) -> Bytes:
         if size <= _KEPT_BYTES:
             setattr(_local, purpose, buffer)
     return buffer[:size]
+
+
+@contextmanager
+def held_scratch(purpose: str, size: int) -> Iterator[Bytes]:
+    """As `scratch`, but until the block ends, whoever asks for the same purpose gets other memory."""
+    buffer = scratch(purpose, size)
+    kept = vars(_local).pop(purpose, None)
+    try:
+        yield buffer
+    finally:
+        setattr(_local, purpose, kept)
 
 
 def address(array: np.ndarray[Any, Any]) -> int:

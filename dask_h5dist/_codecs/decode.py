@@ -4,6 +4,7 @@ import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from dask_h5dist._codecs import kernel
 from dask_h5dist._codecs.buffers import Bytes, scratch
 from dask_h5dist._codecs.pipeline import (
     CODECS,
@@ -27,7 +28,7 @@ def input_padding(pipeline: Pipeline) -> int:
     libdeflate ignores them. But it takes the last 25 bytes of its input in a slow loop, and where the top
     plane is constant those would stand for 25 KB.
     """
-    return 32 if pipeline and pipeline[-1].id == DEFLATE else 0
+    return 32 if not kernel.in_use and pipeline and pipeline[-1].id == DEFLATE else 0
 
 
 class _Stage(NamedTuple):

@@ -1,5 +1,7 @@
 """Plane-wise deflate: one ordinary zlib stream in which each byte plane is coded as suits it.
 
+The compiled kernel does this if it is in use (`c/deflate.c`). The rest of this file does it with ISA-L.
+
 The low bytes of floats are noise. Storing them spares the writer the attempt and the reader the Huffman
 decoding. The low bytes of detector counts shrink, but have no repeats to find, and a short window codes
 them nearly twice as fast. Those of rounded values repeat from afar, and a closer search for such repeats
@@ -8,13 +10,15 @@ can cost up to a tenth in size.
 """
 
 import struct
+from collections.abc import Callable
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import imagecodecs
 from isal import isal_zlib
 
-from dask_h5dist._codecs.buffers import Bytes
+from dask_h5dist._codecs import kernel
+from dask_h5dist._codecs.buffers import Bytes, scratch
 
 
 class _Coding(NamedTuple):
@@ -56,7 +60,30 @@ def _probe(plane: Bytes) -> _Coding:
     return _NEAR if near <= far else _THOROUGH if near > 1.03 * far else _FAR
 
 
-class Deflater:
+# From bytes and their number of byte planes to the parts of a zlib stream.
+Deflater: TypeAlias = Callable[[Bytes, int], list[Any]]
+
+
+def inflate(stream: Bytes, out: Bytes) -> Any:
+    if not kernel.in_use:
+        return imagecodecs.deflate_decode(stream, out=out)
+    size, _ = kernel.compiled.inflate(stream, out, kernel.memory)
+    return out[:size]
+
+
+def _deflate_in_kernel(data: Bytes, planes: int) -> list[Any]:
+    out = scratch("coded", kernel.compiled.room(len(data)))
+    return [out[: kernel.compiled.deflate(data, planes, out, kernel.memory)]]
+
+
+def new_deflater(chunk_bytes: int) -> Deflater:
+    """A coder for the chunks of one array."""
+    return (
+        _deflate_in_kernel if kernel.in_use and chunk_bytes <= kernel.MAX_CHUNK_BYTES else LibraryDeflater()
+    )
+
+
+class LibraryDeflater:
     """Codes the chunks of one array in turn, reusing the choice of coding for each plane for some chunks."""
 
     def __init__(self) -> None:

@@ -8,9 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from isal import isal_zlib
 
-from dask_h5dist._codecs.buffers import Bytes, as_bytes, scratch
-from dask_h5dist._codecs.deflate import Deflater
-from dask_h5dist._codecs.pipeline import CODECS, SHUFFLE, Pipeline
+from dask_h5dist._codecs import kernel
+from dask_h5dist._codecs.buffers import Bytes, as_bytes, held_scratch, scratch
+from dask_h5dist._codecs.deflate import Deflater, new_deflater
+from dask_h5dist._codecs.pipeline import CODECS, SHUFFLE, Pipeline, suits_kernel
+
+_BATCH_BYTES = 2 << 20  # Of coded chunks.
+_BATCH_CHUNKS = 512
+_BATCH_INPUT = 64 << 20  # An interrupt must wait for the batch.
 
 
 class Coded(NamedTuple):
@@ -18,6 +23,8 @@ class Coded(NamedTuple):
 
     parts: list[Any]
     mask: int = 0  # Bit k is set where filter k was skipped.
+    known_crc: int | None = None
+    outlasts_next: bool = False  # Whether the parts stay valid while the next chunk is coded.
 
     @property
     def size(self) -> int:
@@ -25,6 +32,8 @@ class Coded(NamedTuple):
 
     @property
     def crc(self) -> int:
+        if self.known_crc is not None:
+            return self.known_crc
         value = 0
         for part in self.parts:
             value = isal_zlib.crc32(part, value)
@@ -39,7 +48,7 @@ def can_encode(pipeline: Pipeline) -> bool:
 def encode(data: Bytes, pipeline: Pipeline, deflater: Deflater | None = None) -> Coded:
     """Run one chunk through a pipeline. The chunks of one array may share a `deflater`."""
     parts: list[Any] = [data]
-    mask, planes, deflater = 0, 1, deflater or Deflater()
+    mask, planes, deflater = 0, 1, deflater or new_deflater(len(data))
     for position, step in enumerate(pipeline):
         data = np.frombuffer(parts[0] if len(parts) == 1 else b"".join(parts), np.uint8)
         if step.id == SHUFFLE:
@@ -76,7 +85,33 @@ def _chunk_bytes(array: np.ndarray[Any, Any], chunks: tuple[int, ...]) -> Iterat
             yield data
 
 
-def encode_array(array: np.ndarray[Any, Any], chunks: tuple[int, ...], pipeline: Pipeline) -> Iterator[Coded]:
+def _encode_in_kernel(
+    array: np.ndarray[Any, Any], chunks: tuple[int, ...], *, has_shuffle: bool
+) -> Iterator[Coded]:
+    axes = tuple(
+        (size, step, range(size), range(size)) for size, step in zip(array.shape, chunks, strict=True)
+    )
+    count = math.prod(-(-size // step) for size, step, _, _ in axes)
+    chunk_bytes, first = math.prod(chunks) * array.itemsize, 0
+    most = min(_BATCH_CHUNKS, max(1, _BATCH_INPUT // chunk_bytes))
+    with held_scratch("batch", _BATCH_BYTES + kernel.compiled.room(chunk_bytes)) as out:
+        while first < count:
+            table = np.empty((min(count - first, most), 2), np.int64)
+            done = kernel.compiled.code_chunks(array, axes, has_shuffle, first, table, out, kernel.memory)
+            first, start, memory = first + done, 0, out.data
+            for number, (size, crc) in enumerate(table[:done].tolist(), 1):
+                yield Coded([memory[start : start + size]], 0, crc, outlasts_next=number < done)
+                start += size
+
+
+def encode_array(
+    array: np.ndarray[Any, Any], chunks: tuple[int, ...], pipeline: Pipeline, deflater: Deflater | None = None
+) -> Iterator[Coded]:
     """Code every chunk of an array, in the order of `chunk_origins`. Edge chunks are padded with zeros."""
-    deflater = Deflater()
+    chunk_bytes = math.prod(chunks) * array.itemsize
+    # The gaps in a strided view of records may hold other fields, which `_chunk_bytes` leaves behind.
+    can_gather = not array.dtype.names or array.flags.c_contiguous
+    if deflater is None and can_gather and suits_kernel(pipeline, array.itemsize, chunk_bytes):
+        return _encode_in_kernel(array, chunks, has_shuffle=len(pipeline) > 1)
+    deflater = deflater or new_deflater(chunk_bytes)
     return (encode(data, pipeline, deflater) for data in _chunk_bytes(array, chunks))

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import imagecodecs
 
+from dask_h5dist._codecs import kernel
 from dask_h5dist._codecs.buffers import Bytes, scratch
 from dask_h5dist._codecs.byteshuffle import shuffle_bytes, unshuffle_bytes
-from dask_h5dist._codecs.deflate import Deflater, padded, with_room
+from dask_h5dist._codecs.deflate import Deflater, inflate
 from dask_h5dist.errors import ArgumentError
 
 DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
@@ -37,13 +38,6 @@ class CodecError(Exception):
     """Bytes that do not decode to a chunk. The reader adds which file they came from."""
 
 
-class Padding(NamedTuple):
-    """How to bring a coded chunk to a size that was planned from another coding of the same bytes."""
-
-    planned_size: Callable[[int], int]
-    pad: Callable[[bytes, int], bytes]
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Codec:
     """Our implementation of one HDF5 filter."""
@@ -57,9 +51,9 @@ class Codec:
     encode: Callable[[Bytes, int, Deflater], list[Any] | None] | None = None
     compression_values: Values | None = None  # If given, `compression=name` writes the filter with them.
     has_checksum: bool = False  # If not, Fletcher-32 follows it in the pipelines that we write.
-    # With either of these, a deleting merge saves space by coding chunks twice, in place of spilling them.
-    is_repeatable: bool = False  # Whether `encode` gives the same bytes each time, in any thread or process.
-    padding: Padding | None = None  # It needs `has_checksum`, since no filter may follow the padded one.
+    # Whether `encode` gives the same bytes each time, in any thread or process. If so, a deleting merge saves
+    # space by coding chunks twice, in place of spilling them.
+    is_repeatable: bool = False
 
 
 def _encode_zstd(data: Bytes, planes: int, deflater: Deflater) -> list[Any]:
@@ -142,11 +136,11 @@ def _supports_bitshuffle(values: Values) -> bool:
 CODECS: dict[int, Codec] = {
     DEFLATE: Codec(
         name="gzip",
-        decode=lambda data, values, out: imagecodecs.deflate_decode(data, out=out),
+        decode=lambda data, values, out: inflate(data, out),
         encode=lambda data, planes, deflater: deflater(data, planes),
         compression_values=(1,),
         has_checksum=True,  # Adler-32.
-        padding=Padding(with_room, padded),
+        is_repeatable=True,  # By the kernel. What ISA-L codes in its place is `padded` to the planned size.
     ),
     ZSTD: Codec(
         name="zstd",
@@ -199,6 +193,16 @@ def pipeline_for(compression: str | None, itemsize: int) -> Pipeline:
     step = COMPRESSIONS[compression]
     steps = (Filter(SHUFFLE, (itemsize,)), step) if itemsize > 1 else (step,)
     return steps if CODECS[step.id].has_checksum else (*steps, Filter(FLETCHER32))
+
+
+def suits_kernel(pipeline: Pipeline, itemsize: int, chunk_bytes: int) -> bool:
+    """Whether the kernel's loops can take whole batches of these chunks: gzip, after a shuffle or alone."""
+    return (
+        kernel.in_use
+        and 0 < chunk_bytes <= kernel.MAX_CHUNK_BYTES
+        and pipeline[:-1] in ((), (Filter(SHUFFLE, (itemsize,)),))
+        and [step.id for step in pipeline[-1:]] == [DEFLATE]
+    )
 
 
 def codec_for(compression: str | None) -> Codec:

@@ -19,7 +19,7 @@ from dask_h5dist._model.values import encode_text
 CHUNK_CRCS = "_h5dist_crc32"  # The attribute in which format 1 has the CRC-32 of each chunk.
 
 _SMALL_CHUNK_BYTES = 32 << 10  # Up to here a copy costs less than a system call.
-_BATCH_BYTES = 2 << 20
+_BATCH_BYTES = 4 << 20
 _BATCH_CHUNKS = 512
 
 
@@ -125,15 +125,16 @@ def write_coded(
     """Write every chunk of a dataset, in C order; return the `CHUNK_ENTRY` of each."""
     entries, offsets, batch, held = [], [], list[tuple[tuple[int, ...], Coded]](), 0
     for origin, chunk in zip(chunk_origins(shape, chunks), coded, strict=True):
-        size, owns_memory = chunk.size, all(type(part) is bytes for part in chunk.parts)
+        size, is_kept = chunk.size, chunk.outlasts_next or all(type(part) is bytes for part in chunk.parts)
         entries.append((0, size, chunk.mask, chunk.crc))
-        if not owns_memory and size <= _SMALL_CHUNK_BYTES:
-            chunk, owns_memory = Coded([b"".join(chunk.parts)], chunk.mask), True
+        # The kernel knows the CRC. Its last chunk ends a batch, all of which the next one overwrites.
+        if not is_kept and chunk.known_crc is None and size <= _SMALL_CHUNK_BYTES:
+            chunk, is_kept = Coded([b"".join(chunk.parts)], chunk.mask), True
         batch.append((origin, chunk))
         held += size
         # Coding a chunk empties the processor's caches, so the calls to HDF5 are cheaper in batches.
         # A chunk in scratch memory must be written before the next one is coded.
-        if not owns_memory or held >= _BATCH_BYTES or len(batch) == _BATCH_CHUNKS:
+        if not is_kept or held >= _BATCH_BYTES or len(batch) == _BATCH_CHUNKS:
             offsets += file.write_chunks(dataset, batch)
             batch, held = [], 0
     table = np.array(entries, CHUNK_ENTRY)

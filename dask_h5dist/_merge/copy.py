@@ -19,7 +19,7 @@ from dask_h5dist._merge.addresses import read_addresses
 from dask_h5dist._merge.index import COPIED
 from dask_h5dist._merge.job import MergeJob, conflict_with_writer
 from dask_h5dist._merge.parts import Part
-from dask_h5dist._merge.shares import padding_for, reencode, spills, split_share
+from dask_h5dist._merge.shares import Reencoder, spills, split_share
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._read.pieces import open_piece
 from dask_h5dist._read.verify import checked_chunks
@@ -71,17 +71,14 @@ def _placed_chunks(job: MergeJob, part: Part, stack: ExitStack) -> Iterator[_Pla
                 place = int(copied.numbers.searchsorted(own_number))
                 offset, size = addresses[place].item()
                 yield _PlacedChunk(numbers[place], offset, size, Coded([data], mask))
-        compression, fresh = share.dataset.compression, enumerate(reencode(share, reencoded), len(copied))
-        padding = padding_for(compression, deletes=job.deletes)
+        compression, reencoder = share.dataset.compression, Reencoder(share, reencoded)
         for place in range(len(copied), len(numbers)):
             offset, size = addresses[place].item()
             spilled = next(spill, None) if spills(compression, deletes=job.deletes) else None
             if spilled is not None and len(spilled) == size:
                 chunk = Coded([spilled])
             else:  # A chunk that was not spilled, or does not read back, is re-encoded from the partition.
-                chunk = next(chunk for position, chunk in fresh if position == place)
-                if padding:
-                    chunk = Coded([padding.pad(b"".join(chunk.parts), size)])
+                chunk = reencoder.chunk(place - len(copied), size)
             yield _PlacedChunk(numbers[place], offset, size, chunk)
 
 
@@ -118,7 +115,7 @@ def _transfer(job: MergeJob, part: Part) -> Array:
 def _encoded_differently(job: MergeJob) -> ConflictError:
     return ConflictError(
         f"A chunk of {job.master} came to another size than planned, and its partition was kept. Finish the "
-        "merge with the processors and library versions that began it."
+        "merge with the version that began it, and with the compiled kernel if that was in use."
     )
 
 

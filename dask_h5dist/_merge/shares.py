@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dask_h5dist._codecs import kernel
+from dask_h5dist._codecs.deflate import LibraryDeflater, padded, with_room
 from dask_h5dist._codecs.encode import Coded, chunk_origins, encode_array
-from dask_h5dist._codecs.pipeline import Padding, codec_for, same_coding
+from dask_h5dist._codecs.pipeline import codec_for, same_coding
 from dask_h5dist._hdf5.layout import NO_CHUNKS, ChunkTable
 from dask_h5dist._merge.parts import ChunkBox, Share, region_of
 from dask_h5dist._model.chunking import fit_chunks
@@ -31,12 +33,12 @@ class Split(NamedTuple):
 
 def spills(compression: str | None, *, deletes: bool) -> bool:
     """Whether re-encoded chunks wait in scratch files, or are encoded twice to save the space."""
-    codec = codec_for(compression)
-    return not deletes or not (codec.is_repeatable or codec.padding)
+    return not deletes or not codec_for(compression).is_repeatable
 
 
-def padding_for(compression: str | None, *, deletes: bool) -> Padding | None:
-    return None if spills(compression, deletes=deletes) else codec_for(compression).padding
+def planned_size(compression: str | None, size: int, *, deletes: bool) -> int:
+    """The space for a re-encoded chunk. Without the kernel, a second coding with gzip may need more."""
+    return with_room(size) if deletes and compression == "gzip" and not kernel.in_use else size
 
 
 def _copyable(share: Share, opened: OpenPiece) -> tuple[ChunkBox, ChunkTable] | None:
@@ -83,12 +85,31 @@ def read_box(source: Source, cells: tuple[range, ...]) -> Array:
     return read_source(source, Selection(cells, (False,) * len(cells)))
 
 
-def reencode(share: Share, boxes: list[ChunkBox]) -> Iterator[Coded]:
+def reencode(share: Share, boxes: list[ChunkBox], *, by_library: bool = False) -> Iterator[Coded]:
     dataset = share.dataset
     chunk_bytes = math.prod(dataset.chunks) * dataset.dtype.itemsize
     for box in boxes:
         source = share.source
         # A foreign partition may be one chunk, which every slab would decode anew.
         for slab in slabs(box, chunk_bytes) if share.pieces[0].is_ours else [box]:
-            cells = dataset.cells_in(slab)
-            yield from encode_array(to_stored(read_box(source, cells)), dataset.chunks, dataset.pipeline)
+            values = to_stored(read_box(source, dataset.cells_in(slab)))
+            deflater = LibraryDeflater() if by_library else None
+            yield from encode_array(values, dataset.chunks, dataset.pipeline, deflater)
+
+
+class Reencoder:
+    """Encodes a share's chunks a second time, in order, at the sizes that the survey planned if it can."""
+
+    def __init__(self, share: Share, boxes: list[ChunkBox]) -> None:
+        self._is_gzip = share.dataset.compression == "gzip"
+        self._usual = enumerate(reencode(share, boxes))
+        self._by_library = enumerate(reencode(share, boxes, by_library=True))
+
+    def chunk(self, place: int, size: int) -> Coded:
+        if kernel.in_use or not self._is_gzip:
+            chunk = next(chunk for position, chunk in self._usual if position == place)
+            if chunk.size == size or not self._is_gzip:
+                return chunk
+        # The size was planned without the kernel, or by release 0.1, and so has room for ISA-L's coding.
+        chunk = next(chunk for position, chunk in self._by_library if position == place)
+        return Coded([padded(b"".join(chunk.parts), size)])

@@ -12,7 +12,7 @@ from dask_h5dist._io.tempfiles import temporary_name
 from dask_h5dist._merge.flags import PlacedRuns, check_flags, runs_of
 from dask_h5dist._merge.job import MergeJob, conflict_with_writer, fingerprint, source_of
 from dask_h5dist._merge.parts import Part
-from dask_h5dist._merge.shares import padding_for, reencode, spills, split_share
+from dask_h5dist._merge.shares import planned_size, reencode, spills, split_share
 from dask_h5dist._merge.write_block import FINGERPRINT_FILE, initial_fingerprint
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.values import WRITTEN
@@ -73,9 +73,8 @@ def survey(job: MergeJob, part: Part, _begun: object) -> PartSurvey | None:
             table["number"] = numbers
             table["size"][: len(copied)], table["mask"][: len(copied)] = copied.sizes, copied.masks
             compression = share.dataset.compression
-            padding = padding_for(compression, deletes=job.deletes)
             for place, chunk in enumerate(reencode(share, reencoded), len(copied)):
-                size = padding.planned_size(chunk.size) if padding else chunk.size
+                size = planned_size(compression, chunk.size, deletes=job.deletes)
                 table[place] = (numbers[place], size, chunk.mask)
                 if spills(compression, deletes=job.deletes):
                     spill = spill or stack.enter_context(ScratchWriter(draft))

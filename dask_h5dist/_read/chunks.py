@@ -9,14 +9,15 @@ from typing import Any, TypeAlias
 import numpy as np
 from isal import isal_zlib
 
+from dask_h5dist._codecs import kernel
 from dask_h5dist._codecs.buffers import Bytes, as_bytes, scratch
 from dask_h5dist._codecs.decode import Decoder, input_padding
-from dask_h5dist._codecs.pipeline import FLETCHER32, CodecError
-from dask_h5dist._hdf5.layout import ChunkTable
+from dask_h5dist._codecs.pipeline import FLETCHER32, CodecError, suits_kernel
+from dask_h5dist._hdf5.layout import ChunkTable, Layout
 from dask_h5dist._io.base import Blob
 from dask_h5dist._model.chunking import chunk_grid
 from dask_h5dist._model.dtypes import Array, from_stored, stored_as_is
-from dask_h5dist._model.selection import Key, Pick, outer
+from dask_h5dist._model.selection import Index, Key, Pick, as_array, outer
 from dask_h5dist._read.pieces import OpenPiece, as_damaged_error, skippable_filters
 
 # Where a chunk goes: a byte offset in the destination, or keys in the chunk and in the destination.
@@ -27,6 +28,8 @@ Batch: TypeAlias = Callable[[Blob], None]
 _BATCH_STORED = 1 << 20  # Stays in the processor's cache between reading and decoding.
 _BATCH_DECODED = 4 << 20
 _MAX_GAP = 32 << 10
+_KERNEL_BATCHES = 16  # Of a large read, so that threads share it evenly.
+_MAX_KERNEL_BATCH = 16 << 20
 
 
 def _neighbours(table: ChunkTable, most: int) -> Iterator[tuple[int, int]]:
@@ -42,6 +45,39 @@ def _neighbours(table: ChunkTable, most: int) -> Iterator[tuple[int, int]]:
             low = high
 
 
+def _check_entries(opened: OpenPiece, table: ChunkTable) -> None:
+    """For a table that is sorted by offset."""
+    sizes, layout = table.sizes, opened.layout
+    if sizes.max() > 2 * layout.chunk_bytes + (1 << 16) or sizes.min() < 1 or table.offsets[0] < 0:
+        raise CodecError("its index lists a chunk of an impossible size or place")
+    if opened.piece.is_ours and (table.masks & ~skippable_filters(layout)).any():
+        raise CodecError("its index says that a chunk skips a filter")
+
+
+def _corrupt(opened: OpenPiece, number: int, problem: object) -> CodecError:
+    return CodecError(f"chunk {number} of {opened.piece.spec.dataset!r} is corrupt: {problem}")
+
+
+def _touched_chunks(layout: Layout, picks: tuple[Pick, ...]) -> Array:
+    """The numbers of the chunks that hold picked cells, ascending."""
+    numbers: Any = 0
+    for (source, _), size, length in zip(picks, layout.chunks, layout.shape, strict=True):
+        places: Array
+        if size >= length:
+            continue
+        if isinstance(source, range) and source.step <= size:
+            places = np.arange(source[0] // size, source[-1] // size + 1)
+        else:
+            places = as_array(source) // size
+            places = places[np.concatenate(([True], places[1:] != places[:-1]))]
+        numbers = np.add.outer(numbers * -(-length // size), places)
+    return np.asarray(numbers, np.int64).reshape(-1)
+
+
+def _for_kernel(index: Index) -> Index:
+    return index if isinstance(index, range) else np.ascontiguousarray(index, np.int64)
+
+
 def _read_stored(
     opened: OpenPiece, blob: Blob, table: ChunkTable, padding: int = 0
 ) -> Iterator[tuple[int, Bytes, int]]:
@@ -52,10 +88,7 @@ def _read_stored(
     numbers, offsets = table.numbers.tolist(), table.offsets.tolist()
     sizes, masks = table.sizes.tolist(), table.masks.tolist()
     layout, first = opened.layout, offsets[0]
-    if max(sizes) > 2 * layout.chunk_bytes + (1 << 16) or min(sizes) < 1 or first < 0:
-        raise CodecError("its index lists a chunk of an impossible size or place")
-    if opened.piece.is_ours and any(masks) and (table.masks & ~skippable_filters(layout)).any():
-        raise CodecError("its index says that a chunk skips a filter")
+    _check_entries(opened, table)
     end = offsets[-1] + sizes[-1] - first
     buffer = scratch("stored", end + padding)
     buffer[end:] = 0
@@ -99,10 +132,50 @@ class ChunkReader:
     def batches(self, picks: tuple[Pick, ...], fill: Array | None) -> Iterator[Batch]:
         """Split the read into independent batches. `fill`, if given, replaces the dataset's fill value."""
         layout = self._layout
+        is_local = self._opened.blob.local_id is not None
+        if (
+            self._direct
+            and is_local
+            and suits_kernel(layout.pipeline, self._out.itemsize, layout.chunk_bytes)
+        ):
+            return self._kernel_batches(picks, fill)
+        return self._python_batches(picks, fill)
+
+    def _kernel_batches(self, picks: tuple[Pick, ...], fill: Array | None) -> Iterator[Batch]:
+        layout = self._layout
+        found, table = layout.locate(_touched_chunks(layout, picks))
+        if len(table) < len(found):
+            numbers, places = self._places(picks)
+            self._fill_absent(numbers, places, layout.locate(numbers)[0], fill)
+        if not table:
+            return
+        table = table[np.argsort(table.offsets, kind="stable")]
+        _check_entries(self._opened, table)
+        axes = tuple(
+            (length, size, _for_kernel(pick.source), _for_kernel(pick.target))
+            for length, size, pick in zip(layout.shape, layout.chunks, picks, strict=True)
+        )
+        batch_bytes = min(max(self._out.nbytes // _KERNEL_BATCHES, _BATCH_DECODED), _MAX_KERNEL_BATCH)
+        most = max(1, batch_bytes // layout.chunk_bytes)
+        for low in range(0, len(table), most):
+            yield partial(self._decode_in_kernel, table[low : low + most], axes)
+
+    def _decode_in_kernel(self, table: ChunkTable, axes: Any, blob: Blob) -> None:
+        columns = (table.numbers, table.offsets, table.sizes, table.masks)
+        has_shuffle = len(self._layout.pipeline) > 1
+        with blob.stream() as stream:
+            done, problem = kernel.compiled.read_chunks(
+                stream.fileno(), columns, self._out, axes, has_shuffle, kernel.memory
+            )
+        if problem:
+            raise _corrupt(self._opened, table.numbers[done], problem)
+
+    def _python_batches(self, picks: tuple[Pick, ...], fill: Array | None) -> Iterator[Batch]:
+        layout = self._layout
         numbers, places = self._places(picks)
         found, table = layout.locate(numbers)
         if not found.all():
-            self._fill_absent(numbers[~found], list(itertools.compress(places, ~found)), fill)
+            self._fill_absent(numbers, places, found, fill)
             places = list(itertools.compress(places, found))
         order = np.argsort(table.offsets, kind="stable")
         table, places = table[order], [places[n] for n in order.tolist()]
@@ -149,18 +222,18 @@ class ChunkReader:
         first = int(target[0] + rows.start * size - source[0]) * (step // size)
         return rows, range(first, first + len(rows) * step, step)
 
-    def _fill_absent(self, numbers: Array, places: list[Place], fill: Array | None) -> None:
+    def _fill_absent(self, numbers: Array, places: list[Place], found: Array, fill: Array | None) -> None:
         opened, layout = self._opened, self._layout
         if opened.piece.is_ours:
             axis, unwritten = opened.piece.spec.lead_axis, opened.contents.unwritten
             size, grid = layout.chunks[axis], chunk_grid(layout.shape, layout.chunks)
-            for band in np.unique(np.unravel_index(numbers, grid)[axis]).tolist():
+            for band in np.unique(np.unravel_index(numbers[~found], grid)[axis]).tolist():
                 if unwritten is None or not unwritten[band * size : (band + 1) * size].all():
                     raise CodecError(f"a chunk of {opened.piece.spec.dataset!r} is absent")
         if fill is None:
             assert layout.fill is not None
             fill = from_stored(layout.fill, opened.piece.spec.dtype)
-        for place in places:
+        for place in itertools.compress(places, ~found):
             if isinstance(place, int):
                 self._byte_range(place).view(self._out.dtype)[:] = fill
             else:
@@ -199,8 +272,7 @@ class ChunkReader:
                     decode(data, mask, cells)
                     self._put(cells, *place)
             except CodecError as error:
-                name = self._opened.piece.spec.dataset
-                raise CodecError(f"chunk {number} of {name!r} is corrupt: {error}") from error
+                raise _corrupt(self._opened, number, error) from error
 
     def _copy(self, table: ChunkTable, places: list[Place], blob: Blob) -> None:
         layout = self._layout

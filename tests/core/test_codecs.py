@@ -13,6 +13,7 @@ from isal import isal_zlib
 import dask_h5dist as h5d
 from dask_h5dist._cli import options
 from dask_h5dist._codecs import byteshuffle as shuffle
+from dask_h5dist._codecs import kernel
 from dask_h5dist._codecs.decode import Decoder
 from dask_h5dist._codecs.deflate import padded
 from dask_h5dist._codecs.encode import encode, encode_array
@@ -20,6 +21,18 @@ from dask_h5dist._codecs.pipeline import CODECS, COMPRESSIONS, CodecError, pipel
 from dask_h5dist._merge import shares
 from dask_h5dist._model.arguments import Compression
 from dask_h5dist._model.chunking import choose_chunks
+
+
+@pytest.fixture
+def libraries(monkeypatch):
+    monkeypatch.setattr(kernel, "in_use", False)
+
+
+@pytest.fixture(params=["kernel", "libraries"])
+def either_coder(request, monkeypatch):
+    if request.param == "kernel" and not kernel.is_built:
+        pytest.skip("the kernel is not built")
+    monkeypatch.setattr(kernel, "in_use", request.param == "kernel")
 
 
 def planes(seed, kinds, items):
@@ -44,7 +57,7 @@ def test_round_trip(compression, kinds, items):
     assert (out == data).all()
 
 
-def test_noisy_planes_are_stored_but_distant_repeats_are_found():
+def test_noisy_planes_are_stored_but_distant_repeats_are_found(libraries):
     data = planes(0, [255, 255, 0, 255], 100_000)
     stored = b"".join(encode(data, pipeline_for("gzip", 4)).parts)
     assert data[0::4][:60_000].tobytes() in stored
@@ -59,7 +72,7 @@ def test_noisy_planes_are_stored_but_distant_repeats_are_found():
 
 @pytest.mark.parametrize("compression", ["gzip", "zstd", "lzf", None])
 @pytest.mark.parametrize("declared", [996, 1004])
-def test_wrong_length_is_refused(compression, declared):
+def test_wrong_length_is_refused(either_coder, compression, declared):
     pipeline = pipeline_for(compression, 4)
     stored = np.frombuffer(b"".join(encode(np.zeros(1000, "u1"), pipeline).parts), "u1")
     with pytest.raises(CodecError):
@@ -67,8 +80,7 @@ def test_wrong_length_is_refused(compression, declared):
 
 
 @pytest.mark.parametrize("itemsize", [2, 3, 8, 40])
-def test_portable_shuffle_equals_hdf5(tmp_path, monkeypatch, itemsize):
-    monkeypatch.setattr(shuffle, "zlib_into", None)
+def test_shuffle_equals_hdf5(tmp_path, either_coder, itemsize):
     data = planes(1, [255] * itemsize, 50)
     with h5py.File(tmp_path / "f.h5", "w") as file:
         dataset = file.create_dataset("x", data=data.view(f"V{itemsize}"), chunks=(50,), shuffle=True)
@@ -85,7 +97,7 @@ def test_even_partitions_get_chunks_that_a_merge_can_copy(size, count, row):
     assert min(2**16 - row, size * row / 16) <= chunks[0] * chunks[1] <= 2**21
 
 
-def test_planes_that_change_along_the_array():
+def test_planes_that_change_along_the_array(either_coder):
     kinds = [[255, 255], [0, 0], [40, 255], [255, 3]] * 5
     values = np.stack([planes(n, kind, 100_000).view("u2") for n, kind in enumerate(kinds)])
     for first in (0, 2):
@@ -108,7 +120,7 @@ def test_padding_keeps_a_stream_valid(extra):
     assert (out == data).all()
 
 
-def test_rounded_values_get_the_closer_search():
+def test_rounded_values_get_the_closer_search(libraries):
     walk = np.random.default_rng(0).normal(0, 0.01, (1, 1 << 18)).cumsum(1).round(2).astype("f4")
     (chunk,) = encode_array(walk, walk.shape, pipeline_for("gzip", 4))
     shuffled = walk.view("u1").reshape(-1, 4).T.tobytes()
@@ -117,7 +129,7 @@ def test_rounded_values_get_the_closer_search():
 
 
 @pytest.mark.parametrize("lost", [1, 4, 5, 20, 40])
-def test_a_cut_stream_is_not_completed_from_what_lies_behind_it(tmp_path, lost):
+def test_a_cut_stream_is_not_completed_from_what_lies_behind_it(tmp_path, either_coder, lost):
     data = planes(0, [3], 200_000)
     stream = zlib.compress(data)
     with h5py.File(tmp_path / "f.h5", "w") as file:
@@ -142,7 +154,7 @@ def test_every_list_of_compressions_follows_the_table():
 def test_a_deleting_merge_codes_twice_only_where_the_table_allows(monkeypatch):
     spills = partial(shares.spills, deletes=True)
     assert [name for name in (*COMPRESSIONS, None) if spills(name)] == ["lzf"]
-    assert all(codec.has_checksum for codec in CODECS.values() if codec.padding)
+    assert pipeline_for("gzip", 4)[-1].id == COMPRESSIONS["gzip"].id, "no filter may follow a padded stream"
     zstd = COMPRESSIONS["zstd"].id
     monkeypatch.setitem(CODECS, zstd, replace(CODECS[zstd], is_repeatable=False))
     assert spills("zstd")

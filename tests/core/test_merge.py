@@ -103,15 +103,16 @@ def test_merged_file_can_be_recoded_and_its_partitions_freed_later(tmp_path):
 
 
 def test_deleting_merge_needs_no_repeatable_codec(tmp_path, monkeypatch):
-    from dask_h5dist._codecs import deflate
+    from dask_h5dist._codecs import deflate, kernel
 
+    monkeypatch.setattr(kernel, "in_use", False)
     s = h5d.store(X, tmp_path / "s", partition_size=50, chunks=7)
-    growth, original = itertools.cycle([20, 31, 27]), deflate.Deflater.__call__
+    growth, original = itertools.cycle([20, 31, 27]), deflate.LibraryDeflater.__call__
 
     def erratic(self, data, planes):
         stream = b"".join(original(self, data, planes))
         return [deflate.padded(stream, len(stream) + next(growth))]
 
-    monkeypatch.setattr(deflate.Deflater, "__call__", erratic)
+    monkeypatch.setattr(deflate.LibraryDeflater, "__call__", erratic)
     with h5py.File(h5d.merge(s.path, delete_partitions=True)) as file:
         assert_same(file["data"][:], X)
