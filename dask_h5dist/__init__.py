@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from dask_h5dist._api.shared import allocate_shared
     from dask_h5dist._api.transaction import Transaction
     from dask_h5dist._api.write import create, store
+    from dask_h5dist._codecs.kernel import gzip_coder
     from dask_h5dist._merge.api import merge
     from dask_h5dist._netcdf.api import to_netcdf
     from dask_h5dist._shuffle.api import permutation, shuffle
@@ -61,6 +62,7 @@ _NAMES_BY_MODULE = {
     "_api.shared": ("allocate_shared",),
     "_api.transaction": ("Transaction",),
     "_api.write": ("create", "store"),
+    "_codecs.kernel": ("gzip_coder",),
     "_merge.api": ("merge",),
     "_netcdf.api": ("to_netcdf",),
     "_shuffle.api": ("permutation", "shuffle"),
@@ -98,6 +100,7 @@ __all__ = [
     "allocate_shared",
     "convert",
     "create",
+    "gzip_coder",
     "list_datasets",
     "load",
     "merge",

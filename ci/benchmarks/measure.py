@@ -17,9 +17,9 @@ PATIENCE = 10  # Seconds after which a slow job is not repeated further.
 
 
 @contextlib.contextmanager
-def workspace():
-    """A scratch folder. Set TMPDIR to measure another disk."""
-    with tempfile.TemporaryDirectory(prefix="h5dist-benchmark-") as folder:
+def workspace(place=None):
+    """A scratch folder, by default among the temporary files. Set TMPDIR to measure another disk."""
+    with tempfile.TemporaryDirectory(prefix="h5dist-benchmark-", dir=place) as folder:
         yield Path(folder)
 
 

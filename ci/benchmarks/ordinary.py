@@ -1,4 +1,4 @@
-"""`read` against h5py, on files that h5py wrote with one row a chunk."""
+"""`read` against h5py, on files that h5py wrote with one row a chunk, or in chunks of 4 KiB."""
 
 from functools import partial
 
@@ -14,6 +14,8 @@ CASES = {  # Workload, rows, filters, target.
     "mask": ("mask", 1024, GZIP, 5),
     "tokens": ("tokens", 8192, {"compression": "gzip"}, 2.5),
     "uncompressed": ("frames", 1024, {}, 1),
+    "frames in 4 KiB": ("frames", 256, {**GZIP, "chunks": (1, 4, 512)}, 4),
+    "field in 4 KiB tiles": ("field", 256, {**GZIP, "chunks": (1, 32, 32)}, 4),
 }
 
 
@@ -28,7 +30,7 @@ def main():
         with workspace() as folder:
             values, path = getattr(workloads, name)(rows), folder / "x.h5"
             with h5py.File(path, "w") as file:
-                file.create_dataset("data", data=values, chunks=(1, *values.shape[1:]), **filters)
+                file.create_dataset("data", data=values, **{"chunks": (1, *values.shape[1:]), **filters})
             assert (h5d.read(path) == values).all()
             jobs = {reader: (partial(reader, path),) for reader in (h5d.read, with_h5py)}
             (ours, memory), (theirs, _) = in_turns(jobs).values()

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import dask
 import dask.array as da
 import h5py
 import numpy as np
@@ -19,6 +20,17 @@ class Peer(NamedTuple):
     store: Callable
     load: Callable
     on_cluster: bool = True
+
+
+def on_workers(make, rows, block_rows):
+    """A workload that the workers make and hold. Its rows repeat with the period of a block."""
+    block, delayed = make(block_rows), dask.delayed(make, pure=False)
+    blocks = [
+        da.from_delayed(delayed(block_rows), block.shape, block.dtype) for _ in range(rows // block_rows)
+    ]
+    x = da.concatenate(blocks).persist()
+    x.max().compute()
+    return x
 
 
 def _chunks(x):
@@ -74,6 +86,22 @@ def _zarr_load(path, like):
     return da.from_zarr(str(path), chunks=like.chunks)
 
 
+def _with_zarrs():
+    return zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"})
+
+
+def _zarrs_store(x, path):
+    with _with_zarrs():
+        _zarr_blosc_store(x, path)
+
+
+def _zarrs_load(path, like):
+    with _with_zarrs():
+        source = zarr.open_array(path, mode="r")
+    assert type(source.async_array.codec_pipeline).__module__.startswith("zarrs")
+    return da.from_zarr(source, chunks=like.chunks)
+
+
 def _tensorstore_spec(path):
     return {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(path)}}
 
@@ -110,5 +138,6 @@ PEERS = {
     "skerch": Peer(_skerch_store, _skerch_load),
     "Zarr defaults": Peer(lambda x, path: x.to_zarr(str(path)), _zarr_load),
     "Zarr Blosc-LZ4": Peer(_zarr_blosc_store, _zarr_load),
+    "zarrs Blosc-LZ4": Peer(_zarrs_store, _zarrs_load),
     "TensorStore Blosc-LZ4": Peer(_tensorstore_store, _tensorstore_load),
 }

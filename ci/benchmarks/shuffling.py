@@ -104,6 +104,11 @@ def speed(folder):
             seconds["h5py, random samples"] / seconds["batches"],
             2,
         ),
+        at_least(
+            "Samples / h5py random samples, rows a second",
+            seconds["h5py, random samples"] / seconds["Samples, random batches"],
+            1.5,
+        ),
     ]
 
 

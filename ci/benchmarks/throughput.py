@@ -7,7 +7,6 @@ from functools import partial
 from statistics import median
 from typing import NamedTuple
 
-import dask
 import dask.array as da
 import imagecodecs
 import numpy as np
@@ -27,11 +26,7 @@ from measure import (
     timed,
     workspace,
 )
-from peers import CHUNK_ROWS, PEERS
-
-from dask_h5dist._codecs.decode import input_padding
-from dask_h5dist._codecs.deflate import Deflater
-from dask_h5dist._codecs.pipeline import pipeline_for
+from peers import CHUNK_ROWS, PEERS, on_workers
 
 WORKLOADS = ("frames", "field", "noise")
 ROWS, BLOCK_ROWS = 1024, 32
@@ -77,47 +72,37 @@ def measure(peers, x, expected, folder, client=None):
 def against_codec(values, x, path):
     """Our speed over that of a codec alone, on all cores and on bytes that are shuffled already.
 
-    *Bare* is plain ISA-L at level 1, and libdeflate on its output. *Tuned* is the same libraries as we drive
-    them. All take turns. Each ratio comes with the codec's MiB/s.
+    *Bare* is plain ISA-L at level 1, and libdeflate on its output. They take turns with us. Each ratio comes
+    with the codec's MiB/s.
     """
     planes = values.itemsize
     chunks = values.reshape(ROWS // CHUNK_ROWS, -1).view("u1").reshape(ROWS // CHUNK_ROWS, -1, planes)
     shuffled = [np.ascontiguousarray(chunk.T).reshape(-1) for chunk in chunks]
-    deflater, slack = Deflater(), bytes(input_padding(pipeline_for("gzip", planes)))
     plain = [isal_zlib.compress(chunk, 1) for chunk in shuffled]
-    tuned = [b"".join([*deflater(chunk, planes), slack]) for chunk in shuffled]
 
     def deflate(core):
         for chunk in shuffled[core::CORES]:
             isal_zlib.compress(chunk, 1)
 
-    def deflate_tuned(core):
-        deflater = Deflater()
-        for chunk in shuffled[core::CORES]:
-            deflater(chunk, planes)
-
-    def inflate(coded, core):
+    def inflate(core):
         out = np.empty_like(shuffled[0])
-        for chunk in coded[core::CORES]:
+        for chunk in plain[core::CORES]:
             imagecodecs.deflate_decode(chunk, out=out)
 
     def on_all_cores(codec):
         return timed(lambda: list(pool.map(codec, range(CORES))), runs=1)[0]
 
-    def turns(label, bare, own, *ours):
-        times = [(on_all_cores(bare), timed(*ours, runs=1)[0], on_all_cores(own)) for _ in range(TURNS)]
-        return {
-            label.format(kind): (median(t[n] / t[1] for t in times), TOTAL / median(t[n] for t in times))
-            for n, kind in ((0, "bare"), (2, "tuned"))
-        }
+    def turns(label, bare, *ours):
+        times = [(on_all_cores(bare), timed(*ours, runs=1)[0]) for _ in range(TURNS)]
+        return {label: (median(codec / own for codec, own in times), TOTAL / median(t[0] for t in times))}
 
     def load():
         PEERS[OURS].load(path, x).max().compute()
 
     with ThreadPoolExecutor(CORES) as pool:
         store = partial(PEERS[OURS].store, x, path)
-        ratios = turns("store / {} deflate", deflate, deflate_tuned, store, partial(clear, path))
-        ratios |= turns("load / {} inflate", partial(inflate, plain), partial(inflate, tuned), load)
+        ratios = turns("store / bare deflate", deflate, store, partial(clear, path))
+        ratios |= turns("load / bare inflate", inflate, load)
     clear(path)
     return ratios
 
@@ -150,8 +135,7 @@ def judge(results, limits):
             at_least(f"{name}: load / Zarr defaults", ours.warm / zarr.warm, 1.2),
         ]
         for label, (ratio, speed) in limits.get(name, {}).items():
-            what = f"{name}: {label} ({speed:,.0f} MiB/s)"
-            rows.append(at_least(what, ratio, 0.75) if "bare" in label else (what, f"{ratio:.2f}", "", ""))
+            rows.append(at_least(f"{name}: {label} ({speed:,.0f} MiB/s)", ratio, 0.75))
     targets("Targets for gzip, on threads", rows)
 
 
@@ -192,17 +176,9 @@ def main(chart=None):
         judge(threads, limits)
         with local_client() as client:
             for name in WORKLOADS:
-                # Rows repeat with the period of a block, so this is the same array, made on the workers.
-                make = dask.delayed(getattr(workloads, name), pure=False)
-                block = getattr(workloads, name)(BLOCK_ROWS)
-                blocks = [
-                    da.from_delayed(make(BLOCK_ROWS), block.shape, block.dtype)
-                    for _ in range(ROWS // BLOCK_ROWS)
-                ]
-                x = da.concatenate(blocks).persist()
-                x.max().compute()
+                x = on_workers(getattr(workloads, name), ROWS, BLOCK_ROWS)
                 peers = {label: peer for label, peer in PEERS.items() if peer.on_cluster}
-                found = measure(peers, x, block.max(), folder, client)
+                found = measure(peers, x, x.max().compute(), folder, client)
                 cluster |= {(name, label): result for label, result in found.items()}
         report("On a cluster of processes", cluster)
     if chart:

@@ -87,9 +87,10 @@ def _run(folder: Path, rows: int, client: Any) -> None:
         meta=patterns[:0],
     )
     size, run, options = frames.nbytes, folder / "run", {"scheduler": client, "progress": False}
-    client.run(_warm_up)
+    coders = sorted(set(client.run(_warm_up).values()))
     workers = counted(len(client.nthreads()), "worker")
     say(f"{counted(rows, 'frame')} of {_SIDE} x {_SIDE} pixels with train IDs: {size_text(size)}, {workers}")
+    say(f"gzip coder: {'; '.join(coders)}")
     with _timed("store", size, f"{counted(frames.numblocks[0], 'partition')} written side by side, gzip"):
         h5d.store(frames, run, ids=ids, dim="trainId", attrs={"detector": "demo"}, **options)
     with _timed("load", size, "the maximum of the lazy array"):
@@ -103,9 +104,10 @@ def _run(folder: Path, rows: int, client: Any) -> None:
     say(f"Every frame and train ID came back. The file takes {size_text(stored)}, {size / stored:.1f}x less.")
 
 
-def _warm_up() -> None:
+def _warm_up() -> str:
     """Workers import the package with their first task, which is no part of what is measured."""
     _ = h5d.store
+    return h5d.gzip_coder()
 
 
 @click.command("demo")

@@ -172,7 +172,8 @@ def info_command(
 
     A store or merged file shows its variables, groups, IDs and attributes; a European XFEL run its sources
     and trains; an object file its tree. Other files, and several paths, show their datasets with the reader
-    that each takes and why: "fast" decodes on all cores, "h5py" on one, and "none" cannot read it.
+    that each takes and why: "fast" decodes on all cores, "h5py" on one, and "none" cannot read it. The last
+    line for a store or for files says whether the compiled kernel is in use.
     """
     if datasets or len(paths) > 1:
         if group is not None:
@@ -182,6 +183,9 @@ def info_command(
         data, lines = _report(paths[0])
     else:
         data, lines = _of_store(h5d.Store(paths[0], version, group=group), version)
+    if data["kind"] not in ("run", "object"):
+        data["gzip_coder"] = h5d.gzip_coder()
+        lines.append(f"gzip coder: {data['gzip_coder']}")
     if as_json:
         click.echo(json.dumps(_plain(data), indent=2))
     else:

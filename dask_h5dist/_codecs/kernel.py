@@ -19,15 +19,28 @@ else:
     is_built = True
     compiled.allow_vectors(_SETTING != "plain")
 
-__all__ = ["MAX_CHUNK_BYTES", "compiled", "describe", "in_use", "is_built", "memory"]
+__all__ = ["MAX_CHUNK_BYTES", "compiled", "gzip_coder", "in_use", "is_built", "memory"]
 
 MAX_CHUNK_BYTES = 1 << 30
 in_use = is_built and _SETTING != "off"
 memory = partial(scratch, "kernel")
 
 
-def describe() -> str:
-    """What codes gzip chunks in this process."""
+def gzip_coder() -> str:
+    """Say what reads and writes gzip chunks in this process: the compiled kernel, or the slower libraries.
+
+    Either reads what the other writes. On a cluster, ``client.run(h5d.gzip_coder)`` asks every worker.
+
+    Returns
+    -------
+    str
+        Such as ``"compiled kernel (AVX2)"``, or ``"ISA-L and libdeflate"`` with the reason.
+
+    Examples
+    --------
+    >>> h5d.gzip_coder().startswith(("compiled kernel", "ISA-L and libdeflate"))
+    True
+    """
     if in_use:
         return f"compiled kernel ({'AVX2' if compiled.uses_vectors() else 'plain'})"
     reason = "H5DIST_KERNEL=off" if is_built else "the kernel is not built; install again with a C compiler"

@@ -29,6 +29,7 @@ def test_demo_runs_on_a_cluster():
     result = module("-m", "dask_h5dist", "demo", "out", "--frames", "40", "--workers", "1")
     assert (result.returncode, result.stderr) == (0, "")
     assert "came back" in result.stdout
+    assert h5d.gzip_coder() in result.stdout
     with h5py.File("out/run.h5") as file:
         assert file["data"][:, 0, 0].tolist() == list(range(40))
 
@@ -91,6 +92,7 @@ def test_info_of_a_file_and_of_an_object(h5dist):
     with h5py.File("plain.h5", "w") as file:
         file.create_dataset("a/b", data=np.ones(9), compression="gzip")
     assert "fast" in h5dist("info", "plain.h5").stdout
+    assert all(h5dist("info", path).stdout.endswith(f"{h5d.gzip_coder()}\n") for path in ("run", "plain.h5"))
     (entry,) = json.loads(h5dist("info", "plain.h5", "--json").stdout)["datasets"]
     assert (entry["name"], entry["shape"], entry["filters"]) == ("a/b", [9], ["gzip"])
     h5d.objects.dump({"beta": 0.5}, "object.h5")

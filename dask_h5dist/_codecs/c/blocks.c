@@ -9,6 +9,7 @@ enum {
     STORED_BYTES = 0xFFFF,
     EMPTY_BLOCK_BYTES = 5,
     MAX_SYMBOLS = 288,
+    MOST_BITS = 56, /* For one call of `put_bits`. */
 };
 
 typedef struct {
@@ -55,19 +56,24 @@ INLINE unsigned length_symbol(unsigned excess) {
 /* Costs ---------------------------------------------------------------------------------------------------- */
 
 void count_tokens(Counts *counts, const Token *tokens, size_t count) {
-    /* Two sets, so that equal neighbours do not wait for each other. */
-    uint32_t heads[2][TOKEN_HEADS] = {{0}}, distances[2][32] = {{0}};
-    _Pragma("GCC unroll 2") for (size_t n = 0; n < count; n++) {
-        heads[n % 2][token_head(tokens[n])]++;
-        distances[n % 2][token_distance_symbol(tokens[n])]++;
+    enum { SETS = 4 }; /* So that equal neighbours do not wait for each other. */
+    uint32_t heads[SETS][TOKEN_HEADS] = {{0}}, distances[SETS][32] = {{0}};
+    for (size_t at = 0; at < count; at += SETS) {
+        UNROLLED for (size_t n = 0; n < SETS; n++) {
+            if (UNLIKELY(at + n == count)) break;
+            heads[n][token_head(tokens[at + n])]++;
+            distances[n][token_distance_symbol(tokens[at + n])]++;
+        }
+    }
+    for (size_t n = 1; n < SETS; n++) {
+        for (unsigned head = 0; head < TOKEN_HEADS; head++) heads[0][head] += heads[n][head];
+        for (unsigned symbol = 0; symbol < 32; symbol++) distances[0][symbol] += distances[n][symbol];
     }
     memset(counts, 0, sizeof *counts);
-    for (unsigned head = 0; head < FIRST_MATCH; head++) counts->litlens[head] = heads[0][head] + heads[1][head];
-    for (unsigned head = FIRST_MATCH; head < TOKEN_HEADS; head++) {
-        uint32_t both = heads[0][head] + heads[1][head];
-        if (both) counts->litlens[FIRST_LENGTH + length_symbol(head - FIRST_MATCH)] += both;
-    }
-    for (unsigned n = 0; n < DISTANCE_SYMBOLS; n++) counts->distances[n] = distances[0][n] + distances[1][n];
+    memcpy(counts->litlens, heads[0], FIRST_MATCH * sizeof(uint32_t));
+    memcpy(counts->distances, distances[0], sizeof counts->distances);
+    for (unsigned head = FIRST_MATCH; head < TOKEN_HEADS; head++)
+        if (heads[0][head]) counts->litlens[FIRST_LENGTH + length_symbol(head - FIRST_MATCH)] += heads[0][head];
 }
 
 /* In 256ths, to within 0.01. */
@@ -289,40 +295,82 @@ void write_stored(BitWriter *writer, const uint8_t *data, size_t size) {
     }
 }
 
-/* The codes of a group are joined on their own, so only one step for each group waits for the group before. */
-INLINE size_t put_groups(BitWriter *writer, const Code *code, const uint8_t *data, size_t size, const size_t group) {
+/* An entry has the bits of two literals above their number, which is its low byte. */
+INLINE bool build_pairs_body(PairCodes *pairs, const Code *code) {
+    for (unsigned second = 0; second < 256; second++) {
+        uint32_t bits = (uint32_t)code->codes[second] << 8, count = code->lengths[second];
+        uint32_t *restrict row = pairs->entries + 256 * second;
+        if (!count) continue;
+        for (unsigned first = 0; first < 256; first++)
+            row[first] = bits << code->lengths[first] | (uint32_t)code->codes[first] << 8 | (code->lengths[first] + count);
+    }
+    return true;
+}
+DISPATCHED(bool, build_pairs, (PairCodes *pairs, const Code *code), (pairs, code))
+
+INLINE uint32_t pair_entry(const PairCodes *pairs, const uint8_t *literals) {
+    uint16_t pair;
+    memcpy(&pair, literals, sizeof pair);
+    return pairs->entries[LITTLE(16, pair)];
+}
+
+/* The codes of a group of pairs are joined on their own, so only one step waits for the group before. */
+INLINE size_t put_groups(BitWriter *writer, const PairCodes *pairs, const uint8_t *data, size_t size, const size_t group) {
     size_t at = 0;
-    for (; at + group <= size; at += group) {
+    for (; at + 2 * group <= size; at += 2 * group) {
         uint64_t bits = 0;
-        unsigned count = 0;
+        uint32_t sum = 0; /* Only its low byte means anything. */
         UNROLLED for (size_t n = 0; n < group; n++) {
-            bits |= (uint64_t)code->codes[data[at + n]] << count;
-            count += code->lengths[data[at + n]];
+            uint32_t entry = pair_entry(pairs, data + at + 2 * n);
+            bits |= (uint64_t)(entry >> 8) << sum % 64;
+            sum += entry;
         }
-        put_bits(writer, bits, count);
+        if (LIKELY((uint8_t)sum <= MOST_BITS)) {
+            put_bits(writer, bits, (uint8_t)sum);
+            continue;
+        }
+        __asm__ volatile("" ::: "memory"); /* Load the entries again, rather than hold registers for them above. */
+        for (size_t n = 0; n < group; n++) {
+            uint32_t entry = pair_entry(pairs, data + at + 2 * n);
+            put_bits(writer, entry >> 8, (uint8_t)entry);
+        }
     }
     return at;
 }
 
-INLINE BitWriter put_literals_body(BitWriter writer, const Code *code, const uint8_t *data, size_t size) {
-    uint8_t longest = 0;
-    for (unsigned n = 0; n < END_OF_BLOCK; n++) longest = MAX(longest, code->lengths[n]);
-    size_t at = longest <= 7 ? put_groups(&writer, code, data, size, 8) : put_groups(&writer, code, data, size, 5);
-    put_groups(&writer, code, data + at, size - at, 1);
+/* Groups are as large as will nearly always fit, given the `usual_bits` of eight literals. */
+INLINE BitWriter put_literals_body(BitWriter writer, const Code *code, const PairCodes *pairs, unsigned usual_bits,
+                                   const uint8_t *data, size_t size) {
+    size_t at = !pairs             ? 0
+                : usual_bits <= 16 ? put_groups(&writer, pairs, data, size, 8)
+                : usual_bits <= 40 ? put_groups(&writer, pairs, data, size, 4)
+                                   : put_groups(&writer, pairs, data, size, 3);
+    for (; at + 4 <= size; at += 4) {
+        UNROLLED for (size_t n = at; n < at + 4; n++) add_bits(&writer, code->codes[data[n]], code->lengths[data[n]]);
+        flush(&writer);
+    }
+    for (; at < size; at++) put_symbol(&writer, code, data[at]);
     return writer;
 }
-DISPATCHED(BitWriter, put_literals, (BitWriter writer, const Code *code, const uint8_t *data, size_t size),
-           (writer, code, data, size))
+DISPATCHED(BitWriter, put_literals,
+           (BitWriter writer, const Code *code, const PairCodes *pairs, unsigned usual_bits, const uint8_t *data,
+            size_t size),
+           (writer, code, pairs, usual_bits, data, size))
 
-void write_literals(BitWriter *writer, const Counts *counts, const uint8_t *data, size_t size) {
+void write_literals(BitWriter *writer, const Counts *counts, const uint8_t *data, size_t size, PairCodes *pairs) {
+    enum { MIN_PAIRED = 64 << 10 }; /* Fewer literals do not repay the table. */
     Code litlens, distances;
     build_codes(&litlens, &distances, counts, true);
-    uint8_t *hint = code_bits(counts, &litlens, &distances) >= MIN_HINTED_BITS ? reserve_hint(writer) : NULL;
+    if (size >= MIN_PAIRED) build_pairs(pairs, &litlens);
+    else pairs = NULL;
+    uint64_t bits = code_bits(counts, &litlens, &distances);
+    uint8_t *hint = bits >= MIN_HINTED_BITS ? reserve_hint(writer) : NULL;
     write_dynamic_header(writer, &litlens, &distances);
     BitWriter starts[LANES];
     for (size_t lane = 0, each = size / LANES; lane < LANES; lane++) {
+        size_t count = each + (lane == LANES - 1 ? size % LANES : 0);
         starts[lane] = *writer;
-        *writer = put_literals(*writer, &litlens, data + lane * each, each + (lane == LANES - 1 ? size % LANES : 0));
+        *writer = put_literals(*writer, &litlens, pairs, (unsigned)(8 * bits / size), data + lane * each, count);
     }
     put_symbol(writer, &litlens, END_OF_BLOCK);
     if (hint) fill_hint(hint, size / LANES, starts);
@@ -356,12 +404,30 @@ static void build_token_codes(TokenCodes *codes, const Code *litlens, const Code
     }
 }
 
+typedef struct {
+    uint64_t bits;
+    unsigned count;
+} Coded;
+
+INLINE Coded code_token(const TokenCodes *codes, Token token) {
+    unsigned head = token_head(token), symbol = token_distance_symbol(token), head_bits = codes->head_bits[head];
+    uint64_t distance = codes->distances[symbol] + (token >> 16 << codes->distance_code_bits[symbol]);
+    return (Coded){codes->heads[head] | distance << head_bits, head_bits + codes->distance_bits[symbol]};
+}
+
 INLINE BitWriter put_tokens_body(BitWriter writer, const TokenCodes *codes, const Token *tokens, size_t count) {
-    for (size_t n = 0; n < count; n++) {
-        unsigned head = token_head(tokens[n]), symbol = token_distance_symbol(tokens[n]);
-        uint64_t distance = codes->distances[symbol] + (tokens[n] >> 16 << codes->distance_code_bits[symbol]);
-        unsigned head_bits = codes->head_bits[head];
-        put_bits(&writer, codes->heads[head] | distance << head_bits, head_bits + codes->distance_bits[symbol]);
+    for (size_t n = 0; n + 2 <= count; n += 2) {
+        Coded first = code_token(codes, tokens[n]), second = code_token(codes, tokens[n + 1]);
+        if (LIKELY(first.count + second.count <= MOST_BITS)) {
+            put_bits(&writer, first.bits | second.bits << first.count, first.count + second.count);
+        } else {
+            put_bits(&writer, first.bits, first.count);
+            put_bits(&writer, second.bits, second.count);
+        }
+    }
+    if (count % 2) {
+        Coded last = code_token(codes, tokens[count - 1]);
+        put_bits(&writer, last.bits, last.count);
     }
     return writer;
 }

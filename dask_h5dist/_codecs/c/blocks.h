@@ -16,6 +16,11 @@ typedef struct {
     uint32_t litlens[LITLEN_SYMBOLS], distances[DISTANCE_SYMBOLS];
 } Counts;
 
+/* Working memory for coding two literals at a time. */
+typedef struct {
+    uint32_t entries[1 << 16];
+} PairCodes;
+
 void count_tokens(Counts *counts, const Token *tokens, size_t count);
 
 /* About how many bits these symbols take in a block made for them, without its header. */
@@ -24,7 +29,7 @@ uint64_t estimate_bits(const Counts *counts);
 void write_stored(BitWriter *writer, const uint8_t *data, size_t size);
 
 /* The counts may be rough, but must not be zero for any byte that occurs. At most MAX_SEGMENT bytes. */
-void write_literals(BitWriter *writer, const Counts *counts, const uint8_t *data, size_t size);
+void write_literals(BitWriter *writer, const Counts *counts, const uint8_t *data, size_t size, PairCodes *pairs);
 
 /* At most MAX_TOKENS. */
 void write_tokens(BitWriter *writer, const Counts *counts, const Token *tokens, size_t count);

@@ -21,7 +21,10 @@ enum {
 };
 
 struct Deflater {
-    Matcher matcher;
+    union {
+        Matcher matcher;
+        PairCodes pairs;
+    };
 };
 const size_t DEFLATER_BYTES = sizeof(Deflater);
 
@@ -89,26 +92,63 @@ static void count_roughly(Counts *counts, Segment segment) {
 /* The cheaper literals are, the longer a match must be to pay. */
 static unsigned bytes_to_hash(unsigned rate) { return rate >= 7 * BIT / 2 ? 4 : rate >= 5 * BIT / 2 ? 6 : 8; }
 
-/* Whether samples promise that matches would do clearly better than the `rate` of literals. */
-static bool has_repeats(Matcher *matcher, Segment segment, unsigned rate) {
-    enum { PROBES = 3, PROBE_BYTES = 1 << 10, PROBE_HISTORY = 3 << 10 };
-    /* The fewer bits a byte takes, the longer are the repeats that chance alone makes. */
-    if (share_of_long_repeats(matcher, segment, MAX(32, 256 * BIT / rate)) >= 8) return true;
-    Counts literals = {{0}, {0}}, found;
-    Token tokens[PROBES * PROBE_BYTES];
-    size_t count = 0;
-    for (size_t n = 0; n < PROBES; n++) {
-        const uint8_t *begin = segment.begin + size_of(segment) * (2 * n + 1) / (2 * PROBES);
-        Segment probe = {segment.plane, begin, begin + PROBE_BYTES};
-        size_t more = find_matches(matcher, probe, bytes_to_hash(rate), PROBE_HISTORY);
-        /* Noise is given up at once. */
-        if (rate >= STORED_RATE && more == PROBE_BYTES) return false;
-        memcpy(tokens + count, matcher->tokens, more * sizeof(Token));
-        count += more;
-        for (const uint8_t *byte = begin; byte < probe.end; byte++) literals.litlens[*byte]++;
+typedef enum { NO_SEARCH, SPARSE_SEARCH, FULL_SEARCH } Search;
+
+enum {
+    PROBE_BYTES = 1 << 10,
+    PROBE_HISTORY = 3 << 10,
+    MOST_PLACES = 3,
+    LONG_MATCH = 24, /* About the shortest that the sparse search is sure to find. */
+};
+
+/* The bits that a few places of a segment would take with all matches, with the long ones alone, and with none. */
+typedef struct {
+    uint64_t full, sparse, none;
+} Probed;
+
+static Probed probe(Matcher *matcher, Segment segment, unsigned rate, size_t places) {
+    Token tokens[MOST_PLACES * PROBE_BYTES], sparse[MOST_PLACES * PROBE_BYTES];
+    size_t count = 0, sparse_count = 0;
+    Counts counts = {{0}, {0}};
+    for (size_t place = 0; place < places; place++) {
+        const uint8_t *byte = segment.begin + size_of(segment) * (2 * place + 1) / (2 * places);
+        /* A run of fill values says nothing about the data. */
+        const uint8_t *last = segment.end - PROBE_BYTES - PROBE_BYTES / 4;
+        while (byte <= last && !memcmp(byte, byte + 1, PROBE_BYTES / 4)) byte += PROBE_BYTES / 4;
+        Segment part = {segment.plane, byte, byte + PROBE_BYTES};
+        size_t found = find_matches(matcher, part, bytes_to_hash(rate), PROBE_HISTORY);
+        for (size_t n = 0; n < PROBE_BYTES; n++) counts.litlens[byte[n]]++;
+        for (size_t n = 0; n < found; n++) {
+            Token token = tokens[count++] = matcher->tokens[n];
+            size_t length = token_length(token);
+            if (length >= LONG_MATCH) sparse[sparse_count++] = token;
+            else for (size_t k = 0; k < length; k++) sparse[sparse_count++] = literal_token(byte[k]);
+            byte += length;
+        }
     }
-    count_tokens(&found, tokens, count);
-    return estimate_bits(&found) * 100 < estimate_bits(&literals) * 98;
+    Probed probed = {.none = estimate_bits(&counts)};
+    if (count == places * PROBE_BYTES) return (Probed){probed.none, probed.none, probed.none};
+    count_tokens(&counts, tokens, count);
+    probed.full = estimate_bits(&counts);
+    count_tokens(&counts, sparse, sparse_count);
+    probed.sparse = estimate_bits(&counts);
+    return probed;
+}
+
+/* The quickest search that, going by samples, loses little. `rate` is that of literals alone. */
+static Search choose_search(Matcher *matcher, Segment segment, unsigned rate) {
+    enum { NOISE_RATE = 8 * BIT - BIT / 16, HIGH_RATE = 8 * BIT - BIT / 2 };
+    /* The fewer bits a byte takes, the longer are the repeats that chance alone makes. */
+    bool has_long_repeats = share_of_long_repeats(matcher, segment, MAX(32, 256 * BIT / rate)) >= 8;
+    size_t places = rate >= NOISE_RATE && !has_long_repeats ? 1 : MOST_PLACES;
+    Probed probed = probe(matcher, segment, rate, places);
+    if (!has_long_repeats && probed.full * 100 >= probed.none * (rate >= HIGH_RATE ? 100 : 98)) return NO_SEARCH;
+    uint64_t gain = probed.sparse - MIN(probed.sparse, probed.full);
+    /* Among bytes that are nearly noise, a probe's short history shows only a small part of the matches. */
+    if (rate >= HIGH_RATE) gain *= 5;
+    /* The full search must save a quarter of a bit for each byte, or a quarter of all. */
+    if (4 * gain > MIN(probed.sparse, places * PROBE_BYTES)) return FULL_SEARCH;
+    return has_long_repeats || probed.sparse * 100 < probed.none * 98 ? SPARSE_SEARCH : NO_SEARCH;
 }
 
 static void write_matches(BitWriter *writer, const Token *tokens, size_t count) {
@@ -121,8 +161,9 @@ static void write_matches(BitWriter *writer, const Token *tokens, size_t count) 
     }
 }
 
-static void write_segment(Matcher *matcher, BitWriter *writer, Segment segment) {
+static void write_segment(Deflater *self, BitWriter *writer, Segment segment) {
     enum { HEADER_BYTES = 16 }; /* About the least that a dynamic block's header takes. */
+    Matcher *matcher = &self->matcher;
     size_t size = size_of(segment);
     BitWriter start = *writer;
     if (!memcmp(segment.begin, segment.begin + 1, size - 1)) {
@@ -135,8 +176,10 @@ static void write_segment(Matcher *matcher, BitWriter *writer, Segment segment) 
     unsigned rate = (unsigned)(estimate_bits(&counts) * BIT / counted);
     size_t stored_bytes = size * STORED_RATE / (8 * BIT), literal_bytes = size * rate / (8 * BIT) + HEADER_BYTES;
 
-    if (!is_sampled || has_repeats(matcher, segment, rate)) {
-        size_t count = find_matches(matcher, segment, bytes_to_hash(rate), WINDOW);
+    Search search = is_sampled ? choose_search(matcher, segment, rate) : rate < 7 * BIT ? FULL_SEARCH : SPARSE_SEARCH;
+    if (search != NO_SEARCH) {
+        size_t count = search == SPARSE_SEARCH ? find_long_matches(matcher, segment)
+                                               : find_matches(matcher, segment, bytes_to_hash(rate), WINDOW);
         if (count < size - size / 128) { /* Or too few were found to matter. */
             write_matches(writer, matcher->tokens, count);
             if ((size_t)(writer->next - start.next) < MIN(literal_bytes, stored_bytes)) return;
@@ -145,7 +188,7 @@ static void write_segment(Matcher *matcher, BitWriter *writer, Segment segment) 
     }
     if (literal_bytes < stored_bytes) {
         if (is_sampled) count_roughly(&counts, segment);
-        write_literals(writer, &counts, segment.begin, size);
+        write_literals(writer, &counts, segment.begin, size, &self->pairs);
         if ((size_t)(writer->next - start.next) < size) return;
         *writer = start;
     }
@@ -163,7 +206,7 @@ size_t deflate_stream(Deflater *self, const uint8_t *data, size_t size, size_t p
         for (uint64_t n = 0; n < segments; n++) {
             Segment segment = {plane, plane + plane_size * n / segments, plane + plane_size * (n + 1) / segments};
             adler = update_adler32(adler, segment.begin, size_of(segment));
-            write_segment(&self->matcher, &writer, segment);
+            write_segment(self, &writer, segment);
         }
     }
     write_end(&writer);

@@ -106,10 +106,12 @@ INLINE size_t next_token(const uint8_t *data, const uint16_t *candidates, size_t
     const uint8_t *here = data + at;
     /* A stale or empty slot gives some other distance within the window and the data, which is just as valid. */
     size_t distance = (at - 1 - candidates[at]) % WINDOW + 1;
-    size_t length = common_span(here, here - distance);
-    if (UNLIKELY(length == SPAN || common_span(here, here + 1) == SPAN))
+    size_t length = common_span(here, here - distance), run = common_span(here, here + 1);
+    if (UNLIKELY((length | run) & SPAN))
         return long_token(here, chain->end - at, distance, token);
-    size_t is_match = (size_t)((ptrdiff_t)(MIN_MATCH - 1 - length) >> 8); /* A mask: compilers branch on a bool. */
+    /* Where a longer run starts, a literal lets the next token take all of it. This is a mask, since compilers
+     * would branch on a bool. */
+    size_t is_match = (size_t)((ptrdiff_t)((MIN_MATCH - 1 - length) & (run - 2 - length)) >> 8);
     Token literal = *here;
     *token = literal ^ ((literal ^ match_token(length, distance)) & (Token)is_match);
     return 1 + ((length - 1) & is_match);
@@ -208,24 +210,69 @@ size_t find_run(Matcher *matcher, Segment segment) {
     return (size_t)(next - matcher->tokens);
 }
 
-enum { WORD_HASH_BITS = 12 };
+/* Long repeats --------------------------------------------------------------------------------------------- */
 
-INLINE size_t hash_word(const uint8_t *at) { return load64(at) * 0x9E3779B97F4A7C15 >> (64 - WORD_HASH_BITS); }
+INLINE size_t hash_word(const uint8_t *at, unsigned bits) { return load64(at) * 0x9E3779B97F4A7C15 >> (64 - bits); }
+
+INLINE Token *add_literals(Token *restrict next, const uint8_t *restrict from, const uint8_t *to) {
+    size_t count = (size_t)(to - from);
+    for (size_t n = 0; n < count; n++) next[n] = literal_token(from[n]);
+    return next + count;
+}
+
+/* Positions are entered at one step and looked up at another that shares no factor with it. So every repeat of
+ * their product and a word is met, whatever its distance, and is then followed in both directions. */
+INLINE size_t search_sparsely_body(Matcher *matcher, Segment segment) {
+    enum { ENTER_STEP = 5, LOOKUP_STEP = 4, AHEAD = 64 };
+    uint16_t *table = matcher->table;
+    memset(table, 0, sizeof matcher->table);
+    const uint8_t *data = segment.begin - MIN(WINDOW, segment.begin - segment.plane);
+    size_t end = (size_t)(segment.end - data), done = (size_t)(segment.begin - data), entered = 0;
+    Token *next = matcher->tokens;
+    for (size_t at = MAX(done, 1); at + WORD <= end;) {
+        /* Entering in bursts keeps this loop's branch predictable. Closer repeats are met a little later. */
+        for (; entered + WORD <= at; entered += ENTER_STEP) table[hash_word(data + entered, HASH_BITS)] = (uint16_t)entered;
+        size_t distance = 0, stop = MIN(at + AHEAD, end - WORD + 1);
+        for (; at < stop; at += LOOKUP_STEP) {
+            uint64_t word = load64(data + at);
+            size_t candidate = (at - 1 - table[hash_word(data + at, HASH_BITS)]) % WINDOW + 1;
+            if (LIKELY(word != load64(data + at - 1) && word != load64(data + at - candidate))) continue;
+            distance = word == load64(data + at - 1) ? 1 : candidate;
+            break;
+        }
+        if (!distance) continue;
+        while (at > MAX(done, distance) && data[at - 1] == data[at - 1 - distance]) at--;
+        next = add_literals(next, data + done, data + at);
+        Token *first = next;
+        size_t left = common_length(data + at, data + at - distance, end - at);
+        for (; left >= 3; left -= MIN(left, MAX_MATCH)) {
+            *next++ = match_token(MIN(left, MAX_MATCH), distance);
+            at += MIN(left, MAX_MATCH);
+        }
+        add_distance_symbols(first, (size_t)(next - first));
+        done = at;
+        if (distance == 1) entered = MAX(entered, at - WORD);
+    }
+    return (size_t)(add_literals(next, data + done, segment.end) - matcher->tokens);
+}
+DISPATCHED(size_t, search_sparsely, (Matcher *matcher, Segment segment), (matcher, segment))
+
+size_t find_long_matches(Matcher *matcher, Segment segment) { return search_sparsely(matcher, segment); }
 
 /* Every STRIDE-th position is entered, and at each site STRIDE neighbours are looked up. So one of them meets
  * an entered position if the site lies in a long repeat, whatever its distance. */
 unsigned share_of_long_repeats(Matcher *matcher, Segment segment, size_t length) {
-    enum { STRIDE = 64, SITE_EVERY = 93 * STRIDE };
+    enum { STRIDE = 64, SITE_EVERY = 93 * STRIDE, BITS = 12 };
     uint16_t *table = matcher->table;
-    memset(table, 0, sizeof(uint16_t) << WORD_HASH_BITS);
+    memset(table, 0, sizeof(uint16_t) << BITS);
     size_t size = (size_t)(segment.end - segment.begin), entered = 0;
     unsigned sites = 0, found = 0;
     for (size_t site = SITE_EVERY; site + STRIDE + length <= size; site += SITE_EVERY, sites++) {
         for (; entered < site; entered += STRIDE)
-            table[hash_word(segment.begin + entered)] = (uint16_t)(entered / STRIDE);
+            table[hash_word(segment.begin + entered, BITS)] = (uint16_t)(entered / STRIDE);
         for (size_t at = site; at < site + STRIDE; at++) {
             const uint8_t *here = segment.begin + at;
-            const uint8_t *there = segment.begin + STRIDE * (size_t)table[hash_word(here)];
+            const uint8_t *there = segment.begin + STRIDE * (size_t)table[hash_word(here, BITS)];
             if (load64(here) == load64(there) && here - there <= WINDOW && !memcmp(here, there, length)) {
                 found++;
                 break;

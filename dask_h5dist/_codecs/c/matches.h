@@ -22,6 +22,8 @@ enum {
 typedef uint32_t Token;
 
 INLINE unsigned token_head(Token token) { return token & 511; }
+INLINE Token literal_token(uint8_t byte) { return (Token)byte | DISTANCE_SYMBOLS << 9; }
+INLINE unsigned token_length(Token token) { return token_head(token) < FIRST_MATCH ? 1 : token_head(token) - FIRST_MATCH + 3; }
 INLINE unsigned token_distance_symbol(Token token) { return token >> 9 & 31; }
 
 /* Part of a byte plane. Matches may reach back as far as `plane`. */
@@ -38,6 +40,9 @@ typedef struct {
 /* Fill `matcher->tokens` and return their number. It looks for repeats of `hashed` bytes, which is 4, 6 or 8,
  * in the segment and in the `history` bytes before it, which is at most a WINDOW. */
 size_t find_matches(Matcher *matcher, Segment segment, unsigned hashed, size_t history);
+
+/* The same, but more quickly, by finding only runs and long repeats. */
+size_t find_long_matches(Matcher *matcher, Segment segment);
 
 /* The same for a segment that is one byte throughout. */
 size_t find_run(Matcher *matcher, Segment segment);
