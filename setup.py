@@ -9,7 +9,7 @@ kernel = Extension(
     sources=sorted(glob("dask_h5dist/_codecs/c/*.c")),
     depends=sorted(glob("dask_h5dist/_codecs/c/*.h")),
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
-    extra_compile_args=["-O3", "-std=gnu11", "-fvisibility=hidden"],
+    extra_compile_args=["-O3", "-g0", "-std=gnu11", "-fvisibility=hidden"],
     py_limited_api=True,
     optional=True,
 )

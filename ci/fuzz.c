@@ -1,6 +1,8 @@
-/* The libFuzzer target of `ci/fuzz`: our decoder must agree with zlib on every input, with and without vectors.
+/* The libFuzzer target of `ci/fuzz`: our decoder must agree with zlib on every input, with and without
+ * vectors.
  *
- * Random changes would seldom make a valid hint, so some mutations code their input, which tests the coder too.
+ * Random changes would seldom make a valid hint, so some mutations code their input, which tests the coder
+ * too.
  */
 #include <stdlib.h>
 #include <zlib.h>
@@ -30,7 +32,8 @@ typedef struct {
 /* With negative `window_bits`, of a stream without header and checksum. */
 static Verdict ask_zlib(const uint8_t *data, size_t size, int window_bits) {
     static z_stream stream;
-    REQUIRE((stream.state ? inflateReset2(&stream, window_bits) : inflateInit2(&stream, window_bits)) == Z_OK);
+    REQUIRE((stream.state ? inflateReset2(&stream, window_bits) : inflateInit2(&stream, window_bits)) ==
+            Z_OK);
     stream.next_in = (uint8_t *)data;
     stream.avail_in = (uInt)size;
     stream.next_out = expected;
@@ -80,7 +83,8 @@ static size_t invent(uint8_t *data, unsigned *seed) {
     size_t longest = (size_t)4 << rand_r(seed) % 8, farthest = (size_t)1 << rand_r(seed) % 16;
     for (size_t at = 0; at < size;) {
         if (at && rand_r(seed) % rarity == 0) {
-            size_t distance = 1 + (size_t)rand_r(seed) % MIN(at, farthest), length = (size_t)rand_r(seed) % longest;
+            size_t distance = 1 + (size_t)rand_r(seed) % MIN(at, farthest),
+                   length = (size_t)rand_r(seed) % longest;
             for (; length && at < size; length--, at++) data[at] = data[at - distance];
         } else {
             data[at++] = (uint8_t)(rand_r(seed) % alphabet >> rand_r(seed) % skew);
@@ -100,7 +104,8 @@ size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t max_size, unsi
 
     uLongf coded_size = deflate_room(plain_size);
     uint8_t *input = memcpy(malloc(plain_size), plain, plain_size), *coded = malloc(coded_size);
-    if (rand_r(&seed) % 4) coded_size = deflate_stream(deflater, input, plain_size, 1 + rand_r(&seed) % 2, coded);
+    if (rand_r(&seed) % 4)
+        coded_size = deflate_stream(deflater, input, plain_size, 1 + rand_r(&seed) % 2, coded);
     else REQUIRE(compress2(coded, &coded_size, input, plain_size, rand_r(&seed) % 7) == Z_OK);
     Verdict verdict = ask_zlib(coded, coded_size, MAX_WBITS);
     REQUIRE(verdict.is_valid && verdict.size == plain_size && !memcmp(expected, plain, plain_size));

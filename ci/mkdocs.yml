@@ -23,6 +23,7 @@ nav:
       - format.md
       - guarantees.md
       - performance.md
+      - kernel.md
       - architecture.md
       - api.md
       - command.md

@@ -52,7 +52,8 @@ typedef struct {
 } Reader;
 
 /* It returns what is wrong with the chunk, or NULL. */
-static const char *decode_chunk(Reader reader, int64_t number, const uint8_t *data, size_t size, int64_t mask) {
+static const char *decode_chunk(Reader reader, int64_t number, const uint8_t *data, size_t size,
+                                int64_t mask) {
     const Mapping *mapping = reader.mapping;
     size_t chunk_bytes = mapping->chunk_items * mapping->itemsize;
     bool is_shuffled = reader.has_shuffle && !(mask & 1) && mapping->itemsize > 1;
@@ -62,7 +63,8 @@ static const char *decode_chunk(Reader reader, int64_t number, const uint8_t *da
         /* A small chunk gains more from the slack of our own buffer than it loses by a copy. */
         if (!is_shuffled && chunk_bytes > READ_BYTES) in_place = chunk_in_array(mapping, number);
         Inflated found = in_place ? inflate_stream(reader.inflater, data, size, in_place, chunk_bytes)
-                                  : inflate_stream(reader.inflater, data, size, reader.decoded, chunk_bytes + INFLATE_SLACK);
+                                  : inflate_stream(reader.inflater, data, size, reader.decoded,
+                                                   chunk_bytes + INFLATE_SLACK);
         if (found.error) return found.error;
         data = reader.decoded;
         size = found.size;
@@ -72,18 +74,21 @@ static const char *decode_chunk(Reader reader, int64_t number, const uint8_t *da
     return NULL;
 }
 
-Outcome read_chunks(int file, StoredChunks chunks, const Mapping *mapping, bool has_shuffle, uint8_t *memory) {
+Outcome read_chunks(int file, StoredChunks chunks, const Mapping *mapping, bool has_shuffle,
+                    uint8_t *memory) {
     Reader reader = {mapping, has_shuffle, (Inflater *)memory, next_line(memory + INFLATER_BYTES)};
     uint8_t *stored = reader.decoded + mapping->chunk_items * mapping->itemsize + INFLATE_SLACK;
     for (int64_t n = 0; n < chunks.count;) {
         int64_t stop = end_of_neighbours(chunks, n), start = chunks.offsets[n];
-        int64_t found = read_fully(file, stored, chunks.offsets[stop - 1] + chunks.sizes[stop - 1] - start, start);
+        int64_t found =
+            read_fully(file, stored, chunks.offsets[stop - 1] + chunks.sizes[stop - 1] - start, start);
         if (found < 0) return (Outcome){.done = n, .error_number = errno};
         for (; n < stop; n++) {
             int64_t at = chunks.offsets[n] - start;
-            if (at + chunks.sizes[n] > found) return (Outcome){.done = n, .problem = "the file ends within the data"};
-            const char *problem =
-                decode_chunk(reader, chunks.numbers[n], stored + at, (size_t)chunks.sizes[n], chunks.masks[n]);
+            if (at + chunks.sizes[n] > found)
+                return (Outcome){.done = n, .problem = "the file ends within the data"};
+            const char *problem = decode_chunk(reader, chunks.numbers[n], stored + at,
+                                               (size_t)chunks.sizes[n], chunks.masks[n]);
             if (problem) return (Outcome){.done = n, .problem = problem};
         }
     }
@@ -92,7 +97,8 @@ Outcome read_chunks(int file, StoredChunks chunks, const Mapping *mapping, bool 
 
 int64_t code_chunks(const Mapping *mapping, bool has_shuffle, int64_t first, int64_t count, CodedChunk *coded,
                     uint8_t *out, size_t capacity, uint8_t *memory) {
-    size_t chunk_bytes = mapping->chunk_items * mapping->itemsize, planes = has_shuffle ? mapping->itemsize : 1;
+    size_t chunk_bytes = mapping->chunk_items * mapping->itemsize,
+           planes = has_shuffle ? mapping->itemsize : 1;
     uint8_t *gathered = next_line(memory + DEFLATER_BYTES);
     int64_t done = 0;
     for (; done < count && capacity >= deflate_room(chunk_bytes); done++) {

@@ -1,4 +1,5 @@
-/* The loops over many chunks, which run without the GIL. The pipeline is deflate, with or without a shuffle. */
+/* The loops over many chunks, which run without the GIL. The pipeline is deflate, with or without a shuffle.
+ */
 #ifndef H5DIST_BATCH_H
 #define H5DIST_BATCH_H
 
@@ -28,8 +29,8 @@ typedef struct {
     int64_t size, crc;
 } CodedChunk;
 
-/* Gather and code up to `count` chunks from number `first` on, end to end, while `out` has `deflate_room` left.
- * It returns how many it has coded. */
+/* Gather and code up to `count` chunks from number `first` on, end to end, while `out` has `deflate_room`
+ * left. It returns how many it has coded. */
 int64_t code_chunks(const Mapping *mapping, bool has_shuffle, int64_t first, int64_t count, CodedChunk *coded,
                     uint8_t *out, size_t capacity, uint8_t *memory);
 

@@ -53,13 +53,13 @@ INLINE unsigned length_symbol(unsigned excess) {
     return 4 * extra + (excess >> extra);
 }
 
-/* Costs ---------------------------------------------------------------------------------------------------- */
+/* Costs -------------------------------------------------------------------------------------------------- */
 
 void count_tokens(Counts *counts, const Token *tokens, size_t count) {
     enum { SETS = 4 }; /* So that equal neighbours do not wait for each other. */
     uint32_t heads[SETS][TOKEN_HEADS] = {{0}}, distances[SETS][32] = {{0}};
     for (size_t at = 0; at < count; at += SETS) {
-        UNROLLED for (size_t n = 0; n < SETS; n++) {
+    UNROLLED for (size_t n = 0; n < SETS; n++) {
             if (UNLIKELY(at + n == count)) break;
             heads[n][token_head(tokens[at + n])]++;
             distances[n][token_distance_symbol(tokens[at + n])]++;
@@ -120,7 +120,7 @@ static uint64_t code_bits(const Counts *counts, const Code *litlens, const Code 
     return sum;
 }
 
-/* Huffman codes -------------------------------------------------------------------------------------------- */
+/* Huffman codes ------------------------------------------------------------------------------------------ */
 
 enum { SYMBOL_BITS = 9 }; /* A leaf is its weight, above its symbol. */
 
@@ -210,7 +210,7 @@ static void build_codes(Code *litlens, Code *distances, const Counts *counts, bo
     build_code(distances, ended.distances, DISTANCE_SYMBOLS, for_lanes ? DISTANCE_BITS : MAX_CODE_BITS);
 }
 
-/* Headers and hints ---------------------------------------------------------------------------------------- */
+/* Headers and hints -------------------------------------------------------------------------------------- */
 
 static unsigned used_symbols(const uint8_t *lengths, unsigned symbols) {
     while (!lengths[symbols - 1]) symbols--;
@@ -284,7 +284,7 @@ static void fill_hint(uint8_t *hint, size_t symbols, const BitWriter *starts) {
     }
 }
 
-/* Blocks --------------------------------------------------------------------------------------------------- */
+/* Blocks ------------------------------------------------------------------------------------------------- */
 
 void write_stored(BitWriter *writer, const uint8_t *data, size_t size) {
     for (size_t at = 0; at < size; at += STORED_BYTES) {

@@ -29,7 +29,8 @@ uint64_t estimate_bits(const Counts *counts);
 void write_stored(BitWriter *writer, const uint8_t *data, size_t size);
 
 /* The counts may be rough, but must not be zero for any byte that occurs. At most MAX_SEGMENT bytes. */
-void write_literals(BitWriter *writer, const Counts *counts, const uint8_t *data, size_t size, PairCodes *pairs);
+void write_literals(BitWriter *writer, const Counts *counts, const uint8_t *data, size_t size,
+                    PairCodes *pairs);
 
 /* At most MAX_TOKENS. */
 void write_tokens(BitWriter *writer, const Counts *counts, const Token *tokens, size_t count);

@@ -7,13 +7,15 @@ typedef struct {
     bool is_target;    /* Whether cells move into it. */
 } Chunk;
 
-/* Runs of cells -------------------------------------------------------------------------------------------- */
+/* Runs of cells ------------------------------------------------------------------------------------------ */
 
 /* Compilers vectorize these where the item size is a constant. */
-INLINE void to_planes(uint8_t *restrict planes, size_t plane_size, const uint8_t *restrict items, size_t count,
-                      const size_t itemsize) {
-    _Pragma("GCC ivdep") for (size_t n = 0; n < count; n++)
-        UNROLLED for (size_t k = 0; k < itemsize; k++) planes[k * plane_size + n] = items[n * itemsize + k];
+INLINE void to_planes(uint8_t *restrict planes, size_t plane_size, const uint8_t *restrict items,
+                      size_t count, const size_t itemsize) {
+#ifndef __clang__
+#pragma GCC ivdep /* The planes do not overlap. */
+#endif
+    for (size_t n = 0; n < count; n++) UNROLLED for (size_t k = 0; k < itemsize; k++) planes[k * plane_size + n] = items[n * itemsize + k];
 }
 
 INLINE void from_planes(const uint8_t *restrict planes, size_t plane_size, uint8_t *restrict items, size_t count,
@@ -76,7 +78,7 @@ void unshuffle_items(const uint8_t *planes, uint8_t *items, size_t count, size_t
     move_run(&(Chunk){(uint8_t *)planes, itemsize, count, false}, 0, 1, items, (ptrdiff_t)itemsize, count);
 }
 
-/* Boxes of cells ------------------------------------------------------------------------------------------- */
+/* Boxes of cells ----------------------------------------------------------------------------------------- */
 
 /* The part of a mapping that lies in one chunk. It is runs of cells, one for each position on the outer axes. */
 typedef struct {

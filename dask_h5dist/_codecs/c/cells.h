@@ -1,4 +1,5 @@
-/* Moving cells between an array and a chunk, through HDF5's byte shuffle: byte k of every item lies in plane k. */
+/* Moving cells between an array and a chunk, through HDF5's byte shuffle: byte k of every item lies in plane
+ * k. */
 #ifndef H5DIST_CELLS_H
 #define H5DIST_CELLS_H
 

@@ -19,11 +19,11 @@ bool processor_has_vectors(void) {
 #endif
 }
 
-/* Adler-32 ------------------------------------------------------------------------------------------------- */
+/* Adler-32 ----------------------------------------------------------------------------------------------- */
 
 enum {
     ADLER_MODULUS = 65521,
-    ROW = 64,            /* Bytes that are summed side by side. */
+    ROW = 64,             /* Bytes that are summed side by side. */
     ADLER_SPAN = 16 << 10 /* Bytes after which the sums are reduced, well before any of 32 bits overflows. */
 };
 
@@ -61,8 +61,8 @@ static VECTOR_CODE uint64_t add_up(__m256i vector) {
 
 static VECTOR_CODE Sums sum_rows_vector(const uint8_t *data, size_t size) {
     /* The weights 64 ... 1 less 32, so that four products fit in 16 signed bits. */
-    const __m256i left_weights = _mm256_setr_epi8(32, 31, 30, 29, 28, 27, 26, 25, 24, 23, 22, 21, 20, 19, 18, 17, 16,
-                                                  15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1);
+    const __m256i left_weights = _mm256_setr_epi8(32, 31, 30, 29, 28, 27, 26, 25, 24, 23, 22, 21, 20, 19, 18,
+                                                  17, 16, 15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1);
     const __m256i right_weights = _mm256_sub_epi8(left_weights, _mm256_set1_epi8(32));
     const __m256i zero = _mm256_setzero_si256(), ones = _mm256_set1_epi16(1);
     __m256i plain = zero, earlier = zero, weighted = zero;
@@ -70,9 +70,10 @@ static VECTOR_CODE Sums sum_rows_vector(const uint8_t *data, size_t size) {
         __m256i left = _mm256_loadu_si256((const __m256i *)(data + at));
         __m256i right = _mm256_loadu_si256((const __m256i *)(data + at + 32));
         earlier = _mm256_add_epi32(earlier, plain);
-        plain = _mm256_add_epi32(plain, _mm256_add_epi32(_mm256_sad_epu8(left, zero), _mm256_sad_epu8(right, zero)));
-        __m256i products =
-            _mm256_add_epi16(_mm256_maddubs_epi16(left, left_weights), _mm256_maddubs_epi16(right, right_weights));
+        plain = _mm256_add_epi32(plain,
+                                 _mm256_add_epi32(_mm256_sad_epu8(left, zero), _mm256_sad_epu8(right, zero)));
+        __m256i products = _mm256_add_epi16(_mm256_maddubs_epi16(left, left_weights),
+                                            _mm256_maddubs_epi16(right, right_weights));
         weighted = _mm256_add_epi32(weighted, _mm256_madd_epi16(products, ones));
     }
     uint64_t total = add_up(plain);
@@ -100,7 +101,7 @@ uint32_t update_adler32(uint32_t adler, const uint8_t *data, size_t size) {
     return (uint32_t)(high % ADLER_MODULUS << 16 | low % ADLER_MODULUS);
 }
 
-/* CRC-32 ---------------------------------------------------------------------------------------------------
+/* CRC-32 -------------------------------------------------------------------------------------------------
  *
  * Polynomials are reflected: the top bit is the constant term. */
 
@@ -114,7 +115,8 @@ static uint32_t times_power_of_x(uint32_t polynomial, unsigned exponent) {
 
 static __attribute__((constructor)) void prepare_crc32(void) {
     for (unsigned zeros = 0; zeros < 8; zeros++)
-        for (uint32_t byte = 0; byte < 256; byte++) crc_tables[zeros][byte] = times_power_of_x(byte, 8 * (zeros + 1));
+        for (uint32_t byte = 0; byte < 256; byte++)
+            crc_tables[zeros][byte] = times_power_of_x(byte, 8 * (zeros + 1));
     /* A reflected product of 64 and 32 bits comes out multiplied by x^33. */
     fold_factors[0] = times_power_of_x(1u << 31, 8 * ROW + 64 - 33);
     fold_factors[1] = times_power_of_x(1u << 31, 8 * ROW - 33);
@@ -124,7 +126,7 @@ static uint32_t crc_by_tables(uint32_t state, const uint8_t *data, size_t size) 
     for (; size >= 8; data += 8, size -= 8) {
         uint64_t word = load64(data) ^ state;
         state = 0;
-        UNROLLED for (int n = 0; n < 8; n++) state ^= crc_tables[7 - n][word >> 8 * n & 0xFF];
+    UNROLLED for (int n = 0; n < 8; n++) state ^= crc_tables[7 - n][word >> 8 * n & 0xFF];
     }
     for (size_t n = 0; n < size; n++) state = state >> 8 ^ crc_tables[0][(state ^ data[n]) & 0xFF];
     return state;

@@ -26,13 +26,13 @@ extern bool use_vectors;
 #define HAS_VECTOR_CODE 0
 #define VECTOR_CODE
 #endif
-#define DISPATCHED(type, name, parameters, arguments)                                                       \
-    static __attribute__((noinline)) type name##_plain parameters { return name##_body arguments; }         \
-    static __attribute__((noinline)) VECTOR_CODE type name##_vector parameters {                            \
-        return name##_body arguments;                                                                       \
-    }                                                                                                       \
-    static type name parameters {                                                                           \
-        return HAS_VECTOR_CODE && use_vectors ? name##_vector arguments : name##_plain arguments;           \
+#define DISPATCHED(type, name, parameters, arguments)                                                        \
+    static __attribute__((noinline)) type name##_plain parameters { return name##_body arguments; }          \
+    static __attribute__((noinline)) VECTOR_CODE type name##_vector parameters {                             \
+        return name##_body arguments;                                                                        \
+    }                                                                                                        \
+    static type name parameters {                                                                            \
+        return HAS_VECTOR_CODE && use_vectors ? name##_vector arguments : name##_plain arguments;            \
     }
 
 #if __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__

@@ -1,8 +1,8 @@
 /* Choosing how to code each segment of each byte plane.
  *
- * The low bytes of floats are noise, and are stored. Those of counts shrink but have no repeats worth finding,
- * and become literals alone. Rounded, smooth or sparse values get matches, and a constant plane is one long
- * run. Samples decide, since trying every way would take most of the time.
+ * The low bytes of floats are noise, and are stored. Those of counts shrink but have no repeats worth
+ * finding, and become literals alone. Rounded, smooth or sparse values get matches, and a constant plane is
+ * one long run. Samples decide, since trying every way would take most of the time.
  */
 #include "deflate.h"
 
@@ -32,14 +32,13 @@ size_t deflate_room(size_t size) { return size + size / 128 + MIN(size, MAX_SEGM
 
 INLINE size_t size_of(Segment segment) { return (size_t)(segment.end - segment.begin); }
 
-/* Counting bytes ------------------------------------------------------------------------------------------- */
+/* Counting bytes ----------------------------------------------------------------------------------------- */
 
 /* Count a run of bytes in every `step`, and return how many that was. */
 static size_t count_bytes(Counts *counts, Segment segment, size_t step) {
     uint32_t sets[4][256] = {{0}}; /* So that equal neighbours do not wait for each other. */
     size_t at = 0, counted = 0, size = size_of(segment);
-    for (; at + SAMPLE_RUN <= size; at += step, counted += SAMPLE_RUN)
-        UNROLLED for (size_t n = 0; n < SAMPLE_RUN; n++) sets[n % 4][segment.begin[at + n]]++;
+    for (; at + SAMPLE_RUN <= size; at += step, counted += SAMPLE_RUN) UNROLLED for (size_t n = 0; n < SAMPLE_RUN; n++) sets[n % 4][segment.begin[at + n]]++;
     for (; at < size; at++, counted++) sets[0][segment.begin[at]]++;
     memset(counts, 0, sizeof *counts);
     for (size_t n = 0; n < 256; n++) counts->litlens[n] = sets[0][n] + sets[1][n] + sets[2][n] + sets[3][n];
@@ -47,7 +46,7 @@ static size_t count_bytes(Counts *counts, Segment segment, size_t step) {
 }
 
 static void mark_bytes_plain(bool *occurs, const uint8_t *data, size_t size) {
-    _Pragma("GCC unroll 8") for (size_t n = 0; n < size; n++) occurs[data[n]] = true;
+    UNROLLED for (size_t n = 0; n < size; n++) occurs[data[n]] = true;
 }
 
 #if HAS_VECTOR_CODE
@@ -87,7 +86,7 @@ static void count_roughly(Counts *counts, Segment segment) {
     for (size_t n = 0; n < 256; n++) counts->litlens[n] = SCALE * counts->litlens[n] + occurs[n];
 }
 
-/* Choosing ------------------------------------------------------------------------------------------------- */
+/* Choosing ----------------------------------------------------------------------------------------------- */
 
 /* The cheaper literals are, the longer a match must be to pay. */
 static unsigned bytes_to_hash(unsigned rate) { return rate >= 7 * BIT / 2 ? 4 : rate >= 5 * BIT / 2 ? 6 : 8; }

@@ -1,7 +1,7 @@
 /* The decoder. `stream.h` explains hints and lanes.
  *
- * A hint is followed only if each lane ends on the very bit at which the next begins. The symbols are then those
- * that a plain decoder would have found, so a wrong hint can cost time but never change the result.
+ * A hint is followed only if each lane ends on the very bit at which the next begins. The symbols are then
+ * those that a plain decoder would have found, so a wrong hint can cost time but never change the result.
  */
 #include "inflate.h"
 
@@ -44,7 +44,8 @@ typedef struct {
     uint16_t codes[FIXED_LITLEN_SYMBOLS];   /* By rank, reversed as in the stream. */
 } Code;
 
-/* Up to MAX_SEQUENCE literals: bits 0-7 are the bits to consume, 8-55 the literals, and 56-63 their number. */
+/* Up to MAX_SEQUENCE literals: bits 0-7 are the bits to consume, 8-55 the literals, and 56-63 their number.
+ */
 typedef uint64_t Sequence;
 
 /* A decoded symbol. */
@@ -53,7 +54,8 @@ typedef struct {
     uint16_t distance; /* 0 for a literal. */
 } Token;
 
-/* The tables for tokens have fields in place of packed entries, since loading one is cheaper than unpacking it. */
+/* The tables for tokens have fields in place of packed entries, since loading one is cheaper than unpacking
+ * it. */
 typedef struct {
     uint8_t bits;            /* 0 if the ordinary table must be asked. */
     uint16_t value;          /* With the extra bits of a length, which are then part of the index. */
@@ -106,10 +108,12 @@ static const char BAD_HEADER[] = "a block has an invalid header";
 static const char BAD_SYMBOL[] = "a block has an invalid code";
 static const char TOO_FAR[] = "a match starts before the chunk";
 
-/* Input ---------------------------------------------------------------------------------------------------- */
+/* Input -------------------------------------------------------------------------------------------------- */
 
 /* At least 57 bits. Eight bytes must be there. */
-INLINE uint64_t peek_fast(const uint8_t *in, uint64_t position) { return load64(in + position / 8) >> position % 8; }
+INLINE uint64_t peek_fast(const uint8_t *in, uint64_t position) {
+    return load64(in + position / 8) >> position % 8;
+}
 
 INLINE uint64_t peek(const Stream *stream, uint64_t position) {
     uint64_t byte = position / 8;
@@ -133,7 +137,7 @@ INLINE size_t fast_steps(const Stream *stream, uint64_t position, size_t step) {
     return needed < stream->in_size ? (size_t)(stream->in_size - needed) / step : 0;
 }
 
-/* Tables --------------------------------------------------------------------------------------------------- */
+/* Tables ------------------------------------------------------------------------------------------------- */
 
 INLINE Entry make_entry(CodeKind kind, unsigned symbol, unsigned bits) {
     if (kind == HEADER_CODE) return symbol << 16 | bits;
@@ -155,7 +159,8 @@ INLINE unsigned entry_value(Entry entry, uint64_t bits) {
     return (entry >> 16) + (unsigned)(low_bits(bits, (uint8_t)entry) >> (entry >> 8 & 63));
 }
 
-/* False for the lengths that zlib refuses: too many codes, or too few unless there is at most one, of one bit. */
+/* False for the lengths that zlib refuses: too many codes, or too few unless there is at most one, of one
+ * bit. */
 static bool build_code(Code *code, CodeKind kind, const uint8_t *lengths, unsigned symbols) {
     /* Unused symbols come in long runs, and counting them would make each step wait for the last. */
     uint16_t used[FIXED_LITLEN_SYMBOLS + 1], counts[MAX_CODE_BITS + 1] = {0}, ranks[MAX_CODE_BITS + 1];
@@ -199,7 +204,8 @@ static void add_pairs(Entry *table, const Code *code, unsigned bits) {
             if (code->symbols[first] >= END_OF_BLOCK) break;
             Entry entry = (Entry)code->symbols[first] << 16 | IS_LITERAL | 2 << 8 | bits;
             for (unsigned second = low; second < high; second++)
-                table[code->codes[first] | code->codes[second] << head] = entry | (Entry)code->symbols[second] << 24;
+                table[code->codes[first] | code->codes[second] << head] = entry | (Entry)code->symbols[second]
+                                                                                      << 24;
         }
     }
 }
@@ -218,7 +224,8 @@ INLINE void build_table(Entry *table, unsigned table_bits, const Code *code, Cod
 /* The entry that a table marked IS_LONG. */
 static Entry long_entry(const Code *code, CodeKind kind, uint64_t input) {
     unsigned reversed = reverse_bits(input & 0x7FFF, MAX_CODE_BITS);
-    for (unsigned bits = 1 + (kind == LITLEN_CODE ? LITLEN_BITS : DISTANCE_BITS); bits <= code->longest; bits++) {
+    for (unsigned bits = 1 + (kind == LITLEN_CODE ? LITLEN_BITS : DISTANCE_BITS); bits <= code->longest;
+         bits++) {
         unsigned place = (reversed >> (MAX_CODE_BITS - bits)) - code->first_code[bits];
         if (place < (unsigned)(code->first_rank[bits + 1] - code->first_rank[bits]))
             return make_entry(kind, code->symbols[code->first_rank[bits] + place], bits);
@@ -287,7 +294,7 @@ static bool read_dynamic_codes(Inflater *self, Stream *stream) {
            build_code(&self->distance_code, DISTANCE_CODE, lengths + litlens, distances);
 }
 
-/* Matches -------------------------------------------------------------------------------------------------- */
+/* Matches ------------------------------------------------------------------------------------------------ */
 
 /* The two may overlap. */
 INLINE void move16(uint8_t *to, const uint8_t *from) {
@@ -311,7 +318,7 @@ INLINE void copy_match_fast(uint8_t *out, size_t length, size_t distance) {
     } else if (REPEATERS[distance]) {
         uint64_t word = (load64(from) & UINT64_MAX >> (64 - 8 * distance)) * REPEATERS[distance];
         do {
-            UNROLLED for (int n = 0; n < 4; n++) store64(out + 8 * n, word);
+    UNROLLED for (int n = 0; n < 4; n++) store64(out + 8 * n, word);
             out += 32;
         } while (out < stop);
     } else {
@@ -339,7 +346,7 @@ INLINE const char *copy_match(const Stream *stream, uint8_t *out, size_t length,
     return NULL;
 }
 
-/* One chain of symbols ------------------------------------------------------------------------------------- */
+/* One chain of symbols ----------------------------------------------------------------------------------- */
 
 typedef struct {
     const uint8_t *next;
@@ -446,7 +453,7 @@ static const char *decode_rest(const Inflater *self, Stream *stream) {
     return TRUNCATED;
 }
 
-/* Lanes of literals ---------------------------------------------------------------------------------------- */
+/* Lanes of literals -------------------------------------------------------------------------------------- */
 
 typedef struct {
     uint64_t position;
@@ -545,7 +552,7 @@ INLINE bool decode_literal_lanes_body(Inflater *self, Stream *stream, const Hint
 }
 DISPATCHED(bool, decode_literal_lanes, (Inflater *self, Stream *stream, const Hint *hint), (self, stream, hint))
 
-/* Lanes with matches ---------------------------------------------------------------------------------------
+/* Lanes with matches -------------------------------------------------------------------------------------
  *
  * First the lanes are decoded into tokens, side by side. Then the tokens are carried out in order, so a match
  * may reach into any earlier lane. Neither step branches on whether a symbol is a literal or a match. */
@@ -651,7 +658,7 @@ static bool decode_match_lanes(Inflater *self, Stream *stream, const Hint *hint)
     return true;
 }
 
-/* Blocks --------------------------------------------------------------------------------------------------- */
+/* Blocks ------------------------------------------------------------------------------------------------- */
 
 /* Decode the lanes of the block whose symbols start here. If the hint is wrong the stream stays where it was. */
 static bool follow_hint(Inflater *self, Stream *stream, const uint8_t *digits) {

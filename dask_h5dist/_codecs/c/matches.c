@@ -1,8 +1,8 @@
 /* A greedy search in two passes, neither of which branches on whether it finds a match.
  *
- * The first gives every position a candidate: the last one whose first bytes had the same hash. The second walks
- * from token to token. Each of its steps must wait for the length of the last, so it takes turns among four parts
- * of the segment, the *chains*.
+ * The first gives every position a candidate: the last one whose first bytes had the same hash. The second
+ * walks from token to token. Each of its steps must wait for the length of the last, so it takes turns among
+ * four parts of the segment, the *chains*.
  */
 #include "matches.h"
 
@@ -38,7 +38,7 @@ INLINE size_t common_length(const uint8_t *a, const uint8_t *b, size_t most) {
     return length;
 }
 
-/* Candidates ----------------------------------------------------------------------------------------------- */
+/* Candidates --------------------------------------------------------------------------------------------- */
 
 /* In 16 bits and from single bytes, so that compilers vectorize it. */
 INLINE void hash_batch(uint16_t *hashes, const uint8_t *data, size_t count, unsigned hashed) {
@@ -48,7 +48,7 @@ INLINE void hash_batch(uint16_t *hashes, const uint8_t *data, size_t count, unsi
     for (size_t n = 0; n < count + WORD - 2; n++) pairs[n] = (uint16_t)(data[n] | data[n + 1] << 8);
     for (size_t n = 0; n < count; n++) {
         uint16_t sum = 0;
-        UNROLLED for (size_t k = 0; k < WORD / 2; k++) sum = (uint16_t)(sum + (unsigned)pairs[n + 2 * k] * factors[k]);
+    UNROLLED for (size_t k = 0; k < WORD / 2; k++) sum = (uint16_t)(sum + (unsigned)pairs[n + 2 * k] * factors[k]);
         hashes[n] = sum >> (16 - HASH_BITS);
     }
 }
@@ -82,7 +82,7 @@ INLINE void find_candidates(Matcher *matcher, const uint8_t *data, size_t size, 
     }
 }
 
-/* Tokens --------------------------------------------------------------------------------------------------- */
+/* Tokens ------------------------------------------------------------------------------------------------- */
 
 typedef struct {
     size_t number, at, end;
@@ -210,7 +210,7 @@ size_t find_run(Matcher *matcher, Segment segment) {
     return (size_t)(next - matcher->tokens);
 }
 
-/* Long repeats --------------------------------------------------------------------------------------------- */
+/* Long repeats ------------------------------------------------------------------------------------------- */
 
 INLINE size_t hash_word(const uint8_t *at, unsigned bits) { return load64(at) * 0x9E3779B97F4A7C15 >> (64 - bits); }
 

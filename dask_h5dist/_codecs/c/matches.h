@@ -23,7 +23,9 @@ typedef uint32_t Token;
 
 INLINE unsigned token_head(Token token) { return token & 511; }
 INLINE Token literal_token(uint8_t byte) { return (Token)byte | DISTANCE_SYMBOLS << 9; }
-INLINE unsigned token_length(Token token) { return token_head(token) < FIRST_MATCH ? 1 : token_head(token) - FIRST_MATCH + 3; }
+INLINE unsigned token_length(Token token) {
+    return token_head(token) < FIRST_MATCH ? 1 : token_head(token) - FIRST_MATCH + 3;
+}
 INLINE unsigned token_distance_symbol(Token token) { return token >> 9 & 31; }
 
 /* Part of a byte plane. Matches may reach back as far as `plane`. */
@@ -32,7 +34,7 @@ typedef struct {
 } Segment;
 
 typedef struct {
-    uint16_t table[1 << HASH_BITS]; /* By hash, the low bits of the last position that had it. */
+    uint16_t table[1 << HASH_BITS];            /* By hash, the low bits of the last position that had it. */
     uint16_t candidates[WINDOW + MAX_SEGMENT]; /* By position, the low bits of an earlier one. */
     Token tokens[MAX_SEGMENT + CHAINS * CHAIN_STAGGER];
 } Matcher;

@@ -13,7 +13,7 @@
 static const int64_t MAX_POSITION = INT64_MAX / 4; /* So that sums of a few cannot overflow. */
 static const size_t MAX_CHUNK_BYTES = INT32_MAX;
 
-/* Arguments ------------------------------------------------------------------------------------------------ */
+/* Arguments ---------------------------------------------------------------------------------------------- */
 
 /* The buffers that a call has borrowed. */
 typedef struct {
@@ -65,7 +65,8 @@ static int64_t integer_attribute(PyObject *object, const char *name) {
 }
 
 /* A range or an array, all of whose positions must be below `limit`. */
-static bool parse_positions(Borrowed *borrowed, PyObject *object, int64_t limit, Positions *positions, int64_t *count) {
+static bool parse_positions(Borrowed *borrowed, PyObject *object, int64_t limit, Positions *positions,
+                            int64_t *count) {
     *positions = (Positions){NULL, 0, 1};
     if (PyObject_TypeCheck(object, &PyRange_Type)) {
         *count = PyObject_Length(object);
@@ -86,15 +87,18 @@ static bool parse_positions(Borrowed *borrowed, PyObject *object, int64_t limit,
 
 static bool is_ascending(Positions positions, int64_t count) {
     bool result = positions.step > 0;
-    for (int64_t n = 1; positions.listed && n < count; n++) result &= positions.listed[n - 1] <= positions.listed[n];
+    for (int64_t n = 1; positions.listed && n < count; n++)
+        result &= positions.listed[n - 1] <= positions.listed[n];
     return result;
 }
 
 static bool parse_mapping(Borrowed *borrowed, PyObject *array, int flags, PyObject *axes, Mapping *mapping) {
     Py_buffer *view = borrow(borrowed, array, flags | PyBUF_STRIDES);
     if (!view) return false;
-    if (!require(view->ndim == PyTuple_Size(axes) && view->ndim <= MAX_AXES, "expected an entry for each axis") ||
-        !require(view->itemsize > 0 && (size_t)view->itemsize <= MAX_CHUNK_BYTES, "the item size is impossible"))
+    if (!require(view->ndim == PyTuple_Size(axes) && view->ndim <= MAX_AXES,
+                 "expected an entry for each axis") ||
+        !require(view->itemsize > 0 && (size_t)view->itemsize <= MAX_CHUNK_BYTES,
+                 "the item size is impossible"))
         return false;
     mapping->array = view->buf;
     mapping->itemsize = (size_t)view->itemsize;
@@ -105,7 +109,8 @@ static bool parse_mapping(Borrowed *borrowed, PyObject *array, int flags, PyObje
         long long length, chunk_length;
         PyObject *in_dataset, *in_array;
         int64_t array_count;
-        if (!PyArg_ParseTuple(PyTuple_GetItem(axes, n), "LLOO", &length, &chunk_length, &in_dataset, &in_array))
+        if (!PyArg_ParseTuple(PyTuple_GetItem(axes, n), "LLOO", &length, &chunk_length, &in_dataset,
+                              &in_array))
             return false;
         int64_t longest = (int64_t)(MAX_CHUNK_BYTES / mapping->itemsize / mapping->chunk_items);
         if (!require(length > 0 && length <= MAX_POSITION, "the length of an axis is impossible") ||
@@ -113,7 +118,8 @@ static bool parse_mapping(Borrowed *borrowed, PyObject *array, int flags, PyObje
             !parse_positions(borrowed, in_dataset, length, &axis->in_dataset, &axis->count) ||
             !parse_positions(borrowed, in_array, view->shape[n], &axis->in_array, &array_count) ||
             !require(array_count == axis->count, "the positions differ in number") ||
-            !require(is_ascending(axis->in_dataset, axis->count), "the positions in the dataset do not ascend"))
+            !require(is_ascending(axis->in_dataset, axis->count),
+                     "the positions in the dataset do not ascend"))
             return false;
         axis->chunk_length = chunk_length;
         axis->chunk_count = (length + chunk_length - 1) / chunk_length;
@@ -142,13 +148,13 @@ static bool parse_stored(Borrowed *borrowed, PyObject **columns, StoredChunks *c
     return true;
 }
 
-/* Functions ------------------------------------------------------------------------------------------------ */
+/* Functions ---------------------------------------------------------------------------------------------- */
 
 static PyObject *py_read_chunks(PyObject *Py_UNUSED(module), PyObject *arguments) {
     int file, has_shuffle;
     PyObject *columns[4], *array, *axes, *scratch;
-    if (!PyArg_ParseTuple(arguments, "i(OOOO)OO!pO", &file, &columns[0], &columns[1], &columns[2], &columns[3], &array,
-                          &PyTuple_Type, &axes, &has_shuffle, &scratch))
+    if (!PyArg_ParseTuple(arguments, "i(OOOO)OO!pO", &file, &columns[0], &columns[1], &columns[2],
+                          &columns[3], &array, &PyTuple_Type, &axes, &has_shuffle, &scratch))
         return NULL;
     Borrowed borrowed;
     borrowed.count = 0;
@@ -158,7 +164,8 @@ static PyObject *py_read_chunks(PyObject *Py_UNUSED(module), PyObject *arguments
     if (!parse_mapping(&borrowed, array, PyBUF_WRITABLE, axes, &mapping) ||
         !parse_stored(&borrowed, columns, &chunks, &largest))
         return give_back(&borrowed, NULL);
-    uint8_t *memory = borrow_memory(&borrowed, scratch, reading_memory(mapping.chunk_items * mapping.itemsize, largest));
+    uint8_t *memory =
+        borrow_memory(&borrowed, scratch, reading_memory(mapping.chunk_items * mapping.itemsize, largest));
     if (!memory) return give_back(&borrowed, NULL);
     PyThreadState *thread = PyEval_SaveThread();
     Outcome outcome = read_chunks(file, chunks, &mapping, has_shuffle, memory);
@@ -173,8 +180,8 @@ static PyObject *py_code_chunks(PyObject *Py_UNUSED(module), PyObject *arguments
     int has_shuffle;
     long long first;
     PyObject *array, *axes, *table, *buffer, *scratch;
-    if (!PyArg_ParseTuple(arguments, "OO!pLOOO", &array, &PyTuple_Type, &axes, &has_shuffle, &first, &table, &buffer,
-                          &scratch))
+    if (!PyArg_ParseTuple(arguments, "OO!pLOOO", &array, &PyTuple_Type, &axes, &has_shuffle, &first, &table,
+                          &buffer, &scratch))
         return NULL;
     Borrowed borrowed;
     borrowed.count = 0;
@@ -185,17 +192,21 @@ static PyObject *py_code_chunks(PyObject *Py_UNUSED(module), PyObject *arguments
         return give_back(&borrowed, NULL);
     CodedChunk *coded = (CodedChunk *)borrow_integers(&borrowed, table, PyBUF_WRITABLE, &integers);
     Py_buffer *out = coded ? borrow(&borrowed, buffer, PyBUF_WRITABLE) : NULL;
-    uint8_t *memory = out ? borrow_memory(&borrowed, scratch, coding_memory(mapping.chunk_items * mapping.itemsize)) : NULL;
+    uint8_t *memory =
+        out ? borrow_memory(&borrowed, scratch, coding_memory(mapping.chunk_items * mapping.itemsize)) : NULL;
     if (!memory) return give_back(&borrowed, NULL);
     PyThreadState *thread = PyEval_SaveThread();
-    int64_t done = code_chunks(&mapping, has_shuffle, first, integers / 2, coded, out->buf, (size_t)out->len, memory);
+    int64_t done =
+        code_chunks(&mapping, has_shuffle, first, integers / 2, coded, out->buf, (size_t)out->len, memory);
     PyEval_RestoreThread(thread);
     return give_back(&borrowed, PyLong_FromLongLong(done));
 }
 
 static PyObject *py_room(PyObject *Py_UNUSED(module), PyObject *size) {
     size_t bytes = PyLong_AsSize_t(size);
-    return require(bytes <= MAX_CHUNK_BYTES, "the chunk is too large") ? PyLong_FromSize_t(deflate_room(bytes)) : NULL;
+    return require(bytes <= MAX_CHUNK_BYTES, "the chunk is too large")
+               ? PyLong_FromSize_t(deflate_room(bytes))
+               : NULL;
 }
 
 static PyObject *py_deflate(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -204,8 +215,11 @@ static PyObject *py_deflate(PyObject *Py_UNUSED(module), PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "OnOO", &source, &planes, &target, &scratch)) return NULL;
     Borrowed borrowed;
     borrowed.count = 0;
-    Py_buffer *in = borrow(&borrowed, source, PyBUF_SIMPLE), *out = in ? borrow(&borrowed, target, PyBUF_WRITABLE) : NULL;
-    if (!out || !require(planes > 0 && (size_t)in->len <= MAX_CHUNK_BYTES, "the chunk is too large or has no planes") ||
+    Py_buffer *in = borrow(&borrowed, source, PyBUF_SIMPLE),
+              *out = in ? borrow(&borrowed, target, PyBUF_WRITABLE) : NULL;
+    if (!out ||
+        !require(planes > 0 && (size_t)in->len <= MAX_CHUNK_BYTES,
+                 "the chunk is too large or has no planes") ||
         !require((size_t)out->len >= deflate_room((size_t)in->len), "the output has too little room"))
         return give_back(&borrowed, NULL);
     Deflater *deflater = (Deflater *)borrow_memory(&borrowed, scratch, DEFLATER_BYTES);
@@ -221,14 +235,16 @@ static PyObject *py_inflate(PyObject *Py_UNUSED(module), PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "OOO", &source, &target, &scratch)) return NULL;
     Borrowed borrowed;
     borrowed.count = 0;
-    Py_buffer *in = borrow(&borrowed, source, PyBUF_SIMPLE), *out = in ? borrow(&borrowed, target, PyBUF_WRITABLE) : NULL;
+    Py_buffer *in = borrow(&borrowed, source, PyBUF_SIMPLE),
+              *out = in ? borrow(&borrowed, target, PyBUF_WRITABLE) : NULL;
     Inflater *inflater = out ? (Inflater *)borrow_memory(&borrowed, scratch, INFLATER_BYTES) : NULL;
     if (!inflater) return give_back(&borrowed, NULL);
     PyThreadState *thread = PyEval_SaveThread();
     Inflated found = inflate_stream(inflater, in->buf, (size_t)in->len, out->buf, (size_t)out->len);
     PyEval_RestoreThread(thread);
     if (!require(!found.error, found.error)) return give_back(&borrowed, NULL);
-    return give_back(&borrowed, Py_BuildValue("nn", (Py_ssize_t)found.size, (Py_ssize_t)found.hints_followed));
+    return give_back(&borrowed,
+                     Py_BuildValue("nn", (Py_ssize_t)found.size, (Py_ssize_t)found.hints_followed));
 }
 
 static PyObject *py_transpose(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -238,11 +254,14 @@ static PyObject *py_transpose(PyObject *Py_UNUSED(module), PyObject *arguments) 
     if (!PyArg_ParseTuple(arguments, "OnOp", &source, &itemsize, &target, &to_planes)) return NULL;
     Borrowed borrowed;
     borrowed.count = 0;
-    Py_buffer *in = borrow(&borrowed, source, PyBUF_SIMPLE), *out = in ? borrow(&borrowed, target, PyBUF_WRITABLE) : NULL;
-    if (!out || !require(itemsize > 0 && in->len == out->len, "the buffers differ in size, or the items have none"))
+    Py_buffer *in = borrow(&borrowed, source, PyBUF_SIMPLE),
+              *out = in ? borrow(&borrowed, target, PyBUF_WRITABLE) : NULL;
+    if (!out ||
+        !require(itemsize > 0 && in->len == out->len, "the buffers differ in size, or the items have none"))
         return give_back(&borrowed, NULL);
     PyThreadState *thread = PyEval_SaveThread();
-    (to_planes ? shuffle_items : unshuffle_items)(in->buf, out->buf, (size_t)(in->len / itemsize), (size_t)itemsize);
+    (to_planes ? shuffle_items : unshuffle_items)(in->buf, out->buf, (size_t)(in->len / itemsize),
+                                                  (size_t)itemsize);
     PyEval_RestoreThread(thread);
     return give_back(&borrowed, Py_NewRef(Py_None));
 }

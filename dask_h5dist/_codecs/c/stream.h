@@ -1,8 +1,9 @@
 /* The zlib streams that we read and write: RFC 1950 and 1951, and our hints.
  *
  * Inflating is slow because the place of each symbol is known only once the one before has been decoded. A
- * hint cuts the start of a block into four *lanes*, which one core can decode side by side. It is four numbers:
- * how many symbols each lane has, and how many bits each of the first three takes. A match counts as one symbol.
+ * hint cuts the start of a block into four *lanes*, which one core can decode side by side. It is four
+ * numbers: how many symbols each lane has, and how many bits each of the first three takes. A match counts as
+ * one symbol.
  *
  * An empty stored block that starts on a byte has five bits of padding, which readers must ignore. Sixteen of
  * them before a dynamic block spell its hint, low digits first. So every reader sees an ordinary stream, and
