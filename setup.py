@@ -9,7 +9,9 @@ kernel = Extension(
     sources=sorted(glob("dask_h5dist/_codecs/c/*.c")),
     depends=sorted(glob("dask_h5dist/_codecs/c/*.h")),
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
-    extra_compile_args=["-O3", "-g0", "-std=gnu11", "-fvisibility=hidden"],
+    # Without the last, GCC 12 for Arm takes an address of its own making for null, and drops a function's
+    # stores.
+    extra_compile_args=["-O3", "-g0", "-std=gnu11", "-fvisibility=hidden", "-fno-delete-null-pointer-checks"],
     py_limited_api=True,
     optional=True,
 )

@@ -5,11 +5,12 @@ instructions.
 """
 
 import os
+import zlib
 from functools import partial
 
-from dask_h5dist._codecs.buffers import scratch
+import numpy as np
 
-_SETTING = os.environ.get("H5DIST_KERNEL", "")
+from dask_h5dist._codecs.buffers import scratch
 
 try:
     from dask_h5dist._codecs import _kernel as compiled
@@ -17,13 +18,41 @@ except ImportError:
     is_built = False
 else:
     is_built = True
-    compiled.allow_vectors(_SETTING != "plain")
 
 __all__ = ["MAX_CHUNK_BYTES", "compiled", "gzip_coder", "in_use", "is_built", "memory"]
 
 MAX_CHUNK_BYTES = 1 << 30
-in_use = is_built and _SETTING != "off"
 memory = partial(scratch, "kernel")
+
+
+def _agrees_with_zlib() -> bool:
+    """Each user's compiler builds the kernel anew, and a wrong build would write chunks that nobody can read."""
+    mixed = np.arange(1 << 16, dtype=np.uint32) ** 3 * np.uint32(2654435761)
+    # Planes that become literals, and matches.
+    data = np.concatenate([(mixed >> 26) + (mixed >> 17 & 15), (mixed >> 30).cumsum() // 4]).astype(np.uint8)
+    coded, decoded = np.empty(compiled.room(len(data)), np.uint8), np.empty_like(data)
+    fresh = partial(np.empty, dtype=np.uint8)
+    try:
+        stream = coded[: compiled.deflate(data, 2, coded, fresh)]
+        compiled.inflate(stream, decoded, fresh)
+        return zlib.decompress(stream.data) == decoded.tobytes() == data.tobytes()
+    except (ValueError, zlib.error):
+        return False
+
+
+def _start() -> str | None:
+    """Why the kernel is not to be used, if there is a reason."""
+    setting = os.environ.get("H5DIST_KERNEL")
+    if not is_built:
+        return "the kernel is not built; install again with a C compiler"
+    if setting == "off":
+        return "H5DIST_KERNEL=off"
+    compiled.allow_vectors(setting != "plain")
+    return None if _agrees_with_zlib() else "the kernel fails its self-test; build it with another compiler"
+
+
+_why_unused = _start()
+in_use = _why_unused is None
 
 
 def gzip_coder() -> str:
@@ -43,5 +72,4 @@ def gzip_coder() -> str:
     """
     if in_use:
         return f"compiled kernel ({'AVX2' if compiled.uses_vectors() else 'plain'})"
-    reason = "H5DIST_KERNEL=off" if is_built else "the kernel is not built; install again with a C compiler"
-    return f"ISA-L and libdeflate ({reason})"
+    return f"ISA-L and libdeflate ({_why_unused})"

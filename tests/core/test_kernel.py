@@ -160,6 +160,14 @@ def test_it_refuses_just_what_zlib_refuses(instructions, kind, size):
     assert verdicts == {True, False}
 
 
+def test_a_wrong_build_is_not_used(monkeypatch):
+    monkeypatch.delenv("H5DIST_KERNEL", raising=False)
+    assert kernel._start() is None
+    original = compiled.deflate
+    monkeypatch.setattr(compiled, "deflate", lambda data, *rest: original(data ^ 1, *rest))
+    assert "self-test" in kernel._start()
+
+
 def test_checksums_of_the_largest_sums(instructions):
     data = b"\xff" * 100_003
     assert inflate(zlib.compress(data), len(data))[0] == zlib.decompress(deflate(data)) == data
