@@ -94,7 +94,8 @@ def _encode_in_kernel(
     count = math.prod(-(-size // step) for size, step, _, _ in axes)
     chunk_bytes, first = math.prod(chunks) * array.itemsize, 0
     most = min(_BATCH_CHUNKS, max(1, _BATCH_INPUT // chunk_bytes))
-    with held_scratch("batch", _BATCH_BYTES + kernel.compiled.room(chunk_bytes)) as out:
+    capacity = min(_BATCH_BYTES, (count - 1) * chunk_bytes) + kernel.compiled.room(chunk_bytes)
+    with held_scratch("batch", capacity) as out:
         while first < count:
             table = np.empty((min(count - first, most), 2), np.int64)
             done = kernel.compiled.code_chunks(array, axes, has_shuffle, first, table, out, kernel.memory)

@@ -26,7 +26,7 @@ memory = partial(scratch, "kernel")
 
 
 def _agrees_with_zlib() -> bool:
-    """Each user's compiler builds the kernel anew, and a wrong build would write chunks that nobody can read."""
+    """Any compiler may have built the kernel, and a wrong build would write chunks that nobody can read."""
     mixed = np.arange(1 << 16, dtype=np.uint32) ** 3 * np.uint32(2654435761)
     # Planes that become literals, and matches.
     data = np.concatenate([(mixed >> 26) + (mixed >> 17 & 15), (mixed >> 30).cumsum() // 4]).astype(np.uint8)

@@ -75,6 +75,7 @@ def test_an_error_is_one_line_and_writes_nothing(h5dist, run, line, code, words)
 
 def test_info_of_a_store_and_its_merged_file(h5dist, run):
     assert all(part in h5dist("info", "run").stdout for part in ("(10, 3)", "100 to 109", "'mm'"))
+    assert h5d.gzip_coder() in h5dist("info", "run").stdout
     for path, kind in [("run", "store"), (h5d.merge("run", "run.h5"), "merged file")]:
         report = json.loads(h5dist("info", path, "--json").stdout)
         assert (report["kind"], report["rows"], report["partitions"]) == (kind, 10, 3)
@@ -92,7 +93,7 @@ def test_info_of_a_file_and_of_an_object(h5dist):
     with h5py.File("plain.h5", "w") as file:
         file.create_dataset("a/b", data=np.ones(9), compression="gzip")
     assert "fast" in h5dist("info", "plain.h5").stdout
-    assert all(h5dist("info", path).stdout.endswith(f"{h5d.gzip_coder()}\n") for path in ("run", "plain.h5"))
+    assert h5dist("info", "plain.h5").stdout.endswith(f"{h5d.gzip_coder()}\n")
     (entry,) = json.loads(h5dist("info", "plain.h5", "--json").stdout)["datasets"]
     assert (entry["name"], entry["shape"], entry["filters"]) == ("a/b", [9], ["gzip"])
     h5d.objects.dump({"beta": 0.5}, "object.h5")

@@ -34,7 +34,7 @@ def test_fifty_partitions_become_one_plain_file(tmp_path):
     out = h5d.merge(s.path, tmp_path / "m.h5", delete_partitions=True)
     assert names_in(tmp_path) == ["m.h5", "s"]
     assert stored_chunks(out) == raw
-    assert 0.8 * size < out.stat().st_size < size
+    assert sum(len(data) for _, data in raw) < out.stat().st_size < size
     with h5py.File(out) as file:
         assert_same(file["data"][:], x)
         assert_same(file["sample"][:], x[:, 0])

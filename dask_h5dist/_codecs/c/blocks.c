@@ -1,5 +1,9 @@
 #include "blocks.h"
 
+#if HAS_VECTOR_CODE
+#include <immintrin.h>
+#endif
+
 /* A hint takes some 85 bytes, so only large blocks get one. The fuzzer wants them in small blocks too. */
 #ifndef MIN_HINTED_BITS
 #define MIN_HINTED_BITS (8 * (6 << 10))
@@ -338,6 +342,78 @@ INLINE size_t put_groups(BitWriter *writer, const PairCodes *pairs, const uint8_
     return at;
 }
 
+#if HAS_VECTOR_CODE
+/* AVX-512 can look up 64 bytes at once in a table of 256, which AVX2 cannot. */
+#define WIDE_CODE __attribute__((target("avx512bw,avx512vbmi,bmi2")))
+
+static bool has_wide_vectors(void) {
+    return use_vectors && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vbmi");
+}
+
+/* In each 64 bits, the joined codes of some literals and their number of bits. */
+typedef struct {
+    __m512i bits, counts;
+} Joined;
+
+INLINE WIDE_CODE __m512i look_up(const __m512i *table, __m512i bytes) {
+    return _mm512_mask_blend_epi8(_mm512_movepi8_mask(bytes), _mm512_permutex2var_epi8(table[0], bytes, table[1]),
+                                  _mm512_permutex2var_epi8(table[2], bytes, table[3]));
+}
+
+/* An entry of 16 bits has a code below its length, which is the top four. */
+INLINE WIDE_CODE Joined join_fours(__m512i entries) {
+    const __m512i low16 = _mm512_set1_epi32(0xFFFF), low32 = _mm512_set1_epi64(0xFFFFFFFF);
+    __m512i codes = entries & _mm512_set1_epi16(0x0FFF), lengths = _mm512_srli_epi16(entries, 12);
+    __m512i twos = (codes & low16) | _mm512_sllv_epi32(_mm512_srli_epi32(codes, 16), lengths & low16);
+    __m512i two_counts = _mm512_madd_epi16(lengths, _mm512_set1_epi16(1));
+    return (Joined){(twos & low32) | _mm512_sllv_epi64(_mm512_srli_epi64(twos, 32), two_counts & low32),
+                    _mm512_sad_epu8(lengths, _mm512_setzero_si512())};
+}
+
+/* Put whole vectors of literals, and return how many literals that was. */
+static WIDE_CODE size_t put_wide(BitWriter *shared, const Code *code, const uint8_t *data, size_t size) {
+    enum { RUN = 8 }; /* Vectors that are joined before any is put, so that their stores have time to finish. */
+    BitWriter writer = *shared;
+    __m512i lows[4], highs[4];
+    for (size_t n = 0; n < 256; n++) {
+        ((uint8_t *)lows)[n] = (uint8_t)code->codes[n];
+        ((uint8_t *)highs)[n] = (uint8_t)(code->codes[n] >> 8 | code->lengths[n] << 4);
+    }
+    const __m512i first_half = _mm512_setr_epi64(0, 1, 8, 9, 2, 3, 10, 11);
+    const __m512i second_half = _mm512_setr_epi64(4, 5, 12, 13, 6, 7, 14, 15);
+    size_t at = 0;
+    while (at + 64 * RUN <= size) {
+        uint64_t bits[16 * RUN], counts[16 * RUN];
+        size_t items = 0;
+        for (int n = 0; n < RUN; n++, at += 64, items += 8) {
+            __m512i bytes = _mm512_loadu_si512(data + at), low = look_up(lows, bytes), high = look_up(highs, bytes);
+            /* Of every 16 literals, `a` has the first eight and `b` the others. */
+            Joined a = join_fours(_mm512_unpacklo_epi8(low, high)), b = join_fours(_mm512_unpackhi_epi8(low, high));
+            __m512i shifts = _mm512_unpacklo_epi64(a.counts, b.counts);
+            Joined eights = {
+                _mm512_unpacklo_epi64(a.bits, b.bits) | _mm512_sllv_epi64(_mm512_unpackhi_epi64(a.bits, b.bits), shifts),
+                shifts + _mm512_unpackhi_epi64(a.counts, b.counts)};
+            if (_mm512_cmpgt_epu64_mask(eights.counts, _mm512_set1_epi64(MOST_BITS))) { /* Then by fours. */
+                _mm512_storeu_si512(bits + items, _mm512_permutex2var_epi64(a.bits, first_half, b.bits));
+                _mm512_storeu_si512(counts + items, _mm512_permutex2var_epi64(a.counts, first_half, b.counts));
+                items += 8;
+                eights.bits = _mm512_permutex2var_epi64(a.bits, second_half, b.bits);
+                eights.counts = _mm512_permutex2var_epi64(a.counts, second_half, b.counts);
+            }
+            _mm512_storeu_si512(bits + items, eights.bits);
+            _mm512_storeu_si512(counts + items, eights.counts);
+        }
+        for (size_t first = 0; first < items; first += 8)
+            UNROLLED for (size_t n = 0; n < 8; n++) put_bits(&writer, bits[first + n], (unsigned)counts[first + n]);
+    }
+    *shared = writer;
+    return at;
+}
+#else
+#define has_wide_vectors() false
+#define put_wide(writer, code, data, size) 0
+#endif
+
 /* Groups are as large as will nearly always fit, given the `usual_bits` of eight literals. */
 INLINE BitWriter put_literals_body(BitWriter writer, const Code *code, const PairCodes *pairs, unsigned usual_bits,
                                    const uint8_t *data, size_t size) {
@@ -361,7 +437,7 @@ void write_literals(BitWriter *writer, const Counts *counts, const uint8_t *data
     enum { MIN_PAIRED = 64 << 10 }; /* Fewer literals do not repay the table. */
     Code litlens, distances;
     build_codes(&litlens, &distances, counts, true);
-    if (size >= MIN_PAIRED) build_pairs(pairs, &litlens);
+    if (size >= MIN_PAIRED && !has_wide_vectors()) build_pairs(pairs, &litlens);
     else pairs = NULL;
     uint64_t bits = code_bits(counts, &litlens, &distances);
     uint8_t *hint = bits >= MIN_HINTED_BITS ? reserve_hint(writer) : NULL;
@@ -370,7 +446,9 @@ void write_literals(BitWriter *writer, const Counts *counts, const uint8_t *data
     for (size_t lane = 0, each = size / LANES; lane < LANES; lane++) {
         size_t count = each + (lane == LANES - 1 ? size % LANES : 0);
         starts[lane] = *writer;
-        *writer = put_literals(*writer, &litlens, pairs, (unsigned)(8 * bits / size), data + lane * each, count);
+        const uint8_t *literals = data + lane * each;
+        size_t done = has_wide_vectors() ? put_wide(writer, &litlens, literals, count) : 0;
+        *writer = put_literals(*writer, &litlens, pairs, (unsigned)(8 * bits / size), literals + done, count - done);
     }
     put_symbol(writer, &litlens, END_OF_BLOCK);
     if (hint) fill_hint(hint, size / LANES, starts);

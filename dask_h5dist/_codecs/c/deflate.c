@@ -28,7 +28,8 @@ struct Deflater {
 };
 const size_t DEFLATER_BYTES = sizeof(Deflater);
 
-size_t deflate_room(size_t size) { return size + size / 128 + MIN(size, MAX_SEGMENT) + 2048; }
+/* A segment's coding is discarded if it is larger than the segment, but none takes 12 bits for each byte. */
+size_t deflate_room(size_t size) { return size + size / 128 + MIN(size, MAX_SEGMENT) / 2 + 2048; }
 
 INLINE size_t size_of(Segment segment) { return (size_t)(segment.end - segment.begin); }
 
@@ -134,11 +135,14 @@ static Probed probe(Matcher *matcher, Segment segment, unsigned rate, size_t pla
     return probed;
 }
 
-/* The quickest search that, going by samples, loses little. `rate` is that of literals alone. */
-static Search choose_search(Matcher *matcher, Segment segment, unsigned rate) {
+/* The quickest search that, going by samples, loses little. `rate` is that of literals alone, and
+ * `plain_rate` that of the segment before if that was found to have no repeats, or else 0. */
+static Search choose_search(Matcher *matcher, Segment segment, unsigned rate, unsigned plain_rate) {
     enum { NOISE_RATE = 8 * BIT - BIT / 16, HIGH_RATE = 8 * BIT - BIT / 2 };
     /* The fewer bits a byte takes, the longer are the repeats that chance alone makes. */
     bool has_long_repeats = share_of_long_repeats(matcher, segment, MAX(32, 256 * BIT / rate)) >= 8;
+    bool is_like_plain = 32 * MAX(rate, plain_rate) <= 33 * MIN(rate, plain_rate);
+    if (is_like_plain && !has_long_repeats) return NO_SEARCH;
     size_t places = rate >= NOISE_RATE && !has_long_repeats ? 1 : MOST_PLACES;
     Probed probed = probe(matcher, segment, rate, places);
     if (!has_long_repeats && probed.full * 100 >= probed.none * (rate >= HIGH_RATE ? 100 : 98)) return NO_SEARCH;
@@ -160,7 +164,8 @@ static void write_matches(BitWriter *writer, const Token *tokens, size_t count) 
     }
 }
 
-static void write_segment(Deflater *self, BitWriter *writer, Segment segment) {
+/* It updates `plain_rate`, which is as for `choose_search`. */
+static void write_segment(Deflater *self, BitWriter *writer, Segment segment, unsigned *plain_rate) {
     enum { HEADER_BYTES = 16 }; /* About the least that a dynamic block's header takes. */
     Matcher *matcher = &self->matcher;
     size_t size = size_of(segment);
@@ -175,7 +180,9 @@ static void write_segment(Deflater *self, BitWriter *writer, Segment segment) {
     unsigned rate = (unsigned)(estimate_bits(&counts) * BIT / counted);
     size_t stored_bytes = size * STORED_RATE / (8 * BIT), literal_bytes = size * rate / (8 * BIT) + HEADER_BYTES;
 
-    Search search = is_sampled ? choose_search(matcher, segment, rate) : rate < 7 * BIT ? FULL_SEARCH : SPARSE_SEARCH;
+    Search search = is_sampled ? choose_search(matcher, segment, rate, *plain_rate) : rate < 7 * BIT ? FULL_SEARCH : SPARSE_SEARCH;
+    /* At least every other segment is probed. */
+    *plain_rate = search == NO_SEARCH && !*plain_rate ? rate : 0;
     if (search != NO_SEARCH) {
         size_t count = search == SPARSE_SEARCH ? find_long_matches(matcher, segment)
                                                : find_matches(matcher, segment, bytes_to_hash(rate), WINDOW);
@@ -202,10 +209,11 @@ size_t deflate_stream(Deflater *self, const uint8_t *data, size_t size, size_t p
     BitWriter writer = {out + 2, 0, 0};
     uint32_t adler = 1;
     for (const uint8_t *plane = data; plane < data + size; plane += plane_size) {
+        unsigned plain_rate = 0;
         for (uint64_t n = 0; n < segments; n++) {
             Segment segment = {plane, plane + plane_size * n / segments, plane + plane_size * (n + 1) / segments};
             adler = update_adler32(adler, segment.begin, size_of(segment));
-            write_segment(self, &writer, segment);
+            write_segment(self, &writer, segment, &plain_rate);
         }
     }
     write_end(&writer);

@@ -165,7 +165,7 @@ INLINE void add_distance_symbols(Token *tokens, size_t count) {
 }
 
 INLINE size_t search_segment_body(Matcher *matcher, Segment segment, unsigned hashed, size_t history) {
-    enum { MIN_CHAIN = 512 };
+    enum { MIN_CHAIN = 256 };
     size_t begin = MIN(history, (size_t)(segment.begin - segment.plane)), size = (size_t)(segment.end - segment.begin);
     const uint8_t *data = segment.begin - begin;
     find_candidates(matcher, data, begin + size, hashed);
