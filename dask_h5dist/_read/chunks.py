@@ -165,7 +165,7 @@ class ChunkReader:
         has_shuffle = len(self._layout.pipeline) > 1
         with blob.stream() as stream:
             done, problem = kernel.compiled.read_chunks(
-                stream.fileno(), columns, self._out, axes, has_shuffle, kernel.memory
+                stream.fileno(), columns, self._out, axes, has_shuffle, partial(scratch, "stored")
             )
         if problem:
             raise _corrupt(self._opened, table.numbers[done], problem)
