@@ -13,7 +13,7 @@ from dask_h5dist._codecs.buffers import Bytes, as_bytes, held_scratch, scratch
 from dask_h5dist._codecs.deflate import Deflater, new_deflater
 from dask_h5dist._codecs.pipeline import CODECS, SHUFFLE, Pipeline, suits_kernel
 
-_BATCH_BYTES = 2 << 20  # Of coded chunks.
+_MIN_BATCH_BYTES, _MAX_BATCH_BYTES = 256 << 10, 2 << 20  # Of coded chunks.
 _BATCH_CHUNKS = 512
 _BATCH_INPUT = 64 << 20  # An interrupt must wait for the batch.
 
@@ -94,7 +94,9 @@ def _encode_in_kernel(
     count = math.prod(-(-size // step) for size, step, _, _ in axes)
     chunk_bytes, first = math.prod(chunks) * array.itemsize, 0
     most = min(_BATCH_CHUNKS, max(1, _BATCH_INPUT // chunk_bytes))
-    capacity = min(_BATCH_BYTES, (count - 1) * chunk_bytes) + kernel.compiled.room(chunk_bytes)
+    # A few chunks make a batch, and more if they are small.
+    wanted = min(max(4 * chunk_bytes, _MIN_BATCH_BYTES), _MAX_BATCH_BYTES)
+    capacity = min(wanted, (count - 1) * chunk_bytes) + kernel.compiled.room(chunk_bytes)
     with held_scratch("batch", capacity) as out:
         while first < count:
             table = np.empty((min(count - first, most), 2), np.int64)

@@ -63,7 +63,8 @@ void count_tokens(Counts *counts, const Token *tokens, size_t count) {
     enum { SETS = 4 }; /* So that equal neighbours do not wait for each other. */
     uint32_t heads[SETS][TOKEN_HEADS] = {{0}}, distances[SETS][32] = {{0}};
     for (size_t at = 0; at < count; at += SETS) {
-    UNROLLED for (size_t n = 0; n < SETS; n++) {
+        UNROLLED
+        for (size_t n = 0; n < SETS; n++) {
             if (UNLIKELY(at + n == count)) break;
             heads[n][token_head(tokens[at + n])]++;
             distances[n][token_distance_symbol(tokens[at + n])]++;
@@ -77,7 +78,8 @@ void count_tokens(Counts *counts, const Token *tokens, size_t count) {
     memcpy(counts->litlens, heads[0], FIRST_MATCH * sizeof(uint32_t));
     memcpy(counts->distances, distances[0], sizeof counts->distances);
     for (unsigned head = FIRST_MATCH; head < TOKEN_HEADS; head++)
-        if (heads[0][head]) counts->litlens[FIRST_LENGTH + length_symbol(head - FIRST_MATCH)] += heads[0][head];
+        if (heads[0][head])
+            counts->litlens[FIRST_LENGTH + length_symbol(head - FIRST_MATCH)] += heads[0][head];
 }
 
 /* In 256ths, to within 0.01. */
@@ -100,7 +102,8 @@ static uint64_t estimate_code_bits(const uint32_t *counts, unsigned symbols) {
     uint32_t log_total = is_skewed ? 256 + log2_of(total - most) : log2_of(total);
     uint64_t sum = 0;
     for (unsigned n = 0; n < symbols; n++)
-        if (counts[n]) sum += (uint64_t)counts[n] * (counts[n] > total / 2 ? 256 : log_total - log2_of(counts[n]));
+        if (counts[n])
+            sum += (uint64_t)counts[n] * (counts[n] > total / 2 ? 256 : log_total - log2_of(counts[n]));
     return sum / 256;
 }
 
@@ -203,7 +206,8 @@ static void build_code(Code *code, const uint32_t *counts, unsigned symbols, uns
     memset(code->lengths, 0, sizeof code->lengths);
     const uint32_t *leaf = leaves;
     for (unsigned bits = limit; bits > 0; bits--)
-        for (unsigned n = 0; n < by_length[bits]; n++) code->lengths[*leaf++ % (1 << SYMBOL_BITS)] = (uint8_t)bits;
+        for (unsigned n = 0; n < by_length[bits]; n++)
+            code->lengths[*leaf++ % (1 << SYMBOL_BITS)] = (uint8_t)bits;
     assign_codes(code, symbols);
 }
 
@@ -237,7 +241,8 @@ static void write_dynamic_header(BitWriter *writer, const Code *litlens, const C
     for (unsigned at = 0; at < total;) {
         unsigned length = lengths[at], run = 1, symbol = length, least = 1;
         bool can_repeat = !length || (at && lengths[at - 1] == length);
-        while (can_repeat && at + run < total && lengths[at + run] == length && run < (length ? 6 : 138)) run++;
+        while (can_repeat && at + run < total && lengths[at + run] == length && run < (length ? 6 : 138))
+            run++;
         if (run < 3) {
             run = 1;
         } else {
@@ -306,11 +311,12 @@ INLINE bool build_pairs_body(PairCodes *pairs, const Code *code) {
         uint32_t *restrict row = pairs->entries + 256 * second;
         if (!count) continue;
         for (unsigned first = 0; first < 256; first++)
-            row[first] = bits << code->lengths[first] | (uint32_t)code->codes[first] << 8 | (code->lengths[first] + count);
+            row[first] = bits << code->lengths[first] | (uint32_t)code->codes[first] << 8 |
+                         (code->lengths[first] + count);
     }
     return true;
 }
-DISPATCHED(bool, build_pairs, (PairCodes *pairs, const Code *code), (pairs, code))
+DISPATCHED(bool, build_pairs, (PairCodes * pairs, const Code *code), (pairs, code))
 
 INLINE uint32_t pair_entry(const PairCodes *pairs, const uint8_t *literals) {
     uint16_t pair;
@@ -319,12 +325,14 @@ INLINE uint32_t pair_entry(const PairCodes *pairs, const uint8_t *literals) {
 }
 
 /* The codes of a group of pairs are joined on their own, so only one step waits for the group before. */
-INLINE size_t put_groups(BitWriter *writer, const PairCodes *pairs, const uint8_t *data, size_t size, const size_t group) {
+INLINE size_t put_groups(BitWriter *writer, const PairCodes *pairs, const uint8_t *data, size_t size,
+                         const size_t group) {
     size_t at = 0;
     for (; at + 2 * group <= size; at += 2 * group) {
         uint64_t bits = 0;
         uint32_t sum = 0; /* Only its low byte means anything. */
-        UNROLLED for (size_t n = 0; n < group; n++) {
+        UNROLLED
+        for (size_t n = 0; n < group; n++) {
             uint32_t entry = pair_entry(pairs, data + at + 2 * n);
             bits |= (uint64_t)(entry >> 8) << sum % 64;
             sum += entry;
@@ -333,7 +341,9 @@ INLINE size_t put_groups(BitWriter *writer, const PairCodes *pairs, const uint8_
             put_bits(writer, bits, (uint8_t)sum);
             continue;
         }
-        __asm__ volatile("" ::: "memory"); /* Load the entries again, rather than hold registers for them above. */
+        __asm__ volatile(
+            "" ::
+                : "memory"); /* Load the entries again, rather than hold registers for them above. */
         for (size_t n = 0; n < group; n++) {
             uint32_t entry = pair_entry(pairs, data + at + 2 * n);
             put_bits(writer, entry >> 8, (uint8_t)entry);
@@ -356,7 +366,8 @@ typedef struct {
 } Joined;
 
 INLINE WIDE_CODE __m512i look_up(const __m512i *table, __m512i bytes) {
-    return _mm512_mask_blend_epi8(_mm512_movepi8_mask(bytes), _mm512_permutex2var_epi8(table[0], bytes, table[1]),
+    return _mm512_mask_blend_epi8(_mm512_movepi8_mask(bytes),
+                                  _mm512_permutex2var_epi8(table[0], bytes, table[1]),
                                   _mm512_permutex2var_epi8(table[2], bytes, table[3]));
 }
 
@@ -372,7 +383,9 @@ INLINE WIDE_CODE Joined join_fours(__m512i entries) {
 
 /* Put whole vectors of literals, and return how many literals that was. */
 static WIDE_CODE size_t put_wide(BitWriter *shared, const Code *code, const uint8_t *data, size_t size) {
-    enum { RUN = 8 }; /* Vectors that are joined before any is put, so that their stores have time to finish. */
+    enum {
+        RUN = 8
+    }; /* Vectors that are joined before any is put, so that their stores have time to finish. */
     BitWriter writer = *shared;
     __m512i lows[4], highs[4];
     for (size_t n = 0; n < 256; n++) {
@@ -386,16 +399,19 @@ static WIDE_CODE size_t put_wide(BitWriter *shared, const Code *code, const uint
         uint64_t bits[16 * RUN], counts[16 * RUN];
         size_t items = 0;
         for (int n = 0; n < RUN; n++, at += 64, items += 8) {
-            __m512i bytes = _mm512_loadu_si512(data + at), low = look_up(lows, bytes), high = look_up(highs, bytes);
+            __m512i bytes = _mm512_loadu_si512(data + at), low = look_up(lows, bytes),
+                    high = look_up(highs, bytes);
             /* Of every 16 literals, `a` has the first eight and `b` the others. */
-            Joined a = join_fours(_mm512_unpacklo_epi8(low, high)), b = join_fours(_mm512_unpackhi_epi8(low, high));
+            Joined a = join_fours(_mm512_unpacklo_epi8(low, high)),
+                   b = join_fours(_mm512_unpackhi_epi8(low, high));
             __m512i shifts = _mm512_unpacklo_epi64(a.counts, b.counts);
-            Joined eights = {
-                _mm512_unpacklo_epi64(a.bits, b.bits) | _mm512_sllv_epi64(_mm512_unpackhi_epi64(a.bits, b.bits), shifts),
-                shifts + _mm512_unpackhi_epi64(a.counts, b.counts)};
+            Joined eights = {_mm512_unpacklo_epi64(a.bits, b.bits) |
+                                 _mm512_sllv_epi64(_mm512_unpackhi_epi64(a.bits, b.bits), shifts),
+                             shifts + _mm512_unpackhi_epi64(a.counts, b.counts)};
             if (_mm512_cmpgt_epu64_mask(eights.counts, _mm512_set1_epi64(MOST_BITS))) { /* Then by fours. */
                 _mm512_storeu_si512(bits + items, _mm512_permutex2var_epi64(a.bits, first_half, b.bits));
-                _mm512_storeu_si512(counts + items, _mm512_permutex2var_epi64(a.counts, first_half, b.counts));
+                _mm512_storeu_si512(counts + items,
+                                    _mm512_permutex2var_epi64(a.counts, first_half, b.counts));
                 items += 8;
                 eights.bits = _mm512_permutex2var_epi64(a.bits, second_half, b.bits);
                 eights.counts = _mm512_permutex2var_epi64(a.counts, second_half, b.counts);
@@ -403,8 +419,8 @@ static WIDE_CODE size_t put_wide(BitWriter *shared, const Code *code, const uint
             _mm512_storeu_si512(bits + items, eights.bits);
             _mm512_storeu_si512(counts + items, eights.counts);
         }
-        for (size_t first = 0; first < items; first += 8)
-            UNROLLED for (size_t n = 0; n < 8; n++) put_bits(&writer, bits[first + n], (unsigned)counts[first + n]);
+        for (size_t first = 0; first < items; first += 8) UNROLLED
+        for (size_t n = 0; n < 8; n++) put_bits(&writer, bits[first + n], (unsigned)counts[first + n]);
     }
     *shared = writer;
     return at;
@@ -415,25 +431,27 @@ static WIDE_CODE size_t put_wide(BitWriter *shared, const Code *code, const uint
 #endif
 
 /* Groups are as large as will nearly always fit, given the `usual_bits` of eight literals. */
-INLINE BitWriter put_literals_body(BitWriter writer, const Code *code, const PairCodes *pairs, unsigned usual_bits,
-                                   const uint8_t *data, size_t size) {
+INLINE BitWriter put_literals_body(BitWriter writer, const Code *code, const PairCodes *pairs,
+                                   unsigned usual_bits, const uint8_t *data, size_t size) {
     size_t at = !pairs             ? 0
                 : usual_bits <= 16 ? put_groups(&writer, pairs, data, size, 8)
                 : usual_bits <= 40 ? put_groups(&writer, pairs, data, size, 4)
                                    : put_groups(&writer, pairs, data, size, 3);
     for (; at + 4 <= size; at += 4) {
-        UNROLLED for (size_t n = at; n < at + 4; n++) add_bits(&writer, code->codes[data[n]], code->lengths[data[n]]);
+        UNROLLED
+        for (size_t n = at; n < at + 4; n++) add_bits(&writer, code->codes[data[n]], code->lengths[data[n]]);
         flush(&writer);
     }
     for (; at < size; at++) put_symbol(&writer, code, data[at]);
     return writer;
 }
 DISPATCHED(BitWriter, put_literals,
-           (BitWriter writer, const Code *code, const PairCodes *pairs, unsigned usual_bits, const uint8_t *data,
-            size_t size),
+           (BitWriter writer, const Code *code, const PairCodes *pairs, unsigned usual_bits,
+            const uint8_t *data, size_t size),
            (writer, code, pairs, usual_bits, data, size))
 
-void write_literals(BitWriter *writer, const Counts *counts, const uint8_t *data, size_t size, PairCodes *pairs) {
+void write_literals(BitWriter *writer, const Counts *counts, const uint8_t *data, size_t size,
+                    PairCodes *pairs) {
     enum { MIN_PAIRED = 64 << 10 }; /* Fewer literals do not repay the table. */
     Code litlens, distances;
     build_codes(&litlens, &distances, counts, true);
@@ -448,7 +466,8 @@ void write_literals(BitWriter *writer, const Counts *counts, const uint8_t *data
         starts[lane] = *writer;
         const uint8_t *literals = data + lane * each;
         size_t done = has_wide_vectors() ? put_wide(writer, &litlens, literals, count) : 0;
-        *writer = put_literals(*writer, &litlens, pairs, (unsigned)(8 * bits / size), literals + done, count - done);
+        *writer = put_literals(*writer, &litlens, pairs, (unsigned)(8 * bits / size), literals + done,
+                               count - done);
     }
     put_symbol(writer, &litlens, END_OF_BLOCK);
     if (hint) fill_hint(hint, size / LANES, starts);
@@ -488,12 +507,14 @@ typedef struct {
 } Coded;
 
 INLINE Coded code_token(const TokenCodes *codes, Token token) {
-    unsigned head = token_head(token), symbol = token_distance_symbol(token), head_bits = codes->head_bits[head];
+    unsigned head = token_head(token), symbol = token_distance_symbol(token),
+             head_bits = codes->head_bits[head];
     uint64_t distance = codes->distances[symbol] + (token >> 16 << codes->distance_code_bits[symbol]);
     return (Coded){codes->heads[head] | distance << head_bits, head_bits + codes->distance_bits[symbol]};
 }
 
-INLINE BitWriter put_tokens_body(BitWriter writer, const TokenCodes *codes, const Token *tokens, size_t count) {
+INLINE BitWriter put_tokens_body(BitWriter writer, const TokenCodes *codes, const Token *tokens,
+                                 size_t count) {
     for (size_t n = 0; n + 2 <= count; n += 2) {
         Coded first = code_token(codes, tokens[n]), second = code_token(codes, tokens[n + 1]);
         if (LIKELY(first.count + second.count <= MOST_BITS)) {
@@ -509,10 +530,12 @@ INLINE BitWriter put_tokens_body(BitWriter writer, const TokenCodes *codes, cons
     }
     return writer;
 }
-DISPATCHED(BitWriter, put_tokens, (BitWriter writer, const TokenCodes *codes, const Token *tokens, size_t count),
+DISPATCHED(BitWriter, put_tokens,
+           (BitWriter writer, const TokenCodes *codes, const Token *tokens, size_t count),
            (writer, codes, tokens, count))
 
-/* In a short block the fixed codes may cost less than the header that was begun at `start`. If so, use them. */
+/* In a short block the fixed codes may cost less than the header that was begun at `start`. If so, use them.
+ */
 static void prefer_fixed_codes(BitWriter *writer, BitWriter start, const Counts *counts, Code *litlens,
                                Code *distances) {
     Code fixed_litlens, fixed_distances;
@@ -543,7 +566,8 @@ void write_tokens(BitWriter *writer, const Counts *counts, const Token *tokens, 
     build_token_codes(&codes, &litlens, &distances);
     for (size_t lane = 0, each = count / LANES; lane < LANES; lane++) {
         starts[lane] = *writer;
-        *writer = put_tokens(*writer, &codes, tokens + lane * each, each + (lane == LANES - 1 ? count % LANES : 0));
+        *writer =
+            put_tokens(*writer, &codes, tokens + lane * each, each + (lane == LANES - 1 ? count % LANES : 0));
     }
     put_symbol(writer, &litlens, END_OF_BLOCK);
     if (hint) fill_hint(hint, count / LANES, starts);

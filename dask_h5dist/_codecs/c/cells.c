@@ -15,16 +15,18 @@ INLINE void to_planes(uint8_t *restrict planes, size_t plane_size, const uint8_t
 #ifndef __clang__
 #pragma GCC ivdep /* The planes do not overlap. */
 #endif
-    for (size_t n = 0; n < count; n++) UNROLLED for (size_t k = 0; k < itemsize; k++) planes[k * plane_size + n] = items[n * itemsize + k];
+    for (size_t n = 0; n < count; n++) UNROLLED
+    for (size_t k = 0; k < itemsize; k++) planes[k * plane_size + n] = items[n * itemsize + k];
 }
 
-INLINE void from_planes(const uint8_t *restrict planes, size_t plane_size, uint8_t *restrict items, size_t count,
-                        const size_t itemsize) {
-    for (size_t n = 0; n < count; n++)
-        UNROLLED for (size_t k = 0; k < itemsize; k++) items[n * itemsize + k] = planes[k * plane_size + n];
+INLINE void from_planes(const uint8_t *restrict planes, size_t plane_size, uint8_t *restrict items,
+                        size_t count, const size_t itemsize) {
+    for (size_t n = 0; n < count; n++) UNROLLED
+    for (size_t k = 0; k < itemsize; k++) items[n * itemsize + k] = planes[k * plane_size + n];
 }
 
-/* Move `count` cells: from item `first` of the chunk in steps of `step`, and from `cell` in steps of `stride`. */
+/* Move `count` cells: from item `first` of the chunk in steps of `step`, and from `cell` in steps of
+ * `stride`. */
 INLINE void move_sized(Chunk chunk, size_t first, size_t step, uint8_t *cell, ptrdiff_t stride, size_t count,
                        const size_t itemsize, const bool is_constant) {
     bool is_dense = step == 1 && stride == (ptrdiff_t)itemsize;
@@ -48,14 +50,17 @@ INLINE void move_sized(Chunk chunk, size_t first, size_t step, uint8_t *cell, pt
             for (size_t k = 0; k < itemsize; k++) {
                 uint8_t *plane = chunk.bytes + k * chunk.plane_size + first, *byte = cell + k;
                 size_t high = MIN(count, low + TILE);
-                if (chunk.is_target) for (size_t n = low; n < high; n++) plane[n * step] = byte[(ptrdiff_t)n * stride];
-                else for (size_t n = low; n < high; n++) byte[(ptrdiff_t)n * stride] = plane[n * step];
+                if (chunk.is_target)
+                    for (size_t n = low; n < high; n++) plane[n * step] = byte[(ptrdiff_t)n * stride];
+                else
+                    for (size_t n = low; n < high; n++) byte[(ptrdiff_t)n * stride] = plane[n * step];
             }
         }
     }
 }
 
-INLINE bool move_run_body(const Chunk *chunk, size_t first, size_t step, uint8_t *cell, ptrdiff_t stride, size_t count) {
+INLINE bool move_run_body(const Chunk *chunk, size_t first, size_t step, uint8_t *cell, ptrdiff_t stride,
+                          size_t count) {
     switch (chunk->itemsize) {
     case 1: move_sized(*chunk, first, step, cell, stride, count, 1, true); break;
     case 2: move_sized(*chunk, first, step, cell, stride, count, 2, true); break;
@@ -80,7 +85,8 @@ void unshuffle_items(const uint8_t *planes, uint8_t *items, size_t count, size_t
 
 /* Boxes of cells ----------------------------------------------------------------------------------------- */
 
-/* The part of a mapping that lies in one chunk. It is runs of cells, one for each position on the outer axes. */
+/* The part of a mapping that lies in one chunk. It is runs of cells, one for each position on the outer axes.
+ */
 typedef struct {
     struct {
         int64_t low, high; /* Among the axis's positions. */
@@ -132,7 +138,8 @@ static void find_box(Box *box, const Mapping *mapping, int64_t number) {
                 box->run_step = step;
                 box->run_stride = stride;
             }
-            joins = step == box->run_step * box->run_count && stride == box->run_stride * (ptrdiff_t)box->run_count;
+            joins = step == box->run_step * box->run_count &&
+                    stride == box->run_stride * (ptrdiff_t)box->run_count;
         }
         if (joins) {
             box->outer_axes = n;
@@ -145,9 +152,11 @@ static void find_box(Box *box, const Mapping *mapping, int64_t number) {
     }
 }
 
-static void move_box(const Mapping *mapping, const Box *box, const Chunk *chunk, int n, size_t first, uint8_t *cell) {
+static void move_box(const Mapping *mapping, const Box *box, const Chunk *chunk, int n, size_t first,
+                     uint8_t *cell) {
     if (n == box->outer_axes) {
-        move_run(chunk, first + box->run_first, box->run_step, cell + box->run_offset, box->run_stride, box->run_count);
+        move_run(chunk, first + box->run_first, box->run_step, cell + box->run_offset, box->run_stride,
+                 box->run_count);
         return;
     }
     const Axis *axis = &mapping->axes[n];
@@ -177,5 +186,6 @@ uint8_t *chunk_in_array(const Mapping *mapping, int64_t number) {
     Box box;
     find_box(&box, mapping, number);
     bool is_whole = !box.outer_axes && box.run_count == mapping->chunk_items;
-    return is_whole && box.run_stride == (ptrdiff_t)mapping->itemsize ? mapping->array + box.run_offset : NULL;
+    return is_whole && box.run_stride == (ptrdiff_t)mapping->itemsize ? mapping->array + box.run_offset
+                                                                      : NULL;
 }

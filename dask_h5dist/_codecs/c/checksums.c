@@ -126,7 +126,8 @@ static uint32_t crc_by_tables(uint32_t state, const uint8_t *data, size_t size) 
     for (; size >= 8; data += 8, size -= 8) {
         uint64_t word = load64(data) ^ state;
         state = 0;
-    UNROLLED for (int n = 0; n < 8; n++) state ^= crc_tables[7 - n][word >> 8 * n & 0xFF];
+        UNROLLED
+        for (int n = 0; n < 8; n++) state ^= crc_tables[7 - n][word >> 8 * n & 0xFF];
     }
     for (size_t n = 0; n < size; n++) state = state >> 8 ^ crc_tables[0][(state ^ data[n]) & 0xFF];
     return state;
@@ -140,7 +141,8 @@ static VECTOR_CODE uint32_t crc_by_folding(uint32_t state, const uint8_t *data, 
     memcpy(row, data, ROW);
     row[0] = _mm_xor_si128(row[0], _mm_cvtsi32_si128((int)state));
     for (size_t at = ROW; at < size; at += ROW) {
-        UNROLLED for (int n = 0; n < ROW / 16; n++) {
+        UNROLLED
+        for (int n = 0; n < ROW / 16; n++) {
             __m128i moved = _mm_xor_si128(_mm_clmulepi64_si128(row[n], factors, 0x00),
                                           _mm_clmulepi64_si128(row[n], factors, 0x11));
             row[n] = _mm_xor_si128(moved, _mm_loadu_si128((const __m128i *)(data + at) + n));

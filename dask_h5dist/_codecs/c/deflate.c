@@ -39,7 +39,8 @@ INLINE size_t size_of(Segment segment) { return (size_t)(segment.end - segment.b
 static size_t count_bytes(Counts *counts, Segment segment, size_t step) {
     uint32_t sets[4][256] = {{0}}; /* So that equal neighbours do not wait for each other. */
     size_t at = 0, counted = 0, size = size_of(segment);
-    for (; at + SAMPLE_RUN <= size; at += step, counted += SAMPLE_RUN) UNROLLED for (size_t n = 0; n < SAMPLE_RUN; n++) sets[n % 4][segment.begin[at + n]]++;
+    for (; at + SAMPLE_RUN <= size; at += step, counted += SAMPLE_RUN) UNROLLED
+    for (size_t n = 0; n < SAMPLE_RUN; n++) sets[n % 4][segment.begin[at + n]]++;
     for (; at < size; at++, counted++) sets[0][segment.begin[at]]++;
     memset(counts, 0, sizeof *counts);
     for (size_t n = 0; n < 256; n++) counts->litlens[n] = sets[0][n] + sets[1][n] + sets[2][n] + sets[3][n];
@@ -47,7 +48,8 @@ static size_t count_bytes(Counts *counts, Segment segment, size_t step) {
 }
 
 static void mark_bytes_plain(bool *occurs, const uint8_t *data, size_t size) {
-    UNROLLED for (size_t n = 0; n < size; n++) occurs[data[n]] = true;
+    UNROLLED
+    for (size_t n = 0; n < size; n++) occurs[data[n]] = true;
 }
 
 #if HAS_VECTOR_CODE
@@ -62,9 +64,10 @@ static VECTOR_CODE void mark_bytes_vector(bool *occurs, const uint8_t *data, siz
         __m256i low = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)bitmap[0]));
         __m256i high = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)bitmap[1]));
         __m256i bytes = _mm256_loadu_si256((const __m256i *)(data + at));
-        __m256i rows =
-            _mm256_or_si256(_mm256_shuffle_epi8(low, bytes), _mm256_shuffle_epi8(high, _mm256_xor_si256(bytes, top)));
-        __m256i bits = _mm256_shuffle_epi8(powers, _mm256_and_si256(_mm256_srli_epi16(bytes, 4), _mm256_set1_epi8(7)));
+        __m256i rows = _mm256_or_si256(_mm256_shuffle_epi8(low, bytes),
+                                       _mm256_shuffle_epi8(high, _mm256_xor_si256(bytes, top)));
+        __m256i bits =
+            _mm256_shuffle_epi8(powers, _mm256_and_si256(_mm256_srli_epi16(bytes, 4), _mm256_set1_epi8(7)));
         if (LIKELY(_mm256_testc_si256(rows, bits))) continue;
         for (size_t n = at; n < at + 32; n++) {
             occurs[data[n]] = true;
@@ -101,7 +104,8 @@ enum {
     LONG_MATCH = 24, /* About the shortest that the sparse search is sure to find. */
 };
 
-/* The bits that a few places of a segment would take with all matches, with the long ones alone, and with none. */
+/* The bits that a few places of a segment would take with all matches, with the long ones alone, and with
+ * none. */
 typedef struct {
     uint64_t full, sparse, none;
 } Probed;
@@ -122,7 +126,8 @@ static Probed probe(Matcher *matcher, Segment segment, unsigned rate, size_t pla
             Token token = tokens[count++] = matcher->tokens[n];
             size_t length = token_length(token);
             if (length >= LONG_MATCH) sparse[sparse_count++] = token;
-            else for (size_t k = 0; k < length; k++) sparse[sparse_count++] = literal_token(byte[k]);
+            else
+                for (size_t k = 0; k < length; k++) sparse[sparse_count++] = literal_token(byte[k]);
             byte += length;
         }
     }
@@ -145,7 +150,8 @@ static Search choose_search(Matcher *matcher, Segment segment, unsigned rate, un
     if (is_like_plain && !has_long_repeats) return NO_SEARCH;
     size_t places = rate >= NOISE_RATE && !has_long_repeats ? 1 : MOST_PLACES;
     Probed probed = probe(matcher, segment, rate, places);
-    if (!has_long_repeats && probed.full * 100 >= probed.none * (rate >= HIGH_RATE ? 100 : 98)) return NO_SEARCH;
+    if (!has_long_repeats && probed.full * 100 >= probed.none * (rate >= HIGH_RATE ? 100 : 98))
+        return NO_SEARCH;
     uint64_t gain = probed.sparse - MIN(probed.sparse, probed.full);
     /* Among bytes that are nearly noise, a probe's short history shows only a small part of the matches. */
     if (rate >= HIGH_RATE) gain *= 5;
@@ -178,9 +184,12 @@ static void write_segment(Deflater *self, BitWriter *writer, Segment segment, un
     Counts counts;
     size_t counted = count_bytes(&counts, segment, is_sampled ? size / 128 | 1 : SAMPLE_RUN);
     unsigned rate = (unsigned)(estimate_bits(&counts) * BIT / counted);
-    size_t stored_bytes = size * STORED_RATE / (8 * BIT), literal_bytes = size * rate / (8 * BIT) + HEADER_BYTES;
+    size_t stored_bytes = size * STORED_RATE / (8 * BIT),
+           literal_bytes = size * rate / (8 * BIT) + HEADER_BYTES;
 
-    Search search = is_sampled ? choose_search(matcher, segment, rate, *plain_rate) : rate < 7 * BIT ? FULL_SEARCH : SPARSE_SEARCH;
+    Search search = is_sampled       ? choose_search(matcher, segment, rate, *plain_rate)
+                    : rate < 7 * BIT ? FULL_SEARCH
+                                     : SPARSE_SEARCH;
     /* At least every other segment is probed. */
     *plain_rate = search == NO_SEARCH && !*plain_rate ? rate : 0;
     if (search != NO_SEARCH) {
@@ -211,7 +220,8 @@ size_t deflate_stream(Deflater *self, const uint8_t *data, size_t size, size_t p
     for (const uint8_t *plane = data; plane < data + size; plane += plane_size) {
         unsigned plain_rate = 0;
         for (uint64_t n = 0; n < segments; n++) {
-            Segment segment = {plane, plane + plane_size * n / segments, plane + plane_size * (n + 1) / segments};
+            Segment segment = {plane, plane + plane_size * n / segments,
+                               plane + plane_size * (n + 1) / segments};
             adler = update_adler32(adler, segment.begin, size_of(segment));
             write_segment(self, &writer, segment, &plain_rate);
         }

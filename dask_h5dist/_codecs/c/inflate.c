@@ -318,7 +318,8 @@ INLINE void copy_match_fast(uint8_t *out, size_t length, size_t distance) {
     } else if (REPEATERS[distance]) {
         uint64_t word = (load64(from) & UINT64_MAX >> (64 - 8 * distance)) * REPEATERS[distance];
         do {
-    UNROLLED for (int n = 0; n < 4; n++) store64(out + 8 * n, word);
+            UNROLLED
+            for (int n = 0; n < 4; n++) store64(out + 8 * n, word);
             out += 32;
         } while (out < stop);
     } else {
@@ -374,10 +375,12 @@ INLINE Entry put_literals(const Inflater *self, BitBuffer *buffer, Entry entry, 
     return self->litlens[low_bits(buffer->bits, LITLEN_BITS)];
 }
 
-/* Decode while both buffers have room to spare. It stops before the end of the block, and before any error. */
+/* Decode while both buffers have room to spare. It stops before the end of the block, and before any error.
+ */
 INLINE bool decode_fast_body(const Inflater *self, Stream *stream) {
     enum { IN_MARGIN = 32, OUT_MARGIN = 4 + MAX_MATCH + COPY_OVERRUN }; /* For one turn of the loop. */
-    if (!fast_steps(stream, stream->position, IN_MARGIN) || stream->end - stream->out <= OUT_MARGIN) return false;
+    if (!fast_steps(stream, stream->position, IN_MARGIN) || stream->end - stream->out <= OUT_MARGIN)
+        return false;
     const uint8_t *in_limit = stream->in + stream->in_size - IN_MARGIN, *begin = stream->begin;
     uint8_t *out = stream->out, *out_limit = stream->end - OUT_MARGIN;
     BitBuffer buffer = {stream->in + stream->position / 8, 0, 0};
@@ -425,7 +428,8 @@ INLINE bool decode_fast_body(const Inflater *self, Stream *stream) {
 }
 DISPATCHED(bool, decode_fast, (const Inflater *self, Stream *stream), (self, stream))
 
-/* Decode to the end of the block, checking every step that the fast loop leaves. It returns an error, or NULL. */
+/* Decode to the end of the block, checking every step that the fast loop leaves. It returns an error, or
+ * NULL. */
 static const char *decode_rest(const Inflater *self, Stream *stream) {
     decode_fast(self, stream);
     while (!is_overrun(stream)) {
@@ -461,8 +465,8 @@ typedef struct {
     uint8_t *out, *end;
 } Lane;
 
-/* As `build_table`. The sequences of n bits are each literal followed by each sequence of the bits that remain.
- * Where the input starts with no literal the entry is 0, on which a lane stands still. */
+/* As `build_table`. The sequences of n bits are each literal followed by each sequence of the bits that
+ * remain. Where the input starts with no literal the entry is 0, on which a lane stands still. */
 static void build_sequences(Inflater *self) {
     const Code *code = &self->litlen_code;
     unsigned firsts[LITLEN_BITS + 2] = {0, 1}, count = 1;
@@ -500,22 +504,28 @@ INLINE int run_literal_lanes(const Inflater *self, const Stream *stream, Lane *l
             rounds = MIN(rounds, MIN(by_output, by_input));
         }
         uint8_t *outs[LANES];
-        UNROLLED for (int n = 0; n < count; n++) outs[n] = lanes[n].out;
+        UNROLLED
+        for (int n = 0; n < count; n++) outs[n] = lanes[n].out;
         while (rounds--) {
             /* The top bit is a marker: how far it has moved says how many bits were consumed. */
             uint64_t bits[LANES];
-            UNROLLED for (int n = 0; n < count; n++) bits[n] = peek_fast(in, lanes[n].position) | (uint64_t)1 << 63;
-            UNROLLED for (int lookup = 0; lookup < LOOKUPS; lookup++) {
-                UNROLLED for (int n = 0; n < count; n++) {
+            UNROLLED
+            for (int n = 0; n < count; n++) bits[n] = peek_fast(in, lanes[n].position) | (uint64_t)1 << 63;
+            UNROLLED
+            for (int lookup = 0; lookup < LOOKUPS; lookup++) {
+                UNROLLED
+                for (int n = 0; n < count; n++) {
                     Sequence sequence = self->sequences[low_bits(bits[n], LITLEN_BITS)];
                     bits[n] >>= sequence & 63;
                     store64(outs[n], sequence >> 8 | sequence << 56);
                     outs[n] += sequence >> 56;
                 }
             }
-            UNROLLED for (int n = 0; n < count; n++) lanes[n].position += (unsigned)__builtin_clzll(bits[n]);
+            UNROLLED
+            for (int n = 0; n < count; n++) lanes[n].position += (unsigned)__builtin_clzll(bits[n]);
         }
-        UNROLLED for (int n = 0; n < count; n++) lanes[n].out = outs[n];
+        UNROLLED
+        for (int n = 0; n < count; n++) lanes[n].out = outs[n];
     }
 }
 
@@ -539,7 +549,8 @@ INLINE bool decode_literal_lanes_body(Inflater *self, Stream *stream, const Hint
     }
     uint8_t *last_end = lanes[LANES - 1].end;
     uint64_t last_position = 0;
-    UNROLLED for (int count = LANES; count > 0; count--) {
+    UNROLLED
+    for (int count = LANES; count > 0; count--) {
         Lane *lane = &lanes[run_literal_lanes(self, stream, lanes, count)];
         if (!finish_literal_lane(self, stream, lane)) return false;
         if (lane->end == last_end) last_position = lane->position;
@@ -550,7 +561,8 @@ INLINE bool decode_literal_lanes_body(Inflater *self, Stream *stream, const Hint
     stream->out = last_end;
     return true;
 }
-DISPATCHED(bool, decode_literal_lanes, (Inflater *self, Stream *stream, const Hint *hint), (self, stream, hint))
+DISPATCHED(bool, decode_literal_lanes, (Inflater * self, Stream *stream, const Hint *hint),
+           (self, stream, hint))
 
 /* Lanes with matches -------------------------------------------------------------------------------------
  *
@@ -562,13 +574,15 @@ static bool build_token_tables(Inflater *self) {
     for (unsigned index = 0; index < 1 << LITLEN_BITS; index++) {
         Entry entry = self->litlens[index];
         uint8_t bits = entry & IS_SPECIAL || entry_bits(entry) > LITLEN_BITS ? 0 : (uint8_t)entry;
-        self->token_heads[index] = entry & IS_LITERAL ? (TokenHead){bits, (uint16_t)(entry >> 16), 1 << DISTANCE_BITS}
-                                                      : (TokenHead){bits, (uint16_t)entry_value(entry, index), 0};
+        self->token_heads[index] = entry & IS_LITERAL
+                                       ? (TokenHead){bits, (uint16_t)(entry >> 16), 1 << DISTANCE_BITS}
+                                       : (TokenHead){bits, (uint16_t)entry_value(entry, index), 0};
     }
     for (unsigned index = 0; index < 1 << DISTANCE_BITS; index++) {
         Entry entry = self->distances[index];
         if (entry & IS_SPECIAL) return false;
-        self->token_distances[index] = (TokenDistance){(uint8_t)entry, entry >> 8 & 15, (uint16_t)(entry >> 16)};
+        self->token_distances[index] =
+            (TokenDistance){(uint8_t)entry, entry >> 8 & 15, (uint16_t)(entry >> 16)};
     }
     memset(self->token_distances + (1 << DISTANCE_BITS), 0, sizeof(TokenDistance) << DISTANCE_BITS);
     for (unsigned byte = 0; byte < sizeof self->every_byte; byte++) self->every_byte[byte] = (uint8_t)byte;
@@ -587,38 +601,47 @@ INLINE bool decode_token(const Inflater *self, uint64_t bits, uint64_t *position
         token->value = (uint16_t)entry_value(entry, bits);
     }
     bits >>= head_bits;
-    const TokenDistance *distance = &self->token_distances[(bits & ((1 << DISTANCE_BITS) - 1)) | head->distance_table];
+    const TokenDistance *distance =
+        &self->token_distances[(bits & ((1 << DISTANCE_BITS) - 1)) | head->distance_table];
     *position += head_bits + distance->bits;
     token->distance = (uint16_t)(distance->base + (low_bits(bits, distance->bits) >> distance->code_bits));
     return true;
 }
 
-INLINE bool decode_tokens_body(Inflater *self, const Stream *stream, const Hint *hint, uint64_t *end_position) {
+INLINE bool decode_tokens_body(Inflater *self, const Stream *stream, const Hint *hint,
+                               uint64_t *end_position) {
     const uint8_t *in = stream->in;
     uint64_t positions[LANES];
-    UNROLLED for (int n = 0; n < LANES; n++) positions[n] = hint->starts[n];
+    UNROLLED
+    for (int n = 0; n < LANES; n++) positions[n] = hint->starts[n];
     size_t done = 0;
     for (;;) {
         size_t rounds = hint->symbols - done;
-        UNROLLED for (int n = 0; n < LANES; n++)
+        UNROLLED
+        for (int n = 0; n < LANES; n++)
             rounds = MIN(rounds, fast_steps(stream, positions[n], MAX_TOKEN_BYTES));
         if (!rounds) break;
         for (size_t stop = done + rounds; done < stop; done++) {
-            UNROLLED for (int n = 0; n < LANES; n++)
+            UNROLLED
+            for (int n = 0; n < LANES; n++)
                 if (!decode_token(self, peek_fast(in, positions[n]), &positions[n], &self->tokens[n][done]))
                     return false;
         }
     }
     for (; done < hint->symbols; done++) {
-        UNROLLED for (int n = 0; n < LANES; n++)
-            if (!decode_token(self, peek(stream, positions[n]), &positions[n], &self->tokens[n][done])) return false;
+        UNROLLED
+        for (int n = 0; n < LANES; n++)
+            if (!decode_token(self, peek(stream, positions[n]), &positions[n], &self->tokens[n][done]))
+                return false;
     }
-    UNROLLED for (int n = 1; n < LANES; n++)
+    UNROLLED
+    for (int n = 1; n < LANES; n++)
         if (positions[n - 1] != hint->starts[n]) return false;
     *end_position = positions[LANES - 1];
     return true;
 }
-DISPATCHED(bool, decode_tokens, (Inflater *self, const Stream *stream, const Hint *hint, uint64_t *end_position),
+DISPATCHED(bool, decode_tokens,
+           (Inflater * self, const Stream *stream, const Hint *hint, uint64_t *end_position),
            (self, stream, hint, end_position))
 
 /* It returns the end of the output, or NULL if a token is invalid. */
@@ -627,9 +650,11 @@ INLINE uint8_t *run_tokens_body(const Inflater *self, const Stream *stream, cons
     const uint8_t *begin = stream->begin, *end = stream->end;
     for (const Token *stop = token + count; token < stop; token++) {
         size_t distance = token->distance, value = token->value;
-        uintptr_t is_literal = -(uintptr_t)(distance == 0); /* A mask, since compilers would branch on a bool. */
-        size_t last = (value - 1) & ~is_literal;            /* The length less one. */
-        if (LIKELY(last < 16 && distance - 1 >= last && distance <= (size_t)(out - begin) && end - out >= 16)) {
+        uintptr_t is_literal =
+            -(uintptr_t)(distance == 0);         /* A mask, since compilers would branch on a bool. */
+        size_t last = (value - 1) & ~is_literal; /* The length less one. */
+        if (LIKELY(last < 16 && distance - 1 >= last && distance <= (size_t)(out - begin) &&
+                   end - out >= 16)) {
             uintptr_t match = (uintptr_t)out - distance, literal = (uintptr_t)self->every_byte + value;
             move16(out, (const uint8_t *)(match ^ ((match ^ literal) & is_literal)));
         } else if (distance) {
@@ -651,7 +676,8 @@ static bool decode_match_lanes(Inflater *self, Stream *stream, const Hint *hint)
     if (hint->symbols > MAX_TOKENS / LANES || !build_token_tables(self)) return false;
     if (!decode_tokens(self, stream, hint, &position)) return false;
     uint8_t *out = stream->out;
-    for (int n = 0; n < LANES && out; n++) out = run_tokens(self, stream, self->tokens[n], hint->symbols, out);
+    for (int n = 0; n < LANES && out; n++)
+        out = run_tokens(self, stream, self->tokens[n], hint->symbols, out);
     if (!out) return false;
     stream->position = position;
     stream->out = out;
@@ -660,7 +686,8 @@ static bool decode_match_lanes(Inflater *self, Stream *stream, const Hint *hint)
 
 /* Blocks ------------------------------------------------------------------------------------------------- */
 
-/* Decode the lanes of the block whose symbols start here. If the hint is wrong the stream stays where it was. */
+/* Decode the lanes of the block whose symbols start here. If the hint is wrong the stream stays where it was.
+ */
 static bool follow_hint(Inflater *self, Stream *stream, const uint8_t *digits) {
     uint32_t numbers[LANES] = {0};
     for (unsigned n = 0; n < HINT_DIGITS; n++)
@@ -668,7 +695,8 @@ static bool follow_hint(Inflater *self, Stream *stream, const uint8_t *digits) {
     Hint hint = {numbers[0], {stream->position}};
     for (int n = 1; n < LANES; n++) hint.starts[n] = hint.starts[n - 1] + numbers[n];
     if (!hint.symbols) return false;
-    return self->has_matches ? decode_match_lanes(self, stream, &hint) : decode_literal_lanes(self, stream, &hint);
+    return self->has_matches ? decode_match_lanes(self, stream, &hint)
+                             : decode_literal_lanes(self, stream, &hint);
 }
 
 static const char *copy_stored(Stream *stream) {
@@ -732,11 +760,13 @@ Inflated inflate_stream(Inflater *self, const uint8_t *in, size_t in_size, uint8
             digits[digit_count++ % HINT_DIGITS] = (uint8_t)(first_byte >> 3);
         } else {
             digit_count = 0;
-            adler = update_adler32(adler, block_start, (size_t)(stream.out - block_start)); /* While it is cached. */
+            adler = update_adler32(adler, block_start,
+                                   (size_t)(stream.out - block_start)); /* While it is cached. */
         }
     }
     size_t at = (size_t)((stream.position + 7) / 8);
     if (in_size - at < 4) return (Inflated){.error = TRUNCATED};
-    if (__builtin_bswap32(load32(in + at)) != adler) return (Inflated){.error = "its Adler-32 checksum is wrong"};
+    if (__builtin_bswap32(load32(in + at)) != adler)
+        return (Inflated){.error = "its Adler-32 checksum is wrong"};
     return (Inflated){.size = (size_t)(stream.out - out), .hints_followed = hints_followed};
 }

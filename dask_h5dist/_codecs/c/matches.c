@@ -48,7 +48,8 @@ INLINE void hash_batch(uint16_t *hashes, const uint8_t *data, size_t count, unsi
     for (size_t n = 0; n < count + WORD - 2; n++) pairs[n] = (uint16_t)(data[n] | data[n + 1] << 8);
     for (size_t n = 0; n < count; n++) {
         uint16_t sum = 0;
-    UNROLLED for (size_t k = 0; k < WORD / 2; k++) sum = (uint16_t)(sum + (unsigned)pairs[n + 2 * k] * factors[k]);
+        UNROLLED
+        for (size_t k = 0; k < WORD / 2; k++) sum = (uint16_t)(sum + (unsigned)pairs[n + 2 * k] * factors[k]);
         hashes[n] = sum >> (16 - HASH_BITS);
     }
 }
@@ -73,8 +74,10 @@ INLINE void find_candidates(Matcher *matcher, const uint8_t *data, size_t size, 
         }
         for (size_t first = 0; first < count; first += GROUP) {
             size_t slots[GROUP];
-            UNROLLED for (size_t n = 0; n < GROUP; n++) slots[n] = hashes[first + n];
-            UNROLLED for (size_t n = 0; n < GROUP; n++) {
+            UNROLLED
+            for (size_t n = 0; n < GROUP; n++) slots[n] = hashes[first + n];
+            UNROLLED
+            for (size_t n = 0; n < GROUP; n++) {
                 candidates[first + n] = table[slots[n]];
                 table[slots[n]] = (uint16_t)(at + first + n);
             }
@@ -104,13 +107,13 @@ INLINE size_t long_token(const uint8_t *here, size_t left, size_t distance, Toke
 INLINE size_t next_token(const uint8_t *data, const uint16_t *candidates, size_t at, const Chain *chain,
                          Token *token) {
     const uint8_t *here = data + at;
-    /* A stale or empty slot gives some other distance within the window and the data, which is just as valid. */
+    /* A stale or empty slot gives some other distance within the window and the data, which is just as valid.
+     */
     size_t distance = (at - 1 - candidates[at]) % WINDOW + 1;
     size_t length = common_span(here, here - distance), run = common_span(here, here + 1);
-    if (UNLIKELY((length | run) & SPAN))
-        return long_token(here, chain->end - at, distance, token);
-    /* Where a longer run starts, a literal lets the next token take all of it. This is a mask, since compilers
-     * would branch on a bool. */
+    if (UNLIKELY((length | run) & SPAN)) return long_token(here, chain->end - at, distance, token);
+    /* Where a longer run starts, a literal lets the next token take all of it. This is a mask, since
+     * compilers would branch on a bool. */
     size_t is_match = (size_t)((ptrdiff_t)((MIN_MATCH - 1 - length) & (run - 2 - length)) >> 8);
     Token literal = *here;
     *token = literal ^ ((literal ^ match_token(length, distance)) & (Token)is_match);
@@ -120,23 +123,27 @@ INLINE size_t next_token(const uint8_t *data, const uint16_t *candidates, size_t
 /* Advance the first `count` chains in turns until one has no more than a span left; return which. */
 INLINE int run_chains(const uint8_t *data, const uint16_t *candidates, Chain *chains, const int count) {
     size_t ats[CHAINS], limits[CHAINS], done = 0;
-    UNROLLED for (int n = 0; n < count; n++) {
+    UNROLLED
+    for (int n = 0; n < count; n++) {
         ats[n] = chains[n].at;
         limits[n] = chains[n].end - MIN(chains[n].end, SPAN);
     }
     int finished = -1;
     for (;; done++) {
-        UNROLLED for (int n = 0; n < count; n++) {
+        UNROLLED
+        for (int n = 0; n < count; n++) {
             if (UNLIKELY(ats[n] >= limits[n])) {
                 finished = n;
                 goto stop;
             }
         }
-        UNROLLED for (int n = 0; n < count; n++)
+        UNROLLED
+        for (int n = 0; n < count; n++)
             ats[n] += next_token(data, candidates, ats[n], &chains[n], chains[n].next + done);
     }
 stop:
-    UNROLLED for (int n = 0; n < count; n++) {
+    UNROLLED
+    for (int n = 0; n < count; n++) {
         chains[n].at = ats[n];
         chains[n].next += done;
     }
@@ -153,7 +160,8 @@ INLINE void finish_chain(const uint8_t *data, Chain *chain) {
     }
 }
 
-/* A distance's symbol is the exponent and the first binary digit of a float, which compilers can vectorize. */
+/* A distance's symbol is the exponent and the first binary digit of a float, which compilers can vectorize.
+ */
 INLINE void add_distance_symbols(Token *tokens, size_t count) {
     for (size_t n = 0; n < count; n++) {
         int32_t offset = (int32_t)(tokens[n] >> 16), bits;
@@ -166,7 +174,8 @@ INLINE void add_distance_symbols(Token *tokens, size_t count) {
 
 INLINE size_t search_segment_body(Matcher *matcher, Segment segment, unsigned hashed, size_t history) {
     enum { MIN_CHAIN = 256 };
-    size_t begin = MIN(history, (size_t)(segment.begin - segment.plane)), size = (size_t)(segment.end - segment.begin);
+    size_t begin = MIN(history, (size_t)(segment.begin - segment.plane)),
+           size = (size_t)(segment.end - segment.begin);
     const uint8_t *data = segment.begin - begin;
     find_candidates(matcher, data, begin + size, hashed);
     size_t count = size >= CHAINS * MIN_CHAIN ? CHAINS : 1;
@@ -177,7 +186,8 @@ INLINE size_t search_segment_body(Matcher *matcher, Segment segment, unsigned ha
         chains[n] = (Chain){n, begin + size * n / count, begin + size * (n + 1) / count, firsts[n]};
     }
     if (!begin) *chains[0].next++ = data[chains[0].at++];
-    UNROLLED for (int left = CHAINS; left > 0; left--) {
+    UNROLLED
+    for (int left = CHAINS; left > 0; left--) {
         if ((size_t)left > count) continue;
         Chain *chain = &chains[run_chains(data, matcher->candidates, chains, left)];
         finish_chain(data, chain);
@@ -193,7 +203,7 @@ INLINE size_t search_segment_body(Matcher *matcher, Segment segment, unsigned ha
     }
     return (size_t)(next - matcher->tokens);
 }
-DISPATCHED(size_t, search_segment, (Matcher *matcher, Segment segment, unsigned hashed, size_t history),
+DISPATCHED(size_t, search_segment, (Matcher * matcher, Segment segment, unsigned hashed, size_t history),
            (matcher, segment, hashed, history))
 
 size_t find_matches(Matcher *matcher, Segment segment, unsigned hashed, size_t history) {
@@ -212,7 +222,9 @@ size_t find_run(Matcher *matcher, Segment segment) {
 
 /* Long repeats ------------------------------------------------------------------------------------------- */
 
-INLINE size_t hash_word(const uint8_t *at, unsigned bits) { return load64(at) * 0x9E3779B97F4A7C15 >> (64 - bits); }
+INLINE size_t hash_word(const uint8_t *at, unsigned bits) {
+    return load64(at) * 0x9E3779B97F4A7C15 >> (64 - bits);
+}
 
 INLINE Token *add_literals(Token *restrict next, const uint8_t *restrict from, const uint8_t *to) {
     size_t count = (size_t)(to - from);
@@ -220,8 +232,8 @@ INLINE Token *add_literals(Token *restrict next, const uint8_t *restrict from, c
     return next + count;
 }
 
-/* Positions are entered at one step and looked up at another that shares no factor with it. So every repeat of
- * their product and a word is met, whatever its distance, and is then followed in both directions. */
+/* Positions are entered at one step and looked up at another that shares no factor with it. So every repeat
+ * of their product and a word is met, whatever its distance, and is then followed in both directions. */
 INLINE size_t search_sparsely_body(Matcher *matcher, Segment segment) {
     enum { ENTER_STEP = 5, LOOKUP_STEP = 4, AHEAD = 64 };
     uint16_t *table = matcher->table;
@@ -231,7 +243,8 @@ INLINE size_t search_sparsely_body(Matcher *matcher, Segment segment) {
     Token *next = matcher->tokens;
     for (size_t at = MAX(done, 1); at + WORD <= end;) {
         /* Entering in bursts keeps this loop's branch predictable. Closer repeats are met a little later. */
-        for (; entered + WORD <= at; entered += ENTER_STEP) table[hash_word(data + entered, HASH_BITS)] = (uint16_t)entered;
+        for (; entered + WORD <= at; entered += ENTER_STEP)
+            table[hash_word(data + entered, HASH_BITS)] = (uint16_t)entered;
         size_t distance = 0, stop = MIN(at + AHEAD, end - WORD + 1);
         for (; at < stop; at += LOOKUP_STEP) {
             uint64_t word = load64(data + at);
@@ -255,7 +268,7 @@ INLINE size_t search_sparsely_body(Matcher *matcher, Segment segment) {
     }
     return (size_t)(add_literals(next, data + done, segment.end) - matcher->tokens);
 }
-DISPATCHED(size_t, search_sparsely, (Matcher *matcher, Segment segment), (matcher, segment))
+DISPATCHED(size_t, search_sparsely, (Matcher * matcher, Segment segment), (matcher, segment))
 
 size_t find_long_matches(Matcher *matcher, Segment segment) { return search_sparsely(matcher, segment); }
 
