@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from dask_h5dist._api.sources import annotations_of
 from dask_h5dist._dask.table import is_lazy
 from dask_h5dist._model.attributes import FILLS, is_packed
-from dask_h5dist._model.compatibility import Destination, axes_mismatch
+from dask_h5dist._model.compatibility import Description, Destination, axes_mismatch
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.foreign_arrays import is_a, is_on_disk, is_xarray
 from dask_h5dist._model.master import Master
@@ -51,10 +51,17 @@ def for_region(
     return value if np.isscalar(value) else array  # A Python float may still round to a narrower type.
 
 
-def as_stored(master: Master, name: str, key: Any, value: Any) -> Any:
-    """`for_region` for a variable of a store."""
-    describe, to_integers = partial(_destination, master, name), master.variable(name).dtype.kind in "iu"
-    return for_region(value, key, f"The value for {name!r}", describe, to_integers=to_integers)
+def as_stored(master: Master, name: str, key: Any, value: Any, *, any_packing: bool = False) -> Any:
+    """`for_region` for an array of a store. An xarray value gets the store's encoding; see `coder_of`."""
+    to_integers = master.array(name).dtype.kind in "iu"
+    describe, what = cache(partial(description_of, master)), f"The value for {name!r}"
+    if is_xarray(value):
+        from dask_h5dist._xarray.placing import in_stored_encoding
+
+        value = in_stored_encoding(value, describe(), name, what, any_packing=any_packing)
+    return for_region(
+        value, key, what, lambda: _destination(master, name, describe()), to_integers=to_integers
+    )
 
 
 def _labels(master: Master, dim: str, key: Any) -> Array | None:
@@ -64,9 +71,8 @@ def _labels(master: Master, dim: str, key: Any) -> Array | None:
     return View.of(master.source(dim), key).read()
 
 
-def _destination(master: Master, name: str) -> Destination:
-    stored = description_of(master)
-    variable, own = master.variable(name), stored.attrs.get(name, {})
+def _destination(master: Master, name: str, stored: Description) -> Destination:
+    variable, own = master.array(name), stored.attrs.get(name, {})
     return Destination(
         what=f"{name!r} in {master.path}",
         dims=master.dims_of(name),

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
 from dask.delayed import Delayed
 
 from dask_h5dist._api.handle import Store
+from dask_h5dist._api.options import StoreOptions
 from dask_h5dist._api.sources import table_of
 from dask_h5dist._dask.load import as_dask
 from dask_h5dist._dask.store import store_table
@@ -32,14 +33,12 @@ from dask_h5dist._model.source import Source
 from dask_h5dist._objects.attributes import encode_attrs
 from dask_h5dist._read.view import View
 from dask_h5dist._store.external_edits import additions_of
-from dask_h5dist._store.locate import Target, destination, open_master
+from dask_h5dist._store.locate import Target
 from dask_h5dist._store.metadata import ROOT, description_of, read_all_attrs
-from dask_h5dist._store.transaction import Transaction
-from dask_h5dist._store.versions import require_versions
+from dask_h5dist._store.transaction import begin_on
 from dask_h5dist.errors import ArgumentError, H5DistError
 
 _MAX_BAND_BYTES = 256 << 20
-_AWAITING_GROUPS = {"convert": "unfinished"}  # The note in an empty store that the same call may replace.
 
 
 class _Part(NamedTuple):
@@ -189,9 +188,7 @@ def _part_of_dataset(inputs: Sequence[Container], name: str | None, target: Targ
     if labelled and not all(entry.master for entry in inputs):
         warnings.warn(f"The IDs of {labelled[0].path} are left out, as other inputs have none.", stacklevel=4)
     flags = _flags([entry.flags(name or entry.only_array()) for entry in inputs], inputs)
-    table = table_of(
-        {variable: as_dask(View.of(source))}, target, ids=None, dim=None, attrs=None, flags=flags, mode=mode
-    )
+    table = table_of({variable: as_dask(View.of(source))}, target, StoreOptions(flags=flags, mode=mode))
     is_grid = any(len(bounds) > 2 for bounds in source.other_bounds or ())
     size: PartitionSize | None = "blocks" if is_grid else None
     if source.bounds is None:
@@ -227,17 +224,11 @@ def _store_groups(
             f"The groups {some([path for path in parts if path])} are written in one transaction, which can "
             "be neither lazy nor resumed; convert each by its name, with group=."
         )
-    if destination(target.given)[2] is None:  # A transaction needs a store to begin on.
-        store_table(Table({}, extra=_AWAITING_GROUPS), Target(target.given), then=str, progress=False)
-    root = open_master(target.given)
-    if root.extra == _AWAITING_GROUPS and len(root.manifest.groups) == 1:
-        mode = "w"
-    require_versions(root, "convert groups into")
-    with Transaction(root, "convert", explicit=True) as transaction:
+    with begin_on(target, "convert") as transaction:
         for path, part in parts.items():
             place = Target(transaction.draft(), posixpath.join(target.group, path).strip("/"))
             _store_part(part, place, mode=mode, transaction=transaction, then=str, **options)
-    return then(root.path)
+    return then(transaction.path)
 
 
 def _partition_size(source: Source) -> int:

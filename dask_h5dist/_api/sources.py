@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from dask_h5dist._api.options import StoreOptions
 from dask_h5dist._dask.table import Table, bare, check_ids_length, flatten, is_lazy
 from dask_h5dist._hdf5.attrs import foreign_attrs
+from dask_h5dist._model.arguments import parse_names
 from dask_h5dist._model.attributes import ROOT, is_packed, packing_problem
 from dask_h5dist._model.compatibility import XARRAY, Annotations, axes_mismatch
+from dask_h5dist._model.encoding import STORAGE_KEYS, Preferences, chunks_in, compressor_in
 from dask_h5dist._model.foreign_arrays import (
     disk_attrs,
     disk_dims,
@@ -33,30 +36,53 @@ from dask_h5dist._objects.attributes import encode_attrs
 from dask_h5dist._store.locate import Target
 from dask_h5dist._store.metadata import description_of
 from dask_h5dist._xarray.conventions import Scales
-from dask_h5dist.errors import ArgumentError, UnsupportedError
+from dask_h5dist.errors import ArgumentError, UnknownNameError, UnsupportedError
 
 _CONTINUING = ("append", "resume")
 
 
-def table_of(
-    source: Any, target: Target, *, ids: Any, dim: str | None, attrs: Any, flags: Any, mode: str
-) -> Table:
+def table_of(source: Any, target: Target, options: StoreOptions) -> Table:
     """A type of a higher layer takes part by offering a method `_h5dist_table()`.
 
     A source that is to extend or finish what is stored is matched to its structure.
     """
+    ids, dim, attrs, flags, mode = options.ids, options.dim, options.attrs, options.flags, options.mode
     if is_a(source, "xarray.Dataset", "xarray.DataArray"):
-        table = _xarray_table(source, ids, dim, target, mode)
+        table = _xarray_table(source, target, options)
     elif hasattr(type(source), "_h5dist_table"):
         table = source._h5dist_table()
         table = replace(table, ids=table.ids if ids is None else ids, dim=table.dim if dim is None else dim)
     else:
-        table = _columns_table(source, ids, dim, target, mode)
+        table = _columns_table(source, target, options)
+    if XARRAY not in table.extra:
+        table = _with_preferences(table, options)
     if mode in (*_CONTINUING, "a"):
         table = _matched(table, target, mode)
     owners = {**table.attrs, ROOT: {**table.attrs.get(ROOT, {}), **encode_attrs(attrs)}}
     encoded = {name: encode_attrs(own, f"{name}.attrs".lstrip(".")) for name, own in owners.items()}
     return replace(table, attrs=encoded, flags=table.flags if flags is None else flags)
+
+
+def _with_preferences(table: Table, options: StoreOptions) -> Table:
+    """Arrays without labels are stored as they are, so of an encoding only chunks and codec apply to them."""
+    preferences = {}
+    for name, own in options.explicit_encodings.items():
+        if name not in table.columns:
+            raise UnknownNameError(f"encoding names {name!r}; expected some of {list(table.columns)}.")
+        if others := sorted(own.keys() - set(STORAGE_KEYS)):
+            raise ArgumentError(
+                f"unexpected encoding parameters for {name!r}, which is no xarray variable: {others}."
+            )
+        chunks = chunks_in(own, np.shape(table.columns[name]), repr(name))
+        preferences[name] = Preferences(
+            chunks, compressor_in(own, options.compression, repr(name), is_explicit=True)
+        )
+    unlimited = parse_names(options.unlimited_dims or (), "unlimited_dims")
+    if set(unlimited) - {table.dim or DEFAULT_DIM}:
+        raise UnknownNameError(
+            f"unlimited_dims names {list(unlimited)}; expected {table.dim or DEFAULT_DIM!r}."
+        )
+    return replace(table, preferences=preferences, unlimited=unlimited)
 
 
 def _matched(table: Table, target: Target, mode: str) -> Table:
@@ -104,16 +130,26 @@ def _replacing(table: Table, master: Master) -> Table:
     return replace(table, columns=columns, statics=statics, dims=dims, axes=axes, keeps_axes=True)
 
 
-def _xarray_table(source: Any, ids: Any, dim: str | None, target: Target, mode: str) -> Table:
+def _xarray_table(source: Any, target: Target, options: StoreOptions) -> Table:
     from dask_h5dist._xarray.append import adding_table, continuing_table
+    from dask_h5dist._xarray.encoding import Encodings
     from dask_h5dist._xarray.write import xarray_table
 
-    check_ids_length(ids, list(source.sizes.values()))
-    if mode in _CONTINUING:
-        return continuing_table(source, target, mode, ids=ids, dim=dim)
-    if mode == "a" and (master := target.stored()):
-        return adding_table(source, master, ids=ids, dim=dim)
-    return xarray_table(source, ids=ids, dim=dim)
+    check_ids_length(options.ids, list(source.sizes.values()))
+    has_append_dim, unlimited = options.append_dim is not None, options.unlimited_dims
+    encodings = Encodings(
+        applies=options.encoding is not None,
+        explicit=options.explicit_encodings,
+        compression=options.compression,
+        unlimited=None if unlimited is None else parse_names(unlimited, "unlimited_dims"),
+        any_packing=has_append_dim,
+    )
+    labels: dict[str, Any] = {"ids": options.ids, "dim": options.dim, "encodings": encodings}
+    if options.mode in _CONTINUING:
+        return continuing_table(source, target, options.mode, needs_statics=not has_append_dim, **labels)
+    if options.mode == "a" and (master := target.stored()):
+        return adding_table(source, master, **labels)
+    return xarray_table(source, **labels)
 
 
 def _is_frame(value: Any) -> bool:
@@ -207,8 +243,9 @@ def _columns_and_attrs(
     return columns, {owner: own for owner, own in attrs.items() if own}
 
 
-def _columns_table(source: Any, ids: Any, dim: str | None, target: Target, mode: str) -> Table:
+def _columns_table(source: Any, target: Target, options: StoreOptions) -> Table:
     """An array, a mapping or a DataFrame. One with labels goes the way of a Dataset."""
+    ids, dim, mode = options.ids, options.dim, options.mode
     if _is_frame(source) and isinstance(ids, str):
         from dask_h5dist._xarray.labels import indexed_by
 
@@ -234,4 +271,4 @@ def _columns_table(source: Any, ids: Any, dim: str | None, target: Target, mode:
     if not labelled and index is None and not any(map(has_zone, indexed)):
         return Table(columns, ids, dim, attrs=attrs)
     dataset, dim = joint_dataset(columns, attrs, labelled, index, dim, stored.dim if stored else None)
-    return _xarray_table(dataset, ids, dim, target, mode)
+    return _xarray_table(dataset, target, replace(options, ids=ids, dim=dim))

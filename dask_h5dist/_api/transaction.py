@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from dask_h5dist._api.contents import Contents
-from dask_h5dist._api.sources import table_of
-from dask_h5dist._dask.store import store_table
-from dask_h5dist._model.arguments import Compression, Mode, PartitionSize
+from dask_h5dist._api.options import StoreOptions
+from dask_h5dist._api.writing import write_source
+from dask_h5dist._model.arguments import Compression, Encoding, PartitionSize, Region, StoreMode
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import parse_group
 from dask_h5dist._store import transaction as core
@@ -53,7 +53,7 @@ class Transaction(Contents):
         self,
         source: Any,
         *,
-        mode: Mode = "w-",
+        mode: StoreMode = "w-",
         group: str | None = None,
         ids: Any = None,
         dim: str | None = None,
@@ -64,6 +64,10 @@ class Transaction(Contents):
         progress: bool | None = None,
         scheduler: Any = None,
         flags: Any = None,
+        append_dim: str | None = None,
+        region: Region | None = None,
+        encoding: Encoding | None = None,
+        unlimited_dims: Any = None,
     ) -> None:
         """Write a source now, to join the store at the commit.
 
@@ -71,6 +75,8 @@ class Transaction(Contents):
         ----------
         source, mode, group, ids, dim, attrs, partition_size, compression, chunks, progress, scheduler, flags
             As for `store`, except that no job can be resumed.
+        append_dim, region, encoding, unlimited_dims
+            As for `store`.
 
         Examples
         --------
@@ -80,16 +86,6 @@ class Transaction(Contents):
         ...     len(t), len(s)
         (5, 2)
         """
+        options = StoreOptions.from_arguments(locals())
         target = Target(self._transaction.draft(), posixpath.join(self._group, parse_group(group)).strip("/"))
-        store_table(
-            table_of(source, target, ids=ids, dim=dim, attrs=attrs, flags=flags, mode=mode),
-            target,
-            then=str,
-            partition_size=partition_size,
-            compression=compression,
-            chunks=chunks,
-            mode=mode,
-            progress=progress,
-            scheduler=scheduler,
-            transaction=self._transaction,
-        )
+        write_source(source, target, options, str, self._transaction)

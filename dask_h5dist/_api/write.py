@@ -10,49 +10,60 @@ import numpy as np
 from dask.delayed import Delayed
 
 from dask_h5dist._api.handle import Store
+from dask_h5dist._api.options import StoreOptions
 from dask_h5dist._api.shared import parse_shape
-from dask_h5dist._api.sources import table_of
+from dask_h5dist._api.writing import write_source
 from dask_h5dist._codecs.pipeline import parse_compression
-from dask_h5dist._dask.run import run_each
-from dask_h5dist._dask.store import request_for, store_table
+from dask_h5dist._dask.store import lay_out_placeholders, request_for
 from dask_h5dist._dask.table import Table, checked
-from dask_h5dist._model.arguments import Compression, Mode, PartitionSize, PathArg
+from dask_h5dist._model.arguments import (
+    Compression,
+    Encoding,
+    PartitionSize,
+    PathArg,
+    Region,
+    StoreMode,
+)
 from dask_h5dist._model.dtypes import check_dtype
 from dask_h5dist._model.names import parse_group
 from dask_h5dist._model.nesting import shown
 from dask_h5dist._objects.attributes import encode_attrs
 from dask_h5dist._store.locate import Target
 from dask_h5dist._store.metadata import ROOT
-from dask_h5dist._store.slots import PartitionWriter
 from dask_h5dist._store.start import start_job
 from dask_h5dist.errors import ArgumentError
 
 
-class _StoreOptions(TypedDict, total=False):
+class _StoreKeywords(TypedDict, total=False):
     ids: Any
     dim: str | None
     attrs: Mapping[str, Any] | None
     partition_size: PartitionSize | None
     compression: Compression
     chunks: Any
-    mode: Mode
+    mode: StoreMode
     group: str | None
     progress: bool | None
     scheduler: Any
     flags: Any
+    append_dim: str | None
+    region: Region | None
+    encoding: Encoding | None
+    unlimited_dims: Any
+    auto_complex: bool | None
 
 
 @overload
 def store(
-    source: Any, path: PathArg, *, compute: Literal[True] = True, **options: Unpack[_StoreOptions]
+    source: Any, path: PathArg, *, compute: Literal[True] = True, **options: Unpack[_StoreKeywords]
 ) -> Store: ...
 @overload
 def store(
-    source: Any, path: PathArg, *, compute: Literal[False], **options: Unpack[_StoreOptions]
+    source: Any, path: PathArg, *, compute: Literal[False], **options: Unpack[_StoreKeywords]
 ) -> Delayed: ...
 @overload
 def store(
-    source: Any, path: PathArg, *, compute: bool, **options: Unpack[_StoreOptions]
+    source: Any, path: PathArg, *, compute: bool, **options: Unpack[_StoreKeywords]
 ) -> Store | Delayed: ...
 def store(
     source: Any,
@@ -64,12 +75,17 @@ def store(
     partition_size: PartitionSize | None = None,
     compression: Compression = "gzip",
     chunks: Any = None,
-    mode: Mode = "w-",
+    mode: StoreMode = "w-",
     compute: bool = True,
     progress: bool | None = None,
     scheduler: Any = None,
     flags: Any = None,
     group: str | None = None,
+    append_dim: str | None = None,
+    region: Region | None = None,
+    encoding: Encoding | None = None,
+    unlimited_dims: Any = None,
+    auto_complex: bool | None = None,
 ) -> Store | Delayed:
     """Write an array as HDF5 partitions, one per Dask block, side by side.
 
@@ -78,8 +94,9 @@ def store(
     source : array, mapping of arrays, DataFrame, or xarray object
         Dask or NumPy arrays with the same number of rows. Blocks may be uneven, of unknown length, or
         split on other axes. Scalars are fine too.
-        A lone array becomes the variable "data". A DataFrame gives a variable per
-        column, and its index gives the IDs. Whatever would lose a mask, a label or a digit is refused.
+        The nodes of a DataTree become groups, in one commit. A lone array becomes the variable "data". A
+        DataFrame gives a variable per column, and its index gives the IDs. Whatever would lose a mask, a
+        label or a digit is refused.
     path : path
         A folder, or a template such as ``"dir/name_{}.h5"``. Every worker must see it.
     ids : array or str, optional
@@ -98,12 +115,14 @@ def store(
         Every HDF5 reader has gzip. A group has one codec, which "a", "append" and "resume" keep.
     chunks : int, tuple, or mapping of them by variable, optional
         HDF5 chunks, as in h5py; an integer counts whole rows. By default about 1 MiB.
-    mode : {"w-", "w", "a", "resume", "append"}
+    mode : {"w-", "w", "a", "a-", "r+", "resume", "append"}
         "w-" refuses an existing store or group. "w" replaces it, with the groups below it, once the new one
         is whole. "a" adds or replaces variables, and leaves the others as they are. "resume" computes only
-        pending or damaged partitions. "append" adds all the rows or none.
+        pending or damaged partitions. "append" adds all the rows or none. "r+" only changes the values of
+        stored variables. The default is "a" with `append_dim`, and "r+" with `region`.
     compute : bool
         With False, record the job and return a lazy Dask collection that does it. Nothing is destroyed.
+        For an xarray object the job is also a template: regions can fill it, without its being computed.
     progress : bool, optional
         Whether to show a bar; by default on a terminal and in a notebook.
     scheduler : optional
@@ -112,6 +131,21 @@ def store(
         The flag of every row, if not "OK".
     group : str, optional
         The group to write, such as "ocean/monthly". Each has its own dimensions, lengths and attributes.
+    append_dim : str, optional
+        Append along this dimension, as xarray's ``to_zarr`` does. Variables without it are added, and those
+        that are stored already are overwritten in mode "a" and kept in mode "a-".
+    region : mapping of slices by dimension, or "auto", optional
+        Write into this part of the stored variables. "auto", for all dimensions or for one, finds it by the
+        source's labels. Regions may share chunks and partitions, and be written side by side.
+    encoding : "keep" or mapping, optional
+        "keep" applies each variable's ``.encoding``: packing, fill values, units of time, chunks and codec. A
+        mapping by variable, or in a tree first by group, does so too, and replaces the encodings that it
+        names. A value that its encoding cannot hold raises. Stored variables keep their encodings.
+    unlimited_dims : str or iterable of str, optional
+        Dimensions that are unlimited in a merged file. A single one is also the default for `dim`.
+    auto_complex : bool, optional
+        It has no effect, since a store always takes complex numbers. It lets `to_netcdf`'s options serve
+        here.
 
     Returns
     -------
@@ -131,19 +165,9 @@ def store(
     >>> len(h5d.store(da.ones((4, 6), chunks=(2, 3)), "run", group="map", partition_size="blocks").partitions)
     4
     """
-    target = Target(path, parse_group(group))
-    return store_table(
-        table_of(source, target, ids=ids, dim=dim, attrs=attrs, flags=flags, mode=mode),
-        target,
-        then=partial(Store, group=target.group),
-        partition_size=partition_size,
-        compression=compression,
-        chunks=chunks,
-        mode=mode,
-        compute=compute,
-        progress=progress,
-        scheduler=scheduler,
-    )
+    options, target = StoreOptions.from_arguments(locals()), Target(path, parse_group(group))
+    result: Store | Delayed = write_source(source, target, options, partial(Store, group=target.group))
+    return result
 
 
 def create(
@@ -212,5 +236,5 @@ def create(
     )
     job = start_job(path, "w-", replace(request, placeholders=True))
     # Every partition gets its file now, so a missing file always means damage.
-    run_each(PartitionWriter.lay_out, list(job.slots.values()), "create", progress=False, scheduler="threads")
+    lay_out_placeholders(list(job.slots.values()))
     return Store(job.finish({}))

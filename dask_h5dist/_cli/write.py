@@ -156,14 +156,23 @@ def convert_command(
     help="Another codec than the store's has every chunk coded again.",
 )
 @click.option("--overwrite", is_flag=True, help="Let OUT replace an existing file.")
+@click.option("--plain", is_flag=True, help="Write the netCDF file that xarray would, without flags.")
+@click.option(
+    "--unlimited-dim",
+    "unlimited_dims",
+    metavar="NAME",
+    multiple=True,
+    help="Make it unlimited; may be repeated.",
+)
 @version_option
 @scheduler_options
 def merge_command(path: str, out: str | None, compression: str, **options: Any) -> None:
-    """Merge a store into one plain HDF5 file.
+    """Merge a store into one HDF5 file.
 
     Without OUT, the store's master itself becomes the merged file. IDs, flags and attributes are kept, and
     unwritten rows are refused. If the merge is interrupted, the same command finishes it.
     """
+    options["unlimited_dims"] = options["unlimited_dims"] or None
     merged = h5d.merge(path, out, compression=codec_of(compression), **options)
     say(f"Merged into {merged} ({size_text(merged.stat().st_size)}).")
 

@@ -1,4 +1,7 @@
-"""The compiled kernel, from the sources in `c`. Its loops release the GIL, and bad input raises `ValueError`."""
+"""The compiled kernel, from the sources in `c`.
+
+Its loops release the GIL, and bad input raises `ValueError`.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -6,8 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 _Array: TypeAlias = np.ndarray[Any, Any]
-# For each axis: the dataset's length, the chunks' length, ascending positions in the dataset, and those of the
-# same cells in the array. Positions are a range or an array of int64.
+# For each axis: the dataset's length, the chunks' length, ascending positions in the dataset, and those of
+# the same cells in the array. Positions are a range or an array of int64.
 _Axes: TypeAlias = tuple[tuple[int, int, range | _Array, range | _Array], ...]
 _Scratch: TypeAlias = Callable[[int], _Array]  # It lends that many bytes of working memory.
 

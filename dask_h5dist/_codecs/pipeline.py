@@ -15,6 +15,7 @@ from dask_h5dist._codecs import kernel
 from dask_h5dist._codecs.buffers import Bytes, scratch
 from dask_h5dist._codecs.byteshuffle import shuffle_bytes, unshuffle_bytes
 from dask_h5dist._codecs.deflate import Deflater, inflate
+from dask_h5dist._model.schema import Compressor
 from dask_h5dist.errors import ArgumentError
 
 DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
@@ -186,12 +187,14 @@ def parse_compression(compression: Any) -> str | None:
     raise ArgumentError(f"compression={compression!r}; expected {names} or None.")
 
 
-def pipeline_for(compression: str | None, itemsize: int) -> Pipeline:
-    """The pipeline that we write for a value of `compression=`. Each ends in a checksum."""
-    if compression is None:
+def pipeline_for(compression: Compressor | str | None, itemsize: int) -> Pipeline:
+    """The pipeline that we write for a compressor, or a value of `compression=`. Each ends in a checksum."""
+    codec, level, shuffle = compression if isinstance(compression, Compressor) else Compressor(compression)
+    if codec is None:
         return (Filter(FLETCHER32),)
-    step = COMPRESSIONS[compression]
-    steps = (Filter(SHUFFLE, (itemsize,)), step) if itemsize > 1 else (step,)
+    step = COMPRESSIONS[codec]
+    step = step._replace(values=(level,)) if step.values else step
+    steps = (Filter(SHUFFLE, (itemsize,)), step) if shuffle and itemsize > 1 else (step,)
     return steps if CODECS[step.id].has_checksum else (*steps, Filter(FLETCHER32))
 
 

@@ -2,9 +2,9 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 import dask.array as da
 import numpy as np
@@ -44,6 +44,10 @@ class Blocks:
     # The axis of an array that each axis of the grid cuts, if not its leading ones. It may lack the later
     # axes.
     axes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+
+    def bound_to(self, write: Callable[..., Any]) -> Self:
+        """With destinations that call `write` themselves, so that one graph can mix kinds of blocks."""
+        return replace(self, destinations={at: partial(write, own) for at, own in self.destinations.items()})
 
     def cut_axes(self, name: str) -> tuple[int, ...]:
         return self.axes.get(name, tuple(range(min(len(self.sizes), self.arrays[name].ndim))))

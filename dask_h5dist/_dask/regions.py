@@ -5,6 +5,7 @@ value changes nothing, and a task that Dask runs again never sees the result of 
 """
 
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -83,7 +84,7 @@ def _fitted(value: Any, selection: Selection, dtype: Any, name: str) -> Any:
 
 def region_value(master: Master, name: str, key: Any, value: Any) -> RegionValue | None:
     """A value checked against its region of a variable; None if that has no cells."""
-    variable, shape = master.variable(name), master.shape_of(name)
+    variable, shape = master.array(name), master.shape_of(name)
     selection = Selection.everything(shape).select(key)
     if not all(isinstance(index, range) for index in selection.indices):
         raise SelectionError(f"Cannot write to {key!r:.80}; expected integers and slices only.")
@@ -131,7 +132,7 @@ def _assign_static(transaction: Transaction, region: RegionValue, scheduler: Any
         if is_lazy(region.value)
         else region.value
     )
-    values = exact_cast(value, region.master.variable(region.name).dtype, f"The value for {region.name!r}")
+    values = exact_cast(value, region.master.array(region.name).dtype, f"The value for {region.name!r}")
     key: Any = tuple(as_key(pick.source) for pick in region.picks)
     transaction.add(assigning(region.master, region.name, key, values))
 
@@ -140,23 +141,30 @@ def _run(scheduler: Any, func: Callable[[Any], Draft], items: Sequence[Any]) -> 
     return run_each(func, items, "write", progress=False, scheduler=scheduler)
 
 
-def write_region(
-    transaction: Transaction, values: Sequence[RegionValue], *, progress: bool | None, scheduler: Any
-) -> None:
+def plan_regions(transaction: Transaction, values: Sequence[RegionValue], scheduler: Any) -> list[Blocks]:
+    """Add to a transaction what lies in the master, and return the rest.
+
+    Each destination writes its draft.
+    """
     by_set: dict[VariableSet, list[RegionValue]] = {}
     for each in values:
         if each.is_in_master:
             _assign_static(transaction, each, scheduler)
         else:
             by_set.setdefault(each.master.group.set_of[each.name], []).append(each)
-    master = values[0].master
     if by_set:
         transaction.make_room(versions_read(each.value for each in values))
-    map_blocks_then(
-        "write",
-        partial(_prepare, Workspace.of(transaction, master.manifest)),
-        partial(publish_drafts, transaction, master, run=partial(_run, scheduler)),
-        [_blocks(variable_set, own) for variable_set, own in by_set.items()],
-        progress=progress,
-        scheduler=scheduler,
-    )
+    write = partial(_prepare, Workspace.of(transaction, values[0].master.manifest))
+    return [_blocks(variable_set, own).bound_to(write) for variable_set, own in by_set.items()]
+
+
+def publisher(transaction: Transaction, master: Master, scheduler: Any) -> Callable[[list[Draft]], None]:
+    return partial(publish_drafts, transaction, master, run=partial(_run, scheduler))
+
+
+def write_region(
+    transaction: Transaction, values: Sequence[RegionValue], *, progress: bool | None, scheduler: Any
+) -> None:
+    grids = plan_regions(transaction, values, scheduler)
+    publish = publisher(transaction, values[0].master, scheduler)
+    map_blocks_then("write", operator.call, publish, grids, progress=progress, scheduler=scheduler)

@@ -1,10 +1,10 @@
 """Storing a table: one task per block writes a partition, and then the job is committed."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
@@ -43,7 +43,7 @@ _IDS, _FLAGS = "/ids", "/flags"
 _SLAB_BYTES = 4 << 20
 
 
-def _write_partition(writer: PartitionWriter, blocks: dict[str, Any]) -> int:
+def write_block(writer: PartitionWriter, blocks: dict[str, Any]) -> int:
     return writer.write(blocks, blocks.get(_IDS), blocks.get(_FLAGS))
 
 
@@ -113,7 +113,10 @@ def request_for(
     statics = {name: Column(dtypes[name], a.shape, table.dims.get(name)) for name, a in table.statics.items()}
     sets = plan_sets(table, dimension_names(columns, statics, table.dim), partition_size, begun)
     ids = None if table.ids is None else dtypes[table.dim]
-    schema = design_schema(columns, sets=sets, dim=table.dim, ids=ids, statics=statics, **coding)
+    schema = design_schema(
+        columns, sets=sets, dim=table.dim, ids=ids, statics=statics, preferences=table.preferences, **coding
+    )
+    schema = replace(schema, unlimited=table.unlimited)
     small = {name: array for name, array in table.statics.items() if not is_large(table, name)}
     metadata = StoreMetadata(table.attrs, None if is_lazy(table.ids) else table.ids, small)
     arrays = _all_arrays(table).values()
@@ -143,18 +146,25 @@ def _differs(stored: Array, given: Array) -> Array:
     return np.full((1,) * stored.ndim, not same_values(stored, given))
 
 
+def has_stored_values(master: Master, name: str, given: Any, scheduler: Any, key: Any = ()) -> bool:
+    """Whether a region of a stored array holds these values. One in partitions is compared by block."""
+    view = View.of(master.source(name)).select(key)
+    if view.shape != np.shape(given):
+        return False
+    if name not in master.group.set_of:
+        values = run(given, "check", progress=False, scheduler=scheduler) if is_lazy(given) else given
+        return same_values(view.read(), np.asarray(values))
+    kept = as_dask(view, given.chunks if is_lazy(given) else None)
+    given = given if is_lazy(given) else da.from_array(given, kept.chunks, name=False)
+    ones, meta = tuple((1,) * count for count in kept.numblocks), np.empty((0,) * kept.ndim, bool)
+    differs = da.map_blocks(_differs, kept, given, chunks=ones, meta=meta).any()
+    return not run(differs, "check", progress=False, scheduler=scheduler)
+
+
 def _check_large_statics(table: Table, old: Master, scheduler: Any) -> None:
-    """Appended rows must come with the static variables that are stored. Large ones are compared by block."""
+    """Appended rows must come with the static variables that are stored."""
     for name in (name for name in table.statics if is_large(table, name)):
-        given, stored = table.statics[name], old.schema.statics.get(name)
-        is_same = stored is not None and stored.shape == given.shape
-        if is_same:
-            kept = as_dask(View.of(old.source(name)), given.chunks if is_lazy(given) else None)
-            given = given if is_lazy(given) else da.from_array(given, kept.chunks, name=False)
-            ones, meta = tuple((1,) * count for count in kept.numblocks), np.empty((0,) * kept.ndim, bool)
-            differs = da.map_blocks(_differs, kept, given, chunks=ones, meta=meta).any()
-            is_same = not run(differs, "check", progress=False, scheduler=scheduler)
-        if not is_same:
+        if name not in old.schema.statics or not has_stored_values(old, name, table.statics[name], scheduler):
             raise ArgumentError(
                 f"{name!r} lacks the dimension {old.schema.dim!r} and differs from that in {old.path}."
             )
@@ -232,11 +242,37 @@ def _check_kept_statics(table: Table, job: Job, kept: Collection[int], scheduler
         )
 
 
-def store_table(
+def _lay_out_template(table: Table, job: Job) -> None:
+    """As in Zarr, a template has the variables that are in memory at once, and regions bring the others."""
+    grids = _grids(table, job, set(job.slots))[0]
+    in_memory = [
+        replace(
+            grid, arrays={n: a for n, a in grid.arrays.items() if not is_lazy(a) and n not in (_IDS, _FLAGS)}
+        )
+        for grid in grids
+    ]
+    wanted = [grid for grid in in_memory if grid.arrays]
+    if wanted and any(is_lazy(array) for grid in grids for array in grid.arrays.values()):
+        map_blocks_then(
+            "template", PartitionWriter.lay_out, list, wanted, progress=False, scheduler="threads"
+        )
+
+
+def lay_out_placeholders(writers: Sequence[PartitionWriter]) -> None:
+    run_each(PartitionWriter.lay_out, writers, "create", progress=False, scheduler="threads")
+
+
+class StartedJob(NamedTuple):
+    job: Job
+    grids: list[Blocks]  # What is left to write.
+    todo: list[int]  # The blocks of those.
+    kept: dict[int, int]  # The rows of each block that an earlier try has written.
+
+
+def start_table(
     table: Table,
     target: Target,
     *,
-    then: Callable[[Path], Any],
     partition_size: Any = None,
     compression: Any = "gzip",
     chunks: Any = None,
@@ -245,8 +281,9 @@ def store_table(
     progress: bool | None = None,
     scheduler: Any = None,
     transaction: Transaction | None = None,
-) -> Any:
-    """Store a table. The result is `then(master)`, or a Dask collection that gives it."""
+    template_jobs: int = 0,
+) -> StartedJob:
+    """Check a table, and record the job that stores it. `template_jobs` is as in `Plan`."""
     resolve_scheduler(scheduler)
     table, dtypes = checked(table, scheduler)
     token = _token(table)
@@ -264,9 +301,10 @@ def store_table(
         _check_large_statics(table, old, scheduler)
     if not (old and any(each.grid.splits for each in old.group.sets)):  # Otherwise the store's grid counts.
         warn_of_large_partitions(table, request.sets)
-    job = start_job(
-        target.given, mode, replace(request, group=target.group), tidy=compute, transaction=transaction
+    request = replace(
+        request, group=target.group, template_jobs=template_jobs if request.known is not None else 0
     )
+    job = start_job(target.given, mode, request, tidy=compute, transaction=transaction)
     if job.plan and job.plan.action == "add" and table.flags is None and request.known is not None:
         marks = _stored_marks(target.stored()) if table.columns else None
         table = replace(table, flags=marks if marks is not None and len(marks) == request.rows else None)
@@ -278,14 +316,44 @@ def store_table(
         kept = {block: rows for block, rows in zip(job.slots, found, strict=True) if rows}
         if (job.plan.token if job.plan else old and old.group.token) != token:
             _check_kept_statics(table, job, kept.keys(), scheduler)
-    grids, todo = _grids(table, job, job.slots.keys() - kept.keys())
+    elif request.template_jobs:
+        _lay_out_template(table, job)
+    return StartedJob(job, *_grids(table, job, job.slots.keys() - kept.keys()), kept)
+
+
+def store_table(
+    table: Table,
+    target: Target,
+    *,
+    then: Callable[[Path], Any],
+    mode: str = "w-",
+    compute: bool = True,
+    progress: bool | None = None,
+    scheduler: Any = None,
+    transaction: Transaction | None = None,
+    **options: Any,
+) -> Any:
+    """Store a table. The result is `then(master)`, or a Dask collection that gives it.
+
+    The other options are those of `start_table`.
+    """
+    job, grids, todo, kept = start_table(
+        table,
+        target,
+        mode=mode,
+        compute=compute,
+        progress=progress,
+        scheduler=scheduler,
+        transaction=transaction,
+        **options,
+    )
     commit = partial(
         _commit, partial(job.finish.add_to, transaction) if transaction else job.finish, kept, todo
     )
     write = partial(
         map_blocks_then,
         "store",
-        _write_partition,
+        write_block,
         commit if compute else partial(_commit_then, commit, then),
         grids,
         compute=compute,

@@ -11,6 +11,7 @@ import numpy as np
 from dask_h5dist._dask.compat import is_from_memory, meta_of
 from dask_h5dist._dask.run import run
 from dask_h5dist._model.dtypes import OBJECT_BYTES, Array, DType, check_dtype, holds_bytes, is_text
+from dask_h5dist._model.encoding import Preferences
 from dask_h5dist._model.foreign_arrays import (
     check_mapping,
     check_mask,
@@ -45,6 +46,8 @@ class Table:
     keeps_axes: bool = False  # Whether the files have the rows there even without a grid.
     attrs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # By owner; ROOT is the store.
     extra: Mapping[str, Any] = field(default_factory=dict)  # JSON for the adaptor to read back.
+    preferences: Mapping[str, Preferences] = field(default_factory=dict)  # By array; the IDs go by `dim`.
+    unlimited: tuple[str, ...] = ()
 
 
 def is_lazy(array: Any) -> bool:

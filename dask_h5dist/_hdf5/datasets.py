@@ -2,18 +2,20 @@
 
 import math
 import zlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import h5py
 import numpy as np
 
-from dask_h5dist._codecs.encode import Coded, chunk_origins, encode_array
+from dask_h5dist._codecs.encode import Coded, chunk_origins
+from dask_h5dist._codecs.levels import encode_at_level
 from dask_h5dist._codecs.pipeline import FLETCHER32, SHUFFLE, Pipeline, pipeline_for
 from dask_h5dist._hdf5.index import CHUNK_ENTRY
 from dask_h5dist._hdf5.writer import TRACKED, NewFile
 from dask_h5dist._model.dtypes import Array, DType, holds_bytes, is_text, stored_dtype, to_stored
 from dask_h5dist._model.names import PRIVATE
+from dask_h5dist._model.schema import Compressor
 from dask_h5dist._model.values import encode_text
 
 CHUNK_CRCS = "_h5dist_crc32"  # The attribute in which format 1 has the CRC-32 of each chunk.
@@ -100,12 +102,22 @@ def create_dataset(
     chunks: tuple[int, ...] = (),
     pipeline: Pipeline = (),
     fill: Array | None = None,
+    unlimited: Collection[int] = (),
 ) -> Any:
-    """An empty dataset, by its low-level ID. Strings, scalars and empty arrays are contiguous."""
+    """An empty dataset, by its low-level ID.
+
+    Strings, scalars and empty arrays are contiguous, unless they have `unlimited` axes.
+    """
     properties, limit = creation_list(fill), shape
-    if chunks and is_chunked(shape, dtype):
+    if unlimited and is_text(dtype):
+        # HDF5 extends only chunked datasets. A single chunk has the layout of a contiguous one.
+        chunks, pipeline = tuple(max(1, size) for size in shape), ()
+    if chunks and (unlimited or is_chunked(shape, dtype)):
         properties.set_chunk(chunks)
-        limit = tuple(map(max, shape, chunks))
+        limit = tuple(
+            h5py.h5s.UNLIMITED if axis in unlimited else max(shape[axis], size)
+            for axis, size in enumerate(chunks)
+        )
         for step in pipeline:
             if step.id == SHUFFLE:
                 properties.set_shuffle()
@@ -155,7 +167,9 @@ def index_chunked(
 
 def index_strings(file: NewFile, name: str, dataset: Any) -> None:
     """Enter a dataset of strings, once they have been written."""
-    file.index.datasets[name] = {"shape": dataset.shape, "strings": dataset.get_offset()}
+    offset = dataset.get_offset()
+    offset = dataset.get_chunk_info(0).byte_offset if offset is None else offset
+    file.index.datasets[name] = {"shape": dataset.shape, "strings": offset}
 
 
 def write_text_crcs(file: NewFile, name: str, crcs: Array) -> None:
@@ -168,16 +182,17 @@ def write_array(
     values: Array,
     dtype: DType,
     chunks: tuple[int, ...],
-    compression: str | None,
+    compression: Compressor | str | None,
     fill: Array | None = None,
+    unlimited: Collection[int] = (),
 ) -> None:
     """Write an array, and enter it into the file's index."""
     pipeline = pipeline_for(compression, dtype.itemsize)
     dataset = create_dataset(
-        file.h5, name, values.shape, dtype, chunks, pipeline, None if is_text(dtype) else fill
+        file.h5, name, values.shape, dtype, chunks, pipeline, None if is_text(dtype) else fill, unlimited
     )
     if is_chunked(values.shape, dtype):
-        coded = encode_array(to_stored(values), chunks, pipeline)
+        coded = encode_at_level(to_stored(values), chunks, pipeline)
         table = write_coded(file, dataset, values.shape, chunks, coded)
         index_chunked(file, name, table, values.shape, chunks, pipeline)
     elif values.size and is_text(dtype):

@@ -40,6 +40,11 @@ class FileIndex:
     crc: int = 0  # Of all of that but the chunks.
     memo: dict[str, Any] = field(default_factory=dict)  # What readers have made of it.
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Sections may be views of one buffer, which pickle refuses."""
+        sections = {name: bytes(data) for name, data in self.sections.items()}
+        return FileIndex, (self.stamp, self.datasets, sections, self.size, self.crc)
+
     @property
     def nbytes(self) -> int:
         """About how much memory it takes, with what is made of it."""

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import h5py
-import numpy as np
 
 from dask_h5dist._hdf5.datasets import holds_type
 from dask_h5dist._hdf5.flags import has_flags
@@ -18,6 +17,7 @@ from dask_h5dist._model.manifest import Manifest
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.source import DatasetSpec, Piece, Source
+from dask_h5dist._model.tree import tree_of
 from dask_h5dist._read.virtual import virtual_source
 from dask_h5dist._store.external_edits import is_edited, is_intact, matches_manifest
 from dask_h5dist.errors import ArgumentError, UnknownNameError
@@ -70,18 +70,23 @@ def _merged_spec(file: Any, path: Path, name: str) -> DatasetSpec | None:
     """For a variable of a merged file, unless another tool has made it something else."""
     manifest = Manifest.from_json(read_record(file[PRIVATE], "manifest", path))
     master, stored = Master(path, manifest).locate(name)
-    schema, rows = master.schema, master.rows
+    schema, entries = master.schema, tree_of(manifest).datasets
     variable, flags = schema.variables.get(stored), master.full_name(schema.flags)
-    if variable is None or not is_intact(
-        file, name.lstrip("/"), variable.dtype, master.shape_of(stored), path
-    ):
+    if variable is None or not is_intact(file, name.lstrip("/"), entries[master.full_name(stored)], path):
         return None
     # Without flags it is not checked as a file of ours, whose strings must match their checksums.
-    is_ours = is_intact(file, flags, np.dtype("O"), (rows,), path)
+    is_ours = is_intact(file, flags, entries[flags], path)
     if is_ours and is_text(variable.dtype):
         is_ours = matches_manifest(file, manifest, path) and not is_edited(master)
+    # Integers that are dates go with the units that the file gives them.
+    step = variable.step if variable.dtype.kind in "mM" else 1
     return DatasetSpec(
-        name, variable.dtype, encoded=True, flags=flags if is_ours else None, lead_axis=variable.axis
+        name,
+        variable.dtype,
+        encoded=True,
+        flags=flags if is_ours else None,
+        lead_axis=variable.axis,
+        step=step,
     )
 
 

@@ -17,6 +17,7 @@ from dask_h5dist._inputs.hdf5_file import ordinary_source
 from dask_h5dist._model.dtypes import DType, is_text
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import natural_key
+from dask_h5dist._model.schema import GZIP
 from dask_h5dist._model.source import Source
 from dask_h5dist._read.fallback import missing_filters
 from dask_h5dist._store.external_edits import needs_netcdf_view
@@ -98,7 +99,10 @@ def _store_entries(master: Master) -> Iterator[ListedArray]:
     for name in (*schema.variables, *([schema.dim] if schema.ids else []), *schema.statics):
         source = master.source(name)
         if is_chunked(source.shape, source.dtype):
-            codec = schema.compression if name in master.group.set_of else "gzip"
+            variable = schema.arrays[name]
+            codec = (
+                schema.compressor_of(variable) if name in master.group.set_of else variable.compressor or GZIP
+            )
             filters = tuple(CODECS[f.id].name for f in pipeline_for(codec, source.dtype.itemsize))
             coding = Coding(source.chunks, filters, "fast", "chunks decoded in parallel")
         else:

@@ -21,6 +21,8 @@ class _MergeOptions(TypedDict, total=False):
     delete_partitions: bool
     compression: Compression | Literal["keep"]
     overwrite: bool
+    plain: bool
+    unlimited_dims: Any
     progress: bool | None
     scheduler: Any
 
@@ -53,8 +55,10 @@ def merge(
     compute: bool = True,
     progress: bool | None = None,
     scheduler: Any = None,
+    plain: bool = False,
+    unlimited_dims: Any = None,
 ) -> Path | Delayed:
-    """Merge a store into one plain HDF5 file, with one copying task per partition.
+    """Merge a store into one HDF5 file, with one copying task per partition.
 
     Compressed chunks are checked and copied as they are, unless they straddle partitions. All groups, IDs,
     flags and attributes are kept; unwritten rows are refused. If the merge is killed, the same call
@@ -82,6 +86,11 @@ def merge(
         Whether `out` may replace another file.
     compute, progress, scheduler
         As for `store`.
+    plain : bool
+        Write the file that `to_netcdf` would: with the source's variables and order of axes, and with no
+        flags or anything else of ours. It codes every chunk again, needs `out`, and keeps the partitions.
+    unlimited_dims : str, iterable of str, or mapping of them by group, optional
+        The dimensions that netCDF's tools may extend. By default those that the store was given.
 
     Returns
     -------
@@ -101,16 +110,19 @@ def merge(
     if out is not None and (file := next(filter(storage.is_file, absolute(out).parents), None)):
         raise ExistsError(f"{file} is a file, so nothing can be made below it; choose another out.")
     resolve_scheduler(scheduler)
-    deletes = bool(delete_partitions)
-    work = find_work(
-        path,
-        out,
-        version=version,
-        require_flag=require_flag,
-        deletes=deletes,
-        compression=compression,
-        overwrite=overwrite,
-    )
+    wanted: dict[str, Any] = {
+        "version": version,
+        "require_flag": require_flag,
+        "deletes": bool(delete_partitions),
+        "compression": compression,
+        "unlimited_dims": unlimited_dims,
+        "overwrite": overwrite,
+    }
+    if plain:
+        from dask_h5dist._merge.plain import merge_plain
+
+        return merge_plain(path, out, compute=compute, progress=progress, scheduler=scheduler, **wanted)
+    work = find_work(path, out, **wanted)
     if isinstance(work, ExistingOutput):
         return check_then_finish(work, compute=compute, progress=progress, scheduler=scheduler)
     return run_merge(*work, compute=compute, progress=progress, scheduler=scheduler)

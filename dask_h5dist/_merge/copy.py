@@ -71,10 +71,10 @@ def _placed_chunks(job: MergeJob, part: Part, stack: ExitStack) -> Iterator[_Pla
                 place = int(copied.numbers.searchsorted(own_number))
                 offset, size = addresses[place].item()
                 yield _PlacedChunk(numbers[place], offset, size, Coded([data], mask))
-        compression, reencoder = share.dataset.compression, Reencoder(share, reencoded)
+        compressor, reencoder = share.dataset.compressor, Reencoder(share, reencoded)
         for place in range(len(copied), len(numbers)):
             offset, size = addresses[place].item()
-            spilled = next(spill, None) if spills(compression, deletes=job.deletes) else None
+            spilled = next(spill, None) if spills(compressor, deletes=job.deletes) else None
             if spilled is not None and len(spilled) == size:
                 chunk = Coded([spilled])
             else:  # A chunk that was not spilled, or does not read back, is re-encoded from the partition.

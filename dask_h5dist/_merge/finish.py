@@ -12,7 +12,8 @@ from dask_h5dist._io.claims import install
 from dask_h5dist._io.tempfiles import remove_abandoned, this_machine
 from dask_h5dist._merge.index import complete_index
 from dask_h5dist._merge.job import MergeJob, conflict_with_writer, fingerprint, has_moved_on, source_of
-from dask_h5dist._merge.parts import chunked_datasets, output_of
+from dask_h5dist._merge.output import output_of
+from dask_h5dist._merge.parts import chunked_datasets
 from dask_h5dist._merge.verify import (
     Check,
     checks_of,

@@ -1,16 +1,15 @@
 """What the steps of a merge share: its description, its work folder, and the version that it merges."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from dask_h5dist._hdf5.index import stamp_of
 from dask_h5dist._io import storage
 from dask_h5dist._io.base import Version
-from dask_h5dist._model.manifest import Group, Manifest, digest
+from dask_h5dist._model.manifest import Manifest, digest
 from dask_h5dist._model.master import Master
-from dask_h5dist._model.schema import Variable
 from dask_h5dist._store.locate import open_master
 from dask_h5dist._store.versions import at_version
 from dask_h5dist.errors import ConflictError
@@ -36,7 +35,9 @@ class MergeJob:
     resumed: bool = False  # Whether an earlier call began it, and may have deleted partitions.
     out: Path
     work: Path
-    compression: str | None  # "keep" only where the groups differ in theirs.
+    compression: str | None  # "keep" only where the groups or variables differ in theirs.
+    unlimited: frozenset[str]  # The paths of the dimensions that are to be unlimited.
+    coarsens_times: bool = True  # False for a merge that release 0.1 began.
     require_flag: str | None = None
     deletes: bool
     overwrite: bool
@@ -99,27 +100,6 @@ def source_of(job: MergeJob) -> Master:
     if has_moved_on(job, newest.manifest):
         raise conflict_with_writer(job)
     return at_version(newest, job.state.version)
-
-
-def _fitted(variable: Variable, shape: tuple[int, ...]) -> Variable:
-    return replace(
-        variable, chunks=tuple(min(n, max(1, size)) for n, size in zip(variable.chunks, shape, strict=True))
-    )
-
-
-def output_groups(master: Master, compression: str | None) -> dict[str, Group]:
-    """The groups as the merged file has them: with its codec, and with no chunk longer than its array."""
-    groups = {}
-    for path, group in master.manifest.groups.items():
-        schema = group.schema
-        schema = replace(
-            schema,
-            variables={name: _fitted(v, v.whole_shape(group.rows)) for name, v in schema.variables.items()},
-            statics={n: _fitted(v, v.shape) if n in group.set_of else v for n, v in schema.statics.items()},
-            compression=schema.compression if compression == "keep" else compression,
-        )
-        groups[path] = replace(group, schema=schema)
-    return groups
 
 
 def _file_version(path: str, hidden: str, tag: str) -> Version | None:

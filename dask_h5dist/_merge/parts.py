@@ -4,19 +4,21 @@ import itertools
 import math
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from dask_h5dist._codecs.pipeline import Pipeline, pipeline_for
 from dask_h5dist._hdf5.datasets import is_chunked
-from dask_h5dist._merge.job import MergeJob, output_groups
+from dask_h5dist._merge.job import MergeJob
+from dask_h5dist._merge.output import output_of
 from dask_h5dist._model.chunking import chunk_grid
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._model.grid import Grid
 from dask_h5dist._model.manifest import VariableSet
 from dask_h5dist._model.master import Master
+from dask_h5dist._model.schema import Compressor
 from dask_h5dist._model.source import Piece, Source
 
 ChunkBox = tuple[range, ...]  # Places in a dataset's grid of chunks, on each axis.
@@ -29,12 +31,12 @@ class ChunkedDataset:
     shape: tuple[int, ...]
     dtype: DType
     chunks: tuple[int, ...]
-    compression: str | None
+    compressor: Compressor
     first: int  # The number of its first chunk among all of the output's. The rest follow in C order.
 
     @property
     def pipeline(self) -> Pipeline:
-        return pipeline_for(self.compression, self.dtype.itemsize)
+        return pipeline_for(self.compressor, self.dtype.itemsize)
 
     @property
     def numbers(self) -> slice:
@@ -80,11 +82,6 @@ class Part:
     deletable: list[Deletable] = field(default_factory=list)
 
 
-def output_of(master: Master, job: MergeJob) -> Master:
-    """What the merged file will hold."""
-    return Master(job.out, replace(master.manifest, groups=output_groups(master, job.compression)))
-
-
 def partitioned(master: Master) -> Iterator[tuple[Master, str]]:
     """The group and name of each variable that lies in partitions, in the order of the merged file."""
     for group in master.groups_within():
@@ -93,16 +90,16 @@ def partitioned(master: Master) -> Iterator[tuple[Master, str]]:
 
 
 def chunked_datasets(output: Master) -> dict[str, ChunkedDataset]:
-    """By path."""
+    """By path. The layout itself writes the rest: strings, and times whose unit it chooses."""
     found, first = {}, 0
     for group, name in partitioned(output):
         variable, shape = group.variable(name), group.shape_of(name)
-        if is_chunked(shape, variable.dtype):
+        if is_chunked(shape, variable.dtype) and not variable.time_unit:
             found[group.full_name(name)] = dataset = ChunkedDataset(
                 shape=shape,
                 dtype=variable.dtype,
                 chunks=variable.chunks,
-                compression=group.schema.compression,
+                compressor=group.schema.compressor_of(variable),
                 first=first,
             )
             first = dataset.numbers.stop

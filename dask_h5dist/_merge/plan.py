@@ -15,7 +15,9 @@ from dask_h5dist._hdf5.datasets import (
     create_dataset,
     index_chunked,
     index_strings,
+    is_chunked,
     text_crcs,
+    write_array,
     write_text,
     write_text_crcs,
 )
@@ -33,7 +35,8 @@ from dask_h5dist._merge.addresses import ADDRESS, read_all_addresses, write_addr
 from dask_h5dist._merge.flags import PlacedRuns, check_flags, combined, write_runs
 from dask_h5dist._merge.index import checked_index, layout_error, write_spare_index
 from dask_h5dist._merge.job import MergeJob, conflict_with_writer, source_of
-from dask_h5dist._merge.parts import ChunkedDataset, chunk_count, chunked_datasets, output_of, partitioned
+from dask_h5dist._merge.output import output_of, with_time_units
+from dask_h5dist._merge.parts import ChunkedDataset, chunk_count, chunked_datasets, partitioned
 from dask_h5dist._merge.survey import PartSurvey
 from dask_h5dist._merge.verify import check_metadata
 from dask_h5dist._merge.write_block import block_writes
@@ -42,9 +45,10 @@ from dask_h5dist._model.dtypes import Array, is_text
 from dask_h5dist._model.manifest import Manifest, Merged, new_id
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.source import Source
+from dask_h5dist._model.times import divided
 from dask_h5dist._model.tree import tree_of
 from dask_h5dist._model.values import encode_text
-from dask_h5dist._read.reader import read_rows
+from dask_h5dist._read.reader import read_rows, read_source
 from dask_h5dist._read.verify import check_piece
 from dask_h5dist._store.external_edits import copy_additions
 from dask_h5dist._store.locate import open_master
@@ -88,17 +92,31 @@ def _write_strings(file: NewFile, name: str, created: Any, source: Source) -> No
     write_text_crcs(file, name, np.concatenate(crcs))
 
 
-def _write_variables(file: NewFile, master: Master, output: Master, surveys: Sequence[PartSurvey]) -> Array:
+def _write_variables(
+    file: NewFile,
+    master: Master,
+    output: Master,
+    datasets: Mapping[str, ChunkedDataset],
+    surveys: Sequence[PartSurvey],
+) -> Array:
     """Return the `CHUNK_ENTRY` of every chunk that has been given a place."""
-    datasets = chunked_datasets(output)
+    tree = tree_of(output.manifest)
     table = np.zeros(chunk_count(datasets), CHUNK_ENTRY)
     for chunks, _, _ in surveys:
         table["size"][chunks["number"]], table["mask"][chunks["number"]] = chunks["size"], chunks["mask"]
     for group, name in partitioned(output):
         variable, shape, path = group.variable(name), group.shape_of(name), group.full_name(name)
-        pipeline = pipeline_for(group.schema.compression, variable.dtype.itemsize)
+        compressor, unlimited = group.schema.compressor_of(variable), tree.unlimited_axes(path)
         fill = None if is_text(variable.dtype) else variable.fillvalue
-        created = create_dataset(file.h5, path, shape, variable.dtype, variable.chunks, pipeline, fill)
+        if is_chunked(shape, variable.dtype) and path not in datasets:
+            times = divided(read_source(master.at(group.group_path).source(name)), variable.step)
+            fill = None if fill is None else divided(fill, variable.step)
+            write_array(file, path, times, variable.dtype, variable.chunks, compressor, fill, unlimited)
+            continue
+        pipeline = pipeline_for(compressor, variable.dtype.itemsize)
+        created = create_dataset(
+            file.h5, path, shape, variable.dtype, variable.chunks, pipeline, fill, unlimited
+        )
         if dataset := datasets.get(path):
             _reserve_chunks(file, created, dataset, table[dataset.numbers])
             index_chunked(file, path, table[dataset.numbers], shape, variable.chunks, pipeline)
@@ -138,13 +156,15 @@ def _write_skeleton(
 ) -> FileIndex:
     """Write all of the output but its chunks, and beside it their addresses."""
     output, flags = output_of(master, job), _checked_flags(job, master, surveys)
+    datasets, output = chunked_datasets(output), with_time_units(master, output)
     manifest = _merged_manifest(job, output.manifest, initial)
+    output = replace(output, manifest=manifest)
     with LocalWriter(path, job.out) as writer, NewFile(writer) as file:
         for group in manifest.groups:
             ordered_group(file.h5, group)
         with as_write_error(job.out):
             write_addresses(
-                path.with_name(job.addresses.name), _write_variables(file, master, output, surveys)
+                path.with_name(job.addresses.name), _write_variables(file, master, output, datasets, surveys)
             )
         for name, runs in flags.items():
             write_runs(file, name, runs)

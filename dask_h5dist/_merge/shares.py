@@ -9,11 +9,13 @@ import numpy as np
 from dask_h5dist._codecs import kernel
 from dask_h5dist._codecs.deflate import LibraryDeflater, padded, with_room
 from dask_h5dist._codecs.encode import Coded, chunk_origins, encode_array
+from dask_h5dist._codecs.levels import encode_at_level
 from dask_h5dist._codecs.pipeline import codec_for, same_coding
 from dask_h5dist._hdf5.layout import NO_CHUNKS, ChunkTable
 from dask_h5dist._merge.parts import ChunkBox, Share, region_of
 from dask_h5dist._model.chunking import fit_chunks
 from dask_h5dist._model.dtypes import Array, to_stored
+from dask_h5dist._model.schema import Compressor
 from dask_h5dist._model.selection import Selection
 from dask_h5dist._model.source import Source
 from dask_h5dist._read.pieces import OpenPiece
@@ -31,14 +33,15 @@ class Split(NamedTuple):
     numbers: Array  # Of all of them in the output, in that order.
 
 
-def spills(compression: str | None, *, deletes: bool) -> bool:
+def spills(compressor: Compressor, *, deletes: bool) -> bool:
     """Whether re-encoded chunks wait in scratch files, or are encoded twice to save the space."""
-    return not deletes or not codec_for(compression).is_repeatable
+    return not deletes or compressor.level > 1 or not codec_for(compressor.codec).is_repeatable
 
 
-def planned_size(compression: str | None, size: int, *, deletes: bool) -> int:
+def planned_size(compressor: Compressor, size: int, *, deletes: bool) -> int:
     """The space for a re-encoded chunk. Without the kernel, a second coding with gzip may need more."""
-    return with_room(size) if deletes and compression == "gzip" and not kernel.in_use else size
+    may_differ = compressor.codec == "gzip" and not kernel.in_use
+    return with_room(size) if may_differ and not spills(compressor, deletes=deletes) else size
 
 
 def _copyable(share: Share, opened: OpenPiece) -> tuple[ChunkBox, ChunkTable] | None:
@@ -93,22 +96,24 @@ def reencode(share: Share, boxes: list[ChunkBox], *, by_library: bool = False) -
         # A foreign partition may be one chunk, which every slab would decode anew.
         for slab in slabs(box, chunk_bytes) if share.pieces[0].is_ours else [box]:
             values = to_stored(read_box(source, dataset.cells_in(slab)))
-            deflater = LibraryDeflater() if by_library else None
-            yield from encode_array(values, dataset.chunks, dataset.pipeline, deflater)
+            if by_library:
+                yield from encode_array(values, dataset.chunks, dataset.pipeline, LibraryDeflater())
+            else:
+                yield from encode_at_level(values, dataset.chunks, dataset.pipeline)
 
 
 class Reencoder:
     """Encodes a share's chunks a second time, in order, at the sizes that the survey planned if it can."""
 
     def __init__(self, share: Share, boxes: list[ChunkBox]) -> None:
-        self._is_gzip = share.dataset.compression == "gzip"
+        self._may_pad = share.dataset.compressor.codec == "gzip" and share.dataset.compressor.level == 1
         self._usual = enumerate(reencode(share, boxes))
         self._by_library = enumerate(reencode(share, boxes, by_library=True))
 
     def chunk(self, place: int, size: int) -> Coded:
-        if kernel.in_use or not self._is_gzip:
+        if kernel.in_use or not self._may_pad:
             chunk = next(chunk for position, chunk in self._usual if position == place)
-            if chunk.size == size or not self._is_gzip:
+            if chunk.size == size or not self._may_pad:
                 return chunk
         # The size was planned without the kernel, or by release 0.1, and so has room for ISA-L's coding.
         chunk = next(chunk for position, chunk in self._by_library if position == place)

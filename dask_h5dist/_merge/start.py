@@ -11,6 +11,7 @@ from dask_h5dist._merge.finish import has_all_partitions, remove_leftovers
 from dask_h5dist._merge.flags import PlacedRuns, check_flags, flags_of
 from dask_h5dist._merge.index import checked_index
 from dask_h5dist._merge.job import MergeJob, State, fingerprint
+from dask_h5dist._merge.output import unlimited_paths
 from dask_h5dist._merge.parts import Part, split_into_parts
 from dask_h5dist._merge.verify import (
     Check,
@@ -32,6 +33,7 @@ from dask_h5dist._merge.write_block import (
 from dask_h5dist._model.arguments import PathArg
 from dask_h5dist._model.manifest import Merging, new_id
 from dask_h5dist._model.master import Master
+from dask_h5dist._model.schema import Compressor
 from dask_h5dist._store.external_edits import check_additions_can_move
 from dask_h5dist._store.finalize import finalize_commit
 from dask_h5dist._store.locate import absolute, find_master, open_master
@@ -86,14 +88,28 @@ def _codecs(master: Master) -> dict[str, str | None]:
     return used or {master.group_path: master.schema.compression}
 
 
+def _compressors(master: Master) -> dict[str, Compressor]:
+    """Of the variables that have their own."""
+    arrays = (
+        (g.full_name(name), own) for g in master.groups_within() for name, own in g.schema.arrays.items()
+    )
+    return {path: variable.compressor for path, variable in arrays if variable.compressor}
+
+
 def _output_codec(master: Master, compression: str | None) -> str | None:
-    """The codec that "keep" stands for, unless the groups differ in theirs."""
+    """The codec that "keep" stands for, unless groups or variables differ in theirs."""
     used = set(_codecs(master).values())
-    return used.pop() if compression == "keep" and len(used) == 1 else compression
+    return (
+        used.pop() if compression == "keep" and len(used) == 1 and not _compressors(master) else compression
+    )
 
 
-def _has_codec(result: Master, store: Master, codec: str | None) -> bool:
-    return _codecs(result) == _codecs(store) if codec == "keep" else set(_codecs(result).values()) == {codec}
+def _is_as_asked(result: Master, store: Master, codec: str | None, unlimited: frozenset[str]) -> bool:
+    if unlimited_paths(result, None) != unlimited:
+        return False
+    if codec == "keep":
+        return _codecs(result) == _codecs(store) and _compressors(result) == _compressors(store)
+    return set(_codecs(result).values()) == {codec} and not _compressors(result)
 
 
 def _refuse_loss_of_versions(master: Master, version: Any) -> None:
@@ -128,6 +144,8 @@ def _resumed_job(
         out=out,
         work=work,
         compression=merging["compression"],
+        unlimited=frozenset(merging.get("unlimited", ())),
+        coarsens_times=merging.get("coarsens_times", False),
         deletes=True,
         overwrite=overwrite,
     )
@@ -141,7 +159,7 @@ def _resumed_job(
     return None
 
 
-def _check_output_path(out: Path, master: Master) -> None:
+def check_output_path(out: Path, master: Master) -> None:
     manifest = master.manifest
     is_hidden = manifest.template.tag_in(out.name) or manifest.template.version_in(out.name)
     is_own = out.parent == master.path.parent and (is_hidden or out.name in manifest.file_names())
@@ -160,6 +178,7 @@ def find_work(
     require_flag: str | None,
     deletes: bool,
     compression: Any,
+    unlimited_dims: Any,
     overwrite: bool,
 ) -> ExistingOutput | tuple[MergeJob, list[Part]]:
     """What remains to be done for this call."""
@@ -179,8 +198,8 @@ def find_work(
     elif version is not None:
         version = kept_version(master, version)
     master = finalize_commit(master)
-    manifest = master.manifest
-    if manifest.merged and target == master.path and _has_codec(master, master, codec):
+    manifest, unlimited = master.manifest, unlimited_paths(at_version(master, version), unlimited_dims)
+    if manifest.merged and target == master.path and _is_as_asked(master, master, codec, unlimited):
         _require_flag(master, require_flag)
         names = own_files(master, target, manifest.template) if deletes else []
         if names:
@@ -195,7 +214,9 @@ def find_work(
     if merging := manifest.merging:
         if merging["deletes"]:
             begun = absolute(master.path.parent / merging["out"])
-            if not deletes or begun != target or (compression != "keep" and codec != merging["compression"]):
+            has_other_codec = compression != "keep" and codec != merging["compression"]
+            has_other_dims = unlimited_dims is not None and unlimited != set(merging.get("unlimited", ()))
+            if not deletes or begun != target or has_other_codec or has_other_dims:
                 raise ConflictError(
                     f"A merge of {master.path} into {begun} with delete_partitions=True and "
                     f"compression={merging['compression']!r} has begun; finish the merge with that call."
@@ -206,14 +227,19 @@ def find_work(
             raise ConflictError(f"Another call is merging {master.path}; let it finish the merge.")
         master = unblocked
     if target != master.path:
-        _check_output_path(target, master)
+        check_output_path(target, master)
     if ends_store:  # Again, since finalizing may have found a later version.
         _refuse_loss_of_versions(master, version)
     master = at_version(master, version)
     codec = _output_codec(master, codec)
     if target != master.path:
         current = result is not None and is_made_from(result, master, fingerprint(master))
-        if result and current and not (overwrite or deletes) and _has_codec(result, master, codec):
+        if (
+            result
+            and current
+            and not (overwrite or deletes)
+            and _is_as_asked(result, master, codec, unlimited)
+        ):
             _require_flag(result, require_flag)
             if missing := first_missing(result, master):
                 raise ExistsError(
@@ -236,6 +262,7 @@ def find_work(
         out=target,
         work=resumable_work_dir(target, job_id) if deletes else temporary_name(target),
         compression=codec,
+        unlimited=unlimited,
         require_flag=require_flag,
         deletes=deletes,
         overwrite=overwrite,

@@ -72,11 +72,11 @@ def survey(job: MergeJob, part: Part, _begun: object) -> PartSurvey | None:
             tables.append(table := np.empty(len(numbers), _MEASURED))
             table["number"] = numbers
             table["size"][: len(copied)], table["mask"][: len(copied)] = copied.sizes, copied.masks
-            compression = share.dataset.compression
+            compressor = share.dataset.compressor
             for place, chunk in enumerate(reencode(share, reencoded), len(copied)):
-                size = planned_size(compression, chunk.size, deletes=job.deletes)
+                size = planned_size(compressor, chunk.size, deletes=job.deletes)
                 table[place] = (numbers[place], size, chunk.mask)
-                if spills(compression, deletes=job.deletes):
+                if spills(compressor, deletes=job.deletes):
                     spill = spill or stack.enter_context(ScratchWriter(draft))
                     spill.append(*chunk.parts)
         if spill:

@@ -98,6 +98,8 @@ def _record_merge(job: MergeJob, master: Master) -> Master:
         work=os.path.relpath(job.work, master.path.parent),
         compression=job.compression,
         deletes=job.deletes,
+        unlimited=sorted(job.unlimited),
+        coarsens_times=job.coarsens_times,
     )
     # Sealed, or a deleted partition would pass for an unwritten one. Only one that deletes needs a master
     # without virtual datasets.

@@ -1,7 +1,7 @@
 """Types and checks of arguments that several public functions share."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from os import PathLike
 from typing import Any, Literal, TypeAlias
 
@@ -12,6 +12,9 @@ PathArg: TypeAlias = str | PathLike[str]
 Unwritten: TypeAlias = Literal["raise", "allow", "drop"]
 Compression: TypeAlias = Literal["gzip", "zstd", "lzf"] | None
 Mode: TypeAlias = Literal["w-", "w", "a", "resume", "append"]
+StoreMode: TypeAlias = Mode | Literal["a-", "r+"] | None
+Region: TypeAlias = Mapping[str, slice | Literal["auto"]] | Literal["auto"]
+Encoding: TypeAlias = Mapping[Any, Mapping[str, Any]] | Literal["keep"]
 PartitionSize: TypeAlias = int | Literal["blocks"] | tuple[Any, ...] | Mapping[str, Any]
 
 
@@ -34,3 +37,11 @@ def parse_count(value: Any, name: str, least: int = 0, below: int | None = None)
 def some(items: Any, most: int = 20) -> str:
     """The first items of a sequence, and how many more it has."""
     return ", ".join(map(str, items[:most])) + (f" and {len(items) - most} more" if len(items) > most else "")
+
+
+def parse_names(value: Any, name: str) -> tuple[str, ...]:
+    """One string or several."""
+    names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(item, str) for item in names):
+        raise ArgumentError(f"{name}={shown(value)}; expected a name, or several.")
+    return names

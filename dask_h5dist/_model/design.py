@@ -15,6 +15,7 @@ from dask_h5dist._model.chunking import (
     parse_chunks,
 )
 from dask_h5dist._model.dtypes import DType, is_text
+from dask_h5dist._model.encoding import Preferences
 from dask_h5dist._model.grid import bounds_of
 from dask_h5dist._model.manifest import Group, check_partition_count
 from dask_h5dist._model.names import DEFAULT_DIM, check_name, free_name
@@ -176,6 +177,19 @@ def _static_chunks(column: Column, dims: tuple[str, ...], own: SetPlan | None) -
     return choose_grid_chunks([bounds_of(own.known or []), *others], column.itemsize)
 
 
+def _as_preferred(variable: Variable, wanted: Preferences, name: str, *, has_rows: bool) -> Variable:
+    """Chunks are cut to the array, but not to the rows, which may grow."""
+    fill = wanted.fill if variable.fillvalue is None and wanted.fill is not None else variable.fillvalue
+    fits = fill is None or fill.dtype == variable.dtype
+    variable = replace(variable, compressor=wanted.compressor, fillvalue=fill if fits else None)
+    if not wanted.chunks:
+        return variable
+    rows, others = wanted.chunks[:has_rows], wanted.chunks[has_rows:]
+    others = tuple(min(size, max(1, length)) for size, length in zip(others, variable.shape, strict=True))
+    parse_chunks((*(rows or (1,)), *others), variable.shape, Column(variable.dtype, ()).itemsize, name)
+    return replace(variable, chunks=variable.with_lead(rows[0], others) if rows else others)
+
+
 def design_schema(
     columns: Mapping[str, Column],
     *,
@@ -186,8 +200,12 @@ def design_schema(
     ids: DType | None = None,
     statics: Mapping[str, Column] | None = None,
     fillvalue: Any = None,
+    preferences: Mapping[str, Preferences] | None = None,
 ) -> Schema:
-    """`chunks` and `fillvalue` apply to every variable that has rows, or are mappings by name."""
+    """`chunks` and `fillvalue` apply to every variable that has rows, or are mappings by name.
+
+    They go before the `preferences`.
+    """
     statics = statics or {}
     _check_tree([*columns, *statics], dim)
     dims = dimension_names(columns, statics, dim)
@@ -219,4 +237,13 @@ def design_schema(
         },
         auto_chunks=chunks is None or chunks is True,
     )
-    return replace(schema, flags=free_name("flags", names_in(schema)))
+    preferred = {}
+    for name, own in (preferences or {}).items():
+        is_decided = name in columns and (
+            name in chunks if isinstance(chunks, Mapping) else chunks is not None
+        )
+        own = own._replace(chunks=None) if is_decided else own
+        preferred[name] = _as_preferred(schema.arrays[name], own, name, has_rows=name not in statics)
+        if own.chunks and name in columns:
+            schema = replace(schema, auto_chunks=False)
+    return replace(schema.with_arrays(preferred), flags=free_name("flags", names_in(schema)))

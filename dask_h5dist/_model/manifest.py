@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self, TypedDict
+from typing import Any, NamedTuple, NotRequired, Self, TypedDict
 
 from dask_h5dist._model.grid import Extent, Grid
 from dask_h5dist._model.names import DEFAULT_DIM, Template
@@ -70,6 +70,9 @@ class Merging(TypedDict):
     work: str
     compression: str | None
     deletes: bool
+    # Release 0.1 records neither of these.
+    unlimited: NotRequired[list[str]]
+    coarsens_times: NotRequired[bool]
 
 
 class Merged(TypedDict):
@@ -228,6 +231,7 @@ class Manifest:
     # deleted. None once the commit has been finalized.
     retired: Mapping[str, str] | None = None
     merging: Merging | None = None
+    is_template: bool = False  # Whether it is unsealed because a lazy job has only been recorded.
     merged: Merged | None = None
     unknown: Mapping[str, Any] = field(default_factory=dict)
 

@@ -21,7 +21,12 @@ def variable_spec(schema: Schema, name: str, master: Path, **more: Any) -> Datas
     variable = schema.variables[name]
     arguments = {"encoded": True, "flags": schema.flags, "dataset": name, **more}
     return DatasetSpec(
-        dtype=variable.dtype, master=str(master), fill=variable.fill, lead_axis=variable.axis, **arguments
+        dtype=variable.dtype,
+        master=str(master),
+        fill=variable.fill,
+        lead_axis=variable.axis,
+        step=variable.step,
+        **arguments,
     )
 
 
@@ -56,7 +61,9 @@ def lone_source(
 ) -> Source:
     """A dataset that one of our files holds whole: the IDs or a static variable."""
     fallback = more.pop("fallback", "")
-    spec = DatasetSpec(name, variable.dtype, encoded=True, **{"master": str(path), **more})
+    spec = DatasetSpec(
+        name, variable.dtype, encoded=True, step=variable.step, **{"master": str(path), **more}
+    )
     piece = Piece(str(path), spec, shape, 0, shape[0] if shape else 1, tag=tag, fallback=fallback)
     return Source(shape, variable.dtype, [piece], chunks=variable.chunks)
 
@@ -159,12 +166,16 @@ class Master:
         """A variable or a static variable."""
         return self.schema.statics.get(name) or self.schema.variables[self.variable_name(name)]
 
+    def array(self, name: str) -> Variable:
+        """A variable, a static variable or the IDs."""
+        return (self.schema.ids if name == self.schema.dim else None) or self.variable(name)
+
     def shape_of(self, name: str) -> tuple[int, ...]:
-        variable = self.variable(name)
+        variable = self.array(name)
         return variable.shape if name in self.schema.statics else variable.whole_shape(self.rows)
 
     def dims_of(self, name: str) -> tuple[str, ...]:
-        variable = self.variable(name)
+        variable = self.array(name)
         return (
             variable.dims
             if name in self.schema.statics

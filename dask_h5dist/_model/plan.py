@@ -130,6 +130,8 @@ class Plan:
     extra: Mapping[str, Any]
     given_attrs: Mapping[str, list[str]] | None = None  # Of an append, by owner: those that the source set.
     mode: str = "w"  # Of the call that began the job.
+    # If regions may fill the job in place of its own tasks: how many jobs its call recorded, for one commit.
+    template_jobs: int = 0
     hidden: bool = True  # Whether its partitions have hidden names, which those of format 1 do not.
     unknown: Mapping[str, Any] = field(default_factory=dict)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from dask_h5dist._model.dtypes import (
     is_text,
 )
 from dask_h5dist._model.grid import Extent
+from dask_h5dist._model.times import step_of
 
 _T = TypeVar("_T")
 
@@ -29,6 +30,18 @@ def unknown_fields(cls: type[Any], data: Mapping[str, Any]) -> dict[str, Any]:
     """What a later release has added to a record. We ignore it, and write it back as it was."""
     known = field_names(cls)
     return {name: value for name, value in data.items() if name not in known}
+
+
+class Compressor(NamedTuple):
+    """How the chunks of one variable are compressed."""
+
+    codec: str | None
+    level: int = 1
+    shuffle: bool = True
+
+
+# For what lies in the master, so that a reader without the group's codec can still open that file.
+GZIP = Compressor("gzip")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -46,6 +59,13 @@ class Variable:
     fillvalue: Array | None = None
     axis: int = 0
     unknown: Mapping[str, Any] = field(default_factory=dict)
+    compressor: Compressor | None = None  # If not the group's codec at its fastest level.
+    time_unit: str | None = None  # What its times count in a merged file, if not their own unit.
+
+    @property
+    def step(self) -> int:
+        """The factor from the integers in the file to its values."""
+        return step_of(self.dtype, self.time_unit)
 
     @property
     def fill(self) -> Array:
@@ -70,6 +90,8 @@ class Variable:
             "dims": self.dims,
             "chunks": self.chunks,
             **({"axis": self.axis} if self.axis else {}),
+            **({"compressor": self.compressor._asdict()} if self.compressor else {}),
+            **({"time_unit": self.time_unit} if self.time_unit else {}),
             **self.unknown,
         }
         if self.fillvalue is not None:
@@ -87,7 +109,18 @@ class Variable:
             else:
                 fill = np.frombuffer(raw, dtype).reshape(())
         shape, dims, chunks = tuple(data["shape"]), tuple(data["dims"]), tuple(data["chunks"])
-        return cls(dtype, shape, dims, chunks, fill, data.get("axis", 0), unknown_fields(cls, data))
+        compressor = data.get("compressor")
+        return cls(
+            dtype,
+            shape,
+            dims,
+            chunks,
+            fill,
+            axis=data.get("axis", 0),
+            unknown=unknown_fields(cls, data),
+            compressor=compressor and Compressor(*(compressor[key] for key in Compressor._fields)),
+            time_unit=data.get("time_unit"),
+        )
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -102,6 +135,25 @@ class Schema:
     statics: Mapping[str, Variable] = field(default_factory=dict)
     auto_chunks: bool = True
     unknown: Mapping[str, Any] = field(default_factory=dict)
+    unlimited: tuple[str, ...] = ()  # The dimensions that netCDF's tools may extend in a merged file.
+
+    @property
+    def arrays(self) -> dict[str, Variable]:
+        """The variables, the static variables and the IDs."""
+        return {**self.variables, **self.statics, **({self.dim: self.ids} if self.ids else {})}
+
+    def with_arrays(self, changed: Mapping[str, Variable]) -> Self:
+        """The schema with some of its `arrays` replaced."""
+        return replace(
+            self,
+            variables={name: changed.get(name, own) for name, own in self.variables.items()},
+            statics={name: changed.get(name, own) for name, own in self.statics.items()},
+            ids=self.ids and changed.get(self.dim, self.ids),
+        )
+
+    def compressor_of(self, variable: Variable) -> Compressor:
+        """For a variable that lies in partitions."""
+        return variable.compressor or Compressor(self.compression)
 
     @property
     def first(self) -> str:
@@ -130,6 +182,7 @@ class Schema:
             "ids": self.ids and self.ids.to_json(),
             "statics": {name: variable.to_json() for name, variable in self.statics.items()},
             "auto_chunks": self.auto_chunks,
+            **({"unlimited": self.unlimited} if self.unlimited else {}),
             **self.unknown,
         }
 
@@ -144,4 +197,5 @@ class Schema:
             {name: Variable.from_json(entry) for name, entry in data["statics"].items()},
             data["auto_chunks"],
             unknown_fields(cls, data),
+            tuple(data.get("unlimited", ())),
         )

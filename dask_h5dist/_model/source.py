@@ -40,6 +40,7 @@ class DatasetSpec:
     version: str | None = None  # The version of the store that it was opened on.
     editable: bool = False  # Whether other tools are meant to write into its files, as after `create`.
     grows: bool = False  # Whether the dataset may have gained rows since, as IDs do.
+    step: int = 1  # The factor from the integers in a merged file to the times that they are.
 
 
 class Box(NamedTuple):

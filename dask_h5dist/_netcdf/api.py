@@ -126,18 +126,12 @@ def to_netcdf(
         )
     resolve_scheduler(scheduler)
     codec = parse_compression(compression)
-    name = _engine_name(engine, invalid_netcdf, codec)
     groups = groups_of(obj, group, encoding, unlimited_dims, write_inherited_coords)
-    for each in groups:
-        check_for_netcdf(each.dataset, name, invalid_netcdf)
-    chosen = Engine(
-        name=name,
-        format=format,
-        invalid_netcdf=invalid_netcdf,
-        auto_complex=auto_complex if name == "netcdf4" else None,  # h5netcdf always takes complex numbers.
+    chosen = engine_for(
+        groups, engine, codec, format=format, invalid_netcdf=invalid_netcdf, auto_complex=auto_complex
     )
     write = partial(
-        _write, groups, chosen, codec, mode, compute=compute, progress=progress, scheduler=scheduler
+        write_groups, groups, chosen, codec, mode, compute=compute, progress=progress, scheduler=scheduler
     )
     if isinstance(path, str | bytes | PathLike):
         return write(absolute(path))
@@ -146,6 +140,27 @@ def to_netcdf(
     if not compute:
         raise NotImplementedError("to_netcdf() with compute=False is not yet implemented without a path.")
     return _write_to_stream(write, path, mode)
+
+
+def engine_for(
+    groups: Sequence[Group],
+    engine: str | None,
+    codec: str | None,
+    *,
+    format: str | None = None,
+    invalid_netcdf: bool = False,
+    auto_complex: bool | None = None,
+) -> Engine:
+    """Raises what xarray raises for what the engine cannot hold."""
+    name = _engine_name(engine, invalid_netcdf, codec)
+    for each in groups:
+        check_for_netcdf(each.dataset, name, invalid_netcdf)
+    return Engine(
+        name=name,
+        format=format,
+        invalid_netcdf=invalid_netcdf,
+        auto_complex=auto_complex if name == "netcdf4" else None,  # h5netcdf always takes complex numbers.
+    )
 
 
 def _engine_name(engine: str | None, invalid_netcdf: bool, codec: str | None) -> str:
@@ -166,17 +181,20 @@ def _engine_name(engine: str | None, invalid_netcdf: bool, codec: str | None) ->
     raise ImportError(f"to_netcdf needs {' or '.join(_MODULES[name] for name in candidates)}; install it.")
 
 
-def _write(
+def write_groups(
     groups: Sequence[Group], engine: Engine, compression: str | None, mode: str, path: Path, **options: Any
 ) -> Path | Delayed:
-    """The options are `compute`, `progress` and `scheduler`."""
+    """The options are `compute`, `progress` and `scheduler`.
+
+    Mode "w-" keeps a file that appears meanwhile.
+    """
     if storage.exists(path) and not storage.is_file(path):
         raise ExistsError(f"{path} exists and is not a file; choose another path.")
     draft = Draft(
         path=path,
         work=temporary_name(path),
         engine=engine,
-        replaces=storage.version(path),
+        replaces=None if mode == "w-" else storage.version(path),
         replaces_any=mode == "w" and options["compute"],
     )
     adds = mode == "a" and draft.replaces is not None

@@ -10,13 +10,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dask_h5dist._codecs.buffers import as_bytes
+from dask_h5dist._codecs.levels import encode_at_level
 from dask_h5dist._dask.compat import Chunks
 from dask_h5dist._dask.table import is_lazy
 from dask_h5dist._io.base import as_write_error
 from dask_h5dist._io.local import LocalWriter
 from dask_h5dist._model.chunking import fit_chunks
 from dask_h5dist._model.dtypes import Array
-from dask_h5dist._netcdf.levels import encode_at_level
 from dask_h5dist._to_hdf5.graph import aligned_to_chunks
 from dask_h5dist._to_hdf5.spills import Spill, checked_block, spill_block, write_spill
 from dask_h5dist._to_hdf5.target import TargetDataset

@@ -6,13 +6,13 @@ from typing import Any
 
 import xarray as xr
 
-from dask_h5dist._netcdf.extension_types import with_numpy_types
 from dask_h5dist._netcdf.skeleton import Group
 from dask_h5dist._xarray import compat
+from dask_h5dist._xarray.extension_types import with_numpy_types
 from dask_h5dist.errors import ArgumentError, UnknownNameError, UnsupportedError
 
 
-def _as_dataset(array: xr.DataArray) -> xr.Dataset:
+def as_dataset(array: xr.DataArray) -> xr.Dataset:
     """Under the names by which `xarray.open_dataarray` restores it."""
     if array.name is None:
         return array.to_dataset(name=compat.DATAARRAY_VARIABLE)
@@ -37,7 +37,7 @@ def groups_of(
     if not isinstance(group, str | None):
         raise ArgumentError(f"group={group!r}; the group must be a string or None.")
     if isinstance(source, xr.DataArray):
-        source = _as_dataset(source)
+        source = as_dataset(source)
     if isinstance(source, xr.Dataset):
         return [_group(group, source, encoding, compat.unlimited_dims_of(source, unlimited_dims))]
     if not isinstance(source, xr.DataTree):

@@ -18,6 +18,7 @@ from dask_h5dist._io.base import Blob
 from dask_h5dist._model.chunking import chunk_grid
 from dask_h5dist._model.dtypes import Array, from_stored, stored_as_is
 from dask_h5dist._model.selection import Index, Key, Pick, as_array, outer
+from dask_h5dist._model.times import multiplied
 from dask_h5dist._read.pieces import OpenPiece, as_damaged_error, skippable_filters
 
 # Where a chunk goes: a byte offset in the destination, or keys in the chunk and in the destination.
@@ -125,7 +126,7 @@ class ChunkReader:
     def __init__(self, opened: OpenPiece, out: Array) -> None:
         self._opened, self._layout, self._out = opened, opened.layout, out
         spec = opened.piece.spec
-        self._as_is = stored_as_is(spec.dtype)
+        self._as_is = stored_as_is(spec.dtype) and spec.step == 1
         self._direct = self._as_is and out.dtype == spec.dtype
         self._flat = as_bytes(out) if self._direct and out.flags.c_contiguous else None
 
@@ -252,10 +253,12 @@ class ChunkReader:
         return None
 
     def _put(self, data: Bytes, inside: tuple[Key, ...], target: tuple[Key, ...]) -> None:
-        layout, dtype = self._layout, self._opened.piece.spec.dtype
-        cells = data.view(dtype if self._as_is else layout.dtype).reshape(layout.chunks)
+        layout, spec = self._layout, self._opened.piece.spec
+        cells = data.view(spec.dtype if self._as_is else layout.dtype).reshape(layout.chunks)
         cells = cells[outer(inside, layout.chunks)]
-        self._out[outer(target, self._out.shape)] = cells if self._as_is else from_stored(cells, dtype)
+        if not self._as_is:
+            cells = multiplied(from_stored(cells, spec.dtype), spec.step)
+        self._out[outer(target, self._out.shape)] = cells
 
     def _decode(self, table: ChunkTable, places: list[Place], blob: Blob) -> None:
         size = self._layout.chunk_bytes

@@ -190,7 +190,7 @@ class OpenPiece:
 
     def sibling(self, dataset: str, shape: tuple[int, ...], dtype: DType) -> "OpenPiece":
         """Another dataset of the same open file."""
-        spec = replace(self.piece.spec, dataset=dataset, dtype=dtype, flags=None, grows=False)
+        spec = replace(self.piece.spec, dataset=dataset, dtype=dtype, flags=None, grows=False, step=1)
         return _opened(self.blob, self.piece._replace(spec=spec, shape=shape))
 
 

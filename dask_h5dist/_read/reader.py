@@ -19,6 +19,7 @@ from dask_h5dist._model.dtypes import Array, allocate, blank, from_stored, is_te
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.selection import Pick, Selection, as_array, as_key, as_slice, outer, scatter
 from dask_h5dist._model.source import Piece, Source
+from dask_h5dist._model.times import multiplied
 from dask_h5dist._model.values import UNWRITTEN, WRITTEN, decode_text
 from dask_h5dist._read.chunks import Batch, ChunkReader
 from dask_h5dist._read.fallback import read_with_h5py
@@ -209,7 +210,7 @@ def read_opened(
             values = _read_text(opened, picks, fill)
         else:
             values = read_with_h5py(opened, picks)
-            values = from_stored(values, spec.dtype) if spec.encoded else values
+            values = multiplied(from_stored(values, spec.dtype), spec.step) if spec.encoded else values
     if fill is not None and opened.contents.partial and opened.contents.unwritten is not None:
         values[~stored_cells(opened, picks)] = fill
     return values
@@ -221,7 +222,7 @@ def stored_cells(opened: OpenPiece, picks: _Picks) -> Array:
     shape = tuple(len(pick.source) for pick in picks)
     if unwritten is None:
         return np.ones(shape, bool)
-    if opened.contents.partial:
+    if opened.contents.partial and not opened.contents.empty:
         name = stored_cells_name(piece.spec.dataset)
         cells = read_opened(opened.sibling(name, piece.shape, np.dtype(bool)), picks)
     else:

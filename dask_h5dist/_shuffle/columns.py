@@ -93,6 +93,7 @@ def _has_row_chunks(opened: OpenPiece, column: ShuffleColumn) -> bool:
         and layout.chunks == (1, *column.shape)
         and layout.shape[1:] == column.shape
         and opened.piece.spec.dtype == column.dtype
+        and opened.piece.spec.step == 1
     )
 
 

@@ -221,6 +221,7 @@ def with_added(state: GroupState, new: Addition, where: object) -> GroupState:
         statics=statics,
         ids=given.ids if takes_ids else kept.ids,
         dim=kept.dim if rest.group.has_rows else given.dim,
+        unlimited=tuple(dict.fromkeys([*kept.unlimited, *given.unlimited])),
     )
     if not (schema.variables or schema.ids):
         schema = replace(schema, dim=free_name(schema.dim, {*statics, *_sizes(schema)}))

@@ -5,19 +5,19 @@ from dataclasses import replace
 from typing import Any
 
 from dask_h5dist._hdf5.netcdf import TIME_ATTRS
-from dask_h5dist._model.attributes import ROOT
+from dask_h5dist._model.attributes import ROOT, meaning_difference
 from dask_h5dist._model.compatibility import XARRAY, differing_static
 from dask_h5dist._model.design import fit_groups
 from dask_h5dist._model.dtypes import Array
-from dask_h5dist._model.manifest import with_group
+from dask_h5dist._model.manifest import Group, with_group
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import is_within
-from dask_h5dist._model.schema import Schema
+from dask_h5dist._model.values import same_values
 from dask_h5dist._read.reader import read_source
 from dask_h5dist._store.adding import GroupState, without, without_references
 from dask_h5dist._store.commit import Change
 from dask_h5dist._store.master import conflict_error
-from dask_h5dist._store.metadata import Snapshot, StoreMetadata
+from dask_h5dist._store.metadata import Snapshot, StoreMetadata, metadata_of, read_all_attrs
 from dask_h5dist.errors import ArgumentError, UnknownNameError
 
 
@@ -45,12 +45,8 @@ def same_group(master: Master, snapshot: Snapshot | None) -> tuple[Snapshot, Gro
     return snapshot, GroupState(group, snapshot.metadata[master.group_path])
 
 
-def _arrays(schema: Schema) -> dict[str, Any]:
-    return {**schema.variables, **schema.statics, **({schema.dim: schema.ids} if schema.ids else {})}
-
-
 def _names_within(master: Master, name: str) -> list[str]:
-    arrays = _arrays(master.schema)
+    arrays = master.schema.arrays
     if names := [own for own in arrays if is_within(own, name)]:
         return names
     groups = [path for path in master.manifest.groups if path]
@@ -77,7 +73,7 @@ def _unless_replaced(master: Master, names: Collection[str]) -> Callable[[GroupS
 
 
 def _refuse_time_attrs(master: Master, owner: str, keys: Collection[str]) -> None:
-    variable = _arrays(master.schema).get(owner)
+    variable = master.schema.arrays.get(owner)
     has_calendar = master.extra.get(XARRAY, {}).get("roles", {}).get(owner, {}).get("times")
     if variable and (variable.dtype.kind in "mM" or has_calendar) and (ours := set(keys) & set(TIME_ATTRS)):
         raise ArgumentError(
@@ -94,7 +90,7 @@ def updating_attrs(master: Master, owner: str, attrs: Mapping[str, Any], drop: C
     def change(newest: Snapshot | None) -> Snapshot:
         snapshot, (group, metadata) = same_group(master, newest)
         check(GroupState(group, metadata))
-        if owner != ROOT and not any(is_within(name, owner) for name in _arrays(group.schema)):
+        if owner != ROOT and not any(is_within(name, owner) for name in group.schema.arrays):
             raise conflict_error(master.path)
         own = {key: value for key, value in metadata.attrs.get(owner, {}).items() if key not in drop}
         updated = replace(metadata, attrs={**metadata.attrs, owner: {**own, **attrs}})
@@ -104,16 +100,51 @@ def updating_attrs(master: Master, owner: str, attrs: Mapping[str, Any], drop: C
 
 
 def assigning(master: Master, name: str, key: Any, values: Array) -> Change:
-    """Write to a region of a static variable that lies in the master."""
-    check = _unless_replaced(master, [name])
+    """Write to a region of an array that lies in the master: a static variable, or the IDs.
+
+    Other writers may have written to it meanwhile, unless they have changed what its values mean.
+    """
+    variable, shape = master.array(name), master.shape_of(name)
+    attrs = read_all_attrs(master).get(name, {})
 
     def change(newest: Snapshot | None) -> Snapshot:
         snapshot, (group, metadata) = same_group(master, newest)
-        check(GroupState(group, metadata))
-        array = metadata.statics[name].copy()
+        is_ids, found = name == master.schema.dim, group.schema.arrays.get(name)
+        array = metadata.ids if is_ids else metadata.statics.get(name)
+        if found is None or array is None or meaning_difference(attrs, metadata.attrs.get(name, {})):
+            raise conflict_error(master.path)
+        if (found.dtype, found.dims, array.shape) != (variable.dtype, variable.dims, shape):
+            raise conflict_error(master.path)
+        array = array.copy()
         array[(*key, ...)] = values
-        updated = replace(metadata, statics={**metadata.statics, name: array})
+        updated = (
+            replace(metadata, ids=array)
+            if is_ids
+            else replace(metadata, statics={**metadata.statics, name: array})
+        )
         return with_state(snapshot, master.group_path, GroupState(group, updated))
+
+    return change
+
+
+def emptying(master: Master) -> Change:
+    """Remove all arrays of a group, so that they can be written again from this very version."""
+
+    def contents(group: Group) -> object:
+        return group.jobs, [(each.variables, each.tags) for each in group.sets]
+
+    before = metadata_of(master)
+
+    def change(newest: Snapshot | None) -> Snapshot:
+        snapshot, state = same_group(master, newest)
+        now = state.metadata
+        same_ids = before.ids is None or (now.ids is not None and same_values(now.ids, before.ids))
+        same_attrs = repr(now.attrs) == repr(before.attrs)
+        is_same = contents(state.group) == contents(master.group) and same_ids and same_attrs
+        if not is_same or differing_static(now.statics, before.statics):
+            raise conflict_error(master.path)
+        rest = without(state, {*master.schema.arrays, *now.attrs})
+        return with_state(snapshot, master.group_path, rest._replace(group=replace(rest.group, extra={})))
 
     return change
 

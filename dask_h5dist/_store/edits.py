@@ -10,7 +10,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from dask_h5dist._codecs.encode import Coded, can_encode, encode_array
+from dask_h5dist._codecs.encode import Coded, can_encode
+from dask_h5dist._codecs.levels import encode_at_level
 from dask_h5dist._hdf5.flags import same_flag
 from dask_h5dist._model.chunking import chunk_grid
 from dask_h5dist._model.dtypes import Array, allocate, to_stored
@@ -104,7 +105,7 @@ def _patched_chunk(opened: OpenPiece, parts: tuple[Any, ...], values: Array) -> 
     if block.shape != tuple(map(len, cells)):
         block = read_opened(opened, tuple(map(Pick.of, cells)), AllowUnwritten(opened.piece.spec.fill))
         block[inside] = values[target]
-    return next(encode_array(to_stored(block), layout.chunks, layout.pipeline))
+    return next(encode_at_level(to_stored(block), layout.chunks, layout.pipeline))
 
 
 def _patched_chunks(opened: OpenPiece, edit: Edit) -> Iterator[Coded]:

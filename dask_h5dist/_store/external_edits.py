@@ -20,12 +20,11 @@ from dask_h5dist._hdf5.links import links_below
 from dask_h5dist._hdf5.netcdf import TIME_ATTRS, derived_attrs
 from dask_h5dist._hdf5.open import H5PY_ERRORS, is_damage, open_ordinary, open_self_contained
 from dask_h5dist._hdf5.records import read_record
-from dask_h5dist._model.attributes import FILLS, PACKING, ROOT, same_attr
-from dask_h5dist._model.dtypes import DType
+from dask_h5dist._model.attributes import FILLS, PACKING, ROOT, agree_on, same_attr
 from dask_h5dist._model.manifest import Manifest
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import PRIVATE
-from dask_h5dist._model.tree import FileTree, tree_of
+from dask_h5dist._model.tree import FileTree, TreeDataset, tree_of
 from dask_h5dist.errors import ArgumentError
 
 # CF attributes that change how a variable's numbers are read. So does `units`, if it counts from a date.
@@ -45,24 +44,24 @@ def _exists(file: Any, name: str) -> bool:
     return all(file.id.links.exists(path) for path in paths)
 
 
-def is_intact(file: Any, name: str, dtype: DType, shape: tuple[int, ...], path: Path) -> bool:
+def is_intact(file: Any, name: str, entry: TreeDataset, path: Path) -> bool:
     """Whether a dataset of a merged file is still the one that we wrote, but for its values."""
     if not _exists(file, name) or not isinstance(dataset := file[name], h5py.Dataset):
         return False
     # One that was deleted and made again has lost its dimension scales.
-    has_scales = not shape or "DIMENSION_LIST" in dataset.attrs or "CLASS" in dataset.attrs
-    fits = dataset.shape == shape and holds_type(dataset.dtype, dtype)
-    return has_scales and fits and _keeps_time_units(file, name, dtype, path)
+    has_scales = not entry.shape or "DIMENSION_LIST" in dataset.attrs or "CLASS" in dataset.attrs
+    fits = dataset.shape == entry.shape and holds_type(dataset.dtype, entry.dtype)
+    return has_scales and fits and _keeps_time_units(file, name, entry, path)
 
 
-def _keeps_time_units(file: Any, name: str, dtype: DType, path: Path) -> bool:
+def _keeps_time_units(file: Any, name: str, entry: TreeDataset, path: Path) -> bool:
     """Whether the integers of a time type still count what the type says."""
-    if dtype.kind not in "mM":
-        return True
+    derived = derived_attrs(entry)
+    if entry.dtype.kind not in "mM":
+        return not entry.time_unit or agree_on("units", file[name].attrs, derived)
     found, given = file[name].attrs, _our_attrs(file, path).get(name, {}).keys()
     if given & set(TIME_ATTRS):  # The user gave these, so we derived none.
         return True
-    derived = derived_attrs(dtype)
     same = all(same_attr(found.get(key), derived.get(key)) for key in ("units", "calendar"))
     return same and not {"scale_factor", "add_offset"} & (set(found) - given)
 
@@ -72,7 +71,7 @@ def matches_manifest(file: Any, manifest: Manifest, path: Path) -> bool:
     tree = tree_of(manifest)
     for name, dataset in tree.datasets.items():
         try:
-            if not is_intact(file, name, dataset.dtype, dataset.shape, path):
+            if not is_intact(file, name, dataset, path):
                 return False
         except H5PY_ERRORS as error:
             # Damage is no edit. It is reported when this dataset is read, and must not hide the others.
@@ -130,7 +129,7 @@ def added_attrs(root: Any, tree: FileTree, path: Path) -> dict[str, dict[str, An
     added: dict[str, dict[str, Any]] = {}
     for owner in itertools.chain(*_owners(tree, ours)):
         kinds = ours.get(owner, {})
-        derived = derived_attrs(tree.datasets[owner].dtype) if owner in tree.datasets else {}
+        derived = derived_attrs(tree.datasets[owner]) if owner in tree.datasets else {}
         candidates = {
             name: attribute
             for name, attribute in _attributes(root, owner)

@@ -50,6 +50,7 @@ class Request:
     placeholders: bool = False  # Whether the job only lays the store out, for others to fill.
     in_memory: bool = False  # Whether the token is a checksum of the values, and not a name of Dask's.
     in_use: frozenset[str] = frozenset()  # The versions of stores that the source reads.
+    template_jobs: int = 0  # As in `Plan`.
 
     @property
     def lengths(self) -> list[int | None]:
@@ -82,7 +83,7 @@ class Finish:
             with running(self.job):
                 self._commit(self.plan, counts)
         else:
-            _seal(self.master, self.store)
+            seal_store(self.master, self.store)
             discard_stale(self.master)
             remove_abandoned(self.master.parent)
             collect_garbage(self.master)
@@ -168,7 +169,7 @@ def finished_job(master: Master, finish: Finish, plan: Plan | None = None) -> Jo
     return Job(schema=master.schema, sets=[], slots={}, finish=finish, plan=plan)
 
 
-def _seal(path: Path, store: str) -> None:
+def seal_store(path: Path, store: str) -> None:
     """Record in the master that every partition has been written."""
 
     def latest() -> Master:
@@ -187,7 +188,7 @@ def _seal(path: Path, store: str) -> None:
                 f"{path.with_name(min(lost))} was written but is not there. Every worker must see the same "
                 "file system; finish the job with mode='resume'."
             )
-        amend_master(master, sealed=True)
+        amend_master(master, sealed=True, is_template=False)
 
     retry_on_new_revision(seal, latest(), lambda _: latest(), ConflictError)
 

@@ -6,7 +6,7 @@ root's, for rebuilding a lost master.
 
 import io
 import posixpath
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,8 +28,9 @@ from dask_h5dist._model.compatibility import Description
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.manifest import Manifest
 from dask_h5dist._model.master import Master, lone_source
-from dask_h5dist._model.names import PRIVATE
-from dask_h5dist._model.schema import Schema, Variable
+from dask_h5dist._model.names import PRIVATE, Template
+from dask_h5dist._model.schema import GZIP, Schema, Variable
+from dask_h5dist._model.times import CALENDAR_UNITS, divided
 from dask_h5dist._model.tree import tree_of
 from dask_h5dist._read.reader import read_source
 from dask_h5dist._read.verify import check_structures
@@ -58,6 +59,13 @@ class Snapshot:
     metadata: Mapping[str, StoreMetadata]  # By group.
 
 
+def empty_store(store: str, template: Template) -> Snapshot:
+    """What the first change to a store applies to. The commit gives it its version and lineage."""
+    return Snapshot(
+        Manifest(store=store, template=template, groups={}, sealed=True, lineage="", version=""), {}
+    )
+
+
 def _path_of(group: str, name: str) -> str:
     return posixpath.join(group, name).rstrip("/")
 
@@ -79,7 +87,11 @@ def _attrs_image(attrs: Attrs) -> bytes:
 
 
 def write_metadata(
-    file: NewFile, schemas: Mapping[str, Schema], metadata: Mapping[str, StoreMetadata], prefix: str = ""
+    file: NewFile,
+    schemas: Mapping[str, Schema],
+    metadata: Mapping[str, StoreMetadata],
+    prefix: str = "",
+    unlimited_axes: Callable[[str], Collection[int]] = lambda name: (),
 ) -> None:
     """Write it, by group, after the variables.
 
@@ -97,8 +109,10 @@ def write_metadata(
         attrs |= {_path_of(group, owner): given for owner, given in own.attrs.items() if given}
     for name, (values, variable) in arrays.items():
         chunks = tuple(min(size, max(1, n)) for size, n in zip(variable.chunks, values.shape, strict=True))
-        # Always gzip, so that a reader without the store's codec can still open the file.
-        write_array(file, prefix + name, values, variable.dtype, chunks, "gzip")
+        stored, compressor = divided(values, variable.step), variable.compressor or GZIP
+        write_array(
+            file, prefix + name, stored, variable.dtype, chunks, compressor, unlimited=unlimited_axes(name)
+        )
     top = metadata[ROOT]
     _write_attrs(root, attrs, ids=None if top.ids is None else len(top.ids), statics=list(top.statics))
     for name, (values, variable) in arrays.items():
@@ -112,7 +126,7 @@ def write_metadata(
 
 def write_snapshot(file: NewFile, snapshot: Snapshot) -> None:
     schemas = {path: group.schema for path, group in snapshot.manifest.groups.items()}
-    write_metadata(file, schemas, snapshot.metadata)
+    write_metadata(file, schemas, snapshot.metadata, unlimited_axes=tree_of(snapshot.manifest).unlimited_axes)
 
 
 def _as_damage(path: Path) -> Any:
@@ -157,10 +171,13 @@ def _attrs_by_path(master: Master, wanted: Callable[[str], bool]) -> dict[str, d
     with _opened(path) as file:
         if PRIVATE not in file:  # A dataset of skerch's.
             return {ROOT: foreign_attrs(file)}
-        attrs = _read_attrs(file, path, wanted)
-        for owner, added in added_attrs(file, tree_of(master.manifest), path).items():
+        attrs, tree = _read_attrs(file, path, wanted), tree_of(master.manifest)
+        for owner, added in added_attrs(file, tree, path).items():
             if wanted(owner):
                 attrs.setdefault(owner, {}).update(added)
+        for owner, entry in tree.datasets.items():
+            if entry.time_unit and entry.dtype.kind == "i" and owner in attrs:
+                attrs[owner]["units"] = CALENDAR_UNITS  # The reader turns the file's units back into these.
         return attrs
 
 

@@ -36,3 +36,10 @@ def check_names_free(path: Path, names: Iterable[str], own: Iterable[str]) -> No
             f"{path.with_name(min(taken))} is in the way and is not part of the store; "
             "move it, or choose another path."
         )
+
+
+def lost_master_error(path: Path) -> ExistsError:
+    return ExistsError(
+        f"{path.parent} holds partitions whose master is lost; rebuild it with `h5dist repair`, "
+        "or replace them with store(..., mode='w')."
+    )

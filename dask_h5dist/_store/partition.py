@@ -83,7 +83,7 @@ def write_partition(writer: Writer, header: Header, data: PartitionData) -> None
 def _write_column(
     file: NewFile, header: Header, name: str, variable: Variable, values: Array | Precoded | None
 ) -> None:
-    compression, dtype = header.schema.compression, variable.dtype
+    compression, dtype = header.schema.compressor_of(variable), variable.dtype
     shape, chunks = header.shape_of(name), _chunks(header, variable)
     fill = None if is_text(dtype) else variable.fillvalue
     if isinstance(values, np.ndarray):

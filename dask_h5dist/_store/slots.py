@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from dask_h5dist._hdf5.flags import same_flag
 from dask_h5dist._hdf5.index import stamp_of
 from dask_h5dist._io import disk, storage
@@ -15,6 +17,7 @@ from dask_h5dist._model.master import lone_source, variable_piece, variable_spec
 from dask_h5dist._model.source import Piece
 from dask_h5dist._model.values import UNWRITTEN, WRITTEN, exact_cast, parse_flags, same_values
 from dask_h5dist._read.verify import examine
+from dask_h5dist._store.finalize import finalize_commit
 from dask_h5dist._store.master import conflict_error, current_master, store_in, version_in
 from dask_h5dist._store.metadata import StoreMetadata, metadata_of
 from dask_h5dist._store.partition import PartitionData, Precoded, write_partition
@@ -63,23 +66,51 @@ class PartitionWriter:
                 raise ArgumentError(f"{what} has other IDs than the store {self.master}.")
         if rows:
             words = same_flag(WRITTEN, rows) if flags is None else parse_flags(flags, rows)
+            data = PartitionData(columns, words, self.ids if ids is None else ids)
             try:
-                self._publish(PartitionData(columns, words, self.ids if ids is None else ids), replaces=True)
+                self._publish(data, replaces=True)
             except (ConflictError, DamagedError) as error:
                 if self.plan is None:
                     raise
                 # Dask runs a task again if its worker dies, even after the job was committed.
                 if self._is_committed():
+                    self._fill_template(data)
                     return rows
                 if storage.exists(self.plan):
                     raise
                 raise conflict_error(self.master) from error
         return rows
 
-    def lay_out(self) -> None:
-        """Publish a placeholder, unless the partition has been written already."""
+    def _fill_template(self, data: PartitionData) -> None:
+        """A region has committed the job as a template, if this partition is in the store and unwritten."""
+        master = current_master(self.master)
+        if master is None or self.header.group not in master.manifest.groups:
+            return
+        group = finalize_commit(master).at(self.header.group)
+        for partition in group.partitions:
+            if (
+                partition.tag == self.header.tag
+                and examine(group.partition_pieces(partition), "metadata").unwritten
+            ):
+                writer = replace(self, path=group.partition_path(partition), plan=None, version=None)
+                writer._publish(data, replaces=True)
+
+    def lay_out(self, blocks: Mapping[str, Any] | None = None) -> None:
+        """Publish a placeholder, unless the partition is there already.
+
+        It has the `blocks` of some variables.
+        """
+        schema = self.header.schema
+        given = {name: variable for name, variable in schema.variables.items() if name in (blocks or {})}
+        header = replace(self.header, schema=replace(schema, variables=given))
+        columns = conform(header, blocks or {}, f"Block {self.block}")[0]
+        if len(given) == len(schema.variables):
+            data = PartitionData(columns, same_flag(WRITTEN, header.rows), self.ids)
+        else:
+            stored = {name: np.ones(header.shape_of(name), bool) for name in given}
+            data = PartitionData(columns, same_flag(UNWRITTEN, header.rows), self.ids, stored)
         try:
-            self._publish(PartitionData({}, same_flag(UNWRITTEN, self.header.rows), self.ids), replaces=False)
+            self._publish(data, replaces=False)
         except ConflictError:
             if not storage.exists(self.path):
                 raise

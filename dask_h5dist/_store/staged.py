@@ -11,7 +11,7 @@ from dask_h5dist._model.arguments import some
 from dask_h5dist._model.attributes import MEANING, meaning_difference
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.grid import Grid, bounds_of, boxes_per_slab
-from dask_h5dist._model.manifest import Group, Manifest, blank_group, make_tag
+from dask_h5dist._model.manifest import Group, blank_group, make_tag
 from dask_h5dist._model.master import lone_source
 from dask_h5dist._model.plan import Plan, filled_tags, free_numbers, numbered, variable_sets
 from dask_h5dist._read.reader import read_source
@@ -19,7 +19,7 @@ from dask_h5dist._store.adding import Addition, GroupState, with_added, with_fre
 from dask_h5dist._store.changes import with_state, without_groups
 from dask_h5dist._store.commit import Change
 from dask_h5dist._store.master import conflict_error
-from dask_h5dist._store.metadata import Snapshot, StoreMetadata
+from dask_h5dist._store.metadata import Snapshot, StoreMetadata, empty_store
 from dask_h5dist._store.plans import plan_metadata
 from dask_h5dist.errors import ArgumentError, ConflictError
 
@@ -63,13 +63,6 @@ def _gather_ids(master: Path, plan: Plan, ids: Array | None) -> Array | None:
 
 def _rows(plan: Plan, metadata: StoreMetadata) -> int:
     return sum(filter(None, plan.lengths)) if metadata.ids is None else len(metadata.ids)
-
-
-def _empty_store(plan: Plan) -> Snapshot:
-    """The commit gives it its version and lineage."""
-    return Snapshot(
-        Manifest(store=plan.store, template=plan.template, groups={}, sealed=True, lineage="", version=""), {}
-    )
 
 
 def _replaced(snapshot: Snapshot, plan: Plan, metadata: StoreMetadata) -> GroupState:
@@ -123,20 +116,33 @@ def _added(
     return GroupState(replace(group, sets=group.sets + sets), merged)
 
 
+def _files(plan: Plan) -> dict[str, str]:
+    """By tag."""
+    blocks = [first + block for first, each in numbered(plan.sets) for block in each.filled_blocks]
+    return {make_tag(plan.job, block): plan.file_name(block) for block in blocks}
+
+
+def require_written(path: Path, plan: Plan) -> None:
+    if lost := set(_files(plan).values()).difference(storage.list_folder(path.parent)):
+        raise ConflictError(f"{path.with_name(min(lost))} is gone; finish the job with mode='resume'.")
+
+
 def job_change(path: Path, plan_path: Path, plan: Plan, counts: Mapping[int, int]) -> Change:
     """It holds all that it needs of the plan, whose file may then go."""
     plan = _with_lengths(plan, counts)
-    blocks = [first + block for first, each in numbered(plan.sets) for block in each.filled_blocks]
-    files = {make_tag(plan.job, block): plan.file_name(block) for block in blocks}
-    if lost := set(files.values()).difference(storage.list_folder(path.parent)):
-        raise ConflictError(f"{path.with_name(min(lost))} is gone; finish the job with mode='resume'.")
-    metadata = plan_metadata(plan_path, plan)
+    require_written(path, plan)
+    return planned_change(path, plan_path, plan)
+
+
+def planned_change(path: Path, plan_path: Path, plan: Plan) -> Change:
+    """The same for a job whose lengths are known. It need not have written anything yet."""
+    files, metadata = _files(plan), plan_metadata(plan_path, plan)
     metadata = replace(metadata, ids=_gather_ids(path, plan, metadata.ids))
 
     def change(newest: Snapshot | None) -> Snapshot:
         if not plan.applies_to(newest):
             raise conflict_error(path)
-        snapshot = _empty_store(plan) if newest is None or plan.replaces_store else newest
+        snapshot = empty_store(plan.store, plan.template) if newest is None or plan.replaces_store else newest
         snapshot = without_groups(
             snapshot, [own for own in snapshot.manifest.groups if plan.replaces(own) and own != plan.group]
         )

@@ -40,7 +40,7 @@ from dask_h5dist._store.master import (
     revision_of,
 )
 from dask_h5dist._store.metadata import Snapshot, StoreMetadata, metadata_of
-from dask_h5dist._store.naming import check_names_free, own_files
+from dask_h5dist._store.naming import check_names_free, lost_master_error, own_files
 from dask_h5dist._store.plans import discard_stale, write_plan
 from dask_h5dist._store.resume import describe, find_interrupted_job, resume
 from dask_h5dist._store.transaction import Transaction, job_id
@@ -109,10 +109,11 @@ def _start(given: Any, mode: str, request: Request, *, tidy: bool, transaction: 
         token=request.token,
         extra=request.extra,
         mode=mode,
+        template_jobs=request.template_jobs,
     )
     try:
         plan, metadata = _checked(root, plan, request) if root else (plan, request.metadata)
-        own = _check_names(path, root, plan)
+        own = _check_names(path, root, plan, transaction.base if transaction else None)
     except (DamagedError, ExistsError) as error:
         if root is None or transaction or revision_of(path) == root.revision:
             raise
@@ -175,14 +176,14 @@ def _refuse_replacing(old: Master) -> None:
     refuse_borrowed(old)
 
 
-def _check_names(path: Path, root: Master | None, plan: Plan) -> list[str]:
-    """Refuse a job whose partitions would meet other files. Return the files that the store may replace."""
-    own = own_files(root, path, plan.template)
+def _check_names(path: Path, root: Master | None, plan: Plan, base: Master | None) -> list[str]:
+    """Refuse a job whose partitions would meet other files. Return the files that the store may replace.
+
+    In a transaction, these include the files of the version that is its `base`.
+    """
+    own = own_files(root, path, plan.template) + (own_files(base, path, plan.template) if base else [])
     if own and root is None and not plan.replaces_store:
-        raise ExistsError(
-            f"{path.parent} holds partitions whose master is lost; rebuild it with `h5dist repair`, "
-            "or replace them with store(..., mode='w')."
-        )
+        raise lost_master_error(path)
     if any(each.known is None for each in plan.sets):
         return own
     groups = {
@@ -220,6 +221,7 @@ def _publish_first_master(path: Path, plan: Plan, request: Request) -> Master:
         template=plan.template,
         groups={ROOT_GROUP: group},
         sealed=False,
+        is_template=bool(request.template_jobs),
         lineage=plan.store,
         version=version,
         history=[history_entry(version, "create")],

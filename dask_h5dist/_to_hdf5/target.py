@@ -21,6 +21,7 @@ from dask_h5dist._inputs.hdf5_file import spec_of
 from dask_h5dist._io import storage
 from dask_h5dist._model.dtypes import OBJECT_BYTES, DType, is_text
 from dask_h5dist._model.names import check_name
+from dask_h5dist._model.times import coarser_type
 from dask_h5dist._store.locate import absolute, is_hdf5
 from dask_h5dist.errors import (
     ArgumentError,
@@ -141,7 +142,8 @@ def existing_target(path: Path, name: str, group: h5py.Group | None) -> TargetDa
         if not isinstance(dataset, h5py.Dataset):
             raise UnknownNameError(f"{path} has no dataset {name!r}; leave out region= to create it.")
         layout, merged = describe_dataset(dataset.id), read_stamp(root.file, path)
-        dtype = spec_of(root.file, dataset, path, dataset.name).dtype
+        spec = spec_of(root.file, dataset, path, dataset.name)
+        dtype = coarser_type(spec.dtype, spec.step)
         if dtype.kind == "O" and h5py.check_string_dtype(dataset.dtype) and not merged:
             dtype = OBJECT_BYTES if dataset.dtype.metadata["vlen"] is bytes else np.dtype("O")
         elif layout.by_path or dataset.dtype.hasobject or dataset.dtype.subdtype or dataset.shape is None:

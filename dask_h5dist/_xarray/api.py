@@ -6,9 +6,12 @@ from typing import Any
 import xarray as xr
 
 from dask_h5dist._model.arguments import PathArg, Unwritten
+from dask_h5dist._model.master import Master
 from dask_h5dist._xarray.decode import dask_dataset
+from dask_h5dist._xarray.from_store import store_catalogue
 from dask_h5dist._xarray.opening import open_catalogue
 from dask_h5dist._xarray.options import Options
+from dask_h5dist._xarray.store_decoding import decoders_for, with_decoding
 
 
 def open_dataset(
@@ -64,7 +67,8 @@ def open_dataset(
     drop_variables : str or iterable of str, optional
         Variables to leave out.
     decode_cf : bool, optional
-        Whether to apply CF's attributes for fill values, scaling and times. By default only in netCDF files.
+        Whether to apply CF's attributes for fill values, scaling and times. By default only in netCDF files,
+        and to the variables that a store has encoded.
     unwritten : {"raise", "allow", "drop"}
         As for `load`.
     fillvalue : scalar, or mapping of them by variable, optional
@@ -90,7 +94,7 @@ def open_dataset(
     >>> float(ds.energy.sel(trainId=103))
     9.3
     """
-    options = Options.from_arguments(locals())
+    options = Options.from_arguments(locals(), decoders=decoders_for(decode_cf))
     return dask_dataset(open_catalogue(path, options), chunks, decode_cf)
 
 
@@ -134,8 +138,16 @@ def open_dataarray(
     >>> x.dims, x.sel(trainId=8).values
     (('trainId', 'x'), array([ 8,  9, 10, 11]))
     """
-    catalogue = open_catalogue(path, Options.from_arguments(locals(), one_array=True))
+    catalogue = open_catalogue(
+        path, Options.from_arguments(locals(), one_array=True, decoders=decoders_for(decode_cf))
+    )
     ((variable, own_name),) = catalogue.array_name.items()
     array = dask_dataset(catalogue, chunks, decode_cf)[variable]
     array.name = own_name
     return array.assign_attrs(catalogue.attrs) if catalogue.is_store and not catalogue.is_dataset else array
+
+
+def group_dataset(group: Master, *, chunks: Any = None, decode_cf: bool | None = None) -> xr.Dataset:
+    """As `open_dataset`, for one group of one version."""
+    catalogue = store_catalogue(group, None, lead_first=False, flags=False)
+    return dask_dataset(with_decoding(catalogue, decoders_for(decode_cf)), chunks, decode_cf)

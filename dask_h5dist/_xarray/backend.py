@@ -121,6 +121,13 @@ class H5DistBackend(BackendEntrypoint):
         inputs = _inputs or list_inputs(filename_or_obj, version)
         file = inputs[0].path if len(inputs) == 1 and not inputs[0].master else None
         phony = (_phony or phony_names(file, phony_dims)) if as_netcdf else None
+        decoders = {
+            "mask_and_scale": mask_and_scale,
+            "decode_times": decode_times,
+            "decode_timedelta": decode_timedelta,
+            "decode_coords": decode_coords,
+            "use_cftime": use_cftime,
+        }
         options = Options.from_arguments(locals(), name=group, phony=phony)
         try:
             catalogue = open_catalogue(filename_or_obj, options, inputs)
@@ -130,15 +137,10 @@ class H5DistBackend(BackendEntrypoint):
             raise
         if file:
             catalogue = with_netcdf_details(catalogue, group, options.drop_variables)
-        decoders = {
-            "mask_and_scale": mask_and_scale,
-            "decode_times": decode_times,
-            "decode_timedelta": decode_timedelta,
-            # A store holds strings as strings, so its single bytes are not the letters of words.
-            "concat_characters": not catalogue.is_store if concat_characters is None else concat_characters,
-            "decode_coords": decode_coords,
-            "use_cftime": use_cftime,
-        }
+        # A store holds strings as strings, so its single bytes are not the letters of words.
+        decoders["concat_characters"] = (
+            not catalogue.is_store if concat_characters is None else concat_characters
+        )
         dataset = backend_dataset(catalogue, decomp_threads, decoders, filename_or_obj)
         has_unnamed = catalogue.is_netcdf and not catalogue.is_store and NONE_VAR_NAME in dataset.data_vars
         return dataset.rename_vars({NONE_VAR_NAME: None}) if has_unnamed else dataset

@@ -10,6 +10,7 @@ import xarray as xr
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._model.source import Source
 from dask_h5dist._read.view import View
+from dask_h5dist._xarray.coder import Coder
 
 # xarray has no unit coarser than seconds. A span of months or years has no length in them.
 _COARSE = {"M": ("Y", "M", "W", "D", "h", "m"), "m": ("W", "D", "h", "m")}
@@ -26,8 +27,12 @@ class Entry:
     coord: bool = False
     axis: int = 0  # Where the view's first axis belongs.
     member: tuple[str, ...] = ()  # The path to a field, if the view holds records.
-    to_objects: Callable[[Array], Array] | None = None  # Makes Python objects of the stored values.
+    convert: Callable[[Array], Array] | None = None  # Makes dates of integers, or the reverse.
     zone: str | None = None
+    note: Mapping[str, Any] = field(default_factory=dict)  # Of a store's variable; see `encoding`.
+    added: Mapping[str, str] = field(default_factory=dict)  # Attributes that only netCDF's readers are shown.
+    coder: Coder | None = None  # If its values are to be decoded as they are read.
+    to_pandas: Callable[[Array], Any] | None = None  # For a type that cannot be lazy.
 
     @property
     def view_dims(self) -> tuple[str, ...]:
@@ -56,15 +61,17 @@ class Entry:
     @property
     def is_as_stored(self) -> bool:
         """Whether the variable is just what the view reads."""
-        return not (self.axis or self.member or self.to_objects) and self.dtype == self.view.dtype
+        return not (self.axis or self.member or self.convert or self.coder) and self.dtype == self.view.dtype
 
     def pick(self, stored: Array) -> Array:
         """The variable's values, from what the view reads."""
         for name in self.member:
             stored = stored[name]
         if stored.dtype.kind in "mM" and np.datetime_data(stored.dtype)[0] in _COARSE[stored.dtype.kind]:
-            return stored.astype(f"{stored.dtype.kind}8[s]")
-        return stored if self.to_objects is None else self.to_objects(stored)
+            stored = stored.astype(f"{stored.dtype.kind}8[s]")
+        if self.coder is not None:
+            return self.coder.decode(stored)
+        return stored if self.convert is None else self.convert(stored)
 
     def select(self, keys: Mapping[str, Any]) -> Self:
         if not keys.keys() & set(self.view_dims):
@@ -90,6 +97,8 @@ class Catalogue:
     flags: Source | None = None  # Those of the rows, if they were asked for and there are any.
     name: str = ""  # In a store, what was asked for, less the group that this lies in.
     groups: Sequence[str] = ()  # The groups of a store below the one that was opened.
+    note: Mapping[str, Any] = field(default_factory=dict)  # Of a store's group; see `encoding`.
+    added: Mapping[str, str] = field(default_factory=dict)  # As in `Entry`.
     is_store: bool = False
     is_dataset: bool = False  # Whether it was stored from a Dataset, and so must come back as it was.
     is_netcdf: bool = False

@@ -1,7 +1,7 @@
 """CF attributes of variables that xarray has decoded.
 
-Values are stored as they are in memory, so the attributes in the file must describe those. A *note* in the
-manifest says how the object differed: its `encoding`, and its own valid `limits`.
+Unless they are encoded, values are stored as they are in memory, so the file's attributes must describe
+those. A *note* in the manifest says how the object differed: its `encoding`, and its own valid `limits`.
 """
 
 from collections.abc import Mapping
@@ -11,12 +11,12 @@ import numpy as np
 import xarray as xr
 
 from dask_h5dist._hdf5.attrs import spell, unspell
-from dask_h5dist._model.attributes import FILLS, LIMITS, PACKING, fill_values, is_packed
+from dask_h5dist._model.attributes import FILLS, LIMITS, PACKING, agree_on, fill_values, is_packed
 from dask_h5dist._model.dtypes import DType
 from dask_h5dist._model.values import same_values
 
 # They name other variables, and `decode_coords="all"` moves them to `encoding`.
-_REFERENCES = (
+REFERENCES = (
     "bounds",
     "cell_measures",
     "climatology",
@@ -33,7 +33,7 @@ _OPPOSITE = {"valid_min": "valid_max", "valid_max": "valid_min", "valid_range": 
 
 def references(variable: xr.Variable) -> dict[str, str]:
     """The attributes naming other variables that are only in `encoding`."""
-    return _texts(variable, _REFERENCES)
+    return _texts(variable, REFERENCES)
 
 
 def _texts(variable: xr.Variable, keys: tuple[str, ...]) -> dict[str, str]:
@@ -70,20 +70,29 @@ def _are_narrow_integers(limits: Mapping[str, Any]) -> bool:
     return all(dtype.kind in "iu" and dtype.itemsize < 8 for dtype in dtypes)
 
 
-def for_netcdf(variable: xr.Variable, *, is_time: bool) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A variable's attributes as they apply to its values, and the note from which `restored` undoes that."""
+def is_recoded(given: xr.Variable, stored: xr.Variable) -> bool:
+    """Whether encoding a variable has made its numbers count something else than in the file it came from."""
+    before = {**given.encoding, **given.attrs}
+    return given is not stored and not all(agree_on(key, before, stored.attrs) for key in (*PACKING, "units"))
+
+
+def for_netcdf(variable: xr.Variable, *, has_other_units: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A variable's attributes as they apply to its values, and the note from which `restored` undoes that.
+
+    If it `has_other_units` than its valid limits, as decoded times do, these are only noted.
+    """
     attrs, encoding = dict(variable.attrs), variable.encoding
-    texts = _texts(variable, (*_REFERENCES, "coordinates"))
+    texts = _texts(variable, (*REFERENCES, "coordinates"))
     note: dict[str, Any] = {"texts": texts} if texts else {}
     limits = {key: attrs[key] for key in LIMITS if spell(attrs.get(key))}
     unpacked = is_packed(encoding) and not is_packed(attrs) and variable.dtype.kind == "f"
-    unsigned = "_Unsigned" in encoding and variable.dtype.kind in "uf"
+    unsigned = "_Unsigned" in encoding and "_Unsigned" not in attrs and variable.dtype.kind in "uf"
     # Most operations keep the attributes but drop the encoding. Then only the limits' type shows a packing.
     widened = variable.dtype.kind == "f" and not is_packed(attrs) and _are_narrow_integers(limits)
-    if not limits or not (is_time or unpacked or unsigned or widened):
+    if not limits or not (has_other_units or unpacked or unsigned or widened):
         return attrs, note
     note["limits"] = {key: spell(value) for key, value in limits.items()}
-    if not is_time:  # The limits make sense only with the packing, so that comes back too.
+    if not has_other_units:  # The limits make sense only with the packing, so that comes back too.
         note["numbers"] = {key: text for key in (*PACKING, *FILLS) if (text := spell(encoding.get(key)))}
         note["texts"] = texts | _texts(variable, ("_Unsigned",))
         if "dtype" in encoding:
@@ -135,7 +144,7 @@ def restored(
         ):
             attrs = {key: value for key, value in attrs.items() if key not in found} | limits
         else:  # An append has brought other limits, which the packing does not apply to.
-            encoding = {key: encoding[key] for key in (*_REFERENCES, "coordinates") if key in encoding}
+            encoding = {key: encoding[key] for key in (*REFERENCES, "coordinates") if key in encoding}
     return attrs, {key: value for key, value in encoding.items() if key not in attrs}
 
 

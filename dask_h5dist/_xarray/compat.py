@@ -11,9 +11,13 @@ from xarray.backends.api import DATAARRAY_VARIABLE as DATAARRAY_VARIABLE
 from xarray.backends.common import NONE_VAR_NAME as NONE_VAR_NAME
 from xarray.backends.h5netcdf_ import H5NetCDFArrayWrapper
 from xarray.backends.netCDF4_ import NetCDF4ArrayWrapper
+from xarray.coding import times as coding_times
+from xarray.coding.variables import CFScaleOffsetCoder
+from xarray.conventions import decode_cf_variable, encode_dataset_coordinates
 from xarray.conventions import decode_cf_variables as decode_cf_variables
-from xarray.conventions import encode_dataset_coordinates
 from xarray.core import indexing
+
+from dask_h5dist._model.dtypes import Array
 
 
 class _OuterIndexed(BackendArray):
@@ -112,3 +116,49 @@ def netcdf_array(store: Any, name: str) -> Any:
     """A variable of a group, which takes encoded values by assignment."""
     wrapper = NetCDF4ArrayWrapper if isinstance(store, NetCDF4DataStore) else H5NetCDFArrayWrapper
     return wrapper(name, store)
+
+
+def _unnamed(values: Array, attrs: Mapping[str, Any], encoding: Mapping[str, Any]) -> xr.Variable:
+    return xr.Variable([f"axis_{n}" for n in range(values.ndim)], values, dict(attrs), dict(encoding))
+
+
+def scaled(values: Array, packing: Mapping[str, Any]) -> Array:
+    """Floats after `add_offset` and `scale_factor`, in xarray's own arithmetic, and not yet rounded."""
+    return CFScaleOffsetCoder().encode(_unnamed(values, {}, packing)).values
+
+
+def unpacked(stored: Array, attrs: Mapping[str, Any]) -> Array:
+    """Numbers, masked and scaled as their attributes say."""
+    variable = _unnamed(stored, attrs, {})
+    return decode_cf_variable("values", variable, decode_times=False, decode_timedelta=False).values
+
+
+def time_counts(times: Array, units: str | None, calendar: str | None, dtype: Any) -> tuple[Array, str]:
+    """Times as numbers, and their units.
+
+    For an integer `dtype` these are finer if need be, with a warning.
+    """
+    if times.dtype.kind == "m":
+        return coding_times.encode_cf_timedelta(times, units, dtype)
+    return coding_times.encode_cf_datetime(times, units, calendar, dtype)[:2]
+
+
+def exact_time_counts(times: Array, units: str, calendar: str | None, dtype: Any) -> Array:
+    """Times as numbers. For an integer `dtype`, it raises ValueError unless they are whole."""
+    if times.dtype.kind == "m":
+        return coding_times._eagerly_encode_cf_timedelta(times, units, dtype, allow_units_modification=False)[
+            0
+        ]
+    return coding_times._eagerly_encode_cf_datetime(
+        times, units, calendar, dtype, allow_units_modification=False
+    )[0]
+
+
+def counted_times(counts: Array, units: str, calendar: str | None, unit: Any) -> Array:
+    """The inverse, in NumPy's `unit` or a finer one.
+
+    Without a unit, or out of its range, they are cftime's.
+    """
+    if " since " not in units:
+        return coding_times.decode_cf_timedelta(counts, units, unit)
+    return coding_times.decode_cf_datetime(counts, units, calendar, None if unit else True, unit or "ns")

@@ -18,7 +18,7 @@ from dask_h5dist._hdf5.open import versions_of
 from dask_h5dist._io import storage
 from dask_h5dist._model.attributes import PACKING
 from dask_h5dist._xarray.catalogue import Catalogue, Entry
-from dask_h5dist._xarray.compat import decode_cf_variables, versioned
+from dask_h5dist._xarray.compat import NONE_VAR_NAME, decode_cf_variables, versioned
 from dask_h5dist._xarray.lazy import in_blocks, lazily_indexed, loaded
 from dask_h5dist._xarray.structure import INDEX_ATTRS
 from dask_h5dist.errors import ArgumentError, H5DistError, UnknownNameError
@@ -36,11 +36,11 @@ def _build(
     lazy: Callable[[Entry, str], xr.Variable],
     decode: Callable[[dict[str, xr.Variable], dict[str, Any]], _Decoded],
 ) -> xr.Dataset:
-    """The variables in `eager` are read now, as are the levels of a MultiIndex and times with a zone."""
+    """The variables in `eager` are read now, as are the levels of a MultiIndex and pandas' types."""
     eager = eager.union(*catalogue.levels.values())
     versions = cache(versions_of)  # The variables of a store all look at one file, its master.
     stored = {
-        name: loaded(e) if name in eager or e.zone else lazy(e, e.view.source_token(versions))
+        name: loaded(e) if name in eager or e.zone or e.to_pandas else lazy(e, e.view.source_token(versions))
         for name, e in catalogue.entries.items()
     }
     variables, attrs, cf_coords = decode({**stored, **catalogue.labels}, dict(catalogue.attrs))
@@ -56,7 +56,8 @@ def _build(
     for name in catalogue.indexed:
         if name in dataset.coords and dataset[name].ndim == 1 and not dataset[name].dtype.names:
             dataset = _with_index(dataset, [name])
-    return dataset
+    has_unnamed = catalogue.note.get("unnamed") and NONE_VAR_NAME in dataset.variables
+    return dataset.rename_vars({NONE_VAR_NAME: None}) if has_unnamed else dataset
 
 
 def dask_dataset(catalogue: Catalogue, chunks: Any, decode_cf: bool | None) -> xr.Dataset:
@@ -75,7 +76,10 @@ def dask_dataset(catalogue: Catalogue, chunks: Any, decode_cf: bool | None) -> x
     ]
     applies_cf = catalogue.is_netcdf if decode_cf is None else decode_cf
     decode = partial(_decode_blocks, catalogue, strict=decode_cf is not None) if applies_cf else _Decoded
-    return _build(catalogue, catalogue.indexed.union(small), partial(in_blocks, chunks=chunks), decode)
+    dataset = _build(catalogue, catalogue.indexed.union(small), partial(in_blocks, chunks=chunks), decode)
+    if catalogue.is_store and catalogue.unlimited:
+        dataset.encoding["unlimited_dims"] = set(catalogue.unlimited)
+    return dataset
 
 
 def backend_dataset(
@@ -133,11 +137,11 @@ def _decode_cf(
     variables: dict[str, xr.Variable], attrs: dict[str, Any], decoders: Mapping[str, Any]
 ) -> _Decoded:
     # xarray's decoders cannot ask a pandas type what kind it is, and have nothing to do for one.
-    zoned = {name: v for name, v in variables.items() if hasattr(v.dtype, "tz")}
-    plain: Any = {name: v for name, v in variables.items() if name not in zoned}
+    of_pandas = {name: v for name, v in variables.items() if not isinstance(v.dtype, np.dtype)}
+    plain: Any = {name: v for name, v in variables.items() if name not in of_pandas}
     decoded, other_attrs, cf_coords = decode_cf_variables(plain, attrs, **decoders)
     return _Decoded(
-        {name: zoned[name] if name in zoned else decoded[name] for name in variables},
+        {name: of_pandas[name] if name in of_pandas else decoded[name] for name in variables},
         dict(other_attrs),
         frozenset(cf_coords),
     )

@@ -98,9 +98,9 @@ def file_catalogue(
             phony is None and own in listed and not (is_dataset and own == dataset_name)
         )
         text = h5py.check_string_dtype(item.source.dtype)
-        to_objects = _decode_text if text and text.length is None else None
+        convert = _decode_text if text and text.length is None else None
         entries[own] = Entry(
-            View.of(item.source), dims[own], item.attrs, item.encoding, coord, to_objects=to_objects
+            View.of(item.source), dims[own], item.attrs, item.encoding, coord, convert=convert
         )
     used = [scale for item in found.values() for scale in item.scales if scale]
     catalogue = Catalogue(

@@ -9,7 +9,10 @@ import numpy as np
 from dask_h5dist._inputs.container import Container, FileContainer, StoreContainer
 from dask_h5dist._inputs.flags import flags_of_group
 from dask_h5dist._model.attributes import same_attr
+from dask_h5dist._model.encoding import CHUNK_KEYS, keys_of
 from dask_h5dist._model.master import Master
+from dask_h5dist._model.schema import Variable
+from dask_h5dist._model.source import from_front
 from dask_h5dist._objects.attributes import decode_attrs
 from dask_h5dist._read.view import View
 from dask_h5dist._store.external_edits import needs_netcdf_view
@@ -75,16 +78,22 @@ def store_catalogue(master: Master, name: str | None, *, lead_first: bool, flags
         times = role.times or {}
         view = View.of(container.source(stored, lead_first=lead_first))
         stored_axis = schema.variables[stored].axis if stored in schema.variables else 0
+        axis = (stored_axis if lead_first else 0) if stored_axis else role.axis
         dtype = np.dtype(object) if "calendar" in times else view.dtype
         own_attrs, encoding = restored(attrs.get(stored, {}), structure.notes.get(stored, {}), dtype)
+        note, variable = structure.notes.get(stored, {}), schema.arrays[stored]
+        sizes = list(zip(dims[stored], view.shape, strict=True))
+        encoding |= _given_encoding(note, variable, dict(from_front(sizes, axis) if axis else sizes))
         entries[own_name(stored)] = Entry(
             view,
             dims[stored],
             own_attrs,
             encoding | ({"calendar": times["calendar"]} if "calendar" in times else {}),
             coord=role.coord,
-            axis=(stored_axis if lead_first else 0) if stored_axis else role.axis,
-            to_objects=partial(decode_dates, calendar=times) if "calendar" in times else None,
+            axis=axis,
+            note=note,
+            added=structure.added.get(stored, {}),
+            convert=partial(decode_dates, calendar=times) if "calendar" in times else None,
             zone=times.get("zone"),
         )
     catalogue = Catalogue(
@@ -94,6 +103,9 @@ def store_catalogue(master: Master, name: str | None, *, lead_first: bool, flags
         attrs[ROOT],
         indexed=frozenset(indexed),
         levels=structure.levels,
+        unlimited=frozenset(schema.unlimited),
+        note=structure.notes.get(ROOT, {}),
+        added=structure.added.get(ROOT, {}),
         array_name={} if structure.array is None else {structure.array: structure.name},
         flags=flags_of_group(master) if flags else None,
         name=name,
@@ -103,6 +115,24 @@ def store_catalogue(master: Master, name: str | None, *, lead_first: bool, flags
         is_dataset=recorded is not None and recorded.array is None,
     )
     return catalogue.about(_names_matching(catalogue, name)) if name else catalogue
+
+
+def _given_encoding(
+    note: Mapping[str, Any], variable: Variable, sizes_by_dim: Mapping[str, int]
+) -> dict[str, Any]:
+    """What a variable was given of chunks, codec and type."""
+    given = {key: tuple(own) if isinstance(own, list) else own for key, own in note.get("given", {}).items()}
+    if "enum_name" in given or ("encoded" in note and variable.dtype.kind in "iuf"):
+        name = given.pop("enum_name", None)
+        marks = {**(variable.dtype.metadata or {}), "enum_name": name}
+        if variable.dtype.kind in "iufc":
+            given["dtype"] = np.dtype(variable.dtype.str, metadata=marks) if name else variable.dtype
+    if given.pop("marks_nan", False) and variable.dtype.kind == "f":
+        given["_FillValue"] = variable.dtype.type(np.nan)
+    if sizes := next((given[key] for key in CHUNK_KEYS if key in given), None):
+        given |= {"original_shape": tuple(sizes_by_dim.values()), "contiguous": False}
+        given["preferred_chunks"] = dict(zip(sizes_by_dim, sizes, strict=False))
+    return given | (keys_of(variable.compressor) if variable.compressor else {})
 
 
 def _without_added(attrs: dict[str, Any], added: Mapping[str, str]) -> dict[str, Any]:

@@ -50,7 +50,7 @@ def _entry_mismatch(a: Entry, b: Entry, dim: str) -> str | None:
         return f"the dimensions {a.dims}, not {b.dims}"
     if dim in a.dims[1:]:
         return f"{dim!r} on another axis than 0"
-    if (a.zone, getattr(a.to_objects, "keywords", None)) != (b.zone, getattr(b.to_objects, "keywords", None)):
+    if (a.zone, getattr(a.convert, "keywords", None)) != (b.zone, getattr(b.convert, "keywords", None)):
         return "another calendar or time zone"
     if dim not in a.dims and not same_arrays(a.view.source, b.view.source):
         return f"other values, and without the dimension {dim!r}"

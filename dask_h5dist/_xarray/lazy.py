@@ -27,6 +27,9 @@ def _variable(entry: Entry, data: Any, **encoding: Any) -> xr.Variable:
 
 def loaded(entry: Entry) -> xr.Variable:
     values = entry.pick(read_view(entry.view)).transpose(entry.order)
+    if entry.to_pandas:
+        typed = entry.to_pandas(values.reshape(-1))
+        return _variable(entry, typed if values.ndim else np.asarray(typed.astype(object)[0]))
     return _variable(entry, decode_zoned(values, entry.zone) if entry.zone and values.ndim == 1 else values)
 
 
@@ -67,7 +70,7 @@ def in_blocks(entry: Entry, source_token: str, chunks: Any) -> xr.Variable:
     sizes = (*stored.chunks, *((size,) for size in entry.shape[rank:]))
     sizes = tuple(sizes[axis] for axis in entry.order)
     # The name of `stored` tells a job that writes this array back which version it must not free.
-    name = f"{stored.name}-as-{tokenize(entry.order, entry.member, entry.to_objects)}"
+    name = f"{stored.name}-as-{tokenize(entry.order, entry.member, entry.convert, entry.coder)}"
     meta = np.empty((0,) * array.ndim, array.dtype)
     return _variable(entry, da.from_array(array, sizes, name=name, meta=meta))
 
@@ -77,6 +80,7 @@ def lazily_indexed(entry: Entry, source_token: str, threads: int | None) -> xr.V
     encoding: dict[str, Any] = {}
     if source.bounds is not None and entry.view.shape:
         encoding["preferred_chunks"] = dict(zip(entry.view_dims, default_chunks(entry.view), strict=True))
+        encoding["preferred_chunks"] |= entry.encoding.get("preferred_chunks", {})
     elif source.chunks and entry.encoding.get("chunksizes"):
         stored = [source.chunks[axis] for axis in entry.view.selection.kept]
         encoding["preferred_chunks"] = dict(zip(entry.view_dims, stored, strict=True))

@@ -19,6 +19,7 @@ from dask_h5dist._xarray.from_file import file_catalogue
 from dask_h5dist._xarray.from_store import container_for_xarray, store_catalogue
 from dask_h5dist._xarray.joining import joined
 from dask_h5dist._xarray.options import Options, apply_options, flagged_sources, split_records
+from dask_h5dist._xarray.store_decoding import with_decoding
 from dask_h5dist.errors import ArgumentError, UnknownNameError
 
 
@@ -52,7 +53,7 @@ def _joined_catalogue(inputs: Sequence[Container], options: Options, rows: int |
             if options.flags:
                 catalogue = replace(catalogue, flags=_flags_of_file(catalogue))
         catalogues.append(catalogue)
-    return joined(catalogues)
+    return with_decoding(joined(catalogues), options.decoders)
 
 
 def _flags_of_file(catalogue: Catalogue) -> Source | None:

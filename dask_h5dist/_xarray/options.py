@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +14,7 @@ from dask_h5dist._model.names import free_name
 from dask_h5dist._model.selection import as_key, expand_key, parse_index
 from dask_h5dist._model.source import Source
 from dask_h5dist._read.view import View
-from dask_h5dist._xarray.catalogue import Catalogue
+from dask_h5dist._xarray.catalogue import Catalogue, Entry
 from dask_h5dist._xarray.conventions import PhonyNames
 from dask_h5dist.errors import ArgumentError, UnknownNameError
 
@@ -41,6 +41,7 @@ class Options:
     version: str | None = None
     phony: PhonyNames | None = None  # If given, axes without a name get netCDF's names instead of renumber.
     one_array: bool = False  # Whether to keep a single data variable.
+    decoders: Mapping[str, Any] = field(default_factory=dict)  # xarray's options for decoding.
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any], **more: Any) -> Self:
@@ -88,9 +89,9 @@ def split_records(catalogue: Catalogue) -> Catalogue:
             taken.discard(name)
         for member in _field_paths(entry.dtype):
             own = free_name("/".join(member if alone else (name, *member)), taken)
-            field = replace(entry, member=member, attrs={} if alone else entry.attrs, encoding={})
-            inner = [free_name(f"{own}_dim_{axis}", taken) for axis in range(field.empty.ndim - 1)]
-            entries[own] = replace(field, dims=(*entry.dims, *inner))
+            own_entry = replace(entry, member=member, attrs={} if alone else entry.attrs, encoding={})
+            inner = [free_name(f"{own}_dim_{axis}", taken) for axis in range(own_entry.empty.ndim - 1)]
+            entries[own] = replace(own_entry, dims=(*entry.dims, *inner))
             taken |= {own, *inner}
     return replace(catalogue, entries=entries, attrs=attrs)
 
@@ -127,6 +128,10 @@ def _with_flags(catalogue: Catalogue) -> Catalogue:
     return replace(catalogue, labels={**catalogue.labels, name: xr.Variable(dim, flags)})
 
 
+def _stored_fill(entry: Entry, fill: Any) -> Any:
+    return fill if fill is None or entry.coder is None else entry.coder.encode(np.asarray(fill))
+
+
 def _with_unwritten_policy(catalogue: Catalogue, options: Options) -> Catalogue:
     fills = options.fillvalue
     if not isinstance(fills, Mapping):
@@ -138,7 +143,9 @@ def _with_unwritten_policy(catalogue: Catalogue, options: Options) -> Catalogue:
     # "drop" is applied once for all variables, by `_row_key`.
     unwritten = "raise" if options.unwritten == "drop" else options.unwritten
     entries = {
-        name: replace(entry, view=View.of(entry.view.source, None, (), unwritten, fills.get(name)))
+        name: replace(
+            entry, view=View.of(entry.view.source, None, (), unwritten, _stored_fill(entry, fills.get(name)))
+        )
         for name, entry in catalogue.entries.items()
     }
     return replace(catalogue, entries=entries)

@@ -1,5 +1,6 @@
 """An xarray value for a region of a stored array, placed by the names of its dimensions."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,32 @@ import xarray as xr
 
 from dask_h5dist._dask.compat import refuse_under_planning
 from dask_h5dist._dask.table import is_lazy
-from dask_h5dist._model.compatibility import Annotations, Destination, is_default_name
+from dask_h5dist._model.compatibility import Annotations, Description, Destination, is_default_name
 from dask_h5dist._model.names import DEFAULT_DIM
 from dask_h5dist._model.selection import Selection, as_key
 from dask_h5dist._xarray.cf import with_fills
+from dask_h5dist._xarray.encoding import as_stored, coder_of, encoded_with
 from dask_h5dist._xarray.write import stored_values
-from dask_h5dist.errors import ArgumentError
+from dask_h5dist.errors import ArgumentError, UnsupportedError
+
+
+def in_stored_encoding(
+    value: xr.DataArray | xr.Variable, stored: Description, name: str, what: str, *, any_packing: bool
+) -> xr.DataArray | xr.Variable:
+    """A value for one of a store's arrays.
+
+    Its labels are encoded too, so that they compare with the store's.
+    """
+    if not isinstance(value, xr.DataArray):
+        return as_stored(stored, name, value, what, any_packing=any_packing)
+    labels = {}
+    for key, coord in value.coords.items():
+        labels[key] = coord.variable.to_base_variable()
+        if coord.dims in ((), (key,)) and (coder := coder_of(stored, str(key), what, any_packing=True)):
+            with suppress(UnsupportedError):
+                labels[key] = encoded_with(coder, labels[key])
+    variable = as_stored(stored, name, value.variable, what, any_packing=any_packing)
+    return xr.DataArray(variable, xr.Coordinates(labels, indexes={}))
 
 
 def placed(value: xr.DataArray | xr.Variable, destination: Destination, region: Selection) -> Any:

@@ -11,9 +11,8 @@ import xarray as xr
 
 from dask_h5dist._dask.table import is_lazy
 from dask_h5dist._model.dtypes import Array
+from dask_h5dist._model.times import CALENDAR_UNITS
 from dask_h5dist.errors import ArgumentError, UnsupportedError
-
-_UNITS = "microseconds since 1970-01-01"  # cftime's resolution; int64 holds 292,000 years of it.
 
 
 def _cftime() -> Any:
@@ -34,7 +33,7 @@ def _count(dates: Array, calendar: Mapping[str, Any], what: str) -> Array:
     for date in dates.flat:
         if calendar_of(date) != calendar:
             raise UnsupportedError(f"{what} holds {date!r:.80}; expected dates of one calendar, {calendar}.")
-    counts = _cftime().date2num(dates.reshape(-1), _UNITS, **calendar) if dates.size else []
+    counts = _cftime().date2num(dates.reshape(-1), CALENDAR_UNITS, **calendar) if dates.size else []
     return np.asarray(counts, np.int64).reshape(dates.shape)
 
 
@@ -43,11 +42,11 @@ def encode_dates(dates: Any, calendar: Mapping[str, Any], what: str) -> tuple[An
     count = partial(_count, calendar=calendar, what=what)
     meta = np.empty((0,) * dates.ndim, np.int64)
     counts = dates.map_blocks(count, dtype=np.int64, meta=meta) if is_lazy(dates) else count(dates)
-    return counts, {"units": _UNITS, "calendar": calendar["calendar"]}
+    return counts, {"units": CALENDAR_UNITS, "calendar": calendar["calendar"]}
 
 
 def decode_dates(counts: Array, calendar: Mapping[str, Any]) -> Array:
-    dates = _cftime().num2date(counts.reshape(-1), _UNITS, **calendar) if counts.size else []
+    dates = _cftime().num2date(counts.reshape(-1), CALENDAR_UNITS, **calendar) if counts.size else []
     return np.asarray(dates, object).reshape(counts.shape)
 
 

@@ -1,7 +1,9 @@
 """An xarray object as the table that a store is made from."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sized
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,12 +11,16 @@ import pandas as pd
 import xarray as xr
 
 from dask_h5dist._dask.table import Table, is_lazy
+from dask_h5dist._model.arguments import parse_names
 from dask_h5dist._model.design import default_partition_size
 from dask_h5dist._model.names import DEFAULT_DIM, PRIVATE, check_name, free_name
+from dask_h5dist._model.source import to_front
 from dask_h5dist._model.values import plain_array, same_values
 from dask_h5dist._store.metadata import ROOT
-from dask_h5dist._xarray.cf import for_netcdf, references
-from dask_h5dist._xarray.compat import is_in_memory
+from dask_h5dist._xarray.cf import for_netcdf, is_recoded, references
+from dask_h5dist._xarray.coder_choice import first_cell
+from dask_h5dist._xarray.compat import NONE_VAR_NAME, is_in_memory
+from dask_h5dist._xarray.encoding import Encodings
 from dask_h5dist._xarray.structure import (
     INDEX_ATTRS,
     NON_COORDINATE,
@@ -29,24 +35,51 @@ from dask_h5dist.errors import ArgumentError, UnknownNameError, UnsupportedError
 
 
 def xarray_table(
-    source: xr.Dataset | xr.DataArray, *, ids: Any, dim: str | None, may_lack_dim: bool = False
+    source: xr.Dataset | xr.DataArray,
+    *,
+    ids: Any,
+    dim: str | None,
+    encodings: Encodings,
+    may_lack_dim: bool = False,
 ) -> Table:
     """Variables with `dim` become columns, its coordinate the IDs, and the others static variables."""
     for label in source.dims:
         check_name(label, "A dimension", nested=False)
+    unlimited = _unlimited_dims(source, encodings)
+    if dim is None and ids is None and len(unlimited) == 1:
+        dim = unlimited[0]
     if dim is None or not may_lack_dim or ids is not None:
         dim = _row_dimension(source, dim, ids)
     array, name = None, None
     if isinstance(source, xr.DataArray):
-        array, name = _array_names(source)
+        array, name = array_names(source)
+        # The encoding of a DataArray goes by its own name.
+        encodings = replace(
+            encodings,
+            explicit={array if key == name else key: own for key, own in encodings.explicit.items()},
+        )
         source = source.to_dataset(name=array)
+    root_note = {"unnamed": True} if None in source.variables else {}
+    root_note |= {"applied": True} if encodings.applies else {}
+    source = with_named_variables(source)
     dataset = source if ids is None else _with_ids(source, ids, dim)
     indexed, levels = _indexes(dataset)
-    variables = _stored_variables(dataset, dim, levels)
+    variables, preferences = _stored_variables(dataset, dim, levels), {}
+    encodings.check_names(dataset.variables)
     block = default_partition_size(sum(_row_bytes(v, dim) for v in variables.values() if dim in v.dims))
     columns, statics, dims, roles, notes = {}, {}, {}, {}, {}
     attrs: dict[str, dict[str, Any]] = {ROOT: dict(dataset.attrs)}
     added: dict[str, dict[str, str]] = {}
+    if root_note:
+        notes[ROOT] = root_note
+    if encodings.applies and (
+        spaced := [name for name in dataset.coords if " " in str(name) and name not in dataset.dims]
+    ):
+        warnings.warn(
+            f"The coordinates {spaced} have a space in their names, so engines will take them for data.",
+            xr.SerializationWarning,
+            stacklevel=6,
+        )
     for stored, variable in variables.items():
         own = own_name(stored)
         if variable.dims and own not in dataset.xindexes and not _is_loaded_or_lazy(variable):
@@ -55,7 +88,11 @@ def xarray_table(
             variable = variable.chunk(
                 {lead: block if lead == dim else default_partition_size(_row_bytes(variable, lead))}
             )
-        data, times, added[stored] = stored_values(variable, repr(own))
+        given, (variable, coding, wanted, is_text) = (
+            variable,
+            encodings.encode(own, stored, variable, dataset, dim),
+        )
+        data, times, added[stored] = stored_values(variable, repr(own), is_text=is_text)
         if clash := added[stored].keys() & variable.attrs:
             raise ArgumentError(f"{own!r} holds dates and has the attribute {min(clash)!r}; remove that.")
         axis = variable.dims.index(dim) if dim in variable.dims else 0
@@ -67,10 +104,13 @@ def xarray_table(
             statics[stored] = data
         dims[stored] = tuple(str(other) for other in variable.dims if other != dim)
         roles[stored] = Role(coord=own in dataset.coords, axis=axis, times=times)
-        attrs[stored], note = for_netcdf(variable, is_time=bool(times) or data.dtype.kind in "mM")
+        is_time = bool(times) or data.dtype.kind in "mM"
+        attrs[stored], note = for_netcdf(variable, has_other_units=is_time or is_recoded(given, variable))
         added[stored] |= references(variable)
-        if note:
-            notes[stored] = note
+        if note or coding:
+            notes[stored] = {**note, **coding}
+        if any(part is not None for part in wanted):
+            preferences[stored] = wanted._replace(chunks=wanted.chunks and to_front(wanted.chunks, axis))
     for stacked, names in levels.items():
         if dataset[stacked].attrs:
             attrs[names[0]][INDEX_ATTRS] = dict(dataset[stacked].attrs)
@@ -84,8 +124,40 @@ def xarray_table(
     attrs = {owner: {**given, **added.get(owner, {})} for owner, given in attrs.items()}
     axes = {name: roles[name].axis for name in columns}
     return Table(
-        columns, labels, dim, statics=statics, dims=dims, axes=axes, attrs=attrs, extra=structure.to_extra()
+        columns,
+        labels,
+        dim,
+        statics=statics,
+        dims=dims,
+        axes=axes,
+        attrs=attrs,
+        extra=structure.to_extra(),
+        preferences=preferences,
+        unlimited=unlimited,
     )
+
+
+def with_named_variables(dataset: xr.Dataset) -> xr.Dataset:
+    """A variable that is called None gets the name that it has in xarray's files."""
+    return dataset.rename_vars({None: NONE_VAR_NAME}) if None in dataset.variables else dataset
+
+
+def _unlimited_dims(source: xr.Dataset | xr.DataArray, encodings: Encodings) -> tuple[str, ...]:
+    if encodings.unlimited is None:
+        own = source.encoding.get("unlimited_dims") if encodings.applies else None
+        names = parse_names(own or (), "unlimited_dims")
+        if unknown := [dim for dim in names if dim not in source.dims]:
+            warnings.warn(
+                f"Unlimited dimension(s) {unknown} declared in 'dataset.encoding' are gone, and are ignored.",
+                stacklevel=7,
+            )
+        return tuple(str(dim) for dim in source.dims if dim in names)
+    if unknown := [dim for dim in encodings.unlimited if dim not in source.dims]:
+        raise UnknownNameError(
+            f"Unlimited dimension(s) {unknown} declared in 'unlimited_dims-kwarg'; expected some of "
+            f"{list(source.dims)}."
+        )
+    return encodings.unlimited
 
 
 def _row_dimension(source: xr.Dataset | xr.DataArray, dim: Any, ids: Any) -> str:
@@ -107,7 +179,7 @@ def _row_dimension(source: xr.Dataset | xr.DataArray, dim: Any, ids: Any) -> str
     return str(first if labels_first else default_dimension(source))
 
 
-def _array_names(array: xr.DataArray) -> tuple[str, Any]:
+def array_names(array: xr.DataArray) -> tuple[str, Any]:
     """The variable that will hold a DataArray's values, and its name as JSON."""
     name = array.name.item() if isinstance(array.name, np.generic) else array.name
     if not isinstance(name, str | int | float | None):
@@ -170,7 +242,9 @@ def _is_loaded_or_lazy(variable: xr.Variable) -> bool:
     return variable.chunks is not None or is_in_memory(variable) or not isinstance(variable.dtype, np.dtype)
 
 
-def stored_values(variable: xr.Variable, what: str) -> tuple[Any, dict[str, Any] | None, dict[str, str]]:
+def stored_values(
+    variable: xr.Variable, what: str, *, is_text: bool = False
+) -> tuple[Any, dict[str, Any] | None, dict[str, str]]:
     """The array to store, how to get times back from it, and attributes that it needs."""
     data: Any = variable.data
     if isinstance(variable.dtype, pd.DatetimeTZDtype):
@@ -184,10 +258,13 @@ def stored_values(variable: xr.Variable, what: str) -> tuple[Any, dict[str, Any]
         )
     elif not is_lazy(data) and not isinstance(data, np.ndarray | np.generic):
         raise UnsupportedError(f"{what} holds a {type(data).__name__}; expected a NumPy or Dask array.")
-    # Looking into a Dask array computes a block, so we do it only for one that was decoded as times.
-    hinted = not is_lazy(data) or variable.encoding.keys() & {"units", "calendar"}
-    may_be_dates = data.dtype == object and data.size and hinted
-    if may_be_dates and (calendar := calendar_of(np.asarray(data[(slice(1),) * data.ndim or ...]).flat[0])):
+    first = None if is_text else first_cell(variable)
+    if isinstance(first, tuple):
+        raise UnsupportedError(
+            f"{what} holds tuples, as a MultiIndex leaves after one of its entries is picked; drop it with "
+            "drop_vars."
+        )
+    if calendar := calendar_of(first):
         counts, attrs = encode_dates(data, calendar, what)
         return counts, calendar, attrs
     return data, None, {}

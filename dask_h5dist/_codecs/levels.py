@@ -1,4 +1,4 @@
-"""Coding chunks at the level that their variable asks for. `_codecs` has the fastest level of each codec."""
+"""Coding chunks at the level that their variable asks for. `encode` has the fastest level of each codec."""
 
 from collections.abc import Iterator
 
