@@ -2,7 +2,12 @@
 
 import hashlib
 import os
+import runpy
+import sys
+import sysconfig
 import zlib
+from pathlib import Path
+from types import SimpleNamespace
 
 import h5py
 import imagecodecs
@@ -166,6 +171,20 @@ def test_a_wrong_build_is_not_used(monkeypatch):
     original = compiled.deflate
     monkeypatch.setattr(compiled, "deflate", lambda data, *rest: original(data ^ 1, *rest))
     assert "self-test" in kernel._start()
+
+
+@pytest.mark.parametrize("is_free_threaded", [0, 1])
+def test_the_stable_abi_is_asked_for_only_where_there_is_one(monkeypatch, is_free_threaded):
+    script, found = Path(__file__).parents[2] / "setup.py", {}
+    if not script.exists():
+        pytest.skip("the sources are not here")
+    monkeypatch.setattr(sysconfig, "get_config_var", {"Py_GIL_DISABLED": is_free_threaded}.get)
+    setuptools = SimpleNamespace(Extension=lambda name, **options: options, setup=found.update)
+    monkeypatch.setitem(sys.modules, "setuptools", setuptools)
+    runpy.run_path(str(script))
+    (extension,) = found["ext_modules"]
+    asks = [found["options"], extension["define_macros"], extension["py_limited_api"]]
+    assert list(map(bool, asks)) == [not is_free_threaded] * 3
 
 
 def test_checksums_of_the_largest_sums(instructions):

@@ -289,7 +289,15 @@ static PyMethodDef FUNCTIONS[] = {
     {NULL, NULL, 0, NULL},
 };
 
-static PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, .m_name = "_kernel", .m_methods = FUNCTIONS};
+static PyModuleDef_Slot SLOTS[] = {
+#ifdef Py_GIL_DISABLED
+    {Py_mod_gil, Py_MOD_GIL_NOT_USED}, /* Or importing the module would turn the GIL on. */
+#endif
+    {0, NULL},
+};
+
+static PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, .m_name = "_kernel", .m_methods = FUNCTIONS,
+                             .m_slots = SLOTS};
 
 PyMODINIT_FUNC PyInit__kernel(void) {
     use_vectors = processor_has_vectors();
