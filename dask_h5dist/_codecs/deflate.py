@@ -72,6 +72,11 @@ def inflate(stream: Bytes, out: Bytes) -> Any:
 
 
 def _deflate_in_kernel(data: Bytes, planes: int) -> list[Any]:
+    if planes == 1:
+        # Unshuffled bytes may be the caller's array. The coder reads them more than once, and if they changed
+        # meanwhile it would write a broken stream, or outside its buffer.
+        source, data = data, scratch("steady", len(data))
+        data[:] = source
     out = scratch("coded", kernel.compiled.room(len(data)))
     return [out[: kernel.compiled.deflate(data, planes, out, kernel.memory)]]
 

@@ -18,7 +18,7 @@ from isal import isal_zlib
 import dask_h5dist as h5d
 from dask_h5dist._codecs import kernel
 from dask_h5dist._codecs.encode import chunk_origins, encode, encode_array
-from dask_h5dist._codecs.pipeline import DEFLATE, SHUFFLE, Filter, pipeline_for
+from dask_h5dist._codecs.pipeline import DEFLATE, FLETCHER32, SHUFFLE, Filter, pipeline_for
 
 compiled = pytest.importorskip("dask_h5dist._codecs._kernel", reason="the kernel is not built")
 EMPTY_BLOCK = b"\x00\x00\xff\xff"
@@ -269,6 +269,14 @@ def test_single_chunks_and_batches_are_coded_alike():
     data, pipeline = np.frombuffer(sample("smooth", 160_000), "u1"), (Filter(SHUFFLE, (4,)), Filter(DEFLATE))
     single = b"".join(encode(data, pipeline).parts)
     assert single == b"".join(next(encode_array(data.view("u4"), (40_000,), pipeline)).parts)
+
+
+def test_the_coder_never_reads_an_array_that_may_change(monkeypatch):
+    data, original = sample("counts", 5000), compiled.deflate
+    array = np.frombuffer(data, "u1").copy()
+    monkeypatch.setattr(compiled, "deflate", lambda *arguments: array.fill(0) or original(*arguments))
+    (chunk,) = encode_array(array, array.shape, (Filter(DEFLATE), Filter(FLETCHER32)))
+    assert zlib.decompress(chunk.parts[0]) == data
 
 
 def test_a_merged_file_keeps_the_hints(tmp_path):
