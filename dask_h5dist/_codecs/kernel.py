@@ -30,12 +30,20 @@ def _agrees_with_zlib() -> bool:
     mixed = np.arange(1 << 16, dtype=np.uint32) ** 3 * np.uint32(2654435761)
     # Planes that become literals, and matches.
     data = np.concatenate([(mixed >> 26) + (mixed >> 17 & 15), (mixed >> 30).cumsum() // 4]).astype(np.uint8)
-    coded, decoded = np.empty(compiled.room(len(data)), np.uint8), np.empty_like(data)
-    fresh = partial(np.empty, dtype=np.uint8)
+    items = np.stack(np.split(data, 2), axis=1).view(np.uint16)[:, 0]
+    axes = ((len(items), len(items), range(len(items)), range(len(items))),)
+    fresh, table = partial(np.empty, dtype=np.uint8), np.zeros((1, 2), np.int64)
     try:
-        stream = coded[: compiled.deflate(data, 2, coded, fresh)]
-        compiled.inflate(stream, decoded, fresh)
-        return zlib.decompress(stream.data) == decoded.tobytes() == data.tobytes()
+        coded, planes, decoded = fresh(compiled.room(len(data))), fresh(len(data)), fresh(len(data))
+        compiled.code_chunks(items, axes, True, 0, table, coded, fresh)
+        stream = coded[: table[0, 0]]
+        compiled.inflate(stream, planes, fresh)
+        compiled.transpose(planes, 2, decoded, False)
+        return (
+            zlib.decompress(stream.data) == data.tobytes()
+            and zlib.crc32(stream.data) == int(table[0, 1])
+            and decoded.tobytes() == items.tobytes()
+        )
     except (ValueError, zlib.error):
         return False
 

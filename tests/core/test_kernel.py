@@ -165,11 +165,21 @@ def test_it_refuses_just_what_zlib_refuses(instructions, kind, size):
     assert verdicts == {True, False}
 
 
-def test_a_wrong_build_is_not_used(monkeypatch):
+@pytest.mark.parametrize(
+    ("function", "result", "place"),
+    [("code_chunks", 5, 100), ("code_chunks", 4, (0, 1)), ("inflate", 1, 100), ("transpose", 2, 100)],
+    ids=["stream", "crc", "planes", "items"],
+)
+def test_a_wrong_build_is_not_used(monkeypatch, function, result, place):
     monkeypatch.delenv("H5DIST_KERNEL", raising=False)
     assert kernel._start() is None
-    original = compiled.deflate
-    monkeypatch.setattr(compiled, "deflate", lambda data, *rest: original(data ^ 1, *rest))
+    original = getattr(compiled, function)
+
+    def wrong(*arguments):
+        original(*arguments)
+        arguments[result][place] ^= 1
+
+    monkeypatch.setattr(compiled, function, wrong)
     assert "self-test" in kernel._start()
 
 
