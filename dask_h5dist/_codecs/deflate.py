@@ -71,12 +71,21 @@ def inflate(stream: Bytes, out: Bytes) -> Any:
     return out[:size]
 
 
+def _steady(data: Bytes, planes: int) -> Bytes:
+    """Unshuffled bytes may be the caller's array, so they are copied.
+
+    Each coder reads them more than once. If they changed meanwhile it would write a broken stream, and the
+    kernel might write outside its buffer.
+    """
+    if planes > 1:
+        return data
+    copy = scratch("steady", len(data))
+    copy[:] = data
+    return copy
+
+
 def _deflate_in_kernel(data: Bytes, planes: int) -> list[Any]:
-    if planes == 1:
-        # Unshuffled bytes may be the caller's array. The coder reads them more than once, and if they changed
-        # meanwhile it would write a broken stream, or outside its buffer.
-        source, data = data, scratch("steady", len(data))
-        data[:] = source
+    data = _steady(data, planes)
     out = scratch("coded", kernel.compiled.room(len(data)))
     return [out[: kernel.compiled.deflate(data, planes, out, kernel.memory)]]
 
@@ -110,7 +119,8 @@ class LibraryDeflater:
         return self._codings
 
     def __call__(self, data: Bytes, planes: int) -> list[Any]:
-        """The parts of a zlib stream. Stored parts are views of `data`."""
+        """The parts of a zlib stream. Stored parts are views of `data` or of scratch memory."""
+        data = _steady(data, planes)
         size = len(data) // planes
         if size < _MIN_PLANE or len(data) % planes:
             return [isal_zlib.compress(data.data, _FAR.level)]

@@ -289,6 +289,15 @@ def test_the_coder_never_reads_an_array_that_may_change(monkeypatch):
     assert zlib.decompress(chunk.parts[0]) == data
 
 
+def test_the_libraries_never_read_an_array_that_may_change(monkeypatch):
+    data, original = sample("counts", 50_000), isal_zlib.compress
+    array = np.frombuffer(data, "u1").copy()
+    monkeypatch.setattr(kernel, "in_use", False)
+    monkeypatch.setattr(isal_zlib, "compress", lambda *arguments: array.fill(0) or original(*arguments))
+    (chunk,) = encode_array(array, array.shape, (Filter(DEFLATE),))
+    assert zlib.decompress(b"".join(chunk.parts)) == data
+
+
 def test_a_merged_file_keeps_the_hints(tmp_path):
     values = np.frombuffer(sample("counts", 100_000), "u1").reshape(2, -1)
     store = h5d.store(values, tmp_path / "s", partition_size=1)
