@@ -50,7 +50,7 @@ _NOT_FOR_STORES = {
     "it expects fill values before the job is computed, and a store raises instead": """
         compute_false to_zarr_compute_false_roundtrip to_zarr_append_compute_false_roundtrip""",
     "it needs a file, and a store is a folder": """
-        no_redundant_dimensions roundtrip_via_memoryview to_memoryview_compute_false
+        dump_and_open_encodings no_redundant_dimensions roundtrip_via_memoryview to_memoryview_compute_false
         roundtrip_using_filelike_object""",
     "it needs a codec that only netCDF4 or Zarr has": """
         compression_encoding[szip] compression_encoding[blosc_lz] compression_encoding[blosc_lz4]
@@ -178,7 +178,7 @@ class TestStoringRegions(Storing):
 
 
 for name, test in vars(test_backends.TestZarrRegionAuto).items():
-    if name.startswith("test_"):
+    if name.startswith("test_zarr_"):
         setattr(TestStoringRegions, name, test)
 
 

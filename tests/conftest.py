@@ -60,3 +60,8 @@ def decodes(monkeypatch):
     monkeypatch.setattr(Decoder, "__call__", counting)
     monkeypatch.setattr(ChunkReader, "_decode_in_kernel", counting_batch)
     return calls
+
+
+@pytest.fixture
+def in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

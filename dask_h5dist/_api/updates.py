@@ -195,10 +195,10 @@ def prepare_store(target: Target, parts: Sequence[Part]) -> list[Part]:
 
 
 def refuse_misfits(part: Part, target: Target) -> Part:
-    """In mode "a" an xarray variable replaces only one of its shape, since `append_dim` may be forgotten."""
+    """In mode "a" a variable that replaces another must have the group's sizes: `append_dim` may be amiss."""
     if not part.is_xarray or (master := target.stored()) is None:
         return part
-    from dask_h5dist._xarray.regions import check_fit, own_variables, stored_names
+    from dask_h5dist._xarray.regions import check_fit, own_variables, stored_names, stored_sizes
 
     names, source = stored_names(master), part.source
     if is_a(source, "xarray.Dataset"):
@@ -209,8 +209,9 @@ def refuse_misfits(part: Part, target: Target) -> Part:
         variables = own_variables(source)
     else:
         variables = {source.name: source.variable, **own_variables(source.coords.to_dataset())}
+    sizes = stored_sizes(master)
     for name, variable in variables.items():
-        if name in names and XARRAY in master.extra:
+        if name in names and XARRAY in master.extra and not variable.sizes.items() <= sizes.items():
             check_fit(name, variable, master, names[name], {})
     return part
 
@@ -277,7 +278,7 @@ def plan_append(batch: Batch, part: Part) -> None:
 
     options, master = part.options, _stored(batch.target(part.group))
     rows, others = _split_for_append(part, master)
-    layout = {"compression": master.schema.compression}
+    layout: dict[str, Any] = {"compression": master.schema.compression}
     if master.schema.dim != options.append_dim:
         require_sealed(master)
         if master.group.sets:

@@ -134,7 +134,7 @@ def _assign_static(transaction: Transaction, region: RegionValue, scheduler: Any
     )
     values = exact_cast(value, region.master.array(region.name).dtype, f"The value for {region.name!r}")
     key: Any = tuple(as_key(pick.source) for pick in region.picks)
-    transaction.add(assigning(region.master, region.name, key, values))
+    transaction.add(assigning(region.master, region.name, key, values, is_shared=not transaction.explicit))
 
 
 def _run(scheduler: Any, func: Callable[[Any], Draft], items: Sequence[Any]) -> list[Draft]:

@@ -2,18 +2,19 @@
 
 import math
 import posixpath
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from dask_h5dist._hdf5.netcdf import TIME_ATTRS
 from dask_h5dist._merge.job import MergeJob
 from dask_h5dist._model.arguments import parse_names
+from dask_h5dist._model.attributes import Attrs
 from dask_h5dist._model.compatibility import XARRAY
 from dask_h5dist._model.manifest import Group
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.schema import Variable
-from dask_h5dist._model.times import CF_UNITS, coarsest_unit, own_unit
+from dask_h5dist._model.times import coarsest_unit, finest_unit, own_unit
 from dask_h5dist._model.tree import tree_of
 from dask_h5dist._read.reader import read_source
 from dask_h5dist._store.metadata import read_all_attrs
@@ -77,8 +78,15 @@ def output_of(master: Master, job: MergeJob) -> Master:
     return Master(job.out, replace(master.manifest, groups=groups))
 
 
-def _finest(units: Iterable[str | None]) -> str:
-    return max(filter(None, units), key=list(CF_UNITS).index)
+def bounded_times(group: Group, attrs: Attrs) -> Iterator[tuple[str, str]]:
+    """Each variable of times that has bounds, with those.
+
+    CF gives bounds the units of their coordinate, and CDO never looks at their own.
+    """
+    times = {name for name, variable in group.schema.arrays.items() if _holds_times(group, name, variable)}
+    for name in sorted(times):
+        named = (attrs.get(name, {}).get(key) for key in _BOUNDS)
+        yield from ((name, bounds) for bounds in named if isinstance(bounds, str) and bounds in times)
 
 
 def _time_units(stored: Master, output: Group) -> dict[str, str | None]:
@@ -90,13 +98,10 @@ def _time_units(stored: Master, output: Group) -> dict[str, str | None]:
         is_described = arrays[name].dtype.kind in "mM" and attrs.get(name, {}).keys() & set(TIME_ATTRS)
         if not is_described:
             units[name] = coarsest_unit(read_source(stored.source(name)))
-    # CF gives bounds the units of their coordinate, and CDO never looks at their own.
-    for name in own:
-        for bounds in (attrs.get(name, {}).get(key) for key in _BOUNDS):
-            if isinstance(bounds, str) and bounds in arrays and _holds_times(output, bounds, arrays[bounds]):
-                common = _finest([units[name], units.get(bounds) or own_unit(arrays[bounds].dtype)])
-                units |= dict.fromkeys(own.keys() & {name, bounds}, common)
-    return {name: None if _finest([unit, own[name]]) == unit else unit for name, unit in units.items()}
+    for pair in bounded_times(output, attrs):
+        common = finest_unit(units.get(name) or own_unit(arrays[name].dtype) or "ns" for name in pair)
+        units |= dict.fromkeys(own.keys() & set(pair), common)
+    return {name: None if finest_unit([unit, own[name]]) == unit else unit for name, unit in units.items()}
 
 
 def with_time_units(master: Master, output: Master) -> Master:

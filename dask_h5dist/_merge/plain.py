@@ -13,18 +13,21 @@ from dask.delayed import Delayed
 from dask_h5dist._codecs.pipeline import parse_compression
 from dask_h5dist._io import storage
 from dask_h5dist._merge.flags import PlacedRuns, check_flags, flags_of
-from dask_h5dist._merge.output import unlimited_paths
+from dask_h5dist._merge.output import bounded_times, unlimited_paths
 from dask_h5dist._merge.start import check_output_path
 from dask_h5dist._model.arguments import PathArg
 from dask_h5dist._model.encoding import CHUNK_KEYS, STORAGE_KEYS
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.source import from_front
+from dask_h5dist._model.times import CF_UNITS, EPOCH, coarsest_unit, finest_unit, own_unit
 from dask_h5dist._model.values import WRITTEN
 from dask_h5dist._netcdf.api import engine_for, write_groups
 from dask_h5dist._netcdf.skeleton import Group
 from dask_h5dist._netcdf.sources import as_dataset
+from dask_h5dist._read.reader import read_source
 from dask_h5dist._store.external_edits import additions_of
 from dask_h5dist._store.locate import absolute, open_master
+from dask_h5dist._store.metadata import read_all_attrs
 from dask_h5dist._store.versions import at_version
 from dask_h5dist._xarray.api import group_dataset
 from dask_h5dist._xarray.decode import split_by_group
@@ -65,13 +68,22 @@ def _dataset(group: Master, *, keeps_codec: bool) -> xr.Dataset:
         variable.encoding = _encoding(group, name, variable, keeps_codec=keeps_codec)
         if note.get("given", {}).get("marks_nan") is False:
             variable.encoding["_FillValue"] = None
-        elif "_FillValue" in variable.attrs:
+        elif "_FillValue" in variable.attrs or "pandas" in note:
             variable.encoding.pop("_FillValue", None)
+        if "pandas" in note:
+            variable.encoding.pop("dtype", None)
         variables[own] = (
             variable.compute()
             if variable.dtype.kind in "mMO" and variable.nbytes <= _LOADED_BYTES
             else variable
         )
+    for pair in bounded_times(group.group, read_all_attrs(group)):
+        if all(
+            own_unit(group.array(name).dtype) for name in pair
+        ):  # xarray would choose for each on its own.
+            unit = finest_unit(coarsest_unit(read_source(group.source(name))) for name in pair)
+            for name in pair:
+                variables[name].encoding |= {"units": f"{CF_UNITS[unit]} since {EPOCH}", "dtype": "int64"}
     ordered = {name: variables[str(name)] for name in decoded.variables}
     dataset = xr.Dataset(ordered, attrs=decoded.attrs).set_coords(list(decoded.coords))
     if structure.array is not None and not dataset.attrs:

@@ -3,6 +3,8 @@
 A merged file has its times in the coarsest unit that is exact, since netCDF's tools mistake nanoseconds.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from dask_h5dist._model.dtypes import Array, DType
@@ -32,7 +34,7 @@ def own_unit(dtype: DType) -> str | None:
 def step_of(dtype: DType, unit: str | None) -> int:
     """How many of a type's own unit make one `unit`."""
     own = own_unit(dtype)
-    return int(np.timedelta64(1, unit) // np.timedelta64(1, own)) if unit and own else 1
+    return int(np.array(1, f"m8[{unit}]") // np.array(1, f"m8[{own}]")) if unit and own else 1
 
 
 def coarser_type(dtype: DType, step: int) -> DType:
@@ -52,6 +54,10 @@ def coarsest_unit(times: Array) -> str:
     counts = _counts(times)
     divisor = int(np.gcd.reduce(counts[counts != NOT_A_TIME].astype(np.int64), initial=0))
     return next(unit for unit in CF_UNITS if divisor % step_of(times.dtype, unit) == 0)
+
+
+def finest_unit(units: Iterable[str]) -> str:
+    return max(units, key=list(CF_UNITS).index)
 
 
 def divided(times: Array, step: int) -> Array:

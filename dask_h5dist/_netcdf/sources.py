@@ -6,6 +6,7 @@ from typing import Any
 
 import xarray as xr
 
+from dask_h5dist._netcdf.packing import with_checked_packing
 from dask_h5dist._netcdf.skeleton import Group
 from dask_h5dist._xarray import compat
 from dask_h5dist._xarray.extension_types import with_numpy_types
@@ -28,7 +29,12 @@ def _group(
 ) -> Group:
     if unknown := [name for name in encoding or {} if name not in dataset.variables]:
         raise UnknownNameError(f"encoding names {unknown}; expected some of {list(dataset.variables)}.")
-    return Group(path, with_numpy_types(dataset, encoding or {}), encoding or {}, unlimited)
+    return Group(
+        path,
+        with_checked_packing(with_numpy_types(dataset, encoding or {}), encoding or {}),
+        encoding or {},
+        unlimited,
+    )
 
 
 def groups_of(

@@ -237,8 +237,13 @@ def with_added(state: GroupState, new: Addition, where: object) -> GroupState:
         rows=rest.group.rows if rest.group.has_rows else new.rows or 0,
         extra=_with_array(extra, schema) if brought else state.group.extra,
     )
+    attrs = dict(rest.metadata.attrs)
+    if is_alone:  # What we added for the sake of the old variables goes with them.
+        attrs[ROOT] = _omit(
+            attrs.get(ROOT, {}), rest.group.extra.get(XARRAY, {}).get("added", {}).get(ROOT, ())
+        )
     metadata = StoreMetadata(
-        _merged_by_owner(rest.metadata.attrs, new.metadata.attrs),
+        _merged_by_owner(attrs, new.metadata.attrs),
         new.metadata.ids if takes_ids else rest.metadata.ids,
         {**rest.metadata.statics, **_omit(new.metadata.statics, shared)},
     )

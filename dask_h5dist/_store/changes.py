@@ -99,16 +99,17 @@ def updating_attrs(master: Master, owner: str, attrs: Mapping[str, Any], drop: C
     return change
 
 
-def assigning(master: Master, name: str, key: Any, values: Array) -> Change:
+def assigning(master: Master, name: str, key: Any, values: Array, *, is_shared: bool) -> Change:
     """Write to a region of an array that lies in the master: a static variable, or the IDs.
 
-    Other writers may have written to it meanwhile, unless they have changed what its values mean.
+    If it `is_shared`, as by regions, others may change its values meanwhile, but not what these mean.
     """
     variable, shape = master.array(name), master.shape_of(name)
-    attrs = read_all_attrs(master).get(name, {})
+    attrs, check = read_all_attrs(master).get(name, {}), _unless_replaced(master, [] if is_shared else [name])
 
     def change(newest: Snapshot | None) -> Snapshot:
         snapshot, (group, metadata) = same_group(master, newest)
+        check(GroupState(group, metadata))
         is_ids, found = name == master.schema.dim, group.schema.arrays.get(name)
         array = metadata.ids if is_ids else metadata.statics.get(name)
         if found is None or array is None or meaning_difference(attrs, metadata.attrs.get(name, {})):

@@ -258,7 +258,7 @@ class Coder:
             return times
         packing = {key: self.attrs[key] for key in (*PACKING, "_Unsigned") if key in self.attrs}
         counts = compat.unpacked(stored[~gaps], packing)
-        unit = None if self.decoded == DATES else np.datetime_data(dtype)[0]
+        unit = None if self.decoded == DATES else np.datetime_data(self.decoded)[0]
         if counts.dtype.kind == "f" and unit not in (None, "ns"):
             # xarray would go to nanoseconds for the rounding error of a fraction, and could overflow.
             whole = np.floor(counts).astype(np.int64)

@@ -156,6 +156,11 @@ def _time_coder(
         )
     attrs = {key: encoding.get(key) for key in (*TIME_KEYS, *NUMBER_KEYS)}
     dtype = _stored_type(encoding, np.dtype(np.float64 if is_packed(encoding) else np.int64), what)
+    if attrs["units"] and (" since " in str(attrs["units"])) == (variable.dtype.kind == "m"):
+        expected = "'hours'" if variable.dtype.kind == "m" else "'hours since 2000-01-01'"
+        raise ArgumentError(
+            f"The encoding of {what} has units={attrs['units']!r}; expected some like {expected}."
+        )
     if variable.dtype.kind != "m":
         attrs["calendar"] = attrs["calendar"] or (calendar["calendar"] if calendar else "proleptic_gregorian")
     times = None if is_lazy(data) else np.asarray(data)[~np.asarray(pd.isna(data))]

@@ -20,6 +20,7 @@ from dask_h5dist._model.compatibility import XARRAY_NOTES, Description
 from dask_h5dist._model.dtypes import OBJECT_BYTES, DType, is_text, memory_itemsize
 from dask_h5dist._model.encoding import CHUNK_KEYS, STORAGE_KEYS, Preferences, chunks_in, compressor_in
 from dask_h5dist._model.grid import bounds_of
+from dask_h5dist._objects.attributes import decode_attrs
 from dask_h5dist._xarray.cf import REFERENCES
 from dask_h5dist._xarray.coder import DATES, NUMBER_KEYS, TEXT, TIME_KEYS, Coder
 from dask_h5dist._xarray.coder_choice import extension_coder, first_cell, new_coder, with_storable_type
@@ -57,7 +58,11 @@ def coder_of(stored: Description, name: str, what: str, *, any_packing: bool = F
             decoded = "<M8[ns]" if is_real else DATES
         elif is_packed(attrs):
             decoded = "<f8"
-    return None if variable is None or decoded is None else Coder.of(what, decoded, variable.dtype, attrs)
+    return (
+        None
+        if variable is None or decoded is None
+        else Coder.of(what, decoded, variable.dtype, decode_attrs(attrs))
+    )
 
 
 def encoded_with(coder: Coder, variable: xr.Variable) -> xr.Variable:
@@ -177,7 +182,7 @@ class Encodings:
         if self.applies and chunks is None and (blocks := _split_blocks(variable, dim)):
             # As in Zarr, the variable comes back in its blocks, and no chunk lies in two of them.
             given["preferred_chunks"] = blocks
-            edges = [bounds_of(own) for own in variable.chunks or ()]
+            edges = [bounds_of(list(own)) for own in variable.chunks or ()]
             chunks = choose_grid_chunks(edges, memory_itemsize(coder.dtype if coder else variable.dtype))
         note |= {"given": given} if given else {}
         preferences = Preferences(

@@ -124,7 +124,7 @@ def _given_encoding(
     given = {key: tuple(own) if isinstance(own, list) else own for key, own in note.get("given", {}).items()}
     if "enum_name" in given or ("encoded" in note and variable.dtype.kind in "iuf"):
         name = given.pop("enum_name", None)
-        marks = {**(variable.dtype.metadata or {}), "enum_name": name}
+        marks = dict(variable.dtype.metadata or {}, enum_name=name)
         if variable.dtype.kind in "iufc":
             given["dtype"] = np.dtype(variable.dtype.str, metadata=marks) if name else variable.dtype
     if given.pop("marks_nan", False) and variable.dtype.kind == "f":

@@ -34,7 +34,9 @@ def in_stored_encoding(
             with suppress(UnsupportedError):
                 labels[key] = encoded_with(coder, labels[key])
     variable = as_stored(stored, name, value.variable, what, any_packing=any_packing)
-    return xr.DataArray(variable, xr.Coordinates(labels, indexes={}))
+    encoded = xr.DataArray(variable, xr.Coordinates(labels, indexes={}))
+    encoded.encoding = variable.encoding
+    return encoded
 
 
 def placed(value: xr.DataArray | xr.Variable, destination: Destination, region: Selection) -> Any:

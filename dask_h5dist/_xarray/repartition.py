@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from dask_h5dist._dask.load import as_dask
 from dask_h5dist._dask.table import Table
@@ -44,7 +45,8 @@ def table_along(master: Master, dim: str) -> Table:
         memory_itemsize(master.array(name).dtype) * math.prod(master.shape_of(name)) // max(1, sizes[dim])
         for name in along
     )
-    columns, statics, dims, axes, roles, preferences = {}, {}, {}, {}, {}, {}
+    columns, statics = dict[str, Any](), dict[str, Any]()
+    dims, axes, roles, preferences = {}, {}, {}, {}
     for name in dict.fromkeys([*(name for name in structure.roles if name in schema.arrays), *schema.arrays]):
         stored, variable = master.dims_of(name), master.array(name)
         role = structure.roles.get(name) or Role(coord=stored == (name,))

@@ -90,7 +90,10 @@ def _with_coordinates(catalogue: Catalogue, decode_coords: Any) -> Catalogue:
     texts = [
         text for entry in catalogue.entries.values() for key, text in entry.added.items() if key in REFERENCES
     ]
-    lists = [own.added.get("coordinates", "") for own in (catalogue, *catalogue.entries.values())]
+    lists = [
+        own.get("coordinates", "")
+        for own in (catalogue.added, *(e.added for e in catalogue.entries.values()))
+    ]
     referred = {word.rstrip(":") for text in texts for word in text.split()} - set(" ".join(lists).split())
     indexed, entries = catalogue.indexed.union(*catalogue.levels.values()), {}
     for name, entry in catalogue.entries.items():

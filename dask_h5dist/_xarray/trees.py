@@ -57,9 +57,12 @@ def nodes_of(tree: xr.DataTree, options: Mapping[str, Any]) -> Iterator[Node]:
         own = {
             name: options[name] if options[name] in dataset.dims else None for name in ("dim", "append_dim")
         }
-        for name in by_name:
-            held = dataset.variables if name == "chunks" else dataset.dims
-            own[name] = {key: value for key, value in options[name].items() if key in held}
+        cut = {dim for name, v in dataset.variables.items() if name not in dataset.dims for dim in v.dims}
+        held = {"partition_size": cut, "region": set(dataset.dims), "chunks": set(dataset.variables)}
+        own |= {
+            name: {key: value for key, value in options[name].items() if key in held[name]}
+            for name in by_name
+        }
         if isinstance(sizes := options["partition_size"], tuple | list):
             own["partition_size"] = (
                 sizes if any(v.ndim == len(sizes) for v in dataset.data_vars.values()) else None

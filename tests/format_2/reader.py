@@ -27,11 +27,14 @@ def dtype_of(spec):
         return np.dtype(object if spec in ("str", "bytes") else spec)
     if "fields" not in spec:
         return np.dtype((dtype_of(spec["base"]), tuple(spec.get("shape", ()))))
-    names, formats, offsets = zip(
-        *((name, dtype_of(kind), at) for name, kind, at in spec["fields"]), strict=True
-    )
+    names, formats, offsets = zip(*((n, dtype_of(kind), at) for n, kind, at in spec["fields"]), strict=True)
     assert all(kind.base.kind != "U" for kind in formats), "this reader lacks Unicode fields"
     return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": spec["itemsize"]})
+
+
+def in_own_unit(found, unit):
+    times = found.view(f"m8[{unit}]").astype("m8[us]" if found.dtype.kind == "i" else found.dtype.str.lower())
+    return times.view(found.dtype)
 
 
 class File:
@@ -124,22 +127,20 @@ class Store:
     def read(self, name, path=""):
         """A variable, a static variable or the IDs of a group."""
         group = self.manifest["groups"][path]
-        schema, own = (
-            group["schema"],
-            next((each for each in group["sets"] if name in each["variables"]), None),
-        )
+        own = next((each for each in group["sets"] if name in each["variables"]), None)
+        schema = group["schema"]
         variable = {schema["dim"]: schema["ids"], **schema["variables"], **schema["statics"]}[name]
         if own is None or self.manifest["merged"]:
-            return self.master.read(f"{path}/{name}".lstrip("/"), variable["dtype"])
+            found = self.master.read(f"{path}/{name}".lstrip("/"), variable["dtype"])
+            return in_own_unit(found, variable["time_unit"]) if "time_unit" in variable else found
         shape, dims = list(variable["shape"]), list(variable["dims"])
         if name in schema["variables"]:
             shape.insert(variable.get("axis", 0), group["rows"])
             dims.insert(variable.get("axis", 0), schema["dim"])
         out = np.empty(shape, dtype_of(variable["dtype"]))
         cuts = {own["dim"]: own["grid"]["bounds"], **own["grid"]["splits"]}
-        for spans, tag, usual in zip(
-            product(*map(pairwise, cuts.values())), own["tags"], own["files"], strict=True
-        ):
+        boxes = product(*map(pairwise, cuts.values()))
+        for spans, tag, usual in zip(boxes, own["tags"], own["files"], strict=True):
             file, key = self.partition(tag, usual), [slice(None)] * len(dims)
             assert "initialized" not in file.flags(own["flags"]), f"{usual} is unwritten"
             for dim, span in zip(cuts, spans, strict=True):

@@ -105,7 +105,7 @@ def test_gaps_are_marked():
     for name in source:
         assert masked(path, name).mask.tolist() == [False, True]
     for engine in ("netcdf4", "h5dist"):
-        xr.testing.assert_equal(xr.load_dataset(path, engine=engine)[list(source)], source)
+        xr.testing.assert_equal(xr.load_dataset(path, engine=engine).reset_coords()[list(source)], source)
     unmasked = xr.load_dataset(path, engine="netcdf4", mask_and_scale=False)
     h5d.store(unmasked.drop_vars("flags"), "s", mode="append")
     xr.testing.assert_equal(xr.load_dataset("s", engine="h5dist").isel(t=[2, 3]), source)

@@ -131,7 +131,7 @@ def test_a_file_opened_without_dask_is_not_loaded(run, tmp_path, decodes):
         (xr.DataArray(ROWS), {"ids": "k"}, "no variable along"),
         (xr.Dataset({1: ("t", ROWS)}), {}, "expected a string"),
         (xr.Dataset({"v": ("t", ROWS), "o": ("t", [None, 1, "a"])}), {}, "'o' holds None"),
-        (xr.Dataset({"v": ("t", pd.Categorical(list("aba")))}), {}, "'v' has the pandas dtype"),
+        (xr.Dataset({"v": ("t", pd.cut([1, 2, 3], 2))}), {}, "'v' has the pandas dtype"),
         (xr.Dataset({"v": ("t", [DAYS[0], cftime.DatetimeNoLeap(1, 1, 1)])}), {}, "one calendar"),
     ],
 )
