@@ -14,6 +14,7 @@ nav:
       - files.md
       - xarray.md
       - netcdf.md
+      - from-xarray.md
       - xfel.md
       - training.md
       - structured.md

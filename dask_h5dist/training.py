@@ -10,7 +10,6 @@ Examples
 
 import math
 import operator
-import warnings
 from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import pairwise
@@ -28,6 +27,7 @@ from dask_h5dist._model.design import Column
 from dask_h5dist._model.dtypes import Array, allocate
 from dask_h5dist._model.selection import Selection
 from dask_h5dist._model.source import Source
+from dask_h5dist._model.warn import warn
 from dask_h5dist._read.reader import read_rows, read_source
 from dask_h5dist._shuffle.marks import find_training_inputs
 from dask_h5dist._shuffle.permutation import Permutation
@@ -130,7 +130,7 @@ class Samples:
         names = parse_names(name, "name")
         inventory = take_inventory(at_versions(find_training_inputs(path).containers, version), names)
         if inventory.groups:
-            warnings.warn(f"The samples leave out the groups {some(inventory.groups)}.", stacklevel=2)
+            warn(f"The samples leave out the groups {some(inventory.groups)}.")
         if names and inventory.group in (each.strip("/") for each in names):
             name = names = None
         if names:

@@ -2,7 +2,6 @@
 
 import math
 import posixpath
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -30,6 +29,7 @@ from dask_h5dist._model.manifest import ROOT_GROUP
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import is_within, parse_group
 from dask_h5dist._model.source import Source
+from dask_h5dist._model.warn import warn
 from dask_h5dist._objects.attributes import encode_attrs
 from dask_h5dist._read.view import View
 from dask_h5dist._store.external_edits import additions_of
@@ -72,16 +72,14 @@ def _check_append(table: Table, masters: Sequence[Master], target: Master) -> No
 def _storable(attrs: Attrs, differing: Sequence[str]) -> Attrs:
     """The result of `common_attrs` encoded for a store, with warnings of what is left out."""
     if differing:
-        warnings.warn(
-            f"Attributes that differ between the inputs are left out: {some(differing)}.", stacklevel=4
-        )
+        warn(f"Attributes that differ between the inputs are left out: {some(differing)}.")
     encoded: dict[str, dict[str, Any]] = {owner: {} for owner in attrs}
     for owner, own in attrs.items():
         for key, value in own.items():
             try:
                 encoded[owner] |= encode_attrs({key: value})
             except H5DistError as error:
-                warnings.warn(f"The attribute {key!r} is left out: {error}", stacklevel=4)
+                warn(f"The attribute {key!r} is left out: {error}")
     return encoded
 
 
@@ -154,10 +152,9 @@ def _parts_of_stores(masters: Sequence[Master]) -> dict[str, _Part]:
                 f"{some(odd)}. Convert each group by its name."
             )
         if added := [name for name in additions_of(master) if is_within(name, top)]:
-            warnings.warn(
+            warn(
                 f"{some(added)} in {master.path} were added by another tool, and are left out; "
-                "convert each by its name.",
-                stacklevel=4,
+                "convert each by its name."
             )
     parts = {}
     for path in paths:
@@ -186,7 +183,7 @@ def _part_of_dataset(inputs: Sequence[Container], name: str | None, target: Targ
     check_dtype(source.dtype, what)
     labelled = [entry for entry in inputs if entry.ids_name]
     if labelled and not all(entry.master for entry in inputs):
-        warnings.warn(f"The IDs of {labelled[0].path} are left out, as other inputs have none.", stacklevel=4)
+        warn(f"The IDs of {labelled[0].path} are left out, as other inputs have none.")
     flags = _flags([entry.flags(name or entry.only_array()) for entry in inputs], inputs)
     table = table_of({variable: as_dask(View.of(source))}, target, StoreOptions(flags=flags, mode=mode))
     is_grid = any(len(bounds) > 2 for bounds in source.other_bounds or ())

@@ -1,10 +1,10 @@
 """`repair`."""
 
-import warnings
 from typing import Any
 
 from dask_h5dist._api.handle import Store
 from dask_h5dist._model.arguments import PathArg, as_integer
+from dask_h5dist._model.warn import warn
 from dask_h5dist._store.repair.rebuild import repair_master
 from dask_h5dist.errors import ArgumentError
 
@@ -51,5 +51,5 @@ def repair(path: PathArg, *, rows: int | None = None, ids: Any = None) -> Store:
         raise ArgumentError(f"rows={rows!r}; expected the number of rows that the store had.")
     master, notes = repair_master(path, as_integer(rows), ids)
     for note in notes:
-        warnings.warn(note, stacklevel=2)
+        warn(note)
     return Store(master)

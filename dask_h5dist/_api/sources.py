@@ -1,6 +1,5 @@
 """From anything that `store` accepts to a table."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -32,6 +31,7 @@ from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import DEFAULT_DIM, free_name
 from dask_h5dist._model.source import to_front
 from dask_h5dist._model.values import plain_array
+from dask_h5dist._model.warn import warn
 from dask_h5dist._objects.attributes import encode_attrs
 from dask_h5dist._store.locate import Target
 from dask_h5dist._store.metadata import description_of
@@ -205,9 +205,7 @@ def _storable(attrs: Mapping[str, Any], name: str) -> dict[str, Any]:
         try:
             encoded |= encode_attrs({key: value})
         except UnsupportedError:
-            warnings.warn(
-                f"The attribute {key!r} of {name!r} cannot be stored, and is left out.", stacklevel=6
-            )
+            warn(f"The attribute {key!r} of {name!r} cannot be stored, and is left out.")
     return encoded
 
 

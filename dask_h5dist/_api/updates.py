@@ -3,7 +3,6 @@
 xarray is imported only where the source is one of its objects.
 """
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
@@ -20,6 +19,7 @@ from dask_h5dist._model.compatibility import XARRAY
 from dask_h5dist._model.foreign_arrays import is_a
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.plan import Plan
+from dask_h5dist._model.warn import warn
 from dask_h5dist._objects.attributes import encode_attrs
 from dask_h5dist._store.changes import emptying, updating_attrs
 from dask_h5dist._store.locate import Target, destination
@@ -282,20 +282,18 @@ def plan_append(batch: Batch, part: Part) -> None:
     if master.schema.dim != options.append_dim:
         require_sealed(master)
         if master.group.sets:
-            warnings.warn(
+            warn(
                 f"{master.path} has its rows along {master.schema.dim!r}, so it is written again, once, "
-                f"with them along {options.append_dim!r}. To spare that, pass dim= when it is first stored.",
-                stacklevel=5,
+                f"with them along {options.append_dim!r}. To spare that, pass dim= when it is first stored."
             )
         table = table_along(master, str(options.append_dim))
         batch.transaction.add(emptying(master))
         size = "blocks" if is_cut_on_other_axes(master) else None
         batch.store(table, part.group, mode="a", partition_size=size, **layout)
     if changed := [name for name in others.variables if name in stored_names(master)]:
-        warnings.warn(
+        warn(
             f"The append to {master.path} changes {changed} for the earlier rows too. To keep what is "
-            "stored, pass mode='a-'.",
-            stacklevel=5,
+            "stored, pass mode='a-'."
         )
     # Coordinates go first and on their own, since other variables must agree with the store's.
     coords = others.drop_vars(list(others.data_vars))

@@ -1,7 +1,6 @@
 """From `partition_size` and the blocks of a source to the sets of variables that a job writes."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -14,6 +13,7 @@ from dask_h5dist._model.design import PARTITION_BYTES, Column, default_partition
 from dask_h5dist._model.grid import bounds_of
 from dask_h5dist._model.nesting import shown
 from dask_h5dist._model.plan import SetPlan
+from dask_h5dist._model.warn import warn
 from dask_h5dist.errors import ArgumentError
 
 BLOCKS = "blocks"
@@ -181,11 +181,10 @@ def warn_of_large_partitions(table: Table, sets: Sequence[SetPlan]) -> None:
             block = math.prod(map(max, array.chunks)) * array.dtype.itemsize
             partition = rows * math.prod(array.shape[1:]) * array.dtype.itemsize
             if partition > _LARGE_PARTITION_BYTES and partition >= _MANY_BLOCKS * block:
-                warnings.warn(
+                warn(
                     f"The blocks of {name!r} are split on other axes than the rows, and are joined into "
                     f"partitions of {format_bytes(partition)}, {partition // block} times a block. One task "
                     f'must hold each. For one partition per block, pass partition_size="{BLOCKS}". Or '
-                    "rechunk to fewer rows per block, or for an xarray object choose another dim=.",
-                    stacklevel=4,
+                    "rechunk to fewer rows per block, or for an xarray object choose another dim=."
                 )
                 return

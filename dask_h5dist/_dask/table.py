@@ -1,6 +1,5 @@
 """A source as named, checked columns: what adaptors hand to the store graph."""
 
-import warnings
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
@@ -25,6 +24,7 @@ from dask_h5dist._model.foreign_arrays import (
 from dask_h5dist._model.names import DEFAULT_DIM, MAX_NAME_DEPTH, check_name
 from dask_h5dist._model.nesting import Survey, shown
 from dask_h5dist._model.values import encode_text, parse_flags, plain_array, text_dtype
+from dask_h5dist._model.warn import warn
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 
 _MASTER_BYTES = 4 << 20  # A static variable up to this size lies in the master.
@@ -162,10 +162,9 @@ def _checked_eager(array: Any, what: str) -> tuple[Array, DType]:
 def checked_array(array: Any, what: str, scheduler: Any = None) -> tuple[Any, DType]:
     """A Dask or NumPy array that can be stored, and the type to store it as."""
     if has_labels(array):
-        warnings.warn(
+        warn(
             f"{what} is a {type(array).__name__}, of which one dataset keeps only the values. "
-            "h5d.store() keeps its labels and attributes; pass the bare array to do without them.",
-            stacklevel=4,
+            "h5d.store() keeps its labels and attributes; pass the bare array to do without them."
         )
     return _checked_values(array, what, scheduler)
 

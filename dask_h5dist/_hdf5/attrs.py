@@ -48,7 +48,7 @@ def kind_of(name: str, value: Any) -> str | None:
     if kind in (str, np.str_):
         return None if _UNSAFE_TEXT.search(value) else "same" if kind is str else "numpy"
     if kind in (bytes, np.bytes_):
-        return None if not value or b"\0" in value else "item" if kind is bytes else "same"
+        return None if b"\0" in value else "item" if kind is bytes else "same"
     if kind in (bool, float, complex) or (kind is int and -(2**63) <= value < 2**64):
         return "item"
     if isinstance(value, np.generic):

@@ -3,7 +3,6 @@
 import glob
 import os
 import re
-import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from dask_h5dist._io import storage
 from dask_h5dist._model.arguments import some
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import MASTER_SUFFIX, Template
+from dask_h5dist._model.warn import warn
 from dask_h5dist._store.locate import find_master, is_hdf5
 from dask_h5dist.errors import DamagedError
 
@@ -122,7 +122,7 @@ def check_matched_masters(pattern: str, found: Sequence[Container]) -> None:
 def warn_of_unfinished_store(folder: str | Path) -> None:
     """For a folder without a master. A store of unknown length has only a hidden plan until it is done."""
     if storage.glob(os.path.join(glob.escape(str(folder)), ".*.h5dist-*.plan")):
-        warnings.warn(f"The store in {folder} is unfinished, and is left out; finish its job.", stacklevel=3)
+        warn(f"The store in {folder} is unfinished, and is left out; finish its job.")
 
 
 def _holds_data(folder: str, matched: Collection[str]) -> bool:
@@ -142,8 +142,7 @@ def report_skipped(folders: Iterable[str], matched: Iterable[str], where: Path) 
     """Of folders that are left out, raise for a store without a master, and warn of any other with data."""
     known = set(map(os.path.abspath, matched))
     if skipped := [folder for folder in folders if _holds_data(os.path.abspath(folder), known)]:
-        warnings.warn(
+        warn(
             f"Reading {where} leaves out folders that hold HDF5 files: {some(skipped)}. "
-            "To take them too, name them in a list.",
-            stacklevel=2,
+            "To take them too, name them in a list."
         )

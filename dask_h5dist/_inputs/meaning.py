@@ -1,6 +1,5 @@
 """Whether the numbers of several inputs mean the same, going by attributes such as `units`."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ from dask_h5dist._inputs.container import Container, StoreContainer
 from dask_h5dist._model.attributes import ROOT, Difference
 from dask_h5dist._model.compatibility import NamedAttrs, conflicts
 from dask_h5dist._model.master import Master
+from dask_h5dist._model.warn import warn
 from dask_h5dist.errors import ArgumentError
 
 
@@ -24,10 +24,7 @@ def check_meanings(datasets: Iterable[NamedAttrs], *, refuse: bool) -> None:
         if is_certain:
             break
     if doubt:
-        warnings.warn(
-            f"{doubt}. Their numbers are joined as stored; to compare them, take them one by one.",
-            stacklevel=5,
-        )
+        warn(f"{doubt}. Their numbers are joined as stored; to compare them, take them one by one.")
 
 
 def _in_store(master: Master, name: str | None) -> Mapping[str, Any]:

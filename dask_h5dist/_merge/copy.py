@@ -74,7 +74,9 @@ def _placed_chunks(job: MergeJob, part: Part, stack: ExitStack) -> Iterator[_Pla
         compressor, reencoder = share.dataset.compressor, Reencoder(share, reencoded)
         for place in range(len(copied), len(numbers)):
             offset, size = addresses[place].item()
-            spilled = next(spill, None) if spills(compressor, deletes=job.deletes) else None
+            spilled = (
+                next(spill, None) if spills(compressor.codec, compressor.level, deletes=job.deletes) else None
+            )
             if spilled is not None and len(spilled) == size:
                 chunk = Coded([spilled])
             else:  # A chunk that was not spilled, or does not read back, is re-encoded from the partition.

@@ -1,7 +1,6 @@
 """A plain merge: the netCDF-4 file that `to_netcdf` would make of the stored object."""
 
 import posixpath
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ from dask_h5dist._model.master import Master
 from dask_h5dist._model.source import from_front
 from dask_h5dist._model.times import CF_UNITS, EPOCH, coarsest_unit, finest_unit, own_unit
 from dask_h5dist._model.values import WRITTEN
+from dask_h5dist._model.warn import warn
 from dask_h5dist._netcdf.api import engine_for, write_groups
 from dask_h5dist._netcdf.skeleton import Group
 from dask_h5dist._netcdf.sources import as_dataset
@@ -108,9 +108,7 @@ def _check_rows(master: Master, require_flag: str | None) -> None:
         flags = flags_of(group)
         check_flags(master.path / group.group_path, PlacedRuns(0, flags), require_flag)
         if marks := sorted(set(flags.words) - {WRITTEN, require_flag}):
-            warnings.warn(
-                f"A plain file has no flags, so the marks {marks!s:.200} are left out.", stacklevel=4
-            )
+            warn(f"A plain file has no flags, so the marks {marks!s:.200} are left out.")
 
 
 def merge_plain(
@@ -136,9 +134,7 @@ def merge_plain(
     if storage.is_taken(target) and not overwrite:
         raise ExistsError(f"{target} exists; pass overwrite=True to replace it, or choose another name.")
     if added := additions_of(master):
-        warnings.warn(
-            f"{added!s:.200} were added to {master.path} by another tool, and are left out.", stacklevel=3
-        )
+        warn(f"{added!s:.200} were added to {master.path} by another tool, and are left out.")
     _check_rows(master, require_flag)
     keeps_codec = compression == "keep"
     used = [group.schema.compression for group in master.groups_within() if group.group.sets] or ["gzip"]

@@ -33,15 +33,19 @@ class Split(NamedTuple):
     numbers: Array  # Of all of them in the output, in that order.
 
 
-def spills(compressor: Compressor, *, deletes: bool) -> bool:
+def spills(codec: str | None, level: int = 1, *, deletes: bool) -> bool:
     """Whether re-encoded chunks wait in scratch files, or are encoded twice to save the space."""
-    return not deletes or compressor.level > 1 or not codec_for(compressor.codec).is_repeatable
+    return not deletes or level > 1 or not codec_for(codec).is_repeatable
 
 
 def planned_size(compressor: Compressor, size: int, *, deletes: bool) -> int:
     """The space for a re-encoded chunk. Without the kernel, a second coding with gzip may need more."""
     may_differ = compressor.codec == "gzip" and not kernel.in_use
-    return with_room(size) if may_differ and not spills(compressor, deletes=deletes) else size
+    return (
+        with_room(size)
+        if may_differ and not spills(compressor.codec, compressor.level, deletes=deletes)
+        else size
+    )
 
 
 def _copyable(share: Share, opened: OpenPiece) -> tuple[ChunkBox, ChunkTable] | None:

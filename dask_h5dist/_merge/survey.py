@@ -76,7 +76,7 @@ def survey(job: MergeJob, part: Part, _begun: object) -> PartSurvey | None:
             for place, chunk in enumerate(reencode(share, reencoded), len(copied)):
                 size = planned_size(compressor, chunk.size, deletes=job.deletes)
                 table[place] = (numbers[place], size, chunk.mask)
-                if spills(compressor, deletes=job.deletes):
+                if spills(compressor.codec, compressor.level, deletes=job.deletes):
                     spill = spill or stack.enter_context(ScratchWriter(draft))
                     spill.append(*chunk.parts)
         if spill:

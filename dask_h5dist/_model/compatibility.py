@@ -4,7 +4,6 @@ A problem is returned as text that follows the words "it has", so that the calle
 """
 
 import re
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -30,6 +29,7 @@ from dask_h5dist._model.dtypes import Array, DType, holds_bytes, is_text
 from dask_h5dist._model.names import DEFAULT_DIM
 from dask_h5dist._model.schema import Schema
 from dask_h5dist._model.values import same_values
+from dask_h5dist._model.warn import warn
 from dask_h5dist.errors import ArgumentError
 
 XARRAY = "xarray"  # The key of an xarray object's structure in a manifest's `extra`.
@@ -287,9 +287,7 @@ class Destination:
             raise self.refusal(f"the fill value {known[0]!r}, not {unknown[0]!r}")
         if unknown:
             fills = {key: given[key] for key in FILLS if key in given}
-            warnings.warn(
-                f"{self.what} has no fill value, so cells with {fills} will read as data.", stacklevel=6
-            )
+            warn(f"{self.what} has no fill value, so cells with {fills} will read as data.")
 
     def warn_of_labels(self, dim: str, key: Any, given: Array, remedy: str) -> None:
         """Only a warning: a program may well move values to other rows on purpose."""
@@ -298,10 +296,9 @@ class Destination:
             return
         # Numbers that count from some date cannot be compared with the times that they decode to.
         if (given.dtype.kind in "mM") == (stored.dtype.kind in "mM") and not same_values(given, stored):
-            warnings.warn(
+            warn(
                 f"The value for {self.what} is labelled {dim}={given!s:.60}, but is written at "
-                f"{dim}={stored!s:.60}. If that is intended, {remedy}.",
-                stacklevel=6,
+                f"{dim}={stored!s:.60}. If that is intended, {remedy}."
             )
 
 

@@ -69,7 +69,7 @@ def check_mask(mask: Any, what: str) -> None:
 def check_mapping(tree: Any, what: str) -> None:
     """Refuse a hierarchy that holds more than its members' names and values."""
     if is_a(tree, "xarray.DataTree"):
-        raise refusal(tree, what, "whose groups a store cannot keep; store each node's to_dataset() apart")
+        raise refusal(tree, what, "whose groups would be lost here; pass it to store() on its own")
     if is_a(tree, "zarr.Group") and not isinstance(tree, Mapping):
         raise refusal(tree, what, "a group; store xarray.open_zarr() of it, or a dict of its arrays")
     if is_a(tree, "netCDF4.Dataset", "h5netcdf.Group"):

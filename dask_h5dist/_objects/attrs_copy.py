@@ -1,14 +1,14 @@
 """What `Store.attrs` returns."""
 
-import warnings
 from typing import Any, Self
+
+from dask_h5dist._model.warn import warn
 
 
 def _warn() -> None:
-    warnings.warn(
+    warn(
         "Store.attrs is a copy, so this change is not stored. Store it with update_attrs(), or edit "
-        "attrs.copy().",
-        stacklevel=3,
+        "attrs.copy()."
     )
 
 

@@ -4,12 +4,12 @@ import contextlib
 import dataclasses
 import json
 import struct
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import h5py
 
+from dask_h5dist._model.warn import warn
 from dask_h5dist._objects import nodes, strategies
 from dask_h5dist._objects.nodes import LoadState, Node, child, load_state, use_state, where
 from dask_h5dist._objects.strategies import Builtin, Strategy
@@ -99,7 +99,7 @@ def report_incompatible(node: Node, written: str, present: str) -> None:
     )
     if load_state().strict:
         raise FormatError(f"{message} Use a matching version, or pass strict=False to try anyway.")
-    warnings.warn(message, VersionWarning, stacklevel=2)
+    warn(message, VersionWarning)
 
 
 # What h5py, NumPy and the standard library raise when a node does not hold what its marks promise.

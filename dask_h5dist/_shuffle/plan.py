@@ -1,7 +1,6 @@
 """Planning a shuffle: everything that can be refused is refused here, before anything is written."""
 
 import posixpath
-import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -26,6 +25,7 @@ from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import free_name
 from dask_h5dist._model.source import Source
 from dask_h5dist._model.values import WRITTEN
+from dask_h5dist._model.warn import warn
 from dask_h5dist._read.reader import read_rows
 from dask_h5dist._shuffle.columns import ShuffleColumn
 from dask_h5dist._shuffle.extras import copy_parameters, gather_extras
@@ -236,6 +236,6 @@ def plan_shuffle(
     )
     output.check(spec)
     for message in extras.warnings:
-        warnings.warn(message, stacklevel=3)
+        warn(message)
     scratch = Scratch(output.scratch / token / digest(schedule), schedule, permutation, columns)
     return ShufflePlan(output, spec, scratch, sources, versions)

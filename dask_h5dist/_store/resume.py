@@ -1,6 +1,5 @@
 """Finding the unfinished job that a request continues."""
 
-import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from dask_h5dist._model.master import Master
 from dask_h5dist._model.plan import Plan
 from dask_h5dist._model.schema import Schema
 from dask_h5dist._model.values import same_values
+from dask_h5dist._model.warn import warn
 from dask_h5dist._read.verify import examine
 from dask_h5dist._store.adding import GroupState, without
 from dask_h5dist._store.job import Finish, Job, Request, finished_job, in_place, staged
@@ -103,10 +103,9 @@ def find_interrupted_job(old: Master, mode: str, request: Request) -> Job | None
 
 def _warn_of_other_token(token: str, request: Request, path: Path) -> None:
     if token and token != request.token:
-        warnings.warn(
+        warn(
             f"{path} was begun from a source with another Dask token. Its finished partitions are kept; "
-            "if the data differs, use mode='w'.",
-            stacklevel=6,
+            "if the data differs, use mode='w'."
         )
 
 

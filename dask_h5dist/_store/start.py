@@ -1,6 +1,5 @@
 """Starting a write: checking it against what is at the path, and recording it there."""
 
-import warnings
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -25,6 +24,7 @@ from dask_h5dist._model.manifest import (
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.plan import Plan, SetPlan, free_numbers, variable_sets
 from dask_h5dist._model.values import exact_cast
+from dask_h5dist._model.warn import warn
 from dask_h5dist._read.reader import read_source
 from dask_h5dist._store.adding import Addition, GroupState, with_added, with_free_dims
 from dask_h5dist._store.commit import history_entry
@@ -254,10 +254,9 @@ def _checked_append(old: Master, plan: Plan, request: Request) -> tuple[Plan, St
         attr_label(o, key) for o, own in new.items() for key in relabelling(kept.attrs.get(o, {}), own)
     ]
     if changed and old.rows:
-        warnings.warn(
+        warn(
             f"The append to {old.path} changes {', '.join(changed)} for the earlier rows too. To keep what "
-            "is stored, leave these attributes out.",
-            stacklevel=3,
+            "is stored, leave these attributes out."
         )
     attrs = {owner: {**kept.attrs.get(owner, {}), **new.get(owner, {})} for owner in {**kept.attrs, **new}}
     sets = [

@@ -1,7 +1,6 @@
 """The versions that a store keeps: finding, tagging, restoring and freeing them."""
 
 import re
-import warnings
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
@@ -10,6 +9,7 @@ from typing import Any
 from dask_h5dist._io.claims import evict_claims_on
 from dask_h5dist._io.tempfiles import remove_abandoned
 from dask_h5dist._model.master import Master
+from dask_h5dist._model.warn import warn
 from dask_h5dist._store.commit import commit, history_of, kept_history, tidy
 from dask_h5dist._store.external_edits import additions_of
 from dask_h5dist._store.finalize import finalize_commit
@@ -174,10 +174,9 @@ def restore_version(master: Master, version: Any) -> None:
     if source.manifest.store == master.manifest.store:
         lost.difference_update(additions_of(master))
     if lost:
-        warnings.warn(
+        warn(
             f"{sorted(lost)} were added to that version by another tool, and are not restored. They are in "
-            f"{source.own_file} for as long as it is kept.",
-            stacklevel=3,
+            f"{source.own_file} for as long as it is kept."
         )
 
     def restored(newest: Snapshot | None) -> Snapshot:

@@ -4,7 +4,6 @@ The arithmetic is xarray's, so that the numbers are those of its own files. But 
 value, or turn it into a gap, we raise.
 """
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -18,6 +17,7 @@ from dask_h5dist._model.attributes import FILLS, PACKING, agree_on, fill_values,
 from dask_h5dist._model.dtypes import Array, DType, holds_bytes, is_text
 from dask_h5dist._model.times import NOT_A_TIME
 from dask_h5dist._model.values import exact_cast
+from dask_h5dist._model.warn import warn
 from dask_h5dist._xarray import compat
 from dask_h5dist._xarray.times import calendar_of
 from dask_h5dist.errors import H5DistError, UnsupportedError
@@ -213,10 +213,9 @@ class Coder:
         if fill is not None and (text[~gaps] == fill).any():
             raise self._refusal(f"holds {fill!r}, the mark of its gaps")
         if gaps.any() and fill is None:
-            warnings.warn(
+            warn(
                 f"{self.what} has gaps and no _FillValue, so they are stored as empty text. To keep them, "
-                "give it one with encoding= when it is first stored.",
-                stacklevel=2,
+                "give it one with encoding= when it is first stored."
             )
             fill = b"" if holds_bytes(self.dtype) or self.dtype.kind == "S" else ""
         text[gaps] = fill

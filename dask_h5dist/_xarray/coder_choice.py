@@ -1,7 +1,6 @@
 """Choosing the coder of a variable that is new to a store, from its values and its encoding."""
 
 import itertools
-import warnings
 from collections.abc import Mapping
 from numbers import Number
 from typing import Any
@@ -16,6 +15,7 @@ from dask_h5dist._model.attributes import FILLS, PACKING, is_packed
 from dask_h5dist._model.dtypes import OBJECT_BYTES, Array, DType
 from dask_h5dist._model.times import CALENDAR_UNITS, CF_UNITS, EPOCH
 from dask_h5dist._model.values import plain_array
+from dask_h5dist._model.warn import warn
 from dask_h5dist._xarray import compat
 from dask_h5dist._xarray.coder import DATES, NUMBER_KEYS, TEXT, TIME_KEYS, Coder, split_gaps
 from dask_h5dist._xarray.extension_types import (
@@ -123,11 +123,10 @@ def _number_coder(what: str, decoded: str, dtype: DType, attrs: Mapping[str, Any
         fill = Coder(what, "<f8", dtype, {**others, key: attrs[key]}).fill
         if fill is not None:
             if dtype.kind != "f" and fill != attrs[key]:
-                warnings.warn(
+                warn(
                     f"{what}: its {key} attribute can't be represented as {dtype}, and is stored as {fill}, "
                     "which has the same bits.",
                     xr.SerializationWarning,
-                    stacklevel=2,
                 )
             attrs[key] = dtype.type(fill)
         elif np.isnan(attrs[key]):

@@ -4,7 +4,6 @@
 """
 
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, partial
@@ -17,6 +16,7 @@ from dask_h5dist._dask.compat import refuse_under_planning
 from dask_h5dist._hdf5.open import versions_of
 from dask_h5dist._io import storage
 from dask_h5dist._model.attributes import PACKING
+from dask_h5dist._model.warn import warn
 from dask_h5dist._xarray.catalogue import Catalogue, Entry
 from dask_h5dist._xarray.compat import NONE_VAR_NAME, decode_cf_variables, versioned
 from dask_h5dist._xarray.lazy import in_blocks, lazily_indexed, loaded
@@ -127,9 +127,9 @@ def _decode_blocks(
                 ) from error
         else:
             if problem is not None:
-                warnings.warn(f"The times in {catalogue.where} are left as numbers: {problem}.", stacklevel=5)
+                warn(f"The times in {catalogue.where} are left as numbers: {problem}.")
             return result
-    warnings.warn(f"The CF attributes in {catalogue.where} are not applied: {problem}.", stacklevel=5)
+    warn(f"The CF attributes in {catalogue.where} are not applied: {problem}.")
     return _Decoded(variables, attrs)
 
 

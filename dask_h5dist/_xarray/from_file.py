@@ -2,7 +2,6 @@
 
 import math
 import posixpath
-import warnings
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from dask_h5dist._inputs.hdf5_file import offered_names, ordinary_source
 from dask_h5dist._model.dtypes import Array, blank
 from dask_h5dist._model.names import DEFAULT_DIM, free_name
 from dask_h5dist._model.source import Box, Source
+from dask_h5dist._model.warn import warn
 from dask_h5dist._read.view import View
 from dask_h5dist._xarray.catalogue import Catalogue, Entry
 from dask_h5dist._xarray.conventions import Dimension, PhonyNames, Scales, netcdf_attrs, netcdf_encoding
@@ -138,7 +138,7 @@ def _report_links(path: Path, group: str, found: list[str], links: set[str], one
         raise ArgumentError(f"{path} holds the datasets {names[:30]}; choose one by its name.")
     broken = [e.name for e in behind if e.kind in ("broken link", "dangling link") and "/" not in e.name]
     if broken:
-        warnings.warn(f"The broken links {broken[:30]} in {path} are left out.", stacklevel=2)
+        warn(f"The broken links {broken[:30]} in {path} are left out.")
 
 
 def _listed_coordinates(attrs: Mapping[str, Any]) -> list[str]:

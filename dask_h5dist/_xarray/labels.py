@@ -1,6 +1,5 @@
 """Sources whose parts carry labels, such as DataFrames and dicts of DataArrays, as one xarray Dataset."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -15,6 +14,7 @@ from dask_h5dist._model.names import DEFAULT_DIM
 from dask_h5dist._model.nesting import shown
 from dask_h5dist._model.schema import Schema
 from dask_h5dist._model.values import plain_array, same_values
+from dask_h5dist._model.warn import warn
 from dask_h5dist.errors import ArgumentError, H5DistError, UnknownNameError
 
 
@@ -73,10 +73,7 @@ def row_labels(
         return None
     if is_frame:
         return index
-    warnings.warn(
-        f"The unnamed index of {first!r} is left out. To keep it as the IDs, name it with rename_axis().",
-        stacklevel=5,
-    )
+    warn(f"The unnamed index of {first!r} is left out. To keep it as the IDs, name it with rename_axis().")
     return None
 
 
@@ -107,9 +104,7 @@ def _without_conflicting_scalars(arrays: Mapping[str, xr.DataArray]) -> dict[str
     scalars = {key: found for key, found in coords.items() if not any(coord.ndim for coord in found)}
     dropped = [key for key, found in scalars.items() if not all(map(found[0].identical, found))]
     if dropped:
-        warnings.warn(
-            f"The scalar coordinates {dropped} differ between the arrays, and are left out.", stacklevel=6
-        )
+        warn(f"The scalar coordinates {dropped} differ between the arrays, and are left out.")
     return {name: array.drop_vars(dropped, errors="ignore") for name, array in arrays.items()}
 
 

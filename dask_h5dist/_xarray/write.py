@@ -1,7 +1,6 @@
 """An xarray object as the table that a store is made from."""
 
 import math
-import warnings
 from collections.abc import Mapping, Sized
 from dataclasses import replace
 from typing import Any
@@ -16,6 +15,7 @@ from dask_h5dist._model.design import default_partition_size
 from dask_h5dist._model.names import DEFAULT_DIM, PRIVATE, check_name, free_name
 from dask_h5dist._model.source import to_front
 from dask_h5dist._model.values import plain_array, same_values
+from dask_h5dist._model.warn import warn
 from dask_h5dist._store.metadata import ROOT
 from dask_h5dist._xarray.cf import for_netcdf, is_recoded, references
 from dask_h5dist._xarray.coder_choice import first_cell
@@ -75,10 +75,9 @@ def xarray_table(
     if encodings.applies and (
         spaced := [name for name in dataset.coords if " " in str(name) and name not in dataset.dims]
     ):
-        warnings.warn(
+        warn(
             f"The coordinates {spaced} have a space in their names, so engines will take them for data.",
             xr.SerializationWarning,
-            stacklevel=6,
         )
     for stored, variable in variables.items():
         own = own_name(stored)
@@ -147,9 +146,8 @@ def _unlimited_dims(source: xr.Dataset | xr.DataArray, encodings: Encodings) -> 
         own = source.encoding.get("unlimited_dims") if encodings.applies else None
         names = parse_names(own or (), "unlimited_dims")
         if unknown := [dim for dim in names if dim not in source.dims]:
-            warnings.warn(
-                f"Unlimited dimension(s) {unknown} declared in 'dataset.encoding' are gone, and are ignored.",
-                stacklevel=7,
+            warn(
+                f"Unlimited dimension(s) {unknown} declared in 'dataset.encoding' are gone, and are ignored."
             )
         return tuple(str(dim) for dim in source.dims if dim in names)
     if unknown := [dim for dim in encodings.unlimited if dim not in source.dims]:

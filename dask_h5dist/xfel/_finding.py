@@ -3,7 +3,6 @@
 import fnmatch
 import os
 import re
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from dask_h5dist._hdf5.open import open_ordinary
 from dask_h5dist._inputs.discover import match_glob
 from dask_h5dist._io import storage
 from dask_h5dist._model.names import natural_key
+from dask_h5dist._model.warn import warn
 from dask_h5dist.errors import ArgumentError, DamagedError, FormatError, NotFoundError
 from dask_h5dist.xfel._files import RunFile, has_layout, read_run_file
 
@@ -112,6 +112,6 @@ def read_files(given: Any, include: str, skip_unreadable: bool) -> tuple[list[Ru
     if not files:
         raise DamagedError(f"No file of the run can be read. {next(iter(skipped.values()))}")
     for reason in skipped.values():
-        warnings.warn(f"A file of the run is skipped: {reason}", stacklevel=3)
+        warn(f"A file of the run is skipped: {reason}")
     # An overview repeats the data of the files beside it.
     return [file for file in files if not file.is_overview] or files, skipped

@@ -1,6 +1,5 @@
 """From the indexes of a key to pieces and rows for the reader."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from dask_h5dist._inputs.concat import concatenate
 from dask_h5dist._inputs.hdf5_file import ordinary_source
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.source import Source
+from dask_h5dist._model.warn import warn
 from dask_h5dist.errors import ArgumentError, DamagedError
 from dask_h5dist.xfel._files import RunFile, open_or_none, read_index
 from dask_h5dist.xfel._finding import sequence_of
@@ -48,10 +48,9 @@ def read_share(file: RunFile, source: str, group: str, name: str) -> Share:
     index = read_index(file, source, group)
     holes = file.holes
     if len(orphans := holes[index.count[holes] != 0]):
-        warnings.warn(
+        warn(
             f"Slot {orphans[0]} of {file.path} has rows of {source!r} but the train ID 0, which marks "
-            "padding. They are left out; Run.validate() lists every such slot.",
-            stacklevel=2,
+            "padding. They are left out; Run.validate() lists every such slot."
         )
     with open_or_none(file.path, name) as node:
         present = isinstance(node, h5py.Dataset) and bool(node.shape)

@@ -2,7 +2,6 @@
 
 import copy
 import sys
-import warnings
 from bisect import bisect_left
 from collections.abc import Iterator
 from functools import cached_property
@@ -13,6 +12,7 @@ import numpy as np
 from dask_h5dist._model.arguments import parse_count
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.selection import as_key, parse_index
+from dask_h5dist._model.warn import warn
 from dask_h5dist.errors import ArgumentError, SelectionError
 
 
@@ -68,7 +68,7 @@ def _with_ids(train_ids: Array, wanted: Any) -> Array:
     possible = [value for value in map(_exact, wanted) if 0 <= value < 1 << 64]
     found = train_ids[np.isin(train_ids, np.array(possible, np.uint64))]
     if len(wanted) and not len(found):
-        warnings.warn(f"None of the given train IDs is among these {len(train_ids)} trains.", stacklevel=4)
+        warn(f"None of the given train IDs is among these {len(train_ids)} trains.")
     return found
 
 

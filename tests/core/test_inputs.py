@@ -73,11 +73,12 @@ LOSSY = {
 def test_every_entry_point_refuses_a_loss(reason):
     value = LOSSY[reason]
     store = h5d.store(np.zeros(2, "i8"), "old")
+    alone = {"tree": value} if reason == "DataTree" else value  # On its own, a tree becomes groups.
     for call in (
-        lambda: h5d.store(value, "new"),
+        lambda: h5d.store(alone, "new"),
         lambda: h5d.store({"a": ONES, "b": value}, "new"),
         lambda: h5d.store(ONES, "new", ids=value),
-        lambda: h5d.store(value, "old", mode="append"),
+        lambda: h5d.store(alone, "old", mode="append"),
         lambda: h5d.to_hdf5(value, "new.h5"),
         lambda: store.write(0, value),
         lambda: store.__setitem__(slice(None), value),

@@ -50,8 +50,8 @@ def test_only_chunks_that_straddle_partitions_are_coded_again(tmp_path, monkeypa
 
     source = da.from_array(X, chunks=((5, 3), (2, 4), (7,)))
     s = h5d.store(source, tmp_path / "s", partition_size="blocks", chunks=(2, 2, 7))
-    coded, encode = [], shares.encode_array
-    monkeypatch.setattr(shares, "encode_array", lambda *args: coded.append(args[0].size) or encode(*args))
+    coded, encode = [], shares.encode_at_level
+    monkeypatch.setattr(shares, "encode_at_level", lambda *args: coded.append(args[0].size) or encode(*args))
     assert_same(h5d.read(h5d.merge(s.path)), X)
     assert sum(coded) == X[4:].size
 

@@ -185,7 +185,7 @@ def test_other_units_for_dates_of_a_climate_calendar(tmp_path):
     dates = xr.date_range("2000-01-01", periods=4, calendar="noleap", use_cftime=True)
     s = h5d.store(xr.Dataset({"a": ("time", np.arange(4))}, {"time": dates}), tmp_path / "s")
     with h5netcdf.File(path := h5d.merge(s.path, tmp_path / "m.nc"), "a") as file:
-        file["time"].attrs["units"] = "microseconds since 1980-01-01"
+        file["time"].attrs["units"] = "days since 1980-01-01"
     assert h5d.open_dataset(path).time.values[0].year == 2010
 
 

@@ -91,7 +91,7 @@ def test_a_failed_convert_leaves_no_part_of_the_groups(grid, tmp_path):
         h5d.convert(grid.path, tmp_path / "copy", compute=False)
     with pytest.raises(h5d.ArgumentError, match="chunks"):
         h5d.convert(grid.path, tmp_path / "copy", chunks={"tas": 1})
-    assert h5d.list_datasets(tmp_path / "copy") == []
+    assert list((tmp_path / "copy").iterdir()) == []
     assert len(h5d.convert(grid.path, tmp_path / "copy")) == 6
 
 
