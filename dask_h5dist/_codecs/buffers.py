@@ -38,6 +38,14 @@ def address(array: np.ndarray[Any, Any]) -> int:
     return int(array.__array_interface__["data"][0])
 
 
+def has_gaps(dtype: np.dtype[Any]) -> bool:
+    """Whether a record has bytes outside its fields. In a view of some fields, those hold the others."""
+    fields = [dtype[name] for name in dtype.names or ()]
+    if sum(field.itemsize for field in fields) < dtype.itemsize:
+        return bool(fields)
+    return any(has_gaps(field.base) for field in fields)
+
+
 def as_bytes(array: np.ndarray[Any, Any]) -> Bytes:
     """The memory of a C-contiguous array."""
     return array.reshape(-1).view(np.uint8)

@@ -9,7 +9,7 @@ import numpy as np
 from isal import isal_zlib
 
 from dask_h5dist._codecs import kernel
-from dask_h5dist._codecs.buffers import Bytes, as_bytes, held_scratch, scratch
+from dask_h5dist._codecs.buffers import Bytes, as_bytes, has_gaps, held_scratch, scratch
 from dask_h5dist._codecs.deflate import Deflater, new_deflater
 from dask_h5dist._codecs.pipeline import CODECS, SHUFFLE, Pipeline, suits_kernel
 
@@ -69,17 +69,18 @@ def chunk_origins(shape: tuple[int, ...], chunks: tuple[int, ...]) -> Iterator[t
 
 def _chunk_bytes(array: np.ndarray[Any, Any], chunks: tuple[int, ...]) -> Iterator[Bytes]:
     size, done = math.prod(chunks) * array.itemsize, 0
-    if array.flags.c_contiguous and chunks[1:] == array.shape[1:]:
+    is_gapless = not has_gaps(array.dtype)
+    if is_gapless and array.flags.c_contiguous and chunks[1:] == array.shape[1:]:
         done = len(array) // chunks[0] * chunks[0]
         yield from as_bytes(array[:done]).reshape(-1, size)
     rest = array[done:]
     for origin in chunk_origins(rest.shape, chunks):
         part = rest[tuple(slice(start, start + step) for start, step in zip(origin, chunks, strict=True))]
-        if part.shape == chunks and part.flags.c_contiguous:
+        if is_gapless and part.shape == chunks and part.flags.c_contiguous:
             yield as_bytes(part)
         else:
             data = scratch("padded", size)
-            if part.shape != chunks or array.dtype.names:
+            if part.shape != chunks or not is_gapless:
                 data[:] = 0
             data.view(array.dtype).reshape(chunks)[tuple(map(slice, part.shape))] = part
             yield data
@@ -112,8 +113,8 @@ def encode_array(
 ) -> Iterator[Coded]:
     """Code every chunk of an array, in the order of `chunk_origins`. Edge chunks are padded with zeros."""
     chunk_bytes = math.prod(chunks) * array.itemsize
-    # The gaps in a strided view of records may hold other fields, which `_chunk_bytes` leaves behind.
-    can_gather = not array.dtype.names or array.flags.c_contiguous
+    # The gaps in records may hold other fields, which `_chunk_bytes` leaves behind.
+    can_gather = not has_gaps(array.dtype)
     if deflater is None and can_gather and suits_kernel(pipeline, array.itemsize, chunk_bytes):
         return _encode_in_kernel(array, chunks, has_shuffle=len(pipeline) > 1)
     deflater = deflater or new_deflater(chunk_bytes)

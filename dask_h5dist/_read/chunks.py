@@ -10,7 +10,7 @@ import numpy as np
 from isal import isal_zlib
 
 from dask_h5dist._codecs import kernel
-from dask_h5dist._codecs.buffers import Bytes, as_bytes, scratch
+from dask_h5dist._codecs.buffers import Bytes, as_bytes, has_gaps, scratch
 from dask_h5dist._codecs.decode import Decoder, input_padding
 from dask_h5dist._codecs.pipeline import FLETCHER32, CodecError, suits_kernel
 from dask_h5dist._hdf5.layout import ChunkTable, Layout
@@ -127,7 +127,8 @@ class ChunkReader:
         self._opened, self._layout, self._out = opened, opened.layout, out
         spec = opened.piece.spec
         self._as_is = stored_as_is(spec.dtype) and spec.step == 1
-        self._direct = self._as_is and out.dtype == spec.dtype
+        # The gaps in the records of `out` may hold other fields, so those are assigned field by field.
+        self._direct = self._as_is and out.dtype == spec.dtype and not has_gaps(out.dtype)
         self._flat = as_bytes(out) if self._direct and out.flags.c_contiguous else None
 
     def batches(self, picks: tuple[Pick, ...], fill: Array | None) -> Iterator[Batch]:

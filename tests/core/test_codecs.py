@@ -158,3 +158,32 @@ def test_a_deleting_merge_codes_twice_only_where_the_table_allows(monkeypatch):
     zstd = COMPRESSIONS["zstd"].id
     monkeypatch.setitem(CODECS, zstd, replace(CODECS[zstd], is_repeatable=False))
     assert spills("zstd")
+
+
+def with_hidden_field(nested):
+    """Records of which a view leaves out a field, and that view. All bytes of the field are "#"."""
+    records = np.zeros(40, [("a", "i4"), ("b", "S8"), ("c", "f4")])
+    records["b"] = b"#" * 8
+    view = records[["a", "c"]]
+    return records, view.view([("pair", view.dtype, (2,))]) if nested else view
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_reading_into_some_fields_leaves_the_others(tmp_path, either_coder, compression, nested):
+    (source, values), (records, out) = with_hidden_field(nested), with_hidden_field(nested)
+    source["a"], records["b"] = np.arange(40), b"kept"
+    h5d.store(values, tmp_path / "s", compression=compression, chunks=10)
+    h5d.read(tmp_path / "s", out=out)
+    assert records.tolist() == [(n, b"kept", 0) for n in range(40)]
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_storing_some_fields_leaves_out_the_others(tmp_path, either_coder, compression, nested):
+    values = with_hidden_field(nested)[1]
+    h5d.store(values, tmp_path / "s", compression=compression, chunks=10, partition_size=len(values))
+    (partition,) = (tmp_path / "s").glob("*-*.h5")
+    with h5py.File(partition) as file:
+        stored = file["data"].id.read_direct_chunk((10,))[1]
+    assert (zlib.decompress(stored) if compression else stored).startswith(bytes(10 * values.itemsize))
