@@ -1,5 +1,5 @@
-/* The libFuzzer target of `ci/fuzz`: our decoder must agree with zlib on every input, with and without
- * vectors.
+/* The libFuzzer target of `ci/fuzz`: our decoder must agree with zlib on every input, with each set of
+ * instructions.
  *
  * Random changes would seldom make a valid hint, so some mutations code their input, which tests the coder
  * too.
@@ -17,12 +17,6 @@ enum { MOST = 1 << 17 }; /* Bytes of output. */
 size_t LLVMFuzzerMutate(uint8_t *data, size_t size, size_t max_size);
 
 static uint8_t expected[MOST];
-static bool has_vectors;
-
-int LLVMFuzzerInitialize(int *count, char ***arguments) {
-    has_vectors = processor_has_vectors();
-    return 0;
-}
 
 typedef struct {
     bool is_valid;
@@ -43,10 +37,10 @@ static Verdict ask_zlib(const uint8_t *data, size_t size, int window_bits) {
 }
 
 /* The buffer has just this size, so that the sanitizer sees any step beyond it. */
-static void check(const uint8_t *data, size_t size, Verdict verdict, size_t capacity, bool with_vectors) {
+static void check(const uint8_t *data, size_t size, Verdict verdict, size_t capacity, size_t instructions) {
     static Inflater *inflater;
     if (!inflater) inflater = malloc(INFLATER_BYTES);
-    use_vectors = with_vectors && has_vectors;
+    allow_vectors(instructions > 0, instructions > 1);
     uint8_t *out = malloc(capacity);
     Inflated found = inflate_stream(inflater, data, size, out, capacity);
     REQUIRE(!found.error == (verdict.is_valid && verdict.size <= capacity));
@@ -57,7 +51,7 @@ static void check(const uint8_t *data, size_t size, Verdict verdict, size_t capa
 static void compare(const uint8_t *data, size_t size) {
     Verdict verdict = ask_zlib(data, size, MAX_WBITS);
     size_t capacities[] = {verdict.size, verdict.size / 2, MIN(verdict.size + INFLATE_SLACK, MOST)};
-    for (size_t n = 0; n < 3; n++) check(data, size, verdict, capacities[n], (size + n) % 2);
+    for (size_t n = 0; n < 3; n++) check(data, size, verdict, capacities[n], (size + n) % 3);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {

@@ -79,5 +79,5 @@ def gzip_coder() -> str:
     True
     """
     if in_use:
-        return f"compiled kernel ({'AVX2' if compiled.uses_vectors() else 'plain'})"
+        return f"compiled kernel ({compiled.instructions()})"
     return f"ISA-L and libdeflate ({_why_unused})"

@@ -27,14 +27,14 @@ EMPTY_BLOCK = b"\x00\x00\xff\xff"
 @pytest.fixture(autouse=True)
 def in_use(monkeypatch):
     monkeypatch.setattr(kernel, "in_use", True)
-    before = compiled.uses_vectors()
+    before = compiled.instructions()
     yield
-    compiled.allow_vectors(before)
+    compiled.allow_vectors(before != "plain")
 
 
-@pytest.fixture(params=["vectors", "plain"])
+@pytest.fixture(params=["wide", "vectors", "plain"])
 def instructions(request):
-    compiled.allow_vectors(request.param == "vectors")
+    compiled.allow_vectors(request.param != "plain", request.param == "wide")
 
 
 def exact(size):
@@ -122,15 +122,25 @@ def test_the_bytes_depend_on_the_input_alone(instructions, fill):
     """A deleting merge relies on it. A change to the coder stops one that is half done from finishing."""
     data = b"".join(sample(kind, 70_001, 3) for kind in KINDS)
     stream = deflate(data, len(KINDS), lambda size: np.full(size, fill, "u1"))
-    assert hashlib.sha256(stream).hexdigest()[:16] == "c4a86dea6f4193c5"
+    assert hashlib.sha256(stream).hexdigest()[:16] == "1157e0c3c429f63e"
 
 
-@pytest.mark.parametrize("kind", ["counts", "skewed", "smooth"])
-def test_hints_are_followed_but_not_trusted(instructions, kind):
-    data = sample(kind, 60_001)
-    stream = deflate(data)
+@pytest.mark.parametrize(
+    ("kind", "size", "lanes"),
+    [
+        ("counts", 40_001, 4),
+        ("skewed", 60_001, 4),
+        ("smooth", 60_001, 4),
+        ("counts", 70_001, 32),
+        ("smooth", 140_001, 32),
+    ],
+)
+def test_hints_are_followed_but_not_trusted(instructions, kind, size, lanes):
+    data = sample(kind, size)
+    stream, end = deflate(data), 2 + 20 * lanes
     assert inflate(stream, len(data)) == (data, 1)
-    for digit in range(2, 82, 5):
+    assert stream[end + 1 : end + 5] != EMPTY_BLOCK
+    for digit in range(2, end, 5):
         assert stream[digit + 1 : digit + 5] == EMPTY_BLOCK
         for bit in (8, 128):
             wrong = bytearray(stream)
@@ -150,7 +160,15 @@ def mended(stream):
 
 
 @pytest.mark.parametrize(
-    ("kind", "size"), [("counts", 12_000), ("smooth", 25_000), ("sparse", 3000), ("rare", 40)]
+    ("kind", "size"),
+    [
+        ("counts", 12_000),
+        ("counts", 70_000),
+        ("smooth", 25_000),
+        ("smooth", 140_000),
+        ("sparse", 3000),
+        ("rare", 40),
+    ],
 )
 def test_it_refuses_just_what_zlib_refuses(instructions, kind, size):
     rng, data, verdicts = np.random.default_rng(size), sample(kind, size), set()

@@ -1,15 +1,12 @@
 #include "blocks.h"
 
-#if HAS_VECTOR_CODE
-#include <immintrin.h>
-#endif
-
-/* A hint takes some 85 bytes, so only large blocks get one. The fuzzer wants them in small blocks too. */
+/* A hint takes 20 bytes a lane, so only large blocks get one. The fuzzer wants them in small blocks too. */
 #ifndef MIN_HINTED_BITS
 #define MIN_HINTED_BITS (8 * (6 << 10))
 #endif
 
 enum {
+    MIN_MANY_LANES_BITS = 6 * MIN_HINTED_BITS,
     STORED_BYTES = 0xFFFF,
     EMPTY_BLOCK_BYTES = 5,
     MAX_SYMBOLS = 288,
@@ -276,18 +273,42 @@ static void write_stored_header(BitWriter *writer, size_t size) {
     put_bits(writer, size | (size ^ 0xFFFF) << 16, 32);
 }
 
-/* Write the empty blocks of a hint, and return where they are. */
-static uint8_t *reserve_hint(BitWriter *writer) {
+/* How a block's symbols are cut up. The rest follow the last lane. */
+typedef struct {
+    size_t count, symbols;
+    uint8_t *hint; /* NULL if there is just one lane. */
+    BitWriter starts[MANY_LANES];
+} Lanes;
+
+/* Choose lanes for symbols that take about `bits`, and write the empty blocks of their hint. */
+static void begin_lanes(Lanes *lanes, BitWriter *writer, size_t symbols, uint64_t bits, bool wants_many) {
+    lanes->count = bits >= MIN_HINTED_BITS ? LANES : 1;
+    lanes->symbols = symbols / lanes->count;
+    lanes->hint = NULL;
+    if (lanes->count == 1) return;
+    if (wants_many && bits >= MIN_MANY_LANES_BITS && symbols >= MANY_LANES * LANE_STEP + LANE_MARGIN) {
+        /* An odd number of steps, or the lanes' output would share a few sets of the cache. */
+        size_t steps = (symbols - LANE_MARGIN) / (MANY_LANES * LANE_STEP);
+        lanes->count = MANY_LANES;
+        lanes->symbols = ((steps - 1) | 1) * LANE_STEP;
+    }
     if (writer->count) write_stored_header(writer, 0);
-    uint8_t *hint = writer->next;
-    for (int n = 0; n < HINT_DIGITS; n++) write_stored_header(writer, 0);
-    return hint;
+    lanes->hint = writer->next;
+    for (size_t n = 0; n < lanes->count * NUMBER_DIGITS; n++) write_stored_header(writer, 0);
+}
+
+/* Note that a lane starts here. It returns the symbols up to the next, or to the end of all `symbols`. */
+static size_t start_lane(Lanes *lanes, size_t lane, const BitWriter *writer, size_t symbols) {
+    lanes->starts[lane] = *writer;
+    return lane + 1 < lanes->count ? lanes->symbols : symbols - lane * lanes->symbols;
 }
 
 /* No number exceeds its 20 bits: a lane has at most 2^16 literals of 11 bits, or 2^14 matches of 38. */
-static void fill_hint(uint8_t *hint, size_t symbols, const BitWriter *starts) {
-    for (unsigned lane = 0; lane < LANES; lane++) {
-        uint32_t number = lane ? bits_between(starts[lane - 1], starts[lane]) : (uint32_t)symbols;
+static void fill_hint(const Lanes *lanes) {
+    uint8_t *hint = lanes->hint;
+    for (size_t lane = 0; hint && lane < lanes->count; lane++) {
+        uint32_t number =
+            lane ? bits_between(lanes->starts[lane - 1], lanes->starts[lane]) : (uint32_t)lanes->symbols;
         for (unsigned n = 0; n < NUMBER_DIGITS; n++, hint += EMPTY_BLOCK_BYTES)
             *hint = (uint8_t)(number >> n * DIGIT_BITS << 3);
     }
@@ -353,23 +374,10 @@ INLINE size_t put_groups(BitWriter *writer, const PairCodes *pairs, const uint8_
 }
 
 #if HAS_VECTOR_CODE
-/* AVX-512 can look up 64 bytes at once in a table of 256, which AVX2 cannot. */
-#define WIDE_CODE __attribute__((target("avx512bw,avx512vbmi,bmi2")))
-
-static bool has_wide_vectors(void) {
-    return use_vectors && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vbmi");
-}
-
 /* In each 64 bits, the joined codes of some literals and their number of bits. */
 typedef struct {
     __m512i bits, counts;
 } Joined;
-
-INLINE WIDE_CODE __m512i look_up(const __m512i *table, __m512i bytes) {
-    return _mm512_mask_blend_epi8(_mm512_movepi8_mask(bytes),
-                                  _mm512_permutex2var_epi8(table[0], bytes, table[1]),
-                                  _mm512_permutex2var_epi8(table[2], bytes, table[3]));
-}
 
 /* An entry of 16 bits has a code below its length, which is the top four. */
 INLINE WIDE_CODE Joined join_fours(__m512i entries) {
@@ -387,10 +395,10 @@ static WIDE_CODE size_t put_wide(BitWriter *shared, const Code *code, const uint
         RUN = 8
     }; /* Vectors that are joined before any is put, so that their stores have time to finish. */
     BitWriter writer = *shared;
-    __m512i lows[4], highs[4];
+    uint8_t lows[256], highs[256];
     for (size_t n = 0; n < 256; n++) {
-        ((uint8_t *)lows)[n] = (uint8_t)code->codes[n];
-        ((uint8_t *)highs)[n] = (uint8_t)(code->codes[n] >> 8 | code->lengths[n] << 4);
+        lows[n] = (uint8_t)code->codes[n];
+        highs[n] = (uint8_t)(code->codes[n] >> 8 | code->lengths[n] << 4);
     }
     const __m512i first_half = _mm512_setr_epi64(0, 1, 8, 9, 2, 3, 10, 11);
     const __m512i second_half = _mm512_setr_epi64(4, 5, 12, 13, 6, 7, 14, 15);
@@ -399,8 +407,8 @@ static WIDE_CODE size_t put_wide(BitWriter *shared, const Code *code, const uint
         uint64_t bits[16 * RUN], counts[16 * RUN];
         size_t items = 0;
         for (int n = 0; n < RUN; n++, at += 64, items += 8) {
-            __m512i bytes = _mm512_loadu_si512(data + at), low = look_up(lows, bytes),
-                    high = look_up(highs, bytes);
+            __m512i bytes = _mm512_loadu_si512(data + at), low = look_up_bytes(lows, bytes),
+                    high = look_up_bytes(highs, bytes);
             /* Of every 16 literals, `a` has the first eight and `b` the others. */
             Joined a = join_fours(_mm512_unpacklo_epi8(low, high)),
                    b = join_fours(_mm512_unpackhi_epi8(low, high));
@@ -426,7 +434,6 @@ static WIDE_CODE size_t put_wide(BitWriter *shared, const Code *code, const uint
     return at;
 }
 #else
-#define has_wide_vectors() false
 #define put_wide(writer, code, data, size) 0
 #endif
 
@@ -455,22 +462,22 @@ void write_literals(BitWriter *writer, const Counts *counts, const uint8_t *data
     enum { MIN_PAIRED = 64 << 10 }; /* Fewer literals do not repay the table. */
     Code litlens, distances;
     build_codes(&litlens, &distances, counts, true);
-    if (size >= MIN_PAIRED && !has_wide_vectors()) build_pairs(pairs, &litlens);
+    if (size >= MIN_PAIRED && !use_wide_vectors) build_pairs(pairs, &litlens);
     else pairs = NULL;
     uint64_t bits = code_bits(counts, &litlens, &distances);
-    uint8_t *hint = bits >= MIN_HINTED_BITS ? reserve_hint(writer) : NULL;
+    Lanes lanes;
+    /* Short codes are decoded more quickly by a table that gives several at a time. */
+    begin_lanes(&lanes, writer, size, bits, bits >= 5 * size / 2);
     write_dynamic_header(writer, &litlens, &distances);
-    BitWriter starts[LANES];
-    for (size_t lane = 0, each = size / LANES; lane < LANES; lane++) {
-        size_t count = each + (lane == LANES - 1 ? size % LANES : 0);
-        starts[lane] = *writer;
-        const uint8_t *literals = data + lane * each;
-        size_t done = has_wide_vectors() ? put_wide(writer, &litlens, literals, count) : 0;
+    for (size_t lane = 0; lane < lanes.count; lane++) {
+        size_t count = start_lane(&lanes, lane, writer, size);
+        const uint8_t *literals = data + lane * lanes.symbols;
+        size_t done = use_wide_vectors ? put_wide(writer, &litlens, literals, count) : 0;
         *writer = put_literals(*writer, &litlens, pairs, (unsigned)(8 * bits / size), literals + done,
                                count - done);
     }
     put_symbol(writer, &litlens, END_OF_BLOCK);
-    if (hint) fill_hint(hint, size / LANES, starts);
+    fill_hint(&lanes);
 }
 
 /* The codes by the fields of a token. Those of a literal's distance are empty. */
@@ -554,23 +561,25 @@ static void prefer_fixed_codes(BitWriter *writer, BitWriter start, const Counts 
 void write_tokens(BitWriter *writer, const Counts *counts, const Token *tokens, size_t count) {
     size_t matches = 0;
     for (unsigned n = 0; n < DISTANCE_SYMBOLS; n++) matches += counts->distances[n];
-    /* Where most are literals, one chain decodes them as quickly, since its branches are predictable. */
-    bool has_lanes = matches >= count / 5 && estimate_bits(counts) >= MIN_HINTED_BITS;
+    uint64_t bits = estimate_bits(counts);
+    /* Where most are literals, one chain decodes them as quickly as four, since its branches are predictable.
+     */
+    bool gains = matches >= count / 5 || bits >= MIN_MANY_LANES_BITS;
+    Lanes lanes;
+    begin_lanes(&lanes, writer, count, gains ? bits : 0, true);
     Code litlens, distances;
-    build_codes(&litlens, &distances, counts, has_lanes);
-    uint8_t *hint = has_lanes ? reserve_hint(writer) : NULL;
-    BitWriter start = *writer, starts[LANES];
+    build_codes(&litlens, &distances, counts, lanes.hint);
+    BitWriter start = *writer;
     write_dynamic_header(writer, &litlens, &distances);
-    if (!has_lanes) prefer_fixed_codes(writer, start, counts, &litlens, &distances);
+    if (!lanes.hint) prefer_fixed_codes(writer, start, counts, &litlens, &distances);
     TokenCodes codes;
     build_token_codes(&codes, &litlens, &distances);
-    for (size_t lane = 0, each = count / LANES; lane < LANES; lane++) {
-        starts[lane] = *writer;
-        *writer =
-            put_tokens(*writer, &codes, tokens + lane * each, each + (lane == LANES - 1 ? count % LANES : 0));
+    for (size_t lane = 0; lane < lanes.count; lane++) {
+        size_t in_lane = start_lane(&lanes, lane, writer, count);
+        *writer = put_tokens(*writer, &codes, tokens + lane * lanes.symbols, in_lane);
     }
     put_symbol(writer, &litlens, END_OF_BLOCK);
-    if (hint) fill_hint(hint, count / LANES, starts);
+    fill_hint(&lanes);
 }
 
 void write_end(BitWriter *writer) {

@@ -3,19 +3,23 @@
 
 #if HAS_VECTOR_CODE
 #include <cpuid.h>
-#include <immintrin.h>
 #endif
 
-bool use_vectors = false;
+bool use_vectors = false, use_wide_vectors = false;
 
-bool processor_has_vectors(void) {
+void allow_vectors(bool is_allowed, bool is_wide_allowed) {
 #if HAS_VECTOR_CODE
     unsigned eax, ebx, ecx, edx;
     bool has_lzcnt = __get_cpuid(0x80000001, &eax, &ebx, &ecx, &edx) && ecx & bit_LZCNT;
-    return has_lzcnt && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") &&
-           __builtin_cpu_supports("bmi2") && __builtin_cpu_supports("pclmul");
+    use_vectors = is_allowed && has_lzcnt && __builtin_cpu_supports("avx2") &&
+                  __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2") &&
+                  __builtin_cpu_supports("pclmul");
+    use_wide_vectors = is_wide_allowed && use_vectors && __builtin_cpu_supports("avx512bw") &&
+                       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vbmi") &&
+                       __builtin_cpu_supports("avx512vbmi2") && __builtin_cpu_supports("avx512vnni") &&
+                       __builtin_cpu_supports("gfni") && __builtin_cpu_supports("vpclmulqdq");
 #else
-    return false;
+    (void)is_allowed, (void)is_wide_allowed;
 #endif
 }
 
@@ -80,7 +84,30 @@ static VECTOR_CODE Sums sum_rows_vector(const uint8_t *data, size_t size) {
     uint32_t within_rows = (uint32_t)(add_up(weighted) + 32 * total); /* Negative parts wrap around. */
     return (Sums){total, add_up(earlier) * ROW + within_rows};
 }
+
+static WIDE_CODE Sums sum_rows_wide(const uint8_t *data, size_t size) {
+    enum { SETS = 4 }; /* So that the products of a row need not wait for those of the last. */
+    int8_t weights[ROW];
+    for (int n = 0; n < ROW; n++) weights[n] = (int8_t)(ROW - n);
+    const __m512i zero = _mm512_setzero_si512(), factors = _mm512_loadu_si512(weights);
+    __m512i plain = zero, earlier = zero, weighted[SETS] = {zero, zero, zero, zero};
+    for (size_t at = 0; at < size;) {
+        UNROLLED
+        for (int n = 0; n < SETS; n++, at += ROW) {
+            if (at == size) break;
+            __m512i row = _mm512_loadu_si512(data + at);
+            earlier += plain;
+            plain += _mm512_sad_epu8(row, zero);
+            weighted[n] = _mm512_dpbusd_epi32(weighted[n], row, factors);
+        }
+    }
+    for (int n = 1; n < SETS; n++) weighted[0] = _mm512_add_epi32(weighted[0], weighted[n]);
+    return (Sums){(uint64_t)_mm512_reduce_add_epi64(plain),
+                  (uint64_t)_mm512_reduce_add_epi64(earlier) * ROW +
+                      (uint32_t)_mm512_reduce_add_epi32(weighted[0])};
+}
 #else
+#define sum_rows_wide sum_rows_plain
 #define sum_rows_vector sum_rows_plain
 #endif
 
@@ -88,7 +115,9 @@ uint32_t update_adler32(uint32_t adler, const uint8_t *data, size_t size) {
     uint64_t low = adler & 0xFFFF, high = adler >> 16;
     while (size >= ROW) {
         size_t span = MIN(size - size % ROW, ADLER_SPAN);
-        Sums sums = use_vectors ? sum_rows_vector(data, span) : sum_rows_plain(data, span);
+        Sums sums = (use_wide_vectors ? sum_rows_wide
+                     : use_vectors    ? sum_rows_vector
+                                      : sum_rows_plain)(data, span);
         high = (high + low * span + sums.weighted) % ADLER_MODULUS;
         low = (low + sums.plain) % ADLER_MODULUS;
         data += span;
@@ -105,8 +134,11 @@ uint32_t update_adler32(uint32_t adler, const uint8_t *data, size_t size) {
  *
  * Polynomials are reflected: the top bit is the constant term. */
 
-static uint32_t crc_tables[8][256]; /* Of a byte that is followed by 0 to 7 zeros. */
-static uint32_t fold_factors[2];    /* They move the two halves of 16 bytes forward by one ROW. */
+enum { WIDE_ROW = 4 * ROW };
+
+static uint32_t crc_tables[8][256];   /* Of a byte that is followed by 0 to 7 zeros. */
+static uint32_t fold_factors[2];      /* They move the two halves of 16 bytes forward by one ROW. */
+static uint32_t wide_fold_factors[2]; /* By one WIDE_ROW. */
 
 static uint32_t times_power_of_x(uint32_t polynomial, unsigned exponent) {
     while (exponent--) polynomial = polynomial >> 1 ^ (polynomial & 1 ? 0xEDB88320 : 0);
@@ -120,6 +152,8 @@ static __attribute__((constructor)) void prepare_crc32(void) {
     /* A reflected product of 64 and 32 bits comes out multiplied by x^33. */
     fold_factors[0] = times_power_of_x(1u << 31, 8 * ROW + 64 - 33);
     fold_factors[1] = times_power_of_x(1u << 31, 8 * ROW - 33);
+    for (int n = 0; n < 2; n++)
+        wide_fold_factors[n] = times_power_of_x(fold_factors[n], 8 * (WIDE_ROW - ROW));
 }
 
 static uint32_t crc_by_tables(uint32_t state, const uint8_t *data, size_t size) {
@@ -152,12 +186,31 @@ static VECTOR_CODE uint32_t crc_by_folding(uint32_t state, const uint8_t *data, 
     memcpy(last, row, ROW);
     return crc_by_tables(0, last, ROW);
 }
+
+static WIDE_CODE uint32_t crc_by_wide_folding(uint32_t state, const uint8_t *data, size_t size) {
+    const __m512i factors =
+        _mm512_broadcast_i32x4(_mm_set_epi64x(wide_fold_factors[1], wide_fold_factors[0]));
+    __m512i row[WIDE_ROW / 64];
+    memcpy(row, data, WIDE_ROW);
+    row[0] ^= _mm512_maskz_set1_epi32(1, (int)state);
+    for (size_t at = WIDE_ROW; at < size; at += WIDE_ROW) {
+        UNROLLED
+        for (int n = 0; n < WIDE_ROW / 64; n++)
+            row[n] = _mm512_clmulepi64_epi128(row[n], factors, 0x00) ^
+                     _mm512_clmulepi64_epi128(row[n], factors, 0x11) ^ _mm512_loadu_si512(data + at + 64 * n);
+    }
+    uint8_t last[WIDE_ROW];
+    memcpy(last, row, WIDE_ROW);
+    return crc_by_folding(0, last, WIDE_ROW);
+}
 #else
 #define crc_by_folding crc_by_tables
+#define crc_by_wide_folding crc_by_tables
 #endif
 
 uint32_t update_crc32(uint32_t crc, const uint8_t *data, size_t size) {
-    size_t folded = use_vectors ? size - size % ROW : 0;
-    uint32_t state = folded ? crc_by_folding(~crc, data, folded) : ~crc;
+    size_t wide = use_wide_vectors ? size - size % WIDE_ROW : 0, folded = use_vectors ? size - size % ROW : 0;
+    uint32_t state = wide ? crc_by_wide_folding(~crc, data, wide) : ~crc;
+    if (folded > wide) state = crc_by_folding(state, data + wide, folded - wide);
     return ~crc_by_tables(state, data + folded, size - folded);
 }

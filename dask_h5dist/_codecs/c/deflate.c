@@ -8,10 +8,6 @@
 
 #include "blocks.h"
 
-#if HAS_VECTOR_CODE
-#include <immintrin.h>
-#endif
-
 enum {
     MIN_PLANE = 1 << 10,    /* Smaller planes are coded together, since each block has a header. */
     MIN_SAMPLED = 32 << 10, /* A smaller segment is counted and searched whole. */

@@ -5,7 +5,7 @@
  */
 #include "inflate.h"
 
-#include "stream.h"
+#include "lanes.h"
 
 /* An entry of a decoding table says what the next bits of input mean:
  *
@@ -26,8 +26,6 @@ enum {
 typedef enum { HEADER_CODE, LITLEN_CODE, DISTANCE_CODE } CodeKind;
 
 enum {
-    FIXED_LITLEN_SYMBOLS = 288, /* The fixed codes each have two symbols that must not occur. */
-    FIXED_DISTANCE_SYMBOLS = 32,
     MAX_SEQUENCE = 6,          /* Literals that one look-up of a lane can give. */
     LOOKUPS = 5,               /* Of LITLEN_BITS each, from the 56 bits that one load is sure to give. */
     MAX_TOKEN_BYTES = 5,       /* Of input, for a match whose codes fit the tables. */
@@ -35,24 +33,9 @@ enum {
     MIN_PAIRED_INPUT = 4 << 10 /* With less input left, pairs of literals do not repay their entries. */
 };
 
-/* A canonical Huffman code. Its symbols are ranked by the length of their codes. */
-typedef struct {
-    unsigned longest;
-    uint16_t first_rank[MAX_CODE_BITS + 2]; /* By length. */
-    uint16_t first_code[MAX_CODE_BITS + 1];
-    uint16_t symbols[FIXED_LITLEN_SYMBOLS]; /* By rank. */
-    uint16_t codes[FIXED_LITLEN_SYMBOLS];   /* By rank, reversed as in the stream. */
-} Code;
-
 /* Up to MAX_SEQUENCE literals: bits 0-7 are the bits to consume, 8-55 the literals, and 56-63 their number.
  */
 typedef uint64_t Sequence;
-
-/* A decoded symbol. */
-typedef struct {
-    uint16_t value;    /* A literal, or the length of a match. */
-    uint16_t distance; /* 0 for a literal. */
-} Token;
 
 /* The tables for tokens have fields in place of packed entries, since loading one is cheaper than unpacking
  * it. */
@@ -84,23 +67,12 @@ struct Inflater {
             /* The second half is zeros: the "distance" that follows a literal. */
             TokenDistance token_distances[2 << DISTANCE_BITS];
             Token tokens[LANES][MAX_TOKENS / LANES];
-            uint8_t every_byte[256 + 16]; /* From here a literal is copied as if it were a match. */
         };
+        Token wide_tokens[MAX_TOKENS];
     };
+    uint8_t every_byte[256 + 16]; /* From here a literal is copied as if it were a match. */
 };
 const size_t INFLATER_BYTES = sizeof(Inflater);
-
-typedef struct {
-    const uint8_t *in;
-    size_t in_size;
-    uint64_t position; /* In bits. It may pass the end, where the input reads as zeros. */
-    uint8_t *begin, *out, *end;
-} Stream;
-
-typedef struct {
-    size_t symbols; /* In each lane. */
-    uint64_t starts[LANES];
-} Hint;
 
 static const char TRUNCATED[] = "the stream is cut short";
 static const char TOO_LONG[] = "the stream holds more bytes than the chunk";
@@ -539,13 +511,13 @@ static bool finish_literal_lane(const Inflater *self, const Stream *stream, Lane
     return true;
 }
 
-INLINE bool decode_literal_lanes_body(Inflater *self, Stream *stream, const Hint *hint) {
-    if (hint->symbols > (size_t)(stream->end - stream->out) / LANES) return false;
-    build_sequences(self);
+/* Decode LANES lanes and advance the stream. There must be room for them. */
+INLINE bool decode_literal_lanes_body(const Inflater *self, Stream *stream, size_t symbols,
+                                      const uint64_t *starts) {
     Lane lanes[LANES];
     for (size_t n = 0; n < LANES; n++) {
-        uint8_t *out = stream->out + n * hint->symbols;
-        lanes[n] = (Lane){hint->starts[n], hint->starts[(n + 1) % LANES], out, out + hint->symbols};
+        uint8_t *out = stream->out + n * symbols;
+        lanes[n] = (Lane){starts[n], starts[(n + 1) % LANES], out, out + symbols};
     }
     uint8_t *last_end = lanes[LANES - 1].end;
     uint64_t last_position = 0;
@@ -561,8 +533,9 @@ INLINE bool decode_literal_lanes_body(Inflater *self, Stream *stream, const Hint
     stream->out = last_end;
     return true;
 }
-DISPATCHED(bool, decode_literal_lanes, (Inflater * self, Stream *stream, const Hint *hint),
-           (self, stream, hint))
+DISPATCHED(bool, decode_literal_lanes,
+           (const Inflater *self, Stream *stream, size_t symbols, const uint64_t *starts),
+           (self, stream, symbols, starts))
 
 /* Lanes with matches -------------------------------------------------------------------------------------
  *
@@ -585,7 +558,6 @@ static bool build_token_tables(Inflater *self) {
             (TokenDistance){(uint8_t)entry, entry >> 8 & 15, (uint16_t)(entry >> 16)};
     }
     memset(self->token_distances + (1 << DISTANCE_BITS), 0, sizeof(TokenDistance) << DISTANCE_BITS);
-    for (unsigned byte = 0; byte < sizeof self->every_byte; byte++) self->every_byte[byte] = (uint8_t)byte;
     return true;
 }
 
@@ -608,15 +580,15 @@ INLINE bool decode_token(const Inflater *self, uint64_t bits, uint64_t *position
     return true;
 }
 
-INLINE bool decode_tokens_body(Inflater *self, const Stream *stream, const Hint *hint,
+INLINE bool decode_tokens_body(Inflater *self, const Stream *stream, size_t symbols, const uint64_t *starts,
                                uint64_t *end_position) {
     const uint8_t *in = stream->in;
     uint64_t positions[LANES];
     UNROLLED
-    for (int n = 0; n < LANES; n++) positions[n] = hint->starts[n];
+    for (int n = 0; n < LANES; n++) positions[n] = starts[n];
     size_t done = 0;
     for (;;) {
-        size_t rounds = hint->symbols - done;
+        size_t rounds = symbols - done;
         UNROLLED
         for (int n = 0; n < LANES; n++)
             rounds = MIN(rounds, fast_steps(stream, positions[n], MAX_TOKEN_BYTES));
@@ -628,7 +600,7 @@ INLINE bool decode_tokens_body(Inflater *self, const Stream *stream, const Hint 
                     return false;
         }
     }
-    for (; done < hint->symbols; done++) {
+    for (; done < symbols; done++) {
         UNROLLED
         for (int n = 0; n < LANES; n++)
             if (!decode_token(self, peek(stream, positions[n]), &positions[n], &self->tokens[n][done]))
@@ -636,13 +608,14 @@ INLINE bool decode_tokens_body(Inflater *self, const Stream *stream, const Hint 
     }
     UNROLLED
     for (int n = 1; n < LANES; n++)
-        if (positions[n - 1] != hint->starts[n]) return false;
+        if (positions[n - 1] != starts[n]) return false;
     *end_position = positions[LANES - 1];
     return true;
 }
 DISPATCHED(bool, decode_tokens,
-           (Inflater * self, const Stream *stream, const Hint *hint, uint64_t *end_position),
-           (self, stream, hint, end_position))
+           (Inflater * self, const Stream *stream, size_t symbols, const uint64_t *starts,
+            uint64_t *end_position),
+           (self, stream, symbols, starts, end_position))
 
 /* It returns the end of the output, or NULL if a token is invalid. */
 INLINE uint8_t *run_tokens_body(const Inflater *self, const Stream *stream, const Token *token, size_t count,
@@ -671,32 +644,81 @@ DISPATCHED(uint8_t *, run_tokens,
            (const Inflater *self, const Stream *stream, const Token *token, size_t count, uint8_t *out),
            (self, stream, token, count, out))
 
-static bool decode_match_lanes(Inflater *self, Stream *stream, const Hint *hint) {
-    uint64_t position;
-    if (hint->symbols > MAX_TOKENS / LANES || !build_token_tables(self)) return false;
-    if (!decode_tokens(self, stream, hint, &position)) return false;
-    uint8_t *out = stream->out;
-    for (int n = 0; n < LANES && out; n++)
-        out = run_tokens(self, stream, self->tokens[n], hint->symbols, out);
-    if (!out) return false;
-    stream->position = position;
-    stream->out = out;
+/* Carry out tokens and advance the stream. False if one is invalid. */
+static bool run_all_tokens(const Inflater *self, Stream *stream, const Token *tokens, size_t count) {
+    size_t done = use_wide_vectors ? run_wide_tokens(stream, tokens, count) : 0;
+    stream->out = run_tokens(self, stream, tokens + done, count - done, stream->out);
+    return stream->out;
+}
+
+/* As `decode_literal_lanes`. */
+static bool decode_match_lanes(Inflater *self, Stream *stream, size_t symbols, const uint64_t *starts) {
+    if (!decode_tokens(self, stream, symbols, starts, &stream->position)) return false;
+    for (int n = 0; n < LANES; n++)
+        if (!run_all_tokens(self, stream, self->tokens[n], symbols)) return false;
     return true;
 }
 
 /* Blocks ------------------------------------------------------------------------------------------------- */
 
+/* Each of these two leaves the stream in no useful state if it fails. */
+static bool decode_lanes_in_groups(Inflater *self, Stream *stream, const Hint *hint) {
+    if (!self->has_matches) build_sequences(self);
+    else if (!build_token_tables(self)) return false;
+    for (const uint64_t *starts = hint->starts; starts < hint->starts + hint->lanes; starts += LANES) {
+        if (stream->position != *starts) return false;
+        if (!(self->has_matches ? decode_match_lanes(self, stream, hint->symbols, starts)
+                                : decode_literal_lanes(self, stream, hint->symbols, starts)))
+            return false;
+    }
+    return true;
+}
+
+static bool decode_lanes_at_once(Inflater *self, Stream *stream, const Hint *hint) {
+    size_t count = MANY_LANES * hint->symbols;
+    if (!self->has_matches) {
+        stream->position = decode_wide_literals(&self->litlen_code, stream, hint);
+        stream->out += count;
+        return stream->position;
+    }
+    stream->position =
+        decode_wide_tokens(&self->litlen_code, &self->distance_code, stream, hint, self->wide_tokens);
+    return stream->position && run_all_tokens(self, stream, self->wide_tokens, count);
+}
+
+/* Whether under a fifth of the symbols are matches, going by the lengths of their codes. */
+static bool has_few_matches(const Code *code) {
+    unsigned share = 0;
+    for (unsigned bits = 1; bits <= code->longest; bits++)
+        for (unsigned rank = code->first_rank[bits]; rank < code->first_rank[bits + 1]; rank++)
+            if (code->symbols[rank] > END_OF_BLOCK) share += 1u << (MAX_CODE_BITS - bits);
+    return share < (1u << MAX_CODE_BITS) / 5;
+}
+
+/* Whether the block has a hint that would save time. Where most symbols are literals, one chain has
+ * predictable branches, and only AVX-512 is quicker. */
+static bool has_useful_hint(const Inflater *self, size_t digit_count) {
+    if (digit_count != MANY_LANES * NUMBER_DIGITS) return digit_count == LANES * NUMBER_DIGITS;
+    return use_wide_vectors || !self->has_matches || !has_few_matches(&self->litlen_code);
+}
+
 /* Decode the lanes of the block whose symbols start here. If the hint is wrong the stream stays where it was.
  */
-static bool follow_hint(Inflater *self, Stream *stream, const uint8_t *digits) {
-    uint32_t numbers[LANES] = {0};
-    for (unsigned n = 0; n < HINT_DIGITS; n++)
+static bool follow_hint(Inflater *self, Stream *stream, const uint8_t *digits, size_t lanes) {
+    uint32_t numbers[MANY_LANES] = {0};
+    for (unsigned n = 0; n < lanes * NUMBER_DIGITS; n++)
         numbers[n / NUMBER_DIGITS] |= (uint32_t)digits[n] << n % NUMBER_DIGITS * DIGIT_BITS;
-    Hint hint = {numbers[0], {stream->position}};
-    for (int n = 1; n < LANES; n++) hint.starts[n] = hint.starts[n - 1] + numbers[n];
-    if (!hint.symbols) return false;
-    return self->has_matches ? decode_match_lanes(self, stream, &hint)
-                             : decode_literal_lanes(self, stream, &hint);
+    Hint hint = {lanes, numbers[0], {stream->position}};
+    for (size_t n = 1; n < lanes; n++) hint.starts[n] = hint.starts[n - 1] + numbers[n];
+    size_t count = lanes * hint.symbols;
+    if (!count || count > (size_t)(stream->end - stream->out) || (self->has_matches && count > MAX_TOKENS))
+        return false;
+    for (unsigned byte = 0; byte < sizeof self->every_byte; byte++) self->every_byte[byte] = (uint8_t)byte;
+    bool is_wide = use_wide_vectors && lanes == MANY_LANES && hint.symbols % LANE_STEP == 0;
+    Stream ahead = *stream;
+    if (!(is_wide ? decode_lanes_at_once : decode_lanes_in_groups)(self, &ahead, &hint)) return false;
+    *stream = ahead;
+    return true;
 }
 
 static const char *copy_stored(Stream *stream) {
@@ -724,7 +746,7 @@ Inflated inflate_stream(Inflater *self, const uint8_t *in, size_t in_size, uint8
     if (!is_zlib_header(in[0], in[1])) return (Inflated){.error = "it is not a zlib stream"};
     Stream stream = {in, in_size, 16, out, out, out + capacity};
     uint32_t adler = 1;
-    uint8_t digits[HINT_DIGITS];
+    uint8_t digits[MANY_LANES * NUMBER_DIGITS];
     size_t digit_count = 0, hints_followed = 0;
     bool heeds_hints = true; /* Only until one is wrong, which bounds the time that wrong ones can waste. */
     bool has_fixed_tables = false, is_last = false;
@@ -743,10 +765,10 @@ Inflated inflate_stream(Inflater *self, const uint8_t *in, size_t in_size, uint8
             error = decode_rest(self, &stream);
         } else if (type == DYNAMIC_BLOCK && read_dynamic_codes(self, &stream)) {
             has_fixed_tables = false;
-            bool has_hint = heeds_hints && digit_count == HINT_DIGITS;
+            bool has_hint = heeds_hints && has_useful_hint(self, digit_count);
             build_tables(self, !has_hint && fast_steps(&stream, stream.position, MIN_PAIRED_INPUT));
             if (has_hint) {
-                heeds_hints = follow_hint(self, &stream, digits);
+                heeds_hints = follow_hint(self, &stream, digits, digit_count / NUMBER_DIGITS);
                 hints_followed += heeds_hints;
             }
             error = decode_rest(self, &stream);
@@ -757,7 +779,7 @@ Inflated inflate_stream(Inflater *self, const uint8_t *in, size_t in_size, uint8
         if (error) return (Inflated){.error = error};
 
         if (type == STORED_BLOCK && is_aligned && stream.out == block_start) {
-            digits[digit_count++ % HINT_DIGITS] = (uint8_t)(first_byte >> 3);
+            digits[digit_count++ % sizeof digits] = (uint8_t)(first_byte >> 3);
         } else {
             digit_count = 0;
             adler = update_adler32(adler, block_start,

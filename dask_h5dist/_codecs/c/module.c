@@ -267,14 +267,14 @@ static PyObject *py_transpose(PyObject *Py_UNUSED(module), PyObject *arguments) 
 }
 
 static PyObject *py_allow_vectors(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    int is_allowed;
-    if (!PyArg_ParseTuple(arguments, "p", &is_allowed)) return NULL;
-    use_vectors = is_allowed && processor_has_vectors();
+    int is_allowed, is_wide_allowed = true;
+    if (!PyArg_ParseTuple(arguments, "p|p", &is_allowed, &is_wide_allowed)) return NULL;
+    allow_vectors(is_allowed, is_wide_allowed);
     return Py_NewRef(Py_None);
 }
 
-static PyObject *py_uses_vectors(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
-    return PyBool_FromLong(use_vectors);
+static PyObject *py_instructions(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+    return PyUnicode_FromString(use_wide_vectors ? "AVX-512" : use_vectors ? "AVX2" : "plain");
 }
 
 static PyMethodDef FUNCTIONS[] = {
@@ -285,7 +285,7 @@ static PyMethodDef FUNCTIONS[] = {
     {"inflate", py_inflate, METH_VARARGS, NULL},
     {"transpose", py_transpose, METH_VARARGS, NULL},
     {"allow_vectors", py_allow_vectors, METH_VARARGS, NULL},
-    {"uses_vectors", py_uses_vectors, METH_NOARGS, NULL},
+    {"instructions", py_instructions, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
@@ -300,6 +300,6 @@ static PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, .m_name = "_kernel", .m_meth
                              .m_slots = SLOTS};
 
 PyMODINIT_FUNC PyInit__kernel(void) {
-    use_vectors = processor_has_vectors();
+    allow_vectors(true, true);
     return PyModuleDef_Init(&MODULE);
 }

@@ -1,13 +1,13 @@
 /* The zlib streams that we read and write: RFC 1950 and 1951, and our hints.
  *
  * Inflating is slow because the place of each symbol is known only once the one before has been decoded. A
- * hint cuts the start of a block into four *lanes*, which one core can decode side by side. It is four
- * numbers: how many symbols each lane has, and how many bits each of the first three takes. A match counts as
+ * hint cuts the start of a block into 4 or 32 *lanes*, which one core can decode side by side. It is as many
+ * numbers: how many symbols each lane has, and how many bits each but the last takes. A match counts as
  * one symbol.
  *
- * An empty stored block that starts on a byte has five bits of padding, which readers must ignore. Sixteen of
- * them before a dynamic block spell its hint, low digits first. So every reader sees an ordinary stream, and
- * whatever copies a chunk keeps its hints.
+ * An empty stored block that starts on a byte has five bits of padding, which readers must ignore. Four of
+ * them spell a number, low digits first, and a hint comes just before its dynamic block. So every reader sees
+ * an ordinary stream, and whatever copies a chunk keeps its hints.
  */
 #ifndef H5DIST_STREAM_H
 #define H5DIST_STREAM_H
@@ -28,9 +28,13 @@ enum {
     WINDOW = 32768,
 
     LANES = 4,
+    MANY_LANES = 32,
+    /* AVX-512 decodes that many lanes at once if each has a multiple of LANE_STEP symbols, and the stream
+       goes on for LANE_MARGIN bits. */
+    LANE_STEP = 16,
+    LANE_MARGIN = 128,
     DIGIT_BITS = 5,
     NUMBER_DIGITS = 4,
-    HINT_DIGITS = LANES * NUMBER_DIGITS,
     /* A hint is followed only in a block whose codes are no longer than these, */
     LITLEN_BITS = 11,
     DISTANCE_BITS = 9,
