@@ -1,11 +1,13 @@
 """Every way of writing, with what must be true wherever it is killed. The soak in ci/ uses them too."""
 
 import os
+import warnings
 from contextlib import suppress
 
 import dask.array as da
 import h5py
 import numpy as np
+import xarray as xr
 
 import dask_h5dist as h5d
 from tests.faults.checks import assert_tidy, contents, whole_contents
@@ -241,6 +243,39 @@ class AddGroup(Change):
         self.store(folder, self.x[1:], None, group="a/b")
 
 
+class AddTree(Change):
+    """Two groups appear together."""
+
+    def __init__(self, *shape):
+        super().__init__(*shape)
+        self.new = {**self.old, "a/v": self.x.tolist(), "b/v": (-self.x).tolist()}
+
+    def call(self, folder):
+        nodes = {
+            name: xr.Dataset({"v": (("sample", "y"), self.lazy(values))})
+            for name, values in (("a", self.x), ("b", -self.x))
+        }
+        h5d.store(xr.DataTree.from_dict(nodes), folder / "s", mode="a")
+
+
+class AppendColumns(Change):
+    """An append along another dimension than the rows writes every partition again."""
+
+    def __init__(self, *shape):
+        super().__init__(*shape)
+        self.new = {"data": np.hstack([self.x, -self.x]).T.tolist()}  # The rows are the first axis.
+
+    def dataset(self, values):
+        return xr.Dataset({"data": (("sample", "y"), self.lazy(values))})
+
+    def prepare(self, folder):
+        h5d.store(self.dataset(self.x), folder / "s").tag("first")
+
+    def call(self, folder):
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            h5d.store(self.dataset(-self.x), folder / "s", append_dim="y")
+
+
 class Delete(Change):
     def __init__(self, *shape):
         super().__init__(*shape)
@@ -383,6 +418,8 @@ PROTOCOLS = {
         Append,
         AddVariables,
         AddGroup,
+        AddTree,
+        AppendColumns,
         Delete,
         UpdateAttrs,
         Transaction,
