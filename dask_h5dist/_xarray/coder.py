@@ -28,6 +28,7 @@ TIME_KEYS = ("units", "calendar")
 DATES, TEXT = "cftime", "text"
 
 _REAL_CALENDARS = ("standard", "gregorian", "proleptic_gregorian")
+_REFORM = (1582, 10, 15)
 
 
 def split_gaps(values: Any) -> tuple[Array, Array]:
@@ -185,7 +186,24 @@ class Coder:
                 raise self._refusal(f"holds dates of the calendar {found!r}" if found else "holds no dates")
         if times.dtype != object and not (times.dtype.kind == "M" and is_real):
             raise self._refusal(f"has dtype {times.dtype}")
-        return times
+        if times.dtype == object:
+            self._check_reform(times, is_proleptic=str(calendar).lower() == "proleptic_gregorian")
+        return times if self.decoded == DATES else self._as_numpy_times(times)
+
+    def _check_reform(self, dates: Array, *, is_proleptic: bool) -> None:
+        """The real calendars give the same names to the same days only since the Gregorian reform."""
+        for date in dates:
+            is_other = (date.calendar == "proleptic_gregorian") != is_proleptic
+            if is_other and (date.year, date.month, date.day) < _REFORM:
+                raise self._refusal(f"holds {date} of the calendar {date.calendar!r}")
+
+    def _as_numpy_times(self, dates: Array) -> Array:
+        """The variable is read as NumPy's times, so each of cftime's must be one of those."""
+        try:
+            times = np.array([date.isoformat() for date in dates], "M8[us]")
+        except ValueError as error:
+            raise self._refusal(f"holds a date that is no {np.dtype(self.decoded)}") from error
+        return exact_cast(times, np.dtype(self.decoded), self.what)
 
     def _count(self, values: Array, gaps: Array) -> tuple[Array, Array]:
         """Times as numbers of the units."""

@@ -304,3 +304,25 @@ def test_gaps_that_come_too_late_become_empty_with_a_warning():
     with pytest.warns(UserWarning, match="empty text"):
         h5d.store(xr.Dataset({"v": ("t", late)}), "s", append_dim="t")
     assert h5d.read("s", "v").tolist() == ["a", ""]
+
+
+def dated(*times):
+    return xr.Dataset({"v": ("t", np.array(times))})
+
+
+@pytest.mark.parametrize(
+    ("first", "calendar", "fits", "misfit"),
+    [
+        (np.datetime64("2001-01-01", "ns"), "proleptic_gregorian", (2002, 1, 1), (2901, 1, 1)),
+        (np.datetime64("2001-01-01", "ns"), "360_day", (2002, 1, 1), (2002, 2, 30)),
+        (cftime.DatetimeGregorian(1500, 1, 1), "standard", (1582, 10, 15), (1500, 3, 5)),
+    ],
+)
+def test_appended_dates_read_back_as_the_same_days(first, calendar, fits, misfit):
+    h5d.store(dated(first), "s", encoding={"v": {"units": "days since 2000-01-01", "calendar": calendar}})
+    own = "proleptic_gregorian" if calendar == "standard" else calendar
+    h5d.store(dated(cftime.datetime(*fits, calendar=own)), "s", append_dim="t")
+    with pytest.raises(h5d.UnsupportedError):
+        h5d.store(dated(cftime.datetime(*misfit, calendar=own)), "s", append_dim="t")
+    found = h5d.open_dataset("s").v.load()
+    assert len(found) == 2 and (found.dt.year[1], found.dt.month[1], found.dt.day[1]) == fits
