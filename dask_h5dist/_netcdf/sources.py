@@ -24,16 +24,23 @@ def as_dataset(array: xr.DataArray) -> xr.Dataset:
     return array.to_dataset()
 
 
+def _as_dict(name: Any, settings: Any) -> dict[str, Any]:
+    try:
+        return dict(settings)
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(
+            f"The encoding of {name!r} is {settings!r}, but must be castable to a dictionary."
+        ) from error
+
+
 def _group(
     path: str | None, dataset: xr.Dataset, encoding: Mapping[Any, Any] | None, unlimited: Any
 ) -> Group:
-    if unknown := [name for name in encoding or {} if name not in dataset.variables]:
+    encoding = {name: _as_dict(name, settings) for name, settings in (encoding or {}).items()}
+    if unknown := [name for name in encoding if name not in dataset.variables]:
         raise UnknownNameError(f"encoding names {unknown}; expected some of {list(dataset.variables)}.")
     return Group(
-        path,
-        with_checked_packing(with_numpy_types(dataset, encoding or {}), encoding or {}),
-        encoding or {},
-        unlimited,
+        path, with_checked_packing(with_numpy_types(dataset, encoding), encoding), encoding, unlimited
     )
 
 
