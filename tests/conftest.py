@@ -1,3 +1,5 @@
+import gc
+import multiprocessing
 import os
 from pathlib import Path
 
@@ -12,6 +14,12 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+multiprocessing.set_forkserver_preload(["dask.array", "xarray", "dask_h5dist"])
+
+
+def pytest_collection_finish():
+    # Otherwise each full garbage collection walks through all that the tests have imported.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -29,7 +37,9 @@ def client(_cluster):
 
 @pytest.fixture(params=["sync", "threads", "processes", "distributed"])
 def scheduler(request):
-    return request.getfixturevalue("_cluster") if request.param == "distributed" else request.param
+    # Dask starts processes for each job, and a spawned one takes a second to import its packages.
+    with dask.config.set({"multiprocessing.context": "forkserver"}):
+        yield request.getfixturevalue("_cluster") if request.param == "distributed" else request.param
 
 
 @pytest.fixture

@@ -13,7 +13,14 @@ from tests.support import assert_same, run_python
 X = np.arange(800.0).reshape(100, 8)
 
 
-def test_main_job_on_every_scheduler(tmp_path, scheduler, capfd):
+@pytest.fixture
+def spawned(scheduler):
+    """Dask's default way to start processes, which `scheduler` replaces with a quicker one."""
+    with dask.config.set({"multiprocessing.context": "spawn"}):
+        yield
+
+
+def test_main_job_on_every_scheduler(tmp_path, scheduler, spawned, capfd):
     options = {"scheduler": scheduler, "progress": True}
     s = h5d.store(da.from_array(X, chunks=(10, 8)), tmp_path / "run", ids=np.arange(100) * 2, **options)
     assert "100%" in capfd.readouterr().err
