@@ -9,14 +9,10 @@ from typing import Any
 
 from dask_h5dist._api.options import StoreOptions
 from dask_h5dist._api.sources import table_of
-from dask_h5dist._api.updates import (
-    Part,
-    assign_part,
-    is_plain_append,
-    plan_append,
-    prepare_store,
-    refuse_misfits,
-)
+from dask_h5dist._api.updates.appending import is_plain_append, plan_append, refuse_misfits
+from dask_h5dist._api.updates.parts import Part
+from dask_h5dist._api.updates.regions import assign_part
+from dask_h5dist._api.updates.templates import prepare_store
 from dask_h5dist._dask.batch import Batch
 from dask_h5dist._dask.run import resolve_scheduler
 from dask_h5dist._dask.store import store_table

@@ -1,0 +1,135 @@
+"""Mode "a" and `append_dim`, which add variables and rows."""
+
+from dataclasses import replace
+from typing import Any
+
+from dask_h5dist._api.assigning import as_stored
+from dask_h5dist._api.options import KEEP, StoreOptions
+from dask_h5dist._api.sources import table_of
+from dask_h5dist._api.updates.parts import Part, require_stored
+from dask_h5dist._dask.batch import Batch
+from dask_h5dist._dask.store import has_stored_values
+from dask_h5dist._model.compatibility import XARRAY
+from dask_h5dist._model.foreign_arrays import is_a
+from dask_h5dist._model.master import Master
+from dask_h5dist._model.warn import warn
+from dask_h5dist._store.changes import emptying
+from dask_h5dist._store.locate import Target
+from dask_h5dist._store.versions import require_sealed
+from dask_h5dist.errors import ArgumentError
+
+
+def refuse_misfits(part: Part, target: Target) -> Part:
+    """In mode "a" a variable that replaces another must have the group's sizes: `append_dim` may be amiss."""
+    if not part.is_xarray or (master := target.stored()) is None:
+        return part
+    from dask_h5dist._xarray.regions import check_fit, own_variables, stored_names, stored_sizes
+
+    names, source = stored_names(master), part.source
+    if is_a(source, "xarray.Dataset"):
+        if part.keeps_stored:
+            return replace(
+                part, source=source.drop_vars([name for name in source.variables if name in names])
+            )
+        variables = own_variables(source)
+    else:
+        variables = {source.name: source.variable, **own_variables(source.coords.to_dataset())}
+    sizes = stored_sizes(master)
+    for name, variable in variables.items():
+        if name in names and XARRAY in master.extra and not variable.sizes.items() <= sizes.items():
+            check_fit(name, variable, master, names[name], {})
+    return part
+
+
+def _split_for_append(part: Part, master: Master) -> tuple[Any, Any]:
+    """The Dataset of what runs along `append_dim`, and that of the other variables that are to be written."""
+    from dask_h5dist._xarray.append import refuse_new_encodings
+    from dask_h5dist._xarray.regions import as_dataset, check_fit, own_variables, stored_names, stored_sizes
+
+    options, dim = part.options, str(part.options.append_dim)
+    dataset, names, sizes = as_dataset(part.source, master), stored_names(master), stored_sizes(master)
+    if dim not in sizes or dim not in dataset.dims:
+        raise ArgumentError(
+            f"append_dim={dim!r} does not match any existing dataset dimensions: {master.path} has "
+            f"{list(sizes)}, and the source {list(dataset.dims)}."
+        )
+    refuse_new_encodings(options.explicit_encodings, master.schema, master.path)
+    statics = {name: own for name, own in own_variables(dataset).items() if dim not in own.dims}
+    written = []
+    for name, variable in statics.items():
+        if name in names:
+            check_fit(name, variable, master, names[name], {})
+            if options.mode == "a-":
+                continue
+            value = as_stored(master, names[name], (), variable, any_packing=True)
+            if has_stored_values(master, names[name], value, options.scheduler):
+                continue
+        written.append(name)
+    apart = [name for name, own in dataset.variables.items() if dim not in own.dims]
+    others = dataset.drop_vars([name for name in dataset.variables if name not in written], errors="ignore")
+    return dataset.drop_vars(apart), others.drop_attrs(deep=False)
+
+
+def _appending(options: StoreOptions) -> StoreOptions:
+    return replace(options, mode="append", dim=options.append_dim, unlimited_dims=None, encoding=None)
+
+
+def is_plain_append(part: Part, target: Target) -> Part | None:
+    """The job, if `append_dim` only adds rows or makes the group."""
+    options, master = part.options, target.stored()
+    if options.dim not in (None, options.append_dim):
+        raise ArgumentError(
+            f"dim={options.dim!r} and append_dim={options.append_dim!r} differ; give one of them."
+        )
+    if master is None or not master.schema.arrays:
+        return replace(part, options=replace(options, mode="append", dim=options.append_dim))
+    if not part.is_xarray:
+        if options.append_dim != master.schema.dim:
+            raise ArgumentError(
+                f"append_dim={options.append_dim!r}; arrays without labels can only be appended along the "
+                f"rows of {master.path}, {master.schema.dim!r}."
+            )
+        return replace(part, options=replace(_appending(options), encoding=options.encoding))
+    if master.schema.dim != options.append_dim:
+        return None
+    rows, others = _split_for_append(part, master)
+    return None if others.variables else replace(part, source=rows, options=_appending(options))
+
+
+def plan_append(batch: Batch, part: Part) -> None:
+    """An append that must first turn the rows to `append_dim`, or that writes other variables too."""
+    from dask_h5dist._xarray.regions import stored_names
+    from dask_h5dist._xarray.repartition import is_cut_on_other_axes, table_along
+
+    options, master = part.options, require_stored(batch.target(part.group))
+    rows, others = _split_for_append(part, master)
+    layout: dict[str, Any] = {"compression": master.schema.compression}
+    if master.schema.dim != options.append_dim:
+        require_sealed(master)
+        if master.group.sets:
+            warn(
+                f"{master.path} has its rows along {master.schema.dim!r}, so it is written again, once, "
+                f"with them along {options.append_dim!r}. To spare that, pass dim= when it is first stored."
+            )
+        table = table_along(master, str(options.append_dim))
+        batch.transaction.add(emptying(master))
+        size = "blocks" if is_cut_on_other_axes(master) else None
+        batch.store(table, part.group, mode="a", partition_size=size, **layout)
+    if changed := [name for name in others.variables if name in stored_names(master)]:
+        warn(
+            f"The append to {master.path} changes {changed} for the earlier rows too. To keep what is "
+            "stored, pass mode='a-'."
+        )
+    # Coordinates go first and on their own, since other variables must agree with the store's.
+    coords = others.drop_vars(list(others.data_vars))
+    for dataset in (coords, others.drop_vars(list(others.coords))):
+        if dataset.variables:
+            encoding = options.encoding and KEEP
+            if explicit := {
+                n: own for n, own in options.explicit_encodings.items() if n in dataset.variables
+            }:
+                encoding = explicit
+            own = StoreOptions(mode="a", append_dim=options.append_dim, encoding=encoding, **layout)
+            batch.store(table_of(dataset, batch.target(part.group), own), part.group, mode="a", **layout)
+    own = _appending(options)
+    batch.store(table_of(rows, batch.target(part.group), own), part.group, mode="append", **own.layout)
