@@ -56,3 +56,28 @@ def test_a_variable_can_be_defined_before_its_values(engine, tmp_path):
     found = xr.load_dataset(path)
     assert found.identical(dataset) and found.a.dtype == "f4", MOVED
     assert found.encoding["unlimited_dims"] == {"x"}, MOVED
+
+
+def test_packing():
+    packing = {"scale_factor": 0.5, "add_offset": 10.0}
+    assert compat.scaled(np.array([10.25, 12.0]), packing).tolist() == [0.5, 4], MOVED
+    found = compat.unpacked(np.array([4, -1], "i2"), {**packing, "_FillValue": -1})
+    np.testing.assert_array_equal(found, [12, np.nan], MOVED)
+
+
+@pytest.mark.parametrize(
+    ("times", "units"),
+    [
+        (np.array(["2000-01-03", "2000-01-03T12"], "M8[s]"), "days since 2000-01-01"),
+        (np.array([48, 60], "m8[h]").astype("m8[s]"), "days"),
+    ],
+)
+def test_times(times, units):
+    calendar, whole = "proleptic_gregorian", np.dtype("i8")
+    assert compat.exact_time_counts(times[:1], units, calendar, whole).tolist() == [2], MOVED
+    with pytest.raises(ValueError, match="faithfully"):
+        compat.exact_time_counts(times, units, calendar, whole)
+    with pytest.warns(UserWarning):
+        counts, finer = compat.time_counts(times, units, calendar, whole)
+    assert counts.tolist() == [48, 60] and finer.startswith("hours"), MOVED
+    np.testing.assert_array_equal(compat.counted_times(counts, finer, calendar, "s"), times, MOVED)

@@ -109,7 +109,8 @@ def plan_append(batch: Batch, part: Part) -> None:
         if master.group.sets:
             warn(
                 f"{master.path} has its rows along {master.schema.dim!r}, so it is written again, once, "
-                f"with them along {options.append_dim!r}. To spare that, pass dim= when it is first stored."
+                f"with them along {options.append_dim!r}. That becomes the first axis in its files, while "
+                "xarray keeps showing the present order. To spare that, pass dim= when it is first stored."
             )
         table = table_along(master, str(options.append_dim))
         batch.transaction.add(emptying(master))
