@@ -167,10 +167,13 @@ def exact_cast(values: Any, dtype: DType, what: str) -> Array:
     if dtype.names or array.dtype.names or _family(text_dtype(array)) != _family(dtype):
         raise UnsupportedError(f"{what} has dtype {array.dtype}, which cannot become {dtype}.")
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-        result = array.astype(dtype)
+        try:
+            result = array.astype(dtype)
+            back = result.astype(array.dtype)
+        except OverflowError as error:  # Since NumPy 2.5, times out of a unit's range do not wrap around.
+            raise UnsupportedError(f"{what} holds {array.dtype} values that {dtype} cannot hold.") from error
         if dtype.kind in _MAY_ROUND.get(type(values), "") and np.isfinite(result):
             return result
-        back = result.astype(array.dtype)
         same = (back == array) | ((array != array) & (result != result))
         if dtype.kind in "iuf" and array.dtype.kind in "iuf":
             same &= (array < 0) == (result < 0)

@@ -109,9 +109,9 @@ def test_scalars_and_empty_stores(tmp_path, source):
 def test_stats_do_not_grow_with_variables_or_partitions(tmp_path, monkeypatch):
     counts, stat = [], os.stat
 
-    def counting(*args, **options):
-        counts[-1] += 1
-        return stat(*args, **options)
+    def counting(path, **options):
+        counts[-1] += str(path).startswith(str(tmp_path))  # Imports and other threads call it too.
+        return stat(path, **options)
 
     for size in (2, 8):
         path = h5d.store(
@@ -121,7 +121,7 @@ def test_stats_do_not_grow_with_variables_or_partitions(tmp_path, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(os, "stat", counting)
             h5d.open_dataset(path, rows=[0]), engine(path)
-    assert counts[0] == counts[1]
+    assert counts[0] == counts[1] > 0
 
 
 def test_ids_select_rows_on_any_axis(grid):
