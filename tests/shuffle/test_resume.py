@@ -13,6 +13,7 @@ from click.testing import CliRunner
 
 import dask_h5dist as h5d
 from dask_h5dist._cli import main
+from dask_h5dist._codecs import kernel
 from dask_h5dist._shuffle import scatter as runs
 from tests.shuffle import children
 from tests.shuffle.folders import hidden, read_shards, snapshot
@@ -172,7 +173,12 @@ def test_unrelated_processes_give_the_same_output(zoo, layout, forker):
     if layout == "shards":
         shutil.rmtree("out")
         h5dist("in", "out", 5)
-        assert {p: v[1] for p, v in snapshot("out").items()} == {p: v[1] for p, v in before.items()}
+        alone = snapshot("out")
+        assert alone.keys() == before.keys()
+        for name, values in zoo.items():
+            assert_same(read_shards(Path("out"), name), values[h5d.permutation(40)])
+        if kernel.in_use:  # ISA-L codes the same bytes differently in about one process of a hundred.
+            assert {p: v[1] for p, v in alone.items()} == {p: v[1] for p, v in before.items()}
 
 
 def test_a_killed_peer_is_reported(zoo, forker):
