@@ -70,7 +70,6 @@ struct Inflater {
         };
         Token wide_tokens[MAX_TOKENS];
     };
-    uint8_t every_byte[256 + 16]; /* From here a literal is copied as if it were a match. */
 };
 const size_t INFLATER_BYTES = sizeof(Inflater);
 
@@ -618,8 +617,7 @@ DISPATCHED(bool, decode_tokens,
            (self, stream, symbols, starts, end_position))
 
 /* It returns the end of the output, or NULL if a token is invalid. */
-INLINE uint8_t *run_tokens_body(const Inflater *self, const Stream *stream, const Token *token, size_t count,
-                                uint8_t *out) {
+INLINE uint8_t *run_tokens_body(const Stream *stream, const Token *token, size_t count, uint8_t *out) {
     const uint8_t *begin = stream->begin, *end = stream->end;
     for (const Token *stop = token + count; token < stop; token++) {
         size_t distance = token->distance, value = token->value;
@@ -628,7 +626,7 @@ INLINE uint8_t *run_tokens_body(const Inflater *self, const Stream *stream, cons
         size_t last = (value - 1) & ~is_literal; /* The length less one. */
         if (LIKELY(last < 16 && distance - 1 >= last && distance <= (size_t)(out - begin) &&
                    end - out >= 16)) {
-            uintptr_t match = (uintptr_t)out - distance, literal = (uintptr_t)self->every_byte + value;
+            uintptr_t match = (uintptr_t)out - distance, literal = (uintptr_t)every_byte + value;
             move16(out, (const uint8_t *)(match ^ ((match ^ literal) & is_literal)));
         } else if (distance) {
             if (copy_match(stream, out, value, distance)) return NULL;
@@ -640,14 +638,13 @@ INLINE uint8_t *run_tokens_body(const Inflater *self, const Stream *stream, cons
     }
     return out;
 }
-DISPATCHED(uint8_t *, run_tokens,
-           (const Inflater *self, const Stream *stream, const Token *token, size_t count, uint8_t *out),
-           (self, stream, token, count, out))
+DISPATCHED(uint8_t *, run_tokens, (const Stream *stream, const Token *token, size_t count, uint8_t *out),
+           (stream, token, count, out))
 
 /* Carry out tokens and advance the stream. False if one is invalid. */
-static bool run_all_tokens(const Inflater *self, Stream *stream, const Token *tokens, size_t count) {
+static bool run_all_tokens(Stream *stream, const Token *tokens, size_t count) {
     size_t done = use_wide_vectors ? run_wide_tokens(stream, tokens, count) : 0;
-    stream->out = run_tokens(self, stream, tokens + done, count - done, stream->out);
+    stream->out = run_tokens(stream, tokens + done, count - done, stream->out);
     return stream->out;
 }
 
@@ -655,7 +652,7 @@ static bool run_all_tokens(const Inflater *self, Stream *stream, const Token *to
 static bool decode_match_lanes(Inflater *self, Stream *stream, size_t symbols, const uint64_t *starts) {
     if (!decode_tokens(self, stream, symbols, starts, &stream->position)) return false;
     for (int n = 0; n < LANES; n++)
-        if (!run_all_tokens(self, stream, self->tokens[n], symbols)) return false;
+        if (!run_all_tokens(stream, self->tokens[n], symbols)) return false;
     return true;
 }
 
@@ -683,7 +680,7 @@ static bool decode_lanes_at_once(Inflater *self, Stream *stream, const Hint *hin
     }
     stream->position =
         decode_wide_tokens(&self->litlen_code, &self->distance_code, stream, hint, self->wide_tokens);
-    return stream->position && run_all_tokens(self, stream, self->wide_tokens, count);
+    return stream->position && run_all_tokens(stream, self->wide_tokens, count);
 }
 
 /* Whether under a fifth of the symbols are matches, going by the lengths of their codes. */
@@ -713,7 +710,6 @@ static bool follow_hint(Inflater *self, Stream *stream, const uint8_t *digits, s
     size_t count = lanes * hint.symbols;
     if (!count || count > (size_t)(stream->end - stream->out) || (self->has_matches && count > MAX_TOKENS))
         return false;
-    for (unsigned byte = 0; byte < sizeof self->every_byte; byte++) self->every_byte[byte] = (uint8_t)byte;
     bool is_wide = use_wide_vectors && lanes == MANY_LANES && hint.symbols % LANE_STEP == 0;
     Stream ahead = *stream;
     if (!(is_wide ? decode_lanes_at_once : decode_lanes_in_groups)(self, &ahead, &hint)) return false;

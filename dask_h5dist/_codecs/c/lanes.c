@@ -2,9 +2,13 @@
  * so codes are decoded by arithmetic, with tables that fit in registers. */
 #include "lanes.h"
 
-#if HAS_VECTOR_CODE
-#include <immintrin.h>
+uint8_t every_byte[];
 
+static __attribute__((constructor)) void prepare_literals(void) {
+    for (unsigned byte = 0; byte < 256; byte++) every_byte[byte] = (uint8_t)byte;
+}
+
+#if HAS_VECTOR_CODE
 typedef __m512i Words;
 
 INLINE WIDE_CODE Words all_words(unsigned value) { return _mm512_set1_epi16((short)value); }
@@ -266,12 +270,12 @@ WIDE_CODE uint64_t decode_wide_tokens(const Code *litlens, const Code *distances
 
 enum { GROUP = 16, COPY = 32 };
 
-static uint8_t every_byte[256 + COPY]; /* From here a literal is copied as if it were a match. */
+_Static_assert(sizeof every_byte >= 256 + COPY, "the copy of a literal stays within the table");
+
 /* Row n repeats the first n + 1 bytes, as a match does that overlaps its source. */
 static _Alignas(COPY) uint8_t periods[COPY][COPY];
 
-static __attribute__((constructor)) void prepare_copies(void) {
-    for (unsigned byte = 0; byte < 256; byte++) every_byte[byte] = (uint8_t)byte;
+static __attribute__((constructor)) void prepare_periods(void) {
     for (unsigned row = 0; row < COPY; row++)
         for (unsigned n = 0; n < COPY; n++) periods[row][n] = (uint8_t)(n % (row + 1));
 }

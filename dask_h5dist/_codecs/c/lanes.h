@@ -37,6 +37,9 @@ typedef struct {
     uint64_t starts[MANY_LANES];
 } Hint;
 
+/* From here a literal is copied as if it were a match. The rest is room for the widest copy. */
+extern uint8_t every_byte[256 + 32];
+
 #if HAS_VECTOR_CODE
 /* Each decodes MANY_LANES lanes of a multiple of LANE_STEP symbols, for which there must be room. It returns
  * the position at which the last lane ends, or 0 if the hint cannot be followed. */
