@@ -26,58 +26,12 @@ import dask
 import dask.array as da
 import numpy as np
 from distributed import Client, LocalCluster
+from seaweed import HOST, running, server
 
 import dask_h5dist as h5d
 
-HOST = "127.0.0.1"
 WRITES = 4  # By each node in a round.
 SETTLE_SECONDS = 1  # For a mount to hear of what the other has done.
-
-
-def wait_until(condition, process, log):
-    deadline = time.monotonic() + 120
-    while not condition():
-        if process.poll() is not None or time.monotonic() > deadline:
-            sys.exit(f"{process.args[1]} did not start:\n{log.read_text()[-2000:]}")
-        time.sleep(0.1)
-
-
-@contextmanager
-def running(command, log, is_ready):
-    with open(log, "w") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
-        try:
-            wait_until(is_ready, process, log)
-            yield
-        finally:
-            process.terminate()
-            try:
-                process.wait(30)
-            except subprocess.TimeoutExpired:
-                process.kill()
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]
-
-
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex((HOST, port)) == 0
-
-
-@contextmanager
-def server(weed, folder):
-    """Yields the address of its filer."""
-    names = [f"{part}.port{kind}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")]
-    ports = dict(zip(names, free_ports(len(names)), strict=True))
-    (folder / "data").mkdir()
-    command = [weed, "server", f"-dir={folder}/data", f"-ip={HOST}", f"-ip.bind={HOST}", "-filer"]
-    command += ["-master.telemetry=false", "-master.peers=none", "-master.volumeSizeLimitMB=1024"]
-    command += ["-volume.max=100", "-volume.preStopSeconds=0", f"-filer.localSocket={folder}/filer.sock"]
-    command += [f"-{name}={port}" for name, port in ports.items()]
-    with running(command, folder / "server.log", lambda: is_listening(ports["filer.port.grpc"])):
-        yield f"{HOST}:{ports['filer.port']}.{ports['filer.port.grpc']}"
 
 
 @contextmanager
@@ -266,7 +220,7 @@ def main():
 
     with tempfile.TemporaryDirectory() as temporary, ExitStack() as stack:
         root, context = Path(temporary), multiprocessing.get_context("spawn")
-        filer = stack.enter_context(server(options.weed, root))
+        filer, _ = stack.enter_context(server(options.weed, root))
 
         def new_mount(name):
             return stack.enter_context(mount(options.weed, filer, root / name, options.cache_seconds))

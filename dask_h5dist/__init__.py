@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from dask_h5dist._api import accessor as _accessor  # noqa: F401 (registers `.h5dist`)
 from dask_h5dist.errors import (
+    AccessError,
     ArgumentError,
     ConflictError,
     DamagedError,
@@ -22,6 +23,7 @@ from dask_h5dist.errors import (
     H5DistError,
     NotFoundError,
     PeerTimeoutError,
+    RemoteError,
     SelectionError,
     StaleError,
     UnknownNameError,
@@ -73,6 +75,7 @@ _NAMES_BY_MODULE = {
 _SUBMODULES = ("mapreduce", "objects", "skerch", "structured", "training", "xfel")
 
 __all__ = [
+    "AccessError",
     "ArgumentError",
     "ConflictError",
     "DamagedError",
@@ -85,6 +88,7 @@ __all__ = [
     "Partition",
     "PeerTimeoutError",
     "Problem",
+    "RemoteError",
     "SelectionError",
     "StaleError",
     "Status",

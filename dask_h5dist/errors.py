@@ -1,6 +1,7 @@
 """The errors of this package. Each is an `H5DistError` and also the fitting built-in."""
 
 __all__ = [
+    "AccessError",
     "ArgumentError",
     "ConflictError",
     "DamagedError",
@@ -10,6 +11,7 @@ __all__ = [
     "H5DistError",
     "NotFoundError",
     "PeerTimeoutError",
+    "RemoteError",
     "SelectionError",
     "StaleError",
     "UnknownNameError",
@@ -89,3 +91,11 @@ class PeerTimeoutError(H5DistError, TimeoutError):
 
 class WriteError(H5DistError, OSError):
     """The file system refused a write, for example because the disk is full."""
+
+
+class RemoteError(H5DistError, OSError):
+    """A server cannot be reached, or does not do what is asked. It says nothing about the files."""
+
+
+class AccessError(RemoteError, PermissionError):
+    """A server refuses access, or there are no credentials for it."""

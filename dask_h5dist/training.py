@@ -22,12 +22,15 @@ from dask_h5dist._dask.memory import parse_size
 from dask_h5dist._inputs.container import join_names
 from dask_h5dist._inputs.discover import at_versions
 from dask_h5dist._inputs.inventory import parse_names, take_inventory
-from dask_h5dist._model.arguments import parse_count, some
+from dask_h5dist._io.visit import remembering
+from dask_h5dist._model.arguments import StorageOptions, parse_count, some
 from dask_h5dist._model.design import Column
 from dask_h5dist._model.dtypes import Array, allocate
 from dask_h5dist._model.selection import Selection
 from dask_h5dist._model.source import Source
+from dask_h5dist._model.urls import with_options
 from dask_h5dist._model.warn import warn
+from dask_h5dist._read.pieces import pinned
 from dask_h5dist._read.reader import read_rows, read_source
 from dask_h5dist._shuffle.marks import find_training_inputs
 from dask_h5dist._shuffle.permutation import Permutation
@@ -107,6 +110,8 @@ class Samples:
     version : str, optional
         A version or tag of a store. By default the newest. The samples stay with that version, and raise
         `StaleError` once it has been freed; tag it to train on a store that is being changed.
+    storage_options : mapping or fsspec file system, optional
+        As for `load`.
 
     Attributes
     ----------
@@ -124,9 +129,16 @@ class Samples:
     [array([4, 5]), array([0, 1])]
     """
 
+    @remembering()
     def __init__(
-        self, path: Any, name: str | Sequence[str] | None = None, *, version: str | None = None
+        self,
+        path: Any,
+        name: str | Sequence[str] | None = None,
+        *,
+        version: str | None = None,
+        storage_options: StorageOptions = None,
     ) -> None:
+        path = with_options(path, storage_options)
         names = parse_names(name, "name")
         inventory = take_inventory(at_versions(find_training_inputs(path).containers, version), names)
         if inventory.groups:
@@ -140,6 +152,7 @@ class Samples:
             self._sources = {n: source for n, source in inventory.sources.items() if n != inventory.ids}
         if not self._sources:
             raise ArgumentError(f"{inventory.entries[0].path} holds only IDs; name them, or add a variable.")
+        self._sources = {n: pinned(source) for n, source in self._sources.items()}
         self.names = tuple(self._sources)
         self._lone = isinstance(name, str) or (name is None and len(self.names) == 1)
         self._rows = inventory.rows
@@ -245,6 +258,7 @@ def batches(
     drop_last: bool = False,
     buffer_size: int | str = "64 MiB",
     threads: int | None = None,
+    storage_options: StorageOptions = None,
 ) -> Generator[Array | dict[str, Array], None, None]:
     """One rank's batches for one epoch, read in blocks and mixed in a buffer.
 
@@ -276,6 +290,8 @@ def batches(
         `name`, it must be the same on all ranks; `batch_size` need not.
     threads : int, optional
         Threads that read ahead; by default one per core, up to 4. The order does not depend on it.
+    storage_options : mapping or fsspec file system, optional
+        As for `load`.
 
     Returns
     -------
@@ -300,7 +316,7 @@ def batches(
     )
     if isinstance(path, Samples) and name is not None:
         raise ArgumentError(f"name={name!r} cannot change a Samples; give it to Samples instead.")
-    samples = path if isinstance(path, Samples) else Samples(path, name)
+    samples = path if isinstance(path, Samples) else Samples(path, name, storage_options=storage_options)
 
     mine = share(len(samples), rank, ranks, equal=equal_batches)
     if drop_last:

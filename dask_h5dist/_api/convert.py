@@ -20,7 +20,7 @@ from dask_h5dist._inputs.concat import concatenate, same_arrays
 from dask_h5dist._inputs.container import Container
 from dask_h5dist._inputs.discover import check_dataset_name, joined_source, list_inputs
 from dask_h5dist._inputs.flags import flags_of_group, marks_in, read_flags
-from dask_h5dist._model.arguments import Compression, Mode, PartitionSize, PathArg, some
+from dask_h5dist._model.arguments import Compression, Mode, PartitionSize, PathArg, StorageOptions, some
 from dask_h5dist._model.attributes import Attrs
 from dask_h5dist._model.compatibility import Description, common_attrs, mismatch
 from dask_h5dist._model.design import Column, default_partition_size
@@ -29,6 +29,7 @@ from dask_h5dist._model.manifest import ROOT_GROUP
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import is_within, parse_group
 from dask_h5dist._model.source import Source
+from dask_h5dist._model.urls import with_options
 from dask_h5dist._model.warn import warn
 from dask_h5dist._objects.attributes import encode_attrs
 from dask_h5dist._read.view import View
@@ -244,6 +245,7 @@ class _ConvertOptions(TypedDict, total=False):
     version: str | None
     progress: bool | None
     scheduler: Any
+    storage_options: StorageOptions
 
 
 @overload
@@ -287,6 +289,7 @@ def convert(
     scheduler: Any = None,
     group: str | None = None,
     version: str | None = None,
+    storage_options: StorageOptions = None,
 ) -> Store | Delayed:
     """Make a store of anything that `load` accepts.
 
@@ -310,6 +313,8 @@ def convert(
         As for `store`. Several groups are written in one transaction, which can be neither lazy nor resumed.
     version : str, optional
         The version or tag of `source` to take.
+    storage_options : mapping or fsspec file system, optional
+        As for `load`. They apply to `source` and to `path`.
 
     Returns
     -------
@@ -326,6 +331,7 @@ def convert(
     >>> len(s.partitions), h5d.read("run")
     (2, array([ 2,  2,  2, 10, 10, 10]))
     """
+    source, path = with_options(source, storage_options), with_options(path, storage_options)
     check_dataset_name(name)
     target = Target(path, parse_group(group))
     parts = _parts(list_inputs(source, version), name and name.removeprefix("/"), target, mode)

@@ -12,9 +12,10 @@ from dask_h5dist._api.display import html_view, text_view
 from dask_h5dist._api.health import problems_of, status_of
 from dask_h5dist._api.records import Partition, Problem, Status, VersionInfo
 from dask_h5dist._api.transaction import Transaction
-from dask_h5dist._model.arguments import PathArg, parse_count
+from dask_h5dist._model.arguments import PathArg, StorageOptions, parse_count
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import parse_group
+from dask_h5dist._model.urls import with_options
 from dask_h5dist._store import transaction as core
 from dask_h5dist._store import versions
 from dask_h5dist._store.commit import history_of
@@ -36,6 +37,8 @@ class Store(Contents):
         A version from `history`, or a tag. The store is then pinned to it, and read-only.
     group : str, optional
         The group to describe and write, in place of the root.
+    storage_options : mapping or fsspec file system, optional
+        As for `load`.
 
     Examples
     --------
@@ -50,7 +53,15 @@ class Store(Contents):
     []
     """
 
-    def __init__(self, path: PathArg, version: str | None = None, *, group: str | None = None) -> None:
+    def __init__(
+        self,
+        path: PathArg,
+        version: str | None = None,
+        *,
+        group: str | None = None,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        path = with_options(path, storage_options)
         newest = open_master(path)
         self.__setstate__({"_master": newest.path, "_group": parse_group(group)})
         self._cache = MasterCache(newest)

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dask_h5dist._api.records import Partition, Problem, Status
-from dask_h5dist._dask.run import run_each
+from dask_h5dist._dask.run import run_each, working_on
 from dask_h5dist._hdf5.index import read_index
 from dask_h5dist._hdf5.open import translate_damage
+from dask_h5dist._hdf5.remote import fetching
 from dask_h5dist._io import storage
 from dask_h5dist._model.manifest import PartitionId
 from dask_h5dist._model.master import Master
@@ -68,8 +69,9 @@ def _files(master: Master) -> Iterator[_File]:
 def status_of(master: Master) -> Status:
     done, pending, damaged = (list[Partition]() for _ in range(3))
     flags, sound, listed = Counter[str](), [], len(listed_partitions(master))
-    for partition, pieces in _files(master):
-        finding = examine(pieces, "metadata")
+    files = list(_files(master))
+    findings = storage.for_each(lambda file: examine(file.pieces, "metadata"), files, master.path)
+    for (partition, pieces), finding in zip(files, findings, strict=True):
         if partition.index < listed or not finding.done:
             (damaged if finding.damage else pending if finding.unwritten else done).append(partition)
         if partition.index < len(master.row_partitions) and finding.flags:
@@ -88,6 +90,7 @@ def _count_rows(master: Master, sound: list[Piece], damaged: list[Partition]) ->
     return Counter(count_flags(words[is_known]))
 
 
+@fetching
 def _check_master(master: Master) -> None:
     path = master.own_file
     remedy = "Restore it" if master.manifest.merged else "Restore it, or mend it with `h5dist repair`"
@@ -108,9 +111,10 @@ def problems_of(master: Master, *, progress: bool | None, scheduler: Any) -> lis
     except DamagedError as error:
         problems.append(Problem("damaged", master.path, None, start=0, stop=master.rows, message=str(error)))
     check = partial(examine, depth="values")
-    findings = run_each(
-        check, [file.pieces for file in files], "verify", progress=progress, scheduler=scheduler
-    )
+    with working_on(master.path):
+        findings = run_each(
+            check, [f.pieces for f in files], "verify", progress=progress, scheduler=scheduler
+        )
     for (part, _), finding in zip(files, findings, strict=True):
         problem = partial(Problem, path=part.path, index=part.index, start=part.start, stop=part.stop)
         problems += [problem(kind="damaged", message=text) for text in finding.damage]

@@ -9,7 +9,9 @@ import numpy as np
 
 from dask_h5dist._inputs.discover import list_inputs
 from dask_h5dist._inputs.listing import list_arrays
-from dask_h5dist._model.arguments import PathArg
+from dask_h5dist._io.visit import remembering
+from dask_h5dist._model.arguments import PathArg, StorageOptions
+from dask_h5dist._model.urls import with_options
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +51,10 @@ class DatasetInfo:
     reason: str
 
 
-def list_datasets(path: PathArg | Sequence[PathArg], *, version: str | None = None) -> list[DatasetInfo]:
+@remembering()
+def list_datasets(
+    path: PathArg | Sequence[PathArg], *, version: str | None = None, storage_options: StorageOptions = None
+) -> list[DatasetInfo]:
     """List the datasets of HDF5 files or of a store, and say how each would be read.
 
     Parameters
@@ -57,6 +62,8 @@ def list_datasets(path: PathArg | Sequence[PathArg], *, version: str | None = No
     path : path or list of paths
         As for `load`.
     version : str, optional
+        As for `load`.
+    storage_options : mapping or fsspec file system, optional
         As for `load`.
 
     Returns
@@ -73,6 +80,7 @@ def list_datasets(path: PathArg | Sequence[PathArg], *, version: str | None = No
     >>> [(entry.name, entry.reader, entry.reason) for entry in h5d.list_datasets("scan.h5")]
     [('frames', 'fast', 'chunks decoded in parallel'), ('title', 'h5py', 'scalar')]
     """
+    path = with_options(path, storage_options)
     found = []
     for item in list_inputs(path, version):
         found += [DatasetInfo(item.path, e.name, e.shape, e.dtype, *e.coding) for e in list_arrays(item)]

@@ -9,14 +9,17 @@ import dask.array as da
 from dask_h5dist._dask.load import as_dask
 from dask_h5dist._dask.parallel import read_view
 from dask_h5dist._inputs.discover import open_source
-from dask_h5dist._model.arguments import PathArg, Unwritten
+from dask_h5dist._io.visit import afresh, remembering
+from dask_h5dist._model.arguments import PathArg, StorageOptions, Unwritten
 from dask_h5dist._model.dtypes import Array
+from dask_h5dist._model.urls import with_options
 from dask_h5dist._read.view import View
 from dask_h5dist.errors import StaleError
 
 _RETRIES = 10
 
 
+@remembering()
 def load(
     path: PathArg | Sequence[PathArg],
     name: str | None = None,
@@ -27,6 +30,7 @@ def load(
     unwritten: Unwritten = "raise",
     fillvalue: Any = None,
     version: str | None = None,
+    storage_options: StorageOptions = None,
 ) -> da.Array:
     """Open a store or any HDF5 data as a lazy Dask array.
 
@@ -37,7 +41,7 @@ def load(
     ----------
     path : path or list of paths
         A store's folder, template or master, or any HDF5 file. A list (in its order), or a glob or
-        folder (in natural order), is joined on axis 0.
+        folder (in natural order), is joined on axis 0. Each may be a URL, or a file of fsspec's.
     name : str, optional
         The variable or dataset, with its group if it has one. It may be left out where there is only one.
     rows : slice, mask or integers, optional
@@ -55,6 +59,10 @@ def load(
         For "allow". By default the value given to `create`, or zero.
     version : str, optional
         A version or tag of a store. By default the newest. The array stays with the version it was opened on.
+    storage_options : mapping or fsspec file system, optional
+        For URLs. S3 takes s3fs's names: ``endpoint_url``, ``key``, ``secret``, ``token``, ``anon`` and
+        ``profile``; the rest comes from AWS's variables and files. A web server takes ``headers``.
+        Both take ``timeout`` and ``retries``. Other schemes, and a file system, are read through fsspec.
 
     Returns
     -------
@@ -72,6 +80,7 @@ def load(
     array([[10, 11],
            [ 1,  2]])
     """
+    path = with_options(path, storage_options)
     return as_dask(View.of(open_source(path, name, version), rows, roi, unwritten, fillvalue), chunks)
 
 
@@ -87,6 +96,7 @@ def read(
     unwritten: Unwritten = "raise",
     fillvalue: Any = None,
     version: str | None = None,
+    storage_options: StorageOptions = None,
 ) -> Array:
     """Read a store or any HDF5 data into memory, on all cores.
 
@@ -101,6 +111,8 @@ def read(
         fill an array from `allocate_shared` directly, and any other by way of a copy.
     decomp_threads : int
         Threads that decode, in each process; -1 shares out the cores that we may use.
+    storage_options : mapping or fsspec file system, optional
+        As for `load`.
 
     Returns
     -------
@@ -113,7 +125,9 @@ def read(
     >>> h5d.read("run", rows=slice(1, 3), roi=0)
     array([3, 6])
     """
+    path = with_options(path, storage_options)
 
+    @afresh()
     def attempt() -> Array:
         view = View.of(open_source(path, name, version), rows, roi, unwritten, fillvalue)
         return read_view(view, out, read_procs, decomp_threads)

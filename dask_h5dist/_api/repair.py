@@ -3,13 +3,16 @@
 from typing import Any
 
 from dask_h5dist._api.handle import Store
-from dask_h5dist._model.arguments import PathArg, as_integer
+from dask_h5dist._model.arguments import PathArg, StorageOptions, as_integer
+from dask_h5dist._model.urls import with_options
 from dask_h5dist._model.warn import warn
 from dask_h5dist._store.repair.rebuild import repair_master
 from dask_h5dist.errors import ArgumentError
 
 
-def repair(path: PathArg, *, rows: int | None = None, ids: Any = None) -> Store:
+def repair(
+    path: PathArg, *, rows: int | None = None, ids: Any = None, storage_options: StorageOptions = None
+) -> Store:
     """Rebuild a lost or damaged master. A sound master is left alone.
 
     It comes from its hidden copy, with the history and tags, if the partitions show that copy to be current.
@@ -27,6 +30,8 @@ def repair(path: PathArg, *, rows: int | None = None, ids: Any = None) -> Store:
     ids : array, optional
         The IDs of all rows, for when some were lost with their partition. Without them such a store
         comes back with no IDs.
+    storage_options : mapping or fsspec file system, optional
+        As for `load`.
 
     Returns
     -------
@@ -47,6 +52,7 @@ def repair(path: PathArg, *, rows: int | None = None, ids: Any = None) -> Store:
     >>> len(s), s.attrs, [(problem.start, problem.stop) for problem in s.verify()]
     (6, {'unit': 'mm'}, [(4, 6)])
     """
+    path = with_options(path, storage_options)
     if rows is not None and as_integer(rows) is None:
         raise ArgumentError(f"rows={rows!r}; expected the number of rows that the store had.")
     master, notes = repair_master(path, as_integer(rows), ids)

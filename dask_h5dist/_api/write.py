@@ -22,11 +22,13 @@ from dask_h5dist._model.arguments import (
     PartitionSize,
     PathArg,
     Region,
+    StorageOptions,
     StoreMode,
 )
 from dask_h5dist._model.dtypes import check_dtype
 from dask_h5dist._model.names import parse_group
 from dask_h5dist._model.nesting import shown
+from dask_h5dist._model.urls import with_options
 from dask_h5dist._objects.attributes import encode_attrs
 from dask_h5dist._store.locate import Target
 from dask_h5dist._store.metadata import ROOT
@@ -51,6 +53,7 @@ class _StoreKeywords(TypedDict, total=False):
     encoding: Encoding | None
     unlimited_dims: Any
     auto_complex: bool | None
+    storage_options: StorageOptions
 
 
 @overload
@@ -86,6 +89,7 @@ def store(
     encoding: Encoding | None = None,
     unlimited_dims: Any = None,
     auto_complex: bool | None = None,
+    storage_options: StorageOptions = None,
 ) -> Store | Delayed:
     """Write an array as HDF5 partitions, one per Dask block, side by side.
 
@@ -98,7 +102,8 @@ def store(
         DataFrame gives a variable per column, and its index gives the IDs. Whatever would lose a mask, a
         label or a digit is refused.
     path : path
-        A folder, or a template such as ``"dir/name_{}.h5"``. Every worker must see it.
+        A folder, or a template such as ``"dir/name_{}.h5"``, on a disk that every worker sees or in a
+        bucket, as ``"s3://bucket/name"``.
     ids : array or str, optional
         A label for each row, or the name of the column of a DataFrame or Dataset that holds them. IDs may
         repeat, skip and be out of order.
@@ -146,6 +151,8 @@ def store(
     auto_complex : bool, optional
         It has no effect, since a store always takes complex numbers. It lets `to_netcdf`'s options serve
         here.
+    storage_options : mapping or fsspec file system, optional
+        As for `load`.
 
     Returns
     -------
@@ -165,6 +172,7 @@ def store(
     >>> len(h5d.store(da.ones((4, 6), chunks=(2, 3)), "run", group="map", partition_size="blocks").partitions)
     4
     """
+    path = with_options(path, storage_options)
     options, target = StoreOptions.from_arguments(locals()), Target(path, parse_group(group))
     result: Store | Delayed = write_source(source, target, options, partial(Store, group=target.group))
     return result
@@ -182,6 +190,7 @@ def create(
     compression: Compression = "gzip",
     chunks: Any = None,
     fillvalue: Any = None,
+    storage_options: StorageOptions = None,
 ) -> Store:
     """Lay out an empty store for independent writers to fill.
 
@@ -197,6 +206,8 @@ def create(
         Rows per partition, or as for `store` the sizes of a grid.
     fillvalue : scalar, or mapping of them by variable, optional
         What unwritten cells read as with ``unwritten="allow"``; by default zero.
+    storage_options : mapping or fsspec file system, optional
+        As for `load`.
 
     Returns
     -------
@@ -209,6 +220,7 @@ def create(
     >>> h5d.read("run", roi=0, unwritten="allow")
     array([ 1.,  1., nan, nan], dtype=float32)
     """
+    path = with_options(path, storage_options)
     templates = {}
     for name, sizes in (shape if isinstance(shape, Mapping) else {"data": shape}).items():
         try:

@@ -14,7 +14,7 @@ from dask_h5dist._api.updates.parts import Part
 from dask_h5dist._api.updates.regions import assign_part
 from dask_h5dist._api.updates.templates import prepare_store
 from dask_h5dist._dask.batch import Batch
-from dask_h5dist._dask.run import resolve_scheduler
+from dask_h5dist._dask.run import resolve_scheduler, working_on
 from dask_h5dist._dask.store import store_table
 from dask_h5dist._model.foreign_arrays import is_a
 from dask_h5dist._model.names import parse_group
@@ -125,5 +125,6 @@ def write_source(
         _plan(batch, parts)
         if not options.compute:
             return batch.postpone(then)
-        batch.write()
+        with working_on(transaction.path):
+            batch.write()
     return then(transaction.path)

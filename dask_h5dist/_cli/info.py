@@ -6,6 +6,7 @@ import json
 import math
 import re
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import click
@@ -78,7 +79,8 @@ def _of_store(store: "h5d.Store", version: str | None) -> _Report:
     ids, attrs, variables = store.ids, store.attrs, store.variables.values()
     kind = "merged file" if store.merged else "store"
     # An older version shares its files with others, so it has no size of its own.
-    size, count = _bytes_on_disk(store) if version is None else None, len(store.partitions)
+    has_size = version is None and isinstance(store.master, Path)
+    size, count = _bytes_on_disk(store) if has_size else None, len(store.partitions)
     span = None if ids is None or not len(ids) else {"dtype": ids.dtype, "first": ids[0], "last": ids[-1]}
     statics, grids, groups = _static_variables(store, version), _grids(store), _groups(store, version)
     history = store.history()
@@ -148,6 +150,8 @@ def _report(path: str) -> _Report:
         pass  # Not a store. If it is nothing else either, `_of_files` raises the error.
     else:
         return _of_store(store, None)
+    if "://" in path:
+        return _of_files((path,))
     from dask_h5dist import objects, xfel
 
     if xfel.is_run(path):

@@ -1,6 +1,7 @@
 """`h5dist create`, `convert`, `merge` and `shuffle`."""
 
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import click
@@ -174,7 +175,8 @@ def merge_command(path: str, out: str | None, compression: str, **options: Any) 
     """
     options["unlimited_dims"] = options["unlimited_dims"] or None
     merged = h5d.merge(path, out, compression=codec_of(compression), **options)
-    say(f"Merged into {merged} ({size_text(merged.stat().st_size)}).")
+    size = f" ({size_text(merged.stat().st_size)})" if isinstance(merged, Path) else ""
+    say(f"Merged into {merged}{size}.")
 
 
 @click.command("shuffle")

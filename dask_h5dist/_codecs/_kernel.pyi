@@ -15,7 +15,7 @@ _Axes: TypeAlias = tuple[tuple[int, int, range | _Array, range | _Array], ...]
 _Scratch: TypeAlias = Callable[[int], _Array]  # It lends that many bytes of working memory.
 
 def read_chunks(
-    descriptor: int,
+    file: int | _Array,
     table: tuple[_Array, _Array, _Array, _Array],
     array: _Array,
     axes: _Axes,
@@ -25,6 +25,7 @@ def read_chunks(
 ) -> tuple[int, str | None]:
     """Fill an array from the chunks with these numbers, offsets, sizes and masks.
 
+    `file` is a descriptor, or bytes in memory.
     It returns how many it has read, and what is wrong with the next, if there is one.
     """
 

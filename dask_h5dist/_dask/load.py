@@ -6,14 +6,19 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
+import dask
 import dask.array as da
+import dask.system
+import dask.threaded
 import numpy as np
 
 from dask_h5dist._dask.block_sizes import cut, parse_blocks
 from dask_h5dist._dask.compat import ArraySubclass, BlockGrid, Position, layer_names, map_recipes
+from dask_h5dist._dask.run import resolve_scheduler
 from dask_h5dist._hdf5.references import allow_pickling_references
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.selection import Selection
+from dask_h5dist._read.reader import REMOTE_THREADS
 from dask_h5dist._read.view import View
 from dask_h5dist.errors import SelectionError
 
@@ -113,6 +118,14 @@ class FileArray(ArraySubclass):
 
     Dask's own optimiser reads whole blocks for lists, negative steps and chained slices.
     """
+
+    def compute(self, **options: Any) -> Any:
+        """Remote blocks mostly wait, and the result holds them all anyway, so many are read at once."""
+        view, is_chosen = view_of(self), any(dask.config.get(key, None) for key in ("pool", "num_workers"))
+        is_remote = view is not None and view.source.is_remote
+        if is_remote and not is_chosen and resolve_scheduler(options.get("scheduler")) is dask.threaded.get:
+            options = {"num_workers": max(REMOTE_THREADS, dask.system.CPU_COUNT), **options}
+        return super().compute(**options)
 
     def __getitem__(self, key: Any) -> Any:
         result = index_loaded(self, key)

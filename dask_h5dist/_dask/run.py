@@ -1,9 +1,10 @@
 """Running a graph on whichever scheduler is in force, with a progress bar."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import dask
@@ -14,10 +15,13 @@ from dask.task_spec import DataNode, List, Task, TaskRef
 
 from dask_h5dist._dask.compat import lazy_result
 from dask_h5dist._model.manifest import new_id
+from dask_h5dist._model.urls import is_url
 from dask_h5dist.errors import ArgumentError
 
 _T = TypeVar("_T")
 _DONE = "h5dist-done"  # Our key in a scheduler's metadata.
+_LEAST_REMOTE_THREADS = 8
+_waits: ContextVar[bool] = ContextVar("h5dist_waits", default=False)
 
 
 def _is_interactive() -> bool:
@@ -39,9 +43,20 @@ def client_of(scheduler: Any) -> Any:
     return owner if hasattr(owner, "scheduler_info") else None
 
 
+@contextmanager
+def working_on(*paths: object) -> Iterator[None]:
+    """If any path is remote, graphs that we run on threads get more of them, since they will mostly wait."""
+    token = _waits.set(_waits.get() or any(map(is_url, paths)))
+    try:
+        yield
+    finally:
+        _waits.reset(token)
+
+
 def local_threads() -> int:
     """The threads or processes of a local scheduler that has no pool of the user's."""
-    return int(dask.config.get("num_workers", None) or dask.system.CPU_COUNT)
+    default = max(_LEAST_REMOTE_THREADS, dask.system.CPU_COUNT) if _waits.get() else dask.system.CPU_COUNT
+    return int(dask.config.get("num_workers", None) or default)
 
 
 def run(lazy: Any, label: str, *, progress: bool | None = None, scheduler: Any = None) -> Any:

@@ -15,7 +15,7 @@ from dask_h5dist._codecs.pipeline import parse_compression
 from dask_h5dist._dask.load import as_dask, versions_read
 from dask_h5dist._dask.map_blocks import Blocks, map_blocks_then
 from dask_h5dist._dask.partitioning import is_grid, plan_sets, warn_of_large_partitions
-from dask_h5dist._dask.run import resolve_scheduler, run, run_each
+from dask_h5dist._dask.run import resolve_scheduler, run, run_each, working_on
 from dask_h5dist._dask.table import Table, checked, is_large, is_lazy
 from dask_h5dist._io import storage
 from dask_h5dist._model.design import Column, design_schema, dimension_names
@@ -259,7 +259,8 @@ def _lay_out_template(table: Table, job: Job) -> None:
 
 
 def lay_out_placeholders(writers: Sequence[PartitionWriter]) -> None:
-    run_each(PartitionWriter.lay_out, writers, "create", progress=False, scheduler="threads")
+    with working_on(*(writer.master for writer in writers[:1])):
+        run_each(PartitionWriter.lay_out, writers, "create", progress=False, scheduler="threads")
 
 
 class StartedJob(NamedTuple):
@@ -363,7 +364,7 @@ def store_table(
     if not compute:
         return write()
     try:
-        with running(job.finish.job):
+        with running(job.finish.job), working_on(job.finish.master):
             return then(write() if transaction else _write_or_clean_up(write, job, mode))
     except BaseException as error:
         if transaction:

@@ -9,6 +9,7 @@ from dask_h5dist._io.base import Blob
 _REFERENCE = np.dtype([("size", "<u4"), ("collection", "<u8"), ("object", "<u4")])
 _COLLECTION = struct.Struct("<5s3xQ")  # Signature with version, and size.
 _OBJECT = struct.Struct("<H6xQ")  # Number and size.
+_USUAL_BYTES = 64 << 10  # HDF5 makes a larger collection only for a longer string.
 
 
 def _objects(blob: Blob, address: int, last: int) -> dict[int, bytes]:
@@ -37,6 +38,7 @@ def read_strings(blob: Blob, offset: int, first: int, count: int) -> list[bytes]
     blob.read_into(references.view(np.uint8), offset + first * _REFERENCE.itemsize)
     used = references[references["size"] > 0]
     addresses, which = np.unique(used["collection"], return_inverse=True)
+    blob.fetch(((address, address + _USUAL_BYTES) for address in addresses.tolist()), is_data=True)
     last = np.zeros(len(addresses), np.uint32)
     np.maximum.at(last, which, used["object"])
     heap = {a: _objects(blob, a, n) for a, n in zip(addresses.tolist(), last.tolist(), strict=True)}

@@ -6,7 +6,7 @@ HDF5.
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from isal import isal_zlib
 from dask_h5dist._hdf5.cache import cache
 from dask_h5dist._hdf5.open import flush_own_writes, open_from_blob, unless_unreadable
 from dask_h5dist._hdf5.records import encode_record, parse_record, read_stamp
+from dask_h5dist._hdf5.remote import fetching
 from dask_h5dist._io import storage
 from dask_h5dist._io.base import Blob, Writer
 from dask_h5dist._model.dtypes import Array
@@ -29,6 +30,16 @@ _TAIL_BYTES = 4096  # One read of this size finds most partitions' whole index.
 _END_OF_FILE = struct.Struct("<28xQ")  # In HDF5's superblock, of version 2 or 3.
 _SUPERBLOCKS = (b"\x89HDF\r\n\x1a\n\2", b"\x89HDF\r\n\x1a\n\3")
 _READ_BYTES = 4 << 20
+
+
+def gaps_between(tables: Sequence[Array], size: int) -> Iterator[tuple[int, int]]:
+    """The spans of a file's first `size` bytes that none of these chunks takes."""
+    # Chunks do not overlap, so their starts and their ends can be sorted apart, which takes less memory.
+    starts = np.concatenate([np.zeros(1, "u8"), *(table["offset"] + table["size"] for table in tables)])
+    stops = np.concatenate([*(table["offset"] for table in tables), np.full(1, size, "u8")])
+    starts.sort()
+    stops.sort()
+    return zip(starts[starts < stops].tolist(), stops[starts < stops].tolist(), strict=True)
 
 
 @dataclass(slots=True, eq=False)
@@ -62,16 +73,13 @@ class FileIndex:
         tables = [
             np.frombuffer(data, CHUNK_ENTRY) for n, data in self.sections.items() if n.startswith("chunks/")
         ]
-        # Chunks do not overlap, so their starts and their ends can be sorted apart, which takes less memory.
-        starts = np.concatenate([np.zeros(1, "u8"), *(table["offset"] + table["size"] for table in tables)])
-        stops = np.concatenate([*(table["offset"] for table in tables), np.full(1, self.size, "u8")])
-        starts.sort()
-        stops.sort()
-        return zip(starts[starts < stops].tolist(), stops[starts < stops].tolist(), strict=True)
+        return gaps_between(tables, self.size)
 
     def checksum(self, file: Blob | Writer) -> int:
         """The CRC-32 of HDF5's own structures: the file up to the index, without the chunks."""
         crc = 0
+        if isinstance(file, Blob) and file.is_remote:
+            file.fetch(self._between_chunks(), is_data=True)
         for start, stop in self._between_chunks():
             for offset in range(start, stop, _READ_BYTES):
                 file.read_into(data := bytearray(min(_READ_BYTES, stop - offset)), offset)
@@ -154,6 +162,7 @@ def refuse_zeroed_index(blob: Blob, stamp: dict[str, Any]) -> None:
         raise ValueError("the index at its end is cut or corrupt")
 
 
+@fetching
 def stamp_of(path: str | Path) -> dict[str, Any]:
     """The stamp of the file at `path`; empty too if it cannot be read, or needs a later release.
 

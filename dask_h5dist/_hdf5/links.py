@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import h5py
 
 from dask_h5dist._hdf5.open import open_ordinary
+from dask_h5dist._hdf5.remote import fetching, refuse_growing
 from dask_h5dist._io import storage
+from dask_h5dist._model.urls import is_url, split_path
 from dask_h5dist.errors import DamagedError
 
 _MAX_LINKS = 16  # HDF5's own limit.
@@ -17,7 +19,7 @@ _MAX_LINKS = 16  # HDF5's own limit.
 
 def anchored(path: str | Path) -> Path:
     """An absolute path whose last part stays a link if it is one: HDF5 looks for other files beside that."""
-    folder, name = os.path.split(path)
+    folder, name = split_path(path)
     return storage.real_path(folder) / name
 
 
@@ -42,6 +44,8 @@ def raw_files(path: Path, dataset: Any) -> list[Path]:
     """The files of a dataset's external storage. `dataset` is a low-level ID."""
     properties = dataset.get_create_plist()
     count = properties.get_external_count()
+    if is_url(path):  # The reader refuses such a dataset.
+        return []
     return [path.parent / os.fsdecode(properties.get_external(n)[0]) for n in range(count)]
 
 
@@ -49,8 +53,11 @@ def referenced_file(referrer: Path, name: str, prefix_variable: str) -> Path:
     """Where a file named inside another is, or should be.
 
     This is HDF5's search but for its last resort, the working directory, where a namesake may lie.
+    What a remote file names lies beside it: it must lead neither to a local file nor to another host.
     """
     folder = referrer.parent
+    if is_url(referrer):
+        return folder / (os.path.basename(name) if os.path.isabs(name) else name)
     if os.path.isabs(name) and storage.is_file(name):
         return anchored(name)
     short = os.path.basename(name) if os.path.isabs(name) else name
@@ -70,7 +77,9 @@ class LinkTarget(NamedTuple):
     @property
     def node(self) -> Any:
         """The group, dataset or named type; None if it is absent."""
-        return self.file.get(self.name.encode(errors="surrogateescape"))
+        node = self.file.get(self.name.encode(errors="surrogateescape"))
+        refuse_growing(self.file, node)
+        return node
 
 
 def _follow_first_link(file: Any, path: Path, name: str, parts: list[str]) -> tuple[Path, str] | None:
@@ -110,6 +119,7 @@ def open_node(path: Path, name: str, file: Any = None) -> Iterator[LinkTarget]:
     raise DamagedError(f"The links to {name!r} in {path} go round in a circle.")
 
 
+@fetching
 def locate_node(path: Path, name: str) -> tuple[Path, str]:
     """The file and the link-free name of a node."""
     with open_node(path, name) as target:

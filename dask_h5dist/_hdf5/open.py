@@ -3,7 +3,7 @@
 import errno
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +20,12 @@ from dask_h5dist._hdf5.handles import (
     refuse_inherited,
     share_handle,
 )
+from dask_h5dist._hdf5.remote import RemoteFile, SparseStream
 from dask_h5dist._io import storage
 from dask_h5dist._io.base import Blob, Version
-from dask_h5dist.errors import DamagedError, H5DistError
+from dask_h5dist._io.visit import ReplacedError, end_pass_if_missed, remembering, without_threads
+from dask_h5dist._model.urls import is_url
+from dask_h5dist.errors import DamagedError, H5DistError, RemoteError
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, 524)  # The last is Linux's ENOTSUPP.
 
@@ -32,6 +35,11 @@ __all__ = ["H5PY_ERRORS"]
 def is_exhaustion(error: BaseException) -> bool:
     """Whether the process ran out of descriptors or memory, which says nothing about the file."""
     return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+
+
+def says_nothing_of_file(error: BaseException) -> bool:
+    """Whether the fault is the process's or the network's. It must never pass for absence or damage."""
+    return isinstance(error, RemoteError) or is_exhaustion(error)
 
 
 def is_damage(error: BaseException) -> bool:
@@ -56,12 +64,14 @@ def unless_unreadable() -> Iterator[None]:
     try:
         yield
     except H5PY_ERRORS as error:
-        if is_exhaustion(error):
+        if says_nothing_of_file(error) or isinstance(error, ReplacedError):
             raise
 
 
 def flush_own_writes(wanted: Blob | str | Path) -> bool:
     """Flush the file if this process has it open for writing in h5py; return whether it has."""
+    if wanted.is_remote if isinstance(wanted, Blob) else is_url(wanted):
+        return False
     with h5py_lock:
         return flush_writers(wanted)
 
@@ -83,12 +93,31 @@ def access_through(stream: Any) -> Any:
 
 
 @contextmanager
-def open_from_blob(blob: Blob) -> Iterator[Any]:
+def _open_remote(blob: Blob, name: str) -> Iterator[Any]:
+    with h5py_lock, without_threads():
+        stream = SparseStream(blob)
+        try:
+            opened = h5py.h5f.open(os.fsencode(name), h5py.h5f.ACC_RDONLY, fapl=access_through(stream))
+            with closing(RemoteFile(opened)) as file:
+                file.stream = stream
+                yield file
+        except Exception:
+            end_pass_if_missed()
+            raise
+        end_pass_if_missed()
+
+
+def open_from_blob(blob: Blob) -> AbstractContextManager[Any]:
     """The file behind a blob, even if its name has since been given to another.
 
     HDF5 cannot follow references to other files this way: use `open_by_path` for virtual datasets,
     external storage and external links.
     """
+    return _open_remote(blob, "blob") if blob.is_remote else _open_local(blob)
+
+
+@contextmanager
+def _open_local(blob: Blob) -> Iterator[Any]:
     with h5py_lock, blob.stream() as raw:
         try:
             file = h5py.File(h5py.h5f.open(b"blob", h5py.h5f.ACC_RDONLY, fapl=access_through(raw)))
@@ -153,9 +182,13 @@ def plain_file(path: str | Path, *, writable: bool = False) -> Any:
 
 @contextmanager
 def open_by_path(path: str | Path) -> Iterator[Any]:
-    """A file in which HDF5 may follow references to others."""
-    with h5py_lock, closing(plain_file(path)) as file:
-        yield file
+    """A file in which HDF5 may follow references to others, unless it is remote. Then it must never try."""
+    if is_url(path):
+        with _open_remote(storage.open_blob(path), str(path)) as file:
+            yield file
+    else:
+        with h5py_lock, closing(plain_file(path)) as file:
+            yield file
 
 
 @contextmanager
@@ -169,9 +202,11 @@ def open_ordinary(path: Path) -> Iterator[Any]:
 
 
 def versions_of(paths: Iterable[str | Path]) -> tuple[tuple[str, object], ...]:
-    return tuple((path, version_of(path)) for path in dict.fromkeys(map(str, paths)))
+    distinct = list(dict.fromkeys(map(str, paths)))
+    return tuple(zip(distinct, storage.for_each(version_of, distinct, distinct and distinct[0]), strict=True))
 
 
+@remembering()
 def version_of(path: str, *, lasting: bool = False) -> Version | None:
     """A file's version, or None if it is absent. Only compare it.
 
@@ -182,4 +217,4 @@ def version_of(path: str, *, lasting: bool = False) -> Version | None:
     is_being_written = flush_own_writes(path)
     if lasting:
         return storage.lasting_version(path)
-    return os.urandom(8) if is_being_written else storage.version(path)
+    return os.urandom(8) if is_being_written or not storage.shows_changes(path) else storage.version(path)

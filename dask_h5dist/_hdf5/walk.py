@@ -9,8 +9,10 @@ import h5py
 
 from dask_h5dist._hdf5.links import open_node
 from dask_h5dist._hdf5.netcdf import is_bare, is_scale
+from dask_h5dist._hdf5.remote import despite_misses, fetching, grows_with_sources
 from dask_h5dist._io import storage
 from dask_h5dist._model.names import PRIVATE
+from dask_h5dist._model.urls import is_url
 from dask_h5dist.errors import DamagedError
 
 NodeKind: TypeAlias = Literal[
@@ -74,7 +76,8 @@ class _Walk:
                 raise
             self.nodes.append(Node(name=name, kind="broken link", is_external=is_external, error=error))
         for below in links:
-            self.follow(below)
+            with despite_misses():
+                self.follow(below)
 
     def _visit(
         self,
@@ -89,9 +92,11 @@ class _Walk:
         is_alias = identity in self._seen
         self._seen.add(identity)
         if isinstance(node, h5py.h5d.DatasetID):
-            kind = _dataset_kind(node)
+            has_shape = not (is_url(self._path) and grows_with_sources(node))
+            kind: NodeKind = _dataset_kind(node) if has_shape else "data"
+            shape = node.shape if has_shape else None
             self.nodes.append(
-                Node(name=name, kind=kind, shape=node.shape, is_alias=is_alias, is_external=is_external)
+                Node(name=name, kind=kind, shape=shape, is_alias=is_alias, is_external=is_external)
             )
         is_repeat = identity in ancestors if self._every_path else is_alias
         if not isinstance(node, h5py.h5g.GroupID) or is_repeat:
@@ -108,16 +113,8 @@ class _Walk:
                 continue
             below = posixpath.join(name, member.decode(errors="surrogateescape"))
             if link_type == h5py.h5l.TYPE_HARD:
-                try:
-                    if self._names_only and h5py.h5o.get_info(group, member).type == h5py.h5o.TYPE_DATASET:
-                        self.nodes.append(Node(name=below, kind="data"))
-                        continue
-                    node = h5py.h5o.open(group, member)
-                except (KeyError, RuntimeError) as error:
-                    damage = DamagedError(f"{real} cannot be read as HDF5: {error}. Restore the file.")
-                    self.nodes.append(Node(name=below, kind="broken link", error=damage))
-                else:
-                    links += self._visit(below, node, (real, address), ancestors)
+                with despite_misses():
+                    links += self._visit_member(below, group, member, (real, address), ancestors)
                 continue
             is_external = link_type != h5py.h5l.TYPE_SOFT
             link = _Link(name=below, is_external=is_external, holder=real, ancestors=ancestors)
@@ -128,6 +125,20 @@ class _Walk:
             else:
                 links.append(link)
         return links
+
+    def _visit_member(
+        self, name: str, group: Any, member: bytes, identity: _Identity, ancestors: frozenset[_Identity]
+    ) -> list[_Link]:
+        try:
+            if self._names_only and h5py.h5o.get_info(group, member).type == h5py.h5o.TYPE_DATASET:
+                self.nodes.append(Node(name=name, kind="data"))
+                return []
+            node = h5py.h5o.open(group, member)
+        except (KeyError, RuntimeError) as error:
+            damage = DamagedError(f"{identity[0]} cannot be read as HDF5: {error}. Restore the file.")
+            self.nodes.append(Node(name=name, kind="broken link", error=damage))
+            return []
+        return self._visit(name, node, identity, ancestors)
 
 
 def _members(group: Any, *, as_in_h5py: bool) -> dict[bytes, tuple[int, int]]:
@@ -151,6 +162,7 @@ def _dataset_kind(dataset_id: Any) -> NodeKind:
     return "dimension" if is_bare(dataset) else "scale" if is_scale(dataset) else "data"
 
 
+@fetching
 def walk(
     path: Path,
     start: str = "/",

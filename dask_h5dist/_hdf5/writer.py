@@ -16,6 +16,7 @@ from dask_h5dist._codecs.encode import Coded
 from dask_h5dist._hdf5.handles import h5py_lock
 from dask_h5dist._hdf5.index import FileIndex
 from dask_h5dist._hdf5.open import access_through
+from dask_h5dist._hdf5.relocate import LEAF_START
 from dask_h5dist._io.base import Writer, as_write_error
 
 # The 1.8 format checksums object headers. The 1.10 format also checksums the chunk index, but marks a
@@ -39,6 +40,7 @@ class _Sink:
     error: OSError | None = None
     placeholder: tuple[int, int] | None = None  # Address and size.
     reserved_at: int | None = None
+    leaves: dict[int, int] | None = None
 
     def __init__(self, writer: Writer) -> None:
         self._writer, self._position = writer, 0
@@ -56,6 +58,8 @@ class _Sink:
         if self.placeholder and self.placeholder == (address(np.frombuffer(data, np.uint8)), len(data)):
             self.reserved_at = self._position
         elif self.error is None:
+            if self.leaves is not None and memoryview(data)[: len(LEAF_START)].tobytes() == LEAF_START:
+                self.leaves[self._position] = len(data)
             try:
                 self._writer.write([memoryview(data)], self._position)
             except OSError as error:
@@ -109,9 +113,14 @@ class NewFile:
             if self._sink.error and (error is None or isinstance(error, Exception)):
                 with as_write_error(self._writer.name):
                     raise self._sink.error
-        if error is None and self.index.stamp:
+        if error is None and self.index.stamp and self._sink.leaves is None:
             with as_write_error(self._writer.name):
                 self.index.append_to(self._writer)
+
+    def note_leaves(self) -> dict[int, int]:
+        """For `move_chunks`. The result fills as HDF5 writes, and the caller appends the index."""
+        self._sink.leaves = {}
+        return self._sink.leaves
 
     def reserve(self, dataset: Any, origin: tuple[int, ...], size: int, mask: int) -> int:
         """Enter a chunk into a dataset's index without writing it; return where its bytes belong."""

@@ -11,6 +11,7 @@ import numpy as np
 from dask_h5dist._hdf5.attrs import foreign_attrs
 from dask_h5dist._hdf5.links import open_node
 from dask_h5dist._hdf5.open import open_ordinary
+from dask_h5dist._hdf5.remote import despite_misses, fetching
 from dask_h5dist._hdf5.walk import Node, walk
 from dask_h5dist._inputs.flags import flags_of_array, flags_of_group
 from dask_h5dist._inputs.hdf5_file import only_dataset, ordinary_source
@@ -73,6 +74,7 @@ class Container(ABC):
         """The flags of the rows of an array."""
         return flags_of_array(self.source(name, lead_first=True))
 
+    @fetching
     def scale_names(self, name: str) -> list[str | None]:
         """For each axis of a dataset, the name of the dimension scale attached to it, if any."""
         with open_node(self.path, self.master.full_name(name) if self.master else name) as target:
@@ -115,6 +117,7 @@ class FileContainer(Container):
                 raise node.error
         return nodes
 
+    @fetching
     def arrays(self) -> Arrays:
         with open_ordinary(self.path) as file:
             declared = np.asarray(file.attrs.get(N_EXAMPLES, ""))
@@ -147,11 +150,12 @@ class FileContainer(Container):
         attrs = _relative_to(group, self.attrs([join_names(group, owner) for owner in owners]))
         return Tree(names, {owner: _without_nulls(own) for owner, own in attrs.items()})
 
+    @fetching
     def attrs(self, owners: Collection[str]) -> Attrs:
         found = {}
         with open_ordinary(self.path) as file:
             for owner in dict.fromkeys(owners):
-                with open_node(self.path, owner, file) as target:
+                with despite_misses(), open_node(self.path, owner, file) as target:
                     if (node := target.node) is not None:
                         found[owner] = foreign_attrs(node)
         return found

@@ -1,6 +1,5 @@
 """Input discovery: from the paths, folders, globs and lists that a user gives to stores and files."""
 
-import glob
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -21,9 +20,11 @@ from dask_h5dist._inputs.folders import (
 )
 from dask_h5dist._inputs.meaning import warn_of_mixed_meanings
 from dask_h5dist._io import storage
+from dask_h5dist._io.visit import remembering
 from dask_h5dist._model.names import natural_key
 from dask_h5dist._model.source import Source
-from dask_h5dist._store.locate import absolute, edited_master, find_master
+from dask_h5dist._model.urls import as_path, escape_glob, is_url, split_path, with_options
+from dask_h5dist._store.locate import absolute, edited_master, find_master, foresee_inputs
 from dask_h5dist._store.versions import at_version
 from dask_h5dist.errors import ArgumentError, NotFoundError, UnwrittenError
 
@@ -37,16 +38,16 @@ class Inputs:
 
 def _first_folder(pattern: str) -> str:
     """The leading folders of a glob, as far as they exist."""
-    head = os.path.dirname(pattern)
-    while head and not storage.is_folder(head):
-        head = os.path.dirname(head)
+    head = split_path(pattern)[0]
+    while head and head != split_path(head)[0] and not storage.is_folder(head):
+        head = split_path(head)[0]
     return head
 
 
 def _escaped(pattern: str) -> str:
     """A name that exists is taken literally, even if it contains brackets."""
     head = _first_folder(pattern)
-    return glob.escape(head) + pattern[len(head) :]
+    return escape_glob(head) + pattern[len(head) :]
 
 
 def match_glob(pattern: str) -> list[str]:
@@ -57,10 +58,10 @@ def match_glob(pattern: str) -> list[str]:
 def _container_at(name: str) -> Container | None:
     """The store or file that a path or template names."""
     if master := find_master(name):
-        if storage.is_folder(name):
+        if master.path.parent == as_path(name) if is_url(name) else storage.is_folder(name):
             check_only_store(absolute(name), master)
         return StoreContainer(master)
-    if storage.is_file(name := name.rstrip("/")):
+    if storage.is_file(name := name if is_url(name) else name.rstrip("/")):
         return FileContainer(anchored(name))
     return FileContainer(edited) if name and (edited := edited_master(name)) else None
 
@@ -80,12 +81,13 @@ class _Search:
         if isinstance(given, list | tuple):
             if not given:
                 raise ArgumentError("The list of files is empty; expected at least one path.")
+            foresee_inputs([as_path(item) for item in given if is_url(item)])
             for item in given:
                 self.add(item)
             return
         real, before = absolute(given), len(self.found)
         name = os.path.expanduser(os.fsdecode(given))
-        if self.recursive:
+        if self.recursive and not is_url(name):
             # Not normalised: ".." after a link does not lead where the text suggests.
             name = str(Path(name).absolute())
         if self.recursive and storage.is_folder(real):
@@ -96,7 +98,7 @@ class _Search:
         elif storage.is_folder(real):
             self._add_each(files_in_folder(real), real)
         elif self.recursive and os.path.basename(name) == "**":
-            self.add(os.path.dirname(name))
+            self.add(split_path(name)[0])
         elif self.recursive:
             self._add_trees_matching(name)
         else:
@@ -107,9 +109,10 @@ class _Search:
 
     def _add_each(self, names: Iterable[str], where: Path) -> list[str]:
         """Add the stores and files that a folder or glob gives. Return the names that are neither."""
-        found, others = [], []
-        for name in sorted(names, key=natural_key):
-            if not storage.exists(name):
+        found, others, names = [], [], sorted(names, key=natural_key)
+        foresee_inputs([as_path(name) for name in names])
+        for name in names:
+            if not is_url(name) and not storage.exists(name):
                 raise NotFoundError(
                     f"{name} is a link to a file that is missing; restore it or remove the link."
                 )
@@ -136,8 +139,8 @@ class _Search:
         self.inputs.roots.append(absolute(_first_folder(pattern)))
         names = match_glob(pattern)
         if self.ignore:
-            names = [n for n in names if self.ignore not in (absolute(n), absolute(os.path.dirname(n)))]
-        self._add_each([name for name in names if not storage.is_folder(name)], Path(pattern))
+            names = [n for n in names if self.ignore not in (absolute(n), absolute(split_path(n)[0]))]
+        self._add_each([name for name in names if not storage.is_folder(name)], as_path(pattern))
         for name in filter(storage.is_folder, names):
             self._add_tree(absolute(name), name)
         check_matched_masters(_escaped(pattern), [container for _, container in self.found])
@@ -195,6 +198,7 @@ def _refuse_repeats(containers: list[Container]) -> None:
         seen |= paths
 
 
+@remembering()
 def find_inputs(
     given: Any,
     *,
@@ -212,7 +216,7 @@ def find_inputs(
     neither the folder `ignore` nor what is in it.
     """
     search = _Search(recursive=recursive, allow_repeats=allow_repeats, exclude=exclude, ignore=ignore)
-    search.add(given)
+    search.add(with_options(given, None))
     if sort:
         search.found.sort(key=lambda pair: natural_key(pair[0]))
     search.inputs.containers = [container for _, container in search.found]
@@ -243,6 +247,7 @@ def check_dataset_name(name: Any) -> None:
         raise ArgumentError(f"name={name!r}; expected the name of a variable or dataset.")
 
 
+@remembering()
 def open_source(given: Any, name: str | None = None, version: Any = None) -> Source:
     """One array from anything that `load` accepts."""
     check_dataset_name(name)
@@ -256,7 +261,7 @@ def joined_source(inputs: Sequence[Container], name: str | None) -> Source:
         name = next(
             (piece.spec.dataset for piece in sources[0].pieces if piece.path == str(inputs[0].path)), None
         )
-    sources += [entry.source(name) for entry in inputs[1:]]
+    sources += storage.for_each(lambda entry: entry.source(name), inputs[1:], inputs[0].path)
     source = concatenate(sources, [entry.path for entry in inputs])
     warn_of_mixed_meanings(inputs, [name])
     return source

@@ -7,7 +7,7 @@ from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.source import Box, Piece, Source
 from dask_h5dist._model.values import UNWRITTEN, WRITTEN
-from dask_h5dist._read.reader import piece_flags, row_flags
+from dask_h5dist._read.reader import flags_of_pieces, row_flags
 from dask_h5dist._read.verify import count_flags
 from dask_h5dist.errors import ArgumentError, UnwrittenError
 
@@ -52,8 +52,8 @@ def flags_of_array(source: Source) -> Source:
 def marks_in(flags: Source) -> set[str]:
     """The words that rows have other than OK. Unwritten rows are refused."""
     words: set[str] = set()
-    for piece in flags.pieces:
-        if (found := piece_flags(piece)) is not None and len(found):
+    for piece, found in zip(flags.pieces, flags_of_pieces(flags.pieces), strict=True):
+        if found is not None and len(found):
             words.update(count_flags(found))
         if UNWRITTEN in words:
             raise UnwrittenError(

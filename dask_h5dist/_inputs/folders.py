@@ -1,6 +1,5 @@
 """Which files of a folder are inputs, and the checks that discovery leaves out no data silently."""
 
-import glob
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -13,6 +12,7 @@ from dask_h5dist._io import storage
 from dask_h5dist._model.arguments import some
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import MASTER_SUFFIX, Template
+from dask_h5dist._model.urls import as_path, escape_glob, is_url, split_path
 from dask_h5dist._model.warn import warn
 from dask_h5dist._store.locate import find_master, is_hdf5
 from dask_h5dist.errors import DamagedError
@@ -49,7 +49,7 @@ def _is_partition(entry: Container) -> bool:
 
 def _master_for(path: str) -> str | None:
     """Where the master would be, if the file is named like a partition."""
-    folder, name = os.path.split(path)
+    folder, name = split_path(path)
     match = _NAMED_FOR_ROWS.fullmatch(name)
     return os.path.join(folder, f"{match[1]}ALL{match[2]}") if match else None
 
@@ -68,7 +68,7 @@ def refuse_partitions(found: Sequence[Container], path: Path) -> None:
 def _refuse_orphans(paths: Iterable[str], found: Sequence[Container]) -> None:
     """Raise if any of these files is a partition whose master is lost, and not of a store in `found`."""
     owned = {
-        os.path.join(os.path.dirname(entry.path), entry.master.manifest.template.master)
+        os.path.join(entry.path.parent, entry.master.manifest.template.master)
         for entry in found
         if entry.master
     }
@@ -83,7 +83,7 @@ def _refuse_orphans(paths: Iterable[str], found: Sequence[Container]) -> None:
     def is_there(master: str) -> bool:
         return storage.exists(master) or str(storage.real_path(master)) in owned
 
-    others = (path for path in paths if not path.endswith(_BACKUP_SUFFIXES) and Path(path) not in listed)
+    others = (path for path in paths if not path.endswith(_BACKUP_SUFFIXES) and as_path(path) not in listed)
     for master, path in {_master_for(path): path for path in others}.items():
         if master is not None and not is_there(master) and _is_orphan(path, is_there):
             raise DamagedError(
@@ -100,19 +100,19 @@ def _is_orphan(path: str, is_there: Callable[[str], bool]) -> bool:
         if template := stamp_of(path).get("template"):
             own = Template(template)
             is_renamed = not own.is_usual_name(os.path.basename(path))
-            return is_renamed or not is_there(os.path.join(os.path.dirname(path), own.master))
+            return is_renamed or not is_there(os.path.join(split_path(path)[0], own.master))
     return False
 
 
 def check_only_store(folder: Path, master: Master) -> None:
     """A folder stands for its only store. Raise if that is so because another has lost its master."""
     if master.path.name != folder.name + MASTER_SUFFIX:
-        _refuse_orphans(storage.glob(os.path.join(glob.escape(str(folder)), "*-*")), [StoreContainer(master)])
+        _refuse_orphans(storage.glob(os.path.join(escape_glob(folder), "*-*")), [StoreContainer(master)])
 
 
 def check_matched_masters(pattern: str, found: Sequence[Container]) -> None:
     """A glob for masters, such as `*_ALL.h5`, cannot match one that is lost; look for its partitions."""
-    folder, name = os.path.split(pattern)
+    folder, name = split_path(pattern)
     before, is_for_masters, after = name.rpartition("ALL")
     if is_for_masters:
         patterns = (os.path.join(folder, f"{before}{first}[0-9]*-*[0-9]{after}") for first in ("", "s"))
@@ -121,7 +121,7 @@ def check_matched_masters(pattern: str, found: Sequence[Container]) -> None:
 
 def warn_of_unfinished_store(folder: str | Path) -> None:
     """For a folder without a master. A store of unknown length has only a hidden plan until it is done."""
-    if storage.glob(os.path.join(glob.escape(str(folder)), ".*.h5dist-*.plan")):
+    if storage.glob(os.path.join(escape_glob(folder), ".*.h5dist-*.plan")):
         warn(f"The store in {folder} is unfinished, and is left out; finish its job.")
 
 
@@ -133,15 +133,19 @@ def _holds_data(folder: str, matched: Collection[str]) -> bool:
         _refuse_orphans(paths, [])
         if not any("ALL" in name and not name.startswith(".") for name in names):
             warn_of_unfinished_store(parent)
-        if any(storage.is_readable(path) and _is_input(Path(path)) for path in paths):
+        if any(storage.is_readable(path) and _is_input(as_path(path)) for path in paths):
             return True
     return False
 
 
+def _absolute_text(path: str) -> str:
+    return path if is_url(path) else os.path.abspath(path)
+
+
 def report_skipped(folders: Iterable[str], matched: Iterable[str], where: Path) -> None:
     """Of folders that are left out, raise for a store without a master, and warn of any other with data."""
-    known = set(map(os.path.abspath, matched))
-    if skipped := [folder for folder in folders if _holds_data(os.path.abspath(folder), known)]:
+    known = set(map(_absolute_text, matched))
+    if skipped := [folder for folder in folders if _holds_data(_absolute_text(folder), known)]:
         warn(
             f"Reading {where} leaves out folders that hold HDF5 files: {some(skipped)}. "
             "To take them too, name them in a list."

@@ -11,6 +11,7 @@ from dask_h5dist._hdf5.layout import describe_dataset
 from dask_h5dist._hdf5.links import open_node, raw_files
 from dask_h5dist._hdf5.open import open_ordinary, versions_of
 from dask_h5dist._hdf5.records import is_netcdf_copy, read_record, read_stamp
+from dask_h5dist._hdf5.remote import fetching
 from dask_h5dist._hdf5.walk import walk
 from dask_h5dist._model.dtypes import dtype_from_json, is_text
 from dask_h5dist._model.manifest import Manifest
@@ -57,6 +58,7 @@ def _main_datasets(file: Any, path: Path) -> list[str]:
     return names
 
 
+@fetching
 def only_dataset(path: Path) -> str:
     with open_ordinary(path) as file:
         names = _main_datasets(file, path)
@@ -105,6 +107,7 @@ def spec_of(file: Any, dataset: Any, path: Path, name: str) -> DatasetSpec:
     return DatasetSpec(name, dataset.dtype.base, needs=versions_of(raw_files(path, dataset.id)))
 
 
+@fetching
 def ordinary_source(path: Path, name: str | None) -> Source:
     name = only_dataset(path) if name is None else name
     with open_node(path, name) as target:

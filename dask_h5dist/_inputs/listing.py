@@ -11,6 +11,7 @@ from dask_h5dist._hdf5.datasets import is_chunked
 from dask_h5dist._hdf5.layout import describe_dataset, filter_name, read_layout
 from dask_h5dist._hdf5.links import open_node
 from dask_h5dist._hdf5.open import open_ordinary
+from dask_h5dist._hdf5.remote import fetching
 from dask_h5dist._hdf5.walk import walk
 from dask_h5dist._inputs.container import Container
 from dask_h5dist._inputs.hdf5_file import ordinary_source
@@ -19,9 +20,10 @@ from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import natural_key
 from dask_h5dist._model.schema import GZIP
 from dask_h5dist._model.source import Source
+from dask_h5dist._model.urls import as_path
 from dask_h5dist._read.fallback import missing_filters
 from dask_h5dist._store.external_edits import needs_netcdf_view
-from dask_h5dist.errors import H5DistError, UnknownNameError
+from dask_h5dist.errors import H5DistError, RemoteError, UnknownNameError
 
 Reader = Literal["fast", "h5py", "none"]
 
@@ -40,6 +42,7 @@ class ListedArray(NamedTuple):
     coding: Coding
 
 
+@fetching
 def _coding(path: Path, name: str) -> Coding:
     with open_ordinary(path) as file:
         dataset = h5py.h5d.open(file.id, name.encode(errors="surrogateescape"))
@@ -55,7 +58,7 @@ def _coding(path: Path, name: str) -> Coding:
 
 
 def _virtual_coding(path: Path, name: str, source: Source) -> Coding:
-    origins = list(dict.fromkeys((Path(piece.path), piece.spec.dataset) for piece in source.pieces))
+    origins = list(dict.fromkeys((as_path(piece.path), piece.spec.dataset) for piece in source.pieces))
     if origins == [(path, name)]:
         return Coding(None, (), "h5py", "virtual dataset whose mappings or types only HDF5 can apply")
     reason = f"virtual dataset, resolved to its {len(origins)} source{'' if len(origins) == 1 else 's'}"
@@ -67,6 +70,7 @@ def _virtual_coding(path: Path, name: str, source: Source) -> Coding:
     return Coding(source.chunks, filters, "fast", reason)
 
 
+@fetching
 def _entry(path: Path, name: str) -> ListedArray | None:
     """One bad dataset must not hide the others. None for a link to something else than a dataset."""
     shape = dtype = None
@@ -81,6 +85,8 @@ def _entry(path: Path, name: str) -> ListedArray | None:
         shape, dtype = layout.shape, layout.dtype
         source = ordinary_source(home, inner)
         coding = _virtual_coding(home, inner, source) if is_virtual else _coding(home, inner)
+    except RemoteError:
+        raise
     except H5DistError as error:
         return ListedArray(name, shape, dtype, Coding(None, (), "none", str(error)))
     return ListedArray(name, source.shape, source.dtype, coding)

@@ -1,17 +1,18 @@
 """What a storage back end must provide. `tests/storage/contract.py` has the tests that each must pass."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self, TypeAlias
 
-from dask_h5dist.errors import H5DistError, WriteError
+from dask_h5dist.errors import ConflictError, H5DistError, WriteError
 
 # It differs once a file has been replaced or rewritten, and is the same from every machine. Only compare it.
 Version: TypeAlias = Hashable
 Condition: TypeAlias = Callable[[], bool]
+Span: TypeAlias = tuple[int, int]  # The start and stop of some bytes.
 # For each folder: its path, and the names of its subfolders and of its files.
 Walk: TypeAlias = Iterator[tuple[str, list[str], list[str]]]
 
@@ -22,6 +23,22 @@ class Kind(Enum):
     FOLDER = auto()
     BROKEN_LINK = auto()
     OTHER = auto()  # A pipe, a socket or a device.
+
+
+class Expect(Enum):
+    """What will be read of a file. A remote back end fetches that with the request that opens it."""
+
+    INDEX = auto()  # Its last bytes.
+    HDF5 = auto()  # Its first bytes too.
+    ALL = auto()
+
+
+class Upload(NamedTuple):
+    """A file that any process may upload parts of, and that appears when they are put together."""
+
+    path: Path
+    id: str
+    mark: str = ""
 
 
 class LocalId(NamedTuple):
@@ -37,6 +54,15 @@ class Blob(ABC):
     size: int
     version: Version
     local_id: LocalId | None = None  # It tells whether this process has the same file open in h5py.
+    is_remote = False  # Whether each read costs a round trip.
+    request_bytes = (
+        1 << 20
+    )  # What is best read at once. Of a local file, that stays in the processor's cache.
+
+    @property
+    def descriptor(self) -> int | None:
+        """The file's, if the system can read it directly."""
+        return None
 
     @property
     @abstractmethod
@@ -53,6 +79,18 @@ class Blob(ABC):
         data = bytearray(left if size is None else min(size, left))
         self.read_into(data, offset)
         return bytes(data)
+
+    def fetch(self, spans: Iterable[Span], *, is_data: bool = False) -> None:  # noqa: B027
+        """Have these bytes at hand, since they will be read. Those that are not data are kept for longer."""
+
+    def lacks(self, spans: Iterable[Span]) -> bool:
+        """Whether reading these bytes would wait for a network."""
+        return False
+
+    def read_at_hand(self, out: Any, offset: int) -> list[Span]:
+        """As `read_into`, but without waiting for a network. Return the spans that are left unfilled."""
+        self.read_into(out, offset)
+        return []
 
     @abstractmethod
     def stream(self) -> BinaryIO:
@@ -101,8 +139,14 @@ class Storage(ABC):
     """Files by their absolute paths. A `Path` is only a name here: nobody calls its methods for I/O."""
 
     @abstractmethod
-    def open(self, path: str | Path) -> Blob:
-        """Raises `FileNotFoundError` if no file is there."""
+    def open(self, path: str | Path, expect: Expect | None = None, pinned: Version | None = None) -> Blob:
+        """Raises `FileNotFoundError` if no file is there.
+
+        A back end that has opened the `pinned` version before may give that without asking again.
+        """
+
+    def foresee(self, files: Iterable[tuple[Path, Expect]], folders: Iterable[Path] = ()) -> None:  # noqa: B027
+        """Ask side by side about files and folders that a call which remembers is going to look at."""
 
     @abstractmethod
     def version(self, path: str | Path) -> Version | None:
@@ -110,6 +154,39 @@ class Storage(ABC):
 
     @abstractmethod
     def kind(self, path: str | Path) -> Kind: ...
+
+    def shows_changes(self, path: str | Path) -> bool:
+        """Whether a file's version is sure to change with it."""
+        return True
+
+    def is_file(self, path: str | Path) -> bool:
+        return self.kind(path) is Kind.FILE
+
+    def is_folder(self, path: str | Path) -> bool:
+        return self.kind(path) is Kind.FOLDER
+
+    @abstractmethod
+    def modified(self, path: str | Path) -> float:
+        """When a file was last written or marked as changed, in seconds since the epoch."""
+
+    @abstractmethod
+    def mark_changed(self, path: Path) -> None:
+        """Give a file a new version, if that is possible without writing it. It never fails."""
+
+    @abstractmethod
+    def make_folder(self, folder: Path) -> None:
+        """Make ready to write files there, or raise."""
+
+    @abstractmethod
+    def make_workspace(self, path: Path) -> None:
+        """Make a place for temporary files. It `exists`, and its folder lists it, until it is removed."""
+
+    def in_workspace(self, path: Path, name: str) -> Path:
+        return path / name
+
+    @abstractmethod
+    def remove_workspace(self, path: Path) -> None:
+        """Remove a workspace with its files, or a temporary file, as far as we can."""
 
     @abstractmethod
     def put(self, path: Path, only_if: Condition | None = None) -> AbstractContextManager[Writer]:
@@ -160,6 +237,37 @@ class Storage(ABC):
 
         Jobs on disk hold digests of it, so a back end must give the same value in every release.
         """
+
+    # The rest is for a back end that cannot write in place. `_io/uploads.py` has the limits on parts.
+
+    def begin_upload(self, path: Path) -> Upload:
+        raise NotImplementedError
+
+    def upload_part(self, upload: Upload, number: int, data: bytes) -> str:
+        """Return the part's tag. The parts will lie in the order of their numbers, which may have gaps."""
+        raise NotImplementedError
+
+    def copy_part(self, upload: Upload, number: int, source: str, version: Version, span: Span) -> str | None:
+        """As `upload_part`, but the server takes the bytes from another file. None if it cannot."""
+        return None
+
+    def complete_upload(self, upload: Upload, parts: dict[int, str], only_if: Condition | None) -> None:
+        """Make the file appear, as `put` does."""
+        raise NotImplementedError
+
+    def abort_upload(self, upload: Upload) -> None:
+        raise NotImplementedError
+
+    def uploads(self, folder: Path) -> Sequence[Upload]:
+        """Those of a folder's files that have been begun, and neither completed nor aborted."""
+        return []
+
+
+def lost_race_error(path: str | Path) -> ConflictError:
+    return ConflictError(
+        f"Another writer changed {path} or its store first; this write was not kept. "
+        "Open the store again and repeat it."
+    )
 
 
 @contextmanager

@@ -17,11 +17,6 @@ def is_readable(path: str | Path) -> bool:
     return os.access(path, os.R_OK)
 
 
-def status(file: str | Path | int) -> os.stat_result:
-    """Of a path or a descriptor."""
-    return os.stat(file)
-
-
 def local_id(file: str | Path | int) -> LocalId:
     """Of a path or a descriptor."""
     found = os.stat(file)
@@ -108,12 +103,6 @@ def touch(file: Path | int) -> None:
     except PermissionError:
         with suppress(PermissionError):
             os.utime(file)
-
-
-def mark_changed(path: Path) -> None:
-    """Touch a file after a write that has been kept, and so must not be reported as failed."""
-    with suppress(OSError):
-        touch(path)
 
 
 def require_space(descriptor: int, size: int) -> None:

@@ -16,6 +16,7 @@ from dask_h5dist._io import disk
 from dask_h5dist._io.base import (
     Blob,
     Condition,
+    Expect,
     Kind,
     LocalId,
     Storage,
@@ -23,10 +24,10 @@ from dask_h5dist._io.base import (
     Walk,
     Writer,
     as_write_error,
+    lost_race_error,
 )
 from dask_h5dist._io.claims import install, install_new
 from dask_h5dist._io.tempfiles import temporary_name
-from dask_h5dist.errors import ConflictError
 
 _MAX_PARTS = 512  # Below any system's limit on the buffers of one call.
 _WRITEBACK_BYTES = 2 << 20
@@ -35,13 +36,6 @@ _NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 def _version(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def _conflict(path: Path) -> ConflictError:
-    return ConflictError(
-        f"Another writer changed {path} or its store first; this write was not kept. "
-        "Open the store again and repeat it."
-    )
 
 
 def _is_past_tick(status: os.stat_result) -> bool:
@@ -56,6 +50,10 @@ class LocalBlob(Blob):
         self._status = status = os.fstat(self._descriptor)
         self.size, self.version = status.st_size, _version(status)
         self.local_id = LocalId(status.st_dev, status.st_ino)
+
+    @property
+    def descriptor(self) -> int:
+        return self._descriptor
 
     @property
     def cache_key(self) -> Hashable | None:
@@ -159,7 +157,7 @@ class LocalWriter(Writer):
 
 
 class LocalStorage(Storage):
-    def open(self, path: str | Path) -> Blob:
+    def open(self, path: str | Path, expect: Expect | None = None, pinned: Version | None = None) -> Blob:
         return LocalBlob(path)
 
     def version(self, path: str | Path) -> Version | None:
@@ -182,6 +180,22 @@ class LocalStorage(Storage):
                 return Kind.BROKEN_LINK
         return Kind.FILE if stat.S_ISREG(mode) else Kind.FOLDER if stat.S_ISDIR(mode) else Kind.OTHER
 
+    def modified(self, path: str | Path) -> float:
+        return os.lstat(path).st_mtime
+
+    def mark_changed(self, path: Path) -> None:
+        with suppress(OSError):
+            disk.touch(path)
+
+    def make_folder(self, folder: Path) -> None:
+        disk.make_folder(folder)
+
+    def make_workspace(self, path: Path) -> None:
+        disk.make_scratch_folder(path)
+
+    def remove_workspace(self, path: Path) -> None:
+        disk.remove(path)
+
     @contextmanager
     def put(self, path: Path, only_if: Condition | None = None) -> Iterator[Writer]:
         temporary = temporary_name(path)
@@ -190,7 +204,7 @@ class LocalStorage(Storage):
                 yield writer
                 writer.sync()
             if not install(temporary, path, only_if):
-                raise _conflict(path)
+                raise lost_race_error(path)
         except BaseException:
             disk.remove(temporary)
             raise
@@ -203,7 +217,7 @@ class LocalStorage(Storage):
                 yield writer
                 writer.sync(touch=False)
             if only_if and not only_if():
-                raise _conflict(path)
+                raise lost_race_error(path)
             if not install_new(temporary, path):
                 raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path))
         finally:

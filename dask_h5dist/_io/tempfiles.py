@@ -1,4 +1,4 @@
-"""Names of temporary files, which include the owning process, and the removal of abandoned ones."""
+"""Names of temporary files, which include the owning process."""
 
 import functools
 import hashlib
@@ -6,13 +6,9 @@ import os
 import re
 import secrets
 import socket
-import time
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
-
-from dask_h5dist._io import disk
 
 CLAIMS_SUFFIX = ".claims"
 # We cannot ask another machine about its processes, so its files must lie untouched this long.
@@ -72,26 +68,7 @@ def is_in_use(path: Path) -> bool:
     return owner is not None and owner != os.getpid() and _is_running(owner)
 
 
-def is_abandoned(path: Path) -> bool:
-    """Whether this is one of our temporary names, and the process that made it is gone."""
-    if (owner := _local_owner(path)) is not None:
-        return not _is_running(owner)
-    try:
-        return is_temporary(path) and time.time() - path.lstat().st_mtime > FOREIGN_SECONDS
-    except OSError:
-        return False
-
-
-def remove_abandoned(folder: Path) -> None:
-    """Remove the temporary files that dead writers left in a folder."""
-    with suppress(OSError):
-        for name in os.listdir(folder):
-            if not name.startswith("."):
-                continue
-            path = folder / name
-            if name.endswith((".tmp", ".fence")) and is_abandoned(path):
-                disk.remove(path)
-            elif name.endswith(CLAIMS_SUFFIX) and not path.is_symlink():
-                remove_abandoned(path)
-                with suppress(OSError):
-                    path.rmdir()
+def owner_is_running(path: Path) -> bool | None:
+    """None unless this is a temporary name that was made on this machine."""
+    owner = _local_owner(path)
+    return None if owner is None else _is_running(owner)

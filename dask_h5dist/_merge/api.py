@@ -5,12 +5,13 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 
 from dask.delayed import Delayed
 
-from dask_h5dist._dask.run import resolve_scheduler
+from dask_h5dist._dask.run import resolve_scheduler, working_on
 from dask_h5dist._io import storage
 from dask_h5dist._merge.graph import check_then_finish, run_merge
 from dask_h5dist._merge.start import ExistingOutput, find_work
-from dask_h5dist._model.arguments import Compression, PathArg
+from dask_h5dist._model.arguments import Compression, PathArg, StorageOptions
 from dask_h5dist._model.nesting import shown
+from dask_h5dist._model.urls import is_url, with_options
 from dask_h5dist._store.locate import absolute
 from dask_h5dist.errors import ArgumentError, ExistsError
 
@@ -25,6 +26,7 @@ class _MergeOptions(TypedDict, total=False):
     unlimited_dims: Any
     progress: bool | None
     scheduler: Any
+    storage_options: StorageOptions
 
 
 @overload
@@ -57,6 +59,7 @@ def merge(
     scheduler: Any = None,
     plain: bool = False,
     unlimited_dims: Any = None,
+    storage_options: StorageOptions = None,
 ) -> Path | Delayed:
     """Merge a store into one HDF5 file, with one copying task per partition.
 
@@ -91,6 +94,8 @@ def merge(
         flags or anything else of ours. It codes every chunk again, needs `out`, and keeps the partitions.
     unlimited_dims : str, iterable of str, or mapping of them by group, optional
         The dimensions that netCDF's tools may extend. By default those that the store was given.
+    storage_options : mapping or fsspec file system, optional
+        As for `load`. They apply to `path` and to `out`, each of which may be on a disk or in a bucket.
 
     Returns
     -------
@@ -105,9 +110,14 @@ def merge(
     ...     file["data"][:]
     array([0, 1, 2, 3, 4, 5])
     """
+    path, out = with_options(path, storage_options), with_options(out, storage_options)
     if require_flag is not None and not isinstance(require_flag, str):
         raise ArgumentError(f"require_flag={shown(require_flag)}; expected a string.")
-    if out is not None and (file := next(filter(storage.is_file, absolute(out).parents), None)):
+    if (
+        out is not None
+        and not is_url(absolute(out))
+        and (file := next(filter(storage.is_file, absolute(out).parents), None))
+    ):
         raise ExistsError(f"{file} is a file, so nothing can be made below it; choose another out.")
     resolve_scheduler(scheduler)
     wanted: dict[str, Any] = {
@@ -123,6 +133,7 @@ def merge(
 
         return merge_plain(path, out, compute=compute, progress=progress, scheduler=scheduler, **wanted)
     work = find_work(path, out, **wanted)
-    if isinstance(work, ExistingOutput):
-        return check_then_finish(work, compute=compute, progress=progress, scheduler=scheduler)
-    return run_merge(*work, compute=compute, progress=progress, scheduler=scheduler)
+    with working_on(path, out):
+        if isinstance(work, ExistingOutput):
+            return check_then_finish(work, compute=compute, progress=progress, scheduler=scheduler)
+        return run_merge(*work, compute=compute, progress=progress, scheduler=scheduler)

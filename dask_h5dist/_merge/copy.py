@@ -62,7 +62,7 @@ def _placed_chunks(job: MergeJob, part: Part, stack: ExitStack) -> Iterator[_Pla
     """Every chunk of the part, with its place in the output."""
     spill = stack.enter_context(closing(_spilled(job, part)))
     for share in part.shares:
-        with open_piece(share.pieces[0]) as opened:
+        with open_piece(share.pieces[0], is_read_whole=True) as opened:
             if opened is None:
                 raise conflict_with_writer(job)
             copied, reencoded, numbers = split_share(share, opened)

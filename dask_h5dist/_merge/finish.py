@@ -7,13 +7,16 @@ from typing import NamedTuple, TypeAlias
 
 from dask_h5dist._hdf5.index import stamp_of
 from dask_h5dist._io import disk, storage
-from dask_h5dist._io.base import as_write_error
+from dask_h5dist._io.base import Upload, as_write_error
 from dask_h5dist._io.claims import install
-from dask_h5dist._io.tempfiles import remove_abandoned, this_machine
+from dask_h5dist._io.storage import remove_abandoned
+from dask_h5dist._io.tempfiles import this_machine
+from dask_h5dist._merge.ending import delete_store, has_all_partitions
 from dask_h5dist._merge.index import complete_index
 from dask_h5dist._merge.job import MergeJob, conflict_with_writer, fingerprint, has_moved_on, source_of
 from dask_h5dist._merge.output import output_of
 from dask_h5dist._merge.parts import chunked_datasets
+from dask_h5dist._merge.upload import Sent, complete
 from dask_h5dist._merge.verify import (
     Check,
     checks_of,
@@ -45,9 +48,10 @@ def remove_leftovers(out: Path, master: Path) -> None:
     job_id = stamp_of(out).get("merged")
     for work in resumable_work_dirs(out):
         if job_id and work == resumable_work_dir(out, job_id):
-            disk.remove(work)
+            storage.remove_workspace(work)
         else:  # It may belong to another store, and hold the only copy of its rows.
             give_up(work, deletes=True)
+    storage.abort_uploads(out.parent, lambda name: name == out.name)
     if out == master or not storage.exists(master):
         discard_stale(master)
     if out == master:
@@ -143,8 +147,28 @@ def finish_merge(job: MergeJob, copied: Sequence[Copied], run_checks: RunChecks 
         with as_write_error(job.master):
             storage.delete(job.master)
             disk.sync(job.master.parent)
+    return _tidy(job, run_checks)
+
+
+def _tidy(job: MergeJob, run_checks: RunChecks) -> Path:
+    if job.deletes_afterwards:
+        run_checks(checks_of(open_master(job.out)))
+        delete_store(job.master, job.out)
     remove_leftovers(job.out, job.master)
     return job.out
+
+
+def finish_upload(
+    job: MergeJob, begun: tuple[Upload, str], sent: Sequence[Sent], run_checks: RunChecks = _run_here
+) -> Path:
+    """As `finish_merge`, for an output in a bucket."""
+    if not job.published:
+        try:
+            complete(job, begun, sent)
+        except BaseException:
+            storage.backend_of(job.out).abort_upload(begun[0])
+            raise
+    return _tidy(job, run_checks)
 
 
 def has_conflict(job: MergeJob) -> bool:
@@ -164,7 +188,3 @@ def abandon(job: MergeJob) -> None:
         # If partitions were deleted and the work folder is lost, the master must keep its record of that.
         if master and merging and merging["job"] == job.id and has_all_partitions(master):
             unblock_writes(master)
-
-
-def has_all_partitions(master: Master) -> bool:
-    return set(master.manifest.file_names()) <= set(storage.list_folder(master.path.parent))

@@ -8,8 +8,10 @@ from typing import NamedTuple, Self
 from dask_h5dist._hdf5.index import stamp_of
 from dask_h5dist._io import storage
 from dask_h5dist._io.base import Version
+from dask_h5dist._io.visit import not_remembering
 from dask_h5dist._model.manifest import Manifest, digest
 from dask_h5dist._model.master import Master
+from dask_h5dist._model.urls import is_url
 from dask_h5dist._store.locate import open_master
 from dask_h5dist._store.versions import at_version
 from dask_h5dist.errors import ConflictError
@@ -39,7 +41,8 @@ class MergeJob:
     unlimited: frozenset[str]  # The paths of the dimensions that are to be unlimited.
     coarsens_times: bool = True  # False for a merge that release 0.1 began.
     require_flag: str | None = None
-    deletes: bool
+    deletes: bool  # Whether it deletes each partition as soon as that is copied.
+    deletes_afterwards: bool = False  # What a merge that involves a bucket does instead.
     overwrite: bool
 
     @property
@@ -105,7 +108,7 @@ def source_of(job: MergeJob) -> Master:
 def _file_version(path: str, hidden: str, tag: str) -> Version | None:
     """Of a partition that a later commit may have moved to its hidden name, which it gets first."""
     version = storage.version(path)
-    other = storage.version(hidden) if tag else None
+    other = storage.version(hidden) if tag and not is_url(path) else None
     return version if other in (None, version) or stamp_of(path).get("tag") == tag else other
 
 
@@ -116,8 +119,10 @@ def fingerprint(master: Master) -> str:
         versions = [storage.version(master.path)]
     else:
         tags = (tag for each in manifest.sets for tag in each.tags)
-        versions = [
-            _file_version(folder + name, folder + manifest.template.hidden(tag), tag)
+        files = [
+            (folder + name, folder + manifest.template.hidden(tag), tag)
             for name, tag in zip(manifest.file_names(), tags, strict=True)
         ]
+        with not_remembering():
+            versions = storage.for_each(lambda file: _file_version(*file), files, master.path)
     return digest(manifest.store, [job for group in manifest.groups.values() for job in group.jobs], versions)

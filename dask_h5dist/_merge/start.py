@@ -1,13 +1,18 @@
 """Finding what is left to do for a call to merge, which may have been made, and killed, before."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dask_h5dist._codecs.pipeline import parse_compression
 from dask_h5dist._hdf5.flags import FlagRuns
 from dask_h5dist._io import storage
-from dask_h5dist._io.tempfiles import remove_abandoned, temporary_name
-from dask_h5dist._merge.finish import has_all_partitions, remove_leftovers
+from dask_h5dist._io.storage import remove_abandoned
+from dask_h5dist._io.tempfiles import temporary_name
+from dask_h5dist._merge.ending import delete_store, has_all_partitions
+from dask_h5dist._merge.finish import remove_leftovers
 from dask_h5dist._merge.flags import PlacedRuns, check_flags, flags_of
 from dask_h5dist._merge.index import checked_index
 from dask_h5dist._merge.job import MergeJob, State, fingerprint
@@ -34,16 +39,18 @@ from dask_h5dist._model.arguments import PathArg
 from dask_h5dist._model.manifest import Merging, new_id
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.schema import Compressor
+from dask_h5dist._model.urls import is_url, relative_name
 from dask_h5dist._store.external_edits import check_additions_can_move
 from dask_h5dist._store.finalize import finalize_commit
-from dask_h5dist._store.locate import absolute, find_master, open_master
+from dask_h5dist._store.locate import absolute, find_master, new_location, open_master
 from dask_h5dist._store.master import refuse_borrowed
 from dask_h5dist._store.naming import own_files
 from dask_h5dist._store.versions import at_version, kept_version
 from dask_h5dist.errors import ArgumentError, ConflictError, DamagedError, ExistsError
 
 
-class Cleanup(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Cleanup:
     """What is left to do once the merged file is there: deleting partitions and leftovers."""
 
     out: Path
@@ -51,8 +58,7 @@ class Cleanup(NamedTuple):
     partitions: list[Path]
 
     def __call__(self) -> Path:
-        for path in self.partitions:
-            storage.delete(path)
+        storage.delete_all(self.partitions)
         remove_leftovers(self.out, self.source)
         return self.out
 
@@ -61,7 +67,7 @@ class ExistingOutput(NamedTuple):
     """A merged file from an earlier call. It may have been damaged since, so it is checked first."""
 
     checks: list[Check]
-    cleanup: Cleanup
+    cleanup: Callable[[], Path]
 
 
 def _require_flag(result: Master, flag: str | None) -> None:
@@ -126,6 +132,11 @@ def _refuse_loss_of_versions(master: Master, version: Any) -> None:
 def _source_of(result: Master, given: PathArg) -> Path | None:
     """The master that a merged file was made from, if `given` stands for it."""
     assert result.manifest.merged
+    if is_url(result.path) or is_url(absolute(given)):
+        source = new_location(given)[0]
+        return (
+            source if relative_name(source, result.path.parent) == result.manifest.merged["source"] else None
+        )
     source = absolute(result.path.parent / result.manifest.merged["source"])
     names = (source, source.parent, source.with_name(result.manifest.template.text))
     return source if absolute(given) in names else None
@@ -165,8 +176,8 @@ def check_output_path(out: Path, master: Master) -> None:
     is_own = out.parent == master.path.parent and (is_hidden or out.name in manifest.file_names())
     if storage.is_folder(out) or is_own:
         raise ArgumentError(f"out={str(out)!r} is a folder or a partition; expected the name of a new file.")
-    parent = next(filter(storage.is_taken, out.parents))
-    if not storage.is_folder(parent):
+    parent = None if is_url(out) else next(filter(storage.is_taken, out.parents))
+    if parent and not storage.is_folder(parent):
         raise ArgumentError(f"out={str(out)!r} lies below {parent}, which is no folder; choose another path.")
 
 
@@ -212,6 +223,18 @@ def find_work(
     if deletes:
         refuse_borrowed(master)
     if merging := manifest.merging:
+        if not merging["work"]:
+            if not (
+                deletes
+                and result
+                and result.manifest.merged
+                and result.manifest.merged["job"] == merging["job"]
+            ):
+                raise ConflictError(
+                    f"{master.path} has been merged into {merging['out']} with delete_partitions=True; "
+                    "finish the merge with that call."
+                )
+            return ExistingOutput(checks_of(result), partial(delete_store, master.path, target))
         if merging["deletes"]:
             begun = absolute(master.path.parent / merging["out"])
             has_other_codec = compression != "keep" and codec != merging["compression"]
@@ -253,18 +276,19 @@ def find_work(
             raise ExistsError(f"{target} exists; pass overwrite=True to replace it, or choose another name.")
     check_additions_can_move(master)
     remove_abandoned(target.parent)
-    job_id = new_id()
+    job_id, is_remote = new_id(), is_url(target) or is_url(master.path)
     job = MergeJob(
         id=job_id,
         master=master.path,
         state=State.of(master.manifest),
         pinned=version is not None and not ends_store,
         out=target,
-        work=resumable_work_dir(target, job_id) if deletes else temporary_name(target),
+        work=resumable_work_dir(target, job_id) if deletes and not is_remote else temporary_name(target),
         compression=codec,
         unlimited=unlimited,
         require_flag=require_flag,
-        deletes=deletes,
+        deletes=deletes and not is_remote,
+        deletes_afterwards=deletes and is_remote,
         overwrite=overwrite,
     )
     return job, split_into_parts(master, job)

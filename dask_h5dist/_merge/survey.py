@@ -51,13 +51,18 @@ def begin(job: MergeJob) -> str | None:
     return initial
 
 
+def checked_runs(job: MergeJob, part: Part) -> PlacedRuns:
+    flags = runs_of(part.piece)
+    # Any other flag may come from another partition of the same rows, so the layout checks that.
+    check_flags(part.piece.path, flags, WRITTEN if part.has_rows and job.require_flag == WRITTEN else None)
+    return flags
+
+
 def survey(job: MergeJob, part: Part, _begun: object) -> PartSurvey | None:
     """Check a partition's flags and measure its chunks, encoding those that cannot be copied."""
     if is_planned(job):
         return None
-    flags = runs_of(part.piece)
-    # Any other flag may come from another partition of the same rows, so the layout checks that.
-    check_flags(part.piece.path, flags, WRITTEN if part.has_rows and job.require_flag == WRITTEN else None)
+    flags = checked_runs(job, part)
     tables, draft = [np.empty(0, _MEASURED)], temporary_name(job.spill(part.index))
     with as_write_error(job.out), ExitStack() as stack:
         spill = None

@@ -24,13 +24,13 @@ from dask_h5dist._store.locate import open_master
 from dask_h5dist._store.master import read_master
 from dask_h5dist._store.metadata import metadata_of, read_all_attrs
 from dask_h5dist._store.versions import at_version
-from dask_h5dist.errors import DamagedError, ExistsError, H5DistError
+from dask_h5dist.errors import DamagedError, ExistsError, FormatError
 
 Check = Callable[[], None]
 
 
 def merged_file(out: Path) -> Master | None:
-    with suppress(H5DistError):
+    with suppress(DamagedError, FormatError):
         if storage.is_file(out) and (master := read_master(out)) and master.manifest.merged:
             return master
     return None

@@ -15,11 +15,11 @@ from typing import Any
 
 from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import as_write_error
-from dask_h5dist._io.claims import evict_claims_on
 from dask_h5dist._io.tempfiles import is_temporary
 from dask_h5dist._merge.job import MergeJob, conflict_with_writer, fingerprint, source_of
 from dask_h5dist._model.manifest import Merging
 from dask_h5dist._model.master import Master
+from dask_h5dist._store.fences import stop_writers_in_place
 from dask_h5dist._store.master import amend_master, publish_master, retry_on_new_revision
 from dask_h5dist._store.metadata import snapshot_of
 from dask_h5dist.errors import ArgumentError, ConflictError, DamagedError
@@ -69,11 +69,11 @@ def give_up(work: Path, *, deletes: bool) -> bool:
     storage.delete(work / FINGERPRINT_FILE)
     if deletes and writes_are_blocked(work):
         return False
-    disk.remove(work)
+    storage.remove_workspace(work)
     return True
 
 
-def _republish(master: Master, **changes: Any) -> Master:
+def republish(master: Master, **changes: Any) -> Master:
     snapshot = replace(snapshot_of(master), manifest=master.manifest.revised(**changes))
     return publish_master(master.path, snapshot, master)
 
@@ -103,7 +103,7 @@ def _record_merge(job: MergeJob, master: Master) -> Master:
     )
     # Sealed, or a deleted partition would pass for an unwritten one. Only one that deletes needs a master
     # without virtual datasets.
-    return (_republish if job.deletes else amend_master)(master, merging=merging, sealed=True)
+    return (republish if job.deletes else amend_master)(master, merging=merging, sealed=True)
 
 
 def block_writes(job: MergeJob) -> None:
@@ -113,7 +113,7 @@ def block_writes(job: MergeJob) -> None:
     )
     if not writes_are_blocked(job.work):
         with as_write_error(job.master):
-            evict_claims_on(master.path.parent, set(master.manifest.file_names()))
+            stop_writers_in_place(master)
         if fingerprint(master) == initial_fingerprint(job.work):
             with as_write_error(job.out), suppress(FileNotFoundError):
                 disk.rename(job.work / FINGERPRINT_FILE, job.work / _BLOCKED_FILE)
@@ -130,4 +130,4 @@ def unblock_writes(master: Master) -> Master | None:
     # The output goes first, so that a task still at work cannot publish it over later writes.
     if not give_up(work_of(master, manifest.merging), deletes=manifest.merging["deletes"]):
         return None
-    return _republish(master, merging=None)
+    return republish(master, merging=None)

@@ -9,6 +9,7 @@ from dask_h5dist._model.nesting import shown
 from dask_h5dist.errors import ArgumentError
 
 PathArg: TypeAlias = str | PathLike[str]
+StorageOptions: TypeAlias = Any  # A mapping, a file system of fsspec's, or None.
 Unwritten: TypeAlias = Literal["raise", "allow", "drop"]
 Compression: TypeAlias = Literal["gzip", "zstd", "lzf"] | None
 Mode: TypeAlias = Literal["w-", "w", "a", "resume", "append"]

@@ -63,11 +63,11 @@ def fields_from_json(cls: type[Any], data: Mapping[str, Any], **converted: Any) 
 
 
 class Merging(TypedDict):
-    """A merge under way. Paths are relative to the master's folder."""
+    """A merge under way. Paths are relative to the master's folder, if they lie on its back end."""
 
     job: str
     out: str
-    work: str
+    work: str  # Empty if `out` is whole already, and only the store is left to delete.
     compression: str | None
     deletes: bool
     # Release 0.1 records neither of these.
@@ -230,6 +230,10 @@ class Manifest:
     # The names that files of older versions still occupy, each with its tag, or with "" if it is to be
     # deleted. None once the commit has been finalized.
     retired: Mapping[str, str] | None = None
+    # In a bucket no file is renamed, so those of `retired` stay where they are until they are freed.
+    displaced: Mapping[str, str] = field(default_factory=dict)
+    ancestors: list[str] = field(default_factory=list)  # In a bucket: the last versions, kept or not.
+    fenced: bool = False  # In a bucket: whether a commit is checking unfinished partitions.
     merging: Merging | None = None
     is_template: bool = False  # Whether it is unsealed because a lazy job has only been recorded.
     merged: Merged | None = None
@@ -238,7 +242,7 @@ class Manifest:
     def __post_init__(self) -> None:
         # These names get replaced and deleted, so they must not reach outside the folder.
         texts = [*self.unnamed.values(), *(entry["version"] for entry in self.history)]
-        texts += [name + tag for name, tag in (self.retired or {}).items()]
+        texts += [name + tag for name, tag in (*(self.retired or {}).items(), *self.displaced.items())]
         texts += ["".join(each.files) + "".join(each.tags) for each in self.sets]
         if "/" in "".join(texts):
             raise ValueError("it names a file in another folder")
@@ -291,7 +295,7 @@ class Manifest:
         return path, name[len(path) :].lstrip("/")
 
     def revised(self, **changes: Any) -> Self:
-        return replace(self, revision=new_id(), **changes)
+        return replace(self, revision=new_id(), **{"fenced": False, **changes})
 
     def to_json(self) -> dict[str, Any]:
         groups = {path: group.to_json() for path, group in self.groups.items()}

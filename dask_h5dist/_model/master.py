@@ -209,6 +209,7 @@ class Master:
             ]
         if not manifest.is_skerch:
             spec = replace(spec, version=manifest.version, editable=not self.group.token)
+            spec = replace(spec, fills_file=len(variable_set.variables) == 1)
         folder, pieces = os.path.join(self.path.parent, ""), []
         for number in numbers:
             tag, usual = variable_set.tags[number], folder + variable_set.files[number]

@@ -8,6 +8,7 @@ import numpy as np
 
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._model.selection import Index, Pick
+from dask_h5dist._model.urls import is_url
 
 _T = TypeVar("_T")
 
@@ -41,6 +42,7 @@ class DatasetSpec:
     editable: bool = False  # Whether other tools are meant to write into its files, as after `create`.
     grows: bool = False  # Whether the dataset may have gained rows since, as IDs do.
     step: int = 1  # The factor from the integers in a merged file to the times that they are.
+    fills_file: bool = False  # Whether its partitions hold little else.
 
 
 class Box(NamedTuple):
@@ -65,6 +67,7 @@ class Piece(NamedTuple):
     tag: str = ""  # The tag that the file's stamp must have.
     box: Box | None = None
     fallback: str = ""  # Another name that the file may have by now, if there is one.
+    pinned: object = None  # The version of a remote file that it was opened on.
 
     @property
     def is_ours(self) -> bool:
@@ -142,6 +145,10 @@ class Source:
         self._stops = np.array([piece.stop for piece in pieces], np.int64)
 
     @property
+    def is_remote(self) -> bool:
+        return any(is_url(piece.path) for piece in self.pieces)
+
+    @property
     def row_axis(self) -> int:
         """Where the array has its rows.
 
@@ -183,6 +190,12 @@ class Source:
             piece = self.pieces[position]
             if len(near) == 1 or len(rows.clip(piece.start, piece.stop).source):
                 yield piece
+
+    def with_pieces(self, pieces: Sequence[Piece]) -> "Source":
+        layout = {
+            name: getattr(self, name) for name in ("gaps", "overlaps", "chunks", "bounds", "other_bounds")
+        }
+        return Source(self.shape, self.dtype, pieces, **layout)
 
     def narrowed(self, rows: Index, others: Sequence[Index] | None = None) -> "Source":
         """The same array with only the pieces that these rows need, small enough to travel with a task."""

@@ -16,7 +16,8 @@ from dask_h5dist._io import copying, disk, storage
 from dask_h5dist._io.base import as_write_error
 from dask_h5dist._io.scratch import scratch_folder
 from dask_h5dist._io.tempfiles import temporary_name
-from dask_h5dist._model.arguments import Compression, PathArg
+from dask_h5dist._model.arguments import Compression, PathArg, StorageOptions
+from dask_h5dist._model.urls import is_url, with_options
 from dask_h5dist._netcdf.draft import Draft
 from dask_h5dist._netcdf.graph import fill_and_publish
 from dask_h5dist._netcdf.skeleton import Engine, Group, write_skeleton
@@ -42,6 +43,7 @@ class _Options(TypedDict, total=False):
     write_inherited_coords: bool
     progress: bool | None
     scheduler: Any
+    storage_options: StorageOptions
 
 
 @overload
@@ -78,6 +80,7 @@ def to_netcdf(
     compute: bool = True,
     progress: bool | None = None,
     scheduler: Any = None,
+    storage_options: StorageOptions = None,
 ) -> Path | Delayed | memoryview | None:
     """Write the netCDF-4 file that xarray's ``to_netcdf`` writes, compressing on all cores and workers.
 
@@ -103,6 +106,8 @@ def to_netcdf(
         As in xarray.
     compute, progress, scheduler
         As for `store`.
+    storage_options : mapping or fsspec file system, optional
+        As for `load`. A file for a bucket is built in the temporary folder, which every worker must see.
 
     Returns
     -------
@@ -118,6 +123,7 @@ def to_netcdf(
     >>> xr.load_dataset(path).tas.values
     array([0., 1., 2., 3., 4., 5.])
     """
+    path = with_options(path, storage_options)
     if mode not in ("w", "a"):
         raise ArgumentError(f"mode={mode!r}; expected 'w' or 'a'.")
     if format is not None and format.upper() not in ("NETCDF4", "NETCDF4_CLASSIC"):
@@ -181,6 +187,14 @@ def _engine_name(engine: str | None, invalid_netcdf: bool, codec: str | None) ->
     raise ImportError(f"to_netcdf needs {' or '.join(_MODULES[name] for name in candidates)}; install it.")
 
 
+def _copy_for_adding(path: Path, copy: Path) -> None:
+    if is_url(path):
+        storage.copy(path, copy)
+    with inspecting(copy if is_url(path) else path, None):
+        if not is_url(path):
+            copying.copy_file(path, copy)
+
+
 def write_groups(
     groups: Sequence[Group], engine: Engine, compression: str | None, mode: str, path: Path, **options: Any
 ) -> Path | Delayed:
@@ -192,21 +206,20 @@ def write_groups(
         raise ExistsError(f"{path} exists and is not a file; choose another path.")
     draft = Draft(
         path=path,
-        work=temporary_name(path),
+        work=temporary_name(disk.temporary_folder() / "h5dist" if is_url(path) else path),
         engine=engine,
         replaces=None if mode == "w-" else storage.version(path),
         replaces_any=mode == "w" and options["compute"],
     )
     adds = mode == "a" and draft.replaces is not None
-    disk.make_folder(path.parent)
+    storage.make_folder(path.parent)
     try:
         with as_write_error(path):
-            if draft.replaces is not None:
+            if draft.replaces is not None and not is_url(path):
                 copying.require_writable(path)
             disk.make_scratch_folder(draft.work)
             if adds:
-                with inspecting(path, None):
-                    copying.copy_file(path, draft.file)
+                _copy_for_adding(path, draft.file)
         variables = write_skeleton(draft.file, "a" if adds else "w", engine, groups, compression)
         return fill_and_publish(draft, variables, **options)
     except BaseException:

@@ -15,14 +15,15 @@ import numpy as np
 from dask_h5dist._dask.run import has_run, run_once
 from dask_h5dist._hdf5.writer import NewFile
 from dask_h5dist._io import disk, storage
-from dask_h5dist._io.base import Version, as_write_error
+from dask_h5dist._io.base import Condition, Version, as_write_error
 from dask_h5dist._io.claims import install
 from dask_h5dist._io.copying import copy_permissions
 from dask_h5dist._io.local import LocalWriter
 from dask_h5dist._io.scratch import DamagedScratchError, ScratchReader, ScratchWriter
-from dask_h5dist._io.tempfiles import remove_abandoned
+from dask_h5dist._io.storage import remove_abandoned
 from dask_h5dist._model.dtypes import holds_bytes, is_text
 from dask_h5dist._model.selection import as_key
+from dask_h5dist._model.urls import is_url
 from dask_h5dist._netcdf.blocks import Chunked, Region, Route, ThroughEngine
 from dask_h5dist._netcdf.skeleton import Engine, store_of
 from dask_h5dist._to_hdf5.spills import Spill, plain_cells
@@ -142,14 +143,23 @@ class Draft:
             disk.write_bytes(marker)
             disk.remove(spill)
 
+    def _has_moved(self, unchanged: Condition | None) -> bool:
+        if is_url(self.path):
+            with suppress(ConflictError):
+                storage.copy(self.file, self.path, unchanged)
+                storage.abort_uploads(self.path.parent, lambda name: name == self.path.name)
+                return True
+            return False
+        disk.touch(self.file)
+        disk.sync(self.file)
+        with suppress(FileNotFoundError):
+            copy_permissions(self.path, self.file)
+        return install(self.file, self.path, unchanged)
+
     def _install(self) -> None:
         with as_write_error(self.path):
-            disk.touch(self.file)
-            disk.sync(self.file)
-            with suppress(FileNotFoundError):
-                copy_permissions(self.path, self.file)
             unchanged = None if self.replaces_any else lambda: storage.version(self.path) == self.replaces
-            if not install(self.file, self.path, unchanged):
+            if not self._has_moved(unchanged):
                 disk.remove(self.work)
                 raise ConflictError(
                     f"Another writer changed {self.path} first; this write was not kept. Writes to one file "

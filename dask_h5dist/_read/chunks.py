@@ -26,21 +26,20 @@ Place: TypeAlias = int | tuple[tuple[Key, ...], tuple[Key, ...]]
 # Reading some neighbouring chunks, given the open file.
 Batch: TypeAlias = Callable[[Blob], None]
 
-_BATCH_STORED = 1 << 20  # Stays in the processor's cache between reading and decoding.
 _BATCH_DECODED = 4 << 20
 _MAX_GAP = 32 << 10
 _KERNEL_BATCHES = 16  # Of a large read, so that threads share it evenly.
 _MAX_KERNEL_BATCH = 16 << 20
 
 
-def _neighbours(table: ChunkTable, most: int) -> Iterator[tuple[int, int]]:
+def _neighbours(table: ChunkTable, most: int, blob: Blob) -> Iterator[tuple[int, int]]:
     """Split a table that is sorted by offset into runs of at most `most` chunks, each for one read."""
     starts, stops = table.offsets, table.offsets + table.sizes
     gaps = starts[1:] - stops[:-1]
     breaks = (np.flatnonzero((gaps > _MAX_GAP) | (gaps < 0)) + 1).tolist()
     for low, end in itertools.pairwise([0, *breaks, len(starts)]):
         while low < end:
-            fitting = int(stops[low:end].searchsorted(starts[low] + _BATCH_STORED, "right"))
+            fitting = int(stops[low:end].searchsorted(starts[low] + blob.request_bytes, "right"))
             high = low + max(1, min(fitting, most))
             yield low, high
             low = high
@@ -109,7 +108,7 @@ def _read_stored(
 def stored_runs(opened: OpenPiece, table: ChunkTable) -> Iterator[list[tuple[int, Bytes, int]]]:
     """These chunks as `_read_stored` gives them, in file order. Each run is valid until the next is read."""
     table = table[np.argsort(table.offsets)]
-    for low, high in _neighbours(table, len(table)):
+    for low, high in _neighbours(table, len(table), opened.blob):
         with as_damaged_error(opened.piece):
             run = list(_read_stored(opened, opened.blob, table[low:high]))
         yield run
@@ -134,12 +133,7 @@ class ChunkReader:
     def batches(self, picks: tuple[Pick, ...], fill: Array | None) -> Iterator[Batch]:
         """Split the read into independent batches. `fill`, if given, replaces the dataset's fill value."""
         layout = self._layout
-        is_local = self._opened.blob.local_id is not None
-        if (
-            self._direct
-            and is_local
-            and suits_kernel(layout.pipeline, self._out.itemsize, layout.chunk_bytes)
-        ):
+        if self._direct and suits_kernel(layout.pipeline, self._out.itemsize, layout.chunk_bytes):
             return self._kernel_batches(picks, fill)
         return self._python_batches(picks, fill)
 
@@ -157,18 +151,26 @@ class ChunkReader:
             (length, size, _for_kernel(pick.source), _for_kernel(pick.target))
             for length, size, pick in zip(layout.shape, layout.chunks, picks, strict=True)
         )
+        if (blob := self._opened.blob).is_remote:  # A batch is one request.
+            for low, high in _neighbours(table, len(table), blob):
+                yield partial(self._decode_in_kernel, table[low:high], axes)
+            return
         batch_bytes = min(max(self._out.nbytes // _KERNEL_BATCHES, _BATCH_DECODED), _MAX_KERNEL_BATCH)
         most = max(1, batch_bytes // layout.chunk_bytes)
         for low in range(0, len(table), most):
             yield partial(self._decode_in_kernel, table[low : low + most], axes)
 
     def _decode_in_kernel(self, table: ChunkTable, axes: Any, blob: Blob) -> None:
-        columns = (table.numbers, table.offsets, table.sizes, table.masks)
-        has_shuffle = len(self._layout.pipeline) > 1
-        with blob.stream() as stream:
-            done, problem = kernel.compiled.read_chunks(
-                stream.fileno(), columns, self._out, axes, has_shuffle, partial(scratch, "stored")
-            )
+        file: int | Bytes | None = blob.descriptor
+        offsets, has_shuffle = table.offsets, len(self._layout.pipeline) > 1
+        if file is None:
+            file = scratch("fetched", int(offsets[-1] + table.sizes[-1] - offsets[0]))
+            blob.read_into(file, int(offsets[0]))
+            offsets = offsets - offsets[0]
+        columns = (table.numbers, offsets, table.sizes, table.masks)
+        done, problem = kernel.compiled.read_chunks(
+            file, columns, self._out, axes, has_shuffle, partial(scratch, "stored")
+        )
         if problem:
             raise _corrupt(self._opened, table.numbers[done], problem)
 
@@ -181,10 +183,11 @@ class ChunkReader:
             places = list(itertools.compress(places, found))
         order = np.argsort(table.offsets, kind="stable")
         table, places = table[order], [places[n] for n in order.tolist()]
-        most = max(1, _BATCH_DECODED // layout.chunk_bytes)
-        if layout.pipeline:
-            for low, high in _neighbours(table, most):
-                yield partial(self._decode, table[low:high], places[low:high])
+        blob, most = self._opened.blob, max(1, _BATCH_DECODED // layout.chunk_bytes)
+        if layout.pipeline or blob.is_remote:
+            read = self._decode if layout.pipeline else self._copy
+            for low, high in _neighbours(table, len(table) if blob.is_remote else most, blob):
+                yield partial(read, table[low:high], places[low:high])
         else:
             for low in range(0, len(places), most):
                 yield partial(self._copy, table[low : low + most], places[low : low + most])
@@ -278,11 +281,25 @@ class ChunkReader:
             except CodecError as error:
                 raise _corrupt(self._opened, number, error) from error
 
+    def _wanted_bytes(self, place: Place) -> tuple[int, int]:
+        """Of an unfiltered chunk, from the first cell wanted to the last. The rest may not even exist."""
+        layout = self._layout
+        if isinstance(place, int):
+            return 0, layout.chunk_bytes
+        ends = [(key.start, key.stop - 1) if isinstance(key, slice) else key[[0, -1]] for key in place[0]]
+        low, high = np.ravel_multi_index(tuple(np.array(ends)), layout.chunks) * layout.dtype.itemsize
+        return int(low), int(high) + layout.dtype.itemsize
+
     def _copy(self, table: ChunkTable, places: list[Place], blob: Blob) -> None:
         layout = self._layout
         size, offsets = layout.chunk_bytes, table.offsets.tolist()
         if (table.sizes != size).any():
             raise CodecError("its index lists an unfiltered chunk of the wrong size")
+        if blob.is_remote:
+            spans = (self._wanted_bytes(place) for place in places)
+            blob.fetch(
+                ((at + low, at + high) for at, (low, high) in zip(offsets, spans, strict=True)), is_data=True
+            )
         position = 0
         while position < len(places):
             place, offset, count = places[position], offsets[position], 1
@@ -297,12 +314,7 @@ class ChunkReader:
                     count += 1
                 blob.read_into(self._byte_range(place, count), offset)
             else:
-                # Only from the first cell wanted to the last: the rest may not even exist.
-                ends = [
-                    (key.start, key.stop - 1) if isinstance(key, slice) else key[[0, -1]] for key in place[0]
-                ]
-                low, high = np.ravel_multi_index(tuple(np.array(ends)), layout.chunks) * layout.dtype.itemsize
-                cells = scratch("cells", size)
-                blob.read_into(cells[low : high + layout.dtype.itemsize], offset + int(low))
+                (low, high), cells = self._wanted_bytes(place), scratch("cells", size)
+                blob.read_into(cells[low:high], offset + low)
                 self._put(cells, *place)
             position += count

@@ -13,8 +13,9 @@ import numpy as np
 
 from dask_h5dist._hdf5.layout import describe_dataset, read_pipeline, recorded_filter_name
 from dask_h5dist._hdf5.open import open_by_path, open_from_blob
+from dask_h5dist._hdf5.remote import RemoteFile, fetching, needs_disk_error, stored_spans
 from dask_h5dist._model.dtypes import Array, allocate
-from dask_h5dist._model.selection import Key, Pick, as_key, as_slice, outer
+from dask_h5dist._model.selection import Key, Pick, as_array, as_key, as_slice, outer
 from dask_h5dist._read.pieces import OpenPiece
 from dask_h5dist._read.virtual import check_sources
 from dask_h5dist.errors import FormatError
@@ -34,8 +35,15 @@ def missing_filters(dataset: Any) -> list[str]:
 
 
 @contextmanager
-def _open_dataset(opened: OpenPiece) -> Iterator[Any]:
+def _open_dataset(opened: OpenPiece, picks: tuple[Pick, ...]) -> Iterator[Any]:
     piece = opened.piece
+    if opened.layout.by_path and opened.blob.is_remote:
+        kind = (
+            "an intricate virtual dataset"
+            if "virtual" in f"{opened.layout.reason}"
+            else "in external storage"
+        )
+        raise needs_disk_error(piece.spec.dataset, piece.path, kind)
     with open_by_path(piece.path) if opened.layout.by_path else open_from_blob(opened.blob) as file:
         name = piece.spec.dataset.encode(errors="surrogateescape")
         dataset = h5py.h5d.open(file.id, name)
@@ -45,6 +53,8 @@ def _open_dataset(opened: OpenPiece) -> Iterator[Any]:
             check_sources(Path(piece.path), h5py.Dataset(dataset), piece.spec.needs)
         if describe_dataset(dataset).shape != opened.layout.shape:
             raise ValueError(f"{piece.spec.dataset!r} no longer has shape {piece.shape}")
+        if isinstance(file, RemoteFile):
+            file.stream.want(_picked_spans(dataset, opened.layout.chunks, picks), is_data=True)
         missing = missing_filters(dataset)
         try:
             yield h5py.Dataset(dataset)
@@ -55,6 +65,17 @@ def _open_dataset(opened: OpenPiece) -> Iterator[Any]:
                 f"{piece.spec.dataset!r} in {piece.path} needs the HDF5 filter {missing[0]}. Install "
                 "hdf5plugin, the extra dask-h5dist[hdf5plugin], wherever the file is read."
             ) from error
+
+
+def _picked_spans(dataset: Any, chunks: tuple[int, ...], picks: tuple[Pick, ...]) -> list[tuple[int, int]]:
+    """The stored bytes that hold the picked cells."""
+    if not dataset.shape:
+        return stored_spans(dataset)
+    origins = [
+        set((as_array(p.source) // size * size).tolist()) for p, size in zip(picks, chunks, strict=False)
+    ]
+    rows = range(int(picks[0].source[0]), int(picks[0].source[-1]) + 1)
+    return stored_spans(dataset, rows, lambda origin: all(map(set.__contains__, origins, origin)))
 
 
 def _with_external_storage(file: Any, name: bytes, dataset: Any, folder: str) -> Any:
@@ -82,10 +103,11 @@ def _bands(pick: Pick, size: int) -> list[tuple[slice, Key, Key]]:
     return bands
 
 
+@fetching
 def read_with_h5py(opened: OpenPiece, picks: tuple[Pick, ...]) -> Array:
     """The picked cells as h5py gives them, densely packed."""
     shape = opened.piece.shape
-    with _open_dataset(opened) as dataset:
+    with _open_dataset(opened, picks) as dataset:
         dtype, rank = dataset.dtype.base, len(dataset.shape)
         out = allocate(tuple(len(pick.source) for pick in picks), dtype)
         axes = []
@@ -93,7 +115,8 @@ def read_with_h5py(opened: OpenPiece, picks: tuple[Pick, ...]) -> Array:
             step_bytes = dtype.itemsize * int(np.prod(shape[axis + 1 :]))
             stored = dataset.chunks[axis] if dataset.chunks and axis < rank else 1
             size = stored * max(1, min(_BAND, _BAND_BYTES // step_bytes) // stored)
-            axes.append(_bands(pick.packed(), size))
+            # Between the picks, a remote file would have to be fetched.
+            axes.append(_bands(pick.packed(), stored if opened.blob.is_remote and dataset.chunks else size))
         for parts in itertools.product(*axes):
             slices, inside, target = zip(*parts, strict=True) if parts else ((), (), ())
             # The axes of an array type belong to the type, so h5py cannot slice them.

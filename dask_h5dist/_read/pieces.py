@@ -16,10 +16,14 @@ from dask_h5dist._hdf5.index import FileIndex, read_index, refuse_zeroed_index, 
 from dask_h5dist._hdf5.layout import Layout, indexed_layout, read_layout
 from dask_h5dist._hdf5.open import H5PY_ERRORS, flush_own_writes, is_damage, open_from_blob, translate_damage
 from dask_h5dist._hdf5.records import read_stamp
+from dask_h5dist._hdf5.remote import fetching
 from dask_h5dist._io import storage
-from dask_h5dist._io.base import Blob
+from dask_h5dist._io.base import Blob, Expect
+from dask_h5dist._io.remote.ranges import replaced_error
+from dask_h5dist._io.visit import afresh
 from dask_h5dist._model.dtypes import Array, DType
-from dask_h5dist._model.source import Piece
+from dask_h5dist._model.source import Piece, Source
+from dask_h5dist._model.urls import is_url
 from dask_h5dist.errors import StaleError
 
 
@@ -71,6 +75,7 @@ def _indexed_contents(blob: Blob, piece: Piece, index: FileIndex) -> Contents:
     return replace(contents, index=index)
 
 
+@fetching
 def _contents(blob: Blob, piece: Piece) -> Contents:
     if piece.spec.encoded and (index := read_index(blob, piece.path)):
         return _indexed_contents(blob, piece, index)
@@ -201,13 +206,27 @@ def _opened(blob: Blob, piece: Piece) -> OpenPiece:
     return OpenPiece(piece, blob, contents)
 
 
-def _find(piece: Piece) -> OpenPiece:
+def pinned(source: Source) -> Source:
+    """The same, but it reads each remote file only as that is now. A store's version does that for it."""
+    remote = (p for p in source.pieces if is_url(p.path) and not (p.pinned or p.spec.version))
+    loose = {p.path for p in remote if p.spec.master in (None, p.path)}
+    if not loose:
+        return source
+    versions = dict(zip(loose, storage.for_each(storage.version, loose, min(loose)), strict=True))
+    return source.with_pieces([p._replace(pinned=versions.get(p.path, p.pinned)) for p in source.pieces])
+
+
+def _find(piece: Piece, is_read_whole: bool) -> OpenPiece:
     """Open the file that has the piece's tag. A writer may be moving it between its two names meanwhile."""
-    errors = []
+    errors, expect = [], Expect.INDEX if piece.spec.encoded else Expect.HDF5
+    if is_read_whole and piece.spec.fills_file:
+        expect = Expect.ALL
     for path in (piece.path, piece.fallback) * 2 if piece.fallback else (piece.path,):
         try:
-            blob = storage.open_blob(path)
+            blob = storage.open_blob(path, expect, piece.pinned)
             try:
+                if piece.pinned not in (None, blob.version):
+                    raise replaced_error(path)
                 contents = _contents(blob, piece)
                 _check(piece, contents)
             except BaseException:
@@ -233,17 +252,27 @@ def _refuse_if_freed(piece: Piece, cause: Exception) -> None:
         ) from cause
 
 
-@contextmanager
-def open_piece(piece: Piece) -> Iterator[OpenPiece | None]:
-    """Open and check a piece. Yields None for a partition that has not been written yet."""
-    opened = None
+def find_piece(piece: Piece, is_read_whole: bool = False) -> OpenPiece | None:
+    """Open and check a piece, whose blob the caller closes. None for a partition that is not written yet."""
     with as_damaged_error(piece):
         try:
-            opened = _find(piece)
+            return _find(piece, is_read_whole)
         except H5PY_ERRORS as error:
-            _refuse_if_freed(piece, error)
-            if piece.spec.sealed or not isinstance(error, FileNotFoundError) or not _still_unsealed(piece):
-                raise
+            with afresh():
+                _refuse_if_freed(piece, error)
+                if (
+                    piece.spec.sealed
+                    or not isinstance(error, FileNotFoundError)
+                    or not _still_unsealed(piece)
+                ):
+                    raise
+    return None
+
+
+@contextmanager
+def open_piece(piece: Piece, is_read_whole: bool = False) -> Iterator[OpenPiece | None]:
+    """`find_piece`, as a context manager."""
+    opened = find_piece(piece, is_read_whole)
     with opened.blob if opened else nullcontext():
         yield opened
 

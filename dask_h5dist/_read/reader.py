@@ -2,10 +2,11 @@
 
 import math
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import TypeAlias
 
 import numpy as np
@@ -14,22 +15,26 @@ from dask_h5dist._hdf5.datasets import text_crcs, text_crcs_name
 from dask_h5dist._hdf5.flags import FlagRuns, same_flag
 from dask_h5dist._hdf5.handles import holds_h5py_lock
 from dask_h5dist._hdf5.heap import read_strings
+from dask_h5dist._io import storage
 from dask_h5dist._io.base import Blob
+from dask_h5dist._io.visit import sharing_answers, side_by_side
 from dask_h5dist._model.dtypes import Array, allocate, blank, from_stored, is_text, memory_itemsize
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.selection import Pick, Selection, as_array, as_key, as_slice, outer, scatter
 from dask_h5dist._model.source import Piece, Source
 from dask_h5dist._model.times import multiplied
+from dask_h5dist._model.urls import is_url
 from dask_h5dist._model.values import UNWRITTEN, WRITTEN, decode_text
 from dask_h5dist._read.chunks import Batch, ChunkReader
 from dask_h5dist._read.fallback import read_with_h5py
-from dask_h5dist._read.pieces import OpenPiece, as_damaged_error, open_piece
+from dask_h5dist._read.pieces import OpenPiece, as_damaged_error, find_piece, open_piece
 from dask_h5dist.errors import UnwrittenError
 
 _Step: TypeAlias = Callable[[], None]
 _Picks: TypeAlias = tuple[Pick, ...]
 
 _SLAB_BYTES = 4 << 20
+REMOTE_THREADS = 32  # They mostly wait. Each holds the bytes of one request.
 _STRING_BAND = 1 << 15  # Cells of strings that are read together.
 
 
@@ -63,7 +68,11 @@ def read_source(
         selection.with_axes(out)[as_key(picks[0].clip(start, stop).target)] = fill
     # Overlapping boxes must be read in order. And within a callback of h5py's, as in `visititems`, this
     # thread holds the lock that the others would wait for.
-    if out.nbytes < 1 << 20 or source.overlaps or holds_h5py_lock():
+    if source.overlaps or holds_h5py_lock():
+        threads = 1
+    elif source.is_remote:
+        threads = REMOTE_THREADS
+    elif out.nbytes < 1 << 20:
         threads = 1
     with closing(_steps(source, picks, selection.with_axes(out), filling)) as steps:
         _run(steps, threads)
@@ -78,43 +87,59 @@ def read_rows(source: Source, rows: range, out: Array | None = None) -> Array:
 def _run(steps: Iterator[_Step], threads: int) -> None:
     """Run steps as they are made, so that files are open only while they are being read."""
     lock, errors = threading.Lock(), list[BaseException]()
+    # Threads of our own, not a shared pool, whose threads a forked child would lack.
+    extra_threads: list[threading.Thread] = []
 
     def work() -> None:
         try:
             while not errors:
                 with lock:
-                    step = next(steps, None)
-                if step is None:
-                    return
+                    if (step := next(steps, None)) is None:
+                        return
+                    if len(extra_threads) + 1 < threads:  # One for each step, so that few steps start few.
+                        thread = threading.Thread(target=sharing_answers(work), name="h5dist-read")
+                        thread.start()
+                        extra_threads.append(thread)
                 step()
         except BaseException as error:
             errors.append(error)
 
-    # Threads of our own, not a shared pool, whose threads a forked child would lack.
-    extra_threads = [threading.Thread(target=work, name="h5dist-read") for _ in range(threads - 1)]
-    for thread in extra_threads:
-        thread.start()
     work()
-    for thread in extra_threads:
+    for thread in extra_threads:  # A thread adds to the list only before it ends.
         thread.join()
     if errors:
         raise errors[0]
 
 
+def _opened_pieces(source: Source, picks: _Picks) -> Iterator[tuple[Piece, _Picks, _Picks, OpenPiece | None]]:
+    """Those that hold picked cells, with what `_localize` gives. Remote ones are opened many at a time."""
+
+    def open_one(entry: tuple[Piece, _Picks, _Picks]) -> OpenPiece | None:
+        piece, local, _ = entry
+        return find_piece(
+            piece, 10 * math.prod(len(pick.source) for pick in local) >= 9 * math.prod(piece.shape)
+        )
+
+    pieces = source.touching(picks[0], [pick.source for pick in picks[1:]]) if picks else source.pieces
+    localized = ((piece, *_localize(piece, picks)) for piece in pieces)
+    wanted = (entry for entry in localized if all(len(pick.source) for pick in entry[1]))
+    # Only a local blob has to be closed, which one that is opened ahead might never be.
+    at_once = REMOTE_THREADS if all(is_url(p.path) for p in source.pieces) and not holds_h5py_lock() else 1
+    while entries := list(islice(wanted, at_once)):
+        found = side_by_side(open_one, entries) if len(entries) > 1 else [open_one(entries[0])]
+        yield from ((*entry, opened) for entry, opened in zip(entries, found, strict=True))
+
+
 def _steps(
     source: Source, picks: _Picks, result: Array, allowed: AllowUnwritten | None
 ) -> Generator[_Step, None, None]:
-    pieces = source.touching(picks[0], [pick.source for pick in picks[1:]]) if picks else source.pieces
-    for piece in pieces:
-        local, inner = _localize(piece, picks)
-        if not all(len(pick.source) for pick in local):
-            continue
+    for piece, local, inner, opened in _opened_pieces(source, picks):
         out = result
         if piece.spec.lead_first:
             local = inner = piece.in_dataset_order(local)
             out = np.moveaxis(result, 0, piece.spec.lead_axis)
         filling = AllowUnwritten(piece.spec.fill) if allowed and allowed.value is None else allowed
-        with open_piece(piece) as opened:
+        with opened.blob if opened else nullcontext():
             if filling is None:
                 refuse_unwritten(piece, opened, inner)
             if opened is None:
@@ -204,8 +229,8 @@ def read_opened(
     fill = filling.value if filling else None
     with as_damaged_error(piece):
         if opened.layout.reason is None:
-            for batch in ChunkReader(opened, values).batches(picks, fill):
-                batch(opened.blob)
+            batches = ChunkReader(opened, values).batches(picks, fill)
+            storage.for_each(lambda batch: batch(opened.blob), batches, piece.path)
         elif spec.encoded and is_text(spec.dtype):
             values = _read_text(opened, picks, fill)
         else:
@@ -278,6 +303,13 @@ def piece_flags(piece: Piece) -> Array | None:
         return opened.contents.flags[as_slice(piece.cells[piece.spec.lead_axis])]
 
 
+def flags_of_pieces(pieces: Sequence[Piece]) -> Iterable[Array | None]:
+    """`piece_flags` of each: of remote ones side by side, and of local ones as they are needed."""
+    return (
+        side_by_side(piece_flags, pieces) if pieces and is_url(pieces[0].path) else map(piece_flags, pieces)
+    )
+
+
 def row_flags(pieces: Iterable[Piece], rows: range) -> Array:
     """The flags of rows, which may each lie in several pieces.
 
@@ -285,10 +317,13 @@ def row_flags(pieces: Iterable[Piece], rows: range) -> Array:
     """
     words = {WRITTEN: 0}
     numbers = np.zeros(len(rows), np.uint32)
-    for piece in pieces:
-        start, stop = max(rows.start, piece.rows.start), min(rows.stop, piece.rows.stop)
-        if start >= stop or (flags := piece_flags(piece)) is None:
+    wanted = [
+        piece for piece in pieces if max(rows.start, piece.rows.start) < min(rows.stop, piece.rows.stop)
+    ]
+    for piece, flags in zip(wanted, flags_of_pieces(wanted), strict=True):
+        if flags is None:
             continue
+        start, stop = max(rows.start, piece.rows.start), min(rows.stop, piece.rows.stop)
         runs = FlagRuns.of(flags[start - piece.rows.start : stop - piece.rows.start])
         if runs.words == [WRITTEN]:
             continue

@@ -84,7 +84,7 @@ def checked_chunks(opened: OpenPiece, table: ChunkTable) -> Iterator[tuple[int, 
 
 def check_piece(piece: Piece, depth: Depth) -> None:
     """Raise `DamagedError` if the piece has damage that shows at this depth."""
-    with open_piece(piece) as opened:
+    with open_piece(piece, is_read_whole=depth != "metadata") as opened:
         if opened is None or depth == "metadata" or not all(piece.shape):
             return
         layout, cells = opened.layout, piece.cells

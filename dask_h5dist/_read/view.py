@@ -3,19 +3,23 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self, get_args
 
 import numpy as np
 
 from dask_h5dist._hdf5.flags import unwritten_rows
 from dask_h5dist._hdf5.open import versions_of
+from dask_h5dist._io.visit import ReplacedError, afresh
 from dask_h5dist._model.arguments import Unwritten
 from dask_h5dist._model.dtypes import Array, DType, dtype_to_json
 from dask_h5dist._model.manifest import digest
 from dask_h5dist._model.selection import Pick, Selection, as_array, as_key
 from dask_h5dist._model.source import Piece, Source, from_front, to_front
+from dask_h5dist._model.urls import is_url
 from dask_h5dist._model.values import UNWRITTEN, parse_fillvalue
-from dask_h5dist._read.reader import AllowUnwritten, piece_flags, read_source, row_flags
+from dask_h5dist._read.pieces import pinned
+from dask_h5dist._read.reader import AllowUnwritten, flags_of_pieces, read_source, row_flags
 from dask_h5dist.errors import ArgumentError, SelectionError
 
 _UNWRITTEN = get_args(Unwritten)
@@ -40,7 +44,7 @@ class View:
             selection = _without_unwritten(source, selection)
         if axis:
             selection = Selection(from_front(selection.indices, axis), from_front(selection.dropped, axis))
-        return cls(source, selection, AllowUnwritten(fill) if unwritten == "allow" else None)
+        return cls(pinned(source), selection, AllowUnwritten(fill) if unwritten == "allow" else None)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -60,17 +64,30 @@ class View:
         return replace(self, source=self.source.narrowed(indices[0], indices[1:])) if indices else self
 
     def read(self, out: Array | None = None, threads: int = 1) -> Array:
-        return read_source(self.source, self.selection, out=out, filling=self.filling, threads=threads)
+        read = partial(
+            read_source, self.source, self.selection, out=out, filling=self.filling, threads=threads
+        )
+        try:
+            return read()
+        except ReplacedError:  # Of a store, the same cells may be in the file's successor.
+            with afresh():
+                return read()
+
+    def _watched(self, piece: Piece) -> str | None:
+        """The file whose version changes with a piece's values.
+
+        A partition of ours has a new tag once it changes, or else its writer touches the master. A bucket
+        has no touching, but there only the partitions of the stores named here change in place.
+        """
+        spec = piece.spec
+        in_place = spec.editable or (is_url(piece.path) and (self.filling or not spec.sealed))
+        return spec.master if spec.version and not in_place else piece.path
 
     def source_token(self, versions_of: Callable[[tuple[str, ...]], object] = versions_of) -> str:
         """Changes whenever the data may have. It looks at the size and time of files, but opens none."""
         source, pieces = self.source, self.source.pieces
         needs = {id(piece.spec.needs): piece.spec.needs for piece in pieces}.values()
-        # A partition of ours has a new tag once it changes, or else its writer touches the master.
-        watched = (
-            piece.spec.master if piece.spec.version and not piece.spec.editable else piece.path
-            for piece in pieces
-        )
+        watched = map(self._watched, pieces)
         versions = versions_of(
             tuple(dict.fromkeys([*filter(None, watched), *(p for some in needs for p, _ in some)]))
         )
@@ -116,8 +133,8 @@ def _is_written(source: Source, index: range | Array) -> Array:
         flags = row_flags(source.pieces, range(source.shape[source.row_axis]))
         return np.asarray(flags[as_array(index)] != UNWRITTEN)
     rows, keep = Pick.of(index), np.ones(len(index), bool)
-    for piece in source.touching(rows):
-        flags = piece_flags(piece)
+    pieces = list(source.touching(rows))
+    for piece, flags in zip(pieces, flags_of_pieces(pieces), strict=True):
         if flags is not None and (unwritten := unwritten_rows(flags)) is not None:
             is_whole = piece.box is None or tuple(map(len, piece.box.region[1:])) == source.shape[1:]
             if not (is_whole or piece.has_row_flags):

@@ -15,10 +15,14 @@ from dask_h5dist._hdf5.flags import has_flags
 from dask_h5dist._hdf5.layout import Layout, describe_dataset
 from dask_h5dist._hdf5.links import locate_node, raw_files, referenced_file
 from dask_h5dist._hdf5.open import open_ordinary, versions_of
+from dask_h5dist._hdf5.remote import despite_misses, refuse_growing
 from dask_h5dist._io import storage
+from dask_h5dist._io.base import Expect
+from dask_h5dist._io.visit import end_pass_if_missed
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._model.selection import Index, as_array
 from dask_h5dist._model.source import Box, DatasetSpec, Piece, Source
+from dask_h5dist._model.urls import is_url
 from dask_h5dist.errors import DamagedError, FormatError
 
 _MAX_DEPTH = 8
@@ -94,6 +98,7 @@ class _Resolver:
                 dataset = file.get(inner)
                 if not isinstance(dataset, h5py.Dataset):
                     raise DamagedError(f"{name!r} in {path}, {lost}")
+                refuse_growing(file, dataset)
                 if dataset.is_virtual:
                     self.mappings(place, dataset, depth + 1)
                 self.files += [place, *raw_files(place, dataset.id)]
@@ -107,6 +112,8 @@ class _Resolver:
         # Read before asking for the shape, which makes HDF5 clip the selections of unlimited mappings.
         properties = dataset.id.get_create_plist()
         found: list[_Mapping] = []
+        if is_url(home):
+            self._fetch_origins(home, properties, depth)
         for index in range(properties.get_virtual_count()):
             space = properties.get_virtual_vspace(index)
             if space.get_select_type() == h5py.h5s.SEL_NONE:
@@ -126,6 +133,22 @@ class _Resolver:
                 cells = (*cells[:source_axis], cells[source_axis][:length], *cells[source_axis + 1 :])
             found.append(_checked(home, _Mapping(origin, region, cells)))
         return found
+
+    def _fetch_origins(self, home: Path, properties: Any, depth: int) -> None:
+        """Look at all remote sources in the same round trips."""
+        names = dict.fromkeys(
+            (
+                _numbered(properties.get_virtual_filename(n), 0),
+                _numbered(properties.get_virtual_dsetname(n), 0),
+            )
+            for n in range(properties.get_virtual_count())
+            if properties.get_virtual_vspace(n).get_select_type() != h5py.h5s.SEL_NONE
+        )
+        storage.foresee({referenced_file(home, file, "") for file, _ in names if file != "."}, Expect.HDF5)
+        for file_name, name in names:
+            with despite_misses():
+                self.origin(home, file_name, name, depth)
+        end_pass_if_missed()
 
     def _series(
         self, home: Path, shape: tuple[int, ...], names: Sequence[str], space: Any, src_space: Any, depth: int

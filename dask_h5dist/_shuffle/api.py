@@ -10,9 +10,10 @@ from dask.delayed import Delayed
 from dask_h5dist._dask.memory import parse_size
 from dask_h5dist._dask.run import resolve_scheduler
 from dask_h5dist._inputs.inventory import parse_names
-from dask_h5dist._model.arguments import Compression, PathArg, parse_count
+from dask_h5dist._model.arguments import Compression, PathArg, StorageOptions, parse_count
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.selection import parse_index
+from dask_h5dist._model.urls import require_local, with_options
 from dask_h5dist._shuffle.graph import shuffle_graph, shuffle_with_peers
 from dask_h5dist._shuffle.permutation import Permutation
 from dask_h5dist._shuffle.plan import plan_shuffle
@@ -34,6 +35,7 @@ class _Options(TypedDict, total=False):
     timeout: float
     progress: bool | None
     scheduler: Any
+    storage_options: StorageOptions
 
 
 @overload
@@ -65,6 +67,7 @@ def shuffle(
     compute: bool = True,
     progress: bool | None = None,
     scheduler: Any = None,
+    storage_options: StorageOptions = None,
 ) -> Path | Delayed:
     """Put the rows of data larger than memory into one random order, in two passes through the disk.
 
@@ -103,6 +106,8 @@ def shuffle(
         Seconds without a sign of life from another of those processes before `PeerTimeoutError`.
     compute, progress, scheduler
         As for `store`.
+    storage_options : mapping or fsspec file system, optional
+        As for `load`. Only the inputs may be URLs.
 
     Returns
     -------
@@ -130,8 +135,9 @@ def shuffle(
         raise ArgumentError(f"timeout={timeout!r}; expected a positive number of seconds.")
     if count > 1 and not compute:
         raise ArgumentError("Processes that wait for each other cannot be lazy; drop compute=False.")
+    require_local(out, "the output of a shuffle, with its scratch files,")
     job = plan_shuffle(
-        inputs,
+        with_options(inputs, storage_options),
         out,
         seed=parse_count(seed, "seed"),
         partitions=None if partitions is None else parse_count(partitions, "partitions", 1),

@@ -19,11 +19,12 @@ from dask_h5dist._inputs.inventory import Inventory, take_inventory
 from dask_h5dist._inputs.meaning import refuse_mixed_meanings
 from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import Version
-from dask_h5dist._io.tempfiles import remove_abandoned
+from dask_h5dist._io.storage import remove_abandoned
 from dask_h5dist._model.manifest import check_partition_count, digest
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import free_name
 from dask_h5dist._model.source import Source
+from dask_h5dist._model.urls import as_path
 from dask_h5dist._model.values import WRITTEN
 from dask_h5dist._model.warn import warn
 from dask_h5dist._read.reader import read_rows
@@ -110,7 +111,7 @@ class ShufflePlan:
 def _refuse_overlap(output: Output, inputs: Inputs, paths: Collection[str]) -> None:
     searched = any(output.folder.is_relative_to(root) for root in inputs.roots)
     # Both a link and the file that it leads to must stay.
-    places = (place for path in paths for place in (Path(path), absolute(path)))
+    places = (place for path in paths for place in (as_path(path), absolute(path)))
     files = (path for path in places if output.owns(path) or (searched and path.parent == output.folder))
     clash = output.folder if output.folder in inputs.roots else next(files, None)
     if clash:

@@ -22,7 +22,7 @@ from dask_h5dist._inputs.folders import UNFINISHED
 from dask_h5dist._inputs.hdf5_file import DTYPE_RECORD, ordinary_source, own_datasets
 from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import Blob, Writer, as_write_error
-from dask_h5dist._io.tempfiles import remove_abandoned
+from dask_h5dist._io.storage import remove_abandoned
 from dask_h5dist._model.chunking import MAX_CHUNK_BYTES
 from dask_h5dist._model.dtypes import DType, check_dtype, dtype_to_json, holds_bytes, is_text, stored_dtype
 from dask_h5dist._model.source import Source

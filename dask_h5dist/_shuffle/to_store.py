@@ -9,7 +9,7 @@ from typing import Any
 from dask_h5dist._codecs.pipeline import DEFLATE, Pipeline, pipeline_for, same_coding
 from dask_h5dist._hdf5.index import stamp_of
 from dask_h5dist._io import storage
-from dask_h5dist._io.tempfiles import is_abandoned
+from dask_h5dist._io.storage import is_abandoned
 from dask_h5dist._model import design
 from dask_h5dist._model.dtypes import OBJECT_BYTES, DType, check_dtype, holds_bytes
 from dask_h5dist._model.grid import lengths_of

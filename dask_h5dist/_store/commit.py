@@ -7,13 +7,15 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TypeAlias
 
-from dask_h5dist._io import disk, storage
+from dask_h5dist._io import storage
 from dask_h5dist._io.base import Condition
 from dask_h5dist._io.claims import back_off
 from dask_h5dist._model.manifest import HistoryEntry, Manifest, check_partition_count, new_id
 from dask_h5dist._model.master import Master
+from dask_h5dist._model.urls import is_url
 from dask_h5dist._model.values import same_values
-from dask_h5dist._store.finalize import finalize_commit
+from dask_h5dist._store.fences import fenced
+from dask_h5dist._store.finalize import finalize_commit, left_in_place
 from dask_h5dist._store.garbage import collect_garbage
 from dask_h5dist._store.master import (
     conflict_error,
@@ -33,6 +35,8 @@ from dask_h5dist.errors import ConflictError, DamagedError, ExistsError, WriteEr
 # that.
 Change: TypeAlias = Callable[[Snapshot | None], Snapshot]
 
+_ANCESTORS = 500  # Far more commits than can follow each other while a request is tried again.
+
 
 def history_entry(version: str, message: str) -> HistoryEntry:
     return {
@@ -47,7 +51,7 @@ def history_of(master: Master) -> list[HistoryEntry]:
     """A store of format 1, or of skerch's, has one version, as old as its master."""
     if master.manifest.history:
         return master.manifest.history
-    time = datetime.fromtimestamp(disk.status(master.own_file).st_mtime, UTC)
+    time = datetime.fromtimestamp(storage.modified(master.own_file), UTC)
     return [{**history_entry(master.manifest.version, ""), "time": time.isoformat()}]
 
 
@@ -71,12 +75,16 @@ def located(before: Snapshot | None, after: Snapshot) -> Snapshot:
     """A changed snapshot with the names of its new partitions, and with the lineage of its master."""
     manifest, old = after.manifest, before.manifest if before else None
     known = old.usual_names() if old else {}
+    places = {tag: name for name, tag in old.displaced.items()} if old else {}
     unnamed = {
-        tag: manifest.unnamed.get(tag) or manifest.template.hidden(tag)
+        tag: manifest.unnamed.get(tag) or places.get(tag) or manifest.template.hidden(tag)
         for each in manifest.sets
         for tag in each.tags
         if tag not in known or (old and tag in old.unnamed)
     }
+    if places:  # A restored partition may have its usual name already.
+        usual = manifest.usual_names()
+        unnamed = {tag: name for tag, name in unnamed.items() if name != usual[tag]}
     grows = (
         before is not None
         and before.manifest.store == manifest.store
@@ -99,23 +107,47 @@ def _next_manifest(
     usual, version = changed.usual_names(), new_id()
     check_partition_count(len(usual))
     own = own_files(old, path, changed.template)
-    check_names_free(path, (usual[tag] for tag in changed.unnamed), own)
+    if not is_url(path):
+        check_names_free(path, (usual[tag] for tag in changed.unnamed), own)
     history = [history_entry(version, message)]
     if old and _keeps_versions(old):
         dropped = {tag: name for tag, name in old.manifest.usual_names().items() if tag not in usual}
         names = {old.manifest.unnamed.get(tag, name): tag for tag, name in dropped.items()}
         retired = {name: tag for name, tag in names.items() if name != changed.template.hidden(tag)}
+        retired |= _still_displaced(old, usual)
         history += [
             {**entry, "superseded": entry["superseded"] or bool(dropped)} for entry in history_of(old)
         ]
         changed = replace(changed, version_tags=old.manifest.version_tags, keep=old.manifest.keep)
     else:
         retired = dict.fromkeys(own, "")
-    return changed.revised(
+    manifest = changed.revised(
         version=version,
         history=kept_history(changed, history, 2, in_use),
         retired=retired if retired or changed.unnamed else None,
+        displaced={},
+        ancestors=[old.manifest.version, *old.manifest.ancestors][:_ANCESTORS]
+        if old and is_url(path)
+        else [],
     )
+    return left_in_place(manifest) if is_url(path) else manifest
+
+
+def _still_displaced(old: Master, listed: Collection[str]) -> dict[str, str]:
+    """The displaced files that have been neither freed, nor restored as one of the tags `listed`."""
+    present = set(storage.list_folder(old.path.parent)) if old.manifest.displaced else ()
+    return {
+        name: tag for name, tag in old.manifest.displaced.items() if name in present and tag not in listed
+    }
+
+
+def _has_landed(path: Path, version: str) -> Master | None:
+    """The newest master, if a commit that seems to have lost is among its ancestors.
+
+    That happens when the server's answer is lost, and another writer commits before we can ask.
+    """
+    newest = current_master(path) if is_url(path) else None
+    return newest if newest and version in (newest.manifest.version, *newest.manifest.ancestors) else None
 
 
 def _try_commit(
@@ -136,15 +168,27 @@ def _try_commit(
         storage.sync_names(path.parent)
     if old and _keeps_versions(old):
         copy_version(old)
-    return publish_master(path, replace(after, manifest=manifest), old, only_if)
+    try:
+        return publish_master(path, replace(after, manifest=manifest), old, only_if)
+    except ConflictError:
+        if newest := _has_landed(path, manifest.version):
+            return newest
+        raise
 
 
 def commit(
-    path: Path, change: Change, message: str, only_if: Condition = lambda: True, in_use: Collection[str] = ()
+    path: Path,
+    change: Change,
+    message: str,
+    only_if: Condition = lambda: True,
+    in_use: Collection[str] = (),
+    *,
+    checks_unfinished: bool = False,
 ) -> Master:
     """Apply a change to the newest version, again and again until no other writer comes between.
 
     Follow it with `tidy`. `only_if` must hold at the instant of the commit. Versions `in_use` are not freed.
+    `checks_unfinished` says that the condition looks at partitions that others may replace in place.
     """
     attempts = itertools.count()
     while True:
@@ -154,6 +198,7 @@ def commit(
             refuse_borrowed(old)
             old = finalize_commit(old)
         try:
+            old = fenced(old) if old and checks_unfinished else old
             return _try_commit(path, old, change, message=message, only_if=only_if, in_use=in_use)
         except (ConflictError, DamagedError, ExistsError):
             has_changed = revision_of(path) != old.revision if old else current_master(path) is not None

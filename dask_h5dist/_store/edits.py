@@ -20,6 +20,7 @@ from dask_h5dist._model.manifest import PartitionId
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.selection import Pick
 from dask_h5dist._model.source import Piece, Source
+from dask_h5dist._model.urls import as_path
 from dask_h5dist._model.values import UNWRITTEN, WRITTEN
 from dask_h5dist._read.pieces import OpenPiece, open_piece
 from dask_h5dist._read.reader import AllowUnwritten, read_opened, stored_cells
@@ -73,7 +74,7 @@ class PartitionRef:
 
     @property
     def path(self) -> Path:
-        return Path(self.pieces[0].path)
+        return as_path(self.pieces[0].path)
 
 
 def _covers(edit: Edit, piece: Piece, *, but_rows: bool = False) -> bool:

@@ -20,6 +20,7 @@ from dask_h5dist._hdf5.links import links_below
 from dask_h5dist._hdf5.netcdf import TIME_ATTRS, derived_attrs
 from dask_h5dist._hdf5.open import H5PY_ERRORS, is_damage, open_ordinary, open_self_contained
 from dask_h5dist._hdf5.records import read_record
+from dask_h5dist._hdf5.remote import fetching
 from dask_h5dist._model.attributes import FILLS, PACKING, ROOT, agree_on, same_attr
 from dask_h5dist._model.manifest import Manifest
 from dask_h5dist._model.master import Master
@@ -168,6 +169,7 @@ def added_nodes(root: Any, tree: FileTree, path: Path) -> list[str]:
     return [name for name in members if name not in ours]
 
 
+@fetching
 def additions_of(master: Master) -> list[str]:
     """As `added_nodes`, for a file that is not open."""
     if master.is_pristine:
@@ -180,6 +182,7 @@ def _may_be_edited_merge(master: Master) -> bool:
     return master.manifest.merged is not None and not master.manifest.is_skerch and not master.is_pristine
 
 
+@fetching
 def is_edited(master: Master) -> bool:
     """Whether a merged file shows signs of an edit, so that the checksums of its strings may be stale."""
     if not _may_be_edited_merge(master):
@@ -197,6 +200,7 @@ def _changes_decoding(owner: str, name: str, value: Any) -> bool:
     return name in _CF_DECODING or (name == "units" and " since " in str(value))
 
 
+@fetching
 def needs_netcdf_view(master: Master) -> bool:
     """Whether a merged file has gained nodes, or attributes that change how its numbers are decoded."""
     if not _may_be_edited_merge(master):
@@ -210,6 +214,7 @@ def needs_netcdf_view(master: Master) -> bool:
         )
 
 
+@fetching
 def flags_dataset(path: Path) -> str | None:
     """The name of our flags in an edited merged file or a copy of one. None if that is not certain."""
     with open_ordinary(path) as file:
@@ -255,6 +260,7 @@ def _refuse_unmovable(file: Any, tree: FileTree, path: Path, added: list[str]) -
                 )
 
 
+@fetching
 def check_additions_can_move(master: Master) -> None:
     """Refuse, before anything is written, a job that would have to drop what another tool has added."""
     if master.is_pristine:

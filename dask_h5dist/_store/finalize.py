@@ -15,7 +15,9 @@ from dask_h5dist._hdf5.index import stamp_of
 from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import as_write_error
 from dask_h5dist._io.claims import back_off, evict_claims_on, fence
+from dask_h5dist._model.manifest import Manifest
 from dask_h5dist._model.master import Master
+from dask_h5dist._model.urls import is_url
 from dask_h5dist._store.master import amend_master, conflict_error, publish_master, read_master, revision_of
 from dask_h5dist._store.metadata import snapshot_of
 from dask_h5dist.errors import ConflictError, DamagedError
@@ -80,9 +82,16 @@ def remove_second_names(master: Master, names: Iterable[str]) -> None:
         renamer.remove(names)
 
 
+def left_in_place(manifest: Manifest) -> Manifest:
+    """A manifest finalized as in a bucket, where a new name would cost a copy."""
+    return replace(manifest, retired=None, displaced={**manifest.displaced, **(manifest.retired or {})})
+
+
 def _finalize(master: Master, named: set[str]) -> Master:
     """`named` collects the tags that have their usual names, so that another try need not repeat them."""
     manifest, folder = master.manifest, master.path.parent
+    if is_url(folder):
+        return amend_master(master, retired=None, displaced=left_in_place(manifest).displaced)
     retired, usual = manifest.retired or {}, manifest.usual_names()
     with _renamer(master) as renamer:
         evict_claims_on(folder, retired)  # Or a late writer could bring a replaced file back.

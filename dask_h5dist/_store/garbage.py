@@ -7,10 +7,12 @@ from pathlib import Path
 from dask_h5dist._hdf5.index import stamp_of
 from dask_h5dist._hdf5.open import unless_unreadable
 from dask_h5dist._io import storage
-from dask_h5dist._io.claims import evict_claims
 from dask_h5dist._io.tempfiles import temporary_prefix, token_in
+from dask_h5dist._io.visit import not_remembering
 from dask_h5dist._model.manifest import Manifest
 from dask_h5dist._model.master import Master
+from dask_h5dist._model.urls import is_url
+from dask_h5dist._store.fences import stop_commits
 from dask_h5dist._store.finalize import remove_second_names
 from dask_h5dist._store.master import current_master, read_master
 from dask_h5dist.errors import DamagedError
@@ -40,11 +42,15 @@ def _readable_manifest(master: Master, version: str) -> Manifest | None:
 def _unlisted(master: Master, names: Collection[str], *, is_ending: bool) -> list[str]:
     """Those of these names that are hidden files of the store, and belong to no version that it keeps."""
     template, versions = master.manifest.template, master.manifest.versions
+    displaced = {name: master.manifest.displaced[name] for name in master.manifest.displaced.keys() & names}
     if is_ending or master.manifest.merged:
-        ours = {name for name in names if template.tag_in(name) or template.version_in(name)}
+        ours = {
+            name for name in names if template.tag_in(name) or template.version_in(name)
+        } | displaced.keys()
         return sorted(ours.difference(master.manifest.file_names()))
     copies = [name for name in names if template.version_in(name) not in (None, *versions)]
     files = {tag: name for name in names if (tag := template.tag_in(name))}
+    files |= {tag or name: name for name, tag in displaced.items()}
     for version in versions:
         if not files:
             break
@@ -57,7 +63,7 @@ def _unlisted(master: Master, names: Collection[str], *, is_ending: bool) -> lis
     return [*files.values(), *copies]
 
 
-def _unclaimed(master: Master, names: Collection[str], listing: list[str]) -> list[str]:
+def unclaimed(master: Master, names: Collection[str], listing: list[str]) -> list[str]:
     """Those that are no job's. A plan or a transaction's folder has in its name how its tags begin."""
     prefix, template = temporary_prefix(master.path), master.manifest.template
     tokens = tuple(filter(None, (token_in(name) for name in listing if name.startswith(prefix))))
@@ -76,20 +82,29 @@ def collect_garbage(path: Path, *, is_ending: bool = False) -> None:
     """A store that has been merged in place keeps no versions, nor does one that `is_ending` by a merge."""
     listing = storage.list_folder(path.parent)
     hidden = [name for name in listing if name.startswith(".") and name.endswith((".part", ".master"))]
-    master = current_master(path) if hidden else None
+    if hidden or (is_ending and is_url(path)):
+        with not_remembering():  # Each look must be later than the one before.
+            _collect(path, listing, hidden, is_ending=is_ending)
+
+
+def _collect(path: Path, listing: list[str], hidden: list[str], *, is_ending: bool) -> None:
+    master = current_master(path)
     if master is None or not _owns_hidden_files(master):
         return
-    _remove_leftover_links(master, hidden, set(listing))
-    if not (unused := _unlisted(master, _unclaimed(master, hidden, listing), is_ending=is_ending)):
+    if not is_url(path):
+        _remove_leftover_links(master, hidden, set(listing))
+    names = [*hidden, *(master.manifest.displaced.keys() & listing)]
+    if not (unused := _unlisted(master, unclaimed(master, names, listing), is_ending=is_ending)):
         return
     # A listing may miss a plan that is made meanwhile, so we list again. A job without a plan can commit no
     # more once it has had to check for that again, and if it has committed, the master then shows so.
-    unused = _unclaimed(master, unused, storage.list_folder(path.parent))
-    evict_claims(path)
+    unused = unclaimed(master, unused, storage.list_folder(path.parent))
+    stop_commits(path)
     if (latest := current_master(path)) is None:
         return
-    for name in unused if latest.revision == master.revision else _unlisted(latest, unused, is_ending=False):
-        storage.delete(path.with_name(name))
+    if latest.revision != master.revision:
+        unused = _unlisted(latest, unused, is_ending=False)
+    storage.delete_all(map(path.with_name, unused))
 
 
 def _remove_leftover_links(master: Master, hidden: list[str], present: set[str]) -> None:

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from dask_h5dist._io import storage
-from dask_h5dist._io.tempfiles import remove_abandoned
+from dask_h5dist._io.storage import remove_abandoned
+from dask_h5dist._io.visit import afresh
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.grid import box_at, boxes_per_slab, lengths_of
 from dask_h5dist._model.header import UNKNOWN_ROWS, Header
@@ -83,10 +84,12 @@ class Finish:
             with running(self.job):
                 self._commit(self.plan, counts)
         else:
-            seal_store(self.master, self.store)
-            discard_stale(self.master)
-            remove_abandoned(self.master.parent)
-            collect_garbage(self.master)
+            with afresh():
+                storage.foresee([self.master], folders=[self.master.parent])
+                seal_store(self.master, self.store)
+                discard_stale(self.master)
+                remove_abandoned(self.master.parent)
+                collect_garbage(self.master)
         return self.master
 
     def _commit(self, path: Path, counts: Mapping[int, int]) -> None:
@@ -94,9 +97,10 @@ class Finish:
         if master is None or not master.manifest.has_job(self.job):
             master = self._try_commit(path, plan, master, counts)
         finalize_commit(master)
-        discard_stale(self.master, keep=path)
-        remove_abandoned(self.master.parent)
-        collect_garbage(self.master)
+        with afresh():
+            discard_stale(self.master, keep=path)
+            remove_abandoned(self.master.parent)
+            collect_garbage(self.master)
         if plan:  # Removed last: while the plan exists, a repeated call sees that the job was committed.
             remove_plan(path, plan, self.master)
 

@@ -1,16 +1,28 @@
 """From the path a user gives to a store's master."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dask_h5dist._io import disk, storage
-from dask_h5dist._io.base import Version
+from dask_h5dist._io.base import Expect, Version
+from dask_h5dist._io.remote.ranges import RangeIgnoredError
+from dask_h5dist._io.visit import remembering
 from dask_h5dist._model.manifest import ROOT_GROUP
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import MASTER_SUFFIX, Template
+from dask_h5dist._model.urls import as_path, is_url, with_options
 from dask_h5dist._store.master import is_edited_into_ordinary, read_master, revision_of
-from dask_h5dist.errors import ArgumentError, DamagedError, ExistsError, FormatError, NotFoundError
+from dask_h5dist.errors import (
+    AccessError,
+    ArgumentError,
+    DamagedError,
+    ExistsError,
+    FormatError,
+    NotFoundError,
+    RemoteError,
+)
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _MAX_NAME_BYTES = 255
@@ -18,11 +30,13 @@ _MAX_NAME_BYTES = 255
 
 def absolute(path: Any) -> Path:
     """The absolute path without links, so that it is valid in any task and each file has one path."""
+    if is_url(path := with_options(path, None)):
+        return as_path(path)
     if not isinstance(path, str | bytes | os.PathLike):
         raise ArgumentError(f"Expected a path, not {path!r:.80}.")
     text = os.fsdecode(path)
     if not text or "\0" in text or "://" in text:
-        raise ArgumentError(f"{text!r} is not a path in a local or mounted file system.")
+        raise ArgumentError(f"{text!r} is neither a path nor a URL such as s3://bucket/key.")
     if any(len(name) > _MAX_NAME_BYTES for name in os.fsencode(text).split(b"/")):
         raise ArgumentError(f"{text!r:.80} has a name of over {_MAX_NAME_BYTES} bytes; choose a shorter one.")
     return storage.real_path(os.path.expanduser(text))
@@ -44,7 +58,7 @@ def _is_template(path: Path) -> bool:
 
 
 def _master_in(folder: Path) -> Master | None:
-    named = folder / (folder.name + MASTER_SUFFIX)
+    named = _usual_master(folder)
     if storage.is_file(named) and (master := read_master(absolute(named))):
         return master
     names = sorted(name for name in storage.list_folder(folder) if "ALL" in name and not name.startswith("."))
@@ -65,11 +79,42 @@ def _may_be_master(master: Master) -> bool:
     return not master.manifest.merged or master.path.name == master.manifest.template.master
 
 
+def _usual_master(folder: Path) -> Path:
+    return folder / (folder.name + MASTER_SUFFIX)
+
+
+def foresee_inputs(paths: list[Path]) -> None:
+    """Ask in one round trip what these remote paths are. One without a suffix may well be a folder."""
+    remote = [path for path in paths if is_url(path) and "{}" not in path.name]
+    storage.foresee([*remote, *(_usual_master(path) for path in remote if not path.suffix)], Expect.HDF5)
+
+
+def _remote_master(path: Path) -> Path:
+    """The master in a remote folder, or else the path itself. It takes no listing, which may be forbidden."""
+    foresee_inputs([path])
+    is_file = False
+    # Some servers answer for a folder with a page, or with an error. If that matters, it is raised later.
+    with suppress(AccessError, RangeIgnoredError):
+        is_file = storage.is_file(path)
+    if (is_file and path.suffix) or path.name.endswith(MASTER_SUFFIX):
+        return path
+    try:
+        return _usual_master(path) if storage.is_file(_usual_master(path)) else path
+    except RemoteError:
+        if not is_file:
+            storage.is_file(path)
+            raise
+        return path
+
+
+@remembering()
 def find_master(given: Any) -> Master | None:
     """The store at a folder, template, master or merged file; None if no store is there."""
     path = absolute(given)
     if _is_template(path):
         path = absolute(path.with_name(Template(path.name).master))
+    elif is_url(path):
+        path = _remote_master(path)
     if storage.is_folder(path):
         return _master_in(path)
     if not storage.is_file(path):
@@ -85,8 +130,8 @@ def find_master(given: Any) -> Master | None:
 def edited_master(given: Any) -> Path | None:
     """The file of a store that was merged in place, if another tool has since made it an ordinary one."""
     path = absolute(given)
-    if storage.is_folder(path):
-        path /= path.name + MASTER_SUFFIX
+    if storage.is_folder(path) or (is_url(path) and not storage.is_file(path) and "{}" not in path.name):
+        path = _usual_master(path)
     elif _is_template(path):
         path = path.with_name(Template(path.name).master)
     else:
@@ -94,6 +139,7 @@ def edited_master(given: Any) -> Path | None:
     return path if is_edited_into_ordinary(path) else None
 
 
+@remembering()
 def open_master(given: Any) -> Master:
     master = find_master(given)
     if master is not None:
@@ -122,6 +168,7 @@ def new_location(given: Any) -> tuple[Path, Template]:
     return folder / template.master, template
 
 
+@remembering()
 def destination(given: Any) -> tuple[Path, Template, Master | None]:
     """Where a store is to be written: its master, its template, and the store that is there now.
 
@@ -129,17 +176,22 @@ def destination(given: Any) -> tuple[Path, Template, Master | None]:
     """
     if isinstance(given, Master):
         return given.path, given.manifest.template, given
+    if is_url(path := absolute(given)):
+        is_folder = "{}" not in path.name and not path.name.endswith(MASTER_SUFFIX)
+        storage.foresee(
+            [path, _usual_master(path)] if is_folder else [], folders=[path if is_folder else path.parent]
+        )
     try:
         master = find_master(given)
     except FormatError:
-        path = absolute(given)
         if not storage.is_file(path) or is_hdf5(path):
             raise
         master = None
     if master is not None:
         return master.path, master.manifest.template, master
     path, template = new_location(given)
-    blocker = next((p for p in (path, *path.parents) if storage.is_taken(p)), None)
+    above = [path.parent] if is_url(path) else path.parents  # In a bucket, a key may begin another.
+    blocker = next((p for p in (path, *above) if storage.is_taken(p)), None)
     if blocker == path or (blocker and not storage.is_folder(blocker)):
         raise ExistsError(f"{blocker} is a file and not a store, and is never replaced; choose another path.")
     return path, template, None
@@ -170,6 +222,7 @@ class MasterCache:
         self._version: Version | None = None
         self._skerch_file: object = None
 
+    @remembering()
     def current(self) -> Master:
         version, known = storage.version(self.path), self._known
         if known is None or version is None or (version != self._version and self._is_stale(known)):
@@ -182,7 +235,8 @@ class MasterCache:
         if known.manifest.merged:
             return True  # Other tools edit it, and leave its revision as it is.
         if not known.manifest.has_revision:
-            before, self._skerch_file = self._skerch_file, (disk.local_id(self.path), storage.size(self.path))
+            file = storage.version(self.path) if is_url(self.path) else disk.local_id(self.path)
+            before, self._skerch_file = self._skerch_file, (file, storage.size(self.path))
             if before != self._skerch_file:
                 return True
         return revision_of(self.path) != known.revision

@@ -18,13 +18,16 @@ from dask_h5dist._hdf5.records import (
     read_stamp,
     write_record,
 )
+from dask_h5dist._hdf5.remote import fetching
 from dask_h5dist._hdf5.writer import NewFile
 from dask_h5dist._io import storage
 from dask_h5dist._io.base import Condition, as_write_error
+from dask_h5dist._io.visit import ReplacedError, remembering
 from dask_h5dist._model.manifest import FORMAT_VERSION, NO_REVISION, Manifest
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.tree import tree_of
+from dask_h5dist._model.urls import is_url
 from dask_h5dist._read.verify import check_structures
 from dask_h5dist._store.external_edits import copy_additions, matches_manifest
 from dask_h5dist._store.metadata import Snapshot, snapshot_of, write_snapshot
@@ -92,12 +95,14 @@ def publish_master(
             with suppress(FileNotFoundError):  # Then the swap fails, as a conflict.
                 additions = copy_additions(base, file.h5, manifest)
         write_manifest(file, manifest, additions=additions)
-    return _backed_up(Master(path, manifest, index=file.index))
+    return _backed_up(
+        Master(path, manifest, index=file.index), may_have_copy=base is not None or manifest.sealed
+    )
 
 
 def _sound_bytes(master: Master) -> bytes | None:
     """The HDF5 part of a master; None unless its index shows it to be as we wrote it."""
-    with unless_unreadable(), storage.open_blob(master.path) as blob:
+    with suppress(ReplacedError), unless_unreadable(), storage.open_blob(master.path) as blob:
         index = read_index(blob, master.path)
         if index and master.index and index.stamp == master.index.stamp:
             check_structures(blob, index)
@@ -128,7 +133,7 @@ def copy_version(master: Master) -> None:
     try:
         with storage.open_blob(master.path) as blob:
             data, index = blob.read(), read_index(blob, master.path)
-    except FileNotFoundError:
+    except (FileNotFoundError, ReplacedError):
         raise conflict_error(master.path) from None
     if (index.stamp["revision"] if index else revision_of(master.path)) != master.revision:
         raise conflict_error(master.path)
@@ -138,10 +143,11 @@ def copy_version(master: Master) -> None:
     storage.put_bytes(master.version_copy, data)
 
 
-def _backed_up(master: Master) -> Master:
+def _backed_up(master: Master, *, may_have_copy: bool = True) -> Master:
     """Keep a copy for `repair`, unless the partitions' headers say all that it would."""
     manifest = master.manifest
-    is_needed = not manifest.is_plain or storage.exists(master.version_copy)
+    is_plain = manifest.is_plain and not (manifest.unnamed and is_url(master.path))
+    is_needed = not is_plain or (may_have_copy and storage.exists(master.version_copy))
     if is_needed and manifest.retired is None and not manifest.merging and not manifest.is_skerch:
         # The change has been kept, and so must not be reported as failed. The next commit copies it again.
         with suppress(ConflictError, OSError):
@@ -149,6 +155,7 @@ def _backed_up(master: Master) -> Master:
     return master
 
 
+@remembering()
 def revision_of(path: Path) -> str | None:
     """The revision of the master at `path`, or None if no file is there."""
     return stamp_of(path).get("revision", NO_REVISION) if storage.is_taken(path) else None
@@ -174,6 +181,7 @@ def _indexed_master(path: Path, index: FileIndex) -> Master | None:
     return Master(path, index.memo[_MANIFEST_SECTION], index=index)
 
 
+@fetching
 def read_master(path: Path) -> Master | None:
     """The store or merged file at `path`; None for any other HDF5 file, or one edited into such a file."""
     remedy = "Restore it, or if it is the master of a store, rebuild it with `h5dist repair`."
@@ -197,6 +205,7 @@ def read_master(path: Path) -> Master | None:
     return None if manifest is None else Master(path, manifest)
 
 
+@fetching
 def is_edited_into_ordinary(path: Path) -> bool:
     """Whether `path` is a readable merged file that no longer matches its manifest."""
     with unless_unreadable():
@@ -206,6 +215,7 @@ def is_edited_into_ordinary(path: Path) -> bool:
     return False
 
 
+@remembering()
 def current_master(path: Path) -> Master | None:
     """As `read_master`, but None too where no file is."""
     return read_master(path) if storage.exists(path) else None

@@ -20,6 +20,7 @@ from dask_h5dist._hdf5.index import FileIndex, read_index, refuse_zeroed_index
 from dask_h5dist._hdf5.netcdf import mark_gaps
 from dask_h5dist._hdf5.open import open_from_blob, translate_damage
 from dask_h5dist._hdf5.records import read_record, read_stamp, write_record
+from dask_h5dist._hdf5.remote import fetching
 from dask_h5dist._hdf5.writer import NewFile
 from dask_h5dist._io import storage
 from dask_h5dist._model.attributes import ROOT as ROOT
@@ -164,6 +165,7 @@ def _indexed_attrs(index: FileIndex, path: Path, wanted: Callable[[str], bool]) 
         return _read_attrs(file, path, wanted)
 
 
+@fetching
 def _attrs_by_path(master: Master, wanted: Callable[[str], bool]) -> dict[str, dict[str, Any]]:
     path = master.own_file
     if master.index is not None:
@@ -224,6 +226,7 @@ def snapshot_of(master: Master) -> Snapshot:
     return Snapshot(master.manifest, _MetadataByGroup(master))
 
 
+@fetching
 def read_metadata(path: Path, tag: str, schema: Schema, prefix: str = "") -> StoreMetadata:
     """The metadata of a plan, or with `IN_PARTITION` the first partition's copy."""
     with _opened(path) as file:

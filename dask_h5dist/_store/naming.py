@@ -14,14 +14,16 @@ from dask_h5dist.errors import ExistsError
 def remaining_partitions(path: Path, manifest: Manifest) -> list[str]:
     """The partitions that are still beside a merged file. Other files may have taken their names."""
     pairs = zip(manifest.file_names(), (tag for each in manifest.sets for tag in each.tags), strict=True)
-    return [name for name, tag in pairs if tag and stamp_of(path.with_name(name)).get("tag") == tag]
+    tags = {name: tag for name, tag in pairs if tag}
+    stamps = storage.for_each(stamp_of, map(path.with_name, tags), path)
+    return [name for name, stamp in zip(tags, stamps, strict=True) if stamp.get("tag") == tags[name]]
 
 
 def own_files(master: Master | None, path: Path, template: Template) -> list[str]:
     """The partitions that replacing the store at `path` may delete."""
     if master:
         if not master.manifest.merged:
-            return master.manifest.file_names()
+            return [*master.manifest.file_names(), *master.manifest.displaced]
         # Unless it was merged in place, its partitions belong to the store that it was merged from.
         in_place = master.manifest.merged["source"] == master.path.name
         return remaining_partitions(path, master.manifest) if in_place else []

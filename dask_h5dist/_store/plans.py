@@ -7,14 +7,18 @@ from pathlib import Path
 
 from dask_h5dist._hdf5.open import open_self_contained, unless_unreadable
 from dask_h5dist._hdf5.records import read_record, write_record
+from dask_h5dist._hdf5.remote import fetching
 from dask_h5dist._hdf5.writer import NewFile
 from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import as_write_error
-from dask_h5dist._io.tempfiles import is_abandoned, is_in_use, temporary_name, temporary_prefix
+from dask_h5dist._io.storage import is_abandoned
+from dask_h5dist._io.tempfiles import is_in_use, temporary_name, temporary_prefix
+from dask_h5dist._io.visit import not_remembering
 from dask_h5dist._model.manifest import FORMAT_VERSION, ROOT_GROUP
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.plan import Plan
+from dask_h5dist._model.urls import is_url
 from dask_h5dist._store.garbage import collect_garbage
 from dask_h5dist._store.master import current_master
 from dask_h5dist._store.metadata import StoreMetadata, read_metadata, write_metadata
@@ -54,6 +58,7 @@ def write_plan(master: Path, plan: Plan, metadata: StoreMetadata) -> Path:
     return path
 
 
+@fetching
 def read_plan(path: Path) -> Plan | None:
     with unless_unreadable(), open_self_contained(path) as file:
         return Plan.from_json(read_record(file[PRIVATE], "plan", path))
@@ -73,7 +78,7 @@ def plans(master: Path) -> list[tuple[Path, Plan]]:
             path = master.with_name(name)
             with suppress(FileNotFoundError):
                 if plan := read_plan(path):
-                    found.append((disk.status(path).st_mtime_ns, path, plan))
+                    found.append((storage.modified(path), path, plan))
     return [(path, plan) for _, path, plan in sorted(found, key=lambda entry: -entry[0])]
 
 
@@ -87,8 +92,12 @@ def adopt(path: Path, plan: Plan, master: Path) -> Path:
     if not is_abandoned(path):
         return path
     mine = temporary_name(master, "plan", plan.job)
-    with as_write_error(master):
-        disk.rename(path, mine)
+    if is_url(master):
+        storage.copy(path, mine)
+        storage.delete(path)
+    else:
+        with as_write_error(master):
+            disk.rename(path, mine)
     return mine
 
 
@@ -103,8 +112,7 @@ def remove_plan(path: Path, plan: Plan, master: Path) -> None:
     current = current_master(master)
     if current is None or current.manifest.merged or not plan.hidden:
         used = current.manifest.file_names() if current else []
-        for name in set(map(plan.file_name, range(plan.blocks))).difference(used):
-            storage.delete(path.with_name(name))
+        storage.delete_all(map(path.with_name, set(map(plan.file_name, range(plan.blocks))).difference(used)))
     _failed.discard(plan.job)
     storage.delete(path)
 
@@ -116,9 +124,10 @@ def discard_stale(
     for path, plan in plans(master):
         if path == keep or is_live(path, plan):
             continue
-        current, is_over = current_master(master), plan.job in _failed or is_abandoned(path)
-        if not plan.applies_to(current) or (is_over and superseded(plan)):
-            discard(path, plan, master)
+        with not_remembering():  # The master must be at least as new as the plan.
+            current, is_over = current_master(master), plan.job in _failed or is_abandoned(path)
+            if not plan.applies_to(current) or (is_over and superseded(plan)):
+                discard(path, plan, master)
 
 
 def is_committed(master: Path, job: str) -> bool:

@@ -18,10 +18,12 @@ from dask_h5dist._io.claims import back_off, evict_claims, install
 from dask_h5dist._io.tempfiles import temporary_name
 from dask_h5dist._model.manifest import Manifest, PartitionId, block_of, make_tag, new_id
 from dask_h5dist._model.master import Master
+from dask_h5dist._model.urls import is_url
 from dask_h5dist._read.pieces import open_piece
 from dask_h5dist._read.reader import read_opened, read_rows
 from dask_h5dist._store.commit import Change
 from dask_h5dist._store.edits import Edit, PartitionRef, edited, region_picks
+from dask_h5dist._store.fences import lift_fence
 from dask_h5dist._store.finalize import finalize_commit
 from dask_h5dist._store.locate import open_master
 from dask_h5dist._store.master import refuse_merging, retry_on_new_revision, revision_of
@@ -43,11 +45,19 @@ def writable(master: Master) -> Master:
     return finalize_commit(master)
 
 
-def _edits_in_place(manifest: Manifest, *, unfinished: bool) -> bool:
+def _edits_in_place(path: Path, manifest: Manifest, *, unfinished: bool) -> bool:
     """Whether a partition keeps its tag. An unfinished one must not, if a version that is to stay has it."""
     if manifest.is_skerch or not manifest.sealed:
         return True
+    # In a bucket the master does not show such an edit, so it is only for stores that readers expect it of.
+    if is_url(path) and any(group.token for group in manifest.groups.values()):
+        return False
     return unfinished and not manifest.version_tags and manifest.keep == 1
+
+
+def _may_race(master: Master) -> bool:
+    """Whether a writer, even one that began before a tag, may replace an unfinished partition in place."""
+    return _edits_in_place(master.path, replace(master.manifest, version_tags={}, keep=1), unfinished=True)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -67,8 +77,8 @@ class Workspace:
             folder=transaction.folder,
             token=transaction.token,
             explicit=transaction.explicit,
-            complete_in_place=own and _edits_in_place(manifest, unfinished=False),
-            unfinished_in_place=own and _edits_in_place(manifest, unfinished=True),
+            complete_in_place=own and _edits_in_place(transaction.path, manifest, unfinished=False),
+            unfinished_in_place=own and _edits_in_place(transaction.path, manifest, unfinished=True),
         )
 
 
@@ -99,11 +109,11 @@ def prepare(workspace: Workspace, partition: PartitionRef, edit: Edit) -> Draft:
             if partition.ids is not None:
                 data = replace(data, ids=read_rows(partition.ids, range(*header.extent[:2])))
             publish: Callable[[Path], AbstractContextManager[Writer]] = storage.put
-            file = workspace.folder / new_id()
+            file = storage.in_workspace(workspace.folder, new_id())
             if not (workspace.unfinished_in_place if result.was_unfinished else workspace.complete_in_place):
                 header = replace(header, tag=make_tag(job_id(workspace.token), block_of(header.tag)))
                 file = partition.master.with_name(header.template.hidden(header.tag))
-                publish = partial(storage.create, only_if=partial(storage.is_folder, workspace.folder))
+                publish = partial(storage.create, only_if=partial(storage.exists, workspace.folder))
             with publish(file) as writer:
                 write_partition(writer, header, data)
         return Draft(
@@ -153,7 +163,7 @@ def _is_listed(manifest: Manifest, draft: Draft) -> bool:
 
 
 def _is_current(master: Master, draft: Draft) -> bool:
-    in_place = _edits_in_place(master.manifest, unfinished=draft.was_unfinished)
+    in_place = _edits_in_place(master.path, master.manifest, unfinished=draft.was_unfinished)
     return _is_listed(master.manifest, draft) and draft.in_place == in_place and _has_same_file(draft)
 
 
@@ -168,7 +178,8 @@ def _builds_on_same_files(drafts: Sequence[Draft]) -> bool:
     """
     unfinished = [draft for draft in drafts if draft.was_unfinished]
     for draft in unfinished:
-        evict_claims(draft.partition.path)
+        if not is_url(draft.partition.path):
+            evict_claims(draft.partition.path)
     return all(map(_has_same_file, unfinished))
 
 
@@ -193,8 +204,24 @@ def _replacing(drafts: Sequence[Draft]) -> Change:
     return change
 
 
+def _install_in_bucket(master: Master, draft: Draft) -> bool:
+    try:
+        storage.copy(
+            draft.file,
+            draft.partition.path,
+            lambda: _has_same_file(draft) and revision_of(master.path) == master.revision,
+        )
+    except ConflictError:
+        return False
+    # A commit may have put a successor in its place that builds on what it held before.
+    newest = lift_fence(master.path)
+    return newest is not None and _is_listed(writable(newest).manifest, draft)
+
+
 def _install(master: Master, draft: Draft) -> bool:
     """Replace a partition in place. On a conflict this returns False, and the draft stays."""
+    if is_url(master.path):
+        return _install_in_bucket(master, draft)
 
     def valid() -> bool:
         evict_claims(master.path)
@@ -209,7 +236,7 @@ def _install(master: Master, draft: Draft) -> bool:
                 return False
         finally:
             disk.remove(beside)
-    disk.mark_changed(master.path)  # Only the modification time tells xarray that a file changed.
+    storage.mark_changed(master.path)  # Only the modification time tells xarray that a file changed.
     return True
 
 
@@ -240,6 +267,9 @@ def publish_drafts(
     """`master` is the version that the drafts were prepared on, and `run` maps a function over a list."""
     if transaction.explicit:
         if drafts:
+            transaction.checks_unfinished |= any(draft.was_unfinished for draft in drafts) and _may_race(
+                master
+            )
             transaction.add(_replacing(drafts), partial(_builds_on_same_files, drafts))
         return
     is_partly_kept = False
@@ -279,6 +309,7 @@ def _publish_once(transaction: Transaction, master: Master, drafts: list[Draft])
     """Return the drafts that another writer has come before."""
     left = [draft for draft in drafts if draft.in_place and not _install(master, draft)]
     if versioned := [draft for draft in drafts if not draft.in_place]:
+        transaction.checks_unfinished = any(draft.was_unfinished for draft in versioned) and _may_race(master)
         try:
             transaction.commit([_replacing(versioned)], [partial(_builds_on_same_files, versioned)])
         except ConflictError:

@@ -8,6 +8,7 @@ from typing import Any
 
 from dask_h5dist._hdf5.flags import has_flags
 from dask_h5dist._hdf5.open import open_by_path
+from dask_h5dist._hdf5.remote import refuse_growing
 from dask_h5dist._model.chunking import choose_chunks
 from dask_h5dist._model.manifest import MAX_PARTITIONS, NO_REVISION, ROOT_GROUP, SKERCH, Manifest, row_group
 from dask_h5dist._model.names import DEFAULT_DIM, Template
@@ -60,6 +61,8 @@ def skerch_manifest(path: Path) -> Manifest | None:
         if not has_flags(file):
             return None
         data, flags = file["data"], file["flags"]
+        for dataset in (data, flags):
+            refuse_growing(file, dataset)
         if not data.shape or data.dtype.kind not in "biufc":
             return None
         _refuse_interrupted_merge(path, data, flags)

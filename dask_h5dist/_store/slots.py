@@ -9,7 +9,8 @@ import numpy as np
 
 from dask_h5dist._hdf5.flags import same_flag
 from dask_h5dist._hdf5.index import stamp_of
-from dask_h5dist._io import disk, storage
+from dask_h5dist._io import storage
+from dask_h5dist._io.visit import afresh
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.header import Header
 from dask_h5dist._model.manifest import job_of
@@ -123,6 +124,17 @@ class PartitionWriter:
         raise conflict_error(self.master)
 
     def _publish(self, rows: PartitionData, *, replaces: bool) -> None:
+        try:
+            with afresh():
+                storage.foresee(filter(None, [self.path, self.master, self.plan]))
+                self._write_file(rows, replaces=replaces)
+        except FileExistsError:
+            if replaces and not examine(self.pieces(), "metadata").done:  # Or another run of this task won.
+                raise conflict_error(self.master) from None
+        # The modification time tells xarray that a master changed, and other machines that a job is alive.
+        storage.mark_changed(self.plan or self.master)
+
+    def _write_file(self, rows: PartitionData, *, replaces: bool) -> None:
         header = replace(self.header, rows=len(rows.flags))
         if self.holds_metadata:
             if not self._is_wanted():
@@ -130,14 +142,8 @@ class PartitionWriter:
             rows = replace(rows, metadata=self._metadata())
         # Creating a file is much cheaper than replacing one, which only a repeated or resumed task has to do.
         publish = storage.put if replaces and storage.is_taken(self.path) else storage.create
-        try:
-            with publish(self.path, self._is_wanted) as writer:
-                write_partition(writer, header, rows)
-        except FileExistsError:
-            if replaces and not examine(self.pieces(), "metadata").done:  # Or another run of this task won.
-                raise conflict_error(self.master) from None
-        # The modification time tells xarray that a master changed, and other machines that a job is alive.
-        disk.mark_changed(self.plan or self.master)
+        with publish(self.path, self._is_wanted) as writer:
+            write_partition(writer, header, rows)
 
     def _is_wanted(self) -> bool:
         if self.plan:

@@ -1,13 +1,14 @@
 """Starting a write: checking it against what is at the path, and recording it there."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dask_h5dist._io import disk
-from dask_h5dist._io.tempfiles import remove_abandoned
+from dask_h5dist._io import storage
+from dask_h5dist._io.storage import remove_abandoned
+from dask_h5dist._io.visit import not_remembering, remembering
 from dask_h5dist._model.attributes import attr_label, relabelling
 from dask_h5dist._model.compatibility import Description, appended_schema, differing_static, mismatch
 from dask_h5dist._model.design import fit_groups
@@ -22,7 +23,9 @@ from dask_h5dist._model.manifest import (
     with_group,
 )
 from dask_h5dist._model.master import Master
+from dask_h5dist._model.names import Template
 from dask_h5dist._model.plan import Plan, SetPlan, free_numbers, variable_sets
+from dask_h5dist._model.urls import is_url
 from dask_h5dist._model.values import exact_cast
 from dask_h5dist._model.warn import warn
 from dask_h5dist._read.reader import read_source
@@ -78,8 +81,24 @@ class _StoreChanged(ConflictError):
     """
 
 
-def _start(given: Any, mode: str, request: Request, *, tidy: bool, transaction: Transaction | None) -> Job:
+@remembering()
+def _start(given: Any, mode: str, request: Request, **options: Any) -> Job:
     path, template, root = destination(given)
+    # Where there is no store, one look at the folder does for all checks.
+    with nullcontext() if root is None else not_remembering():
+        return _start_at(path, template, root, mode, request, **options)
+
+
+def _start_at(
+    path: Path,
+    template: Template,
+    root: Master | None,
+    mode: str,
+    request: Request,
+    *,
+    tidy: bool,
+    transaction: Transaction | None,
+) -> Job:
     old = group_in(root, request.group)
     if old and not transaction and (job := find_interrupted_job(old, mode, request)):
         return job
@@ -119,7 +138,7 @@ def _start(given: Any, mode: str, request: Request, *, tidy: bool, transaction: 
             raise
         raise _StoreChanged(*conflict_error(path).args) from error
     plan = replace(plan, builds_on=plan.foundation(root))
-    disk.make_folder(path.parent)
+    storage.make_folder(path.parent)
     if transaction:
         transaction.make_room(request.in_use)
     elif tidy:
@@ -184,7 +203,7 @@ def _check_names(path: Path, root: Master | None, plan: Plan, base: Master | Non
     own = own_files(root, path, plan.template) + (own_files(base, path, plan.template) if base else [])
     if own and root is None and not plan.replaces_store:
         raise lost_master_error(path)
-    if any(each.known is None for each in plan.sets):
+    if any(each.known is None for each in plan.sets) or (root and is_url(path)):
         return own
     groups = {
         name: g for name, g in (root.manifest.groups if root else {}).items() if not plan.replaces(name)

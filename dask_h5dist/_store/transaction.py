@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from dask_h5dist._hdf5.writer import NewFile
-from dask_h5dist._io import disk, storage
+from dask_h5dist._io import storage
 from dask_h5dist._io.base import Condition, as_write_error
 from dask_h5dist._io.tempfiles import temporary_name
 from dask_h5dist._model.manifest import ROOT_GROUP, blank_group, new_id
@@ -52,6 +52,7 @@ class Transaction:
         self.folder: Path = temporary_name(base.path, token=self.token)
         self._in_use: set[str] = set()
         self._has_room = False
+        self.checks_unfinished = False  # As for `commit`.
         self.base = self._draft = base.at(ROOT_GROUP)
         self._snapshot = self._written = snapshot_of(self._draft)
         self._changes: list[Change] = []
@@ -69,14 +70,14 @@ class Transaction:
         transaction = cls(Master(path, blank.manifest), message, explicit=True)
         transaction._snapshot = transaction._blank = blank
         transaction._has_room = True
-        disk.make_folder(path.parent)
+        storage.make_folder(path.parent)
         return transaction
 
     def __enter__(self) -> Self:
         """That of a lazy job is left open, and entered again by the task that commits it."""
         if not self._is_open:
             with as_write_error(self.path):
-                disk.make_scratch_folder(self.folder)
+                storage.make_workspace(self.folder)
         self._is_open = True
         return self
 
@@ -94,7 +95,7 @@ class Transaction:
     def discard(self) -> None:
         """End it without a commit."""
         self._is_open = False
-        disk.remove(self.folder)
+        storage.remove_workspace(self.folder)
 
     def __exit__(self, kind: object, *error: object) -> None:
         is_complete = kind is None
@@ -127,7 +128,7 @@ class Transaction:
             )
         snapshot = self._snapshot
         if snapshot.metadata is not self._written.metadata:  # The reader takes IDs and statics from a file.
-            path = self.folder / new_id()
+            path = storage.in_workspace(self.folder, new_id())
             with storage.put(path) as writer, NewFile(writer) as file:
                 write_snapshot(file, snapshot)
                 write_manifest(file, snapshot.manifest)
@@ -162,9 +163,11 @@ class Transaction:
             return snapshot
 
         def holds() -> bool:
-            return storage.is_folder(self.folder) and all(condition() for condition in conditions)
+            return storage.exists(self.folder) and all(condition() for condition in conditions)
 
-        self._committed = commit(self.path, replay, self.message, holds, self._in_use)
+        self._committed = commit(
+            self.path, replay, self.message, holds, self._in_use, checks_unfinished=self.checks_unfinished
+        )
         self._changes, self._conditions = [], []
 
 

@@ -6,14 +6,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from dask_h5dist._io.claims import evict_claims_on
-from dask_h5dist._io.tempfiles import remove_abandoned
+from dask_h5dist._io import storage
+from dask_h5dist._io.storage import remove_abandoned
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.warn import warn
 from dask_h5dist._store.commit import commit, history_of, kept_history, tidy
 from dask_h5dist._store.external_edits import additions_of
+from dask_h5dist._store.fences import stop_writers_in_place
 from dask_h5dist._store.finalize import finalize_commit
-from dask_h5dist._store.garbage import collect_garbage, read_version
+from dask_h5dist._store.garbage import collect_garbage, read_version, unclaimed
 from dask_h5dist._store.locate import open_master
 from dask_h5dist._store.master import (
     amend_master,
@@ -82,12 +83,6 @@ def require_sealed(master: Master) -> None:
         )
 
 
-def _stop_writers_in_place(master: Master) -> bool:
-    """Make them look at the master again, since they must not change a version that is to stay."""
-    evict_claims_on(master.path.parent, set(master.manifest.file_names()))
-    return True
-
-
 def _amend(master: Master, what: str, changes: Callable[[Master], dict[str, Any]]) -> Master:
     """Change fields of the newest manifest, without making a version."""
 
@@ -98,7 +93,7 @@ def _amend(master: Master, what: str, changes: Callable[[Master], dict[str, Any]
         if all(getattr(master.manifest, name) == value for name, value in fields.items()):
             return master
         return amend_master(
-            master, partial(_stop_writers_in_place, master), **{"history": history_of(master), **fields}
+            master, partial(stop_writers_in_place, master), **{"history": history_of(master), **fields}
         )
 
     return retry_on_new_revision(attempt, master, lambda old: open_master(old.path), ConflictError)
@@ -154,10 +149,19 @@ def make_room(master: Master, in_use: Collection[str] = ()) -> Master:
     return latest.at(master.group_path)
 
 
+def _is_dead_upload(master: Master, name: str) -> bool:
+    """Whether it is of a partition that no job is left to write."""
+    template, manifest = master.manifest.template, master.manifest
+    if template.tag_in(name):
+        return bool(unclaimed(master, [name], storage.list_folder(master.path.parent)))
+    return template.is_usual_name(name) and manifest.sealed and all(g.token for g in manifest.groups.values())
+
+
 def vacuum(master: Master) -> None:
     _amend(master, "vacuum", _without_old_versions)
     remove_abandoned(master.path.parent)
     discard_stale(master.path, superseded=lambda plan: True)
+    storage.abort_uploads(master.path.parent, lambda name: _is_dead_upload(master, name))
     collect_garbage(master.path)
 
 

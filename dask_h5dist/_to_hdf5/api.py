@@ -16,11 +16,12 @@ from dask_h5dist._dask.run import resolve_scheduler
 from dask_h5dist._dask.table import checked_array, has_unknown_length
 from dask_h5dist._hdf5.attrs import Encoded
 from dask_h5dist._hdf5.open import open_ordinary
-from dask_h5dist._model.arguments import Compression, PathArg
+from dask_h5dist._model.arguments import Compression, PathArg, StorageOptions
 from dask_h5dist._model.attributes import is_packed
 from dask_h5dist._model.compatibility import Destination
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.names import DEFAULT_DIM
+from dask_h5dist._model.urls import with_options
 from dask_h5dist._objects.attributes import encode_attrs
 from dask_h5dist._to_hdf5.assemble import Assembly
 from dask_h5dist._to_hdf5.graph import fit_to_region, new_target, write_dataset
@@ -39,6 +40,7 @@ class _Options(TypedDict, total=False):
     overwrite: bool
     progress: bool | None
     scheduler: Any
+    storage_options: StorageOptions
 
 
 @overload
@@ -66,6 +68,7 @@ def to_hdf5(
     compute: bool = True,
     progress: bool | None = None,
     scheduler: Any = None,
+    storage_options: StorageOptions = None,
 ) -> Path | Delayed:
     """Write an array as one dataset of one HDF5 file, from any scheduler.
 
@@ -91,6 +94,8 @@ def to_hdf5(
         Attributes of a new dataset: numbers, strings and flat sequences of them.
     overwrite : bool
         Whether a new dataset may replace one of the same name.
+    storage_options : mapping or fsspec file system, optional
+        As for `load`. In a bucket the file must be new, and its scratch files lie in the temporary folder.
 
     Returns
     -------
@@ -104,6 +109,7 @@ def to_hdf5(
     >>> h5d.read("one.h5")
     array([0., 1., 1., 0., 0., 0.])
     """
+    file = with_options(file, storage_options)
     plain = encode_attrs(attrs)
     if strange := [key for key, value in plain.items() if isinstance(value, Encoded)]:
         raise UnsupportedError(f"attrs[{strange[0]!r}] cannot be an HDF5 attribute; a store can hold it.")

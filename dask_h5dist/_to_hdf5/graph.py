@@ -20,11 +20,13 @@ from dask_h5dist._hdf5.datasets import is_chunked
 from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import as_write_error
 from dask_h5dist._io.scratch import scratch_folder
-from dask_h5dist._io.tempfiles import remove_abandoned, temporary_name
+from dask_h5dist._io.storage import remove_abandoned
+from dask_h5dist._io.tempfiles import temporary_name
 from dask_h5dist._model.chunking import choose_chunks, parse_chunks
 from dask_h5dist._model.design import Column, default_partition_size
 from dask_h5dist._model.dtypes import DType
 from dask_h5dist._model.selection import Selection
+from dask_h5dist._model.urls import is_url
 from dask_h5dist._model.values import exact_cast
 from dask_h5dist._to_hdf5.assemble import Assembly, Journal
 from dask_h5dist._to_hdf5.spills import Spill, spill_block
@@ -112,11 +114,10 @@ def write_dataset(
     if target.chunks and all(cells.step == 1 for cells in region):
         blocks = tuple(map(aligned_to_chunks, blocks, region, target.chunks))
     if group is None:
-        disk.make_folder(path.parent)
+        storage.make_folder(path.parent)
     # A group may belong to a file that lives in memory.
-    work = temporary_name(
-        path if group is None or storage.is_file(path) else disk.temporary_folder() / "h5dist"
-    )
+    is_on_disk = not is_url(path) and (group is None or storage.is_file(path))
+    work = temporary_name(path if is_on_disk else disk.temporary_folder() / "h5dist")
     grid, regions = BlockGrid(blocks), {}
     for position in np.ndindex(*map(len, blocks)):
         regions[position] = tuple(cells[key] for cells, key in zip(region, grid.key(position), strict=True))

@@ -22,6 +22,7 @@ from dask_h5dist._io import storage
 from dask_h5dist._model.dtypes import OBJECT_BYTES, DType, is_text
 from dask_h5dist._model.names import check_name
 from dask_h5dist._model.times import coarser_type
+from dask_h5dist._model.urls import is_url
 from dask_h5dist._store.locate import absolute, is_hdf5
 from dask_h5dist.errors import (
     ArgumentError,
@@ -69,12 +70,20 @@ def is_open_here(path: Path) -> bool:
         return True
 
 
+def _refuse_remote(path: Path) -> None:
+    if is_url(path):
+        raise ExistsError(
+            f"{path} exists, and a remote file cannot be edited; write a new file, or use a store."
+        )
+
+
 @contextmanager
 def open_for_update(path: Path, group: h5py.Group | None) -> Iterator[h5py.Group]:
     """The caller's group, or the root of the file with HDF5's own lock against other writers."""
     if group is not None:
         yield group
         return
+    _refuse_remote(path)
     deadline = time.monotonic() + _LOCK_TIMEOUT_SECONDS
     while True:
         try:
@@ -96,6 +105,7 @@ def inspecting(path: Path, group: h5py.Group | None) -> Iterator[h5py.Group]:
     if group is not None:
         yield group
         return
+    _refuse_remote(path)
     if storage.is_folder(path) or not is_hdf5(path):
         raise FormatError(f"{path} exists and is not an HDF5 file, so it is left alone; choose another path.")
     with open_ordinary(path) as file:

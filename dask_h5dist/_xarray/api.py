@@ -5,8 +5,10 @@ from typing import Any
 
 import xarray as xr
 
-from dask_h5dist._model.arguments import PathArg, Unwritten
+from dask_h5dist._io.visit import remembering
+from dask_h5dist._model.arguments import PathArg, StorageOptions, Unwritten
 from dask_h5dist._model.master import Master
+from dask_h5dist._model.urls import with_options
 from dask_h5dist._xarray.decode import dask_dataset
 from dask_h5dist._xarray.from_store import store_catalogue
 from dask_h5dist._xarray.opening import open_catalogue
@@ -14,6 +16,7 @@ from dask_h5dist._xarray.options import Options
 from dask_h5dist._xarray.store_decoding import decoders_for, with_decoding
 
 
+@remembering()
 def open_dataset(
     path: PathArg | Sequence[PathArg],
     name: str | None = None,
@@ -31,6 +34,7 @@ def open_dataset(
     unwritten: Unwritten = "raise",
     fillvalue: Any = None,
     version: str | None = None,
+    storage_options: StorageOptions = None,
 ) -> xr.Dataset:
     """Open a store or any HDF5 data as a Dataset of Dask arrays, with its rows labelled by their IDs.
 
@@ -75,6 +79,8 @@ def open_dataset(
         For "allow". A scalar applies to every data variable with rows.
     version : str, optional
         As for `load`.
+    storage_options : mapping or fsspec file system, optional
+        As for `load`.
 
     Returns
     -------
@@ -94,10 +100,12 @@ def open_dataset(
     >>> float(ds.energy.sel(trainId=103))
     9.3
     """
+    path = with_options(path, storage_options)
     options = Options.from_arguments(locals(), decoders=decoders_for(decode_cf))
     return dask_dataset(open_catalogue(path, options), chunks, decode_cf)
 
 
+@remembering()
 def open_dataarray(
     path: PathArg | Sequence[PathArg],
     name: str | None = None,
@@ -113,6 +121,7 @@ def open_dataarray(
     unwritten: Unwritten = "raise",
     fillvalue: Any = None,
     version: str | None = None,
+    storage_options: StorageOptions = None,
 ) -> xr.DataArray:
     """Open one array of a store or any HDF5 file as a lazy DataArray, with its coordinates.
 
@@ -123,6 +132,8 @@ def open_dataarray(
     name : str, optional
         The variable or dataset, with its group if it has one. The group alone, or nothing for the root,
         will do where there is only one besides the coordinates.
+    storage_options : mapping or fsspec file system, optional
+        As for `load`.
 
     Returns
     -------
@@ -138,6 +149,7 @@ def open_dataarray(
     >>> x.dims, x.sel(trainId=8).values
     (('trainId', 'x'), array([ 8,  9, 10, 11]))
     """
+    path = with_options(path, storage_options)
     catalogue = open_catalogue(
         path, Options.from_arguments(locals(), one_array=True, decoders=decoders_for(decode_cf))
     )
@@ -147,6 +159,7 @@ def open_dataarray(
     return array.assign_attrs(catalogue.attrs) if catalogue.is_store and not catalogue.is_dataset else array
 
 
+@remembering()
 def group_dataset(group: Master, *, chunks: Any = None, decode_cf: bool | None = None) -> xr.Dataset:
     """As `open_dataset`, for one group of one version."""
     catalogue = store_catalogue(group, None, lead_first=False, flags=False)

@@ -11,6 +11,8 @@ from typing import Any
 import xarray as xr
 from xarray.backends import BackendEntrypoint, H5netcdfBackendEntrypoint
 
+from dask_h5dist._io.visit import remembering
+from dask_h5dist._model.urls import with_options
 from dask_h5dist.errors import ArgumentError, UnknownNameError
 
 _FOR_ROWS = ("ids", "rows", "flags")  # In a tree, these options pass over the groups that have no rows.
@@ -52,9 +54,10 @@ class H5DistBackend(BackendEntrypoint):
     """Opens stores, netCDF-4 and plain HDF5 files lazily, decoding chunks on all cores.
 
     Besides xarray's own arguments it takes `group` and `phony_dims` as h5netcdf does, `decomp_threads` as for
-    `read`, and `dim`, `ids`, `extra_dims`, `rows`, `roi`, `flags`, `fields`, `unwritten`, `fillvalue` and
-    `version` as for `open_dataset`.
-    With ``chunks={}`` a store has one block per partition. File objects and bytes are read by h5netcdf.
+    `read`, and `dim`, `ids`, `extra_dims`, `rows`, `roi`, `flags`, `fields`, `unwritten`, `fillvalue`,
+    `version` and `storage_options` as for `open_dataset`.
+    With ``chunks={}`` a store has one block per partition. Bytes, and file objects other than fsspec's, are
+    read by h5netcdf.
     Complex numbers are always recognized, so `auto_complex` cannot be False.
 
     Examples
@@ -73,6 +76,7 @@ class H5DistBackend(BackendEntrypoint):
         """Never: the netCDF engines claim every HDF5 file first, so this one has to be named."""
         return False
 
+    @remembering()
     def open_dataset(
         self,
         filename_or_obj: Any,
@@ -98,12 +102,14 @@ class H5DistBackend(BackendEntrypoint):
         decomp_threads: int | None = None,
         phony_dims: str | None = None,
         auto_complex: bool | None = None,
+        storage_options: Any = None,
         _phony: Any = None,
         _inputs: Any = None,
     ) -> xr.Dataset:
         """Open one group of a file or store, by default the root. Call it through `xarray.open_dataset`."""
         if auto_complex is False:
             raise ArgumentError("auto_complex=False; this engine always reads complex numbers as such.")
+        filename_or_obj = with_options(filename_or_obj, storage_options)
         if _is_stream(filename_or_obj):
             shared = _h5netcdf_options(locals())
             return H5netcdfBackendEntrypoint().open_dataset(filename_or_obj, **shared)
@@ -145,10 +151,12 @@ class H5DistBackend(BackendEntrypoint):
         has_unnamed = catalogue.is_netcdf and not catalogue.is_store and NONE_VAR_NAME in dataset.data_vars
         return dataset.rename_vars({NONE_VAR_NAME: None}) if has_unnamed else dataset
 
+    @remembering()
     def open_groups_as_dict(
         self, filename_or_obj: Any, *, group: str | None = None, **options: Any
     ) -> dict[str, xr.Dataset]:
         """Open a group and all below it. Call it through `xarray.open_groups`."""
+        filename_or_obj = with_options(filename_or_obj, options.pop("storage_options", None))
         if _is_stream(filename_or_obj):
             shared = _h5netcdf_options({**options, "group": group})
             return H5netcdfBackendEntrypoint().open_groups_as_dict(filename_or_obj, **shared)

@@ -16,6 +16,7 @@ from dask_h5dist._dask.compat import refuse_under_planning
 from dask_h5dist._hdf5.open import versions_of
 from dask_h5dist._io import storage
 from dask_h5dist._model.attributes import PACKING
+from dask_h5dist._model.urls import is_url
 from dask_h5dist._model.warn import warn
 from dask_h5dist._xarray.catalogue import Catalogue, Entry
 from dask_h5dist._xarray.compat import NONE_VAR_NAME, decode_cf_variables, versioned
@@ -87,7 +88,7 @@ def backend_dataset(
 ) -> xr.Dataset:
     """Lazily indexed variables, with CF decoding. xarray itself indexes the coordinates of dimensions."""
     files = {piece.path for entry in catalogue.entries.values() for piece in entry.view.source.pieces}
-    is_file = isinstance(path, str | os.PathLike) and storage.is_file(os.fspath(path))
+    is_file = isinstance(path, str | os.PathLike) and not is_url(path) and storage.is_file(os.fspath(path))
 
     def decode(variables: dict[str, xr.Variable], attrs: dict[str, Any]) -> _Decoded:
         decoded = _decode_cf(variables, attrs, decoders)

@@ -13,6 +13,7 @@ import numpy as np
 
 from dask_h5dist._hdf5.links import open_node, own_children
 from dask_h5dist._hdf5.netcdf import TIME_ATTRS, is_bare
+from dask_h5dist._hdf5.remote import explore, fetching
 from dask_h5dist._hdf5.walk import walk
 from dask_h5dist._inputs.hdf5_file import offered_names, ordinary_source
 from dask_h5dist._model.dtypes import Array, blank
@@ -45,6 +46,7 @@ def group_paths(path: Path, name: str) -> list[str]:
     return [node.name for node in nodes if node.kind == "group"]
 
 
+@fetching
 def file_catalogue(
     path: Path,
     name: str | None,
@@ -70,6 +72,7 @@ def file_catalogue(
         if is_dataset and is_bare(node):
             raise UnknownNameError(f"{name!r} in {path} is a dimension without values; name a variable.")
         group = file[posixpath.dirname(f"/{inner}")] if is_dataset else node
+        explore(file, group)
         scales, dataset_name = Scales(group), own_name(posixpath.basename((name or "").rstrip("/")))
         places = {dataset_name: inner} if is_dataset else _member_paths(group)
         found = _read_variables(home, places, dropped, file, scales)

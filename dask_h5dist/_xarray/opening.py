@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import xarray as xr
@@ -11,6 +10,7 @@ from dask_h5dist._inputs.container import Container
 from dask_h5dist._inputs.discover import list_inputs
 from dask_h5dist._inputs.flags import flags_of_array, is_whole_rows
 from dask_h5dist._model.source import Source
+from dask_h5dist._model.urls import as_path
 from dask_h5dist._model.values import plain_array
 from dask_h5dist._read.view import View
 from dask_h5dist._store.external_edits import flags_dataset
@@ -106,7 +106,7 @@ def _one_array(catalogue: Catalogue, options: Options) -> Catalogue:
     if len(names) > 1 and isinstance(options.ids, str):
         names = [name for name in names if name != options.ids.strip("/")]
     if len(names) > 1 and not asked and not catalogue.is_store:
-        flags = flags_dataset(Path(catalogue.where))
+        flags = flags_dataset(as_path(catalogue.where))
         names = [name for name in names if name != flags]
     if len(names) != 1:
         raise ArgumentError(

@@ -13,6 +13,7 @@ from dask_h5dist._hdf5.open import plain_file, version_of
 from dask_h5dist._hdf5.writer import NewFile
 from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import as_write_error
+from dask_h5dist._model.urls import require_local
 from dask_h5dist._objects import toplevel
 from dask_h5dist._objects.nodes import where
 from dask_h5dist._store.locate import is_hdf5
@@ -25,6 +26,7 @@ def _as_path(target: Any) -> Path:
     if not isinstance(target, str | os.PathLike):
         raise ArgumentError(f"Expected a path or an h5py group, not a {type(target).__name__}.")
     # Resolved, so that a dump replaces the file behind a symbolic link and not the link.
+    require_local(target, "an object file")
     return storage.real_path(Path(target).expanduser())
 
 

@@ -28,6 +28,7 @@ from dask_h5dist._merge.api import merge
 from dask_h5dist._model.arguments import PathArg, parse_count
 from dask_h5dist._model.design import even_lengths
 from dask_h5dist._model.names import Template
+from dask_h5dist._model.urls import require_local
 from dask_h5dist._model.values import UNWRITTEN
 from dask_h5dist._store.locate import absolute, destination, find_master
 from dask_h5dist.errors import ArgumentError, DamagedError, ExistsError, FormatError, NotFoundError
@@ -62,6 +63,7 @@ def _codec(compression: Any) -> Any:
 
 def _new_location(basepath_fmt: PathArg) -> tuple[str, Template]:
     """The folder and template of a new dataset. Only one whose layout is unfinished may exist."""
+    require_local(basepath_fmt, "skerch's interface")
     absolute(basepath_fmt)  # Refuses what is not a path.
     folder, name = os.path.split(os.fsdecode(basepath_fmt))
     template = Template(name)

@@ -9,7 +9,9 @@ from dask_h5dist._dask.block_sizes import usual_block_bytes
 from dask_h5dist._dask.compat import Chunks
 from dask_h5dist._dask.load import as_dask, reblock, view_of
 from dask_h5dist._inputs.groups import open_group
-from dask_h5dist._model.arguments import PathArg, Unwritten
+from dask_h5dist._io.visit import remembering
+from dask_h5dist._model.arguments import PathArg, StorageOptions, Unwritten
+from dask_h5dist._model.urls import with_options
 from dask_h5dist._objects.attributes import decode_attrs
 from dask_h5dist._read.view import View
 from dask_h5dist.errors import ArgumentError
@@ -44,6 +46,7 @@ def _choose_chunks(arrays: Sequence[Any], ndim: int, axes: tuple[int, ...], give
     return fit(chunks, grain, axes, cell, limit)
 
 
+@remembering()
 def open(
     path: PathArg | Sequence[PathArg],
     group: str = "/",
@@ -55,6 +58,7 @@ def open(
     unwritten: Unwritten = "raise",
     fillvalue: Any = None,
     version: str | None = None,
+    storage_options: StorageOptions = None,
 ) -> Structured:
     """Open the datasets below a group, or the variables of a store, as one lazy array of structures.
 
@@ -79,6 +83,8 @@ def open(
         Dask blocks for the shared axes. An integer applies to each of the `distaxes`.
     unwritten, fillvalue, version
         As for `load`.
+    storage_options : mapping or fsspec file system, optional
+        As for `load`.
 
     Returns
     -------
@@ -95,6 +101,7 @@ def open(
     >>> fields[0, :2].compute().to_dict()
     {'E': {'x': array([1., 1.]), 'y': array([0., 0.])}}
     """
+    path = with_options(path, storage_options)
     wanted = [names] if isinstance(names, str) else names
     if not isinstance(group, str):
         raise ArgumentError(f"group={group!r}; expected the path of a group, such as '/fields'.")

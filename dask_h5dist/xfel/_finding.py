@@ -11,6 +11,7 @@ from dask_h5dist._hdf5.open import open_ordinary
 from dask_h5dist._inputs.discover import match_glob
 from dask_h5dist._io import storage
 from dask_h5dist._model.names import natural_key
+from dask_h5dist._model.urls import require_local
 from dask_h5dist._model.warn import warn
 from dask_h5dist.errors import ArgumentError, DamagedError, FormatError, NotFoundError
 from dask_h5dist.xfel._files import RunFile, has_layout, read_run_file
@@ -72,6 +73,7 @@ def _expand(given: Any) -> list[Path]:
             f"Cannot open {given!r:.80} as a run; expected the path of its folder, or of its files. "
             "Proposal and run numbers are not looked up."
         )
+    require_local(given, "an XFEL run")
     name = os.path.expanduser(os.fsdecode(given))
     path = Path(name).absolute()
     if storage.is_folder(path):

@@ -10,6 +10,7 @@ import pytest
 from dask.callbacks import Callback
 
 import dask_h5dist as h5d
+from dask_h5dist._io import storage
 from dask_h5dist._io import tempfiles as leftovers
 from tests.faults.checks import assert_tidy
 from tests.faults.children import killed_before, killed_while_writing
@@ -118,10 +119,10 @@ def test_a_killed_writer_that_nobody_waits_for_is_dead(tmp_path, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(os, "getpid", lambda: child.pid)
             path = leftovers.temporary_name(tmp_path / "a")
-        assert not leftovers.is_abandoned(path)
+        assert not storage.is_abandoned(path)
         child.kill()
         os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
-        assert leftovers.is_abandoned(path)
+        assert storage.is_abandoned(path)
 
 
 def test_job_of_another_machine_is_kept_while_it_may_succeed(tmp_path, monkeypatch):

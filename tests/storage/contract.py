@@ -8,6 +8,7 @@ import pytest
 
 import dask_h5dist as h5d
 from dask_h5dist._io.base import Kind
+from dask_h5dist._model.urls import escape_glob
 
 
 def put(backend, path, data, only_if=None):
@@ -131,7 +132,7 @@ class StorageContract:
 
     def test_a_file_has_one_real_path(self, backend, tree):
         real = backend.real_path(tree / "a.h5")
-        assert backend.real_path(f"{tree}/sub/.././a.h5") == backend.real_path(real) == real
+        assert backend.real_path(str(tree) + "/sub/.././a.h5") == backend.real_path(real) == real
         assert get(backend, real) == b"data"
         assert backend.real_path(tree / "absent") == real.with_name("absent")
 
@@ -147,7 +148,7 @@ class StorageContract:
         ],
     )
     def test_glob(self, backend, tree, pattern, names):
-        found = backend.glob(f"{glob.escape(str(tree))}/{pattern}")
+        found = backend.glob(escape_glob(tree) + f"/{pattern}")
         assert sorted(found) == [str(tree / name) for name in names]
 
     def test_walk(self, backend, tree):

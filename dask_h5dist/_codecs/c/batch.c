@@ -74,21 +74,23 @@ static const char *decode_chunk(Reader reader, int64_t number, const uint8_t *da
     return NULL;
 }
 
-Outcome read_chunks(int file, StoredChunks chunks, const Mapping *mapping, bool has_shuffle,
+Outcome read_chunks(File file, StoredChunks chunks, const Mapping *mapping, bool has_shuffle,
                     uint8_t *memory) {
     Reader reader = {mapping, has_shuffle, (Inflater *)memory, next_line(memory + INFLATER_BYTES)};
     uint8_t *stored = reader.decoded + mapping->chunk_items * mapping->itemsize + INFLATE_SLACK;
     for (int64_t n = 0; n < chunks.count;) {
         int64_t stop = end_of_neighbours(chunks, n), start = chunks.offsets[n];
+        int64_t wanted = chunks.offsets[stop - 1] + chunks.sizes[stop - 1] - start;
         int64_t found =
-            read_fully(file, stored, chunks.offsets[stop - 1] + chunks.sizes[stop - 1] - start, start);
+            file.bytes ? MAX(file.size - start, 0) : read_fully(file.descriptor, stored, wanted, start);
         if (found < 0) return (Outcome){.done = n, .error_number = errno};
         for (; n < stop; n++) {
             int64_t at = chunks.offsets[n] - start;
             if (at + chunks.sizes[n] > found)
                 return (Outcome){.done = n, .problem = "the file ends within the data"};
-            const char *problem = decode_chunk(reader, chunks.numbers[n], stored + at,
-                                               (size_t)chunks.sizes[n], chunks.masks[n]);
+            const uint8_t *data = file.bytes ? file.bytes + chunks.offsets[n] : stored + at;
+            const char *problem =
+                decode_chunk(reader, chunks.numbers[n], data, (size_t)chunks.sizes[n], chunks.masks[n]);
             if (problem) return (Outcome){.done = n, .problem = problem};
         }
     }

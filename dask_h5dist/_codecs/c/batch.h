@@ -22,8 +22,16 @@ typedef struct {
 size_t reading_memory(size_t chunk_bytes, size_t largest_stored);
 size_t coding_memory(size_t chunk_bytes);
 
+/* An open file, or with `bytes` a part of one that is in memory. */
+typedef struct {
+    int descriptor;
+    const uint8_t *bytes;
+    int64_t size;
+} File;
+
 /* Read, check, decode and scatter chunks. */
-Outcome read_chunks(int file, StoredChunks chunks, const Mapping *mapping, bool has_shuffle, uint8_t *memory);
+Outcome read_chunks(File file, StoredChunks chunks, const Mapping *mapping, bool has_shuffle,
+                    uint8_t *memory);
 
 typedef struct {
     int64_t size, crc;

@@ -148,12 +148,20 @@ static bool parse_stored(Borrowed *borrowed, PyObject **columns, StoredChunks *c
     return true;
 }
 
+static bool parse_file(Borrowed *borrowed, PyObject *source, File *file) {
+    *file = (File){-1, NULL, 0};
+    if (PyLong_Check(source)) return PyArg_Parse(source, "i", &file->descriptor);
+    Py_buffer *view = borrow(borrowed, source, PyBUF_SIMPLE);
+    if (view) *file = (File){-1, view->buf, view->len};
+    return view != NULL;
+}
+
 /* Functions ---------------------------------------------------------------------------------------------- */
 
 static PyObject *py_read_chunks(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    int file, has_shuffle;
-    PyObject *columns[4], *array, *axes, *scratch;
-    if (!PyArg_ParseTuple(arguments, "i(OOOO)OO!pO", &file, &columns[0], &columns[1], &columns[2],
+    int has_shuffle;
+    PyObject *source, *columns[4], *array, *axes, *scratch;
+    if (!PyArg_ParseTuple(arguments, "O(OOOO)OO!pO", &source, &columns[0], &columns[1], &columns[2],
                           &columns[3], &array, &PyTuple_Type, &axes, &has_shuffle, &scratch))
         return NULL;
     Borrowed borrowed;
@@ -161,7 +169,9 @@ static PyObject *py_read_chunks(PyObject *Py_UNUSED(module), PyObject *arguments
     Mapping mapping;
     StoredChunks chunks;
     size_t largest;
-    if (!parse_mapping(&borrowed, array, PyBUF_WRITABLE, axes, &mapping) ||
+    File file;
+    if (!parse_file(&borrowed, source, &file) ||
+        !parse_mapping(&borrowed, array, PyBUF_WRITABLE, axes, &mapping) ||
         !parse_stored(&borrowed, columns, &chunks, &largest))
         return give_back(&borrowed, NULL);
     uint8_t *memory =

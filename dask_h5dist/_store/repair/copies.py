@@ -69,7 +69,11 @@ def _later_partitions(manifest: Manifest, copies: Copies, found: Scan) -> dict[s
     template, usual = manifest.template, manifest.usual_names()
     visible, hidden, tags = found.visible(template), found.hidden(template), {n: t for t, n in usual.items()}
     older = {tag for copy in copies.sound.values() for tag in copy.manifest.usual_names()}
-    others = {name: each for name, each in visible.items() if each.tag not in usual}
+    others = {
+        name: each
+        for name, each in visible.items()
+        if each.tag not in usual and manifest.displaced.get(name) != each.tag
+    }
     is_outnumbered = 2 * len(others) >= len(visible)
     later = {}
     for name, (store, tag) in others.items():
@@ -127,7 +131,7 @@ def with_remaining_versions(manifest: Manifest, copies: Copies, found: Scan, not
 
 def note_unlisted(manifest: Manifest, copies: Copies, found: Scan, notes: list[str]) -> None:
     """Name the files that look like the store's, and that no version has."""
-    template, retired = manifest.template, manifest.retired or {}
+    template, retired = manifest.template, {**manifest.displaced, **(manifest.retired or {})}
     kept = [manifest, *(copies.sound[version].manifest for version in manifest.versions[1:])]
     listed, usual = {tag for each in kept for tag in each.usual_names()}, manifest.usual_names()
     visible = found.visible(template)

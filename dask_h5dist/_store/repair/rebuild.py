@@ -7,11 +7,13 @@ from typing import Any, NamedTuple, cast
 
 from dask_h5dist._hdf5.index import FileIndex, read_index
 from dask_h5dist._hdf5.open import open_self_contained
+from dask_h5dist._hdf5.remote import fetching
 from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import as_write_error
 from dask_h5dist._model.manifest import ROOT_GROUP, Manifest, new_id
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import MASTER_SUFFIX, PRIVATE, Template
+from dask_h5dist._model.urls import is_url
 from dask_h5dist._read.verify import check_structures
 from dask_h5dist._store.finalize import finalize_commit
 from dask_h5dist._store.locate import absolute, find_master, new_location
@@ -64,11 +66,12 @@ def _has_sound_structures(master: Master) -> bool:
     return False
 
 
+@fetching
 def _surviving_manifest(path: Path) -> Manifest | None:
     """The manifest of a damaged master, if it can still be read."""
     if not storage.is_taken(path):
         return None
-    if storage.exists(path) and not disk.is_readable(path):
+    if storage.exists(path) and not storage.is_readable(path):
         raise DamagedError(f"{path} cannot be read: permission denied. It may be sound; ask for access.")
     try:
         master = read_master(path)
@@ -131,7 +134,9 @@ def _keep_aside(path: Path, notes: list[str]) -> None:
     """It may have been merged in place, and then hold the only copy of some rows."""
     aside = path.with_name(f".{path.name}.damaged-{new_id()}")
     with as_write_error(path):
-        if not disk.link(path, aside):
+        if is_url(path):
+            storage.copy(path, aside)
+        elif not disk.link(path, aside):
             disk.rename(path, aside)
     notes.append(f"The damaged master is kept as {aside}.")
 

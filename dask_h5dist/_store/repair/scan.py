@@ -10,10 +10,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dask_h5dist._hdf5.index import read_index
-from dask_h5dist._hdf5.open import H5PY_ERRORS, is_exhaustion, open_from_blob
+from dask_h5dist._hdf5.open import H5PY_ERRORS, open_from_blob, says_nothing_of_file
 from dask_h5dist._hdf5.records import parse_record, read_stamp
+from dask_h5dist._hdf5.remote import fetching
 from dask_h5dist._io import storage
+from dask_h5dist._io.base import Expect
 from dask_h5dist._io.tempfiles import temporary_prefix, token_in
+from dask_h5dist._io.visit import remembering
 from dask_h5dist._model.header import Header
 from dask_h5dist._model.manifest import SKERCH, Manifest, job_of
 from dask_h5dist._model.names import Template
@@ -94,10 +97,11 @@ def unless_damaged() -> Iterator[None]:
     try:
         yield
     except H5PY_ERRORS as error:
-        if isinstance(error, FormatError) or is_exhaustion(error):
+        if isinstance(error, FormatError) or says_nothing_of_file(error):
             raise
 
 
+@fetching
 def _examine(found: Scan, name: str) -> None:
     """Records lie in HDF5's checksummed structures, so this never parses its heap of strings."""
     path = found.folder / name
@@ -115,8 +119,10 @@ def _examine(found: Scan, name: str) -> None:
     found.unreadable.append(name)
 
 
+@remembering()
 def scan(folder: Path) -> Scan:
     found = Scan(folder, sorted(storage.list_folder(folder)))
+    storage.foresee((folder / name for name in found.listing if _PARTITION_NAME.search(name)), Expect.HDF5)
     for name in found.listing:
         if _PARTITION_NAME.search(name) and not storage.is_folder(folder / name):
             _examine(found, name)

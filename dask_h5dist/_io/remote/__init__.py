@@ -1,0 +1,1 @@
+"""The back ends that reach their files over a network."""
