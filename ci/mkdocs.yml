@@ -12,6 +12,7 @@ nav:
       - long-jobs.md
       - changing.md
       - files.md
+      - object-stores.md
       - xarray.md
       - netcdf.md
       - from-xarray.md

@@ -62,9 +62,10 @@ def remembering() -> Iterator[None]:
 
 
 @contextmanager
-def afresh() -> Iterator[None]:
-    """As `remembering`, but what has been seen before the block does not count."""
-    with _with_answers({}):
+def afresh(*kept: Hashable) -> Iterator[None]:
+    """As `remembering`, but of what has been seen before the block, only these answers count."""
+    known = _answers.get() or {}
+    with _with_answers({question: known[question] for question in kept if question in known}):
         yield
 
 
@@ -77,6 +78,10 @@ def not_remembering() -> Iterator[None]:
 def forget() -> None:
     if known := _answers.get():
         known.clear()
+
+
+def is_remembering() -> bool:
+    return _answers.get() is not None
 
 
 def is_remembered(question: Hashable) -> bool:

@@ -146,6 +146,8 @@ def copy_version(master: Master) -> None:
 def _backed_up(master: Master, *, may_have_copy: bool = True) -> Master:
     """Keep a copy for `repair`, unless the partitions' headers say all that it would."""
     manifest = master.manifest
+    if may_have_copy:  # The listing answers that, and serves the tidying that follows.
+        storage.foresee([], folders=[master.path.parent])
     is_plain = manifest.is_plain and not (manifest.unnamed and is_url(master.path))
     is_needed = not is_plain or (may_have_copy and storage.exists(master.version_copy))
     if is_needed and manifest.retired is None and not manifest.merging and not manifest.is_skerch:

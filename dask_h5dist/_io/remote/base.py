@@ -131,7 +131,7 @@ class RemoteStorage(Storage):
             for question, ask in questions.items()
             if not visit.is_remembered(question)
         }
-        if requests:
+        if requests and visit.is_remembering():
             visit.put_off(requests)
             visit.side_by_side(lambda request: request(), requests.values())
 

@@ -157,13 +157,15 @@ class S3Storage(RemoteStorage):
             return
         self._probe(url.parent)
         for _ in range(_ATTEMPTS):
-            with visit.afresh():
-                version = self.version(url)
-                if not only_if():
-                    break
-            if write(_precondition(version)):
+            # An earlier look at the object will do: the server refuses the write if that is out of date.
+            was_seen = visit.is_remembered((url, "file"))
+            with visit.afresh((url, "file")):
+                version, holds = self.version(url), only_if()
+            if holds and write(_precondition(version)):
                 return
-        visit.forget()
+            visit.forget()
+            if not (holds or was_seen):
+                break
         raise lost_race_error(url)
 
     @contextmanager
