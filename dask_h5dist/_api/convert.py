@@ -29,7 +29,7 @@ from dask_h5dist._model.manifest import ROOT_GROUP
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import is_within, parse_group
 from dask_h5dist._model.source import Source
-from dask_h5dist._model.urls import with_options
+from dask_h5dist._model.urls import both_with_options
 from dask_h5dist._model.warn import warn
 from dask_h5dist._objects.attributes import encode_attrs
 from dask_h5dist._read.view import View
@@ -331,7 +331,7 @@ def convert(
     >>> len(s.partitions), h5d.read("run")
     (2, array([ 2,  2,  2, 10, 10, 10]))
     """
-    source, path = with_options(source, storage_options), with_options(path, storage_options)
+    source, path = both_with_options(source, path, storage_options)
     check_dataset_name(name)
     target = Target(path, parse_group(group))
     parts = _parts(list_inputs(source, version), name and name.removeprefix("/"), target, mode)

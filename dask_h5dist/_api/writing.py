@@ -18,6 +18,7 @@ from dask_h5dist._dask.run import resolve_scheduler, working_on
 from dask_h5dist._dask.store import store_table
 from dask_h5dist._model.foreign_arrays import is_a
 from dask_h5dist._model.names import parse_group
+from dask_h5dist._store.commit import after_commit
 from dask_h5dist._store.locate import Target, open_master
 from dask_h5dist._store.regions import writable
 from dask_h5dist._store.transaction import Transaction, begin_on
@@ -127,4 +128,4 @@ def write_source(
             return batch.postpone(then)
         with working_on(transaction.path):
             batch.write()
-    return then(transaction.path)
+    return after_commit(then, transaction.path)

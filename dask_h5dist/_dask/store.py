@@ -1,6 +1,7 @@
 """Storing a table: one task per block writes a partition, and then the job is committed."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -28,6 +29,7 @@ from dask_h5dist._read.pieces import open_piece
 from dask_h5dist._read.reader import read_opened, row_flags
 from dask_h5dist._read.verify import examine
 from dask_h5dist._read.view import View
+from dask_h5dist._store.commit import after_commit
 from dask_h5dist._store.job import Job, Request
 from dask_h5dist._store.locate import Target
 from dask_h5dist._store.metadata import StoreMetadata
@@ -36,7 +38,7 @@ from dask_h5dist._store.resume import begun_lengths
 from dask_h5dist._store.slots import PartitionWriter
 from dask_h5dist._store.start import start_job
 from dask_h5dist._store.transaction import Transaction
-from dask_h5dist.errors import ArgumentError, DamagedError, UnsupportedError
+from dask_h5dist.errors import ArgumentError, DamagedError, RemoteError, UnsupportedError
 
 # Keys beside the variables' names, which cannot be empty or start with a slash.
 _IDS, _FLAGS = "/ids", "/flags"
@@ -365,13 +367,14 @@ def store_table(
         return write()
     try:
         with running(job.finish.job), working_on(job.finish.master):
-            return then(write() if transaction else _write_or_clean_up(write, job, mode))
+            return then(write()) if transaction else after_commit(then, _write_or_clean_up(write, job, mode))
     except BaseException as error:
-        if transaction:
-            job.finish.abandon()
-        elif job.finish.committed:
-            job.keep_plan()
-            error.add_note(f"The change to {job.finish.master} had already been committed.")
+        with suppress(RemoteError):  # The first error says more.
+            if transaction:
+                job.finish.abandon()
+            elif job.finish.committed:
+                job.keep_plan()
+                error.add_note(f"The change to {job.finish.master} had already been committed.")
         raise
 
 

@@ -11,7 +11,7 @@ import h5py
 from dask_h5dist._hdf5.open import open_ordinary
 from dask_h5dist._hdf5.remote import fetching, refuse_growing
 from dask_h5dist._io import storage
-from dask_h5dist._model.urls import is_url, split_path
+from dask_h5dist._model.urls import Url, as_path, is_url, split_path
 from dask_h5dist.errors import DamagedError
 
 _MAX_LINKS = 16  # HDF5's own limit.
@@ -56,8 +56,8 @@ def referenced_file(referrer: Path, name: str, prefix_variable: str) -> Path:
     What a remote file names lies beside it: it must lead neither to a local file nor to another host.
     """
     folder = referrer.parent
-    if is_url(referrer):
-        return folder / (os.path.basename(name) if os.path.isabs(name) else name)
+    if isinstance(text := str(referrer), Url):
+        return as_path(text.beside(name))
     if os.path.isabs(name) and storage.is_file(name):
         return anchored(name)
     short = os.path.basename(name) if os.path.isabs(name) else name

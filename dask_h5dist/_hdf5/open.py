@@ -23,7 +23,7 @@ from dask_h5dist._hdf5.handles import (
 from dask_h5dist._hdf5.remote import RemoteFile, SparseStream
 from dask_h5dist._io import storage
 from dask_h5dist._io.base import Blob, Version
-from dask_h5dist._io.visit import ReplacedError, end_pass_if_missed, remembering, without_threads
+from dask_h5dist._io.visit import ReplacedError, end_pass_if_missed, remembering
 from dask_h5dist._model.urls import is_url
 from dask_h5dist.errors import DamagedError, H5DistError, RemoteError
 
@@ -94,7 +94,7 @@ def access_through(stream: Any) -> Any:
 
 @contextmanager
 def _open_remote(blob: Blob, name: str) -> Iterator[Any]:
-    with h5py_lock, without_threads():
+    with h5py_lock:
         stream = SparseStream(blob)
         try:
             opened = h5py.h5f.open(os.fsencode(name), h5py.h5f.ACC_RDONLY, fapl=access_through(stream))

@@ -28,6 +28,8 @@ _LEAST_AHEAD, _MOST_AHEAD = 16 << 10, 8 << 20
 _MAX_GUESS_BYTES = 64 << 20
 _COORDINATE_BYTES = 1 << 20
 
+visit.beware_of_lock(holds_h5py_lock)
+
 
 def fetching(func: Callable[_P, _T]) -> Callable[_P, _T]:
     """Decorate a function that opens files in HDF5. It may be run again, so it must change nothing.
@@ -38,11 +40,11 @@ def fetching(func: Callable[_P, _T]) -> Callable[_P, _T]:
     @functools.wraps(func)
     def run(*args: _P.args, **options: _P.kwargs) -> _T:
         if holds_h5py_lock():  # Then it is up to the caller that took it.
-            with visit.without_threads():
-                result = func(*args, **options)
+            result = func(*args, **options)
             visit.end_pass_if_missed()
             return result
-        return visit.in_passes(functools.partial(func, *args, **options), holds_h5py_lock)
+        with visit.remembering():
+            return visit.until_unchanged(lambda: visit.in_passes(lambda: func(*args, **options)))
 
     return run
 

@@ -31,17 +31,27 @@ class Deferred(BaseException):
 
 @dataclass(slots=True)
 class Pass:
-    """One run of a function that must not wait for the network while `is_busy()`."""
+    """One run of a function that must not wait for the network while it is busy."""
 
     number: int
-    is_busy: Callable[[], bool]
     requests: dict[Hashable, Callable[[], object]] = field(default_factory=dict)  # To make before the next.
     has_missed: bool = False
 
 
 _answers: ContextVar[dict[Hashable, Any] | None] = ContextVar("h5dist_answers", default=None)
-_is_alone: ContextVar[bool] = ContextVar("h5dist_is_alone", default=False)
 _pass: ContextVar[Pass | None] = ContextVar("h5dist_pass", default=None)
+
+
+_lock_tests: list[Callable[[], bool]] = []
+
+
+def beware_of_lock(is_held: Callable[[], bool]) -> None:
+    """Name a lock that any thread may need. Its holder is busy: it starts no thread, and avoids waiting."""
+    _lock_tests.append(is_held)
+
+
+def _is_busy() -> bool:
+    return any(is_held() for is_held in _lock_tests)
 
 
 @contextmanager
@@ -116,7 +126,7 @@ def learn(question: Hashable, ask: Callable[[], object]) -> object:
 def busy_pass() -> Pass | None:
     """The pass that this thread is in, if it must not wait just now."""
     current = _pass.get()
-    return current if current is not None and current.is_busy() else None
+    return current if current is not None and _is_busy() else None
 
 
 def put_off(requests: dict[Hashable, Callable[[], object]]) -> None:
@@ -133,26 +143,30 @@ def end_pass_if_missed() -> None:
         raise Deferred
 
 
-def in_passes(func: Callable[[], _T], is_busy: Callable[[], bool]) -> _T:
+def in_passes(func: Callable[[], _T]) -> _T:
     """Run a function again and again, making the requests that it has put off, until it needs no more."""
-    number = restarts = 0
-    with remembering():
-        while True:
-            token = _pass.set(current := Pass(number, is_busy if number < _MAX_PASSES else lambda: False))
-            try:
-                try:
-                    result = func()
-                    end_pass_if_missed()
-                    return result
-                except Deferred:
-                    number += 1
-                finally:
-                    _pass.reset(token)
-                side_by_side(lambda request: request(), current.requests.values())
-            except ReplacedError:
-                if (restarts := restarts + 1) > _RESTARTS:
-                    raise
-                forget()
+    for number in range(_MAX_PASSES):
+        token = _pass.set(current := Pass(number))
+        try:
+            result = func()
+            end_pass_if_missed()
+            return result
+        except Deferred:
+            pass
+        finally:
+            _pass.reset(token)
+        side_by_side(lambda request: request(), current.requests.values())
+    return func()
+
+
+def until_unchanged(func: Callable[[], _T], tries: int = _RESTARTS) -> _T:
+    """Run a function again if a file that it was reading has been replaced."""
+    for _ in range(tries):
+        try:
+            return func()
+        except ReplacedError:
+            forget()
+    return func()
 
 
 def sharing_answers(func: Callable[..., _T]) -> Callable[..., _T]:
@@ -164,16 +178,6 @@ def sharing_answers(func: Callable[..., _T]) -> Callable[..., _T]:
             return func(*args)
 
     return call
-
-
-@contextmanager
-def without_threads() -> Iterator[None]:
-    """For a thread that holds a lock which any other may need, if only to collect garbage."""
-    token = _is_alone.set(True)
-    try:
-        yield
-    finally:
-        _is_alone.reset(token)
 
 
 def side_by_side(func: Callable[[_Item], _T], items: Iterable[_Item], most: int = MAX_REQUESTS) -> list[_T]:
@@ -196,7 +200,7 @@ def side_by_side(func: Callable[[_Item], _T], items: Iterable[_Item], most: int 
             except BaseException as error:
                 errors.append(error)
 
-    count = 0 if _is_alone.get() else min(most, len(todo)) - 1
+    count = 0 if _is_busy() else min(most, len(todo)) - 1
     threads = [threading.Thread(target=sharing_answers(work), name="h5dist-request") for _ in range(count)]
     for thread in threads:
         thread.start()

@@ -11,7 +11,7 @@ from dask_h5dist._merge.graph import check_then_finish, run_merge
 from dask_h5dist._merge.start import ExistingOutput, find_work
 from dask_h5dist._model.arguments import Compression, PathArg, StorageOptions
 from dask_h5dist._model.nesting import shown
-from dask_h5dist._model.urls import is_url, with_options
+from dask_h5dist._model.urls import both_with_options, is_url
 from dask_h5dist._store.locate import absolute
 from dask_h5dist.errors import ArgumentError, ExistsError
 
@@ -110,7 +110,7 @@ def merge(
     ...     file["data"][:]
     array([0, 1, 2, 3, 4, 5])
     """
-    path, out = with_options(path, storage_options), with_options(out, storage_options)
+    path, out = both_with_options(path, out, storage_options)
     if require_flag is not None and not isinstance(require_flag, str):
         raise ArgumentError(f"require_flag={shown(require_flag)}; expected a string.")
     if (

@@ -23,11 +23,13 @@ from dask_h5dist._merge.parts import Part
 from dask_h5dist._merge.shares import reencode, split_share
 from dask_h5dist._merge.skeleton import write_head
 from dask_h5dist._merge.survey import checked_runs
+from dask_h5dist._merge.write_block import refuse_tagged
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.urls import is_url
 from dask_h5dist._read.pieces import open_piece
 from dask_h5dist._read.verify import check_piece, checked_chunks
+from dask_h5dist._store.fences import fenced
 from dask_h5dist.errors import ConflictError, DamagedError, ExistsError
 
 _HEAD_NUMBERS, _TAIL_NUMBERS = range(1, 401), range(MAX_PARTS - 99, MAX_PARTS + 1)
@@ -146,7 +148,15 @@ def begin_upload(job: MergeJob) -> tuple[Upload, str]:
 
 
 def send(job: MergeJob, bundle: Bundle, begun: tuple[Upload, str]) -> Sent:
-    upload, (first, *others) = begun[0], bundle.parts
+    try:
+        return _send(job, bundle, begun[0])
+    except Exception:
+        storage.backend_of(job.out).abort_upload(begun[0])  # A lazy merge has no caller to do that.
+        raise
+
+
+def _send(job: MergeJob, bundle: Bundle, upload: Upload) -> Sent:
+    first, *others = bundle.parts
     runs = storage.for_each(partial(checked_runs, job), bundle.parts, job.master)
     may_copy = not others and first.shares and is_url(job.master)
     sent = _copied_by_server(job, upload, first, bundle.numbers[0]) if may_copy else None
@@ -191,8 +201,12 @@ def _is_unchanged(job: MergeJob, before: object, initial: str) -> bool:
 def complete(job: MergeJob, begun: tuple[Upload, str], sent: Sequence[Sent]) -> None:
     """Lay the file out, upload its head and its index, and make it appear."""
     (upload, initial), backend = begun, storage.backend_of(job.out)
+    if job.in_place and not (master := source_of(job)).manifest.merged:
+        fenced(master)  # Its partitions may be of a kind that is replaced in place.
     before = storage.version(job.out) if job.in_place else None
     master = source_of(job)
+    if job.in_place:
+        refuse_tagged(master)
     with _Outline(job) as outline:
         head = write_head(outline, job, master, initial, [flags for each in sent for flags in each.flags])
         table, end = np.zeros(len(head.placeholders), CHUNK_ENTRY), outline.size()

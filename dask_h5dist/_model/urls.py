@@ -5,6 +5,7 @@ import hashlib
 import os
 import posixpath
 import re
+import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -24,15 +25,26 @@ class Remote:
     client: str  # "s3", "http" or "fsspec".
     root: str  # How its URLs begin, such as "s3://bucket".
     options: Mapping[str, Any]
-    identity: str = field(init=False)  # A digest of the rest.
+    identity: str = field(init=False)  # Equal where one client will do for both.
+    place: str = field(init=False)  # Equal where the same URL means the same file, whatever the credentials.
 
     def __post_init__(self) -> None:
-        # A file system's repr is its address, which another may get later.
-        named = {
-            key: getattr(own, "__dask_tokenize__", lambda v=own: v)() for key, own in self.options.items()
-        }
-        text = repr((self.client, self.root, sorted(named.items())))
-        object.__setattr__(self, "identity", hashlib.sha256(text.encode(errors="replace")).hexdigest())
+        options, passed_on = self.options, self.options.get("client_kwargs") or {}
+        if self.client == "fsspec":
+            # A file system may hold an archive open that has since been replaced, so none is shared.
+            identity = secrets.token_hex(16)
+            place: Any = options["file_system"].__dask_tokenize__() if "file_system" in options else options
+            place = (place, options.get("_query"))
+        else:
+            identity = _digest(self.root, sorted(options.items()))
+            place = [options.get(key) for key in ("endpoint_url", "profile", "_query")]
+            place.append(passed_on.get("endpoint_url"))
+        object.__setattr__(self, "identity", identity)
+        object.__setattr__(self, "place", _digest(self.client, place))
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode(errors="replace")).hexdigest()
 
 
 class Url(str):
@@ -56,7 +68,7 @@ class Url(str):
         return self
 
     def __eq__(self, other: object) -> bool:
-        is_elsewhere = isinstance(other, Url) and other.remote.identity != self.remote.identity
+        is_elsewhere = isinstance(other, Url) and other.remote.place != self.remote.place
         return isinstance(other, str) and self[:] == other[:] and not is_elsewhere
 
     def __ne__(self, other: object) -> bool:
@@ -107,6 +119,13 @@ class Url(str):
 
     def with_name(self, name: str) -> "Url":
         return self.parent / name
+
+    def beside(self, name: str) -> "Url":
+        """What a file here means by a name. Of one that would lead elsewhere, only the last part counts."""
+        found, (first, has_folder, _) = self.parent / name, self.key.partition("/")
+        # With fsspec the host or bucket is the first part of the key.
+        leaves = self.remote.client == "fsspec" and has_folder and not found.key.startswith(f"{first}/")
+        return self.with_name(posixpath.basename(name)) if leaves or name.startswith("/") else found
 
     def is_relative_to(self, other: object) -> bool:
         return other in (self, *self.parents)
@@ -167,6 +186,9 @@ def _in_file_system(file_system: Any, path: str) -> str:
 
 def _fsspec_url(text: str, options: Mapping[str, Any]) -> Url:
     scheme, _, rest = text.partition("://")
+    if scheme in ("http", "https") and "?" in rest:
+        rest, _, query = rest.partition("?")
+        options = {**options, "_query": query}
     # The first name may be a bucket, or already a file, as in an archive.
     root = f"{scheme}://" if rest.startswith("/") else f"{scheme}:/"
     return Url(root, Remote("fsspec", root, options)).at(rest.lstrip("/"))
@@ -196,6 +218,8 @@ def _parse(text: str, options: Mapping[str, Any]) -> str:
 
         return url2pathname(f"/{key}")
     if scheme not in ("s3", "s3a", "http", "https"):
+        if "::" in rest:
+            raise ArgumentError("A chain of URLs is not taken; give fsspec's file system as storage_options.")
         if "@" in host and ":" in host.partition("@")[0]:
             raise ArgumentError(f"A URL of {scheme!r} holds a password; give that in storage_options.")
         return _fsspec_url(text, options)
@@ -204,6 +228,12 @@ def _parse(text: str, options: Mapping[str, Any]) -> str:
     if scheme.startswith("http"):
         return _web_url(text, options)
     return Url(f"s3://{host}", Remote("s3", f"s3://{host}", options)).at(key)
+
+
+def both_with_options(source: Any, target: Any, storage_options: Any) -> tuple[Any, Any]:
+    """`with_options` for what is read and what is written. A file system of fsspec's is only read."""
+    for_target = None if _is_file_system(storage_options) else storage_options
+    return with_options(source, storage_options), with_options(target, for_target)
 
 
 def with_options(given: Any, storage_options: Any) -> Any:

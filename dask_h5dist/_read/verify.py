@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -14,6 +15,7 @@ from dask_h5dist._hdf5.flags import uniform_flag
 from dask_h5dist._hdf5.index import FileIndex, is_whole
 from dask_h5dist._hdf5.layout import ChunkTable, Layout
 from dask_h5dist._io.base import Blob
+from dask_h5dist._io.visit import ReplacedError, until_unchanged
 from dask_h5dist._model.chunking import chunk_grid
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.selection import Pick
@@ -112,6 +114,10 @@ def _check_partition_file(piece: Piece) -> None:
 
 def examine(pieces: Sequence[Piece], depth: Depth) -> Finding:
     """Check one partition's piece of every variable."""
+    return until_unchanged(partial(_examine, pieces, depth))
+
+
+def _examine(pieces: Sequence[Piece], depth: Depth) -> Finding:
     flags: dict[str, int] = {}
     damage: dict[str, None] = {}
     for piece in pieces:
@@ -125,6 +131,8 @@ def examine(pieces: Sequence[Piece], depth: Depth) -> Finding:
                 if depth == "metadata":
                     continue
             check_piece(piece, depth)
+        except ReplacedError:
+            raise
         except DamagedError as error:
             damage[str(error)] = None
     return Finding(flags, tuple(damage))

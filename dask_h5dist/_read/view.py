@@ -10,13 +10,13 @@ import numpy as np
 
 from dask_h5dist._hdf5.flags import unwritten_rows
 from dask_h5dist._hdf5.open import versions_of
-from dask_h5dist._io.visit import ReplacedError, afresh
+from dask_h5dist._io.visit import until_unchanged
 from dask_h5dist._model.arguments import Unwritten
 from dask_h5dist._model.dtypes import Array, DType, dtype_to_json
 from dask_h5dist._model.manifest import digest
 from dask_h5dist._model.selection import Pick, Selection, as_array, as_key
 from dask_h5dist._model.source import Piece, Source, from_front, to_front
-from dask_h5dist._model.urls import is_url
+from dask_h5dist._model.urls import Url, is_url
 from dask_h5dist._model.values import UNWRITTEN, parse_fillvalue
 from dask_h5dist._read.pieces import pinned
 from dask_h5dist._read.reader import AllowUnwritten, flags_of_pieces, read_source, row_flags
@@ -67,11 +67,7 @@ class View:
         read = partial(
             read_source, self.source, self.selection, out=out, filling=self.filling, threads=threads
         )
-        try:
-            return read()
-        except ReplacedError:  # Of a store, the same cells may be in the file's successor.
-            with afresh():
-                return read()
+        return until_unchanged(read)  # Of a store, the same cells may be in a file's successor.
 
     def _watched(self, piece: Piece) -> str | None:
         """The file whose version changes with a piece's values.
@@ -109,7 +105,8 @@ def _piece_token(piece: Piece) -> object:
     """Which cells a piece takes, and where it puts them."""
     box = piece.box and [[_index_token(index) for index in side] for side in piece.box]
     rows = (piece.start, piece.stop, piece.offset)
-    return piece.path, piece.tag, piece.spec.dataset, piece.spec.lead_first, piece.shape, rows, box
+    path = (piece.path, piece.path.remote.place) if isinstance(piece.path, Url) else piece.path
+    return path, piece.tag, piece.spec.dataset, piece.spec.lead_first, piece.shape, rows, box
 
 
 def _fill_token(fill: Array | None) -> object:

@@ -2,10 +2,11 @@
 
 import itertools
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from dask_h5dist._io import storage
 from dask_h5dist._io.base import Condition
@@ -28,13 +29,14 @@ from dask_h5dist._store.master import (
 )
 from dask_h5dist._store.metadata import Snapshot, StoreMetadata, snapshot_of
 from dask_h5dist._store.naming import check_names_free, own_files
-from dask_h5dist.errors import ConflictError, DamagedError, ExistsError, WriteError
+from dask_h5dist.errors import ConflictError, DamagedError, ExistsError, RemoteError, WriteError
 
 # It makes the next version's groups and metadata from the newest, which is None where there is no store yet.
 # It may be called again, on another writer's version, and raises `ConflictError` if it does not apply to
 # that.
 Change: TypeAlias = Callable[[Snapshot | None], Snapshot]
 
+_T = TypeVar("_T")
 _ANCESTORS = 500  # Far more commits than can follow each other while a request is tried again.
 
 
@@ -141,13 +143,15 @@ def _still_displaced(old: Master, listed: Collection[str]) -> dict[str, str]:
     }
 
 
-def _has_landed(path: Path, version: str) -> Master | None:
-    """The newest master, if a commit that seems to have lost is among its ancestors.
-
-    That happens when the server's answer is lost, and another writer commits before we can ask.
-    """
-    newest = current_master(path) if is_url(path) else None
-    return newest if newest and version in (newest.manifest.version, *newest.manifest.ancestors) else None
+def _publish(path: Path, snapshot: Snapshot, old: Master | None, only_if: Condition) -> Master:
+    try:
+        return publish_master(path, snapshot, old, only_if)
+    except ConflictError:
+        # It may still have landed, if the answer was lost and another writer committed before we asked.
+        newest = current_master(path) if is_url(path) else None
+        if newest and snapshot.manifest.version in (newest.manifest.version, *newest.manifest.ancestors):
+            return newest
+        raise
 
 
 def _try_commit(
@@ -169,10 +173,11 @@ def _try_commit(
     if old and _keeps_versions(old):
         copy_version(old)
     try:
-        return publish_master(path, replace(after, manifest=manifest), old, only_if)
-    except ConflictError:
-        if newest := _has_landed(path, manifest.version):
-            return newest
+        return _publish(path, replace(after, manifest=manifest), old, only_if)
+    except RemoteError as error:
+        error.add_note(
+            f"The commit may have landed: see whether history() has the version {manifest.version}."
+        )
         raise
 
 
@@ -214,5 +219,15 @@ def tidy(master: Master) -> Master:
     except (ConflictError, DamagedError, WriteError) as error:
         error.add_note(f"The change to {master.path} had already been committed.")
         raise
-    collect_garbage(master.path)
+    with suppress(RemoteError):  # A failure would invite the caller to make the change again.
+        collect_garbage(master.path)
     return master
+
+
+def after_commit(then: Callable[[Path], _T], path: Path) -> _T:
+    """`then(path)`, whose failure must not pass for that of the change."""
+    try:
+        return then(path)
+    except RemoteError as error:
+        error.add_note(f"The change to {path} had already been committed.")
+        raise

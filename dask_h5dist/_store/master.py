@@ -146,13 +146,14 @@ def copy_version(master: Master) -> None:
 def _backed_up(master: Master, *, may_have_copy: bool = True) -> Master:
     """Keep a copy for `repair`, unless the partitions' headers say all that it would."""
     manifest = master.manifest
-    if may_have_copy:  # The listing answers that, and serves the tidying that follows.
-        storage.foresee([], folders=[master.path.parent])
+    if manifest.retired is not None or manifest.merging or manifest.is_skerch:
+        return master
     is_plain = manifest.is_plain and not (manifest.unnamed and is_url(master.path))
-    is_needed = not is_plain or (may_have_copy and storage.exists(master.version_copy))
-    if is_needed and manifest.retired is None and not manifest.merging and not manifest.is_skerch:
-        # The change has been kept, and so must not be reported as failed. The next commit copies it again.
-        with suppress(ConflictError, OSError):
+    # The change has been kept, and so must not be reported as failed. The next commit copies it again.
+    with suppress(ConflictError, OSError):
+        if is_plain and may_have_copy:  # The listing serves the tidying that follows too.
+            storage.foresee([], folders=[master.path.parent])
+        if not is_plain or (may_have_copy and storage.exists(master.version_copy)):
             copy_version(master)
     return master
 

@@ -16,6 +16,7 @@ from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import Version, Writer, as_write_error
 from dask_h5dist._io.claims import back_off, evict_claims, install
 from dask_h5dist._io.tempfiles import temporary_name
+from dask_h5dist._io.visit import until_unchanged
 from dask_h5dist._model.manifest import Manifest, PartitionId, block_of, make_tag, new_id
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.urls import is_url
@@ -125,9 +126,12 @@ def prepare(workspace: Workspace, partition: PartitionRef, edit: Edit) -> Draft:
             was_unfinished=result.was_unfinished,
         )
 
+    def attempt(partition: PartitionRef) -> Draft:
+        return until_unchanged(partial(write_draft, partition), _ATTEMPTS)
+
     if workspace.explicit:
-        return write_draft(partition)
-    return retry_on_new_revision(write_draft, partition, _refreshed, DamagedError)
+        return attempt(partition)
+    return retry_on_new_revision(attempt, partition, _refreshed, DamagedError)
 
 
 def _find(manifest: Manifest, partition: PartitionRef, names: Collection[str]) -> PartitionId:

@@ -12,7 +12,7 @@ from dask_h5dist._model.master import Master
 from dask_h5dist._model.warn import warn
 from dask_h5dist._store.commit import commit, history_of, kept_history, tidy
 from dask_h5dist._store.external_edits import additions_of
-from dask_h5dist._store.fences import stop_writers_in_place
+from dask_h5dist._store.fences import stop_late_writers, stop_writers_in_place
 from dask_h5dist._store.finalize import finalize_commit
 from dask_h5dist._store.garbage import collect_garbage, read_version, unclaimed
 from dask_h5dist._store.locate import open_master
@@ -113,7 +113,7 @@ def tag_version(master: Master, name: Any, version: Any) -> None:
             )
         return {"version_tags": {**tags, name: wanted}}
 
-    _amend(master, "tag", tagged)
+    stop_late_writers(_amend(master, "tag", tagged))
 
 
 def untag_version(master: Master, name: Any) -> None:
@@ -127,7 +127,9 @@ def untag_version(master: Master, name: Any) -> None:
 
 
 def keep_versions(master: Master, count: int) -> None:
-    _amend(master, "keep versions of", lambda _: {"keep": count})
+    latest = _amend(master, "keep versions of", lambda _: {"keep": count})
+    if count > 1:
+        stop_late_writers(latest)
 
 
 def _without_old_versions(master: Master, in_use: Collection[str] = ()) -> dict[str, Any]:

@@ -174,6 +174,8 @@ def test_options_that_cannot_be_used(web):
     assert "hush" not in str(caught.value)
     with pytest.raises(h5d.ArgumentError, match="is a str"):
         h5d.load(f"{web.url}/a.h5", storage_options="hush")
+    with pytest.raises(h5d.ArgumentError, match="one line"):
+        h5d.load(f"{web.url}/a.h5", storage_options={"headers": {"X-Token": "hush\n"}})
     for call in (lambda url: h5d.shuffle("in", url), h5d.objects.load, h5d.xfel.open_run):
         with pytest.raises(h5d.ArgumentError, match="is a URL"):
             call(f"{web.url}/a.h5")

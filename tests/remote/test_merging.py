@@ -119,3 +119,29 @@ def test_a_plain_merge_and_convert(bucket, tmp_path):
     assert_same(h5d.read(bucket.url("v0")), climate().v0.values)
     h5d.merge(h5d.store(climate(), bucket.url("run")).path, bucket.url("b.nc"), plain=True)
     xr.testing.assert_identical(xr.load_dataset(bucket.download("b.nc", tmp_path / "b.nc")), climate())
+
+
+@pytest.mark.parametrize("rival", ["tag", "write"])
+def test_a_merge_in_place_loses_neither_a_tag_nor_a_write_in_place(bucket, proxy, rival):
+    h5d.store(da.from_array(SMALL, (20, -1)), bucket.url("run"), compute=False)
+    s = h5d.Store(bucket.url("run"))
+    s[:] = SMALL
+    if rival == "tag":
+        h5d.store(da.from_array(SMALL, (20, -1)), s.path, mode="resume")
+        action, step = (lambda: s.tag("kept")), "uploads"
+    else:
+        action, step = (lambda: s.write(0, -SMALL[:20])), "uploadId"
+    proxy.spoil(
+        lambda usual: (action(), usual())[1], 1, lambda call: call.method == "POST" and step in call.path
+    )
+    with pytest.raises((h5d.ConflictError, h5d.ArgumentError)):
+        h5d.merge(bucket.url("run", proxy))
+    assert not s.merged
+    assert s.history()[0].tags == ("kept",) if rival == "tag" else s[1, 0].compute() == -10
+
+
+def test_a_lazy_merge_that_fails_leaves_no_upload(bucket):
+    h5d.create(bucket.url("run"), 4, "i8", partition_size=2)
+    with pytest.raises(h5d.UnwrittenError):
+        h5d.merge(bucket.url("run"), bucket.url("a.h5"), compute=False).compute()
+    assert bucket.uploads() == []

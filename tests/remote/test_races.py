@@ -152,3 +152,45 @@ def test_a_killed_call_is_whole_or_absent_and_can_be_finished(bucket, proxy, kin
         names = {name for name in bucket.names(f"s{step}") if not name.endswith(".master")}
         assert names == {s.master.name, *(partition.path.name for partition in s.partitions)}
     assert child.exitcode == 0 and step > 1
+
+
+def test_a_write_that_is_under_way_does_not_change_a_tagged_version(bucket, proxy):
+    s = new_store(bucket.url("s"), is_unfinished=True)
+    left = proxy.spoil(
+        lambda usual: (s.tag("empty"), usual())[1],
+        1,
+        lambda call: call.method == "PUT" and "s_0" in call.path,
+    )
+    write(0)[0](bucket.url("s", proxy))
+    found = [h5d.read(s.path, unwritten="allow", version=version)[0] for version in ("empty", None)]
+    assert not left and found == [0, -1]
+
+
+def test_a_partition_that_is_replaced_while_it_is_read_is_not_damaged(bucket, proxy):
+    values = np.random.default_rng(0).random((3, 30_000))
+    s = h5d.create(bucket.url("s"), (4, 30_000), "f8", partition_size=4, chunks=1)
+    s[0] = values[0]
+    slow = h5d.Store(bucket.url("s", proxy))
+    for call in (lambda: setitem(slow, 2, values[2]), lambda: slow.status().damaged):
+        values[1] += 1
+        left = proxy.spoil(
+            lambda usual: (setitem(s, 1, values[1]), usual())[1], 1, lambda call: "If-Match" in call.headers
+        )
+        assert not call() and not left
+    assert_same(h5d.read(s.path, rows=slice(3), unwritten="allow"), values)
+
+
+def test_a_commit_is_not_reported_as_failed_if_only_tidying_fails(bucket, proxy):
+    s, committed = new_store(bucket.url("s")), []
+
+    def down_after_the_commit(call, usual):
+        if committed:
+            return None
+        if call.method == "PUT" and call.path.endswith("_ALL.h5"):
+            committed.append(call)
+        return usual()
+
+    with h5d.Store(bucket.url("s", proxy)).transaction() as t:
+        t.store(np.array([-5]), mode="append")
+        proxy.fault = down_after_the_commit
+    assert committed and h5d.read(s.path).tolist() == [*VALUES, -5]

@@ -17,7 +17,7 @@ import dask_h5dist as h5d
 from dask_h5dist._cli import main
 from dask_h5dist.training import Samples, batches
 from tests.remote.servers import Server
-from tests.support import assert_same, flip_byte
+from tests.support import assert_same, flip_byte, run_python
 
 VALUES = np.random.default_rng(0).integers(0, 1000, (300, 700)).astype("f4")
 WORDS = np.array([f"word {n} " * (n % 40) for n in range(3000)], object)
@@ -270,3 +270,51 @@ def test_the_corpus(corpus):
                         assert_same(h5d.read(url, entry.name), h5d.read(path, entry.name))
                     except h5d.FormatError as error:
                         assert "only from a disk" in str(error)
+
+
+def test_urls_that_differ_only_in_their_query_are_other_arrays(tmp_path, web):
+    for name in "ab":
+        with h5py.File(tmp_path / name, "w") as file:
+            file["data"] = [ord(name)]
+
+    def by_query(call, usual):
+        call.path = call.path[-1]
+        reply = usual()
+        reply.headers["ETag"] = '"1"'
+        return reply
+
+    web.fault = by_query
+    assert (h5d.load(f"{web.url}/get.h5?b") - h5d.load(f"{web.url}/get.h5?a")).compute() == [1]
+
+
+def test_an_archive_that_is_replaced_and_a_link_out_of_a_bucket(tmp_path):
+    for value in (1, 2):
+        with h5py.File(tmp_path / "a.h5", "w") as file:
+            file["data"], file["link"] = [value], h5py.ExternalLink("../other/b.h5", "data")
+        with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+            archive.write(tmp_path / "a.h5", "own/a.h5")
+            archive.write(tmp_path / "a.h5", "other/b.h5")
+        files = fsspec.filesystem("zip", fo=str(tmp_path / "all.zip"))
+        s = h5d.convert("own/a.h5", str(tmp_path / "run"), "data", mode="w", storage_options=files)
+        assert h5d.read(s.path).tolist() == [value]
+    with pytest.raises(h5d.DamagedError, match=r"own/b\.h5"):
+        h5d.read("own/a.h5", "link", storage_options=files)
+
+
+def test_from_a_web_server_to_a_bucket(tmp_path, web, bucket):
+    h5d.store(VALUES, tmp_path / "run")
+    s = h5d.convert(f"{web.url}/run", bucket.text("run"), storage_options=bucket.options)
+    assert_same(s[:].compute(), VALUES)
+    assert bucket.options["key"] not in repr([call.headers for call in web.calls])
+
+
+def test_reading_within_a_callback_of_h5py(tmp_path, web):
+    """There the caller holds h5py's lock, so no thread may be waited for."""
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["data"] = [7]
+    code = f"""
+        import h5py
+        with h5py.File(sys.argv[1]) as file:
+            print(file.visititems(lambda *node: h5d.read(["{web.url}/a.h5"] * 4).sum()))
+    """
+    assert run_python(code, tmp_path / "a.h5").stdout == "28\n"

@@ -151,7 +151,7 @@ def test_a_server_that_ignores_conditions_is_refused(bucket, proxy):
 
 
 def test_a_bucket_that_is_not_there(bucket):
-    with pytest.raises(h5d.NotFoundError):
+    with pytest.raises(h5d.NotFoundError, match="no bucket"):
         h5d.load("s3://absent/run", storage_options=bucket.options)
 
 

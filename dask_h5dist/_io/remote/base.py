@@ -24,7 +24,7 @@ from dask_h5dist._io.remote.ranges import (
     Request,
 )
 from dask_h5dist._model.urls import Remote, Url, as_path
-from dask_h5dist.errors import AccessError, ArgumentError
+from dask_h5dist.errors import AccessError, ArgumentError, NotFoundError
 
 _END_BYTES = 64 << 10  # At the tail, that is our index for 3,000 chunks.
 _CACHE_BYTES = 64 << 20
@@ -138,6 +138,8 @@ class RemoteStorage(Storage):
     def version(self, path: str | Path) -> Version | None:
         try:
             return self._seen(url_of(path))[0].version
+        except NotFoundError:  # Of the bucket.
+            raise
         except FileNotFoundError:
             return None
 

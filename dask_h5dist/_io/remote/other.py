@@ -25,12 +25,12 @@ def _translated(url: Url) -> Iterator[None]:
         yield
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         raise FileNotFoundError(errno.ENOENT, "No such file", url) from None
-    except PermissionError as error:
-        raise AccessError(f"Access to {url} is refused; check the file system's credentials.") from error
+    except PermissionError:
+        raise AccessError(f"Access to {url} is refused; check the file system's credentials.") from None
     except H5DistError:
         raise
-    except Exception as error:  # Each file system has errors of its own.
-        raise RemoteError(f"Cannot read {url}: its file system raises {type(error).__name__}.") from error
+    except Exception as error:  # Each file system has errors of its own, whose text may hold secrets.
+        raise RemoteError(f"Cannot read {url}: its file system raises {type(error).__name__}.") from None
 
 
 class FsspecStorage(RemoteStorage):
@@ -41,14 +41,18 @@ class FsspecStorage(RemoteStorage):
         if self._files is None:
             try:
                 self._files = fsspec.filesystem(scheme, **remote.options)
-            except (ValueError, ImportError) as error:
+            except (ValueError, TypeError, ImportError) as error:
                 raise ArgumentError(f"A URL of {scheme!r} cannot be opened: {error}") from error
         elif self._files.async_impl:  # It does not survive a fork, and a copy is made for this process.
             self._files = pickle.loads(pickle.dumps(self._files))
 
+    def _address(self, url: Url) -> str:
+        query = self._remote.options.get("_query")
+        return f"{url}?{query}" if query else url[:]
+
     def _version(self, url: Url) -> ObjectVersion:
         self._files.invalidate_cache(url[:])
-        details = self._files.info(url[:])
+        details = self._files.info(self._address(url))
         if details["type"] == "directory":
             raise IsADirectoryError
         if details.get("size") is None:
@@ -68,7 +72,7 @@ class FsspecStorage(RemoteStorage):
                 if version == request.known:
                     return Answer(version)
                 start, stop = request.span_in(version.size)
-                data = self._files.cat_file(url[:], start, stop) if start < stop else b""
+                data = self._files.cat_file(self._address(url), start, stop) if start < stop else b""
                 if self._version(url) != version:
                     raise replaced_error(url)
         except FileNotFoundError:

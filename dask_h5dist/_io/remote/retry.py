@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
@@ -11,6 +11,9 @@ from dask_h5dist.errors import ArgumentError, RemoteError
 _T = TypeVar("_T")
 
 TRANSIENT_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
+# One call may read from a web server and write to S3, so each lets the other's options pass.
+_OPTIONS = ["retries", "timeout", "headers", "endpoint_url", "key", "secret", "token", "anon", "profile"]
+_OPTIONS += ["requester_pays", "client_kwargs", "config_kwargs"]
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0  # Seconds.
 _jitter = random.SystemRandom()
 
@@ -29,11 +32,9 @@ class Retries:
     timeout: float = 30.0  # Seconds of silence on a connection.
 
     @classmethod
-    def of(cls, options: Mapping[str, Any], others: Collection[str]) -> Self:
-        """From `storage_options`, which may have the back end's `others` too."""
-        known = sorted({*others, "retries", "timeout"})
-        if unknown := [name for name in options if name not in known and not name.startswith("_")]:
-            raise ArgumentError(f"storage_options has {unknown}; for this URL expected some of {known}.")
+    def of(cls, options: Mapping[str, Any]) -> Self:
+        if unknown := [name for name in options if name not in _OPTIONS and not name.startswith("_")]:
+            raise ArgumentError(f"storage_options has {unknown}; expected some of {_OPTIONS}.")
         default = cls()
         count, timeout = options.get("retries", default.count), options.get("timeout", default.timeout)
         if not (isinstance(count, int) and count >= 0 and isinstance(timeout, int | float) and timeout > 0):

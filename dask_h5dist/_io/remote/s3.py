@@ -14,6 +14,7 @@ from isal import isal_zlib
 
 from dask_h5dist._io import visit
 from dask_h5dist._io.base import Condition, Upload, Writer, lost_race_error
+from dask_h5dist._io.claims import back_off
 from dask_h5dist._io.remote.base import RemoteStorage, url_of
 from dask_h5dist._io.remote.ranges import Answer, ObjectVersion, Request, receive, replaced_error
 from dask_h5dist._io.remote.s3_client import RefusedError, S3Client
@@ -90,28 +91,36 @@ class S3Storage(RemoteStorage):
     def modified(self, path: str | Path) -> float:
         return float(self._head(url_of(path))["LastModified"].timestamp())
 
+    def _has_mark(self, url: Url, mark: str) -> bool:
+        with suppress(FileNotFoundError):
+            return bool(
+                {key.lower(): own for key, own in self._head(url)["Metadata"].items()}.get(_MARK) == mark
+            )
+        return False
+
     def _write(self, url: Url, mark: str, operation: str, **params: Any) -> bool:
         """False if the precondition fails. Ours may have been the write that makes a second try fail."""
         try:
-            self._client.call("write", url, operation, Key=url.key, **params)
-        except (FileNotFoundError, RefusedError) as error:
-            is_refused = isinstance(error, RefusedError)
-            is_race = error.status == 412 if isinstance(error, RefusedError) else "IfMatch" in params
-            if not (is_race or (is_refused and getattr(error, "code", "") == "NoSuchUpload")):
-                raise
-            with suppress(FileNotFoundError):
-                if {key.lower(): own for key, own in self._head(url)["Metadata"].items()}.get(_MARK) == mark:
+            for attempt in range(_ATTEMPTS):
+                try:
+                    self._client.call("write", url, operation, Key=url.key, **params)
+                except (FileNotFoundError, RefusedError) as error:
+                    status = error.status if isinstance(error, RefusedError) else 404
+                    if status in (404, 409, 412) and self._has_mark(url, mark):
+                        return True
+                    if status == 412 or (isinstance(error, FileNotFoundError) and "IfMatch" in params):
+                        return False
+                    if status != 409:
+                        raise
+                    # Another write was under way. A PUT may be sent again, but an upload is lost.
+                    if "UploadId" in params:
+                        break
+                    back_off(attempt)
+                else:
                     return True
-            if not is_race:
-                raise
-            return False
-        except RemoteError as error:
-            if not isinstance(error, AccessError):
-                error.add_note("The server may have done the write all the same.")
-            raise
+            raise lost_race_error(url)
         finally:
             visit.forget()
-        return True
 
     def _put_bytes(self, url: Url, data: bytes, mark: str, precondition: dict[str, str]) -> bool:
         crc = base64.b64encode(isal_zlib.crc32(data).to_bytes(4, "big")).decode()
@@ -130,12 +139,12 @@ class S3Storage(RemoteStorage):
                 try:
                     self._client.call("write", near, "put_object", Key=url.key, Body=b"probe", **params)
                 except RefusedError as error:
-                    if error.status not in (400, 412, 501):
+                    if error.status not in (400, 409, 412, 501):
                         raise
-                    return error.status != 412
+                    return error.status in (400, 501)
                 return True
 
-            is_written({})
+            self._client.call("write", near, "put_object", Key=url.key, Body=b"probe")
             try:
                 ignores = any(
                     visit.side_by_side(is_written, [{"IfNoneMatch": "*"}, {"IfMatch": f'"{0:032}"'}])

@@ -18,9 +18,7 @@ from dask_h5dist.errors import AccessError, ArgumentError, NotFoundError, Remote
 
 _T = TypeVar("_T")
 
-_OPTIONS = ("endpoint_url", "key", "secret", "token", "anon", "profile", "requester_pays")
-_PASSED_ON = ("client_kwargs", "config_kwargs")
-_TRANSIENT_CODES = {"RequestTimeout", "SlowDown", "InternalError", "ConditionalRequestConflict", "BadDigest"}
+_TRANSIENT_CODES = {"RequestTimeout", "SlowDown", "InternalError", "BadDigest"}
 _EXPIRED_CODES = {"ExpiredToken", "TokenRefreshRequired", "InvalidToken"}
 _NETWORK_ERRORS = (
     botocore.exceptions.ConnectionError,
@@ -36,7 +34,6 @@ class RefusedError(RemoteError):
     """S3 has understood a request, and will not do it."""
 
     status = 0
-    code = ""
 
 
 def _send_body_at_once(params: dict[str, Any], **_: object) -> None:
@@ -61,7 +58,7 @@ class S3Client:
 
     def __init__(self, remote: Remote) -> None:
         self.bucket, self._options = remote.root.removeprefix("s3://"), remote.options
-        self._retries = Retries.of(remote.options, (*_OPTIONS, *_PASSED_ON))
+        self._retries = Retries.of(remote.options)
         self._lock = threading.Lock()
         self._client: Any = None
 
@@ -120,7 +117,7 @@ class S3Client:
         if status == 404 and code != "NoSuchUpload":
             return FileNotFoundError(errno.ENOENT, "The bucket has no such object", url)
         error = RefusedError(f"Cannot {what}: the server answers {status} ({code}).")
-        error.status, error.code = status, code
+        error.status = status
         return error
 
     def _try(self, url: Url, what: str, action: Callable[[Any], _T]) -> _T:

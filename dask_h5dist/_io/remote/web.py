@@ -45,9 +45,11 @@ class WebStorage(RemoteStorage):
     def __init__(self, remote: Remote) -> None:
         super().__init__(remote)
         options = remote.options
-        self._retries = Retries.of(options, ["headers"])
+        self._retries = Retries.of(options)
         login = urllib3.make_headers(basic_auth=options.get("_login"))
         self._credentials = {**login, **options.get("headers", {})}
+        if not all(isinstance(text, str) and text.isprintable() for text in self._credentials.values()):
+            raise ArgumentError("In storage_options, each header must be one line of text, without its end.")
         self._pools: dict[tuple[str, str], urllib3.PoolManager] = {}
 
     def _pool(self, address: str) -> urllib3.PoolManager:
