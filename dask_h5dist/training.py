@@ -30,7 +30,6 @@ from dask_h5dist._model.selection import Selection
 from dask_h5dist._model.source import Source
 from dask_h5dist._model.urls import with_options
 from dask_h5dist._model.warn import warn
-from dask_h5dist._read.pieces import pinned
 from dask_h5dist._read.reader import read_rows, read_source
 from dask_h5dist._shuffle.marks import find_training_inputs
 from dask_h5dist._shuffle.permutation import Permutation
@@ -152,7 +151,6 @@ class Samples:
             self._sources = {n: source for n, source in inventory.sources.items() if n != inventory.ids}
         if not self._sources:
             raise ArgumentError(f"{inventory.entries[0].path} holds only IDs; name them, or add a variable.")
-        self._sources = {n: pinned(source) for n, source in self._sources.items()}
         self.names = tuple(self._sources)
         self._lone = isinstance(name, str) or (name is None and len(self.names) == 1)
         self._rows = inventory.rows

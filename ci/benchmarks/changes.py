@@ -14,6 +14,7 @@ import numpy as np
 from measure import MIB, at_least, at_most, clear, in_turns, table, targets, timed, workspace
 
 import dask_h5dist as h5d
+from dask_h5dist._merge import graph
 
 PARTITIONS = 2_000
 # The calls that ask a file system's metadata server for something, besides opening a file.
@@ -140,9 +141,30 @@ def grid_memory(folder):
     return [at_most("blocks of memory to store 512 MiB in blocks of 8 MiB", memory / block, 3)]
 
 
+def million_chunks(folder):
+    s = h5d.store(da.zeros(1_000_000, chunks=10_000, dtype="u1"), folder / "chunks", chunks=1)
+    spent, lay_out = [], graph.lay_out
+
+    def measured(*arguments):
+        spent.extend(timed(partial(lay_out, *arguments), runs=1))
+
+    with mock.patch.object(graph, "lay_out", measured):
+        h5d.merge(s.path, folder / "chunks.h5")
+    table("Laying out a million chunks", ["seconds", "MiB"], [[f"{spent[0]:.1f}", f"{spent[1] / MIB:.0f}"]])
+    return []
+
+
 def main():
     with workspace() as folder:
-        parts = (against_zarr, metadata_calls, many_variables, many_appends, one_mark, grid_memory)
+        parts = (
+            against_zarr,
+            metadata_calls,
+            many_variables,
+            many_appends,
+            one_mark,
+            grid_memory,
+            million_chunks,
+        )
         targets("Targets for changes and small things", [row for part in parts for row in part(folder)])
 
 

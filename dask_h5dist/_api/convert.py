@@ -20,6 +20,7 @@ from dask_h5dist._inputs.concat import concatenate, same_arrays
 from dask_h5dist._inputs.container import Container
 from dask_h5dist._inputs.discover import check_dataset_name, joined_source, list_inputs
 from dask_h5dist._inputs.flags import flags_of_group, marks_in, read_flags
+from dask_h5dist._io.visit import remembering
 from dask_h5dist._model.arguments import Compression, Mode, PartitionSize, PathArg, StorageOptions, some
 from dask_h5dist._model.attributes import Attrs
 from dask_h5dist._model.compatibility import Description, common_attrs, mismatch
@@ -334,7 +335,8 @@ def convert(
     source, path = both_with_options(source, path, storage_options)
     check_dataset_name(name)
     target = Target(path, parse_group(group))
-    parts = _parts(list_inputs(source, version), name and name.removeprefix("/"), target, mode)
+    with remembering():  # So that the attributes and the values are of one version.
+        parts = _parts(list_inputs(source, version), name and name.removeprefix("/"), target, mode)
     write = partial(_store_groups, parts) if len(parts) > 1 else partial(_store_part, parts[ROOT_GROUP])
     result: Store | Delayed = write(
         target,

@@ -31,6 +31,11 @@ def _runs(partitions: Sequence["h5d.Partition"]) -> str:
     return ",".join(shown) + (",..." if len(runs) > _MAX_RUNS else "")
 
 
+def _shown(path: str, store: "h5d.Store") -> str:
+    """A URL as it was typed may hold a password."""
+    return str(store.path) if "://" in path else path
+
+
 def _lines(path: str, status: "h5d.Status") -> list[str]:
     groups = {state: getattr(status, state) for state in _STATES}
     total = sum(map(len, groups.values()))
@@ -79,7 +84,7 @@ def status_command(
         if status != shown:
             if watch and not as_json and sys.stdout.isatty():
                 click.clear()
-            say(*([_json(status)] if as_json else _lines(path, status)))
+            say(*([_json(status)] if as_json else _lines(_shown(path, store), status)))
             shown = status
         if not (watch and status.pending):
             break
@@ -111,9 +116,9 @@ def verify_command(path: str, version: str | None, group: str | None, as_json: b
         click.echo(json.dumps(report, indent=2, default=str))
     elif problems:
         say(*(f"{problem.kind}: {problem}" for problem in problems))
-        say(f"{path}: {counted(len(problems), 'problem')} among {size}.")
+        say(f"{_shown(path, store)}: {counted(len(problems), 'problem')} among {size}.")
     else:
-        say(f"{path}: {size}, all sound.")
+        say(f"{_shown(path, store)}: {size}, all sound.")
     if problems:
         click.get_current_context().exit(1)
 

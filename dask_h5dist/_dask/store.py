@@ -381,6 +381,8 @@ def store_table(
 def _write_or_clean_up(write: Callable[[], Path], job: Job, mode: str) -> Path:
     try:
         return write()
+    except RemoteError:  # Its notes say whether the job was committed, and we could not ask.
+        raise
     except Exception as error:
         # Only tidying is left. Reporting a failure would invite the caller to apply the change twice.
         if job.finish.committed:

@@ -11,6 +11,7 @@ from dask_h5dist._inputs.concat import concatenate
 from dask_h5dist._inputs.container import Arrays, Container
 from dask_h5dist._inputs.meaning import warn_of_mixed_meanings
 from dask_h5dist._model.source import Source
+from dask_h5dist._read.pieces import pinned
 from dask_h5dist.errors import ArgumentError, UnknownNameError
 
 _Shape = tuple[int, ...]
@@ -83,7 +84,7 @@ def _is_aligned(name: str, contents: Sequence[Arrays], counts: Sequence[int]) ->
 
 def _joined(name: str, entries: Sequence[Container]) -> Source:
     labels = [f"{name!r} in {entry.path}" for entry in entries]
-    return concatenate([entry.source(name, lead_first=True) for entry in entries], labels)
+    return pinned(concatenate([entry.source(name, lead_first=True) for entry in entries], labels))
 
 
 def _check_length(name: str, main: str, shapes: Mapping[str, _Shape], path: Path) -> None:

@@ -39,6 +39,7 @@ _AWS_VARIABLES = [
         "SECRET_ACCESS_KEY",
         "SESSION_TOKEN",
         "PROFILE",
+        "NO_SIGN_REQUEST",
     )
 ]
 _MAX_BACKENDS = 64

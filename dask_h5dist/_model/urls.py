@@ -158,7 +158,7 @@ def relative_name(path: Path, folder: Path) -> str:
     file, place = os.fspath(path), os.fspath(folder)
     if isinstance(file, Url) and isinstance(place, Url) and file.remote.root == place.remote.root:
         return posixpath.relpath(f"/{file.key}", f"/{place.key}")
-    return f"{path}" if is_url(path) or is_url(folder) else os.path.relpath(path, folder)
+    return file[:] if is_url(path) or is_url(folder) else os.path.relpath(path, folder)
 
 
 def require_local(path: Any, what: str) -> None:

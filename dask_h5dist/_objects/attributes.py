@@ -9,6 +9,7 @@ import h5py
 from dask_h5dist._hdf5.attrs import Encoded, kind_of
 from dask_h5dist._hdf5.writer import EDITABLE
 from dask_h5dist._model.nesting import Survey, shown
+from dask_h5dist._model.urls import is_url
 from dask_h5dist._objects.nodes import DumpState, LoadState
 from dask_h5dist._objects.read import read_node
 from dask_h5dist._objects.write import write_node
@@ -36,6 +37,7 @@ def encode_attrs(attrs: Any, owner: str = "attrs") -> dict[str, Any]:
         return {}
     if not isinstance(attrs, Mapping) or not all(isinstance(name, str) for name in attrs):
         raise ArgumentError(f"{owner} is {shown(attrs)}; expected a mapping with string keys.")
+    attrs = {name: value[:] if is_url(value) else value for name, value in attrs.items()}  # Without secrets.
     for name, value in attrs.items():
         Survey(value).check(f"{owner}[{name!r}]")
     # What is already encoded passes through, as when the attributes of one store go to another.

@@ -17,7 +17,7 @@ from dask_h5dist._hdf5.handles import holds_h5py_lock
 from dask_h5dist._hdf5.heap import read_strings
 from dask_h5dist._io import storage
 from dask_h5dist._io.base import Blob
-from dask_h5dist._io.visit import sharing_answers, side_by_side
+from dask_h5dist._io.visit import sharing_answers, side_by_side, until_unchanged
 from dask_h5dist._model.dtypes import Array, allocate, blank, from_stored, is_text, memory_itemsize
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.selection import Pick, Selection, as_array, as_key, as_slice, outer, scatter
@@ -74,8 +74,13 @@ def read_source(
         threads = REMOTE_THREADS
     elif out.nbytes < 1 << 20:
         threads = 1
-    with closing(_steps(source, picks, selection.with_axes(out), filling)) as steps:
-        _run(steps, threads)
+    result = selection.with_axes(out)
+
+    def fill() -> None:
+        with closing(_steps(source, picks, result, filling)) as steps:
+            _run(steps, threads)
+
+    until_unchanged(fill)  # Of a store, the same cells may be in a file's successor.
     return out
 
 

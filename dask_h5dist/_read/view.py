@@ -3,14 +3,12 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Self, get_args
 
 import numpy as np
 
 from dask_h5dist._hdf5.flags import unwritten_rows
 from dask_h5dist._hdf5.open import versions_of
-from dask_h5dist._io.visit import until_unchanged
 from dask_h5dist._model.arguments import Unwritten
 from dask_h5dist._model.dtypes import Array, DType, dtype_to_json
 from dask_h5dist._model.manifest import digest
@@ -64,10 +62,7 @@ class View:
         return replace(self, source=self.source.narrowed(indices[0], indices[1:])) if indices else self
 
     def read(self, out: Array | None = None, threads: int = 1) -> Array:
-        read = partial(
-            read_source, self.source, self.selection, out=out, filling=self.filling, threads=threads
-        )
-        return until_unchanged(read)  # Of a store, the same cells may be in a file's successor.
+        return read_source(self.source, self.selection, out=out, filling=self.filling, threads=threads)
 
     def _watched(self, piece: Piece) -> str | None:
         """The file whose version changes with a piece's values.

@@ -20,6 +20,7 @@ from dask_h5dist._inputs.meaning import refuse_mixed_meanings
 from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import Version
 from dask_h5dist._io.storage import remove_abandoned
+from dask_h5dist._io.visit import remembering
 from dask_h5dist._model.manifest import check_partition_count, digest
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import free_name
@@ -177,6 +178,7 @@ def _open_output(out: Any, layout: str, compression: Any, first: Master | None) 
     return StoreOutput(out, parse_compression(compression))
 
 
+@remembering()
 def plan_shuffle(
     given: Any,
     out: Any,

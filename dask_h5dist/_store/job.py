@@ -17,7 +17,7 @@ from dask_h5dist._model.manifest import ROOT_GROUP, PartitionId, VariableSet, bl
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.plan import Plan, SetPlan, numbered, row_lengths
 from dask_h5dist._model.schema import Schema
-from dask_h5dist._store.commit import commit
+from dask_h5dist._store.commit import after_commit, commit
 from dask_h5dist._store.finalize import finalize_commit
 from dask_h5dist._store.garbage import collect_garbage
 from dask_h5dist._store.master import amend_master, conflict_error, current_master, retry_on_new_revision
@@ -96,6 +96,9 @@ class Finish:
         plan, master = read_plan(path), current_master(self.master)
         if master is None or not master.manifest.has_job(self.job):
             master = self._try_commit(path, plan, master, counts)
+        after_commit(lambda _: self._tidy(path, plan, master), self.master)
+
+    def _tidy(self, path: Path, plan: Plan | None, master: Master) -> None:
         finalize_commit(master)
         with afresh():
             discard_stale(self.master, keep=path)

@@ -1,6 +1,7 @@
 """From the path a user gives to a store's master."""
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,6 +38,10 @@ def absolute(path: Any) -> Path:
     text = os.fsdecode(path)
     if not text or "\0" in text or "://" in text:
         raise ArgumentError(f"{text!r} is neither a path nor a URL such as s3://bucket/key.")
+    if re.match(r"(s3|https?):/[^/]", text):
+        raise ArgumentError(
+            f"{text!r:.60} is a URL that has lost a slash, as in a Path; give it as a string."
+        )
     if any(len(name) > _MAX_NAME_BYTES for name in os.fsencode(text).split(b"/")):
         raise ArgumentError(f"{text!r:.80} has a name of over {_MAX_NAME_BYTES} bytes; choose a shorter one.")
     return storage.real_path(os.path.expanduser(text))
@@ -177,6 +182,10 @@ def destination(given: Any) -> tuple[Path, Template, Master | None]:
     if isinstance(given, Master):
         return given.path, given.manifest.template, given
     if is_url(path := absolute(given)):
+        if "" in path.parts[1:-1]:
+            raise ArgumentError(
+                f"{path} has two slashes in a row, which servers treat differently; leave one out."
+            )
         is_folder = "{}" not in path.name and not path.name.endswith(MASTER_SUFFIX)
         storage.foresee(
             [path, _usual_master(path)] if is_folder else [], folders=[path if is_folder else path.parent]

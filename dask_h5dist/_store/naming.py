@@ -26,7 +26,7 @@ def own_files(master: Master | None, path: Path, template: Template) -> list[str
             return [*master.manifest.file_names(), *master.manifest.displaced]
         # Unless it was merged in place, its partitions belong to the store that it was merged from.
         in_place = master.manifest.merged["source"] == master.path.name
-        return remaining_partitions(path, master.manifest) if in_place else []
+        return [*remaining_partitions(path, master.manifest), *master.manifest.displaced] if in_place else []
     names = [name for name in storage.list_folder(path.parent) if template.is_usual_name(name)]
     return [name for name in names if stamp_of(path.with_name(name)).get("template") == template.text]
 

@@ -4,12 +4,15 @@ import dataclasses
 import os
 import time
 import traceback
+from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import dask_h5dist as h5d
+from dask_h5dist._cli import main
 from tests.remote.buckets import SECRET, options_for
 from tests.remote.servers import Reply, Server, s3_error
 from tests.support import assert_same
@@ -141,17 +144,21 @@ def test_credentials_stay_with_their_server(tmp_path, web):
         assert_same(array.compute(), VALUES)
         assert all({"authorization", "X-Token"} <= call.headers.keys() for call in front.calls)
         assert web.calls and not any({"authorization", "X-Token"} & call.headers.keys() for call in web.calls)
+        printed = [
+            CliRunner().invoke(main, [command, url]).output for command in ("status", "verify", "info")
+        ]
         s = h5d.Store(url, storage_options={"retries": 0})
         front.fault = lambda call, usual: None
         with pytest.raises(h5d.RemoteError) as caught:
             len(s)
     shown = [repr(array.dask), repr(s.path), repr(s.path.remote), *traceback.format_exception(caught.value)]
-    assert "hush" not in "".join(shown)
+    assert "hush" not in "".join(shown + printed) and "all sound" in printed[1]
 
 
 def test_s3_follows_no_redirect_and_shows_no_secret(bucket, proxy, web):
     options = options_for(proxy.url)
     s = h5d.store(VALUES, bucket.text("run"), storage_options=options)
+    s.update_attrs({"origin": s.path})
     h5d.merge(s.path, bucket.text("a.h5"), storage_options=options)
     shown = [
         repr(s),
@@ -176,6 +183,9 @@ def test_options_that_cannot_be_used(web):
         h5d.load(f"{web.url}/a.h5", storage_options="hush")
     with pytest.raises(h5d.ArgumentError, match="one line"):
         h5d.load(f"{web.url}/a.h5", storage_options={"headers": {"X-Token": "hush\n"}})
+    for path, problem in ((Path("s3://test/run"), "lost a slash"), ("s3://test/a//b", "two slashes")):
+        with pytest.raises(h5d.ArgumentError, match=problem):
+            h5d.store(VALUES, path, storage_options=options_for(web.url))
     for call in (lambda url: h5d.shuffle("in", url), h5d.objects.load, h5d.xfel.open_run):
         with pytest.raises(h5d.ArgumentError, match="is a URL"):
             call(f"{web.url}/a.h5")

@@ -194,3 +194,11 @@ def test_a_commit_is_not_reported_as_failed_if_only_tidying_fails(bucket, proxy)
         t.store(np.array([-5]), mode="append")
         proxy.fault = down_after_the_commit
     assert committed and h5d.read(s.path).tolist() == [*VALUES, -5]
+
+
+def test_an_append_says_that_it_was_committed_if_the_server_then_stays_away(bucket, proxy):
+    s = new_store(bucket.url("s"))
+    proxy.fault = lambda call, usual: None if call.method == "DELETE" and ".plan" in call.path else usual()
+    with pytest.raises(h5d.RemoteError) as caught:
+        append(-5)[0](bucket.url("s", proxy))
+    assert "already been committed" in caught.value.__notes__[0] and len(s) == 9

@@ -1,8 +1,10 @@
 """Remote files give what the same files give on a disk."""
 
+import itertools
 import multiprocessing
 import pickle
 import zipfile
+from contextlib import suppress
 
 import dask.array as da
 import fsspec
@@ -318,3 +320,23 @@ def test_reading_within_a_callback_of_h5py(tmp_path, web):
             print(file.visititems(lambda *node: h5d.read(["{web.url}/a.h5"] * 4).sum()))
     """
     assert run_python(code, tmp_path / "a.h5").stdout == "28\n"
+
+
+def test_convert_takes_attributes_and_values_from_one_version(tmp_path, web):
+    def write(version):
+        with h5py.File(tmp_path / "new", "w") as file:
+            file["data"] = VALUES + version
+            file["data"].attrs["version"] = version
+        (tmp_path / "new").replace(tmp_path / "a.h5")
+
+    for step in itertools.count():
+        write(0)
+        calls = itertools.count()
+        left = web.spoil(lambda usual: (write(1), usual())[1], 1, lambda _, n=calls, at=step: next(n) == at)
+        with suppress(h5d.StaleError):
+            h5d.convert(f"{web.url}/a.h5?{step}", tmp_path / f"s{step}")
+            found = h5d.open_dataarray(tmp_path / f"s{step}")
+            assert_same(found.values, VALUES + int(found.attrs["version"]))
+        if left:
+            break
+    assert step > 1

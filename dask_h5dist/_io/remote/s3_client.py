@@ -1,6 +1,7 @@
 """Requests to S3 through botocore, with our retries and our errors."""
 
 import errno
+import os
 import threading
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -64,13 +65,15 @@ class S3Client:
 
     def _new_client(self) -> Any:
         options = self._options
+        # botocore has no variable for this. That of GDAL lets the command read a public bucket.
+        is_anonymous = options.get("anon", os.environ.get("AWS_NO_SIGN_REQUEST", "").upper() == "YES")
         settings = {
             "max_pool_connections": MAX_REQUESTS,
             "connect_timeout": self._retries.timeout,
             "read_timeout": self._retries.timeout,
             "request_checksum_calculation": "when_required",  # We give a CRC-32, which is quicker.
             "response_checksum_validation": "when_required",
-            **({"signature_version": botocore.UNSIGNED} if options.get("anon") else {}),
+            **({"signature_version": botocore.UNSIGNED} if is_anonymous else {}),
             **options.get("config_kwargs", {}),
             "retries": {"total_max_attempts": 1},  # A conditional write must know of every try.
         }
