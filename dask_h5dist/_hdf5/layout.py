@@ -192,19 +192,20 @@ def _may_be_misplaced(dataset: Any, layout: Layout, places: Array, grid: tuple[i
 
 def _list_chunks(dataset: Any, layout: Layout, grid: tuple[int, ...], ours: bool) -> ChunkTable | str:
     """The table of chunks, or the reason not to trust one."""
-    entries: list[Any] = []
-    dataset.chunk_iter(entries.append)
-    if not entries:
+    # Flat, since keeping h5py's records would set off the garbage collector again and again.
+    fields: list[Any] = []
+    dataset.chunk_iter(fields.extend)
+    if not fields:
         return NO_CHUNKS
-    origins, masks, offsets, sizes = zip(*entries, strict=True)
-    cells = np.fromiter(chain.from_iterable(origins), np.int64).reshape(len(entries), -1)
+    masks, offsets, sizes = (np.array(fields[column::4], np.int64) for column in (1, 2, 3))
+    cells = np.fromiter(chain.from_iterable(fields[::4]), np.int64).reshape(len(sizes), -1)
     places = cells // layout.chunks
     if _may_be_misplaced(dataset, layout, places, grid):
         return "an extensible chunk index along an inner axis"
     if (places >= grid).any():
         return "chunks outside the dataset"
     table = ChunkTable(
-        *np.array([np.ravel_multi_index(tuple(places.T), grid), offsets, sizes, masks], np.int64)
+        np.asarray(np.ravel_multi_index(tuple(places.T), grid), np.int64), offsets, sizes, masks
     )
     if _OFFSETS_OMIT_USER_BLOCK:
         table.offsets += h5py.h5i.get_file_id(dataset).get_create_plist().get_userblock()
