@@ -21,6 +21,7 @@ nav:
       - structured.md
       - objects.md
       - skerch.md
+  - upgrading.md
   - Reference:
       - format.md
       - guarantees.md
