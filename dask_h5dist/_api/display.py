@@ -58,7 +58,10 @@ def html_view(store: Any) -> str:
     status = store.status()
     rows = [_row(name, v.dtype, v.shape, ", ".join(v.dims)) for name, v in store.variables.items()]
     rows += [_row(f"{path}/", "group") for path in store.groups[:_MAX_ITEMS]]
-    notes = [_row(f"flag {flag}", f"{count} rows") for flag, count in list(status.flags.items())[:_MAX_ITEMS]]
+    notes = [
+        _row(f"flag {flag}", f"{n:,} row{'s' * (n != 1)}")
+        for flag, n in list(status.flags.items())[:_MAX_ITEMS]
+    ]
     notes += [_row(name, value) for name, value in list(store.attrs.items())[:_MAX_ITEMS]]
     return (
         f'<div style="font-family:sans-serif"><b>Store</b> <code>{escape(str(store.path))}</code>'
