@@ -30,6 +30,8 @@ from dask_h5dist._store.locate import absolute, open_master
 from dask_h5dist._store.metadata import read_all_attrs
 from dask_h5dist._store.versions import at_version
 from dask_h5dist._xarray.api import group_dataset
+from dask_h5dist._xarray.cf import for_netcdf
+from dask_h5dist._xarray.coder import NUMBER_KEYS
 from dask_h5dist._xarray.decode import split_by_group
 from dask_h5dist._xarray.extension_types import with_numpy_types
 from dask_h5dist._xarray.structure import Structure, own_name
@@ -54,6 +56,12 @@ def _encoding(group: Master, name: str, variable: xr.Variable, *, keeps_codec: b
     return encoding
 
 
+def _forget_packing(variable: xr.Variable) -> None:
+    """Its encoding came back only to explain its valid limits. The stored values need not fit that."""
+    variable.attrs = for_netcdf(variable, has_other_units=False)[0]
+    variable.encoding = {k: v for k, v in variable.encoding.items() if k not in ("dtype", *NUMBER_KEYS)}
+
+
 def _dataset(group: Master, *, keeps_codec: bool) -> xr.Dataset:
     """Encoded numbers are passed on as they are stored, so that none can change."""
     structure = Structure.from_extra(group.extra) or Structure({})
@@ -65,6 +73,8 @@ def _dataset(group: Master, *, keeps_codec: bool) -> xr.Dataset:
         note, own = structure.notes.get(name, {}), own_name(name)
         is_raw = "encoded" in note and "pandas" not in note and stored.dtype.kind in "iuf"
         variable = (raw if is_raw else decoded).variables[own].to_base_variable()
+        if "encoded" not in note and note.get("limits") and ("dtype" in note or note.get("numbers")):
+            _forget_packing(variable)
         variable.encoding = _encoding(group, name, variable, keeps_codec=keeps_codec)
         if note.get("given", {}).get("marks_nan") is False:
             variable.encoding["_FillValue"] = None

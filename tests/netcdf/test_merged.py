@@ -174,3 +174,12 @@ def test_refusals_of_a_plain_merge(options, error, tmp_path):
     with pytest.raises(error):
         h5d.merge("s", plain=True, **options)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["s", "taken.nc"]
+
+
+def test_a_plain_merge_does_not_pack_what_the_store_holds_unpacked():
+    packing = {"dtype": "i2", "scale_factor": 0.01, "_FillValue": -32768}
+    first = xr.Variable("t", [1.0, 2.3456], {"valid_range": np.int16([0, 30000])}, packing)
+    h5d.store(xr.Dataset({"v": first}), "s")
+    h5d.store(xr.Dataset({"v": ("t", [1000.0])}), "s", append_dim="t")
+    found = xr.load_dataset(h5d.merge("s", "m.nc", plain=True)).v
+    assert found.values.tolist() == [1, 2.3456, 1000] and found.valid_range.tolist() == [0, 300]
