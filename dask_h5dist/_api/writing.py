@@ -9,7 +9,7 @@ from typing import Any
 
 from dask_h5dist._api.options import StoreOptions
 from dask_h5dist._api.sources import table_of
-from dask_h5dist._api.updates.appending import is_plain_append, plan_append, refuse_misfits
+from dask_h5dist._api.updates.appending import is_plain_append, plan_append, refuse_misfits, split_for_append
 from dask_h5dist._api.updates.parts import Part
 from dask_h5dist._api.updates.regions import assign_part
 from dask_h5dist._api.updates.templates import prepare_store
@@ -65,8 +65,9 @@ def _as_one_job(part: Part, target: Target) -> Part | None:
 
 
 def _plan(batch: Batch, parts: Sequence[Part]) -> None:
-    for part in parts:
-        target = batch.target(part.group)
+    for given in parts:
+        target = batch.target(given.group)
+        part = split_for_append(given, target)
         job = _as_one_job(part, target)
         if job is not None:
             # Only a call that has one job for each group and nothing else can be committed from its plans.
@@ -98,6 +99,8 @@ def write_source(
     )
     if transaction is None:
         parts = prepare_store(target, parts)
+    if not is_tree:
+        parts = [split_for_append(parts[0], target)]
     running: dict[str, Any] = {"progress": options.progress, "scheduler": options.scheduler}
     if not is_tree and (job := _as_one_job(parts[0], target)):
         return store_table(

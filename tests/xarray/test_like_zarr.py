@@ -261,3 +261,12 @@ def test_a_tree_that_fails_leaves_nothing(tree, tmp_path):
     with pytest.raises(ZeroDivisionError):
         h5d.store(tree, "s")
     assert not list((tmp_path / "s").iterdir())
+
+
+def test_an_append_computes_other_variables_once_to_compare_them(ds):
+    h5d.store(ds, "s")
+    calls = []
+    area = ds.area.variable.chunk().data
+    counted = area.map_blocks(lambda block: calls.append(1) or block, meta=area._meta)
+    h5d.store(ds.assign_coords(area=(ds.area.dims, counted)).assign(new=1), "s", append_dim="time")
+    assert calls == [1] and h5d.open_dataset("s").new == 1

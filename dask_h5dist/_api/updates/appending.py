@@ -11,7 +11,6 @@ from dask_h5dist._dask.batch import Batch
 from dask_h5dist._dask.store import has_stored_values
 from dask_h5dist._model.compatibility import XARRAY
 from dask_h5dist._model.foreign_arrays import is_a
-from dask_h5dist._model.master import Master
 from dask_h5dist._model.warn import warn
 from dask_h5dist._store.changes import emptying
 from dask_h5dist._store.locate import Target
@@ -41,12 +40,21 @@ def refuse_misfits(part: Part, target: Target) -> Part:
     return part
 
 
-def _split_for_append(part: Part, master: Master) -> tuple[Any, Any]:
-    """The Dataset of what runs along `append_dim`, and that of the other variables that are to be written."""
+def split_for_append(part: Part, target: Target) -> Part:
+    """The part with what runs along `append_dim` as its source, and the `others` that are to be written.
+
+    That computes the others, to compare them with the store's, so it is done once.
+    """
+    options, dim = part.options, part.options.append_dim
+    if dim is None or options.edits or part.others is not None:
+        return part
+    if options.dim not in (None, dim):
+        raise ArgumentError(f"dim={options.dim!r} and append_dim={dim!r} differ; give one of them.")
+    if not part.is_xarray or (master := target.stored()) is None or not master.schema.arrays:
+        return part
     from dask_h5dist._xarray.append import refuse_new_encodings
     from dask_h5dist._xarray.regions import as_dataset, check_fit, own_variables, stored_names, stored_sizes
 
-    options, dim = part.options, str(part.options.append_dim)
     dataset, names, sizes = as_dataset(part.source, master), stored_names(master), stored_sizes(master)
     if dim not in sizes or dim not in dataset.dims:
         raise ArgumentError(
@@ -67,7 +75,7 @@ def _split_for_append(part: Part, master: Master) -> tuple[Any, Any]:
         written.append(name)
     apart = [name for name, own in dataset.variables.items() if dim not in own.dims]
     others = dataset.drop_vars([name for name in dataset.variables if name not in written], errors="ignore")
-    return dataset.drop_vars(apart), others.drop_attrs(deep=False)
+    return replace(part, source=dataset.drop_vars(apart), others=others.drop_attrs(deep=False))
 
 
 def _appending(options: StoreOptions) -> StoreOptions:
@@ -75,12 +83,8 @@ def _appending(options: StoreOptions) -> StoreOptions:
 
 
 def is_plain_append(part: Part, target: Target) -> Part | None:
-    """The job, if `append_dim` only adds rows or makes the group."""
+    """The job, if `append_dim` only adds rows or makes the group. The part has been split."""
     options, master = part.options, target.stored()
-    if options.dim not in (None, options.append_dim):
-        raise ArgumentError(
-            f"dim={options.dim!r} and append_dim={options.append_dim!r} differ; give one of them."
-        )
     if master is None or not master.schema.arrays:
         return replace(part, options=replace(options, mode="append", dim=options.append_dim))
     if not part.is_xarray:
@@ -90,10 +94,9 @@ def is_plain_append(part: Part, target: Target) -> Part | None:
                 f"rows of {master.path}, {master.schema.dim!r}."
             )
         return replace(part, options=replace(_appending(options), encoding=options.encoding))
-    if master.schema.dim != options.append_dim:
+    if master.schema.dim != options.append_dim or part.others is None or part.others.variables:
         return None
-    rows, others = _split_for_append(part, master)
-    return None if others.variables else replace(part, source=rows, options=_appending(options))
+    return replace(part, options=_appending(options))
 
 
 def plan_append(batch: Batch, part: Part) -> None:
@@ -102,7 +105,7 @@ def plan_append(batch: Batch, part: Part) -> None:
     from dask_h5dist._xarray.repartition import is_cut_on_other_axes, table_along
 
     options, master = part.options, require_stored(batch.target(part.group))
-    rows, others = _split_for_append(part, master)
+    rows, others = part.source, part.others
     layout: dict[str, Any] = {"compression": master.schema.compression}
     if master.schema.dim != options.append_dim:
         require_sealed(master)

@@ -20,6 +20,7 @@ class Part:
     labelled: Any  # The source, in a tree with the coordinates that it inherits.
     _: KW_ONLY
     keeps_stored: bool = False  # Whether only those of its variables count that the group lacks.
+    others: Any = None  # Once an append is split: the Dataset of what it writes without `append_dim`.
 
     @property
     def is_xarray(self) -> bool:
