@@ -270,3 +270,12 @@ def test_an_append_computes_other_variables_once_to_compare_them(ds):
     counted = area.map_blocks(lambda block: calls.append(1) or block, meta=area._meta)
     h5d.store(ds.assign_coords(area=(ds.area.dims, counted)).assign(new=1), "s", append_dim="time")
     assert calls == [1] and h5d.open_dataset("s").new == 1
+
+
+def test_an_append_does_not_pass_over_another_multiindex(ds):
+    ds = ds[["tas"]].drop_vars("area").stack(cell=["y", "x"])
+    h5d.store(ds, "s")
+    later = ds.isel(cell=[2, 1, 0, *range(3, 12)])
+    with pytest.warns(UserWarning, match=r"changes \[.*'x'"):
+        h5d.store(later, "s", append_dim="time")
+    assert_identical(h5d.open_dataset("s").isel(time=slice(8, None)), later)

@@ -74,7 +74,11 @@ def split_for_append(part: Part, target: Target) -> Part:
                 continue
         written.append(name)
     apart = [name for name, own in dataset.variables.items() if dim not in own.dims]
-    others = dataset.drop_vars([name for name in dataset.variables if name not in written], errors="ignore")
+    # Dropping one coordinate of a MultiIndex would drop all of them.
+    written += [
+        own for name in written if name in dataset.xindexes for own in dataset.xindexes.get_all_coords(name)
+    ]
+    others = dataset.drop_vars([name for name in dataset.variables if name not in written])
     return replace(part, source=dataset.drop_vars(apart), others=others.drop_attrs(deep=False))
 
 
