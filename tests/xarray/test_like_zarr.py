@@ -128,6 +128,8 @@ def test_arrays_without_labels():
         (lambda ds: ds.total.rename("new"), {"region": "auto"}, "non-pre-existing"),
         (lambda ds: ds.total, {"region": "auto", "group": "absent"}, "template"),
         (lambda ds: ds.total, {"region": "auto", "encoding": {"total": {}}}, "encoding was provided"),
+        (lambda ds: ds.total, {"region": "auto", "encoding": {"typo": {}}}, "encoding names"),
+        (lambda ds: ds, {"append_dim": "time", "encoding": {"typo": {}}}, "encoding names"),
         (lambda ds: ds.isel(time=[0]), {"mode": "a"}, "append_dim"),
         (lambda ds: ds.drop_vars("total"), {"append_dim": "time"}, "the variables"),
         (lambda ds: ds.assign(new=ds.total), {"append_dim": "time"}, "the variables"),

@@ -53,6 +53,7 @@ def split_for_append(part: Part, target: Target) -> Part:
     if not part.is_xarray or (master := target.stored()) is None or not master.schema.arrays:
         return part
     from dask_h5dist._xarray.append import refuse_new_encodings
+    from dask_h5dist._xarray.encoding import Encodings
     from dask_h5dist._xarray.regions import as_dataset, check_fit, own_variables, stored_names, stored_sizes
 
     dataset, names, sizes = as_dataset(part.source, master), stored_names(master), stored_sizes(master)
@@ -62,6 +63,7 @@ def split_for_append(part: Part, target: Target) -> Part:
             f"{list(sizes)}, and the source {list(dataset.dims)}."
         )
     refuse_new_encodings(options.explicit_encodings, master.schema, master.path)
+    Encodings(explicit=options.explicit_encodings).check_names(dataset.variables)
     statics = {name: own for name, own in own_variables(dataset).items() if dim not in own.dims}
     written = []
     for name, variable in statics.items():

@@ -22,11 +22,13 @@ from dask_h5dist.errors import ArgumentError, UnsupportedError
 
 def _xarray_values(part: Part, master: Master) -> list[tuple[str, Any, Any]]:
     from dask_h5dist._xarray.append import refuse_new_encodings
+    from dask_h5dist._xarray.encoding import Encodings
     from dask_h5dist._xarray.regions import as_dataset, region_variables, resolve_region
 
     options = part.options
     refuse_new_encodings(options.explicit_encodings, master.schema, master.path)
     dataset, labelled = as_dataset(part.source, master), as_dataset(part.labelled, master)
+    Encodings(explicit=options.explicit_encodings).check_names(dataset.variables)
     wanted = dict.fromkeys(dataset.dims, "auto") if isinstance(options.region, str) else options.region
     region = resolve_region(labelled, master, wanted)
     if options.append_dim in region:
