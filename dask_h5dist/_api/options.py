@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from dask_h5dist._codecs.pipeline import parse_compression
+from dask_h5dist._model.encoding import parse_encodings
 from dask_h5dist._model.nesting import shown
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 
@@ -45,14 +46,10 @@ def _check_region(region: Any) -> None:
             raise ArgumentError(f"region has {key} for {dim!r}; the step on all slices must be 1 or None.")
 
 
-def _check_encoding(encoding: Any) -> None:
+def _parsed_encoding(encoding: Any) -> Any:
     if encoding is None or (isinstance(encoding, str) and encoding == KEEP):
-        return
-    if not isinstance(encoding, Mapping) or not all(isinstance(own, Mapping) for own in encoding.values()):
-        raise ArgumentError(
-            f"encoding={shown(encoding)}; expected {KEEP!r}, or a mapping whose values must be castable to "
-            "dicts."
-        )
+        return encoding
+    return parse_encodings(encoding, f"{KEEP!r}, or a mapping")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -82,7 +79,7 @@ class StoreOptions:
             raise ArgumentError(f"append_dim={shown(given['append_dim'])}; expected the name of a dimension.")
         given["mode"] = _resolved_mode(given["mode"], given["append_dim"], given["region"])
         _check_region(given["region"])
-        _check_encoding(given["encoding"])
+        given["encoding"] = _parsed_encoding(given["encoding"])
         parse_compression(given["compression"])
         return cls(**given)
 

@@ -28,6 +28,16 @@ class Preferences(NamedTuple):
     fill: Array | None = None  # For unwritten cells.
 
 
+def parse_encodings(given: Any, expected: str = "a mapping") -> dict[Any, dict[str, Any]]:
+    """`encoding=` by variable, or for a tree by group. As in xarray, each is anything that `dict` takes."""
+    try:
+        return {name: dict(own) for name, own in given.items()}
+    except (AttributeError, TypeError, ValueError):
+        raise ArgumentError(
+            f"encoding={shown(given)}; expected {expected} whose values must be castable to dicts."
+        ) from None
+
+
 def chunks_in(encoding: Mapping[str, Any], shape: tuple[int, ...], what: str) -> tuple[int, ...] | None:
     given = next((encoding[key] for key in CHUNK_KEYS if encoding.get(key) is not None), None)
     if given is None or not shape:

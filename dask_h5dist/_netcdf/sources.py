@@ -6,6 +6,7 @@ from typing import Any
 
 import xarray as xr
 
+from dask_h5dist._model.encoding import parse_encodings
 from dask_h5dist._netcdf.packing import with_checked_packing
 from dask_h5dist._netcdf.skeleton import Group
 from dask_h5dist._xarray import compat
@@ -24,19 +25,10 @@ def as_dataset(array: xr.DataArray) -> xr.Dataset:
     return array.to_dataset()
 
 
-def _as_dict(name: Any, settings: Any) -> dict[str, Any]:
-    try:
-        return dict(settings)
-    except (TypeError, ValueError) as error:
-        raise ArgumentError(
-            f"The encoding of {name!r} is {settings!r}, but must be castable to a dictionary."
-        ) from error
-
-
 def _group(
     path: str | None, dataset: xr.Dataset, encoding: Mapping[Any, Any] | None, unlimited: Any
 ) -> Group:
-    encoding = {name: _as_dict(name, settings) for name, settings in (encoding or {}).items()}
+    encoding = parse_encodings(encoding or {})
     if unknown := [name for name in encoding if name not in dataset.variables]:
         raise UnknownNameError(f"encoding names {unknown}; expected some of {list(dataset.variables)}.")
     return Group(

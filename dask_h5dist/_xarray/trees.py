@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import xarray as xr
 
 from dask_h5dist._model.arguments import parse_names
+from dask_h5dist._model.encoding import parse_encodings
 from dask_h5dist.errors import ArgumentError, UnknownNameError
 
 
@@ -68,7 +69,7 @@ def nodes_of(tree: xr.DataTree, options: Mapping[str, Any]) -> Iterator[Node]:
                 sizes if any(v.ndim == len(sizes) for v in dataset.data_vars.values()) else None
             )
         if isinstance(encoding, Mapping):
-            own["encoding"] = encoding.get(node.path, {})
+            own["encoding"] = parse_encodings(encoding.get(node.path, {}))
         if isinstance(unlimited, Mapping):
             own["unlimited_dims"] = unlimited.get(node.path)
         elif unlimited is not None:

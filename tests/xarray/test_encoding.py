@@ -326,3 +326,13 @@ def test_appended_dates_read_back_as_the_same_days(first, calendar, fits, misfit
         h5d.store(dated(cftime.datetime(*misfit, calendar=own)), "s", append_dim="t")
     found = h5d.open_dataset("s").v.load()
     assert len(found) == 2 and (found.dt.year[1], found.dt.month[1], found.dt.day[1]) == fits
+
+
+@pytest.mark.parametrize("write", [h5d.store, h5d.to_netcdf])
+def test_both_writers_take_the_same_forms_of_encoding(write):
+    ds = xr.Dataset({"v": ("t", [1.0])})
+    write(ds, "pairs", encoding={"v": [("dtype", "f4")]})
+    assert h5d.read("pairs", "v").dtype == "f4"
+    for source, encoding in ((ds, "v"), (ds, {"v": 5}), (xr.DataTree(ds), {"/": {"v": 5}})):
+        with pytest.raises(h5d.ArgumentError, match="castable"):
+            write(source, "bad", encoding=encoding)
