@@ -4,6 +4,7 @@ xarray imports every installed engine whenever any file is opened, so the rest o
 imported only when this one is used.
 """
 
+import os
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -12,8 +13,9 @@ import xarray as xr
 from xarray.backends import BackendEntrypoint, H5netcdfBackendEntrypoint
 
 from dask_h5dist._io.visit import remembering
-from dask_h5dist._model.urls import with_options
-from dask_h5dist.errors import ArgumentError, UnknownNameError
+from dask_h5dist._model.names import MASTER_SUFFIX
+from dask_h5dist._model.urls import has_scheme, with_options
+from dask_h5dist.errors import ArgumentError, H5DistError, UnknownNameError
 
 _FOR_ROWS = ("ids", "rows", "flags")  # In a tree, these options pass over the groups that have no rows.
 _DECODERS = (
@@ -73,8 +75,28 @@ class H5DistBackend(BackendEntrypoint):
     supports_groups = True
 
     def guess_can_open(self, filename_or_obj: Any) -> bool:
-        """Never: the netCDF engines claim every HDF5 file first, so this one has to be named."""
-        return False
+        """Only a store's folder. The netCDF engines claim every HDF5 file and URL first."""
+        path = os.fsdecode(filename_or_obj) if isinstance(filename_or_obj, str | os.PathLike) else ""
+        if not path or has_scheme(path) or "\0" in path:
+            return False
+
+        from dask_h5dist._io import storage
+
+        try:
+            # Other folders, such as Zarr's, cost one listing and no import of h5py.
+            if not any(
+                name.endswith(MASTER_SUFFIX) for name in storage.list_folder(os.path.expanduser(path))
+            ):
+                return False
+        except OSError:
+            return False
+
+        from dask_h5dist._store.locate import edited_master, find_master
+
+        try:
+            return bool(find_master(path) or edited_master(path))
+        except H5DistError:
+            return True  # Opening it says what is wrong, which is more than xarray's "no match" does.
 
     @remembering()
     def open_dataset(

@@ -153,3 +153,21 @@ def test_on_a_cluster(client, run, tmp_path):
         xr.open_dataset(tmp_path / "a", engine="h5dist", chunks={}),
     ):
         xr.testing.assert_identical(found.compute(), run.compute(scheduler="sync"))
+
+
+def test_the_folder_of_a_store_needs_no_engine(run, tmp_path):
+    h5d.store(run, tmp_path / "run")
+    xr.testing.assert_identical(xr.open_dataset(f"{tmp_path}/run/"), run)
+    renamed = (tmp_path / "run").rename(tmp_path / "run.zarr")
+    xr.testing.assert_identical(xr.open_datatree(renamed).to_dataset(), run)
+    os.truncate(renamed / "run_ALL.h5", 100)
+    with pytest.raises(h5d.DamagedError):
+        xr.open_dataset(renamed)
+
+
+def test_nothing_else_is_claimed(netcdf, tmp_path):
+    (tmp_path / "empty").mkdir()
+    with h5py.File(tmp_path / "scans_ALL.h5", "w") as file:
+        file["data"] = [1]
+    others = [tmp_path, tmp_path / "empty", tmp_path / "absent", netcdf, "", "x" * 5000, b"\x89HDF\0", 3]
+    assert not any(map(H5DistBackend().guess_can_open, others))
