@@ -1,6 +1,7 @@
 """Finding rows by ID. IDs are compared exactly, never by way of floats, and may repeat."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,9 @@ from dask_h5dist._model.dtypes import Array, DType, is_text
 from dask_h5dist._model.values import exact_cast, plain_array
 from dask_h5dist._xarray.times import in_utc
 from dask_h5dist.errors import ArgumentError, UnsupportedError
+
+_ASKED = "The IDs and those asked for"
+_BLOCK_IDS = 1 << 16
 
 
 def _common_type(arrays: Sequence[Array], what: str) -> list[Array]:
@@ -97,25 +101,49 @@ def entry_numbers(ids: Array) -> Array:
     return _RowsById(codes, len(distinct)).entries()
 
 
+def _rows_where(ids: Array, holds: Callable[[Array], Array], step: int) -> Array:
+    """It goes by blocks, since casting and comparing take several times the memory of the IDs."""
+    starts = range(0, max(1, len(ids)), step)
+    return np.concatenate([start + np.flatnonzero(holds(ids[start : start + step])) for start in starts])
+
+
+def _may_be_among(wanted: Array, ids: Array) -> Array:
+    """NaN and NaT always may. Objects that have no order are left for `_codes` to refuse."""
+    ids, wanted = _common_type([ids, wanted], _ASKED)
+    try:
+        known = np.sort(wanted[wanted == wanted])
+        found = len(known) > 0 and known.take(np.searchsorted(known, ids), mode="clip") == ids
+        return np.asarray(found | (ids != ids))
+    except TypeError:
+        return np.ones(len(ids), bool)
+
+
 def rows_of(ids: Array, wanted: Array) -> tuple[Array, Array]:
     """Every row of each wanted ID in turn, and the wanted IDs that no row has."""
-    distinct, (own, asked) = _codes([ids, wanted], "The IDs and those asked for")
+    rows = _rows_where(ids, partial(_may_be_among, wanted), max(_BLOCK_IDS, len(wanted)))
+    distinct, (own, asked) = _codes([ids[rows], wanted], _ASKED)
     groups = _RowsById(own, len(distinct))
     counts = groups.counts[asked]
-    return groups.rows(np.repeat(asked, counts), _ramps(counts)), wanted[counts == 0]
+    return rows[groups.rows(np.repeat(asked, counts), _ramps(counts))], wanted[counts == 0]
 
 
 def rows_between(ids: Array, span: slice, zone: Any) -> Array:
     """The rows whose IDs lie in a range that includes both ends."""
     if span.step is not None:
         raise ArgumentError(f"ids={span} has a step; pass the IDs as a list.")
-    inside = np.ones(len(ids), bool)
-    for end, holds in ((span.start, np.greater_equal), (span.stop, np.less_equal)):
-        if end is not None:
-            inside &= holds(
-                *_common_type([ids, as_ids([end], ids, zone)], "The IDs and the ends of the range")
-            )
-    return np.flatnonzero(inside)
+    ends = [
+        (as_ids([end], ids, zone), holds)
+        for end, holds in ((span.start, np.greater_equal), (span.stop, np.less_equal))
+        if end is not None
+    ]
+
+    def is_inside(block: Array) -> Array:
+        inside = np.ones(len(block), bool)
+        for end, holds in ends:
+            inside &= holds(*_common_type([block, end], "The IDs and the ends of the range"))
+        return inside
+
+    return _rows_where(ids, is_inside, _BLOCK_IDS)
 
 
 class Join(NamedTuple):

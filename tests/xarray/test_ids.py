@@ -1,5 +1,7 @@
 """Selection and alignment by ID."""
 
+import tracemalloc
+
 import h5py
 import numpy as np
 import pandas as pd
@@ -164,3 +166,23 @@ def test_with_query_planning(tmp_path, monkeypatch):
                 refused()
     """
     run_python(code, cwd=tmp_path)
+
+
+@pytest.mark.parametrize("ids", [[1_999_999, 7], np.array([1_999_999.0, 7.0]), slice(6.5, 7)])
+def test_selecting_a_few_takes_less_memory_than_the_ids(ids):
+    train = np.arange(2_000_000, dtype="u8")
+    train[1_500_000] = 7
+    source = xr.DataArray(np.arange(len(train)), {"train": train})
+    tracemalloc.start()
+    try:
+        found = h5d.select_ids(source, ids)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert found.values.tolist() == [1_999_999, 7, 1_500_000][isinstance(ids, slice) :]
+    assert peak < train.nbytes / 2
+
+
+def test_gaps_among_the_ids_can_be_selected():
+    assert h5d.select_ids(labelled([1, np.nan, 2], "f8"), [2, np.nan]).values.tolist() == [3, 2]
+    assert h5d.select_ids(labelled(["NaT", "2020"], "M8[s]"), ["NaT"]).values.tolist() == [1]
