@@ -41,23 +41,33 @@ def stored_sizes(master: Master) -> dict[str, int]:
     }
 
 
+def _is_stacked(dataset: xr.Dataset, name: Any) -> bool:
+    return name in dataset.dims and isinstance(dataset.indexes.get(name), pd.MultiIndex)
+
+
 def own_variables(dataset: xr.Dataset) -> dict[Any, xr.Variable]:
     """Those that a store has an array for. A MultiIndex has only its levels."""
-    stacked = {name for name, index in dataset.indexes.items() if isinstance(index, pd.MultiIndex)}
-    return {
-        name: own for name, own in dataset.variables.items() if name not in stacked or own.dims != (name,)
-    }
+    return {name: own for name, own in dataset.variables.items() if not _is_stacked(dataset, name)}
 
 
-def stored_labels(master: Master, dim: str) -> xr.Variable | None:
+def stored_labels(master: Master, dim: str) -> pd.Index | None:
     """The decoded coordinate of a dimension. As in a tree, a group inherits those of the groups above it."""
     while dim not in master.schema.arrays or master.dims_of(dim) != (dim,):
+        if levels := (Structure.from_extra(master.extra) or Structure({})).levels.get(dim):
+            return pd.MultiIndex.from_arrays([_decoded_labels(master, level) for level in levels])
         if not master.group_path:
             return None
         master = master.at(posixpath.dirname(master.group_path))
-    catalogue = store_catalogue(master, dim, lead_first=False, flags=False)
-    entry = with_decoding(catalogue, {}).entries[dim]
-    return xr.decode_cf(xr.Dataset({"labels": loaded(entry)})).variables["labels"]
+    return _decoded_labels(master, dim)
+
+
+def _decoded_labels(master: Master, name: str) -> pd.Index:
+    catalogue = store_catalogue(master, name, lead_first=False, flags=False)
+    entry = with_decoding(catalogue, {}).entries[name]
+    labels = loaded(entry)
+    if not isinstance(labels.dtype, np.dtype):  # xarray's decoders fail on pandas' types.
+        return pd.Index(labels.data)
+    return pd.Index(xr.decode_cf(xr.Dataset({"labels": labels})).variables["labels"].data)
 
 
 def _found_region(dataset: xr.Dataset, master: Master, dim: str) -> slice:
@@ -70,7 +80,7 @@ def _found_region(dataset: xr.Dataset, master: Master, dim: str) -> slice:
                 f"since the source or {master.path} has no labels there; give a slice."
             )
         return slice(0, dataset.sizes[dim])
-    index, given = pd.Index(stored.data), pd.Index(dataset.variables[dim].data)
+    index, given = stored, dataset.variables[dim].to_index()
     if index.equals(given):
         return slice(0, len(index))
     places, missing = index.get_indexer_non_unique(given)
@@ -143,4 +153,6 @@ def region_variables(
     for name, variable in variables.items():
         check_fit(name, variable, master, names[name], region or {})
     # Without a region the labels are written too, so they need not be the store's.
-    return {names[n]: xr.DataArray(v) if region is None else dataset[n] for n, v in variables.items()}
+    # Nor has a MultiIndex an array to compare them with.
+    labelled = dataset.reset_index([dim for dim in dataset.dims if _is_stacked(dataset, dim)])
+    return {names[n]: xr.DataArray(v) if region is None else labelled[n] for n, v in variables.items()}

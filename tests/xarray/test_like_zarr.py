@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import dask
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from xarray.testing import assert_identical
@@ -281,3 +282,20 @@ def test_an_append_does_not_pass_over_another_multiindex(ds):
     with pytest.warns(UserWarning, match=r"changes \[.*'x'"):
         h5d.store(later, "s", append_dim="time")
     assert_identical(h5d.open_dataset("s").isel(time=slice(8, None)), later)
+
+
+@pytest.mark.parametrize("kind", ["zoned", "categorical", "stacked"])
+def test_a_region_finds_labels_of_pandas(kind):
+    labels = {
+        "zoned": {"t": pd.date_range("2000", periods=4, freq="h", tz="Europe/Berlin")},
+        "categorical": {"t": pd.CategoricalIndex(list("dcba"))},
+        "stacked": xr.Coordinates.from_pandas_multiindex(
+            pd.MultiIndex.from_product([[2, 1], ["x", "y"]], names=["a", "b"]), "t"
+        ),
+    }
+    ds = xr.Dataset({"v": ("t", [1, 2, 3, 4])}, labels[kind])
+    h5d.store(ds, "s")
+    h5d.store(ds.isel(t=[1, 2]) * 10, "s", region="auto")
+    assert h5d.read("s", "v").tolist() == [1, 20, 30, 4]
+    with pytest.raises(h5d.ArgumentError, match="contiguous"):
+        h5d.store(ds.isel(t=[3, 2, 1, 0]), "s", region="auto")
