@@ -59,6 +59,7 @@ class Coder:
     decoded: str  # `DATES`, `TEXT` or NumPy's spelling of a type.
     dtype: DType  # As stored.
     attrs: Mapping[str, Any]  # Those of CF that say how.
+    is_nullable: bool = False  # Whether it is for a type of pandas', whose fill value the user never saw.
 
     @classmethod
     def of(cls, what: str, decoded: str, dtype: DType, attrs: Mapping[str, Any]) -> Self:
@@ -122,7 +123,9 @@ class Coder:
             raise UnsupportedError(f"{self.what} has dtype {dense.dtype}, and the store has numbers there.")
         # A fill value among NumPy's values is the user's way to mark a gap, unless packing gives it.
         is_marked = isinstance(values, np.ndarray | np.generic) and not is_packed(self.attrs)
-        return self._encode_numbers(dense, gaps, may_be_fill=is_marked)
+        if self.kind == "b":
+            exact_cast(dense[~gaps], np.dtype(bool), self.what)
+        return self._encode_numbers(dense, gaps, may_be_fill=is_marked and not self.is_nullable)
 
     def _refusal(self, problem: str) -> UnsupportedError:
         how = ", ".join(f"{key}={np.asarray(value).tolist()!r}" for key, value in self.attrs.items())
@@ -145,9 +148,11 @@ class Coder:
                 fits = np.isfinite(stored) | ~np.isfinite(values)
             else:
                 stored, fits = self._as_integers(numbers)
-        if fill is not None and not may_be_fill:
+        is_rounded = values.dtype.kind == "f" and self.dtype.kind != "f"
+        if fill is not None and (is_rounded or not may_be_fill):
+            is_meant = may_be_fill and np.round(values) == values
             for marker in (fill, *fill_values(self.attrs)):
-                fits = fits & (stored != marker)
+                fits = fits & ((stored != marker) | is_meant)
         if not np.all(fits := fits | gaps):
             raise self._refusal(f"holds {values[~fits].flat[0]}")
         return (

@@ -51,18 +51,17 @@ def coder_of(stored: Description, name: str, what: str, *, any_packing: bool = F
     With `any_packing`, one that was stored as packed numbers counts as encoded too.
     """
     variable, attrs = stored.schema.arrays.get(name), stored.attrs.get(name, {})
-    decoded = stored.extra.get(XARRAY_NOTES, {}).get(name, {}).get("encoded")
+    note = stored.extra.get(XARRAY_NOTES, {}).get(name, {})
+    decoded = note.get("encoded")
     if variable is not None and decoded is None and any_packing and variable.dtype.kind in "iuf":
         if " since " in str(attrs.get("units")) and not stored.has_times(name):
             is_real = str(attrs.get("calendar", "standard")).lower().endswith(("standard", "gregorian"))
             decoded = "<M8[ns]" if is_real else DATES
         elif is_packed(attrs):
             decoded = "<f8"
-    return (
-        None
-        if variable is None or decoded is None
-        else Coder.of(what, decoded, variable.dtype, decode_attrs(attrs))
-    )
+    if variable is None or decoded is None:
+        return None
+    return replace(Coder.of(what, decoded, variable.dtype, decode_attrs(attrs)), is_nullable="pandas" in note)
 
 
 def encoded_with(coder: Coder, variable: xr.Variable) -> xr.Variable:

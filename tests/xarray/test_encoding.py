@@ -336,3 +336,17 @@ def test_both_writers_take_the_same_forms_of_encoding(write):
     for source, encoding in ((ds, "v"), (ds, {"v": 5}), (xr.DataTree(ds), {"/": {"v": 5}})):
         with pytest.raises(h5d.ArgumentError, match="castable"):
             write(source, "bad", encoding=encoding)
+
+
+@pytest.mark.parametrize(
+    ("first", "encoding", "later"),
+    [
+        ([1.0], {"v": {"dtype": "i2", "_FillValue": 0}}, [0.2]),
+        (pd.array([1], "Int8"), None, np.int8([-128])),
+        (pd.array([True], "boolean"), None, [5]),
+    ],
+)
+def test_no_value_turns_into_a_gap_or_a_boolean(first, encoding, later):
+    h5d.store(xr.Dataset({"v": ("t", first)}), "s", encoding=encoding)
+    with pytest.raises(h5d.UnsupportedError, match=f"holds {later[0]}"):
+        h5d.store(xr.Dataset({"v": ("t", later)}), "s", append_dim="t")
