@@ -14,7 +14,7 @@ import pandas as pd
 import xarray as xr
 
 from dask_h5dist._dask.table import is_lazy
-from dask_h5dist._model.attributes import FILLS, is_packed
+from dask_h5dist._model.attributes import FILLS, fill_values, is_packed
 from dask_h5dist._model.chunking import choose_grid_chunks
 from dask_h5dist._model.compatibility import XARRAY_NOTES, Description
 from dask_h5dist._model.dtypes import OBJECT_BYTES, DType, is_text, memory_itemsize
@@ -64,11 +64,21 @@ def coder_of(stored: Description, name: str, what: str, *, any_packing: bool = F
     return replace(Coder.of(what, decoded, variable.dtype, decode_attrs(attrs)), is_nullable="pandas" in note)
 
 
+def _with_nan(variable: xr.Variable, coder: Coder) -> xr.Variable:
+    """With NaN where its own attributes mark gaps, if packing would otherwise make numbers of those."""
+    if is_packed(coder.attrs) and variable.dtype.kind in "iuf":
+        for fill in fill_values(variable.attrs):
+            data: Any = variable.data
+            masked = np.where(data == fill, np.nan, data)
+            variable = xr.Variable(variable.dims, masked, variable.attrs, variable.encoding)
+    return variable
+
+
 def encoded_with(coder: Coder, variable: xr.Variable) -> xr.Variable:
     """A variable in the stored form, unless it is in that already. Its own attributes stay, to be checked."""
     if coder.is_encoded(variable.dtype, variable.attrs):
         return variable
-    data = variable.data
+    data = _with_nan(variable, coder).data
     values = coder.encode_array(data if isinstance(variable.dtype, np.dtype) else pd.array(data))
     own = (
         {"dtype": f"timedelta64[{np.datetime_data(np.dtype(coder.decoded))[0]}]"} if coder.kind == "m" else {}
@@ -196,7 +206,7 @@ class Encodings:
             return Encoded(variable, note, preferences, has_text)
         if coder.kind != "O" and coder.fill is not None:
             preferences = preferences._replace(fill=np.array(coder.fill, coder.dtype))
-        bare = variable.copy(deep=False)
+        bare = _with_nan(variable, coder).copy(deep=False)
         bare.attrs = {key: value for key, value in variable.attrs.items() if key not in coder.attrs}
         return Encoded(encoded_with(coder, bare), {**note, "encoded": coder.decoded}, preferences, has_text)
 

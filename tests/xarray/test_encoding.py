@@ -350,3 +350,13 @@ def test_no_value_turns_into_a_gap_or_a_boolean(first, encoding, later):
     h5d.store(xr.Dataset({"v": ("t", first)}), "s", encoding=encoding)
     with pytest.raises(h5d.UnsupportedError, match=f"holds {later[0]}"):
         h5d.store(xr.Dataset({"v": ("t", later)}), "s", append_dim="t")
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_gaps_that_an_attribute_marks_are_not_packed_as_numbers(lazy):
+    ds = xr.Dataset({"v": ("t", [30.0, -999.0], {"_FillValue": -999.0})})
+    ds = ds.chunk() if lazy else ds
+    h5d.store(ds, "s", encoding={"v": {"dtype": "i2", "scale_factor": 10.0}})
+    h5d.store(ds, "s", append_dim="t")
+    h5d.store(ds, "s", region={"t": slice(1, 3)})
+    np.testing.assert_array_equal(h5d.open_dataset("s").v, [30, 30, np.nan, np.nan])
