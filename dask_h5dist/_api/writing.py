@@ -37,9 +37,9 @@ def _parts_of_tree(tree: Any, group: str, options: StoreOptions) -> list[Part]:
     for node in nodes_of(tree, given):
         own = replace(options, **node.options)
         # Groups that lack the dimension are treated as its static variables are.
-        keeps_stored = options.append_dim is not None and own.append_dim is None and options.mode == "a-"
+        is_static = options.append_dim is not None and own.append_dim is None
         path = parse_group(posixpath.join(group, node.path))
-        parts.append(Part(path, node.dataset, own, node.inherited, keeps_stored=keeps_stored))
+        parts.append(Part(path, node.dataset, own, node.inherited, is_static=is_static))
     return parts
 
 

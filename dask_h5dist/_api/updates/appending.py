@@ -1,5 +1,6 @@
 """Mode "a" and `append_dim`, which add variables and rows."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from dask_h5dist._dask.batch import Batch
 from dask_h5dist._dask.store import has_stored_values
 from dask_h5dist._model.compatibility import XARRAY
 from dask_h5dist._model.foreign_arrays import is_a
+from dask_h5dist._model.master import Master
 from dask_h5dist._model.warn import warn
 from dask_h5dist._store.changes import emptying
 from dask_h5dist._store.locate import Target
@@ -26,7 +28,7 @@ def refuse_misfits(part: Part, target: Target) -> Part:
 
     names, source = stored_names(master), part.source
     if is_a(source, "xarray.Dataset"):
-        if part.keeps_stored:
+        if part.is_static and part.options.mode == "a-":
             return replace(
                 part, source=source.drop_vars([name for name in source.variables if name in names])
             )
@@ -37,7 +39,38 @@ def refuse_misfits(part: Part, target: Target) -> Part:
     for name, variable in variables.items():
         if name in names and XARRAY in master.extra and not variable.sizes.items() <= sizes.items():
             check_fit(name, variable, master, names[name], {})
-    return part
+    if not part.is_static:
+        return part
+    written = _to_write(variables, master, part.options)
+    _warn_of_changes(written, master)
+    return replace(part, source=source.drop_vars([name for name in source.data_vars if name not in written]))
+
+
+def _to_write(statics: Mapping[Any, Any], master: Master, options: StoreOptions) -> list[Any]:
+    """Of the variables without `append_dim`, the new ones, and in mode "a" those that differ."""
+    from dask_h5dist._xarray.regions import check_fit, stored_names
+
+    names, written = stored_names(master), []
+    for name, variable in statics.items():
+        if name in names:
+            check_fit(name, variable, master, names[name], {})
+            if options.mode == "a-":
+                continue
+            value = as_stored(master, names[name], (), variable, any_packing=True)
+            if has_stored_values(master, names[name], value, options.scheduler):
+                continue
+        written.append(name)
+    return written
+
+
+def _warn_of_changes(written: Iterable[Any], master: Master) -> None:
+    from dask_h5dist._xarray.regions import stored_names
+
+    if changed := [name for name in written if name in stored_names(master)]:
+        warn(
+            f"The append to {master.path} changes {[master.full_name(name) for name in changed]} for the "
+            "earlier rows too. To keep what is stored, pass mode='a-'."
+        )
 
 
 def split_for_append(part: Part, target: Target) -> Part:
@@ -54,9 +87,9 @@ def split_for_append(part: Part, target: Target) -> Part:
         return part
     from dask_h5dist._xarray.append import refuse_new_encodings
     from dask_h5dist._xarray.encoding import Encodings
-    from dask_h5dist._xarray.regions import as_dataset, check_fit, own_variables, stored_names, stored_sizes
+    from dask_h5dist._xarray.regions import as_dataset, own_variables, stored_sizes
 
-    dataset, names, sizes = as_dataset(part.source, master), stored_names(master), stored_sizes(master)
+    dataset, sizes = as_dataset(part.source, master), stored_sizes(master)
     if dim not in sizes or dim not in dataset.dims:
         raise ArgumentError(
             f"append_dim={dim!r} does not match any existing dataset dimensions: {master.path} has "
@@ -65,16 +98,7 @@ def split_for_append(part: Part, target: Target) -> Part:
     refuse_new_encodings(options.explicit_encodings, master.schema, master.path)
     Encodings(explicit=options.explicit_encodings).check_names(dataset.variables)
     statics = {name: own for name, own in own_variables(dataset).items() if dim not in own.dims}
-    written = []
-    for name, variable in statics.items():
-        if name in names:
-            check_fit(name, variable, master, names[name], {})
-            if options.mode == "a-":
-                continue
-            value = as_stored(master, names[name], (), variable, any_packing=True)
-            if has_stored_values(master, names[name], value, options.scheduler):
-                continue
-        written.append(name)
+    written = _to_write(statics, master, options)
     apart = [name for name, own in dataset.variables.items() if dim not in own.dims]
     # Dropping one coordinate of a MultiIndex would drop all of them.
     written += [
@@ -107,7 +131,6 @@ def is_plain_append(part: Part, target: Target) -> Part | None:
 
 def plan_append(batch: Batch, part: Part) -> None:
     """An append that must first turn the rows to `append_dim`, or that writes other variables too."""
-    from dask_h5dist._xarray.regions import stored_names
     from dask_h5dist._xarray.repartition import is_cut_on_other_axes, table_along
 
     options, master = part.options, require_stored(batch.target(part.group))
@@ -125,11 +148,7 @@ def plan_append(batch: Batch, part: Part) -> None:
         batch.transaction.add(emptying(master))
         size = "blocks" if is_cut_on_other_axes(master) else None
         batch.store(table, part.group, mode="a", partition_size=size, **layout)
-    if changed := [name for name in others.variables if name in stored_names(master)]:
-        warn(
-            f"The append to {master.path} changes {changed} for the earlier rows too. To keep what is "
-            "stored, pass mode='a-'."
-        )
+    _warn_of_changes(others.variables, master)
     # Coordinates go first and on their own, since other variables must agree with the store's.
     coords = others.drop_vars(list(others.data_vars))
     for dataset in (coords, others.drop_vars(list(others.coords))):

@@ -19,7 +19,7 @@ class Part:
     options: StoreOptions
     labelled: Any  # The source, in a tree with the coordinates that it inherits.
     _: KW_ONLY
-    keeps_stored: bool = False  # Whether only those of its variables count that the group lacks.
+    is_static: bool = False  # Whether its tree is appended to along a dimension that it lacks.
     others: Any = None  # Once an append is split: the Dataset of what it writes without `append_dim`.
 
     @property
