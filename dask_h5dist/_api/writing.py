@@ -9,7 +9,13 @@ from typing import Any
 
 from dask_h5dist._api.options import StoreOptions
 from dask_h5dist._api.sources import table_of
-from dask_h5dist._api.updates.appending import is_plain_append, plan_append, refuse_misfits, split_for_append
+from dask_h5dist._api.updates.appending import (
+    is_plain_append,
+    plan_append,
+    refuse_misfits,
+    refuse_uneven_growth,
+    split_for_append,
+)
 from dask_h5dist._api.updates.parts import Part
 from dask_h5dist._api.updates.regions import assign_part
 from dask_h5dist._api.updates.templates import prepare_store
@@ -126,6 +132,8 @@ def write_source(
         else:
             stack.enter_context(transaction.savepoint())
         batch = Batch(transaction, stack, **running)
+        if is_tree and options.append_dim is not None and not options.edits:
+            refuse_uneven_growth(parts, batch.target(target.group), options.append_dim)
         _plan(batch, parts)
         if not options.compute:
             return batch.postpone(then)

@@ -308,3 +308,14 @@ def test_an_append_warns_of_changing_labels_that_a_group_inherits():
     with pytest.warns(UserWarning, match=r"changes \['x'\]"):
         h5d.store(tree.isel(x=[1, 0]), "s", append_dim="t")
     assert opened().x.values.tolist() == [2, 1] and opened().depth.values.tolist() == [5, 5]
+
+
+@pytest.mark.parametrize("lacks_a_group", ["source", "store"])
+def test_an_append_never_leaves_a_tree_that_cannot_be_opened(tree, lacks_a_group):
+    first, later = (
+        tree.drop_nodes("sea") if which == lacks_a_group else tree for which in ("store", "source")
+    )
+    h5d.store(first, "s")
+    with pytest.raises(h5d.ArgumentError, match="'/sea/deep' would have length 8"):
+        h5d.store(later, "s", append_dim="time")
+    assert_identical(opened(), first)

@@ -1,6 +1,7 @@
 """Mode "a" and `append_dim`, which add variables and rows."""
 
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,9 +14,10 @@ from dask_h5dist._dask.store import has_stored_values
 from dask_h5dist._model.compatibility import XARRAY
 from dask_h5dist._model.foreign_arrays import is_a
 from dask_h5dist._model.master import Master
+from dask_h5dist._model.names import is_within
 from dask_h5dist._model.warn import warn
 from dask_h5dist._store.changes import emptying
-from dask_h5dist._store.locate import Target
+from dask_h5dist._store.locate import Target, destination
 from dask_h5dist._store.versions import require_sealed
 from dask_h5dist.errors import ArgumentError
 
@@ -106,6 +108,26 @@ def split_for_append(part: Part, target: Target) -> Part:
     ]
     others = dataset.drop_vars([name for name in dataset.variables if name not in written])
     return replace(part, source=dataset.drop_vars(apart), others=others.drop_attrs(deep=False))
+
+
+def refuse_uneven_growth(parts: Sequence[Part], target: Target, dim: str) -> None:
+    """A tree no longer opens once a group has another length than one above it."""
+    from dask_h5dist._xarray.regions import stored_sizes
+
+    if (root := destination(target.given)[2]) is None:
+        return
+    paths = [path for path in root.manifest.groups if is_within(path, target.group)]
+    before = {path: sizes[dim] for path in paths if dim in (sizes := stored_sizes(root.at(path)))}
+    added = {part.group: part.source.sizes[dim] for part in parts if dim in part.source.dims}
+    after = {path: before.get(path, 0) + added.get(path, 0) for path in (*before, *added)}
+    for above, below in itertools.permutations(after, 2):
+        was_uneven = above in before and below in before and before[above] != before[below]
+        if is_within(below, above) and after[above] != after[below] and not was_uneven:
+            raise ArgumentError(
+                f"Cannot append to {root.path}: along {dim!r}, the group '/{below}' would have length "
+                f"{after[below]}, and '/{above}' above it {after[above]}. The tree must have the same groups "
+                "with that dimension as the store."
+            )
 
 
 def _appending(options: StoreOptions) -> StoreOptions:
