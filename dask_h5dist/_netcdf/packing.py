@@ -1,15 +1,18 @@
-"""Refusing values that xarray's coders would wrap around, in packing them or casting them to integers."""
+"""Refusing values that xarray would change: in packing them, or in writing them over a file's variable."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from dask_h5dist._dask.table import is_lazy
-from dask_h5dist._model.attributes import PACKING
-from dask_h5dist._model.dtypes import Array
+from dask_h5dist._model.attributes import PACKING, agree_on, fill_values, is_packed
+from dask_h5dist._model.dtypes import Array, DType
+from dask_h5dist._model.values import exact_cast
 from dask_h5dist._xarray.coder import Coder
+from dask_h5dist.errors import ArgumentError
 
 
 def _checked(block: Array, coder: Coder) -> Array:
@@ -41,3 +44,34 @@ def with_checked_packing(dataset: xr.Dataset, encoding: Mapping[Any, Any]) -> xr
         else:
             _checked(np.asarray(data), coder)
     return checked
+
+
+def _fitting(block: Array, name: str, dtype: DType, lost_fills: list[Any]) -> Array:
+    if np.isin(block, lost_fills).any():
+        raise ArgumentError(
+            f"{name!r} marks its gaps with {lost_fills[0]}, and the file's variable keeps another "
+            "_FillValue. Give it the encoding that it has in the file."
+        )
+    if dtype.kind in "iu":
+        exact_cast(block, dtype, f"{name!r}, which overwrites a variable of the file,")
+    return block
+
+
+def checked_for_overwriting(name: str, variable: xr.Variable, dtype: Any, attrs: Mapping[str, Any]) -> Any:
+    """The values of an encoded variable, for one of the file that has this `dtype` and these `attrs`.
+
+    That keeps its type and `_FillValue`, and the attributes that the new one lacks.
+    """
+    data: Any = variable.data
+    if variable.dtype.kind not in "iuf" or not isinstance(dtype, np.dtype):
+        return data
+    if is_packed(kept := {key: attrs[key] for key in PACKING if key in attrs and key not in variable.attrs}):
+        raise ArgumentError(
+            f"{name!r} is packed in the file, which would apply its {' and '.join(kept)} to the new values. "
+            "Give it the encoding that it has in the file."
+        )
+    is_marked = agree_on("_FillValue", variable.attrs, attrs)
+    own = [] if is_marked else fill_values({"_FillValue": variable.attrs.get("_FillValue")})
+    marked = fill_values({"missing_value": variable.attrs.get("missing_value")})
+    check = partial(_fitting, name=name, dtype=dtype, lost_fills=[fill for fill in own if fill not in marked])
+    return data.map_blocks(check, dtype=data.dtype) if is_lazy(data) else check(np.asarray(data))

@@ -13,6 +13,7 @@ import numpy as np
 import xarray as xr
 
 from dask_h5dist._dask.table import is_lazy
+from dask_h5dist._netcdf.packing import checked_for_overwriting
 from dask_h5dist._xarray import compat
 
 _SMALL_BYTES = 256 << 10  # Values in memory that the engine writes sooner than a task would start.
@@ -91,8 +92,9 @@ def _write_group(store: Any, group: Group, compression: str | None) -> Iterator[
             default = {**_ENCODINGS[compression], "shuffle": True, "contiguous": False}
             variable.encoding = {**variable.encoding, **default, **chosen}
         strict = key in group.encoding
+        existing = compat.existing_variable(store, name)
+        values = checked_for_overwriting(name, variable, *existing) if existing else variable.data
         compat.define_variable(store, name, variable, strict=strict, unlimited_dims=group.unlimited_dims)
-        values = variable.data
         if not _is_pending(values):
             compat.netcdf_array(store, name)[...] = np.asarray(values)
             continue

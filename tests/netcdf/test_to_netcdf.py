@@ -303,3 +303,23 @@ def test_engine_follows_netcdf_in_details():
         with pytest.raises(OSError, match="group not found") as caught:
             opener("a.nc", engine="h5dist", group="absent")
         assert isinstance(caught.value, h5d.UnknownNameError)
+
+
+@pytest.mark.parametrize("engine", ["netcdf4", "h5netcdf"])
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ({"dtype": "i2", "scale_factor": 0.5, "_FillValue": -1}, {}, "is packed in the file"),
+        ({"dtype": "i2", "_FillValue": -1}, {}, "would change as int16"),
+        ({"_FillValue": -1.0}, {"_FillValue": -2.0}, "another _FillValue"),
+    ],
+)
+def test_overwriting_refuses_what_would_read_back_as_other_values(engine, old, new, message):
+    first, later = (xr.Dataset({"v": ("t", values)}) for values in ([1.0, 2.0], [3.0, np.nan]))
+    h5d.to_netcdf(first, "a.nc", engine=engine, encoding={"v": old})
+    for source in (later, later.chunk(t=1)):
+        with pytest.raises(h5d.H5DistError, match=message):
+            h5d.to_netcdf(source, "a.nc", "a", engine=engine, encoding={"v": new})
+    assert xr.load_dataset("a.nc").identical(first)
+    h5d.to_netcdf(later.chunk(t=1), "a.nc", "a", engine=engine, encoding={"v": old})
+    assert xr.load_dataset("a.nc").identical(later)
