@@ -29,6 +29,9 @@ def unused_integer(present: Array, name: Hashable) -> Any:
 
 
 def _as_numpy(variable: xr.Variable, name: Hashable, encoding: Mapping[str, Any]) -> xr.Variable:
+    if isinstance(variable.dtype, pd.DatetimeTZDtype):
+        times = pd.DatetimeIndex(variable.data).tz_convert(None).to_numpy()
+        return xr.Variable(variable.dims, times, variable.attrs, variable.encoding)
     dense, gaps = split_gaps(pd.array(variable.data))
     values, attrs = dense[~gaps], dict(variable.attrs)
     if gaps.any():
@@ -51,11 +54,14 @@ def _as_numpy(variable: xr.Variable, name: Hashable, encoding: Mapping[str, Any]
 
 
 def with_numpy_types(dataset: xr.Dataset, encoding: Mapping[Any, Any]) -> xr.Dataset:
-    """Categories become their values. Integers stay exact, and get a `_FillValue` if they have gaps."""
+    """Categories become their values, and times with a zone UTC.
+
+    Integers stay exact, and get a `_FillValue` if they have gaps.
+    """
     changed = {
         name: _as_numpy(variable, name, encoding.get(name, variable.encoding))
         for name, variable in dataset.variables.items()
-        if is_extension_type(variable.dtype)
+        if is_extension_type(variable.dtype) or isinstance(variable.dtype, pd.DatetimeTZDtype)
     }
     if not changed:
         return dataset

@@ -183,3 +183,12 @@ def test_a_plain_merge_does_not_pack_what_the_store_holds_unpacked():
     h5d.store(xr.Dataset({"v": ("t", [1000.0])}), "s", append_dim="t")
     found = xr.load_dataset(h5d.merge("s", "m.nc", plain=True)).v
     assert found.values.tolist() == [1, 2.3456, 1000] and found.valid_range.tolist() == [0, 300]
+
+
+def test_times_with_a_zone_are_written_in_utc():
+    times = xr.date_range("2000-01-01T01", periods=2, freq="h", tz="Europe/Berlin")
+    ds = xr.Dataset({"v": ("t", times)}, {"t": times})
+    h5d.store(ds, "s")
+    for path in (h5d.merge("s", "m.nc", plain=True), h5d.to_netcdf(ds, "a.nc")):
+        found = xr.load_dataset(path)
+        assert found.t.dt.hour.values.tolist() == found.v.dt.hour.values.tolist() == [0, 1]
