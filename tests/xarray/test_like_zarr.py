@@ -303,11 +303,11 @@ def test_a_region_finds_labels_of_pandas(kind):
 
 def test_an_append_warns_of_changing_labels_that_a_group_inherits():
     child = xr.Dataset({"v": (("t", "x"), [[1, 2]])})
-    tree = xr.DataTree.from_dict({"/": xr.Dataset({"depth": ("x", [5, 5])}, {"x": [1, 2]}), "a": child})
+    tree = xr.DataTree.from_dict({"/": xr.Dataset({"floor": ("x", [5, 5])}, {"x": [1, 2]}), "a": child})
     h5d.store(tree, "s")
     with pytest.warns(UserWarning, match=r"changes \['x'\]"):
         h5d.store(tree.isel(x=[1, 0]), "s", append_dim="t")
-    assert opened().x.values.tolist() == [2, 1] and opened().depth.values.tolist() == [5, 5]
+    assert opened().x.values.tolist() == [2, 1] and opened().floor.values.tolist() == [5, 5]
 
 
 @pytest.mark.parametrize("lacks_a_group", ["source", "store"])
