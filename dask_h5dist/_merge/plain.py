@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 from dask.delayed import Delayed
 
 from dask_h5dist._codecs.pipeline import parse_compression
+from dask_h5dist._dask.table import is_lazy
 from dask_h5dist._io import storage
 from dask_h5dist._merge.flags import PlacedRuns, check_flags, flags_of
 from dask_h5dist._merge.output import bounded_times, unlimited_paths
@@ -82,6 +84,10 @@ def _dataset(group: Master, *, keeps_codec: bool) -> xr.Dataset:
             variable.encoding.pop("_FillValue", None)
         if "pandas" in note:
             variable.encoding.pop("dtype", None)
+        elif is_raw and stored.dtype.metadata and is_lazy(data := variable.data):
+            # xarray finds an enum's name in the type of the values, and Dask skips a cast to an equal type.
+            meta = np.empty((0,) * variable.ndim, variable.encoding["dtype"])
+            variable.data = data.map_blocks(np.asarray, meta=meta)
         variables[own] = (
             variable.compute()
             if variable.dtype.kind in "mMO" and variable.nbytes <= _LOADED_BYTES

@@ -155,11 +155,9 @@ class Coder:
                 fits = fits & ((stored != marker) | is_meant)
         if not np.all(fits := fits | gaps):
             raise self._refusal(f"holds {values[~fits].flat[0]}")
-        return (
-            np.where(gaps, self.dtype.type(fill), stored).astype(self.dtype, copy=False)
-            if has_gaps
-            else stored
-        )
+        if has_gaps:
+            stored = np.where(gaps, self.dtype.type(fill), stored).astype(self.dtype, copy=False)
+        return stored.view(self.dtype)  # A cast to an equal type leaves out the members of an enum.
 
     def _as_integers(self, numbers: Array) -> tuple[Array, Array]:
         """The stored integers, and which of them are right."""

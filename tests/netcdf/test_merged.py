@@ -192,3 +192,21 @@ def test_times_with_a_zone_are_written_in_utc():
     for path in (h5d.merge("s", "m.nc", plain=True), h5d.to_netcdf(ds, "a.nc")):
         found = xr.load_dataset(path)
         assert found.t.dt.hour.values.tolist() == found.v.dt.hour.values.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("chunks", [None, {}])
+@pytest.mark.parametrize("fill", [None, 255])
+def test_an_enum_survives_a_store_and_a_plain_merge(chunks, fill):
+    members = {"clear": 0, "cloudy": 1, "missing": 255}
+    with netCDF4.Dataset("a.nc", "w") as file:
+        file.createDimension("t", 3)
+        file.createVariable("v", file.createEnumType("u1", "sky", members), "t", fill_value=fill)[:] = [
+            0,
+            1,
+            255,
+        ]
+    with xr.open_dataset("a.nc", chunks=chunks) as ds:
+        h5d.store(ds if chunks == {} else ds.load(), "s", encoding="keep")
+    with netCDF4.Dataset(h5d.merge("s", "m.nc", plain=True)) as file:
+        assert (file["v"].datatype.name, file["v"].datatype.enum_dict) == ("sky", members)
+        assert file["v"][:].data.tolist() == [0, 1, 255]
