@@ -52,17 +52,20 @@ def _fitting(block: Array, name: str, dtype: DType, lost_fills: list[Any]) -> Ar
             f"{name!r} marks its gaps with {lost_fills[0]}, and the file's variable keeps another "
             "_FillValue. Give it the encoding that it has in the file."
         )
-    if dtype.kind in "iu":
+    if dtype.kind in "iu" or (dtype.kind == "f" and block.dtype.kind != "f"):  # Only floats may round.
         exact_cast(block, dtype, f"{name!r}, which overwrites a variable of the file,")
     return block
 
 
-def checked_for_overwriting(name: str, variable: xr.Variable, dtype: Any, attrs: Mapping[str, Any]) -> Any:
-    """The values of an encoded variable, for one of the file that has this `dtype` and these `attrs`.
+def checked_for_overwriting(
+    name: str, variable: xr.Variable, dims: tuple[str, ...], dtype: Any, attrs: Mapping[str, Any]
+) -> Any:
+    """The values of an encoded variable, for one of the file that has these `dims`, `dtype` and `attrs`.
 
-    That keeps its type and `_FillValue`, and the attributes that the new one lacks.
+    That keeps its axes, type and `_FillValue`, and the attributes that the new one lacks.
     """
-    data: Any = variable.data
+    is_turned = variable.dims != dims and sorted(map(str, variable.dims)) == sorted(dims)
+    data: Any = (variable.transpose(*dims) if is_turned else variable).data
     if variable.dtype.kind not in "iuf" or not isinstance(dtype, np.dtype):
         return data
     if is_packed(kept := {key: attrs[key] for key in PACKING if key in attrs and key not in variable.attrs}):

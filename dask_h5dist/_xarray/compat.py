@@ -112,14 +112,14 @@ def define_variable(
     store.prepare_variable(name, variable, strict, unlimited_dims=unlimited_dims)
 
 
-def existing_variable(store: Any, name: str) -> tuple[Any, dict[str, Any]] | None:
-    """The type and attributes of a variable that the group has already."""
+def existing_variable(store: Any, name: str) -> tuple[tuple[str, ...], Any, dict[str, Any]] | None:
+    """The dimensions, type and attributes of a variable that the group has already."""
     if name not in store.ds.variables:
         return None
     found = store.ds.variables[name]
     if isinstance(store, NetCDF4DataStore):
-        return found.dtype, {key: found.getncattr(key) for key in found.ncattrs()}
-    return found.dtype, dict(found.attrs)
+        return found.dimensions, found.dtype, {key: found.getncattr(key) for key in found.ncattrs()}
+    return found.dimensions, found.dtype, dict(found.attrs)
 
 
 def netcdf_array(store: Any, name: str) -> Any:

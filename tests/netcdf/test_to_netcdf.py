@@ -323,3 +323,11 @@ def test_overwriting_refuses_what_would_read_back_as_other_values(engine, old, n
     assert xr.load_dataset("a.nc").identical(first)
     h5d.to_netcdf(later.chunk(t=1), "a.nc", "a", engine=engine, encoding={"v": old})
     assert xr.load_dataset("a.nc").identical(later)
+
+
+@pytest.mark.parametrize("engine", ["netcdf4", "h5netcdf"])
+def test_overwriting_matches_axes_by_name(engine):
+    ds = xr.Dataset({"v": (("y", "x"), np.arange(4.0).reshape(2, 2))})
+    h5d.to_netcdf(ds * 0, "a.nc", engine=engine)
+    h5d.to_netcdf(ds.transpose().chunk(x=1), "a.nc", "a", engine=engine)
+    assert xr.load_dataset("a.nc").identical(ds)
