@@ -14,7 +14,7 @@ import pandas as pd
 import xarray as xr
 
 from dask_h5dist._dask.table import is_lazy
-from dask_h5dist._model.attributes import FILLS, fill_values, is_packed
+from dask_h5dist._model.attributes import FILLS, agree_on, fill_values, is_packed
 from dask_h5dist._model.chunking import choose_grid_chunks
 from dask_h5dist._model.compatibility import XARRAY_NOTES, Description
 from dask_h5dist._model.dtypes import OBJECT_BYTES, DType, is_text, memory_itemsize
@@ -213,6 +213,12 @@ class Encodings:
     def _as_stored(self, stored: Description, name: str, variable: xr.Variable, what: str) -> Encoded:
         old, note = stored.schema.arrays[name], stored.extra.get(XARRAY_NOTES, {}).get(name, {})
         note = {key: note[key] for key in NOTE_KEYS if key in note}
+        coder = coder_of(stored, name, what)
+        if coder and coder.kind in "mM" and coder.is_encoded(variable.dtype, variable.attrs):
+            # Numbers that replace the times may count something else. An append of those is refused later.
+            own = {key: variable.attrs[key] for key in TIME_KEYS if key in variable.attrs}
+            if not all(agree_on(key, own, coder.attrs) for key in own):
+                del note["encoded"]
         given = note.get("given", {})
         sizes = given.get("chunksizes") or given.get("chunks")
         chunks = tuple(sizes) if sizes and len(sizes) == variable.ndim else None

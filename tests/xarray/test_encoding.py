@@ -360,3 +360,14 @@ def test_gaps_that_an_attribute_marks_are_not_packed_as_numbers(lazy):
     h5d.store(ds, "s", append_dim="t")
     h5d.store(ds, "s", region={"t": slice(1, 3)})
     np.testing.assert_array_equal(h5d.open_dataset("s").v, [30, 30, np.nan, np.nan])
+
+
+@pytest.mark.parametrize("attrs", [{"units": "m"}, {"units": "days since 2000-01-01", "calendar": "360_day"}])
+def test_numbers_that_replace_encoded_times_keep_their_meaning(attrs):
+    times = xr.Dataset({"v": ("t", np.array(["2000-01-01"], "M8[ns]"))})
+    h5d.store(times, "s", encoding={"v": {"units": "days since 2000-01-01"}})
+    numbers = xr.Dataset({"v": ("t", [45], attrs)})
+    with pytest.raises(h5d.ArgumentError, match=r"units|calendar"):
+        h5d.store(numbers, "s", append_dim="t")
+    h5d.store(numbers, "s", mode="a")
+    xr.testing.assert_identical(h5d.open_dataset("s"), numbers)
