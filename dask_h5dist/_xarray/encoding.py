@@ -120,7 +120,9 @@ def _given(
         given |= {"chunks" if encoding.get("chunks") else "chunksizes": list(chunks)}
     if "_FillValue" in encoding and encoding["_FillValue"] is None:
         given["marks_nan"] = False
-    elif variable.dtype.kind == "f" and not variable.attrs.keys() & set(FILLS):
+    elif variable.dtype.kind == "f" and not (
+        variable.attrs.keys() & set(FILLS) or "missing_value" in encoding
+    ):
         given["marks_nan"] = True
     if (dtype := encoding.get("dtype")) is not None and np.dtype(dtype).kind in "Sb":
         given["dtype"] = "bool" if np.dtype(dtype).kind == "b" else "S1"

@@ -371,3 +371,10 @@ def test_numbers_that_replace_encoded_times_keep_their_meaning(attrs):
         h5d.store(numbers, "s", append_dim="t")
     h5d.store(numbers, "s", mode="a")
     xr.testing.assert_identical(h5d.open_dataset("s"), numbers)
+
+
+def test_a_missing_value_comes_back_so_that_xarray_can_write_it():
+    ds = xr.Dataset({"v": ("t", [1.0, np.nan])})
+    h5d.store(ds, "s", encoding={"v": {"missing_value": -9.0}})
+    h5d.open_dataset("s").to_netcdf("a.nc")
+    assert xr.load_dataset("a.nc", mask_and_scale=False).v.values.tolist() == [1, -9]
