@@ -10,6 +10,7 @@ from isal import isal_zlib
 
 from dask_h5dist._codecs import kernel
 from dask_h5dist._codecs.buffers import Bytes, as_bytes, has_gaps, held_scratch, scratch
+from dask_h5dist._codecs.decode import can_decode
 from dask_h5dist._codecs.deflate import Deflater, new_deflater
 from dask_h5dist._codecs.pipeline import CODECS, SHUFFLE, Pipeline, suits_kernel
 
@@ -41,8 +42,8 @@ class Coded(NamedTuple):
 
 
 def can_encode(pipeline: Pipeline) -> bool:
-    ids = [step.id for step in pipeline]
-    return all(number in CODECS and CODECS[number].encode for number in ids) and len(set(ids)) == len(ids)
+    is_each_once = len({step.id for step in pipeline}) == len(pipeline)
+    return is_each_once and all(can_decode(step) and CODECS[step.id].encode for step in pipeline)
 
 
 def encode(data: Bytes, pipeline: Pipeline, deflater: Deflater | None = None) -> Coded:
@@ -55,7 +56,7 @@ def encode(data: Bytes, pipeline: Pipeline, deflater: Deflater | None = None) ->
             planes = step.values[0]
         encode_step = CODECS[step.id].encode
         assert encode_step is not None
-        if (coded := encode_step(data, planes, deflater)) is None:
+        if (coded := encode_step(data, step.values, planes, deflater)) is None:
             mask |= 1 << position
         else:
             parts = coded

@@ -21,6 +21,9 @@ from dask_h5dist.errors import ArgumentError
 DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
 LZF, BLOSC, LZ4, BITSHUFFLE, ZSTD = 32000, 32001, 32004, 32008, 32015
 _BITSHUFFLE_LZ4, _BITSHUFFLE_ZSTD = 2, 3
+_BITSHUFFLE_VERSION = (0, 5)
+_BITSHUFFLE_BLOCK_BYTES = 8192  # What the filter takes for a block size of 0.
+_LZ4_BLOCK_BYTES = 1 << 30  # Likewise.
 
 Values: TypeAlias = tuple[int, ...]  # The parameters that HDF5 records with a filter.
 
@@ -47,9 +50,9 @@ class Codec:
     # From the coded bytes, the filter's values and a buffer for the result, to the decoded bytes.
     decode: Callable[[Bytes, Values, Bytes], Any]
     supports: Callable[[Values], bool] = lambda values: True  # With other values, h5py reads the dataset.
-    # From the bytes, their number of byte planes and the array's deflater, to the parts of the coded chunk,
-    # or to None, which skips the filter for this chunk. A codec without it is only read.
-    encode: Callable[[Bytes, int, Deflater], list[Any] | None] | None = None
+    # From the bytes, the filter's values, their number of byte planes and the array's deflater, to the parts
+    # of the coded chunk, or to None, which skips the filter for this chunk. A codec without it is only read.
+    encode: Callable[[Bytes, Values, int, Deflater], list[Any] | None] | None = None
     compression_values: Values | None = None  # If given, `compression=name` writes the filter with them.
     has_checksum: bool = False  # If not, Fletcher-32 follows it in the pipelines that we write.
     # Whether `encode` gives the same bytes each time, in any thread or process. If so, a deleting merge saves
@@ -57,15 +60,43 @@ class Codec:
     is_repeatable: bool = False
 
 
-def _encode_zstd(data: Bytes, planes: int, deflater: Deflater) -> list[Any]:
+def _encode_zstd(data: Bytes, values: Values, planes: int, deflater: Deflater) -> list[Any]:
     return [imagecodecs.zstd_encode(data, level=1, out=scratch("coded", len(data) * 9 // 8 + 1024))]
 
 
-def _encode_lzf(data: Bytes, planes: int, deflater: Deflater) -> list[Any] | None:
+def _encode_lzf(data: Bytes, values: Values, planes: int, deflater: Deflater) -> list[Any] | None:
     try:
         return [imagecodecs.lzf_encode(data, out=scratch("coded", len(data)))]
     except imagecodecs.LzfError:
         return None  # It did not shrink. h5py's filter stores such chunks as they are, too.
+
+
+def _encode_blocks(data: Bytes, size: int, block: int, encode: Any, *, may_be_stored: bool) -> list[Any]:
+    """The reverse of `_decode_blocks`, with the header of a chunk of `size` bytes."""
+    parts, memory = [struct.pack(">QI", size, block)], data.data
+    for start in range(0, len(data), block):
+        plain = memory[start : start + block]
+        coded = encode(plain)
+        coded = plain if may_be_stored and len(coded) >= len(plain) else coded
+        parts += struct.pack(">I", len(coded)), coded
+    return parts
+
+
+def _encode_lz4(data: Bytes, values: Values, planes: int, deflater: Deflater) -> list[Any]:
+    block = min(len(data), (*values, 0)[0] or _LZ4_BLOCK_BYTES)
+    return _encode_blocks(data, len(data), block, imagecodecs.lz4_encode, may_be_stored=True)
+
+
+def _encode_bitshuffle(data: Bytes, values: Values, planes: int, deflater: Deflater) -> list[Any]:
+    itemsize, block, codec = (*values, 0, 0)[2:5]
+    block = block or max(128, _BITSHUFFLE_BLOCK_BYTES // itemsize // 8 * 8)
+    bits, whole = scratch("bits", len(data)), len(data) - len(data) % (8 * itemsize)
+    imagecodecs.bitshuffle_encode(data.data, itemsize=itemsize, blocksize=block, out=bits.data)
+    if not codec:
+        return [bits]
+    encode = imagecodecs.lz4_encode if codec == _BITSHUFFLE_LZ4 else imagecodecs.zstd_encode
+    parts = _encode_blocks(bits[:whole], len(data), block * itemsize, encode, may_be_stored=False)
+    return [b"".join([*parts, bits[whole:].data])]
 
 
 def _fletcher32(data: Bytes) -> bytes:
@@ -138,7 +169,7 @@ CODECS: dict[int, Codec] = {
     DEFLATE: Codec(
         name="gzip",
         decode=lambda data, values, out: inflate(data, out),
-        encode=lambda data, planes, deflater: deflater(data, planes),
+        encode=lambda data, values, planes, deflater: deflater(data, planes),
         compression_values=(1,),
         has_checksum=True,  # Adler-32.
         is_repeatable=True,  # By the kernel. What ISA-L codes in its place is `padded` to the planned size.
@@ -160,18 +191,27 @@ CODECS: dict[int, Codec] = {
         name="shuffle",
         decode=lambda data, values, out: unshuffle_bytes(data, values[0], out),
         supports=lambda values: len(values) == 1 and values[0] > 0,
-        encode=lambda data, planes, deflater: [shuffle_bytes(data, planes, scratch("planes", len(data)))],
+        encode=lambda data, values, planes, deflater: [
+            shuffle_bytes(data, planes, scratch("planes", len(data)))
+        ],
         is_repeatable=True,
     ),
     FLETCHER32: Codec(
         name="fletcher32",
         decode=_decode_fletcher32,
-        encode=lambda data, planes, deflater: [data, _fletcher32(data)],
+        encode=lambda data, values, planes, deflater: [data, _fletcher32(data)],
         is_repeatable=True,
     ),
     BLOSC: Codec(name="blosc", decode=_decode_blosc),
-    LZ4: Codec(name="lz4", decode=_decode_lz4),
-    BITSHUFFLE: Codec(name="bitshuffle", decode=_decode_bitshuffle, supports=_supports_bitshuffle),
+    LZ4: Codec(name="lz4", decode=_decode_lz4, encode=_encode_lz4, compression_values=(), is_repeatable=True),
+    BITSHUFFLE: Codec(
+        name="bitshuffle",
+        decode=_decode_bitshuffle,
+        supports=_supports_bitshuffle,
+        encode=_encode_bitshuffle,
+        compression_values=(),  # They depend on the type, so `pipeline_for` gives them.
+        is_repeatable=True,
+    ),
 }
 COMPRESSIONS = {
     codec.name: Filter(number, codec.compression_values)
@@ -193,6 +233,8 @@ def pipeline_for(compression: Compressor | str | None, itemsize: int) -> Pipelin
     if codec is None:
         return (Filter(FLETCHER32),)
     step = COMPRESSIONS[codec]
+    if step.id == BITSHUFFLE:  # It takes the place of the byte shuffle.
+        return Filter(BITSHUFFLE, (*_BITSHUFFLE_VERSION, itemsize, 0, _BITSHUFFLE_LZ4)), Filter(FLETCHER32)
     step = step._replace(values=(level,)) if step.values else step
     steps = (Filter(SHUFFLE, (itemsize,)), step) if shuffle and itemsize > 1 else (step,)
     return steps if CODECS[step.id].has_checksum else (*steps, Filter(FLETCHER32))
@@ -213,6 +255,13 @@ def codec_for(compression: str | None) -> Codec:
     return CODECS[FLETCHER32 if compression is None else COMPRESSIONS[compression].id]
 
 
+def _for_decoder(step: Filter) -> Filter:
+    """The step with only those values that decoding depends on."""
+    if step.id == BITSHUFFLE:
+        return step._replace(values=(*step.values, 0, 0)[2:5])
+    return step if step.id == SHUFFLE else Filter(step.id)
+
+
 def same_coding(a: Pipeline, b: Pipeline) -> bool:
     """Whether chunks of one pipeline are valid in the other. Levels do not matter to a decoder."""
-    return [f if f.id == SHUFFLE else f.id for f in a] == [f if f.id == SHUFFLE else f.id for f in b]
+    return list(map(_for_decoder, a)) == list(map(_for_decoder, b))
