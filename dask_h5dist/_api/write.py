@@ -116,7 +116,7 @@ def store(
         The other forms cut any axes, and keep each variable's own order of them: "blocks" makes one partition
         per Dask block, a tuple has a size for each axis, and a mapping for some dimensions. A size may be -1
         for the whole axis, or a tuple of lengths.
-    compression : {"gzip", "zstd", "lzf", None}
+    compression : {"gzip", "zstd", "lzf", "lz4", "bitshuffle", None}
         Every HDF5 reader has gzip. A group has one codec, which "a", "append" and "resume" keep.
     chunks : int, tuple, or mapping of them by variable, optional
         HDF5 chunks, as in h5py; an integer counts whole rows. By default about 1 MiB.

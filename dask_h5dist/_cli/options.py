@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-CODECS = ("gzip", "zstd", "lzf", "none")
+CODECS = ("gzip", "zstd", "lzf", "lz4", "bitshuffle", "none")
 _CONNECT_SECONDS = 10
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs to read.")

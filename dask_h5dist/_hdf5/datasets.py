@@ -10,7 +10,7 @@ import numpy as np
 
 from dask_h5dist._codecs.encode import Coded, chunk_origins
 from dask_h5dist._codecs.levels import encode_at_level
-from dask_h5dist._codecs.pipeline import FLETCHER32, SHUFFLE, Pipeline, pipeline_for
+from dask_h5dist._codecs.pipeline import BITSHUFFLE, FLETCHER32, SHUFFLE, Pipeline, pipeline_for
 from dask_h5dist._hdf5.index import CHUNK_ENTRY
 from dask_h5dist._hdf5.writer import TRACKED, NewFile
 from dask_h5dist._model.dtypes import Array, DType, holds_bytes, is_text, stored_dtype, to_stored
@@ -94,6 +94,19 @@ def is_compact(dtype: DType) -> bool:
     return dtype.itemsize < 32_000
 
 
+def set_filters(properties: Any, pipeline: Pipeline) -> None:
+    for number, values in pipeline:
+        if number == SHUFFLE:
+            properties.set_shuffle()
+        elif number == FLETCHER32:
+            properties.set_fletcher32()
+        else:
+            if number == BITSHUFFLE and h5py.h5z.filter_avail(number):
+                values = values[3:]  # The plugin puts its version and the size of an item in front.
+            # Optional, since HDF5 need not have the filter to take chunks that are already coded.
+            properties.set_filter(number, h5py.h5z.FLAG_OPTIONAL, values)
+
+
 def create_dataset(
     group: Any,
     name: str | None,
@@ -118,14 +131,7 @@ def create_dataset(
             h5py.h5s.UNLIMITED if axis in unlimited else max(shape[axis], size)
             for axis, size in enumerate(chunks)
         )
-        for step in pipeline:
-            if step.id == SHUFFLE:
-                properties.set_shuffle()
-            elif step.id == FLETCHER32:
-                properties.set_fletcher32()
-            else:
-                # Optional, since HDF5 need not have the filter to take chunks that are already coded.
-                properties.set_filter(step.id, h5py.h5z.FLAG_OPTIONAL, step.values)
+        set_filters(properties, pipeline)
     elif not shape and not is_text(dtype) and is_compact(dtype):
         properties.set_layout(h5py.h5d.COMPACT)  # In the object header, under its checksum.
     return new_dataset(group, name, dtype, h5py.h5s.create_simple(shape, limit), properties)

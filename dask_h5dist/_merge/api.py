@@ -83,7 +83,7 @@ def merge(
         Refuse the merge unless every row has this flag.
     delete_partitions : bool
         Delete each partition as soon as its copy is durable and checked, and at last the master.
-    compression : {"keep", "gzip", "zstd", "lzf", None}
+    compression : {"keep", "gzip", "zstd", "lzf", "lz4", "bitshuffle", None}
         Another codec than the store's has every chunk coded again.
     overwrite : bool
         Whether `out` may replace another file.

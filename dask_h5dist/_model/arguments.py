@@ -11,7 +11,7 @@ from dask_h5dist.errors import ArgumentError
 PathArg: TypeAlias = str | PathLike[str]
 StorageOptions: TypeAlias = Any  # A mapping, a file system of fsspec's, or None.
 Unwritten: TypeAlias = Literal["raise", "allow", "drop"]
-Compression: TypeAlias = Literal["gzip", "zstd", "lzf"] | None
+Compression: TypeAlias = Literal["gzip", "zstd", "lzf", "lz4", "bitshuffle"] | None
 Mode: TypeAlias = Literal["w-", "w", "a", "resume", "append"]
 StoreMode: TypeAlias = Mode | Literal["a-", "r+"] | None
 Region: TypeAlias = Mapping[str, slice | Literal["auto"]] | Literal["auto"]

@@ -28,6 +28,7 @@ from dask_h5dist._xarray.compat import check_for_netcdf
 from dask_h5dist.errors import ArgumentError, ExistsError
 
 _Source: TypeAlias = xr.Dataset | xr.DataArray | xr.DataTree
+NETCDF_CODECS = ("gzip", "zstd", "lzf")
 _MODULES = {"netcdf4": "netCDF4", "h5netcdf": "h5netcdf"}
 
 
@@ -158,6 +159,8 @@ def engine_for(
     auto_complex: bool | None = None,
 ) -> Engine:
     """Raises what xarray raises for what the engine cannot hold."""
+    if codec is not None and codec not in NETCDF_CODECS:
+        raise ArgumentError(f"netCDF has no {codec!r}; choose a compression from {NETCDF_CODECS}, or None.")
     name = _engine_name(engine, invalid_netcdf, codec)
     for each in groups:
         check_for_netcdf(each.dataset, name, invalid_netcdf)

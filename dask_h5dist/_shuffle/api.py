@@ -95,7 +95,7 @@ def shuffle(
     variables : str or list of str, optional
         The datasets to shuffle, if not all that are row-aligned. The name of a store's group stands for
         its variables. A group, or variables of one, become the root of the output.
-    compression : {"keep", "gzip", "zstd", "lzf", None}
+    compression : {"keep", "gzip", "zstd", "lzf", "lz4", "bitshuffle", None}
         The codec of an output store. "keep" is that of an input store, and gzip for other files.
     overwrite : bool
         Whether to replace a finished output of other inputs or arguments, once the new one is whole.
