@@ -166,6 +166,13 @@ def read_layout(dataset: Any, properties: Any, *, ours: bool) -> Layout:
     return replace(layout, table=table, fill=fill, crcs=crcs)
 
 
+def trusted_chunks(dataset: Any, layout: Layout) -> ChunkTable | None:
+    """The stored chunks of a dataset of any type and filters. None if HDF5's list may be wrong."""
+    grid = chunk_grid(layout.shape, layout.chunks)
+    table = _list_chunks(dataset, layout, grid, ours=False) if math.prod(grid) < 1 << 62 else None
+    return table if isinstance(table, ChunkTable) else None
+
+
 def _cell(dataset: Any, position: tuple[int, ...]) -> Array:
     """One cell as h5py reads it, which takes both the fill value and the fill time into account."""
     cell: Array = h5py.Dataset(dataset)[tuple(slice(n, n + 1) for n in position)]

@@ -17,17 +17,25 @@ _TYPES = {
 }
 
 
-def _reduce(reference: Any) -> tuple[Any, ...]:
+def reference_bytes(reference: Any) -> bytes:
     dtype, stored = _TYPES[type(reference)]
     raw = np.zeros((), f"V{stored.get_size()}")
     with h5py.File(io.BytesIO(), "w") as file:
         file.attrs.create("reference", reference, dtype=dtype)
         file.attrs.get_id("reference").read(raw, mtype=stored)
-    return _restore, (isinstance(reference, h5py.RegionReference), raw.tobytes())
+    return raw.tobytes()
+
+
+def _reduce(reference: Any) -> tuple[Any, ...]:
+    return _restore, (isinstance(reference, h5py.RegionReference), reference_bytes(reference))
 
 
 def _restore(is_region: bool, raw: bytes) -> Any:
     allow_pickling_references()  # This process may have to pass it on.
+    return reference_from(is_region, raw)
+
+
+def reference_from(is_region: bool, raw: bytes) -> Any:
     stored = _TYPES[h5py.RegionReference if is_region else h5py.Reference][1]
     with h5py.File(io.BytesIO(), "w") as file:
         attribute = h5py.h5a.create(file.id, b"reference", stored, h5py.h5s.create(h5py.h5s.SCALAR))

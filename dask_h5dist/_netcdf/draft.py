@@ -46,9 +46,10 @@ class Written(NamedTuple):
 class Draft:
     path: Path  # The name that it will get.
     work: Path  # The folder that holds it and the spills.
-    engine: Engine
+    engine: Engine | None = None  # For the routes that go through one.
     replaces: Version | None  # What was at `path` when the call began.
     replaces_any: bool  # Whether it may also replace what another writer has put there since.
+    caller: str = "to_netcdf"  # The public function, for errors.
 
     @property
     def file(self) -> Path:
@@ -67,7 +68,7 @@ class Draft:
             return True
         raise WriteError(
             f"The draft of {self.path} is gone: this write has ended already, or the worker does not see "
-            "that folder. Call to_netcdf again, with a path that all workers share."
+            f"that folder. Call {self.caller} again, with a path that all workers share."
         )
 
     def write_block(self, block: Block, arrays: dict[str, Any]) -> Written:
@@ -76,7 +77,7 @@ class Draft:
 
     def _assign_through_engine(self, blocks: Sequence[Written]) -> None:
         plain = [(route, spill) for route, spill in blocks if spill and isinstance(route, ThroughEngine)]
-        if not plain:
+        if not plain or self.engine is None:
             return
         with self.engine.open(self.file, "a") as root:
             for route, spill in plain:
@@ -112,7 +113,7 @@ class Draft:
             return
         begun = self.work / "places-begun"
         if storage.exists(begun):
-            raise WriteError(f"Laying out {self.path} was interrupted; call to_netcdf again.")
+            raise WriteError(f"Laying out {self.path} was interrupted; call {self.caller} again.")
         with as_write_error(self.path):
             with ScratchWriter(begun) as places:
                 self._assign_through_engine(blocks)
@@ -163,7 +164,7 @@ class Draft:
                 disk.remove(self.work)
                 raise ConflictError(
                     f"Another writer changed {self.path} first; this write was not kept. Writes to one file "
-                    "must follow each other: compute one before calling to_netcdf for the next."
+                    f"must follow each other: compute one before calling {self.caller} for the next."
                 )
 
     def publish(self, _copied: object) -> Path:

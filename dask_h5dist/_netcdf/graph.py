@@ -35,14 +35,17 @@ def fill_and_publish(
         return draft.publish(None)
     routes = prepare_routes(draft.file, draft.path, variables)
     grids = [_blocks(route, pending.values) for route, pending in zip(routes, variables, strict=True)]
-    layout = map_blocks_then("to_netcdf", draft.write_block, draft.lay_out, grids, compute=False, **options)
-    spills = sum(
-        len(grid.destinations)
-        for route, grid in zip(routes, grids, strict=True)
-        if isinstance(route, Chunked)
-    )
-    copies = task_per_item("to_netcdf-copy", draft.copy, range(spills), TaskRef(layout.key))
+    return write_and_publish(draft, grids, compute=compute, **options)
+
+
+def write_and_publish(
+    draft: Draft, grids: Sequence[Blocks], *, compute: bool, **options: Any
+) -> Path | Delayed:
+    """The destinations of the grids are `Block`s."""
+    layout = map_blocks_then(draft.caller, draft.write_block, draft.lay_out, grids, compute=False, **options)
+    spills = sum(isinstance(block.route, Chunked) for grid in grids for block in grid.destinations.values())
+    copies = task_per_item(f"{draft.caller}-copy", draft.copy, range(spills), TaskRef(layout.key))
     keys = [layout.key, *(task.key for task in copies)]
     return run_then(
-        "to_netcdf", draft.publish, keys, tasks=copies, arrays=[layout], compute=compute, **options
+        draft.caller, draft.publish, keys, tasks=copies, arrays=[layout], compute=compute, **options
     )
