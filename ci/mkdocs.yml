@@ -13,6 +13,7 @@ nav:
       - changing.md
       - files.md
       - object-stores.md
+      - copy.md
       - xarray.md
       - netcdf.md
       - from-xarray.md

@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from dask_h5dist._api.transaction import Transaction
     from dask_h5dist._api.write import create, store
     from dask_h5dist._codecs.kernel import gzip_coder
+    from dask_h5dist._copy.api import copy
     from dask_h5dist._merge.api import merge
     from dask_h5dist._netcdf.api import to_netcdf
     from dask_h5dist._shuffle.api import permutation, shuffle
@@ -65,6 +66,7 @@ _NAMES_BY_MODULE = {
     "_api.transaction": ("Transaction",),
     "_api.write": ("create", "store"),
     "_codecs.kernel": ("gzip_coder",),
+    "_copy.api": ("copy",),
     "_merge.api": ("merge",),
     "_netcdf.api": ("to_netcdf",),
     "_shuffle.api": ("permutation", "shuffle"),
@@ -103,6 +105,7 @@ __all__ = [
     "align_ids",
     "allocate_shared",
     "convert",
+    "copy",
     "create",
     "gzip_coder",
     "list_datasets",

@@ -29,6 +29,7 @@ LAYERS = [
     ("_to_hdf5",),
     ("_netcdf",),
     ("_merge", "_shuffle"),
+    ("_copy",),
     ("structured",),
     ("mapreduce", "objects", "skerch", "training", "xfel"),
     ("_cli",),
@@ -152,6 +153,7 @@ MAY_USE_DISK = (
     "_shuffle",
     "_to_hdf5",
     "_netcdf",
+    "_copy",
     "_objects",
     "_dask.memory",  # The kernel's memory limits.
     "_hdf5.disk_space",  # Edits in place.

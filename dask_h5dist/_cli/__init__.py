@@ -6,6 +6,7 @@ They import nothing heavy until they run, so that `h5dist --help` is quick.
 import click
 
 from dask_h5dist import __version__
+from dask_h5dist._cli.copy import copy_command
 from dask_h5dist._cli.demo import demo_command
 from dask_h5dist._cli.health import repair_command, status_command, verify_command
 from dask_h5dist._cli.info import info_command
@@ -31,6 +32,7 @@ main.add_command(status_command)
 main.add_command(verify_command)
 main.add_command(create_command)
 main.add_command(convert_command)
+main.add_command(copy_command)
 main.add_command(merge_command)
 main.add_command(shuffle_command)
 main.add_command(log_command)

@@ -1,0 +1,144 @@
+"""To and from stores and Zarr, with xarray's own engines and zarr as the judges."""
+
+import os
+import warnings
+
+import h5py
+import numpy as np
+import pytest
+import xarray as xr
+import zarr
+
+import dask_h5dist as h5d
+from tests.support import assert_same, flip_byte, stored_chunks
+
+pytestmark = [pytest.mark.usefixtures("in_tmp_path"), pytest.mark.filterwarnings("ignore:Consolidated")]
+VALUES = np.random.default_rng(0).integers(0, 999, (12, 60, 100)).astype("i2")
+PATHS = {"hdf5": "tree.nc", "store": "tree", "zarr": "tree.zarr"}
+ENGINES = {"hdf5": "h5netcdf", "store": "h5dist", "zarr": "zarr"}
+
+
+def climate():
+    tas = xr.Variable(("time", "y", "x"), np.where(VALUES > 9, VALUES / 4, np.nan), {"units": "K"})
+    tas.encoding = {"dtype": "int16", "scale_factor": 0.25, "_FillValue": -1}
+    labels = {"time": xr.date_range("2000", periods=12, freq="MS"), "height": 2.0}
+    root = xr.Dataset({"tas": tas}, labels, {"title": "é"})
+    sites = xr.Dataset({"depth": ("site", [1.5, np.nan]), "wet": ("time", np.arange(12) > 3)})
+    sites = sites.assign_coords(site=np.array(["north", "süd"], object))
+    return xr.DataTree.from_dict({"/": root, "/sea/sites": sites})
+
+
+@pytest.mark.parametrize(("before", "after"), [(a, b) for a in PATHS for b in PATHS])
+def test_every_pair_of_formats(before, after):
+    tree = climate()
+    if before == "store":
+        h5d.store(tree, "tree", encoding="keep")
+    else:
+        tree.to_zarr("tree.zarr") if before == "zarr" else tree.to_netcdf("tree.nc", engine="h5netcdf")
+    target = f"new/{PATHS[after]}"
+    with warnings.catch_warnings(action="error"):
+        out = h5d.copy(PATHS[before], target, plain=(before, after) == ("store", "hdf5"))
+    assert out.samefile(target) and os.listdir("new") == [PATHS[after]]
+    with xr.open_datatree(out, engine=ENGINES[after]) as found:
+        xr.testing.assert_identical(found.load(), tree)
+        assert found["tas"].encoding["dtype"] == "int16"
+    with pytest.raises(h5d.ExistsError, match="overwrite=True"):
+        h5d.copy(PATHS[before], target)
+
+
+def test_a_store_becomes_a_merged_file_with_its_chunks_and_flags():
+    s = h5d.store(VALUES, "run", partition_size=6, chunks=3, flags=["OK", "bad"] * 6)
+    out = h5d.copy("run", "run.h5")
+    assert stored_chunks(out) == [chunk for part in s.partitions for chunk in stored_chunks(part.path)]
+    for source in ("run", "run.h5"):
+        out = h5d.copy(source, "other.h5", compression="gzip", level=6, chunks=(5, 7, 100), overwrite=True)
+        with h5py.File(out) as file:
+            assert (file["data"].chunks, file["data"].compression_opts) == ((5, 7, 100), 6)
+            assert file["flags"][:2].tolist() == [b"OK", b"bad"]
+        assert_same(h5d.read(out), VALUES)
+    assert h5d.Store(h5d.copy("run", "second", compression="lz4")).flags()[1] == "bad"
+    with pytest.warns(UserWarning, match="marks bad are left out"):
+        h5d.copy("run", "run.zarr")
+    with pytest.raises(h5d.ArgumentError, match="part of the store"):
+        h5d.copy("run", s.partitions[0].path, overwrite=True)
+    with pytest.raises(h5d.ArgumentError, match="two passes"):
+        h5d.copy("run", "lazy.h5", chunks=1, compute=False)
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_zarr_that_xarray_did_not_write(zarr_format):
+    root = zarr.create_group("in.zarr", zarr_format=zarr_format, attributes={"axes": [{"name": "z"}], "n": 3})
+    root.create_array("a/cube", data=VALUES, chunks=(5, 60, 50), attributes={"unit": "ADU"})
+    root.create_array("a/square", shape=(3, 3), dtype="f4", fill_value=7)
+    with pytest.warns(UserWarning, match="JSON text: /@axes"):
+        out = h5d.copy("in.zarr", "out.h5", compression="bitshuffle")
+    with h5py.File(out) as file:
+        assert_same(file["a/cube"][...], VALUES)
+        assert_same(file["a/square"][...], np.full((3, 3), 7, "f4"))
+        assert (
+            file["a/cube"].chunks == (5, 60, 50)
+            and file["a/cube"].id.get_create_plist().get_filter(0)[0] == 32008
+        )
+    s = h5d.Store(h5d.copy("in.zarr", "run"))
+    assert s.attrs == {"axes": [{"name": "z"}], "n": 3}
+    assert_same(h5d.read("run", "a/cube"), VALUES)
+    assert_same(h5d.read(h5d.copy("in.zarr/a/cube", "lone")), VALUES)
+
+
+@pytest.mark.parametrize(
+    ("compression", "codec"),
+    [("gzip", "gzip"), ("zstd", "zstd"), ("lz4", "blosc"), ("bitshuffle", "blosc"), (None, None)],
+)
+def test_codecs_and_chunks_of_zarr(compression, codec):
+    h5d.to_hdf5(VALUES, "in.h5", "entry/frames", chunks=2)
+    out = h5d.copy("in.h5", "out.zarr", compression=compression, chunks=(5, 30, 999))
+    array = zarr.open_array(out, path="entry/frames")
+    assert_same(array[...], VALUES)
+    assert array.chunks == (5, 30, 100)
+    assert [each.to_dict()["name"] for each in array.compressors] == [codec] * bool(codec)
+
+
+def test_what_only_a_file_can_hold_is_named():
+    with h5py.File("in.h5", "w") as file:
+        file["x"], file["kind"], file["lost"] = np.arange(3), np.dtype("i4"), h5py.SoftLink("nowhere")
+        file["x"].attrs.update(to=file.ref, unit="m")
+    with pytest.warns(UserWarning) as caught:
+        h5d.copy("in.h5", "out.zarr")
+    assert str(caught[-1].message).endswith("left out: /x@to, /kind, /lost.")
+
+
+@pytest.mark.parametrize("target", ["out.zarr", "out"])
+def test_a_lazy_or_failed_copy_leaves_the_old_one(target):
+    def stored():
+        return zarr.open_array(target, path="data")[...] if target == "out.zarr" else h5d.read(target)
+
+    h5d.copy(h5d.to_hdf5(VALUES[:1], "first.h5"), target)
+    flip_byte(h5d.to_hdf5(VALUES, "broken.h5", chunks=1), chunk=7)
+    with pytest.raises(h5d.DamagedError):
+        h5d.copy("broken.h5", target, overwrite=True)
+    lazy = h5d.copy(h5d.to_hdf5(VALUES, "second.h5"), target, overwrite=True, compute=False)
+    assert_same(stored(), VALUES[:1])
+    assert lazy.compute().samefile(target)
+    assert_same(stored(), VALUES)
+    assert sorted(os.listdir()) == ["broken.h5", "first.h5", target, "second.h5"]
+
+
+def test_zarr_on_a_cluster(client):
+    h5d.copy(h5d.to_hdf5(VALUES, "in.h5"), "mid.zarr")
+    assert_same(h5d.read(h5d.copy("mid.zarr", "out")), VALUES)
+
+
+def test_a_folder_that_is_not_zarr_is_never_replaced():
+    os.mkdir("out.zarr")
+    with pytest.raises(h5d.ExistsError, match="never replaced"):
+        h5d.copy(h5d.to_hdf5(VALUES, "in.h5"), "out.zarr", overwrite=True)
+    with pytest.raises(h5d.NotFoundError, match="No Zarr"):
+        h5d.copy("out.zarr", "out.h5")
+
+
+def test_zarr_in_a_file_system_of_fsspec(tmp_path):
+    url = f"memory://{tmp_path.name}/in.zarr"
+    xr.Dataset({"data": (("t", "y", "x"), VALUES)}).to_zarr(url)
+    assert_same(h5d.read(h5d.copy(url, "out")), VALUES)
+    with pytest.raises(h5d.ArgumentError, match="cannot appear whole"):
+        h5d.copy("out", url, overwrite=True)
