@@ -73,7 +73,8 @@ def _encode_lzf(data: Bytes, values: Values, planes: int, deflater: Deflater) ->
 
 def _encode_blocks(data: Bytes, size: int, block: int, encode: Any, *, may_be_stored: bool) -> list[Any]:
     """The reverse of `_decode_blocks`, with the header of a chunk of `size` bytes."""
-    parts, memory = [struct.pack(">QI", size, block)], data.data
+    parts: list[Any] = [struct.pack(">QI", size, block)]
+    memory = data.data
     for start in range(0, len(data), block):
         plain = memory[start : start + block]
         coded = encode(plain)

@@ -124,8 +124,8 @@ def copy(
     source, target = with_options(source, storage_options), with_options(target, storage_options)
     coding, path = Coding.parse(compression, level, chunks), absolute(target)
     resolve_scheduler(scheduler)
-    before, origin, master = _find(source)
     after = _format_of(path, format)
+    before, origin, master = _find(source, merged_as_file=after == "hdf5" and not plain)
     if inline and (before, after) != ("hdf5", "hdf5"):
         raise ArgumentError("inline=True is for a copy from file to file; all others take the values anyway.")
     if plain and (before, after) != ("store", "hdf5"):
@@ -145,19 +145,19 @@ def copy(
             groups = groups_of_zarr(origin) if before == "zarr" else trees.groups_of_file(origin)
         groups = trees.with_chunks(groups, coding)
         if after == "zarr":
-            return write_zarr(groups, path, coding, **options)
+            return write_zarr(trees.with_json_attrs(groups), path, coding, **options)
         if after == "store":
             return _groups_to_store(trees.as_tree(groups, origin), path, coding, **options)
         return _groups_to_file(trees.with_netcdf_attrs(groups), path, coding, options)
 
 
-def _find(source: Any) -> tuple[Format, Path, Master | None]:
-    """A merged file counts as a file, since its user may have added to it."""
+def _find(source: Any, *, merged_as_file: bool) -> tuple[Format, Path, Master | None]:
+    """Copied as a file, a merged one keeps whatever its user has added to it."""
     path = absolute(source)
     if path.suffix == ".zarr" or (not is_url(path) and is_zarr_folder(path)):
         return "zarr", path, None
     master = find_master(path)
-    if master and not master.manifest.merged:
+    if master and not (master.manifest.merged and merged_as_file):
         return "store", master.path, master
     if storage.is_file(path):
         # HDF5 looks for other files beside the name that it was given, also if that is a link.
@@ -172,7 +172,8 @@ def _format_of(target: Path, given: Any) -> Format:
         raise ArgumentError(f"format={shown(given)}; expected one of {get_args(Format)}.")
     if given is None and target.suffix == ".zarr":
         return "zarr"
-    is_store = not target.suffix or "{}" in target.name or storage.is_folder(target)
+    is_bare = not target.suffix and not storage.is_file(target)
+    is_store = is_bare or "{}" in target.name or storage.is_folder(target)
     return given or ("store" if is_store else "hdf5")
 
 
@@ -233,10 +234,8 @@ def _store_to_store(master: Master, target: Path, coding: Coding, *, overwrite: 
     if isinstance(chunks, dict):
         chunks = {name.lstrip("/"): rule for name, rule in chunks.items() if rule != AUTO}
     codecs = [group.schema.compression for group in master.groups_within() if group.group.sets]
-    codec, mode = coding.codec_or([*codecs, "gzip"][0]), "w" if overwrite else "w-"
-    return _path_of(
-        target, convert(master.path, target, compression=codec, chunks=chunks, mode=mode, **options)
-    )
+    options |= {"compression": coding.codec_or([*codecs, "gzip"][0]), "mode": "w" if overwrite else "w-"}
+    return _path_of(target, convert(master.path, target, chunks=chunks, **options))
 
 
 def _groups_to_store(tree: Any, target: Path, coding: Coding, *, overwrite: bool, **options: Any) -> Any:
@@ -244,6 +243,7 @@ def _groups_to_store(tree: Any, target: Path, coding: Coding, *, overwrite: bool
         "compression": coding.codec_or("gzip"),
         "mode": "w" if overwrite else "w-",
         "encoding": "keep",
+        "partition_size": "blocks",  # Only then does each variable keep the order of its axes.
     }
     return _path_of(target, store(tree, target, **options))
 

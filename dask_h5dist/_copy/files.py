@@ -47,7 +47,7 @@ def copy_file(
         original = Original(local, version_of(str(local), lasting=True))
         job = Job(source=source, original=original, target=target, coding=coding, inline=inline)
         routes = write_skeleton(job, draft.file)
-        tasks = {(number,): Block(route, ()) for number, route in enumerate(routes)}
+        tasks: dict[Any, Block] = {(number,): Block(route, ()) for number, route in enumerate(routes)}
         return write_and_publish(draft, [Blocks({}, [[1] * len(tasks)], tasks)], **options)
     except BaseException:
         disk.remove(draft.work)

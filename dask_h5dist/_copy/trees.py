@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import h5py
+import numpy as np
 import xarray as xr
 
 from dask_h5dist._copy.coding import Coding, Shape
@@ -49,7 +50,7 @@ def groups_of_store(master: Master) -> Groups:
     for group in master.groups_within():
         if marks := sorted(set(flags_of(group).words) - {WRITTEN, UNWRITTEN}):
             warn(f"Zarr has no flags, so the marks {some(marks, 5)} are left out.")
-    return xr.open_groups(master.path, engine=H5DistBackend, chunks=None)
+    return xr.open_groups(master.path, engine=H5DistBackend, **_AS_STORED)
 
 
 @fetching
@@ -109,8 +110,15 @@ def with_chunks(groups: Groups, coding: Coding) -> Groups:
             sizes = dict(zip(variable.dims, block, strict=True))
             variable.data = variable.chunk(sizes, name=f"h5dist-copy-{new_id()}").data
         variable.encoding = {key: own[key] for key in _VALUE_KEYS if key in own}
+        if "dtype" in own and np.dtype(own["dtype"]).kind not in "iuf":  # Each format has its own text.
+            del variable.encoding["dtype"]
         variable.encoding |= {"chunksizes": chunks} if chunks else {}
     return groups
+
+
+def _all_attrs(groups: Groups) -> Iterator[tuple[str, dict[Any, Any]]]:
+    yield from ((name, group.attrs) for name, group in groups.items())
+    yield from ((name, variable.attrs) for name, variable in variables_in(groups))
 
 
 def _suits_netcdf(value: Any) -> bool:
@@ -123,12 +131,35 @@ def _suits_netcdf(value: Any) -> bool:
 def with_netcdf_attrs(groups: Groups) -> Groups:
     """Zarr's attributes are any JSON."""
     changed = []
-    for name, node in (*groups.items(), *variables_in(groups)):
-        for key in [key for key, value in node.attrs.items() if not _suits_netcdf(value)]:
-            node.attrs[key] = json.dumps(node.attrs[key])
+    for name, attrs in _all_attrs(groups):
+        for key in [key for key, value in attrs.items() if not _suits_netcdf(value)]:
+            attrs[key] = json.dumps(attrs[key])
             changed.append(f"{name}@{key}")
     if changed:
         warn(f"netCDF has no type for these attributes, so they are written as JSON text: {some(changed)}.")
+    return groups
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, bytes):
+        return value.decode()
+    raise TypeError(type(value))
+
+
+def with_json_attrs(groups: Groups) -> Groups:
+    """For Zarr. xarray spells the fill value itself."""
+    lacking = []
+    for name, attrs in _all_attrs(groups):
+        for key in [key for key in attrs if key != "_FillValue"]:
+            try:
+                attrs[key] = json.loads(json.dumps(attrs[key], default=_as_json))
+            except (TypeError, ValueError):
+                del attrs[key]
+                lacking.append(f"{name}@{key}")
+    if lacking:
+        warn(f"Zarr's attributes are JSON, so these are left out: {some(lacking)}.")
     return groups
 
 

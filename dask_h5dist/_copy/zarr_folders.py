@@ -23,7 +23,14 @@ from dask_h5dist._io.base import as_write_error
 from dask_h5dist._model.chunking import fit_chunks
 from dask_h5dist._model.dtypes import memory_itemsize
 from dask_h5dist._model.urls import is_url
-from dask_h5dist.errors import ArgumentError, ConflictError, ExistsError, NotFoundError, UnsupportedError
+from dask_h5dist.errors import (
+    ArgumentError,
+    ConflictError,
+    ExistsError,
+    H5DistError,
+    NotFoundError,
+    UnsupportedError,
+)
 
 _MARKERS = ("zarr.json", ".zgroup", ".zarray")
 
@@ -136,7 +143,11 @@ def write_zarr(
 ) -> Path | Delayed:
     """The options are `compute`, `progress` and `scheduler`."""
     compressors = _compressors(coding)
-    for _, variable in variables_in(groups):
+    for name, variable in variables_in(groups):
+        if variable.dtype.kind == "V" or (variable.dtype.metadata or {}).keys() & {"ref"}:
+            raise UnsupportedError(
+                f"{name!r} holds records or references, for which Zarr has no standard type."
+            )
         if variable.dtype.kind == "U":  # Zarr 3 specifies only text of variable length.
             variable.encoding["dtype"] = np.dtypes.StringDType()
         chunks = variable.encoding.pop("chunksizes", None)
@@ -151,7 +162,9 @@ def write_zarr(
                 group.to_zarr(work / "new", group=name, mode="a", compute=False, consolidated=False)
                 for name, group in groups.items()
             ]
-        except TypeError as error:
+        except (TypeError, ValueError) as error:
+            if isinstance(error, H5DistError):
+                raise
             raise UnsupportedError(f"{target} cannot hold all that is copied: {error}") from error
         finish = partial(_publish, work, target, overwrite)
         result: Path | Delayed = run_then("copy", finish, [w.key for w in writes], arrays=writes, **options)

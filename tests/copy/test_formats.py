@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from itertools import pairwise
 
 import h5py
 import numpy as np
@@ -96,6 +97,53 @@ def test_codecs_and_chunks_of_zarr(compression, codec):
     assert_same(array[...], VALUES)
     assert array.chunks == (5, 30, 100)
     assert [each.to_dict()["name"] for each in array.compressors] == [codec] * bool(codec)
+
+
+@pytest.mark.parametrize("target", ["out", "out.zarr"])
+def test_axes_keep_their_order(target):
+    arrays = {
+        "large": VALUES,
+        "turned": VALUES.T,
+        "small": VALUES[0, :, :12],
+        "swapped": VALUES.astype(">f4"),
+    }
+    with h5py.File("in.h5", "w") as file:
+        file.update(arrays)
+    h5d.copy("in.h5", target)
+    for name, values in arrays.items():
+        found = h5d.read(target, name) if target == "out" else zarr.open_array(target, path=name)[...]
+        np.testing.assert_array_equal(found, values)
+
+
+def test_marked_integers_never_pass_through_floats():
+    values = np.array([2**62 + 1, -1, 3] * 5000)
+    h5d.to_hdf5(values, "0.h5", attrs={"_FillValue": -1})
+    for source, target in pairwise(["0.h5", "1", "2.zarr", "3", "4.zarr", "5.h5"]):
+        h5d.copy(source, target)
+    with h5py.File("5.h5") as file:
+        assert_same(file["data"][...], values)
+        assert file["data"].attrs["_FillValue"] == -1
+
+
+def test_a_merged_file_that_was_added_to():
+    h5d.merge(h5d.store(VALUES, "run", flags="bad").path, "run.h5")
+    h5d.to_hdf5(np.arange(3), "run.h5", "added")
+    assert h5d.read(h5d.copy("run.h5", "out.h5"), "added").tolist() == [0, 1, 2]
+    with pytest.warns(UserWarning, match="added"):
+        assert h5d.Store(h5d.copy("run.h5", "out")).flags()[0] == "bad"
+    with pytest.warns(UserWarning, match="marks bad"):
+        assert zarr.open_array(h5d.copy("run.h5", "out.zarr"), path="added")[...].tolist() == [0, 1, 2]
+
+
+def test_what_zarr_cannot_hold():
+    with h5py.File("in.h5", "w") as file:
+        file.attrs.update(phase=1j, name=np.bytes_("run"), gains=np.array([1.5, 2]))
+        file["words"] = ["a", "ü"]
+    with pytest.warns(UserWarning, match="left out: /@phase"):
+        root = zarr.open_group(h5d.copy("in.h5", "out.zarr"))
+    assert (dict(root.attrs), root["words"][...].tolist()) == ({"name": "run", "gains": [1.5, 2]}, ["a", "ü"])
+    with pytest.raises(h5d.UnsupportedError, match="'/data' holds records"):
+        h5d.copy(h5d.to_hdf5(np.zeros(3, "i4,f4"), "records.h5"), "records.zarr")
 
 
 def test_what_only_a_file_can_hold_is_named():
