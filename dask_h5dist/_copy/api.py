@@ -148,7 +148,7 @@ def copy(
             return write_zarr(trees.with_json_attrs(groups), path, coding, **options)
         if after == "store":
             return _groups_to_store(trees.as_tree(groups, origin), path, coding, **options)
-        return _groups_to_file(trees.with_netcdf_attrs(groups), path, coding, options)
+        return _groups_to_file(trees.for_netcdf(groups), path, coding, options)
 
 
 def _find(source: Any, *, merged_as_file: bool) -> tuple[Format, Path, Master | None]:

@@ -1,7 +1,7 @@
 """Values of any HDF5 type as opaque cells, so that no conversion to NumPy's types can change one.
 
-A cell of variable length points to memory that HDF5 allocates in reading, and that h5py frees in writing. So
-such cells are written exactly once.
+A cell of variable length points to memory that HDF5 allocates in reading, and that h5py has no call to free.
+So this is the last resort for such datasets.
 """
 
 import ctypes
@@ -56,10 +56,6 @@ def read_cells(dataset: Any, region: Region) -> Array:
     cells = np.zeros(tuple(map(len, region)), opaque(kind))
     dataset.read(*_spaces(dataset, region), cells, mtype=kind)
     return cells
-
-
-def write_cells(dataset: Any, region: Region, cells: Array) -> None:
-    dataset.write(*_spaces(dataset, region), cells, mtype=dataset.get_type())
 
 
 class References:
@@ -120,3 +116,14 @@ class References:
         space = h5py.h5r.get_region(reference, self._old)
         made = h5py.h5r.create(self._new, path, h5py.h5r.DATASET_REGION, space)
         return np.frombuffer(reference_bytes(made), "u1")
+
+
+def copy_cells(old: Any, new: Any, region: Region, references: References, owner: str) -> None:
+    kind = old.get_type()
+    if kind.get_class() == h5py.h5t.STRING and kind.is_variable_str():
+        # As Python's bytes, which are exact but for a null pointer, and are freed.
+        cells, kind = np.empty(tuple(map(len, region)), kind.dtype), None
+        old.read(*_spaces(old, region), cells)
+    else:
+        cells = references.translate(read_cells(old, region), kind, owner)
+    new.write(*_spaces(new, region), cells, mtype=kind)

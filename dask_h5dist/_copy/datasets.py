@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -12,7 +13,15 @@ import numpy as np
 
 from dask_h5dist._codecs.decode import can_decode
 from dask_h5dist._codecs.encode import can_encode
-from dask_h5dist._codecs.pipeline import BITSHUFFLE, DEFLATE, Filter, Pipeline, pipeline_for, same_coding
+from dask_h5dist._codecs.pipeline import (
+    BITSHUFFLE,
+    DEFLATE,
+    SHUFFLE,
+    Filter,
+    Pipeline,
+    pipeline_for,
+    same_coding,
+)
 from dask_h5dist._copy.cells import Region, has_addresses, has_references, opaque, read_cells
 from dask_h5dist._copy.coding import Coding, Shape
 from dask_h5dist._copy.hierarchy import text_of
@@ -76,6 +85,15 @@ class _Old:
     def has_values(self) -> bool:
         return bool(self.nbytes and self.id.get_storage_size())
 
+    @property
+    def has_fill(self) -> bool:
+        return bool(self.properties.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED)
+
+    @property
+    def suits_object_copy(self) -> bool:
+        """HDF5's copy of an object would clear references, and keep the address in a fill value."""
+        return not has_references(self.kind) and not (self.has_addresses and self.has_fill)
+
     def listed_chunks(self) -> tuple[ChunkTable, Array] | None:
         """The stored chunks and their origins. None if HDF5's list of them cannot be trusted."""
         table = trusted_chunks(self.id, Layout(self.shape, opaque(self.kind), self.chunks, self.pipeline))
@@ -120,11 +138,12 @@ def _new_storage(old: _Old, coding: Coding) -> tuple[Shape, Pipeline]:
     chunks = coding.chunks_for(old.name, old.shape, old.itemsize, old.limits) or old.chunks
     if coding.keeps_codec:
         return chunks, old.pipeline
+    if old.has_addresses:  # Filters never see the values, so all that counts is that any reader has them.
+        is_usual = all(step.id in (DEFLATE, SHUFFLE) for step in old.pipeline)
+        return chunks, (old.pipeline if is_usual else (Filter(DEFLATE, (1,)),)) if coding.compression else ()
     if not chunks and (coding.compression is None or old.nbytes < _LEAST_CHUNKED_BYTES):
         return (), ()
     pipeline = pipeline_for(Compressor(coding.compression, coding.level or 1), old.itemsize)
-    if old.has_addresses:  # HDF5 codes these itself. It always has gzip, and takes no checksum for them.
-        pipeline = (Filter(DEFLATE, (1,)),) if coding.compression else ()
     if chunks == old.chunks and coding.level is None and same_coding(pipeline, old.pipeline):
         return chunks, old.pipeline
     is_usable = chunks and math.prod(chunks) * old.itemsize <= MAX_CHUNK_BYTES
@@ -183,8 +202,10 @@ class Datasets:
             self._require_filters(old)
         _set_storage(properties := old.properties.copy(), chunks, pipeline)
         new = self._new(old, kind, properties)
-        if old.has_addresses:
-            self.through_hdf5.append((path, old.regions(chunks)))
+        if (
+            old.has_addresses
+        ):  # By the old chunks, since HDF5 cannot read an absent one that has a fill value.
+            self.through_hdf5.append((path, old.regions(old.chunks or chunks)))
         else:
             self._recode(old, new, source, old.regions(chunks))
         return new
@@ -205,10 +226,12 @@ class Datasets:
         moves = old.has_values and not old.has_addresses and old.layout_class != h5py.h5d.COMPACT
         if not moves:
             self._require_filters(old)
+        if old.has_addresses and old.suits_object_copy and not old.kind.committed():
+            return None
         listed = old.listed_chunks() if moves and old.chunks else None
         if old.chunks:
             new = None if moves and listed is None else self._with_same_filters(old, kind, properties)
-            if new is None and has_references(old.kind):
+            if new is None and not old.suits_object_copy:
                 raise UnsupportedError(
                     f"The filters of {old.name!r} in {self.job.source} cannot be kept; choose a compression."
                 )
@@ -251,9 +274,8 @@ class Datasets:
                 f"{old.name!r} in {self.job.source} is not an array of numbers or records, so inline=True "
                 "cannot take its values."
             )
-        has_fill = old.properties.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
         properties = creation_list(
-            np.array(h5py.Dataset(old.id).fillvalue, source.dtype) if has_fill else None
+            np.array(h5py.Dataset(old.id).fillvalue, source.dtype) if old.has_fill else None
         )
         properties.set_attr_creation_order(old.properties.get_attr_creation_order())
         chunks, pipeline = _new_storage(old, self.job.coding)
@@ -279,11 +301,18 @@ class Datasets:
         )
         grows = tuple(limit > size for limit, size in zip(old.limits, old.shape, strict=True))
         fill = np.zeros((), target.dtype)
-        if any(grows) and properties.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED:
+        if any(grows) and old.has_fill:
             fill = read_cells(new, (range(1),) * len(chunks)).reshape(())
         route = Recoded(target, chunks, grows, fill, self.job.original, old.path, source)
         if old.nbytes <= _SMALL_BYTES:
-            for cells, chunk in replace(route, regions=regions).coded():
+            # The open dataset is quicker than opening the file again, if HDF5 can read it.
+            has_filters = all(h5py.h5z.filter_avail(step.id) for step in old.pipeline)
+            read = (
+                partial(read_cells, old.id)
+                if has_filters and is_self_contained(old.properties)
+                else route.read
+            )
+            for cells, chunk in replace(route, regions=regions).coded(read):
                 self.file.write_chunks(new, [(tuple(side.start for side in cells), chunk)])
             return
         for batch in _batches(regions, lambda region: math.prod(map(len, region)) * old.itemsize):

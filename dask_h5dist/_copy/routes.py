@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -93,7 +93,7 @@ class Recoded(Chunked):
     source: Source | None  # None where only HDF5 can give the cells unconverted.
     regions: Sequence[Region] = ()
 
-    def _read(self, region: Region) -> Array:
+    def read(self, region: Region) -> Array:
         if self.source is not None:
             selection = Selection.everything(self.source.shape).select(tuple(map(as_key, region)))
             return read_source(self.source, selection)
@@ -112,13 +112,15 @@ class Recoded(Chunked):
         padded[tuple(map(slice, values.shape))] = values
         return padded
 
-    def coded(self) -> Iterator[tuple[Region, Coded]]:
+    def coded(self, read: Callable[[Region], Array]) -> Iterator[tuple[Region, Coded]]:
         for region in self.regions:
-            chunks = encode_at_level(self._padded(self._read(region)), self.chunks, self.target.pipeline)
+            chunks = encode_at_level(self._padded(read(region)), self.chunks, self.target.pipeline)
             yield from zip(tiles(region, self.chunks), chunks, strict=True)
 
     def write(self, file: Path, region: Region, blocks: dict[str, Any]) -> Spill:
-        spill = write_spill(self.target, file.parent, ((cells, chunk, True) for cells, chunk in self.coded()))
+        spill = write_spill(
+            self.target, file.parent, ((cells, chunk, True) for cells, chunk in self.coded(self.read))
+        )
         self.original.check_unchanged()
         return spill
 

@@ -8,7 +8,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dask_h5dist._copy.cells import References, opaque, read_cells, write_cells
+from dask_h5dist._copy.cells import References, copy_cells, opaque
 from dask_h5dist._copy.datasets import Datasets, Job
 from dask_h5dist._copy.hierarchy import (
     ROOT,
@@ -75,8 +75,7 @@ class _Builder:
         for path, regions in self._datasets.through_hdf5:
             old, new = h5py.h5d.open(self._old, path), h5py.h5d.open(self._new, path)
             for region in regions:
-                cells = self._references.translate(read_cells(old, region), old.get_type(), text_of(path))
-                write_cells(new, region, cells)
+                copy_cells(old, new, region, self._references, text_of(path))
         if broken := list(self._references.broken):
             warn(
                 f"References in {some(broken, 5)} lead to nothing that has a name, and are null in the copy."

@@ -128,8 +128,11 @@ def _suits_netcdf(value: Any) -> bool:
     return not isinstance(value, bool | dict | None)
 
 
-def with_netcdf_attrs(groups: Groups) -> Groups:
+def for_netcdf(groups: Groups) -> Groups:
     """Zarr's attributes are any JSON."""
+    for _, variable in variables_in(groups):
+        if variable.dtype.kind == "S":  # xarray gives it one more axis, for the letters.
+            variable.encoding.pop("chunksizes", None)
     changed = []
     for name, attrs in _all_attrs(groups):
         for key in [key for key, value in attrs.items() if not _suits_netcdf(value)]:

@@ -150,6 +150,9 @@ def write_zarr(
             )
         if variable.dtype.kind == "U":  # Zarr 3 specifies only text of variable length.
             variable.encoding["dtype"] = np.dtypes.StringDType()
+        if variable.dtype.kind in "OTU" and "_FillValue" in variable.attrs:
+            # xarray cannot spell a fill value for text, and reads this attribute alike.
+            variable.attrs.setdefault("missing_value", variable.attrs.pop("_FillValue"))
         chunks = variable.encoding.pop("chunksizes", None)
         chunks = chunks or fit_chunks(variable.shape, memory_itemsize(variable.dtype))
         variable.encoding |= {"chunks": chunks, **compressors} if chunks else compressors

@@ -1,7 +1,6 @@
 import os
 import shutil
 
-import dask
 import h5py
 import hdf5plugin
 import numpy as np
@@ -60,6 +59,7 @@ def everything(tmp_path):
         file.create_dataset(
             "colours", data=np.arange(5000) % 2, dtype=h5py.enum_dtype({"r": 0, "g": 1}, "u1")
         )
+        file.create_dataset("labels", (4,), h5py.string_dtype(), fillvalue="none", chunks=(3,))[::3] = "set"
         file["null"], file["empty"] = h5py.Empty("i4"), np.zeros((0, 3))
         file.create_dataset("unwritten", (2000,), "f8", fillvalue=7)
         file.create_dataset("growing", (0, 3), "i4", maxshape=(None, 3))
@@ -97,13 +97,12 @@ def test_damage_stops_a_recoding_and_leaves_what_was_there(frames):
     assert (frames.parent / "out.h5").read_bytes() == before
 
 
-def test_on_every_scheduler(frames, scheduler, monkeypatch):
+def test_lazily_on_a_cluster(frames, client, monkeypatch):
     monkeypatch.setattr(datasets, "TASK_BYTES", 150_000)
     monkeypatch.setattr(routes, "_BLOCK_BYTES", 100_000)
     lazy = h5d.copy(frames, "out.h5", chunks={"data": (3, 70, 20)}, compute=False)
     assert not os.path.exists("out.h5")
-    with dask.config.set(num_workers=1 if scheduler == "processes" else None):
-        out = lazy.compute(scheduler=scheduler)
+    out = lazy.compute()
     assert h5diff(frames, out) == ""
     with h5py.File(out) as file:
         assert (file["data"].chunks, file["data"].compression, file["flat"].chunks) == (
@@ -184,6 +183,13 @@ def test_types_that_numpy_lacks_keep_their_bytes():
             data.read(h5py.h5s.ALL, h5py.h5s.ALL, found, mtype=kind)
             assert data.get_type() == kind and data.get_create_plist().get_nfilters() == 2
             assert found.tobytes() == cells.tobytes()
+
+
+def test_new_chunks_for_text_that_is_partly_written():
+    with h5py.File("in.h5", "w") as file:
+        file.create_dataset("names", (4,), h5py.string_dtype(), fillvalue="none", chunks=(2,))[0] = "first"
+    with h5py.File(h5d.copy("in.h5", "out.h5", chunks=4)) as file:
+        assert file["names"][...].tolist() == [b"first", b"none", b"none", b"none"]
 
 
 def test_a_reference_to_a_deleted_object_becomes_null():

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 import zarr
@@ -133,6 +134,16 @@ def test_a_merged_file_that_was_added_to():
         assert h5d.Store(h5d.copy("run.h5", "out")).flags()[0] == "bad"
     with pytest.warns(UserWarning, match="marks bad"):
         assert zarr.open_array(h5d.copy("run.h5", "out.zarr"), path="added")[...].tolist() == [0, 1, 2]
+
+
+def test_categories_and_bytes():
+    kinds = pd.Categorical(["a", None, "b"])
+    h5d.store(xr.Dataset({"kind": ("t", kinds), "code": ("t", np.array([b"ab", b"c", b""]))}), "run")
+    with warnings.catch_warnings(action="ignore"):  # Zarr has no specification for bytes yet.
+        found = xr.open_zarr(h5d.copy("run", "out.zarr")), xr.load_dataset(h5d.copy("out.zarr", "out.nc"))
+        for each in found:
+            assert each["kind"].isnull().values.tolist() == [False, True, False]
+            assert (each["kind"].values[2], each["code"].values.tolist()) == ("b", [b"ab", b"c", b""])
 
 
 def test_what_zarr_cannot_hold():
