@@ -1,5 +1,6 @@
 """`copy`."""
 
+import os
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -161,7 +162,7 @@ def _find(source: Any, *, merged_as_file: bool) -> tuple[Format, Path, Master | 
         return "store", master.path, master
     if storage.is_file(path):
         # HDF5 looks for other files beside the name that it was given, also if that is a link.
-        return "hdf5", path if is_url(path) else anchored(Path(source).expanduser()), None
+        return "hdf5", path if is_url(path) else anchored(os.path.expanduser(os.fsdecode(source))), None
     if merged := master.path if master else edited_master(path):
         return "hdf5", merged, None
     raise NotFoundError(f"No HDF5 file, store or Zarr is at {path}; check the path.")

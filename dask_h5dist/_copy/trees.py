@@ -170,7 +170,8 @@ def as_tree(groups: Groups, source: Path) -> xr.DataTree:
     try:
         return xr.DataTree.from_dict(groups)
     except ValueError as error:
+        reason = str(error).splitlines()[0].rstrip(":.")
         raise UnsupportedError(
-            f"The groups of {source} do not make a DataTree: {str(error).splitlines()[0]} Store each group "
+            f"The groups of {source} do not make a DataTree: {reason}. Store each group "
             "on its own, with store(..., group=)."
         ) from error

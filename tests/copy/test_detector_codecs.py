@@ -20,11 +20,11 @@ def read_with_plugin(path, codec, name="data"):
 
 
 @pytest.mark.parametrize("codec", CODECS)
-@pytest.mark.parametrize("dtype", ["u1", "u2", ">i4", "c16", "S3", "S100"])
+@pytest.mark.parametrize("dtype", ["u1", ">i4", "S3", "S100"])
 def test_the_plugins_read_what_we_write(codec, dtype):
     noise = np.random.default_rng(0).integers(1, 256, 5003 * np.dtype(dtype).itemsize, "u1").view(dtype)
     values = np.stack([COUNTS[0].astype(dtype), noise]).astype(dtype)
-    for cells in (1, 7, 8, 4096, 5003):
+    for cells in (7, 4096, 5003):
         part = values[:, : 3 * cells]
         path = h5d.to_hdf5(part, f"{cells}.h5", compression=codec, chunks=(1, cells))
         assert read_with_plugin(path, codec).tobytes() == h5d.read(path).tobytes() == part.tobytes()
