@@ -13,7 +13,7 @@ import operator
 from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import dask.system
 import numpy as np
@@ -26,7 +26,7 @@ from dask_h5dist._io.visit import remembering
 from dask_h5dist._model.arguments import StorageOptions, parse_count, some
 from dask_h5dist._model.design import Column
 from dask_h5dist._model.dtypes import Array, allocate
-from dask_h5dist._model.selection import Selection
+from dask_h5dist._model.selection import Index, Pick, Selection, as_array, parse_index, take
 from dask_h5dist._model.source import Source
 from dask_h5dist._model.urls import with_options
 from dask_h5dist._model.warn import warn
@@ -38,17 +38,24 @@ from dask_h5dist.errors import ArgumentError, SelectionError
 
 __all__ = ["Samples", "batches"]
 
+_Batch: TypeAlias = Array | dict[str, Array]
+
 _MAX_THREADS = 4  # A machine usually runs several ranks or loader workers.
 _BLOCK_BYTES = 1 << 20
 _MIXED_BLOCKS = 32  # The fewest blocks that a span, or a rank's share, is drawn from.
 
 
-def block_bounds(files: Sequence[int], chunk_rows: int, row_bytes: int, mixed_rows: int) -> Array:
-    """Blocks of whole chunks within the files, whose bounds are given, unless that would mix too little."""
+def block_rows(chunk_rows: int, row_bytes: int, mixed_rows: int) -> int:
+    """Blocks are whole chunks, unless that would mix too little."""
     size = max(1, min(max(chunk_rows, _BLOCK_BYTES // row_bytes), mixed_rows // _MIXED_BLOCKS))
-    if size > chunk_rows:
-        size -= size % chunk_rows
-    return np.concatenate([*(np.arange(start, stop, size) for start, stop in pairwise(files)), files[-1:]])
+    return size - size % chunk_rows if size > chunk_rows else size
+
+
+def subdivided(bounds: Array, size: int) -> Array:
+    """Rising bounds, with a further one after every `size` rows of each stretch."""
+    counts = -(-np.diff(bounds) // size)
+    within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+    return np.append(np.repeat(bounds[:-1], counts) + within * size, bounds[-1])
 
 
 def share(rows: int, rank: int, world_size: int, *, equal: bool) -> range:
@@ -72,7 +79,7 @@ class Epoch:
         self._origins_of = np.concatenate([[0], np.cumsum(np.diff(bounds)[order])])
 
     def blocks(self, span: range) -> list[range]:
-        """The rows of the data that make up a stretch of the sequence."""
+        """The places among the chosen rows that make up a stretch of the sequence."""
         low = int(self._origins_of.searchsorted(span.start, "right")) - 1
         high = int(self._origins_of.searchsorted(span.stop))
         places = self._origins_of[low : high + 1].tolist()
@@ -196,16 +203,67 @@ def _row_bytes(source: Source) -> int:
     return Column(source.dtype, source.shape[1:]).row_bytes
 
 
-def _epoch(samples: Samples, seed: int, epoch: int, mixed_rows: int) -> Epoch:
+def _chosen_rows(rows: Any, length: int) -> Index:
+    """Ascending, so that a split is read in the order of its files however it was drawn."""
+    index, is_one = parse_index(slice(None) if rows is None else rows, length, 0)
+    if is_one:
+        raise SelectionError(f"rows={rows!r} is one number; expected a slice, a mask or a list of rows.")
+    return Pick.of(index).source
+
+
+def _count_below(chosen: Index, bounds: Array) -> Array:
+    """How many of the chosen rows lie before each bound."""
+    if isinstance(chosen, range):
+        return np.clip(-((chosen.start - bounds) // chosen.step), 0, len(chosen))
+    return chosen.searchsorted(bounds)
+
+
+def _block_bounds(samples: Samples, chosen: Index, mixed_rows: int) -> Array:
+    """Counted in chosen rows. No block reaches across files."""
     largest = max(samples._sources.values(), key=_row_bytes)
-    files = sorted({0, len(samples), *(piece.start for piece in largest.pieces)})
+    bounds = np.unique([0, len(samples), *(piece.start for piece in largest.pieces)])
     chunk_rows = largest.chunks[0] if largest.chunks else 1
-    return Epoch(block_bounds(files, chunk_rows, max(1, _row_bytes(largest)), mixed_rows), seed, epoch)
+    size = block_rows(chunk_rows, max(1, _row_bytes(largest)), mixed_rows)
+    if not np.array_equal(_count_below(chosen, bounds), bounds):
+        # The chunks are where they are, whichever of their rows are left out.
+        step = max(size, chunk_rows)
+        if len(chosen) * step < len(samples):  # Most blocks would be empty.
+            rows = as_array(chosen)
+            within = rows - bounds[bounds.searchsorted(rows, "right") - 1]
+            bounds = np.concatenate([bounds, rows - within % step])
+        else:
+            bounds = subdivided(bounds, step)
+    return subdivided(np.unique(_count_below(chosen, bounds)), size)
+
+
+class _Batches(Generator[_Batch, None, None]):
+    """A generator that knows how many batches it gives in all."""
+
+    def __init__(self, stream: Generator[_Batch, None, None], count: int) -> None:
+        self._stream, self._count = stream, count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __bool__(self) -> bool:
+        return True  # As for any generator.
+
+    def send(self, value: None) -> _Batch:
+        return self._stream.send(value)
+
+    def throw(self, *error: Any) -> _Batch:
+        return self._stream.throw(*error)
 
 
 def _stream(
-    samples: Samples, epoch: Epoch, spans: Sequence[range], batch_size: int, skip: int, threads: int
-) -> Generator[Array | dict[str, Array], None, None]:
+    samples: Samples,
+    chosen: Index,
+    epoch: Epoch,
+    spans: Sequence[range],
+    batch_size: int,
+    skip: int,
+    threads: int,
+) -> Generator[_Batch, None, None]:
     """Hand out one span while the next is read. `skip` rows of the first are left out."""
     sources = samples._sources
     buffers = [
@@ -219,8 +277,9 @@ def _stream(
             return []
         reads, at = [], 0
         for block in epoch.blocks(spans[number]):
+            rows = take(chosen, block)
             for name, buffer in buffers[number % 2].items():
-                reads.append(pool.submit(read_rows, sources[name], block, buffer[at : at + len(block)]))
+                reads.append(pool.submit(read_rows, sources[name], rows, buffer[at : at + len(block)]))
             at += len(block)
         return reads
 
@@ -247,6 +306,7 @@ def batches(
     batch_size: int,
     *,
     name: str | Sequence[str] | None = None,
+    rows: Any = None,
     seed: int = 0,
     epoch: int = 0,
     rank: int = 0,
@@ -257,7 +317,7 @@ def batches(
     buffer_size: int | str = "64 MiB",
     threads: int | None = None,
     storage_options: StorageOptions = None,
-) -> Generator[Array | dict[str, Array], None, None]:
+) -> _Batches:
     """One rank's batches for one epoch, read in blocks and mixed in a buffer.
 
     Over all ranks each row comes once. Blocks of about 1 MiB are taken in a random order, and their rows
@@ -272,6 +332,9 @@ def batches(
         Rows per batch. A rank's last batch may have fewer.
     name : str or list of str, optional
         As for `Samples`.
+    rows : slice, mask or integers, optional
+        Only these rows, such as a training or validation split. The ranks share them, so all must give
+        the same. Their order does not matter, and a row that is listed twice comes twice.
     seed, epoch : int
         They choose the order, and must be the same on all ranks.
     rank, world_size : int
@@ -294,7 +357,8 @@ def batches(
     Returns
     -------
     generator
-        Of arrays, or dicts of arrays, which are the caller's to keep.
+        Of arrays, or dicts of arrays, which are the caller's to keep. Its `len` is the number of batches
+        that it gives in all, which leaves out those before `start`.
 
     Examples
     --------
@@ -304,6 +368,8 @@ def batches(
     [array([8, 2]), array([4, 0]), array([3])]
     >>> list(batches("set", 2, rank=0, world_size=2, start=2))
     [array([3])]
+    >>> len(batches("set", 2, rows=slice(7)))
+    4
     """
     size, ranks = parse_count(batch_size, "batch_size", 1), parse_count(world_size, "world_size", 1)
     rank, start = parse_count(rank, "rank", 0, ranks), parse_count(start, "start")
@@ -316,7 +382,8 @@ def batches(
         raise ArgumentError(f"name={name!r} cannot change a Samples; give it to Samples instead.")
     samples = path if isinstance(path, Samples) else Samples(path, name, storage_options=storage_options)
 
-    mine = share(len(samples), rank, ranks, equal=equal_batches)
+    chosen = _chosen_rows(rows, len(samples))
+    mine = share(len(chosen), rank, ranks, equal=equal_batches)
     if drop_last:
         mine = mine[: len(mine) // size * size]
     if start > (count := math.ceil(len(mine) / size)):
@@ -329,5 +396,5 @@ def batches(
     first, skip = divmod(start * size, step)
     spans = [mine[low : low + step] for low in range(first * step, len(mine), step)] if start < count else []
     # The ranks share out one sequence, which so must not depend on the batch size of any.
-    sequence = _epoch(samples, seed, epoch, min(fitting, len(samples) // ranks))
-    return _stream(samples, sequence, spans, size, skip, threads)
+    sequence = Epoch(_block_bounds(samples, chosen, min(fitting, len(chosen) // ranks)), seed, epoch)
+    return _Batches(_stream(samples, chosen, sequence, spans, size, skip, threads), count - start)

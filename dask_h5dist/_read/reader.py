@@ -20,7 +20,7 @@ from dask_h5dist._io.base import Blob
 from dask_h5dist._io.visit import sharing_answers, side_by_side, until_unchanged
 from dask_h5dist._model.dtypes import Array, allocate, blank, from_stored, is_text, memory_itemsize
 from dask_h5dist._model.names import PRIVATE
-from dask_h5dist._model.selection import Pick, Selection, as_array, as_key, as_slice, outer, scatter
+from dask_h5dist._model.selection import Index, Pick, Selection, as_array, as_key, as_slice, outer, scatter
 from dask_h5dist._model.source import Piece, Source
 from dask_h5dist._model.times import multiplied
 from dask_h5dist._model.urls import is_url
@@ -84,7 +84,7 @@ def read_source(
     return out
 
 
-def read_rows(source: Source, rows: range, out: Array | None = None) -> Array:
+def read_rows(source: Source, rows: Index, out: Array | None = None) -> Array:
     rest = Selection.everything(source.shape)
     return read_source(source, Selection((rows, *rest.indices[1:]), rest.dropped), out=out)
 

@@ -1,6 +1,7 @@
 """`Samples` and `batches`."""
 
 import pickle
+from collections.abc import Generator
 from pathlib import Path
 
 import numpy as np
@@ -108,6 +109,47 @@ def test_blocks_are_read_once_mixed_and_skipped_on_restart(decodes):
     decodes.clear()
     assert_same(list(batches("set", 500, buffer_size=16 * 4000, start=75)), found[75:])
     assert len(decodes) == 40
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [slice(13, 90), slice(None, None, -3), np.arange(103) % 5 > 0, [7, -1, 7, 50], range(4, 9), [], slice(0)],
+)
+@pytest.mark.parametrize("buffer_size", [400, "1 MiB"])
+def test_the_ranks_share_a_split(rows103, rows, buffer_size):
+    options = {"rows": rows, "world_size": 2, "buffer_size": buffer_size}
+    ranks = [epoch_of(rows103, 4, rank=rank, **options) for rank in range(2)]
+    assert sorted(row for rank in ranks for batch in rank for row in batch) == sorted(np.arange(103)[rows])
+    for start in range(min(3, len(ranks[0]) + 1)):
+        assert epoch_of(rows103, 4, start=start, **options) == ranks[0][start:]
+        assert len(batches(rows103, 4, start=start, **options)) == len(ranks[0]) - start
+
+
+def test_a_split_reads_only_its_chunks_and_each_once(decodes):
+    h5d.store(np.arange(40_000), "set", chunks=100, partition_size=10_000)
+    for rows, chunks in [(slice(10_050, 30_000), 200), (h5d.permutation(40_000)[:4000], 400)]:
+        decodes.clear()
+        first, *_ = batches("set", 500, rows=rows)
+        assert len(decodes) == chunks and len(set(first // 100)) > 100
+
+
+def test_all_rows_are_no_split(rows103):
+    assert epoch_of(rows103, 4, rows=np.ones(103, bool)) == epoch_of(rows103, 4)
+    for rows in (3, [103], [True, False], "x"):
+        with pytest.raises(h5d.SelectionError):
+            batches(rows103, 4, rows=rows)
+
+
+def test_batches_are_a_generator_with_a_length(rows103):
+    epoch = batches(rows103, 10, drop_last=True)
+    assert isinstance(epoch, Generator) and iter(epoch) is epoch
+    assert (len(next(epoch)["x"]), len(epoch.send(None)["x"]), len(epoch)) == (10, 10, 10)
+    epoch.close()
+    assert list(epoch) == []
+    with pytest.raises(KeyError):
+        batches(rows103, 10).throw(KeyError())
+    empty = batches(rows103, 10, start=11)
+    assert empty and len(empty) == 0
 
 
 def test_damaged_and_unwritten_rows_raise(zoo):
