@@ -9,7 +9,7 @@ import numpy as np
 
 from dask_h5dist._dask.compat import is_from_memory, meta_of
 from dask_h5dist._dask.run import run
-from dask_h5dist._model.dtypes import OBJECT_BYTES, Array, DType, check_dtype, holds_bytes, is_text
+from dask_h5dist._model.dtypes import Array, DType, check_dtype, declared_dtype, is_text, ragged_base
 from dask_h5dist._model.encoding import Preferences
 from dask_h5dist._model.foreign_arrays import (
     check_mapping,
@@ -146,8 +146,11 @@ def _checked_lazy(array: Any, what: str, scheduler: Any) -> tuple[Any, DType]:
         if run(found, "check", progress=False, scheduler=scheduler):
             check_mask(True, what)
     if array.dtype.kind == "O" and is_from_memory(array):
-        return array, _checked_eager(array.compute(scheduler="sync"), what)[1]
-    return array, OBJECT_BYTES if holds_bytes(array.dtype) else array.dtype
+        values = array.compute(scheduler="sync")
+        # Joining the blocks drops the type that a ragged array declares.
+        is_declared = array.ndim and ragged_base(array.dtype) is not None
+        return array, _checked_eager(values.view(array.dtype) if is_declared else values, what)[1]
+    return array, declared_dtype(array.dtype)
 
 
 def _checked_eager(array: Any, what: str) -> tuple[Array, DType]:
@@ -166,7 +169,10 @@ def checked_array(array: Any, what: str, scheduler: Any = None) -> tuple[Any, DT
             f"{what} is a {type(array).__name__}, of which one dataset keeps only the values. "
             "h5d.store() keeps its labels and attributes; pass the bare array to do without them."
         )
-    return _checked_values(array, what, scheduler)
+    array, dtype = _checked_values(array, what, scheduler)
+    if ragged_base(dtype) is not None:
+        raise UnsupportedError(f"{what} is ragged; write it with h5d.store(), and merge that for one file.")
+    return array, dtype
 
 
 def _checked_values(array: Any, what: str, scheduler: Any) -> tuple[Any, DType]:
@@ -174,6 +180,8 @@ def _checked_values(array: Any, what: str, scheduler: Any) -> tuple[Any, DType]:
     array, dtype = _checked_lazy(array, what, scheduler) if is_lazy(array) else _checked_eager(array, what)
     if array.ndim > _MAX_AXES:
         raise UnsupportedError(f"{what} has {array.ndim} axes; HDF5 holds at most {_MAX_AXES}.")
+    if not array.ndim and ragged_base(dtype) is not None:
+        raise UnsupportedError(f"{what} is one cell of a ragged array; pass the array that it holds.")
     return array, dtype
 
 
@@ -212,6 +220,8 @@ def checked(table: Table, scheduler: Any) -> tuple[Table, dict[str, DType]]:
         ids = aligned["ids"] = check(dim, ids, "ids", eager=not (columns and has_unknown_length(ids)))
         if ids.ndim != 1:
             raise ArgumentError(f"ids has shape {ids.shape}; expected one ID per row.")
+        if ragged_base(dtypes[dim]) is not None:
+            raise UnsupportedError("ids is ragged; expected one number, time or string per row.")
     elif dim in dtypes:
         raise ArgumentError(
             f"A variable is called {dim!r}, like axis 0; pass it as ids, or choose another dim."

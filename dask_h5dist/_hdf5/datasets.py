@@ -13,10 +13,10 @@ from dask_h5dist._codecs.levels import encode_at_level
 from dask_h5dist._codecs.pipeline import BITSHUFFLE, FLETCHER32, SHUFFLE, Pipeline, pipeline_for
 from dask_h5dist._hdf5.index import CHUNK_ENTRY
 from dask_h5dist._hdf5.writer import TRACKED, NewFile
-from dask_h5dist._model.dtypes import Array, DType, holds_bytes, is_text, stored_dtype, to_stored
+from dask_h5dist._model.dtypes import Array, DType, holds_bytes, is_text, ragged_base, stored_dtype, to_stored
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.schema import Compressor
-from dask_h5dist._model.values import encode_text
+from dask_h5dist._model.values import decode_text, encode_text
 
 CHUNK_CRCS = "_h5dist_crc32"  # The attribute in which format 1 has the CRC-32 of each chunk.
 
@@ -27,6 +27,8 @@ _BATCH_CHUNKS = 512
 
 def file_dtype(dtype: DType) -> DType:
     """The type to ask h5py for."""
+    if ragged_base(dtype) is not None:
+        return dtype
     if is_text(dtype):
         return h5py.string_dtype("ascii" if holds_bytes(dtype) else "utf-8")  # type: ignore[no-any-return]
     return stored_dtype(dtype)
@@ -34,6 +36,8 @@ def file_dtype(dtype: DType) -> DType:
 
 def holds_type(found: DType, dtype: DType) -> bool:
     """Whether a dataset of type `found`, as h5py reads it, is how we store `dtype`."""
+    if (base := ragged_base(dtype)) is not None:
+        return (own := ragged_base(found)) is not None and own == base
     if is_text(dtype):
         return found.kind == "O" and h5py.check_string_dtype(found) is not None
     # h5py reads some records as complex numbers, so compare what HDF5 would be given.
@@ -211,7 +215,9 @@ def write_array(
 
 
 def write_text(dataset: Any, raw: Array, start: int = 0) -> None:
-    """Put encoded strings into a dataset from row `start` on."""
+    """Put encoded strings or ragged arrays into a dataset from row `start` on."""
+    if ragged_base(dataset.dtype) is not None:
+        raw = decode_text(raw, dataset.dtype)
     space = dataset.get_space()
     if raw.ndim:
         space.select_hyperslab((start, *[0] * (raw.ndim - 1)), raw.shape)

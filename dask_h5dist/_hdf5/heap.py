@@ -1,10 +1,11 @@
-"""Reading variable-length strings without HDF5, which can hang or take gigabytes on a damaged heap."""
+"""Reading variable-length values without HDF5, which can hang or take gigabytes on a damaged heap."""
 
 import struct
 
 import numpy as np
 
 from dask_h5dist._io.base import Blob
+from dask_h5dist._model.dtypes import Array
 
 _REFERENCE = np.dtype([("size", "<u4"), ("collection", "<u8"), ("object", "<u4")])
 _COLLECTION = struct.Struct("<5s3xQ")  # Signature with version, and size.
@@ -29,13 +30,15 @@ def _objects(blob: Blob, address: int, last: int) -> dict[int, bytes]:
     return objects
 
 
-def read_strings(blob: Blob, offset: int, first: int, count: int) -> list[bytes]:
-    """`count` cells, from cell `first` on, of a contiguous dataset at `offset`.
+def read_strings(blob: Blob, offset: int, rows: Array, width: int) -> list[bytes]:
+    """The cells in some rows, which ascend, of a contiguous dataset at `offset` with `width` cells a row.
 
     The caller checks their CRC.
     """
-    references = np.empty(count, _REFERENCE)
-    blob.read_into(references.view(np.uint8), offset + first * _REFERENCE.itemsize)
+    first = int(rows[0])
+    references = np.empty((int(rows[-1]) + 1 - first, width), _REFERENCE)
+    blob.read_into(references.reshape(-1).view(np.uint8), offset + first * width * _REFERENCE.itemsize)
+    references = references[rows - first].reshape(-1)
     used = references[references["size"] > 0]
     addresses, which = np.unique(used["collection"], return_inverse=True)
     blob.fetch(((address, address + _USUAL_BYTES) for address in addresses.tolist()), is_data=True)

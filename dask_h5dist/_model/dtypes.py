@@ -15,16 +15,37 @@ DType: TypeAlias = np.dtype[Any]
 OBJECT_BYTES: DType = np.dtype("O", metadata={"vlen": bytes})
 
 _MAX_DESCRIPTION = 64_000
-_EXPECTED = "numbers, bool, datetime64, timedelta64, bytes, strings, or records of fixed-size fields"
+_EXPECTED = (
+    "numbers, bool, datetime64, timedelta64, bytes, strings, ragged arrays of numbers, or records of "
+    "fixed-size fields"
+)
 
 
 def is_text(dtype: DType) -> bool:
-    """Whether values are stored as variable-length strings."""
+    """Whether cells vary in length: strings, and ragged arrays, whose bytes are stored in the same way."""
     return dtype.kind in "OUT"
 
 
 def holds_bytes(dtype: DType) -> bool:
-    return dtype.kind == "O" and "vlen" in (dtype.metadata or {})
+    return dtype.kind == "O" and "vlen" in (dtype.metadata or {}) and ragged_base(dtype) is None
+
+
+def ragged_base(dtype: DType) -> DType | None:
+    """The type of the items, if each cell is an array of numbers with a length of its own."""
+    base = (dtype.metadata or {}).get("vlen", str) if dtype.kind == "O" else str
+    return np.dtype(base) if np.dtype(base).kind in "biufc" else None
+
+
+def ragged_dtype(base: DType) -> DType:
+    """As `h5py.vlen_dtype`, but in the machine's byte order, since h5py misreads the other."""
+    return np.dtype("O", metadata={"vlen": base if base.isnative else base.newbyteorder("=")})
+
+
+def declared_dtype(dtype: DType) -> DType:
+    """The type that a store gives to an array that h5py has read, or that is marked in h5py's way."""
+    if (base := ragged_base(dtype)) is not None:
+        return ragged_dtype(base)
+    return OBJECT_BYTES if holds_bytes(dtype) else dtype
 
 
 def memory_itemsize(dtype: DType) -> int:
@@ -39,6 +60,7 @@ def check_dtype(dtype: DType, what: str) -> None:
     if dtype.kind == "O":
         marks: Any = dtype.metadata or {}
         storable = "ref" not in marks and marks.get("vlen", str) in (str, bytes)
+        storable |= ragged_base(dtype) is not None
     else:
         storable = dtype.kind == "U" or dtype == np.dtype("T") or _is_fixed(dtype)
     if storable and _description_bytes(dtype) > _MAX_DESCRIPTION:
@@ -145,6 +167,8 @@ def dtype_to_json(dtype: DType) -> Any:
             "itemsize": dtype.itemsize,
             "aligned": dtype.isalignedstruct,
         }
+    if (base := ragged_base(dtype)) is not None:
+        return {"ragged": dtype_to_json(base)}
     if dtype.kind == "O":
         return "bytes" if holds_bytes(dtype) else "str"
     if dtype.kind == "T":
@@ -157,6 +181,8 @@ def dtype_to_json(dtype: DType) -> Any:
 def dtype_from_json(data: Any) -> DType:
     if isinstance(data, str):
         return OBJECT_BYTES if data == "bytes" else np.dtype("O" if data == "str" else data)
+    if "ragged" in data:
+        return ragged_dtype(dtype_from_json(data["ragged"]))
     if "enum" in data:
         return np.dtype(str(data["base"]), metadata={"enum": data["enum"]})
     if "shape" in data:
@@ -179,6 +205,10 @@ def allocate(shape: tuple[int, ...], dtype: DType) -> Array:
 
 def blank(dtype: DType) -> Array:
     """The value of a cell that holds nothing, where no fill value was chosen."""
+    if (base := ragged_base(dtype)) is not None:
+        cell = np.empty((), dtype)
+        cell[()] = np.empty(0, base)
+        return cell
     if dtype.kind == "O":
         return np.array(b"" if holds_bytes(dtype) else "", dtype)
     return np.zeros((), dtype)

@@ -1,13 +1,24 @@
 """Checks and casts that never change a value."""
 
+import math
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from dask_h5dist._model.dtypes import OBJECT_BYTES, Array, DType, allocate, holds_bytes, is_text
+from dask_h5dist._model.dtypes import (
+    OBJECT_BYTES,
+    Array,
+    DType,
+    allocate,
+    declared_dtype,
+    holds_bytes,
+    is_text,
+    ragged_base,
+    ragged_dtype,
+)
 from dask_h5dist._model.foreign_arrays import check_room, declared_shape, has_labels, refusal, unwrap
 from dask_h5dist._model.nesting import SCALARS, Survey, shown
 from dask_h5dist.errors import ArgumentError, H5DistError, UnsupportedError
@@ -103,14 +114,60 @@ def _from_list(values: Any, what: str) -> Array:
 
 
 def text_dtype(values: Array) -> DType:
-    """For an object array, whether it holds bytes or str, judged by its first item."""
+    """For an object array, whether it holds bytes, str or arrays, judged by its first item."""
+    if ragged_base(values.dtype) is not None:
+        return declared_dtype(values.dtype)
     if values.dtype.kind != "O" or not values.size:
         return values.dtype
-    return OBJECT_BYTES if isinstance(values.flat[0], bytes) else np.dtype("O")
+    if isinstance(first := values.flat[0], np.ndarray) and first.dtype.kind in "biufc":
+        # An empty array is often a float by accident. Cells that the common type would change are refused.
+        arrays = (cell for cell in values.flat if isinstance(cell, np.ndarray) and cell.size)
+        kinds = {cell.dtype for cell in arrays if cell.dtype.kind in "biufc"}
+        return ragged_dtype(np.result_type(*kinds or [first.dtype]))
+    return OBJECT_BYTES if isinstance(first, bytes) else np.dtype("O")
+
+
+def _objects(cells: Iterable[Any], shape: tuple[int, ...], dtype: Any = object) -> Array:
+    """An object array of these cells. `np.array` would stack arrays that happen to have one length."""
+    return np.fromiter(cells, object, math.prod(shape)).view(dtype).reshape(shape)
+
+
+def _ragged_cell(cell: Any, base: DType, what: str) -> Array:
+    if type(cell) is np.ndarray and cell.ndim == 1 and cell.dtype == base:
+        return cell
+    items = plain_array(cell, f"A cell of {what}")
+    if items.ndim != 1:
+        raise UnsupportedError(
+            f"{what} holds {shown(cell)}, of shape {items.shape}; expected an array of {base} with one axis "
+            "in every cell of a ragged array."
+        )
+    return exact_cast(items, base, f"A cell of {what}")
+
+
+def _as_cells(values: Any, what: str) -> Array:
+    """As in h5py, the innermost lists, or the last axis of an array of numbers, are the cells."""
+    if isinstance(values, _SEQUENCES) and values and not isinstance(values[0], SCALARS):
+        Survey(values, lambda item: item if isinstance(item, _SEQUENCES) else None).check(what)
+        parts = [_as_cells(item, what) for item in values]
+        if len({part.shape for part in parts}) > 1:
+            raise UnsupportedError(f"{what} is ragged on more than its last axis; expected one at most.")
+        return np.stack(parts)
+    array = plain_array(values, what)
+    if array.dtype.kind == "O":
+        return array
+    shape = array.shape[:-1]
+    return _objects((array[(*place, ...)] for place in np.ndindex(shape)), shape)
+
+
+def _as_ragged(values: Any, dtype: DType, base: DType, what: str) -> Array:
+    cells = _as_cells(values, what)
+    return _objects((_ragged_cell(cell, base, what) for cell in cells.flat), cells.shape, dtype)
 
 
 def encode_text(values: Array, dtype: DType, what: str) -> Array:
-    """Strings as an object array of UTF-8 bytes."""
+    """Strings as an object array of UTF-8 bytes, and ragged arrays as one of the bytes of their items."""
+    if (base := ragged_base(dtype)) is not None:
+        return _objects((_ragged_cell(cell, base, what).tobytes() for cell in values.flat), values.shape)
     kind = bytes if holds_bytes(dtype) else str
     result = np.empty(values.size, object)
     for position, item in enumerate(values.reshape(-1).tolist()):
@@ -118,7 +175,7 @@ def encode_text(values: Array, dtype: DType, what: str) -> Array:
             raise UnsupportedError(
                 f"{what} holds {shown(item)} ({type(item).__name__}); "
                 f"expected {kind.__name__} in every cell of an object array. A lazy array of bytes "
-                "objects must declare the dtype h5py.string_dtype()."
+                "objects must declare the dtype h5py.string_dtype(), and a ragged one h5py.vlen_dtype(...)."
             )
         try:
             raw = item.encode() if isinstance(item, str) else item
@@ -136,12 +193,16 @@ def encode_text(values: Array, dtype: DType, what: str) -> Array:
 def decode_text(raw: Array, dtype: DType) -> Array:
     if holds_bytes(dtype):
         return raw
+    if (base := ragged_base(dtype)) is not None:
+        return _objects((np.frombuffer(cell, base).copy() for cell in raw.flat), raw.shape, dtype)
     return np.array([item.decode() for item in raw.reshape(-1).tolist()], dtype).reshape(raw.shape)
 
 
 def _family(dtype: DType) -> str:
     if dtype.kind in "biufc":
         return "number"
+    if ragged_base(dtype) is not None:
+        return "ragged"
     if dtype.kind == "S" or holds_bytes(dtype):
         return "S"
     return "text" if is_text(dtype) else dtype.kind
@@ -152,6 +213,8 @@ def exact_cast(values: Any, dtype: DType, what: str) -> Array:
 
     A Python float has no precision of its own, so it may round to a narrower float.
     """
+    if (base := ragged_base(dtype)) is not None:
+        return _as_ragged(values, dtype, base, what)
     array = plain_array(values, what)
     if array.dtype == dtype:
         return array
@@ -189,6 +252,8 @@ def exact_cast(values: Any, dtype: DType, what: str) -> Array:
 def parse_fillvalue(value: Any, dtype: DType) -> Array | None:
     if value is None:
         return None
+    if ragged_base(dtype) is not None:
+        raise UnsupportedError("A ragged array takes no fillvalue; its unwritten cells are empty arrays.")
     if dtype.names and isinstance(value, tuple) and len(value) == len(dtype.names):
         record = allocate((), dtype)
         for name, item in zip(dtype.names, value, strict=True):
@@ -223,6 +288,10 @@ def same_values(a: Array, b: Array) -> bool:
         return False
     if a.dtype.names:
         return all(same_values(a[name], b[name]) for name in a.dtype.names)
-    if a.size and _family(text_dtype(a)) != _family(text_dtype(b)):
+    if not a.size:
+        return True
+    if (family := _family(text_dtype(a))) != _family(text_dtype(b)):
         return False
-    return not a.size or bool(np.all((a == b) | ((a != a) & (b != b))))
+    if family == "ragged":
+        return all(same_values(np.asarray(x), np.asarray(y)) for x, y in zip(a.flat, b.flat, strict=True))
+    return bool(np.all((a == b) | ((a != a) & (b != b))))

@@ -18,13 +18,21 @@ from dask_h5dist._hdf5.heap import read_strings
 from dask_h5dist._io import storage
 from dask_h5dist._io.base import Blob
 from dask_h5dist._io.visit import sharing_answers, side_by_side, until_unchanged
-from dask_h5dist._model.dtypes import Array, allocate, blank, from_stored, is_text, memory_itemsize
+from dask_h5dist._model.dtypes import (
+    Array,
+    allocate,
+    blank,
+    from_stored,
+    is_text,
+    memory_itemsize,
+    ragged_base,
+)
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.selection import Index, Pick, Selection, as_array, as_key, as_slice, outer, scatter
 from dask_h5dist._model.source import Piece, Source
 from dask_h5dist._model.times import multiplied
 from dask_h5dist._model.urls import is_url
-from dask_h5dist._model.values import UNWRITTEN, WRITTEN, decode_text
+from dask_h5dist._model.values import UNWRITTEN, WRITTEN, decode_text, encode_text
 from dask_h5dist._read.chunks import Batch, ChunkReader
 from dask_h5dist._read.fallback import read_with_h5py
 from dask_h5dist._read.pieces import OpenPiece, as_damaged_error, find_piece, open_piece
@@ -268,9 +276,8 @@ def _read_string_rows(opened: OpenPiece, offset: int, rows: Pick) -> Array:
     raw, band = np.empty((len(rows.source), width), object), max(1, _STRING_BAND // width)
     for number, inside, target in rows.by_chunk(band):
         cells = as_array(range(band)[inside]) if isinstance(inside, slice) else inside
-        count = int(cells[-1] - cells[0]) + 1
-        strings = read_strings(opened.blob, offset, (number * band + int(cells[0])) * width, count * width)
-        raw[target] = np.fromiter(strings, object, len(strings)).reshape(count, width)[cells - cells[0]]
+        strings = read_strings(opened.blob, offset, number * band + cells, width)
+        raw[target] = np.fromiter(strings, object, len(strings)).reshape(-1, width)
     return raw.reshape((len(raw), *shape[1:]) if shape else ())
 
 
@@ -283,6 +290,8 @@ def _read_text(opened: OpenPiece, picks: _Picks, fill: Array | None) -> Array:
     # Checksums are by row, so whole rows are read.
     if opened.layout.strings is None:
         raw = read_with_h5py(opened, (*picks[:1], *(Pick.of(range(size)) for size in piece.shape[1:])))
+        if ragged_base(dtype) is not None:
+            raw = encode_text(raw, dtype, repr(piece.spec.dataset))
     else:
         raw = _read_string_rows(opened, opened.layout.strings, picks[0] if picks else Pick.of(range(1)))
     if piece.is_ours and not opened.contents.is_edited:

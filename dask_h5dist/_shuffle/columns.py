@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Literal, TypeAlias
 
-import h5py
 import numpy as np
 
 from dask_h5dist._codecs.encode import can_encode, encode_array
 from dask_h5dist._codecs.pipeline import LZF, SHUFFLE, Pipeline, same_coding
 from dask_h5dist._inputs.flags import read_flags
-from dask_h5dist._model.dtypes import Array, DType, holds_bytes, is_text, to_stored
+from dask_h5dist._model.dtypes import Array, DType, holds_bytes, is_text, ragged_base, to_stored
 from dask_h5dist._model.selection import Pick
 from dask_h5dist._model.source import Piece, Source
 from dask_h5dist._read.chunks import stored_runs
@@ -67,12 +66,6 @@ class ShuffleColumn:
             else:
                 values[position] = bytes(cell) if holds_bytes(self.dtype) else str(cell, "utf-8")
         return values.astype(self.dtype, copy=False).reshape(shape)
-
-
-def ragged_base(dtype: DType) -> DType | None:
-    """The type of the items, if each cell is an array of its own length."""
-    base = h5py.check_vlen_dtype(dtype) if dtype.kind == "O" else None
-    return base if isinstance(base, np.dtype) and base.kind in "iuf" else None
 
 
 def plain_column(name: str, source: Source) -> ShuffleColumn:

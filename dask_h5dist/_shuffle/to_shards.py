@@ -24,11 +24,19 @@ from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import Blob, Writer, as_write_error
 from dask_h5dist._io.storage import remove_abandoned
 from dask_h5dist._model.chunking import MAX_CHUNK_BYTES
-from dask_h5dist._model.dtypes import DType, check_dtype, dtype_to_json, holds_bytes, is_text, stored_dtype
+from dask_h5dist._model.dtypes import (
+    DType,
+    check_dtype,
+    dtype_to_json,
+    holds_bytes,
+    is_text,
+    ragged_base,
+    stored_dtype,
+)
 from dask_h5dist._model.source import Source
 from dask_h5dist._model.values import encode_text
 from dask_h5dist._read.verify import check_piece
-from dask_h5dist._shuffle.columns import ShuffleColumn, can_be_chunks, plain_column, ragged_base, row_pipeline
+from dask_h5dist._shuffle.columns import ShuffleColumn, can_be_chunks, plain_column, row_pipeline
 from dask_h5dist._shuffle.gather import Buckets, OutputFile
 from dask_h5dist._shuffle.marks import SHARD_NAME, SHARD_RECORD, shard_record
 from dask_h5dist._shuffle.outputs import OutputSpec, StartedOutput
@@ -42,6 +50,8 @@ _SMALL_CHUNK_BYTES = 16 << 10  # For labels and paths, where a chunk per sample 
 
 def _dtype_note(dtype: DType) -> Any:
     """What our reader must be told, where h5py would read another type."""
+    if ragged_base(dtype) is not None:
+        return None
     changes = not holds_bytes(dtype) if is_text(dtype) else stored_dtype(dtype) != dtype
     return dtype_to_json(dtype) if changes else None
 
@@ -49,17 +59,13 @@ def _dtype_note(dtype: DType) -> Any:
 def _write_cells(file: NewFile, buckets: Buckets, number: int, rows: range) -> Any:
     column = buckets.columns[number]
     shape, dtype = (len(rows), *column.shape), column.dtype
-    if ragged := ragged_base(dtype) is not None:
-        dataset = file.h5.create_dataset(column.name, shape, dtype).id
-    else:
-        # h5py reads UTF-8 strings as bytes, yet they must be labelled UTF-8 again.
-        kind = np.dtype("O") if h5py.check_vlen_dtype(dtype) is str else dtype
-        dataset = create_dataset(file.h5, column.name, shape, kind)
+    # h5py reads UTF-8 strings as bytes, yet they must be labelled UTF-8 again.
+    kind = np.dtype("O") if h5py.check_vlen_dtype(dtype) is str else dtype
+    dataset = create_dataset(file.h5, column.name, shape, kind)
     if not all(shape):
         return dataset
     for _, span in buckets.spans(rows):
-        values = buckets.values(number, span)
-        raw = values if ragged else encode_text(values, dtype, repr(column.name))
+        raw = encode_text(buckets.values(number, span), dtype, repr(column.name))
         write_text(dataset, raw, span.start - rows.start)
     return dataset
 
@@ -210,8 +216,7 @@ class ShardOutput:
 
     def column(self, name: str, source: Source) -> ShuffleColumn:
         column = plain_column(name, source)
-        if ragged_base(column.dtype) is None:
-            check_dtype(column.dtype, repr(name))
+        check_dtype(column.dtype, repr(name))
         if not can_be_chunks(column):
             return column
         if column.width > MAX_CHUNK_BYTES:

@@ -11,7 +11,7 @@ from dask_h5dist._hdf5.index import stamp_of
 from dask_h5dist._io import storage
 from dask_h5dist._io.storage import is_abandoned
 from dask_h5dist._model import design
-from dask_h5dist._model.dtypes import OBJECT_BYTES, DType, check_dtype, holds_bytes
+from dask_h5dist._model.dtypes import check_dtype, declared_dtype
 from dask_h5dist._model.grid import lengths_of
 from dask_h5dist._model.manifest import VariableSet
 from dask_h5dist._model.master import Master
@@ -22,7 +22,7 @@ from dask_h5dist._model.source import Source
 from dask_h5dist._read.reader import read_source
 from dask_h5dist._read.verify import examine
 from dask_h5dist._read.view import View
-from dask_h5dist._shuffle.columns import ShuffleColumn, can_be_chunks, plain_column, ragged_base, row_pipeline
+from dask_h5dist._shuffle.columns import ShuffleColumn, can_be_chunks, plain_column, row_pipeline
 from dask_h5dist._shuffle.gather import Buckets, OutputFile
 from dask_h5dist._shuffle.marks import is_shuffle
 from dask_h5dist._shuffle.outputs import OutputSpec, StartedOutput
@@ -34,7 +34,7 @@ from dask_h5dist._store.partition import Precoded
 from dask_h5dist._store.plans import waiting_plans
 from dask_h5dist._store.slots import PartitionWriter
 from dask_h5dist._store.start import start_job
-from dask_h5dist.errors import ExistsError, UnsupportedError
+from dask_h5dist.errors import ExistsError
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -106,10 +106,6 @@ def _keeps_chunks(column: ShuffleColumn, compression: str | None) -> bool:
     return same_coding(column.pipeline, _pipeline(column, compression))
 
 
-def _store_dtype(dtype: DType) -> DType:
-    return OBJECT_BYTES if holds_bytes(dtype) else dtype
-
-
 def _request(spec: OutputSpec, compression: str | None) -> Request:
     inventory, extras = spec.inventory, spec.extras
     first = inventory.entries[0]
@@ -143,7 +139,7 @@ def _request(spec: OutputSpec, compression: str | None) -> Request:
         for each in _static_sets(spec)
     ]
     schema = design.design_schema(
-        {c.name: design.Column(_store_dtype(c.dtype), c.shape, dims.get(c.name)) for c in columns},
+        {c.name: design.Column(declared_dtype(c.dtype), c.shape, dims.get(c.name)) for c in columns},
         sets=sets,
         dim=dim,
         compression=compression,
@@ -181,11 +177,6 @@ class StoreOutput:
 
     def column(self, name: str, source: Source) -> ShuffleColumn:
         column = plain_column(check_name(name, "A dataset"), source)
-        if ragged_base(column.dtype) is not None:
-            raise UnsupportedError(
-                f"{name!r} holds arrays of differing lengths, which a store cannot; use layout='shards', "
-                "or name the datasets that you want."
-            )
         check_dtype(column.dtype, repr(name))
         # Even rows that must be coded anew stay compressed until the second pass.
         pipeline = row_pipeline(column, source)

@@ -65,13 +65,13 @@ def test_what_cannot_be_converted_is_refused_before_writing(values):
     plain("b.h5", values, scale_factor=2.0)
     with h5py.File("odd.h5", "w") as file:
         file["one"] = 1
-        file.create_dataset("ragged", (2,), h5py.vlen_dtype("i4"))
+        file.create_dataset("links", (2,), h5py.ref_dtype)
     h5d.create("empty", (4,), "f4", partition_size=2)
     for source, name, error, words in [
         (["a.h5", "b.h5"], None, h5d.ArgumentError, "scale_factor"),
         (["a.h5", "b.h5"], "absent", h5d.UnknownNameError, "absent"),
         ("odd.h5", "one", h5d.ArgumentError, "scalar"),
-        ("odd.h5", "ragged", h5d.UnsupportedError, "'ragged' in"),
+        ("odd.h5", "links", h5d.UnsupportedError, "'links' in"),
         ("odd.h5", None, h5d.ArgumentError, "choose one"),
         ("empty", None, h5d.UnwrittenError, "rows 0:2"),
     ]:

@@ -23,8 +23,8 @@ def record(raw):
 
 
 def dtype_of(spec):
-    if isinstance(spec, str):
-        return np.dtype(object if spec in ("str", "bytes") else spec)
+    if isinstance(spec, str) or "ragged" in spec:
+        return np.dtype(object if spec in ("str", "bytes") or isinstance(spec, dict) else spec)
     if "fields" not in spec:
         return np.dtype((dtype_of(spec["base"]), tuple(spec.get("shape", ()))))
     names, formats, offsets = zip(*((n, dtype_of(kind), at) for n, kind, at in spec["fields"]), strict=True)
@@ -75,11 +75,12 @@ class File:
 
     def read(self, path, spec):
         entry, dtype = self.datasets.get(path, {}), dtype_of(spec)
-        if dtype.kind in "OUT":
-            raw = self.strings(path, entry) if entry else np.array(self.hdf5()[path][()], object)
-            cells = [cell if spec == "bytes" else cell.decode() for cell in raw.flat]
-            return np.array(cells, dtype).reshape(raw.shape)
-        return self.chunked(path, entry, dtype) if entry else self.hdf5()[path][...].view(dtype)
+        if dtype.kind not in "OUT":
+            return self.chunked(path, entry, dtype) if entry else self.hdf5()[path][...].view(dtype)
+        raw = self.strings(path, entry) if entry else np.array(self.hdf5()[path][()], object)
+        if isinstance(spec, dict):
+            return np.frompyfunc(lambda cell: np.frombuffer(cell, dtype_of(spec["ragged"])), 1, 1)(raw)
+        return np.array([c if spec == "bytes" else c.decode() for c in raw.flat], dtype).reshape(raw.shape)
 
     def chunked(self, path, entry, dtype):
         out, chunks = np.empty(entry["shape"], dtype), entry["chunks"]
@@ -95,6 +96,8 @@ class File:
         return out
 
     def strings(self, path, entry):
+        if "text_width" in entry:
+            return self.chunked(path, entry, np.dtype(f"S{entry['text_width']}"))
         out, crcs = np.full(entry["shape"], b"", object), self.read(f"_h5dist/crc32/{path}", "<u4")
         for cell in range(out.size):
             length, collection, wanted = struct.unpack_from("<IQI", self.data, entry["strings"] + 16 * cell)
@@ -127,23 +130,19 @@ class Store:
     def read(self, name, path=""):
         """A variable, a static variable or the IDs of a group."""
         group = self.manifest["groups"][path]
-        own = next((each for each in group["sets"] if name in each["variables"]), None)
-        schema = group["schema"]
+        schema, own = group["schema"], next((s for s in group["sets"] if name in s["variables"]), None)
         variable = {schema["dim"]: schema["ids"], **schema["variables"], **schema["statics"]}[name]
         if own is None or self.manifest["merged"]:
             found = self.master.read(f"{path}/{name}".lstrip("/"), variable["dtype"])
             return in_own_unit(found, variable["time_unit"]) if "time_unit" in variable else found
-        shape, dims = list(variable["shape"]), list(variable["dims"])
+        shape, dims, at = list(variable["shape"]), list(variable["dims"]), variable.get("axis", 0)
         if name in schema["variables"]:
-            shape.insert(variable.get("axis", 0), group["rows"])
-            dims.insert(variable.get("axis", 0), schema["dim"])
+            shape[at:at], dims[at:at] = [group["rows"]], [schema["dim"]]
         out = np.empty(shape, dtype_of(variable["dtype"]))
         cuts = {own["dim"]: own["grid"]["bounds"], **own["grid"]["splits"]}
         boxes = product(*map(pairwise, cuts.values()))
         for spans, tag, usual in zip(boxes, own["tags"], own["files"], strict=True):
-            file, key = self.partition(tag, usual), [slice(None)] * len(dims)
+            file, box = self.partition(tag, usual), dict(zip(cuts, spans, strict=True))
             assert "initialized" not in file.flags(own["flags"]), f"{usual} is unwritten"
-            for dim, span in zip(cuts, spans, strict=True):
-                key[dims.index(dim)] = slice(*span)
-            out[tuple(key)] = file.read(name, variable["dtype"])
+            out[tuple(slice(*box.get(dim, [None])) for dim in dims)] = file.read(name, variable["dtype"])
         return out

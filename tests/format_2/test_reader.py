@@ -84,6 +84,14 @@ def test_merged_file(tmp_path, no_hdf5):
         assert_same(reader.Store(merged).read(name), values)
 
 
+def test_ragged_arrays(tmp_path, no_hdf5):
+    cells = np.fromiter((np.arange(n % 5, dtype="u2") for n in range(10)), object).reshape(5, 2)
+    s = h5d.store(cells, tmp_path / "s", partition_size=3)
+    for master in (s.master, h5d.merge(s.path, tmp_path / "merged.h5")):
+        for found, cell in zip(reader.Store(master).read("data").flat, cells.flat, strict=True):
+            assert_same(found, cell)
+
+
 def test_checksum_of_the_structures(tmp_path, no_hdf5):
     data = bytearray(h5d.store(CUBE, tmp_path / "s", chunks=2).partitions[0].path.read_bytes())
     file = reader.File(tmp_path / "s" / "s_00-05.h5")

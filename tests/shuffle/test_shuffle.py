@@ -193,9 +193,9 @@ def test_ragged_rows_and_foreign_strings():
     with h5py.File(h5d.shuffle("in.h5", "out", layout="shards") / "data-00000.h5") as file:
         assert [row.tolist() for row in file["tokens"]] == [list(range(n)) for n in order]
         assert file["text"].asstr()[:].tolist() == text[order].tolist()
-    with pytest.raises(h5d.UnsupportedError, match=r"'tokens'.*layout='shards'"):
-        h5d.shuffle("in.h5", "store")
-    assert_shuffled(h5d.shuffle("in.h5", "store", variables="text"), {"text": h5d.read("in.h5", "text")})
+    found = h5d.read(h5d.shuffle("in.h5", "store"), "tokens")
+    assert [row.tolist() for row in found] == [list(range(n)) for n in order]
+    assert_shuffled("store", {"text": h5d.read("in.h5", "text")})
 
 
 def test_a_store_keeps_its_ids_flags_attributes_and_codec():
