@@ -11,11 +11,11 @@ from dask_h5dist._api.sources import annotations_of
 from dask_h5dist._dask.table import is_lazy
 from dask_h5dist._model.attributes import FILLS, is_packed
 from dask_h5dist._model.compatibility import Description, Destination, axes_mismatch
-from dask_h5dist._model.dtypes import Array
+from dask_h5dist._model.dtypes import Array, ragged_base
 from dask_h5dist._model.foreign_arrays import is_a, is_on_disk, is_xarray
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.selection import Selection, as_key
-from dask_h5dist._model.values import plain_array
+from dask_h5dist._model.values import exact_cast, plain_array
 from dask_h5dist._read.view import View
 from dask_h5dist._store.metadata import description_of
 
@@ -59,6 +59,8 @@ def as_stored(master: Master, name: str, key: Any, value: Any, *, any_packing: b
         from dask_h5dist._xarray.placing import in_stored_encoding
 
         value = in_stored_encoding(value, describe(), name, what, any_packing=any_packing)
+    elif isinstance(value, list | tuple) and ragged_base(dtype := master.array(name).dtype) is not None:
+        value = exact_cast(value, dtype, what)  # NumPy makes no array of lists that differ in length.
     return for_region(
         value, key, what, lambda: _destination(master, name, describe()), to_integers=to_integers
     )

@@ -66,7 +66,7 @@ def _fitted(value: Any, selection: Selection, dtype: Any, name: str) -> Any:
     value = value if is_lazy(value) else exact_cast(value, dtype, f"The value for {name!r}")
     shape, given = selection.shape, value.shape
     while value.ndim > len(shape) and value.shape[0] == 1:
-        value = value[0]
+        value = value[0, ...]
     trailing = zip(value.shape[::-1], shape[::-1], strict=False)
     if value.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in trailing):
         raise ArgumentError(f"The value for {name!r} has shape {given}; the window has shape {shape}.")
