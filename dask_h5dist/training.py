@@ -25,7 +25,7 @@ from dask_h5dist._inputs.inventory import parse_names, take_inventory
 from dask_h5dist._io.visit import remembering
 from dask_h5dist._model.arguments import StorageOptions, parse_count, some
 from dask_h5dist._model.design import Column
-from dask_h5dist._model.dtypes import Array, allocate
+from dask_h5dist._model.dtypes import Array, allocate, ragged_base
 from dask_h5dist._model.selection import Index, Pick, Selection, as_array, parse_index, take
 from dask_h5dist._model.source import Source
 from dask_h5dist._model.urls import with_options
@@ -43,6 +43,8 @@ _Batch: TypeAlias = Array | dict[str, Array]
 _MAX_THREADS = 4  # A machine usually runs several ranks or loader workers.
 _BLOCK_BYTES = 1 << 20
 _MIXED_BLOCKS = 32  # The fewest blocks that a span, or a rank's share, is drawn from.
+_PROBED_ROWS = 32
+_ARRAY_BYTES = 128  # What NumPy needs around the items of an array.
 
 
 def block_rows(chunk_rows: int, row_bytes: int, mixed_rows: int) -> int:
@@ -201,6 +203,14 @@ class Samples:
 
 def _row_bytes(source: Source) -> int:
     return Column(source.dtype, source.shape[1:]).row_bytes
+
+
+def _buffered_bytes(source: Source, chosen: Index) -> int:
+    """The memory that a row takes. That of a store's ragged array is judged by a few rows."""
+    if ragged_base(source.dtype) is None or not len(chosen) or not all(p.spec.encoded for p in source.pieces):
+        return _row_bytes(source)
+    cells = read_rows(source, chosen[:: -(-len(chosen) // _PROBED_ROWS)])
+    return sum(_ARRAY_BYTES + cell.nbytes for cell in cells.flat) // len(cells)
 
 
 def _chosen_rows(rows: Any, length: int) -> Index:
@@ -391,7 +401,7 @@ def batches(
             f"start={start}, but rank {rank} has {count} batches in an epoch; it counts batches."
         )
     # The 8 bytes are a row's place in the order.
-    fitting = memory // (8 + sum(map(_row_bytes, samples._sources.values())))
+    fitting = memory // (8 + sum(_buffered_bytes(source, chosen) for source in samples._sources.values()))
     step = size * max(1, fitting // size)
     first, skip = divmod(start * size, step)
     spans = [mine[low : low + step] for low in range(first * step, len(mine), step)] if start < count else []

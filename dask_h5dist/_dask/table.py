@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import dask.array as da
@@ -23,7 +24,14 @@ from dask_h5dist._model.foreign_arrays import (
 )
 from dask_h5dist._model.names import DEFAULT_DIM, MAX_NAME_DEPTH, check_name
 from dask_h5dist._model.nesting import Survey, shown
-from dask_h5dist._model.values import encode_text, parse_flags, plain_array, text_dtype
+from dask_h5dist._model.values import (
+    check_width,
+    encode_text,
+    longest_text,
+    parse_flags,
+    plain_array,
+    text_dtype,
+)
 from dask_h5dist._model.warn import warn
 from dask_h5dist.errors import ArgumentError, UnsupportedError
 
@@ -235,7 +243,38 @@ def checked(table: Table, scheduler: Any) -> tuple[Table, dict[str, DType]]:
         if rows is None:
             raise ArgumentError("The source's length is unknown, so its flags must be a Dask array like it.")
         flags = parse_flags(flags, rows)
-    return replace(table, columns=columns, statics=statics, ids=ids, dim=dim, flags=flags), dtypes
+    table = replace(table, columns=columns, statics=statics, ids=ids, dim=dim, flags=flags)
+    preferences = {
+        name: own._replace(text_width=_text_width(table, name, dtypes[name], scheduler))
+        if own.text_width
+        else own
+        for name, own in table.preferences.items()
+    }
+    return replace(table, preferences=preferences), dtypes
+
+
+def _longest_in_block(dtype: DType, what: str, block: Array) -> Array:
+    return np.full((1,) * block.ndim, longest_text(block, dtype, what))
+
+
+def _text_width(table: Table, name: str, dtype: DType, scheduler: Any) -> int:
+    """The width that a variable's encoding asks for. "auto" costs a lazy array an extra pass."""
+    array, width, what = table.columns.get(name), table.preferences[name].text_width, repr(name)
+    if array is None or not is_text(dtype) or ragged_base(dtype) is not None:
+        raise ArgumentError(
+            f"{what} has a text_width, which is only for a variable of strings that has rows."
+        )
+    if not is_lazy(array):
+        longest = longest_text(array, dtype, what)
+    elif isinstance(width, int):
+        return width
+    else:
+        ones, meta = tuple((1,) * count for count in array.numblocks), np.empty((0,) * array.ndim, int)
+        lengths = array.map_blocks(partial(_longest_in_block, dtype, what), chunks=ones, meta=meta)
+        longest = int(run(lengths.max(), "check", progress=False, scheduler=scheduler))
+    width = width if isinstance(width, int) else max(1, longest)
+    check_width(longest, width, what)
+    return width
 
 
 def _common_length(aligned: Mapping[str, Any]) -> int | None:

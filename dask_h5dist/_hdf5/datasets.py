@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import h5py
@@ -15,8 +15,8 @@ from dask_h5dist._hdf5.index import CHUNK_ENTRY
 from dask_h5dist._hdf5.writer import TRACKED, NewFile
 from dask_h5dist._model.dtypes import Array, DType, holds_bytes, is_text, ragged_base, stored_dtype, to_stored
 from dask_h5dist._model.names import PRIVATE
-from dask_h5dist._model.schema import Compressor
-from dask_h5dist._model.values import decode_text, encode_text
+from dask_h5dist._model.schema import Compressor, Variable
+from dask_h5dist._model.values import decode_text, encode_text, pad_text
 
 CHUNK_CRCS = "_h5dist_crc32"  # The attribute in which format 1 has the CRC-32 of each chunk.
 
@@ -39,7 +39,7 @@ def holds_type(found: DType, dtype: DType) -> bool:
     if (base := ragged_base(dtype)) is not None:
         return (own := ragged_base(found)) is not None and own == base
     if is_text(dtype):
-        return found.kind == "O" and h5py.check_string_dtype(found) is not None
+        return h5py.check_string_dtype(found) is not None
     # h5py reads some records as complex numbers, so compare what HDF5 would be given.
     stored = stored_dtype(dtype)
     return bool(found == stored or found == h5py.h5t.py_create(stored, logical=True).dtype)
@@ -171,8 +171,21 @@ def index_chunked(
     shape: tuple[int, ...],
     chunks: tuple[int, ...],
     pipeline: Pipeline,
+    text_width: int | None = None,
 ) -> None:
-    file.index.add_chunked(name, table, shape=shape, chunks=chunks, filters=pipeline)
+    padding = {"text_width": text_width} if text_width else {}
+    file.index.add_chunked(name, table, shape=shape, chunks=chunks, filters=pipeline, **padding)
+
+
+def padded_chunks(
+    name: str, variable: Variable, bands: Iterable[Array], chunks: tuple[int, ...], pipeline: Pipeline
+) -> Iterator[Coded]:
+    """The chunks of text that has a width, from bands as long as a chunk. One band is padded at a time."""
+    assert variable.text_width
+    for band in bands:
+        yield from encode_at_level(
+            pad_text(band, variable.dtype, variable.text_width, repr(name)), chunks, pipeline
+        )
 
 
 def index_strings(file: NewFile, name: str, dataset: Any) -> None:

@@ -7,14 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from dask_h5dist._codecs.pipeline import pipeline_for
+from dask_h5dist._codecs.pipeline import Pipeline, pipeline_for
 from dask_h5dist._hdf5.attrs import ordered_group
 from dask_h5dist._hdf5.datasets import (
     create_dataset,
+    index_chunked,
     index_strings,
     is_chunked,
+    padded_chunks,
     text_crcs,
     write_array,
+    write_coded,
     write_text,
     write_text_crcs,
 )
@@ -33,6 +36,7 @@ from dask_h5dist._model.chunking import chunk_grid
 from dask_h5dist._model.dtypes import Array, is_text
 from dask_h5dist._model.manifest import Manifest, Merged, new_id
 from dask_h5dist._model.master import Master
+from dask_h5dist._model.schema import Variable
 from dask_h5dist._model.source import Source
 from dask_h5dist._model.times import divided
 from dask_h5dist._model.tree import tree_of
@@ -77,6 +81,17 @@ def _write_strings(file: NewFile, name: str, created: Any, source: Source) -> No
     write_text_crcs(file, name, np.concatenate(crcs))
 
 
+def _write_padded(
+    file: NewFile, name: str, created: Any, source: Source, variable: Variable, pipeline: Pipeline
+) -> None:
+    """Text that has a width is written where other text is, so it is coded again and not copied."""
+    chunks, rows = variable.chunks, range(source.shape[0])
+    bands = (read_rows(source, rows[low : low + chunks[0]]) for low in rows[:: chunks[0]])
+    coded = padded_chunks(name, variable, bands, chunks, pipeline)
+    table = write_coded(file, created, source.shape, chunks, coded)
+    index_chunked(file, name, table, source.shape, chunks, pipeline, variable.text_width)
+
+
 def _write_variables(
     file: NewFile,
     master: Master,
@@ -96,10 +111,12 @@ def _write_variables(
             continue
         pipeline = pipeline_for(compressor, variable.dtype.itemsize)
         created = create_dataset(
-            file.h5, path, shape, variable.dtype, variable.chunks, pipeline, fill, unlimited
+            file.h5, path, shape, variable.file_dtype, variable.chunks, pipeline, fill, unlimited
         )
         if dataset := datasets.get(path):
             _reserve_chunks(file, created, dataset, offsets[dataset.numbers])
+        elif all(shape) and variable.text_width:
+            _write_padded(file, path, created, master.at(group.group_path).source(name), variable, pipeline)
         elif all(shape):
             _write_strings(file, path, created, master.at(group.group_path).source(name))
     return offsets

@@ -186,7 +186,7 @@ def _as_preferred(variable: Variable, wanted: Preferences, name: str, *, has_row
         return variable
     rows, others = wanted.chunks[:has_rows], wanted.chunks[has_rows:]
     others = tuple(min(size, max(1, length)) for size, length in zip(others, variable.shape, strict=True))
-    parse_chunks((*(rows or (1,)), *others), variable.shape, Column(variable.dtype, ()).itemsize, name)
+    parse_chunks((*(rows or (1,)), *others), variable.shape, Column(variable.file_dtype, ()).itemsize, name)
     return replace(variable, chunks=variable.with_lead(rows[0], others) if rows else others)
 
 
@@ -218,11 +218,12 @@ def design_schema(
         wanted, fill = (
             given.get(name) if isinstance(given, Mapping) else given for given in (chunks, fillvalue)
         )
-        variable = Variable(
-            column.dtype, column.shape, dims[name], (), parse_fillvalue(fill, column.dtype), column.axis
-        )
+        width = (preferences or {}).get(name, Preferences()).text_width
+        assert not isinstance(width, str)
+        fill = parse_fillvalue(fill, column.dtype)
+        variable = Variable(column.dtype, column.shape, dims[name], (), fill, column.axis, text_width=width)
         variables[name] = replace(
-            variable, chunks=_row_chunks(name, variable, column.itemsize, set_of[name], wanted)
+            variable, chunks=_row_chunks(name, variable, width or column.itemsize, set_of[name], wanted)
         )
     schema = Schema(
         variables,

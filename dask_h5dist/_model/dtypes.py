@@ -122,6 +122,13 @@ def stored_dtype(dtype: DType) -> DType:
     return _map_leaves(dtype, _stored_leaf)
 
 
+def padded_dtype(dtype: DType, width: int | None) -> DType:
+    """What text is in a file if it has a `text_width`. Without one, any type is left as it is."""
+    if width is None:
+        return dtype
+    return np.dtype(f"S{width}", metadata={"h5py_encoding": "ascii" if holds_bytes(dtype) else "utf-8"})
+
+
 def _unicode_fields(dtype: DType) -> Iterator[tuple[str, ...]]:
     for name in dtype.names or ():
         if dtype[name].base.kind == "U":
@@ -153,7 +160,12 @@ def to_stored(values: Array) -> Array:
 
 
 def from_stored(values: Array, dtype: DType) -> Array:
-    """The inverse of `to_stored`."""
+    """The inverse of `to_stored`, and of the padding of text."""
+    if is_text(dtype):
+        cells = values.reshape(-1).tolist()
+        return np.array(cells if holds_bytes(dtype) else list(map(bytes.decode, cells)), dtype).reshape(
+            values.shape
+        )
     return _transcode(values, dtype, dtype, np.strings.decode)
 
 

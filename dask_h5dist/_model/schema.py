@@ -14,6 +14,7 @@ from dask_h5dist._model.dtypes import (
     dtype_to_json,
     holds_bytes,
     is_text,
+    padded_dtype,
 )
 from dask_h5dist._model.grid import Extent
 from dask_h5dist._model.times import step_of
@@ -61,6 +62,12 @@ class Variable:
     unknown: Mapping[str, Any] = field(default_factory=dict)
     compressor: Compressor | None = None  # If not the group's codec at its fastest level.
     time_unit: str | None = None  # What its times count in a merged file, if not their own unit.
+    text_width: int | None = None  # The bytes that each string is padded to, so that they lie in chunks.
+
+    @property
+    def file_dtype(self) -> DType:
+        """The type to create its datasets with."""
+        return padded_dtype(self.dtype, self.text_width)
 
     @property
     def step(self) -> int:
@@ -92,6 +99,7 @@ class Variable:
             **({"axis": self.axis} if self.axis else {}),
             **({"compressor": self.compressor._asdict()} if self.compressor else {}),
             **({"time_unit": self.time_unit} if self.time_unit else {}),
+            **({"text_width": self.text_width} if self.text_width else {}),
             **self.unknown,
         }
         if self.fillvalue is not None:
@@ -120,6 +128,7 @@ class Variable:
             unknown=unknown_fields(cls, data),
             compressor=compressor and Compressor(*(compressor[key] for key in Compressor._fields)),
             time_unit=data.get("time_unit"),
+            text_width=data.get("text_width"),
         )
 
 
@@ -153,7 +162,9 @@ class Schema:
 
     def compressor_of(self, variable: Variable) -> Compressor:
         """For a variable that lies in partitions."""
-        return variable.compressor or Compressor(self.compression)
+        compressor = variable.compressor or Compressor(self.compression)
+        # A byte shuffle would tear the words of text apart.
+        return compressor._replace(shuffle=False) if variable.text_width else compressor
 
     @property
     def first(self) -> str:

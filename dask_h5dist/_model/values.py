@@ -190,6 +190,26 @@ def encode_text(values: Array, dtype: DType, what: str) -> Array:
     return result.reshape(values.shape)
 
 
+def longest_text(values: Array, dtype: DType, what: str) -> int:
+    """In bytes of UTF-8."""
+    return max(map(len, encode_text(values, dtype, what).flat), default=0)
+
+
+def check_width(longest: int, width: int, what: str) -> None:
+    if longest > width:
+        raise UnsupportedError(
+            f"{what} holds a string of {longest:,} bytes, and its text_width is {width:,}; "
+            "store the variable with a larger text_width, or with none."
+        )
+
+
+def pad_text(values: Array, dtype: DType, width: int, what: str) -> Array:
+    """Strings as UTF-8 of one width, which HDF5 can compress."""
+    raw = encode_text(values, dtype, what)
+    check_width(max(map(len, raw.flat), default=0), width, what)
+    return raw.astype(f"S{width}")
+
+
 def decode_text(raw: Array, dtype: DType) -> Array:
     if holds_bytes(dtype):
         return raw

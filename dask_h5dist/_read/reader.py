@@ -244,7 +244,7 @@ def read_opened(
         if opened.layout.reason is None:
             batches = ChunkReader(opened, values).batches(picks, fill)
             storage.for_each(lambda batch: batch(opened.blob), batches, piece.path)
-        elif spec.encoded and is_text(spec.dtype):
+        elif spec.encoded and is_text(opened.layout.dtype):
             values = _read_text(opened, picks, fill)
         else:
             values = read_with_h5py(opened, picks)

@@ -27,6 +27,16 @@ class OutputSpec:
     overwrite: bool
 
 
+def text_widths(inventory: Inventory) -> dict[str, list[int]]:
+    """For each variable that is compressed text in any input, its width in each input, or 0 for none."""
+    schemas = [entry.master.schema.variables if entry.master else {} for entry in inventory.entries]
+    widths = {
+        name: [(own[name].text_width or 0) if name in own else 0 for own in schemas]
+        for name in inventory.sources
+    }
+    return {name: found for name, found in widths.items() if any(found)}
+
+
 class StartedOutput(NamedTuple):
     targets: Mapping[int, OutputFile]
     commit: Callable[[], object]  # Publishes the written files as the output. It is idempotent.

@@ -33,7 +33,7 @@ from dask_h5dist._shuffle.columns import ShuffleColumn
 from dask_h5dist._shuffle.extras import copy_parameters, gather_extras
 from dask_h5dist._shuffle.gather import CorruptRowError, GatherTask
 from dask_h5dist._shuffle.marks import find_training_inputs, make_token
-from dask_h5dist._shuffle.outputs import Output, OutputSpec, StartedOutput
+from dask_h5dist._shuffle.outputs import Output, OutputSpec, StartedOutput, text_widths
 from dask_h5dist._shuffle.permutation import Permutation
 from dask_h5dist._shuffle.scatter import ScatterTask, Scratch
 from dask_h5dist._shuffle.schedule import COPIES, DEFAULT_MEMORY, Schedule
@@ -132,7 +132,7 @@ def _flags_column(inventory: Inventory, source: Source) -> ShuffleColumn | None:
 
 
 def _cell_bytes(columns: Sequence[ShuffleColumn], sources: Sequence[Source]) -> int:
-    """An upper bound on the mean bytes of strings in a row: HDF5 never compresses them."""
+    """An upper bound on the mean bytes of strings in a row, where they are not compressed."""
     pieces = {
         piece.path: piece
         for column, source in zip(columns, sources, strict=True)
@@ -148,7 +148,11 @@ def _cell_bytes(columns: Sequence[ShuffleColumn], sources: Sequence[Source]) -> 
 
 
 def _schedule(
-    columns: Sequence[ShuffleColumn], sources: Sequence[Source], partitions: int | None, memory: int | None
+    columns: Sequence[ShuffleColumn],
+    sources: Sequence[Source],
+    partitions: int | None,
+    memory: int | None,
+    widths: Mapping[str, list[int]],
 ) -> Schedule:
     rows, files = sources[0].shape[0], max(1, len(sources[0].pieces))
     outputs = min(files, rows) if partitions is None else partitions
@@ -160,9 +164,10 @@ def _schedule(
         raise ArgumentError(
             f"memory_limit={memory:,} bytes is too little for one row; it needs {COPIES * fixed:,}."
         )
+    padded = sum(column.width * max(widths.get(column.name, [0])) for column in columns)
     slabs = max(1, len({piece.start for piece in sources[0].pieces}))
     return Schedule.fitting(
-        rows, slabs, outputs, fixed + _cell_bytes(columns, sources), memory or DEFAULT_MEMORY
+        rows, slabs, outputs, fixed + padded + _cell_bytes(columns, sources), memory or DEFAULT_MEMORY
     )
 
 
@@ -217,7 +222,7 @@ def plan_shuffle(
     sources = list(shuffled.values())
     if flags := _flags_column(inventory, flagged):
         columns, sources = [*columns, flags], [*sources, flagged]
-    schedule = _schedule(columns, sources, partitions, memory)
+    schedule = _schedule(columns, sources, partitions, memory, text_widths(inventory))
     extras = gather_extras(inputs, inventory, output.folder, plain=output.plain)
     refuse_mixed_meanings(inventory.entries, list(inventory.sources))
 

@@ -12,6 +12,7 @@ from dask_h5dist._io import storage
 from dask_h5dist._io.storage import is_abandoned
 from dask_h5dist._model import design
 from dask_h5dist._model.dtypes import check_dtype, declared_dtype
+from dask_h5dist._model.encoding import Preferences
 from dask_h5dist._model.grid import lengths_of
 from dask_h5dist._model.manifest import VariableSet
 from dask_h5dist._model.master import Master
@@ -25,7 +26,7 @@ from dask_h5dist._read.view import View
 from dask_h5dist._shuffle.columns import ShuffleColumn, can_be_chunks, plain_column, row_pipeline
 from dask_h5dist._shuffle.gather import Buckets, OutputFile
 from dask_h5dist._shuffle.marks import is_shuffle
-from dask_h5dist._shuffle.outputs import OutputSpec, StartedOutput
+from dask_h5dist._shuffle.outputs import OutputSpec, StartedOutput, text_widths
 from dask_h5dist._store.job import Request
 from dask_h5dist._store.locate import absolute, destination
 from dask_h5dist._store.master import current_master
@@ -150,6 +151,11 @@ def _request(spec: OutputSpec, compression: str | None) -> Request:
             c.name: variable.fillvalue
             for c in columns
             if first_schema and (variable := first_schema.variables.get(c.name)) and variable.dtype == c.dtype
+        },
+        preferences={
+            name: Preferences(text_width=max(widths))
+            for name, widths in text_widths(inventory).items()
+            if all(widths)
         },
     )
     # An adaptor's notes describe all the variables of a store, or none.

@@ -14,14 +14,14 @@ from dask_h5dist._codecs.encode import Coded, can_encode
 from dask_h5dist._codecs.levels import encode_at_level
 from dask_h5dist._hdf5.flags import same_flag
 from dask_h5dist._model.chunking import chunk_grid
-from dask_h5dist._model.dtypes import Array, allocate, to_stored
+from dask_h5dist._model.dtypes import Array, allocate, is_text, to_stored
 from dask_h5dist._model.header import Header
 from dask_h5dist._model.manifest import PartitionId
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.selection import Pick
 from dask_h5dist._model.source import Piece, Source
 from dask_h5dist._model.urls import as_path
-from dask_h5dist._model.values import UNWRITTEN, WRITTEN
+from dask_h5dist._model.values import UNWRITTEN, WRITTEN, pad_text
 from dask_h5dist._read.pieces import OpenPiece, open_piece
 from dask_h5dist._read.reader import AllowUnwritten, read_opened, stored_cells
 from dask_h5dist._read.verify import checked_chunks
@@ -106,6 +106,8 @@ def _patched_chunk(opened: OpenPiece, parts: tuple[Any, ...], values: Array) -> 
     if block.shape != tuple(map(len, cells)):
         block = read_opened(opened, tuple(map(Pick.of, cells)), AllowUnwritten(opened.piece.spec.fill))
         block[inside] = values[target]
+    if is_text((spec := opened.piece.spec).dtype):
+        block = pad_text(block, spec.dtype, layout.dtype.itemsize, f"The value for {spec.dataset!r}")
     return next(encode_at_level(to_stored(block), layout.chunks, layout.pipeline))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from dask_h5dist._codecs.encode import Coded
 from dask_h5dist._codecs.pipeline import Pipeline, pipeline_for
-from dask_h5dist._hdf5.datasets import create_dataset, index_chunked, write_array, write_coded
+from dask_h5dist._hdf5.datasets import create_dataset, index_chunked, padded_chunks, write_array, write_coded
 from dask_h5dist._hdf5.flags import FlagRuns, create_flags, flag_notes, write_flags
 from dask_h5dist._hdf5.records import write_record
 from dask_h5dist._hdf5.writer import CHECKSUMMED, EDITABLE, NewFile
@@ -83,15 +83,19 @@ def write_partition(writer: Writer, header: Header, data: PartitionData) -> None
 def _write_column(
     file: NewFile, header: Header, name: str, variable: Variable, values: Array | Precoded | None
 ) -> None:
-    compression, dtype = header.schema.compressor_of(variable), variable.dtype
+    compression, dtype = header.schema.compressor_of(variable), variable.file_dtype
     shape, chunks = header.shape_of(name), _chunks(header, variable)
-    fill = None if is_text(dtype) else variable.fillvalue
+    fill = None if is_text(variable.dtype) else variable.fillvalue
+    pipeline = pipeline_for(compression, dtype.itemsize)
     if isinstance(values, np.ndarray):
-        write_array(file, name, values, dtype, chunks, compression, fill)
-        return
-    pipeline = (values and values.pipeline) or pipeline_for(compression, dtype.itemsize)
+        if not (variable.text_width and values.size):
+            write_array(file, name, values, dtype, chunks, compression, fill)
+            return
+        bands = np.split(values, range(chunks[0], len(values), chunks[0]))
+        values = Precoded(padded_chunks(name, variable, bands, chunks, pipeline))
+    pipeline = (values and values.pipeline) or pipeline
     chunks = (values and values.chunk_shape) or chunks
     dataset = create_dataset(file.h5, name, shape, dtype, chunks, pipeline, fill)
     if values is not None:
         table = write_coded(file, dataset, shape, chunks, values.chunks)
-        index_chunked(file, name, table, shape, chunks, pipeline)
+        index_chunked(file, name, table, shape, chunks, pipeline, variable.text_width)

@@ -92,6 +92,13 @@ def test_ragged_arrays(tmp_path, no_hdf5):
             assert_same(found, cell)
 
 
+def test_padded_strings(tmp_path, no_hdf5):
+    text, options = COLUMNS["log/note"], {"encoding": {"data": {"text_width": "auto"}}, "chunks": 2}
+    s = h5d.store(text, tmp_path / "s", partition_size=3, **options)
+    for master in (s.master, h5d.merge(s.path, tmp_path / "merged.h5")):
+        assert_same(reader.Store(master).read("data"), text)
+
+
 def test_checksum_of_the_structures(tmp_path, no_hdf5):
     data = bytearray(h5d.store(CUBE, tmp_path / "s", chunks=2).partitions[0].path.read_bytes())
     file = reader.File(tmp_path / "s" / "s_00-05.h5")
