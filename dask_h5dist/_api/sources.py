@@ -12,7 +12,7 @@ from dask_h5dist._hdf5.attrs import foreign_attrs
 from dask_h5dist._model.arguments import parse_names
 from dask_h5dist._model.attributes import ROOT, is_packed, packing_problem
 from dask_h5dist._model.compatibility import XARRAY, Annotations, axes_mismatch
-from dask_h5dist._model.encoding import STORAGE_KEYS, Preferences, chunks_in, compressor_in
+from dask_h5dist._model.encoding import STORAGE_KEYS, Preferences, chunks_in, compressor_in, text_width_in
 from dask_h5dist._model.foreign_arrays import (
     disk_attrs,
     disk_dims,
@@ -75,7 +75,9 @@ def _with_preferences(table: Table, options: StoreOptions) -> Table:
             )
         chunks = chunks_in(own, np.shape(table.columns[name]), repr(name))
         preferences[name] = Preferences(
-            chunks, compressor_in(own, options.compression, repr(name), is_explicit=True)
+            chunks,
+            compressor_in(own, options.compression, repr(name), is_explicit=True),
+            text_width=text_width_in(own, repr(name)),
         )
     unlimited = parse_names(options.unlimited_dims or (), "unlimited_dims")
     if set(unlimited) - {table.dim or DEFAULT_DIM}:

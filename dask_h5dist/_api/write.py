@@ -146,6 +146,8 @@ def store(
         "keep" applies each variable's ``.encoding``: packing, fill values, units of time, chunks and codec. A
         mapping by variable, or in a tree first by group, does so too, and replaces the encodings that it
         names. A value that its encoding cannot hold raises. Stored variables keep their encodings.
+        Text is compressed only with the key "text_width": the most bytes that a string may ever have, or
+        "auto" for those of the longest in the source.
     unlimited_dims : str or iterable of str, optional
         Dimensions that are unlimited in a merged file. A single one is also the default for `dim`.
     auto_complex : bool, optional

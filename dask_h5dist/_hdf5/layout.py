@@ -13,7 +13,7 @@ from dask_h5dist._codecs.pipeline import CODECS, Filter, Pipeline
 from dask_h5dist._hdf5.datasets import CHUNK_CRCS, file_dtype
 from dask_h5dist._hdf5.index import FileIndex
 from dask_h5dist._model.chunking import chunk_grid, fit_chunks
-from dask_h5dist._model.dtypes import Array, DType
+from dask_h5dist._model.dtypes import Array, DType, padded_dtype
 
 # Older HDF5 lists chunk offsets without the user block. The offset of contiguous data always counts it.
 _OFFSETS_OMIT_USER_BLOCK = h5py.version.hdf5_version_tuple < (1, 14, 4)
@@ -84,7 +84,7 @@ def indexed_layout(index: FileIndex, name: str, dtype: DType) -> Layout | None:
     columns = (found[column].astype(np.int64) for column in ("offset", "size", "mask"))
     return Layout(
         tuple(entry["shape"]),
-        file_dtype(dtype),
+        file_dtype(padded_dtype(dtype, entry.get("text_width"))),
         chunks=tuple(entry["chunks"]),
         pipeline=tuple(Filter(number, tuple(values)) for number, values in entry["filters"]),
         table=ChunkTable(np.arange(len(found)), *columns),

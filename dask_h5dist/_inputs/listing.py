@@ -103,9 +103,8 @@ def _store_entries(master: Master) -> Iterator[ListedArray]:
     """From the manifest, so that no partition is opened."""
     schema = master.schema
     for name in (*schema.variables, *([schema.dim] if schema.ids else []), *schema.statics):
-        source = master.source(name)
-        if is_chunked(source.shape, source.dtype):
-            variable = schema.arrays[name]
+        source, variable = master.source(name), schema.arrays[name]
+        if is_chunked(source.shape, variable.file_dtype):
             codec = (
                 schema.compressor_of(variable) if name in master.group.set_of else variable.compressor or GZIP
             )

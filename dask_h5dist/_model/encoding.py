@@ -1,9 +1,10 @@
 """The keys of xarray's `encoding` that say how a variable is chunked and compressed."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from dask_h5dist._model.arguments import as_integer, parse_count
+from dask_h5dist._model.chunking import MAX_CHUNK_BYTES
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.nesting import shown
 from dask_h5dist._model.schema import Compressor
@@ -13,7 +14,15 @@ CHUNK_KEYS = ("chunksizes", "chunks")  # netCDF's and Zarr's.
 _CODEC_KEYS = ("compression", "zlib", "zstd", "contiguous", "compressor", "compressors")
 _LEVEL_KEYS = ("complevel", "compression_opts")
 _FOREIGN_CODECS = ("szip", "bzip2", "blosc")
-STORAGE_KEYS = (*CHUNK_KEYS, *_CODEC_KEYS, *_LEVEL_KEYS, *_FOREIGN_CODECS, "shuffle", "fletcher32")
+STORAGE_KEYS = (
+    *CHUNK_KEYS,
+    *_CODEC_KEYS,
+    *_LEVEL_KEYS,
+    *_FOREIGN_CODECS,
+    "shuffle",
+    "fletcher32",
+    "text_width",
+)
 
 _CODECS = {"zlib": "gzip", "gzip": "gzip", "zstd": "zstd", "lzf": "lzf"}
 _HIGHEST_LEVELS = {"gzip": 9, "zstd": 22}
@@ -26,6 +35,18 @@ class Preferences(NamedTuple):
     chunks: tuple[int, ...] | None = None  # With the rows first.
     compressor: Compressor | None = None
     fill: Array | None = None  # For unwritten cells.
+    text_width: int | Literal["auto"] | None = None
+
+
+def text_width_in(encoding: Mapping[str, Any], what: str) -> int | Literal["auto"] | None:
+    width = encoding.get("text_width")
+    if isinstance(width, str) and width == "auto":
+        return "auto"
+    if width is not None and not 0 < (as_integer(width) or 0) <= MAX_CHUNK_BYTES:
+        raise ArgumentError(
+            f"The text_width of {what} is {shown(width)}; expected 'auto', or a number of bytes up to 1 GiB."
+        )
+    return as_integer(width)
 
 
 def parse_encodings(given: Any, expected: str = "a mapping") -> dict[Any, dict[str, Any]]:

@@ -48,14 +48,14 @@ def _create(
     """A virtual dataset at `path` that maps the dataset `name` of each partition's file."""
     shape = variable.whole_shape(grid.bounds[-1])
     if not all(shape):
-        create_dataset(file, path, shape, variable.dtype)
+        create_dataset(file, path, shape, variable.file_dtype)
         return
     properties, space, ones = creation_list(fill), h5py.h5s.create_simple(shape), (1,) * len(shape)
     inner, space_of = _literal(name), functools.cache(h5py.h5s.create_simple)
     for partition, (start, block) in zip(files, _boxes(variable, grid), strict=True):
         space.select_hyperslab(start, ones, block=block)
         properties.set_virtual(space, partition, inner, space_of(block))
-    new_dataset(file, path, variable.dtype, h5py.h5s.create_simple(shape), properties)
+    new_dataset(file, path, variable.file_dtype, h5py.h5s.create_simple(shape), properties)
 
 
 def _files(manifest: Manifest, variable_set: VariableSet) -> list[bytes]:

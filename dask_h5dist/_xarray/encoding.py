@@ -18,7 +18,14 @@ from dask_h5dist._model.attributes import FILLS, agree_on, fill_values, is_packe
 from dask_h5dist._model.chunking import choose_grid_chunks
 from dask_h5dist._model.compatibility import XARRAY_NOTES, Description
 from dask_h5dist._model.dtypes import OBJECT_BYTES, DType, is_text, memory_itemsize
-from dask_h5dist._model.encoding import CHUNK_KEYS, STORAGE_KEYS, Preferences, chunks_in, compressor_in
+from dask_h5dist._model.encoding import (
+    CHUNK_KEYS,
+    STORAGE_KEYS,
+    Preferences,
+    chunks_in,
+    compressor_in,
+    text_width_in,
+)
 from dask_h5dist._model.grid import bounds_of
 from dask_h5dist._objects.attributes import decode_attrs
 from dask_h5dist._xarray.cf import REFERENCES
@@ -197,7 +204,9 @@ class Encodings:
             chunks = choose_grid_chunks(edges, memory_itemsize(coder.dtype if coder else variable.dtype))
         note |= {"given": given} if given else {}
         preferences = Preferences(
-            chunks, compressor_in(encoding, self.compression, what, is_explicit=is_explicit)
+            chunks,
+            compressor_in(encoding, self.compression, what, is_explicit=is_explicit),
+            text_width=text_width_in(encoding, what),
         )
         has_text = isinstance(first, str | bytes)
         if coder is None:
