@@ -1,9 +1,10 @@
 """Views as Dask arrays."""
 
+import math
 import re
 from collections.abc import Iterable
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import dask
@@ -12,11 +13,11 @@ import dask.system
 import dask.threaded
 import numpy as np
 
-from dask_h5dist._dask.block_sizes import cut, parse_blocks
-from dask_h5dist._dask.compat import ArraySubclass, BlockGrid, Position, layer_names, map_recipes
+from dask_h5dist._dask.block_sizes import cut, default_chunks, parse_blocks, usual_block_bytes
+from dask_h5dist._dask.compat import ArraySubclass, BlockGrid, Chunks, Position, layer_names, map_recipes
 from dask_h5dist._dask.run import resolve_scheduler
 from dask_h5dist._hdf5.references import allow_pickling_references
-from dask_h5dist._model.dtypes import Array
+from dask_h5dist._model.dtypes import Array, DType, memory_itemsize
 from dask_h5dist._model.selection import Selection
 from dask_h5dist._read.reader import REMOTE_THREADS
 from dask_h5dist._read.view import View
@@ -24,6 +25,8 @@ from dask_h5dist.errors import SelectionError
 
 _PREFIX = "h5dist-load-"
 _NAME_WITH_VERSION = re.compile(_PREFIX + "[0-9a-f]{32}([0-9a-f]{16})")
+_WAVE_BLOCKS = 16  # Rows are reordered in memory in waves of this many times Dask's `array.chunk-size`.
+_WAVE_READS = 16  # Each read of a wave is split among as many tasks, so their number is kept small.
 
 
 def versions_read(arrays: Iterable[Any]) -> frozenset[str]:
@@ -42,12 +45,70 @@ def _read_block(view: View) -> Array:
     return view.read()
 
 
+def _scattered_axis(view: View, chunks: Chunks) -> int | None:
+    """An axis whose positions are in such an order that its blocks would decode the same chunks."""
+    for axis, (kept, sizes) in enumerate(zip(view.selection.kept, chunks, strict=True)):
+        index = view.selection.indices[kept]
+        if isinstance(index, range) or len(sizes) < 2:
+            continue
+        steps = np.diff(index)
+        if (steps >= 0).all() or (steps <= 0).all():
+            continue
+        # Without chunks, all that lies between two near positions is read.
+        stored = index // (view.source.chunks[kept] if view.source.chunks else view.source.shape[kept])
+        by_block = np.split(stored, list(accumulate(sizes[:-1])))
+        if sum(len(np.unique(own)) for own in by_block) > len(np.unique(stored)):
+            return axis
+    return None
+
+
+def _joined(sizes: tuple[int, ...], count: int) -> list[tuple[int, ...]]:
+    return [sizes[low : low + count] for low in range(0, len(sizes), count)]
+
+
+def _wave(view: View, chunks: Chunks, axis: int, source_token: str) -> Any:
+    """A view that is read in the order of its files, and then put into its own."""
+    if len(chunks[axis]) == 1:
+        return as_dask(view, chunks, source_token=source_token)
+    index, before = view.selection.indices[view.selection.kept[axis]], (slice(None),) * axis
+    _, firsts, places = np.unique(index, return_index=True, return_inverse=True)
+    ordered = view.select((*before, firsts))
+    sizes = default_chunks(ordered)[axis]
+    reads = tuple(map(sum, _joined(sizes, -(-len(sizes) // _WAVE_READS))))
+    read = as_dask(ordered, (*chunks[:axis], reads, *chunks[axis + 1 :]), source_token=source_token)
+    return da.Array.__getitem__(read, (*before, places)).rechunk(chunks, method="tasks")
+
+
+def _reordered(view: View, chunks: Chunks, axis: int, source_token: str) -> Any:
+    """Each wave decodes a chunk once. One wave for all would need memory for all."""
+    others = math.prod(view.shape) // view.shape[axis]
+    block_bytes = max(1, memory_itemsize(view.dtype) * others * max(chunks[axis]))
+    groups = _joined(chunks[axis], max(1, _WAVE_BLOCKS * usual_block_bytes() // block_bytes))
+    waves = []
+    for sizes, span in zip(groups, pairwise(accumulate(map(sum, groups), initial=0)), strict=True):
+        part = view.select((*(slice(None),) * axis, slice(*span)))
+        waves.append(_wave(part, (*chunks[:axis], sizes, *chunks[axis + 1 :]), axis, source_token))
+    return da.concatenate(waves, axis)
+
+
+def _in_own_type(dtype: DType, _recipe: str, block: Array) -> Array:
+    """Joining blocks changes their byte order, and drops the marks of h5py's types."""
+    return block.astype(dtype, copy=False).view(dtype)
+
+
 def as_dask(view: View, chunks: Any = None, *, source_token: str | None = None) -> Any:
-    """A lazy array of a view, one task per block."""
+    """A lazy array of a view: one task per block, unless its blocks would share many chunks."""
     parsed, source_token = parse_blocks(view, chunks), source_token or view.source_token()
     version = next((piece.spec.version for piece in view.source.pieces), None) or ""
     name = f"{_PREFIX}{view.token(f'{source_token} {parsed}')}{version}"
-    array = map_recipes(_read_block, partial(block_view, view, BlockGrid(parsed)), parsed, view.dtype, name)
+    axis = None if da.array_expr_enabled() or not all(view.shape) else _scattered_axis(view, parsed)
+    if axis is None:
+        array = map_recipes(
+            _read_block, partial(block_view, view, BlockGrid(parsed)), parsed, view.dtype, name
+        )
+    else:
+        mixed = _reordered(view, parsed, axis, source_token)
+        array = map_recipes(partial(_in_own_type, view.dtype), str, parsed, view.dtype, name, [mixed])
     array = FileArray._adopt(array)
     array.__dict__["_h5dist"] = (array.name, view, source_token)
     return array
