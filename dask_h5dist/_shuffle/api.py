@@ -69,7 +69,7 @@ def shuffle(
     scheduler: Any = None,
     storage_options: StorageOptions = None,
 ) -> Path | Delayed:
-    """Put the rows of data larger than memory into one random order, in two passes through the disk.
+    """Put the rows of data larger than memory into one random order, by way of scratch files.
 
     Every dataset with one entry per row travels with its row, as do a store's IDs and flags. Whatever
     cannot be carried over is named in a warning. If the call is killed, the same call finishes it, and

@@ -1,4 +1,4 @@
-"""The second pass: shuffled rows out of the scratch files."""
+"""The last pass: shuffled rows out of the scratch files."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from dask_h5dist.errors import DamagedError
 
 
 class CorruptRowError(DamagedError):
-    """Found in the second pass, whose tasks know a row's number but not its file."""
+    """Found in the last pass, whose tasks know a row's number but not its file."""
 
     place: tuple[int, int]  # Its column, and its row in the inputs.
 
@@ -36,11 +36,13 @@ class Buckets:
         self._origins: tuple[range, list[tuple[int, Array]]] | None = None
 
     def _origins_of(self, rows: range) -> list[tuple[int, Array]]:
-        """Each run that has some of these rows, and where among them they go."""
+        """Each stretch of runs that has some of these rows, and where among them they go."""
         if self._origins is None or self._origins[0] != rows:
-            runs = self._scratch.permutation.sources(rows) // self._scratch.schedule.run_rows
-            order = np.argsort(runs, kind="stable")
-            found, firsts = np.unique(runs[order], return_index=True)
+            passes = self._scratch.passes
+            length = self._scratch.schedule.run_rows * passes.stretch_runs(passes.last)
+            stretches = self._scratch.permutation.sources(rows) // length
+            order = np.argsort(stretches, kind="stable")
+            found, firsts = np.unique(stretches[order], return_index=True)
             self._origins = rows, list(zip(found.tolist(), np.split(order, firsts[1:]), strict=False))
         return self._origins[1]
 
@@ -67,9 +69,9 @@ class Buckets:
             starts = self._starts[part : parts.stop + 1]
             rows, bounds = range(int(starts[0]), int(starts[-1])), starts - starts[0]
             packed = self.columns[column].empty(len(rows))
-            for run, places in self._origins_of(rows):
+            for stretch, places in self._origins_of(rows):
                 counts = np.diff(places.searchsorted(bounds)).tolist() if len(parts) > 1 else [len(places)]
-                packed[places] = self._scratch.read(run, column, self._first + part, counts)
+                packed[places] = self._scratch.read(stretch, column, self._first + part, counts)
             self._loaded[column] = parts, packed
         return self._loaded[column]
 
@@ -145,7 +147,7 @@ class OutputFile(Protocol):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class GatherTask:
-    """A task of the second pass."""
+    """A task of the last pass."""
 
     scratch: Scratch
     index: int

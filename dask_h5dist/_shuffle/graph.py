@@ -1,4 +1,4 @@
-"""The shuffle graph: runs, one barrier, and groups of outputs. The caller commits them, if it waits."""
+"""The shuffle graph: scratch files and then outputs, with barriers. The caller commits them, if it waits."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -52,21 +52,23 @@ def shuffle_graph(
     scatter, barrier, gather, copy, commit = (
         f"h5dist-shuffle-{step}-{new_id()}" for step in ("scatter", "barrier", "gather", "copy", "commit")
     )
-    runs = []
+    tasks, after, passes = list[Task](), list[TaskRef](), job.scratch.passes
     if groups:
         job.make_scratch(tidy=compute)
-        numbers = range(job.spec.schedule.runs)
-        runs = [Task((scatter, n), _before_commit, commit, literal(job.run(n))) for n in numbers]
-    writes = [
-        Task((gather, group.index), _before_commit, commit, literal(group), TaskRef(barrier))
-        for group in groups
-    ]
+        for step in range(passes.last + 1):
+            makers = [
+                Task((scatter, len(tasks) + n), _before_commit, commit, literal(job.maker(file)), *after)
+                for n, file in enumerate(passes.files(step))
+            ]
+            tasks += [*makers, Task(f"{barrier}-{step}", _barrier, List(*(task.ref() for task in makers)))]
+            after = [tasks[-1].ref()]
+    writes = [Task((gather, group.index), _before_commit, commit, literal(group), *after) for group in groups]
     writes += [
         Task((copy, n), _before_commit, commit, literal(step)) for n, step in enumerate(started.copies)
     ]
     if not compute:
         started = started._replace(commit=partial(run_once, commit, started.commit))
-    tasks = [*runs, Task(barrier, _barrier, List(*(task.ref() for task in runs))), *writes]
+    tasks += writes
     keys, finish = [task.key for task in writes], job.finish(started)
     return run_then(
         "shuffle", finish, keys, tasks=tasks, compute=compute, progress=progress, scheduler=scheduler
@@ -74,19 +76,27 @@ def shuffle_graph(
 
 
 def _write_share(job: ShufflePlan, peers: Peers, started: StartedOutput, **options: Any) -> None:
-    """Write this peer's share of both passes."""
-    runs = {f"{n}.run": n for n in range(job.spec.schedule.runs)}
+    """Write this peer's share of every pass."""
     every = job.groups(started, started.targets)
     mine = _pending(
         job, started, [group for group in every if peers.owner(group.index) == peers.me], **options
     )
-    # Even with no output of its own left to write: another peer may need these runs.
-    run_each(
-        operator.call, [job.run(n) for n in runs.values() if peers.owner(n) == peers.me], "scatter", **options
-    )
+    owners: dict[str, int] = {}  # Of the files of the pass before.
+
+    def late() -> set[int]:
+        return {owners[name] for name in owners.keys() - storage.list_folder(job.scratch.folder)}
+
+    # Even with no output of its own left to write: another peer may need these files.
+    for step in range(job.scratch.passes.last + 1):
+        if owners:
+            peers.wait(late)
+        files = job.scratch.passes.files(step)
+        owners = {file.name: peers.owner(number) for number, file in enumerate(files)}
+        run_each(
+            operator.call, [job.maker(f) for f in files if owners[f.name] == peers.me], "scatter", **options
+        )
     if mine:
-        folder = job.scratch.folder
-        peers.wait(lambda: {peers.owner(runs[name]) for name in runs.keys() - storage.list_folder(folder)})
+        peers.wait(late)
         run_each(operator.call, mine, "gather", **options)
 
 

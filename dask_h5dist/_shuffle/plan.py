@@ -35,8 +35,8 @@ from dask_h5dist._shuffle.gather import CorruptRowError, GatherTask
 from dask_h5dist._shuffle.marks import find_training_inputs, make_token
 from dask_h5dist._shuffle.outputs import Output, OutputSpec, StartedOutput, text_widths
 from dask_h5dist._shuffle.permutation import Permutation
-from dask_h5dist._shuffle.scatter import ScatterTask, Scratch
-from dask_h5dist._shuffle.schedule import COPIES, DEFAULT_MEMORY, Schedule
+from dask_h5dist._shuffle.scatter import RelayTask, ScatterTask, Scratch
+from dask_h5dist._shuffle.schedule import COPIES, DEFAULT_MEMORY, Passes, Schedule, ScratchFile
 from dask_h5dist._shuffle.to_shards import ShardOutput
 from dask_h5dist._shuffle.to_store import StoreOutput
 from dask_h5dist._store.locate import absolute
@@ -76,11 +76,14 @@ class ShufflePlan:
                     disk.remove(path)
             remove_abandoned(keep)
 
-    def run(self, index: int) -> ScatterTask:
-        sources = [source.narrowed(self.spec.schedule.run(index)) for source in self.sources]
+    def maker(self, file: ScratchFile) -> ScatterTask | RelayTask:
+        """The task that writes a scratch file."""
+        if file.step:
+            return RelayTask(self.scratch, file)
+        sources = [source.narrowed(self.spec.schedule.run(file.stretch)) for source in self.sources]
         paths = {piece.path for source in sources for piece in source.pieces}
         return ScatterTask(
-            self.scratch, index, sources, {path: self.versions[path] for path in sorted(paths)}
+            self.scratch, file.stretch, sources, {path: self.versions[path] for path in sorted(paths)}
         )
 
     def groups(self, started: StartedOutput, wanted: Collection[int]) -> list[GatherTask]:
@@ -153,7 +156,7 @@ def _schedule(
     partitions: int | None,
     memory: int | None,
     widths: Mapping[str, list[int]],
-) -> Schedule:
+) -> tuple[Schedule, Passes]:
     rows, files = sources[0].shape[0], max(1, len(sources[0].pieces))
     outputs = min(files, rows) if partitions is None else partitions
     if outputs > rows:
@@ -166,9 +169,9 @@ def _schedule(
         )
     padded = sum(column.width * max(widths.get(column.name, [0])) for column in columns)
     slabs = max(1, len({piece.start for piece in sources[0].pieces}))
-    return Schedule.fitting(
-        rows, slabs, outputs, fixed + padded + _cell_bytes(columns, sources), memory or DEFAULT_MEMORY
-    )
+    row_bytes = fixed + padded + _cell_bytes(columns, sources)
+    schedule = Schedule.fitting(rows, slabs, outputs, row_bytes, memory or DEFAULT_MEMORY)
+    return schedule, Passes.fitting(schedule, row_bytes)
 
 
 def _open_output(out: Any, layout: str, compression: Any, first: Master | None) -> Output:
@@ -222,7 +225,7 @@ def plan_shuffle(
     sources = list(shuffled.values())
     if flags := _flags_column(inventory, flagged):
         columns, sources = [*columns, flags], [*sources, flagged]
-    schedule = _schedule(columns, sources, partitions, memory, text_widths(inventory))
+    schedule, passes = _schedule(columns, sources, partitions, memory, text_widths(inventory))
     extras = gather_extras(inputs, inventory, output.folder, plain=output.plain)
     refuse_mixed_meanings(inventory.entries, list(inventory.sources))
 
@@ -245,5 +248,6 @@ def plan_shuffle(
     output.check(spec)
     for message in extras.warnings:
         warn(message)
-    scratch = Scratch(output.scratch / token / digest(schedule), schedule, permutation, columns)
+    folder = output.scratch / token / (digest(schedule, passes) if passes.last else digest(schedule))
+    scratch = Scratch(folder, schedule, permutation, columns, passes)
     return ShufflePlan(output, spec, scratch, sources, versions)
