@@ -187,9 +187,9 @@ class Samples:
             v.tolist() if v.dtype.kind in "SUT" or v.dtype == object else v
             for v in self._read(indices).values()
         ]
-        return [
-            self._as_sample(dict(zip(self.names, row, strict=True))) for row in zip(*columns, strict=True)
-        ]
+        if self._lone:
+            return list(columns[0])
+        return [dict(zip(self.names, row, strict=True)) for row in zip(*columns, strict=True)]
 
     def _read(self, rows: Any) -> dict[str, Array]:
         return {

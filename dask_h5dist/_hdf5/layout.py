@@ -68,6 +68,8 @@ class Layout:
             return np.ones(len(numbers), bool), ChunkTable(numbers, offsets, sizes, masks)
         if not self.table:
             return np.zeros(len(numbers), bool), NO_CHUNKS
+        if len(self.table) == math.prod(chunk_grid(self.shape, self.chunks)):
+            return np.ones(len(numbers), bool), self.table[numbers]
         places = np.minimum(self.table.numbers.searchsorted(numbers), len(self.table) - 1)
         found = self.table.numbers[places] == numbers
         return found, self.table[places[found]]

@@ -180,7 +180,7 @@ class Pick(NamedTuple):
             low, high = bisect_left(source, start), bisect_left(source, stop)
             part = source[low:high]
             return Pick(range(part.start + shift, part.stop + shift, part.step), self.target[low:high])
-        low, high = np.searchsorted(source, (start, stop))
+        low, high = source.searchsorted((start, stop)).tolist()
         return Pick(source[low:high] + shift, self.target[low:high])
 
     def through(self, region: Index, mapped: Index) -> "Pick":

@@ -184,11 +184,12 @@ class Source:
             near = np.arange(
                 self._stops.searchsorted(first, "right"), self._starts.searchsorted(last, "right")
             )
+        is_exact = len(near) == 1 or not isinstance(wanted, range)
         if len(near) > 1 and not isinstance(wanted, range):
             near = near[wanted.searchsorted(self._starts[near]) < wanted.searchsorted(self._stops[near])]
         for position in near.tolist():
             piece = self.pieces[position]
-            if len(near) == 1 or len(rows.clip(piece.start, piece.stop).source):
+            if is_exact or len(rows.clip(piece.start, piece.stop).source):
                 yield piece
 
     def with_pieces(self, pieces: Sequence[Piece]) -> "Source":

@@ -47,8 +47,8 @@ def _neighbours(table: ChunkTable, most: int, blob: Blob) -> Iterator[tuple[int,
 
 def _check_entries(opened: OpenPiece, table: ChunkTable) -> None:
     """For a table that is sorted by offset."""
-    sizes, layout = table.sizes, opened.layout
-    if sizes.max() > 2 * layout.chunk_bytes + (1 << 16) or sizes.min() < 1 or table.offsets[0] < 0:
+    sizes, layout = table.sizes.tolist(), opened.layout  # NumPy takes longer for the few of a random read.
+    if max(sizes) > 2 * layout.chunk_bytes + (1 << 16) or min(sizes) < 1 or table.offsets[0] < 0:
         raise CodecError("its index lists a chunk of an impossible size or place")
     if opened.piece.is_ours and (table.masks & ~skippable_filters(layout)).any():
         raise CodecError("its index says that a chunk skips a filter")
@@ -60,7 +60,7 @@ def _corrupt(opened: OpenPiece, number: int, problem: object) -> CodecError:
 
 def _touched_chunks(layout: Layout, picks: tuple[Pick, ...]) -> Array:
     """The numbers of the chunks that hold picked cells, ascending."""
-    numbers: Any = 0
+    numbers: Array | None = None
     for (source, _), size, length in zip(picks, layout.chunks, layout.shape, strict=True):
         places: Array
         if size >= length:
@@ -70,8 +70,8 @@ def _touched_chunks(layout: Layout, picks: tuple[Pick, ...]) -> Array:
         else:
             places = as_array(source) // size
             places = places[np.concatenate(([True], places[1:] != places[:-1]))]
-        numbers = np.add.outer(numbers * -(-length // size), places)
-    return np.asarray(numbers, np.int64).reshape(-1)
+        numbers = places if numbers is None else np.add.outer(numbers * -(-length // size), places)
+    return np.asarray(0 if numbers is None else numbers, np.int64).reshape(-1)
 
 
 def _for_kernel(index: Index) -> Index:
@@ -128,7 +128,10 @@ class ChunkReader:
         self._as_is = stored_as_is(spec.dtype) and spec.step == 1
         # The gaps in the records of `out` may hold other fields, so those are assigned field by field.
         self._direct = self._as_is and out.dtype == spec.dtype and not has_gaps(out.dtype)
-        self._flat = as_bytes(out) if self._direct and out.flags.c_contiguous else None
+
+    @property
+    def _flat(self) -> Bytes | None:
+        return as_bytes(self._out) if self._direct and self._out.flags.c_contiguous else None
 
     def batches(self, picks: tuple[Pick, ...], fill: Array | None) -> Iterator[Batch]:
         """Split the read into independent batches. `fill`, if given, replaces the dataset's fill value."""
@@ -145,7 +148,7 @@ class ChunkReader:
             self._fill_absent(numbers, places, layout.locate(numbers)[0], fill)
         if not table:
             return
-        table = table[np.argsort(table.offsets, kind="stable")]
+        table = table[table.offsets.argsort(kind="stable")]
         _check_entries(self._opened, table)
         axes = tuple(
             (length, size, _for_kernel(pick.source), _for_kernel(pick.target))
@@ -158,7 +161,9 @@ class ChunkReader:
         batch_bytes = min(max(self._out.nbytes // _KERNEL_BATCHES, _BATCH_DECODED), _MAX_KERNEL_BATCH)
         most = max(1, batch_bytes // layout.chunk_bytes)
         for low in range(0, len(table), most):
-            yield partial(self._decode_in_kernel, table[low : low + most], axes)
+            yield partial(
+                self._decode_in_kernel, table if len(table) <= most else table[low : low + most], axes
+            )
 
     def _decode_in_kernel(self, table: ChunkTable, axes: Any, blob: Blob) -> None:
         file: int | Bytes | None = blob.descriptor

@@ -75,8 +75,12 @@ def _indexed_contents(blob: Blob, piece: Piece, index: FileIndex) -> Contents:
     return replace(contents, index=index)
 
 
-@fetching
 def _contents(blob: Blob, piece: Piece) -> Contents:
+    """A local file has nothing to fetch, and a read of a few rows would notice the preparations."""
+    return (fetching(_find_contents) if blob.is_remote else _find_contents)(blob, piece)
+
+
+def _find_contents(blob: Blob, piece: Piece) -> Contents:
     if piece.spec.encoded and (index := read_index(blob, piece.path)):
         return _indexed_contents(blob, piece, index)
     file_key = None if flush_own_writes(blob) else blob.cache_key

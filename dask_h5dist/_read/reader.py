@@ -85,7 +85,7 @@ def read_source(
     result = selection.with_axes(out)
 
     def fill() -> None:
-        with closing(_steps(source, picks, result, filling)) as steps:
+        with closing(_steps(source, picks, result, filling, is_shared=threads > 1)) as steps:
             _run(steps, threads)
 
     until_unchanged(fill)  # Of a store, the same cells may be in a file's successor.
@@ -129,6 +129,8 @@ def _opened_pieces(source: Source, picks: _Picks) -> Iterator[tuple[Piece, _Pick
 
     def open_one(entry: tuple[Piece, _Picks, _Picks]) -> OpenPiece | None:
         piece, local, _ = entry
+        if not is_url(piece.path):
+            return find_piece(piece)
         return find_piece(
             piece, 10 * math.prod(len(pick.source) for pick in local) >= 9 * math.prod(piece.shape)
         )
@@ -138,14 +140,17 @@ def _opened_pieces(source: Source, picks: _Picks) -> Iterator[tuple[Piece, _Pick
     wanted = (entry for entry in localized if all(len(pick.source) for pick in entry[1]))
     # Only a local blob has to be closed, which one that is opened ahead might never be.
     at_once = REMOTE_THREADS if all(is_url(p.path) for p in source.pieces) and not holds_h5py_lock() else 1
+    if at_once == 1:
+        yield from ((*entry, open_one(entry)) for entry in wanted)
     while entries := list(islice(wanted, at_once)):
         found = side_by_side(open_one, entries) if len(entries) > 1 else [open_one(entries[0])]
         yield from ((*entry, opened) for entry, opened in zip(entries, found, strict=True))
 
 
 def _steps(
-    source: Source, picks: _Picks, result: Array, allowed: AllowUnwritten | None
+    source: Source, picks: _Picks, result: Array, allowed: AllowUnwritten | None, *, is_shared: bool
 ) -> Generator[_Step, None, None]:
+    """Do the work, but for the steps that other threads can take, if it `is_shared`."""
     for piece, local, inner, opened in _opened_pieces(source, picks):
         out = result
         if piece.spec.lead_first:
@@ -163,7 +168,10 @@ def _steps(
             ):
                 with as_damaged_error(piece):
                     for batch in ChunkReader(opened, out).batches(local, filling.value if filling else None):
-                        yield partial(_run_batch, piece, batch, opened.blob.duplicate())
+                        if is_shared:
+                            yield partial(_run_batch, piece, batch, opened.blob.duplicate())
+                        else:
+                            batch(opened.blob)
             elif inner is local:
                 for slab in _slabs(opened, local):
                     scatter(out, slab, read_opened(opened, slab, filling))
