@@ -17,6 +17,7 @@ from dask_h5dist._merge.flags import PlacedRuns, check_flags, flags_of
 from dask_h5dist._merge.output import bounded_times, unlimited_paths
 from dask_h5dist._merge.start import check_output_path
 from dask_h5dist._model.arguments import PathArg
+from dask_h5dist._model.dtypes import ragged_base
 from dask_h5dist._model.encoding import CHUNK_KEYS, STORAGE_KEYS
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.source import from_front
@@ -38,7 +39,7 @@ from dask_h5dist._xarray.decode import split_by_group
 from dask_h5dist._xarray.extension_types import with_numpy_types
 from dask_h5dist._xarray.structure import Structure, own_name
 from dask_h5dist._xarray.write import with_named_variables
-from dask_h5dist.errors import ArgumentError, ExistsError
+from dask_h5dist.errors import ArgumentError, ExistsError, UnsupportedError
 
 _LOADED_BYTES = 16 << 20  # xarray chooses the units of times only if they are in memory, and so loads text.
 
@@ -66,6 +67,8 @@ def _forget_packing(variable: xr.Variable) -> None:
 
 def _dataset(group: Master, *, keeps_codec: bool) -> xr.Dataset:
     """Encoded numbers are passed on as they are stored, so that none can change."""
+    if ragged := [name for name, v in group.schema.arrays.items() if ragged_base(v.dtype) is not None]:
+        raise UnsupportedError(f"{ragged[0]!r} is ragged, which xarray cannot write; merge without plain.")
     structure = Structure.from_extra(group.extra) or Structure({})
     decoded, raw = (with_named_variables(group_dataset(group, decode_cf=own)) for own in (None, False))
     stacked = [dim for dim in structure.levels if isinstance(decoded.indexes.get(dim), pd.MultiIndex)]

@@ -1,6 +1,8 @@
 """The slow path: h5py reads what the fast path does not fully understand."""
 
+import functools
 import importlib
+import io
 import itertools
 import os
 from collections.abc import Iterator
@@ -14,7 +16,7 @@ import numpy as np
 from dask_h5dist._hdf5.layout import describe_dataset, read_pipeline, recorded_filter_name
 from dask_h5dist._hdf5.open import open_by_path, open_from_blob
 from dask_h5dist._hdf5.remote import RemoteFile, fetching, needs_disk_error, stored_spans
-from dask_h5dist._model.dtypes import Array, allocate
+from dask_h5dist._model.dtypes import Array, allocate, ragged_base
 from dask_h5dist._model.selection import Key, Pick, as_array, as_key, as_slice, outer
 from dask_h5dist._read.pieces import OpenPiece
 from dask_h5dist._read.virtual import check_sources
@@ -103,6 +105,22 @@ def _bands(pick: Pick, size: int) -> list[tuple[slice, Key, Key]]:
     return bands
 
 
+@functools.cache
+def _mislabels_byte_order() -> bool:
+    """Whether h5py hands out ragged cells of the other byte order unconverted, as if they were native."""
+    other = np.dtype("i2").newbyteorder()
+    with h5py.File(io.BytesIO(), "w") as file:
+        dataset = file.create_dataset("probe", (1,), h5py.vlen_dtype(other))
+        dataset[0] = np.array([1, 2], other)
+        return bool(dataset[0][0] != 1)
+
+
+def _mend_byte_order(cells: Array) -> None:
+    if (base := ragged_base(cells.dtype)) is not None and not base.isnative:
+        for place, cell in np.ndenumerate(cells):
+            cells[place] = cell.view(base) if _mislabels_byte_order() else cell.astype(base)
+
+
 @fetching
 def read_with_h5py(opened: OpenPiece, picks: tuple[Pick, ...]) -> Array:
     """The picked cells as h5py gives them, densely packed."""
@@ -122,4 +140,5 @@ def read_with_h5py(opened: OpenPiece, picks: tuple[Pick, ...]) -> Array:
             # The axes of an array type belong to the type, so h5py cannot slice them.
             cells = dataset[slices[:rank] or ...][(..., *slices[rank:])]
             out[outer(target, out.shape)] = cells[outer(inside, cells.shape)]
+    _mend_byte_order(out)
     return out

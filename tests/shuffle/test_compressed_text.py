@@ -47,7 +47,7 @@ def test_round_trip(values, compression):
     assert_holds("s", values, 300)
     assert_same(s[[5, 1, 5]].compute(), values[[5, 1, 5]])
     assert_same(h5d.read(s.partitions[0].path), values[:3])
-    assert_holds(h5d.merge("s", compression="gzip", scheduler="sync"), values, 300)
+    assert_holds(h5d.merge("s", compression="gzip", delete_partitions=True, scheduler="sync"), values, 300)
 
 
 def test_it_is_as_small_as_compressed_text():

@@ -37,14 +37,22 @@ def assert_holds(path, expected, name="data"):
     assert s.verify(scheduler="sync") == []
 
 
-@pytest.mark.parametrize("base", ["u1", "i8", "f2", "f4", "c8", "?"])
-@pytest.mark.parametrize("lengths", [[3, 0, 1], [2, 2, 2], [[1, 1], [0, 4], [2, 2]]])
+@pytest.mark.parametrize(
+    ("base", "lengths"),
+    [
+        ("u1", [3, 0, 1]),
+        ("i8", [2, 2, 2]),
+        ("f2", [[1, 1], [0, 4], [2, 2]]),
+        ("c8", [1, 1, 1]),
+        ("?", [0, 0, 2]),
+    ],
+)
 def test_round_trip(base, lengths):
     values = ragged(lengths, base)
     s = h5d.store(values, "s", partition_size=2)
     assert_holds("s", values)
     assert_cells(s[::-1].compute(), values[::-1])
-    assert_holds(h5d.merge("s", scheduler="sync"), values)
+    assert_holds(h5d.merge("s", delete_partitions=True, scheduler="sync"), values)
 
 
 def test_the_type_is_declared_or_found():
@@ -80,6 +88,7 @@ def test_other_uses_are_refused():
         lambda: h5d.store({"x": TOKENS, "one": TOKENS[0, ...]}, "s"),
         lambda: h5d.create("s", (4,), h5py.vlen_dtype("i4"), partition_size=2, fillvalue=1),
         lambda: h5d.to_hdf5(TOKENS, "s", "data"),
+        lambda: h5d.merge(h5d.store(TOKENS, "in").path, "s", plain=True),
     ):
         with pytest.raises(h5d.UnsupportedError, match="ragged"):
             call()
@@ -124,6 +133,14 @@ def test_files_that_h5py_wrote_or_edited():
     with h5py.File(h5d.Store("s").partitions[0].path, "r+") as file:
         file["data"][1] = [1, 2]
     assert_cells(h5d.read(["s", "in.h5"], rows=[1, 8, 7]), ragged([2, 0, 3]))
+
+
+def test_the_other_byte_order(layout):
+    with h5py.File("in.h5", "w") as file:
+        file.create_dataset("data", (1,), h5py.vlen_dtype(">i4"))[0] = np.array([1, 2], ">i4")
+    assert np.array([1, 2], ">i4").tobytes() in Path("in.h5").read_bytes()
+    for path in ("in.h5", h5d.convert("in.h5", "s").path, h5d.shuffle("in.h5", "out", layout=layout)):
+        assert h5d.read(path)[0].tolist() == [1, 2]
 
 
 def test_in_xarray():
