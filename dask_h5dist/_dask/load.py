@@ -17,7 +17,7 @@ from dask_h5dist._dask.block_sizes import cut, default_chunks, parse_blocks, usu
 from dask_h5dist._dask.compat import ArraySubclass, BlockGrid, Chunks, Position, layer_names, map_recipes
 from dask_h5dist._dask.run import resolve_scheduler
 from dask_h5dist._hdf5.references import allow_pickling_references
-from dask_h5dist._model.dtypes import Array, DType, memory_itemsize
+from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._model.selection import Selection
 from dask_h5dist._read.reader import REMOTE_THREADS
 from dask_h5dist._read.view import View
@@ -26,6 +26,7 @@ from dask_h5dist.errors import SelectionError
 _PREFIX = "h5dist-load-"
 _NAME_WITH_VERSION = re.compile(_PREFIX + "[0-9a-f]{32}([0-9a-f]{16})")
 _WAVE_BLOCKS = 16  # Rows are reordered in memory in waves of this many times Dask's `array.chunk-size`.
+_OBJECT_BYTES = 4096  # A cautious guess at a string or a ragged cell, which may be a whole document.
 _WAVE_READS = 16  # Each read of a wave is split among as many tasks, so their number is kept small.
 
 
@@ -82,7 +83,8 @@ def _wave(view: View, chunks: Chunks, axis: int, source_token: str) -> Any:
 def _reordered(view: View, chunks: Chunks, axis: int, source_token: str) -> Any:
     """Each wave decodes a chunk once. One wave for all would need memory for all."""
     others = math.prod(view.shape) // view.shape[axis]
-    block_bytes = max(1, memory_itemsize(view.dtype) * others * max(chunks[axis]))
+    itemsize = max(view.dtype.itemsize, _OBJECT_BYTES if view.dtype.hasobject else 0)
+    block_bytes = max(1, itemsize * others * max(chunks[axis]))
     groups = _joined(chunks[axis], max(1, _WAVE_BLOCKS * usual_block_bytes() // block_bytes))
     waves = []
     for sizes, span in zip(groups, pairwise(accumulate(map(sum, groups), initial=0)), strict=True):
