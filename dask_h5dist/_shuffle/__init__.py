@@ -1,6 +1,6 @@
-"""A shuffle in two passes through the disk.
+"""A shuffle by way of scratch files.
 
-`plan` checks the inputs and plans the work, and `graph` runs it. `columns` and `scatter` are the first pass;
-`gather` and the outputs, `to_store` and `to_shards`, are the second. `peers` lets unrelated processes share
-both.
+`plan` checks the inputs and plans the work, and `graph` runs it. `columns` and `scatter` write the
+scratch files; `gather` and the outputs, `to_store` and `to_shards`, are the last pass. `peers` lets unrelated
+processes share every pass.
 """

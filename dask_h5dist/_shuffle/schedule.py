@@ -1,6 +1,6 @@
 """How a shuffle is cut into tasks.
 
-The first pass sorts each *run* of input rows by destination into a scratch file. The second collects each
+The first pass sorts each *run* of input rows by destination into a scratch file. The last collects each
 *bucket* of output rows from all runs. Both are sized by memory and not by files, so that many small files
 do not make many small reads: a bucket is several whole outputs, or a part of one.
 
@@ -71,7 +71,7 @@ class Schedule:
 
     @property
     def groups(self) -> int:
-        """The number of tasks in the second pass."""
+        """The number of tasks in the last pass."""
         return -(-self.outputs // self.grouped)
 
     @property

@@ -184,7 +184,7 @@ class StoreOutput:
     def column(self, name: str, source: Source) -> ShuffleColumn:
         column = plain_column(check_name(name, "A dataset"), source)
         check_dtype(column.dtype, repr(name))
-        # Even rows that must be coded anew stay compressed until the second pass.
+        # Even rows that must be coded anew stay compressed until the last pass.
         pipeline = row_pipeline(column, source)
         return replace(column, form="chunks", pipeline=pipeline) if pipeline else column
 
