@@ -224,8 +224,8 @@ def _chosen_rows(rows: Any, length: int) -> Index:
 def _count_below(chosen: Index, bounds: Array) -> Array:
     """How many of the chosen rows lie before each bound."""
     if isinstance(chosen, range):
-        return np.clip(-((chosen.start - bounds) // chosen.step), 0, len(chosen))
-    return chosen.searchsorted(bounds)
+        return np.asarray(np.clip(-((chosen.start - bounds) // chosen.step), 0, len(chosen)))
+    return np.asarray(chosen.searchsorted(bounds))
 
 
 def _block_bounds(samples: Samples, chosen: Index, mixed_rows: int) -> Array:

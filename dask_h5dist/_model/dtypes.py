@@ -32,8 +32,10 @@ def holds_bytes(dtype: DType) -> bool:
 
 def ragged_base(dtype: DType) -> DType | None:
     """The type of the items, if each cell is an array of numbers with a length of its own."""
-    base = (dtype.metadata or {}).get("vlen", str) if dtype.kind == "O" else str
-    return np.dtype(base) if np.dtype(base).kind in "biufc" else None
+    if dtype.kind != "O" or not dtype.metadata:
+        return None
+    base: DType = np.dtype(dtype.metadata.get("vlen", str))
+    return base if base.kind in "biufc" else None
 
 
 def ragged_dtype(base: DType) -> DType:

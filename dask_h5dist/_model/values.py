@@ -129,7 +129,8 @@ def text_dtype(values: Array) -> DType:
 
 def _objects(cells: Iterable[Any], shape: tuple[int, ...], dtype: Any = object) -> Array:
     """An object array of these cells. `np.array` would stack arrays that happen to have one length."""
-    return np.fromiter(cells, object, math.prod(shape)).view(dtype).reshape(shape)
+    flat: Array = np.fromiter(cells, object, math.prod(shape)).view(dtype)
+    return flat.reshape(shape)
 
 
 def _ragged_cell(cell: Any, base: DType, what: str) -> Array:
