@@ -181,11 +181,13 @@ class Samples:
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """A list of samples, read with one visit to each file."""
-        if np.ndim(indices) != 1:
+        rows: Any = indices
+        if type(indices) is list and all(type(row) is int and 0 <= row < self._rows for row in indices):
+            rows = np.array(indices, np.int64)  # As a sampler gives them, which needs no closer look.
+        elif np.ndim(indices) != 1:
             raise SelectionError(f"Cannot take the samples {indices!r:.80}; expected a list of numbers.")
         columns = [
-            v.tolist() if v.dtype.kind in "SUT" or v.dtype == object else v
-            for v in self._read(indices).values()
+            v.tolist() if v.dtype.kind in "SUT" or v.dtype == object else v for v in self._read(rows).values()
         ]
         if self._lone:
             return list(columns[0])

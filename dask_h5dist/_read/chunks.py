@@ -69,7 +69,8 @@ def _touched_chunks(layout: Layout, picks: tuple[Pick, ...]) -> Array:
             places = np.arange(source[0] // size, source[-1] // size + 1)
         else:
             places = as_array(source) // size
-            places = places[np.concatenate(([True], places[1:] != places[:-1]))]
+            if np.count_nonzero(is_new := places[1:] != places[:-1]) < len(is_new):
+                places = places[np.concatenate(([True], is_new))]
         numbers = places if numbers is None else np.add.outer(numbers * -(-length // size), places)
     return np.asarray(0 if numbers is None else numbers, np.int64).reshape(-1)
 
