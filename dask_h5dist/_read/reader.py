@@ -84,11 +84,11 @@ def read_source(
         threads = 1
     result = selection.with_axes(out)
 
-    def fill() -> None:
+    def read() -> None:
         with closing(_steps(source, picks, result, filling, is_shared=threads > 1)) as steps:
             _run(steps, threads)
 
-    until_unchanged(fill)  # Of a store, the same cells may be in a file's successor.
+    until_unchanged(read)  # Of a store, the same cells may be in a file's successor.
     return out
 
 
