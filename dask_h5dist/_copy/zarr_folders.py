@@ -77,13 +77,18 @@ def groups_of_zarr(path: Path) -> Groups:
     phony: dict[tuple[int, int], str] = {}
     if isinstance(root, zarr.Array):
         return {"/": xr.Dataset({"data": _plain_variable(root, phony)})}
+    # Consolidated metadata goes stale when arrays are added or grow. But a web server lists no folders.
+    is_listed = not str(path).startswith(("http:", "https:"))
     groups, pending = {}, [("/", root)]
-    for name, group in pending:
+    for name, found in pending:
+        group = zarr.open_group(place, path=name, mode="r", use_consolidated=False) if is_listed else found
         pending += [(posixpath.join(name, own), child) for own, child in sorted(group.groups())]
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Failed to open Zarr store with consolidated")
             # xarray knows how it has spelt fill values in each format of Zarr.
-            opened = xr.backends.ZarrStore.open_group(place, mode="r", group=name, consolidated=None)
+            opened = xr.backends.ZarrStore.open_group(
+                place, mode="r", group=name, consolidated=False if is_listed else None
+            )
         variables = {
             own: opened.open_store_variable(own) if _names_axes(array) else _plain_variable(array, phony)
             for own, array in sorted(group.arrays())

@@ -207,3 +207,13 @@ def test_zarr_in_a_file_system_of_fsspec(tmp_path):
     assert_same(h5d.read(h5d.copy(url, "out")), VALUES)
     with pytest.raises(h5d.ArgumentError, match="cannot appear whole"):
         h5d.copy("out", url, overwrite=True)
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_zarr_that_has_changed_since_it_was_consolidated(zarr_format):
+    xr.Dataset({"old": ("t", [1, 2])}).to_zarr("in.zarr", zarr_format=zarr_format)
+    root = zarr.open_group("in.zarr", use_consolidated=False)
+    root["old"].append(np.array([3]))
+    root.create_group("later").create_array("new", data=np.arange(4))
+    with h5py.File(h5d.copy("in.zarr", "out.h5")) as file:
+        assert (file["old"][...].tolist(), file["later/new"][...].tolist()) == ([1, 2, 3], [0, 1, 2, 3])
