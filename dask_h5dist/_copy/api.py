@@ -131,6 +131,7 @@ def copy(
         raise ArgumentError("inline=True is for a copy from file to file; all others take the values anyway.")
     if plain and (before, after) != ("store", "hdf5"):
         raise ArgumentError("plain=True is for a copy from a store to a file; leave it out.")
+    _check_source_survives(origin, path, after, master)
     _check_target(path, after, coding, overwrite)
     options = {"overwrite": bool(overwrite), "compute": compute, "progress": progress, "scheduler": scheduler}
     with working_on(origin, path):
@@ -176,6 +177,18 @@ def _format_of(target: Path, given: Any) -> Format:
     is_bare = not target.suffix and not storage.is_file(target)
     is_store = is_bare or "{}" in target.name or storage.is_folder(target)
     return given or ("store" if is_store else "hdf5")
+
+
+def _check_source_survives(source: Path, target: Path, format: Format, master: Master | None) -> None:
+    """A target of many files is replaced as a whole, so it must not hold the source as one of its parts."""
+    source = storage.real_path(source)
+    is_part = format == "zarr" and target in source.parents and is_zarr_folder(target)
+    if format == "store" and not master and (found := destination(target)[2]):
+        is_part = source.parent == found.path.parent and source.name in found.manifest.file_names()
+    if is_part:
+        raise ArgumentError(
+            f"{source} is part of {target}, and would be deleted with it; choose another path."
+        )
 
 
 def _check_target(target: Path, format: Format, coding: Coding, overwrite: bool) -> None:

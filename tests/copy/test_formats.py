@@ -217,3 +217,17 @@ def test_zarr_that_has_changed_since_it_was_consolidated(zarr_format):
     root.create_group("later").create_array("new", data=np.arange(4))
     with h5py.File(h5d.copy("in.zarr", "out.h5")) as file:
         assert (file["old"][...].tolist(), file["later/new"][...].tolist()) == ([1, 2, 3], [0, 1, 2, 3])
+
+
+def test_a_part_never_replaces_the_whole():
+    h5d.copy(h5d.to_hdf5(VALUES, "in.h5", "entry/frames"), "all.zarr")
+    s = h5d.store(VALUES, "run", partition_size=6)
+    inner = h5d.to_hdf5(VALUES, "all.zarr/raw.h5")
+    for part, whole in [("all.zarr/entry", "all.zarr"), (inner, "all.zarr"), (s.partitions[0].path, "run")]:
+        with pytest.raises(h5d.ArgumentError, match="would be deleted"):
+            h5d.copy(part, whole, overwrite=True)
+    assert_same(h5d.read("run"), VALUES)
+    assert_same(h5d.read(inner), VALUES)
+    os.remove(inner)
+    h5d.copy("all.zarr", "all.zarr", chunks=1, overwrite=True)
+    assert_same(zarr.open_array("all.zarr", path="entry/frames")[...], VALUES)
