@@ -85,7 +85,8 @@ def copy(
     source : path
         An HDF5 file, a store, or Zarr, which needs the extra ``zarr``.
     target : path
-        Zarr if it ends in ``.zarr``, a store if it has no suffix or is a template or folder, and else a file.
+        Zarr if it ends in ``.zarr`` or is Zarr now, a store if it has no suffix or is a template or another
+        folder, and else a file.
     compression : {"keep", "gzip", "zstd", "lzf", "lz4", "bitshuffle", None}
         The codec of every array. To or from Zarr, and from a file to a store, "keep" is the target's default.
     level : int, optional
@@ -172,7 +173,10 @@ def _find(source: Any, *, merged_as_file: bool) -> tuple[Format, Path, Master | 
 def _format_of(target: Path, given: Any) -> Format:
     if given is not None and given not in get_args(Format):
         raise ArgumentError(f"format={shown(given)}; expected one of {get_args(Format)}.")
-    if given is None and target.suffix == ".zarr":
+    is_zarr = not is_url(target) and is_zarr_folder(target)
+    if is_zarr and given == "store":  # The store would lie among Zarr's files, where no copy finds it.
+        raise ExistsError(f"{target} is Zarr, which a store cannot replace; choose another path.")
+    if given is None and (is_zarr or target.suffix == ".zarr"):
         return "zarr"
     is_bare = not target.suffix and not storage.is_file(target)
     is_store = is_bare or "{}" in target.name or storage.is_folder(target)

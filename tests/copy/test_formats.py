@@ -231,3 +231,13 @@ def test_a_part_never_replaces_the_whole():
     os.remove(inner)
     h5d.copy("all.zarr", "all.zarr", chunks=1, overwrite=True)
     assert_same(zarr.open_array("all.zarr", path="entry/frames")[...], VALUES)
+
+
+def test_zarr_without_its_suffix_gets_no_store_inside():
+    h5d.copy(h5d.to_hdf5(VALUES[:1], "old.h5"), "out", format="zarr")
+    new = h5d.to_hdf5(VALUES, "new.h5")
+    for options in ({}, {"format": "store", "overwrite": True}):
+        with pytest.raises(h5d.ExistsError):
+            h5d.copy(new, "out", **options)
+    h5d.copy(new, "out", overwrite=True)
+    assert_same(h5d.read(h5d.copy("out", "back.h5")), VALUES)
