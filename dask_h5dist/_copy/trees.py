@@ -166,6 +166,19 @@ def with_json_attrs(groups: Groups) -> Groups:
     return groups
 
 
+def with_words(groups: Groups) -> Groups:
+    """Join netCDF's arrays of letters into strings. No reader does that for a store."""
+    joined = {}
+    for name, group in groups.items():
+        letters = {
+            own: each.dtype == "S1" and each.ndim > 0 and not str(each.dims[-1]).startswith("phony_dim_")
+            for own, each in group.variables.items()
+        }
+        options = _AS_STORED | {"concat_characters": letters}
+        joined[name] = xr.decode_cf(group, **options) if any(letters.values()) else group
+    return joined
+
+
 def as_tree(groups: Groups, source: Path) -> xr.DataTree:
     try:
         return xr.DataTree.from_dict(groups)

@@ -241,3 +241,15 @@ def test_zarr_without_its_suffix_gets_no_store_inside():
             h5d.copy(new, "out", **options)
     h5d.copy(new, "out", overwrite=True)
     assert_same(h5d.read(h5d.copy("out", "back.h5")), VALUES)
+
+
+@pytest.mark.parametrize("rows", [2, 20_000])
+def test_the_letters_of_netcdf_are_strings_in_a_store(rows):
+    words = {"code": np.resize([b"a", b"bcde"], rows), "name": np.resize(np.array(["süd", ""], object), rows)}
+    dataset = xr.Dataset({name: ("t", values) for name, values in words.items()}, {"site": ["x", "yz"]})
+    dataset["packed"] = ("site", np.array([1, 2], "i2"), {"scale_factor": 0.5})
+    dataset.to_netcdf("in.nc", encoding={"name": {"dtype": "S1"}, "site": {"dtype": "S1"}})
+    found = xr.load_dataset(h5d.copy("in.nc", "out"), engine="h5dist")
+    xr.testing.assert_identical(found, xr.load_dataset("in.nc"))
+    letters = np.array([[b"a", b"b"]] * 3)
+    assert_same(h5d.read(h5d.copy(h5d.to_hdf5(letters, "plain.h5"), "plain")), letters)
