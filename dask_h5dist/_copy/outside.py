@@ -51,8 +51,16 @@ def check_values_are_found(name: str, properties: Any, source: Path, target: Pat
         )
 
 
-def warn_of_lost_links(links: Iterable[Link], source: Path, target: Path) -> None:
+def check_external_links(links: Iterable[Link], source: Path, target: Path) -> None:
+    """Refuse to replace a file that they lead to, and warn of those that lead nowhere from the copy."""
     files = {link.path: os.fsdecode(link.value[0]) for link in links if link.kind == h5py.h5l.TYPE_EXTERNAL}
+    linked = {
+        storage.real_path(referenced_file(source, file, "HDF5_EXT_PREFIX")) for file in set(files.values())
+    }
+    if target in linked - {storage.real_path(source)} and storage.is_file(target):
+        raise ArgumentError(
+            f"{source} links to data in {target}, which its copy would replace; choose another path."
+        )
     lost = {file for file in set(files.values()) if _is_lost(file, source, target, "HDF5_EXT_PREFIX")}
     if lost:
         names = [text_of(path) for path, file in files.items() if file in lost]

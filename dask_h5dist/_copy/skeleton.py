@@ -19,7 +19,7 @@ from dask_h5dist._copy.hierarchy import (
     hierarchy_of,
     text_of,
 )
-from dask_h5dist._copy.outside import warn_of_lost_links
+from dask_h5dist._copy.outside import check_external_links
 from dask_h5dist._hdf5.open import access_through, open_ordinary
 from dask_h5dist._hdf5.writer import NewFile
 from dask_h5dist._io import storage
@@ -140,6 +140,7 @@ def write_skeleton(job: Job, path: Path) -> list[Route]:
     """Create the file at `path`. What is returned writes the values that it still lacks."""
     with open_ordinary(job.original.path) as old:
         hierarchy = hierarchy_of(old.id)
+        check_external_links(hierarchy.links, job.source, job.target)
         if job.coding.chunks is not None:
             job.coding.check_applies(_ranks(old.id, hierarchy))
         empty = _empty_file(old.id, job.original.path)
@@ -151,5 +152,4 @@ def write_skeleton(job: Job, path: Path) -> list[Route]:
                 _Builder(old.id, hierarchy, datasets).build()
             writer.sync(touch=False)
     job.original.check_unchanged()
-    warn_of_lost_links(hierarchy.links, job.source, job.target)
     return datasets.routes()

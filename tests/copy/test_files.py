@@ -309,3 +309,14 @@ def test_public_files(corpus, name, coding):
     out = h5d.copy(corpus / name, "out.h5", **coding)
     assert contents(out) == contents(corpus / name)
     h5diff(corpus / name, out)
+
+
+def test_a_file_never_replaces_the_data_that_it_links_to():
+    h5d.to_hdf5(np.arange(3), "frames.h5")
+    with h5py.File("master.h5", "w") as file:
+        file["frames"] = h5py.ExternalLink("frames.h5", "data")
+        file["again"] = h5py.ExternalLink("master.h5", "frames")
+    with pytest.raises(h5d.ArgumentError, match="links to data in"):
+        h5d.copy("master.h5", "frames.h5", overwrite=True)
+    with h5py.File(h5d.copy("master.h5", "master.h5", overwrite=True)) as file:
+        assert file["frames"][...].tolist() == [0, 1, 2]
