@@ -157,7 +157,7 @@ def copy(
 def _find(source: Any, *, merged_as_file: bool) -> tuple[Format, Path, Master | None]:
     """Copied as a file, a merged one keeps whatever its user has added to it."""
     path = absolute(source)
-    if path.suffix == ".zarr" or (not is_url(path) and is_zarr_folder(path)):
+    if path.suffix == ".zarr" if is_url(path) else is_zarr_folder(path):
         return "zarr", path, None
     master = find_master(path)
     if master and not (master.manifest.merged and merged_as_file):
@@ -167,6 +167,8 @@ def _find(source: Any, *, merged_as_file: bool) -> tuple[Format, Path, Master | 
         return "hdf5", path if is_url(path) else anchored(os.path.expanduser(os.fsdecode(source))), None
     if merged := master.path if master else edited_master(path):
         return "hdf5", merged, None
+    if path.suffix == ".zarr":
+        return "zarr", path, None  # Zarr has the last word on what it can open.
     raise NotFoundError(f"No HDF5 file, store or Zarr is at {path}; check the path.")
 
 

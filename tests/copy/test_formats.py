@@ -253,3 +253,9 @@ def test_the_letters_of_netcdf_are_strings_in_a_store(rows):
     xr.testing.assert_identical(found, xr.load_dataset("in.nc"))
     letters = np.array([[b"a", b"b"]] * 3)
     assert_same(h5d.read(h5d.copy(h5d.to_hdf5(letters, "plain.h5"), "plain")), letters)
+
+
+@pytest.mark.parametrize("format", ["store", "hdf5"])
+def test_a_source_that_is_only_named_like_zarr(format):
+    odd = h5d.copy(h5d.to_hdf5(VALUES, "in.h5"), "odd.zarr", format=format)
+    assert_same(h5d.read(h5d.copy(odd, "out.h5")), VALUES)
