@@ -70,6 +70,7 @@ class Moved(Route):
         return ()
 
     def write(self, file: Path, region: Region, blocks: dict[str, Any]) -> None:
+        self.original.check_unchanged()  # Or a file that has been replaced would be called damaged.
         source, target = self.original.path, self.target.path
         with (
             translate_damage(lambda error: f"{source} cannot be read: {error}. Restore the file."),
@@ -118,6 +119,7 @@ class Recoded(Chunked):
             yield from zip(tiles(region, self.chunks), chunks, strict=True)
 
     def write(self, file: Path, region: Region, blocks: dict[str, Any]) -> Spill:
+        self.original.check_unchanged()
         spill = write_spill(
             self.target, file.parent, ((cells, chunk, True) for cells, chunk in self.coded(self.read))
         )

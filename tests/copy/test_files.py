@@ -320,3 +320,11 @@ def test_a_file_never_replaces_the_data_that_it_links_to():
         h5d.copy("master.h5", "frames.h5", overwrite=True)
     with h5py.File(h5d.copy("master.h5", "master.h5", overwrite=True)) as file:
         assert file["frames"][...].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("compression", ["keep", "zstd"])
+def test_a_source_that_is_replaced_is_not_called_damaged(frames, compression):
+    lazy = h5d.copy(frames, "out.h5", compression=compression, compute=False)
+    os.replace(h5d.to_hdf5(np.arange(3), "short.h5"), frames)
+    with pytest.raises(h5d.ConflictError, match="changed while"):
+        lazy.compute()
