@@ -52,7 +52,7 @@ def copy_command(source: str, target: str, compression: str, **options: Any) -> 
     """Copy or repack a whole file, store or Zarr.
 
     TARGET is Zarr if it ends in .zarr, a store if it has no suffix, and else an HDF5 file. From file to file
-    all objects, attributes, links and references are kept. The copy appears whole or not at all.
+    all objects, attributes, links and references are kept. A file or Zarr appears whole or not at all.
     """
     path = h5d.copy(source, target, compression=codec_of(compression), **options)
     size = f" ({size_text(path.stat().st_size)})" if isinstance(path, Path) and path.is_file() else ""

@@ -78,7 +78,7 @@ def copy(
 
     From file to file it keeps groups, attributes, links, named types, references, dimension scales, the order
     of creation and the user block. Chunks that need not change are moved as they are. A store or Zarr holds
-    what xarray's Datasets do, and a warning names the rest. The copy appears whole or not at all.
+    what xarray's Datasets do, and a warning names the rest. A file or Zarr appears whole or not at all.
 
     Parameters
     ----------
