@@ -174,7 +174,7 @@ def with_words(groups: Groups) -> Groups:
             own: each.dtype == "S1" and each.ndim > 0 and not str(each.dims[-1]).startswith("phony_dim_")
             for own, each in group.variables.items()
         }
-        options = _AS_STORED | {"concat_characters": letters}
+        options: dict[str, Any] = _AS_STORED | {"concat_characters": letters}
         joined[name] = xr.decode_cf(group, **options) if any(letters.values()) else group
     return joined
 
