@@ -13,6 +13,7 @@ from dask_h5dist._api.assigning import as_stored
 from dask_h5dist._api.health import partitions_of
 from dask_h5dist._api.records import Partition, VariableInfo
 from dask_h5dist._dask.compat import refuse_under_planning
+from dask_h5dist._dask.eager import EagerArray
 from dask_h5dist._dask.load import as_dask, index_loaded
 from dask_h5dist._dask.regions import region_value, write_region
 from dask_h5dist._dask.table import flatten, is_lazy
@@ -89,6 +90,11 @@ class Contents:
         return master.shape_of(master.variable_name(None))
 
     @property
+    def ndim(self) -> int:
+        """The number of axes of the only variable."""
+        return len(self.shape)
+
+    @property
     def dtype(self) -> np.dtype[Any]:
         """The type of the only variable."""
         master = self._current()
@@ -129,6 +135,41 @@ class Contents:
 
     def __bool__(self) -> bool:
         return True
+
+    def __contains__(self, name: object) -> bool:
+        """Whether a variable or group has this name. Anything but a string is looked for among the values."""
+        if not isinstance(name, str):
+            return name in np.asarray(self)
+        master = self._current()
+        group, own = master.locate(name.strip("/"))
+        return own in (*group.schema.variables, *group.schema.statics) if own else bool(name.strip("/"))
+
+    def copy(self) -> EagerArray:
+        """Fix the only variable at its present version, as an array that reads what is indexed at once.
+
+        No data is copied. ``dask.array.from_array`` calls this, and so never mixes two versions.
+
+        Examples
+        --------
+        >>> s = h5d.store(np.arange(3), "run")
+        >>> before = s.copy()
+        >>> s[0] = 7
+        >>> before[:2], da.from_array(s).compute()
+        (array([0, 1]), array([7, 1, 2]))
+        """
+        return EagerArray(View.of(self._current().source(None)))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return self._read(lambda master: EagerArray(View.of(master.source(None))).__array__(dtype, copy))
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        """What NumPy would do without this method, by which Dask knows an array that it should `copy`."""
+        if method == "at" or any(isinstance(out, Contents) for out in options.get("out", ())):
+            return NotImplemented
+        arrays = [np.asarray(each) if isinstance(each, Contents) else each for each in inputs]
+        if isinstance(options.get("where"), Contents):
+            options["where"] = np.asarray(options["where"])
+        return getattr(ufunc, method)(*arrays, **options)
 
     def flags(self) -> Array:
         """Read the flag of every row.

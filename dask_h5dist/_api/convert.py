@@ -16,12 +16,22 @@ from dask_h5dist._api.sources import table_of
 from dask_h5dist._dask.load import as_dask
 from dask_h5dist._dask.store import store_table
 from dask_h5dist._dask.table import Table
+from dask_h5dist._inputs.chosen import choose_datasets
 from dask_h5dist._inputs.concat import concatenate, same_arrays
 from dask_h5dist._inputs.container import Container
-from dask_h5dist._inputs.discover import check_dataset_name, joined_source, list_inputs
+from dask_h5dist._inputs.discover import joined_source, list_inputs
 from dask_h5dist._inputs.flags import flags_of_group, marks_in, read_flags
 from dask_h5dist._io.visit import remembering
-from dask_h5dist._model.arguments import Compression, Mode, PartitionSize, PathArg, StorageOptions, some
+from dask_h5dist._model.arguments import (
+    Compression,
+    DatasetNames,
+    Mode,
+    PartitionSize,
+    PathArg,
+    Readable,
+    StorageOptions,
+    some,
+)
 from dask_h5dist._model.attributes import Attrs
 from dask_h5dist._model.compatibility import Description, common_attrs, mismatch
 from dask_h5dist._model.design import Column, default_partition_size
@@ -177,7 +187,7 @@ def _part_of_dataset(inputs: Sequence[Container], name: str | None, target: Targ
     # Under the usual name, an added dataset would replace the one that the store was made from.
     variable = posixpath.basename(name or inputs[0].only_array()) if mode == "a" else "data"
     # Other meanings are refused here, before `joined_source` would warn of them.
-    shared, differing = common_attrs((entry.path, _attrs_of(entry, name, variable)) for entry in inputs)
+    shared, differing = common_attrs((entry.label, _attrs_of(entry, name, variable)) for entry in inputs)
     source = joined_source(inputs, name)
     what = f"{'The dataset' if name is None else repr(name)} in {inputs[0].path}"
     if not source.shape:
@@ -251,35 +261,35 @@ class _ConvertOptions(TypedDict, total=False):
 
 @overload
 def convert(
-    source: PathArg | Sequence[PathArg],
+    source: Readable,
     path: PathArg,
-    name: str | None = None,
+    name: DatasetNames = None,
     *,
     compute: Literal[True] = True,
     **options: Unpack[_ConvertOptions],
 ) -> Store: ...
 @overload
 def convert(
-    source: PathArg | Sequence[PathArg],
+    source: Readable,
     path: PathArg,
-    name: str | None = None,
+    name: DatasetNames = None,
     *,
     compute: Literal[False],
     **options: Unpack[_ConvertOptions],
 ) -> Delayed: ...
 @overload
 def convert(
-    source: PathArg | Sequence[PathArg],
+    source: Readable,
     path: PathArg,
-    name: str | None = None,
+    name: DatasetNames = None,
     *,
     compute: bool,
     **options: Unpack[_ConvertOptions],
 ) -> Store | Delayed: ...
 def convert(
-    source: PathArg | Sequence[PathArg],
+    source: Readable,
     path: PathArg,
-    name: str | None = None,
+    name: DatasetNames = None,
     *,
     partition_size: PartitionSize | None = None,
     compression: Compression = "gzip",
@@ -302,12 +312,13 @@ def convert(
 
     Parameters
     ----------
-    source : path or list of paths
+    source : path, Store, h5py.Dataset, or a list of them
         As for `load`.
     path : path
         The new store's folder or template.
-    name : str, optional
-        The one variable or dataset to take, or a group of a store with all below it.
+    name : str or list of str, optional
+        The one variable or dataset to take, a group of a store with all below it, or as for `load` several
+        datasets to join.
     partition_size : int, "blocks", tuple or mapping, optional
         As for `store`. By default a store keeps its own grid, and other data gets about 32 MiB of rows.
     compression, chunks, mode, compute, progress, scheduler, group
@@ -333,10 +344,10 @@ def convert(
     (2, array([ 2,  2,  2, 10, 10, 10]))
     """
     source, path = both_with_options(source, path, storage_options)
-    check_dataset_name(name)
     target = Target(path, parse_group(group))
     with remembering():  # So that the attributes and the values are of one version.
-        parts = _parts(list_inputs(source, version), name and name.removeprefix("/"), target, mode)
+        inputs, name = choose_datasets(list_inputs(source, version), name)
+        parts = _parts(inputs, name and name.removeprefix("/"), target, mode)
     write = partial(_store_groups, parts) if len(parts) > 1 else partial(_store_part, parts[ROOT_GROUP])
     result: Store | Delayed = write(
         target,

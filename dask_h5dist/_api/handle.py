@@ -12,6 +12,7 @@ from dask_h5dist._api.display import html_view, text_view
 from dask_h5dist._api.health import problems_of, status_of
 from dask_h5dist._api.records import Partition, Problem, Status, VersionInfo
 from dask_h5dist._api.transaction import Transaction
+from dask_h5dist._inputs.container import StoreContainer
 from dask_h5dist._model.arguments import PathArg, StorageOptions, parse_count
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import parse_group
@@ -27,7 +28,9 @@ from dask_h5dist.errors import ArgumentError
 class Store(Contents):
     """A store on disk, or a merged file: its description, flags and health, and writing to it.
 
-    It holds no open file, can be pickled, and follows the store as other processes change it.
+    It holds no open file, can be pickled, and follows the store as other processes change it. The functions
+    that read take it in place of a path, with its group and version. If it has one variable, so do
+    ``numpy.asarray`` and ``dask.array.from_array``.
 
     Parameters
     ----------
@@ -88,6 +91,9 @@ class Store(Contents):
 
     def _current(self) -> Master:
         return self._within(self._cache.current())
+
+    def _h5dist_container(self) -> StoreContainer:
+        return StoreContainer(self._current(), is_pinned=self._version is not None)
 
     def _newest(self) -> Master:
         """The root of the store, for a change to it."""

@@ -1,6 +1,5 @@
 """`load` and `read`."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,7 +9,7 @@ from dask_h5dist._dask.load import as_dask
 from dask_h5dist._dask.parallel import read_view
 from dask_h5dist._inputs.discover import open_source
 from dask_h5dist._io.visit import afresh, remembering
-from dask_h5dist._model.arguments import PathArg, StorageOptions, Unwritten
+from dask_h5dist._model.arguments import DatasetNames, Readable, StorageOptions, Unwritten
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.urls import with_options
 from dask_h5dist._read.view import View
@@ -21,8 +20,8 @@ _RETRIES = 10
 
 @remembering()
 def load(
-    path: PathArg | Sequence[PathArg],
-    name: str | None = None,
+    path: Readable,
+    name: DatasetNames = None,
     *,
     rows: Any = None,
     roi: Any = (),
@@ -39,11 +38,14 @@ def load(
 
     Parameters
     ----------
-    path : path or list of paths
+    path : path, Store, h5py.Dataset, h5py.File, or a list of them
         A store's folder, template or master, or any HDF5 file. A list (in its order), or a glob or
         folder (in natural order), is joined on axis 0. Each may be a URL, or a file of fsspec's.
-    name : str, optional
+        A `Store` brings its group and version. h5py's objects may be closed once this returns.
+    name : str or list of str, optional
         The variable or dataset, with its group if it has one. It may be left out where there is only one.
+        In ordinary files, a list of names (in its order) or a pattern such as "entry/data/data_*" (in
+        natural order) is joined on axis 0, file by file.
     rows : slice, mask or integers, optional
         The rows to take, in any order, on whichever axis a store's variable has them. Each block reads its
         own rows, so a permutation of many small rows decodes chunks repeatedly: `shuffle` is made for that.
@@ -85,8 +87,8 @@ def load(
 
 
 def read(
-    path: PathArg | Sequence[PathArg],
-    name: str | None = None,
+    path: Readable,
+    name: DatasetNames = None,
     *,
     rows: Any = None,
     roi: Any = (),

@@ -84,6 +84,11 @@ def held_open(wanted: Blob | str | Path) -> Any:
     )
 
 
+def is_at_its_name(file: Any) -> bool:
+    """Whether the name by which an open file was opened certainly still leads to it."""
+    return _has_descriptor(file) and _is_same_file(file, os.fsdecode(file.name))
+
+
 def _has_lost_its_name(file: Any) -> bool:
     """After a rename or a change of the working directory, a file known only by name might be any file."""
     return not _has_descriptor(file) and not disk.is_readable(os.fsdecode(file.name))

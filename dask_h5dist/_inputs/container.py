@@ -49,6 +49,12 @@ def join_names(group: str, name: str) -> str:
 class Container(ABC):
     path: Path
     master: Master | None = None  # For what only a store has: a schema, IDs and partitions.
+    is_pinned = False  # Whether the user has fixed its version, so that `master` may not know later ones.
+
+    @property
+    def label(self) -> str:
+        """What errors call it."""
+        return str(self.path)
 
     @property
     def extra(self) -> Mapping[str, Any]:
@@ -169,8 +175,8 @@ class StoreContainer(Container):
 
     master: Master
 
-    def __init__(self, master: Master) -> None:
-        self.path, self.master = master.path, master
+    def __init__(self, master: Master, *, is_pinned: bool = False) -> None:
+        self.path, self.master, self.is_pinned = master.path, master, is_pinned
 
     def only_array(self) -> str:
         return self.master.variable_name(None)
@@ -204,8 +210,9 @@ class StoreContainer(Container):
     def tree(self, group: str, wanted: Sequence[str]) -> Tree:
         names: list[str] = []
         attrs: dict[str, Mapping[str, Any]] = {}
-        starts = [join_names(group, name) for name in wanted]
         holder, rest = self.master.locate(group)
+        group = join_names(self.master.group_path, group)
+        starts = [join_names(group, name) for name in wanted]
         for each in holder.groups_within():
             schema = each.schema
             variables = [each.full_name(name) for name in schema.variables]

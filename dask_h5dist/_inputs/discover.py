@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dask_h5dist._hdf5.links import anchored
+from dask_h5dist._inputs.chosen import ChosenDataset, as_containers, choose_datasets
 from dask_h5dist._inputs.concat import concatenate
 from dask_h5dist._inputs.container import Container, FileContainer, StoreContainer
 from dask_h5dist._inputs.folders import (
@@ -21,10 +22,11 @@ from dask_h5dist._inputs.folders import (
 from dask_h5dist._inputs.meaning import warn_of_mixed_meanings
 from dask_h5dist._io import storage
 from dask_h5dist._io.visit import remembering
+from dask_h5dist._model.manifest import ROOT_GROUP
 from dask_h5dist._model.names import natural_key
 from dask_h5dist._model.source import Source
 from dask_h5dist._model.urls import as_path, escape_glob, is_url, split_path, with_options
-from dask_h5dist._store.locate import absolute, edited_master, find_master, foresee_inputs
+from dask_h5dist._store.locate import absolute, edited_master, find_master, foresee_inputs, open_master
 from dask_h5dist._store.versions import at_version
 from dask_h5dist.errors import ArgumentError, NotFoundError, UnwrittenError
 
@@ -84,6 +86,9 @@ class _Search:
             foresee_inputs([as_path(item) for item in given if is_url(item)])
             for item in given:
                 self.add(item)
+            return
+        if isinstance(given, Container):
+            self.found.append((given.label, given))
             return
         real, before = absolute(given), len(self.found)
         name = os.path.expanduser(os.fsdecode(given))
@@ -190,6 +195,8 @@ def _refuse_repeats(containers: list[Container]) -> None:
     seen: set[Path] = set()
     for container in containers:
         paths = {storage.real_path(container.path), *_partition_paths(container)}
+        if isinstance(container, ChosenDataset):  # Other datasets of its file repeat nothing.
+            paths = {path / container.name for path in paths}
         if again := seen.intersection(paths):
             raise ArgumentError(
                 f"{min(again)} is among the inputs twice, by itself, through a link or as part of a store, "
@@ -226,7 +233,7 @@ def find_inputs(
 
 def list_inputs(given: Any, version: Any = None) -> list[Container]:
     """The inputs as `load` finds them."""
-    return at_versions(find_inputs(given).containers, version)
+    return at_versions(find_inputs(as_containers(given)).containers, version)
 
 
 def at_versions(inputs: list[Container], version: Any) -> list[Container]:
@@ -239,29 +246,25 @@ def _pinned(entry: Container, version: Any) -> Container:
         raise ArgumentError(
             f"{entry.path} is not a store, so it has no version {version!r:.80}; leave version out."
         )
-    return StoreContainer(at_version(entry.master, version))
-
-
-def check_dataset_name(name: Any) -> None:
-    if name is not None and not isinstance(name, str):
-        raise ArgumentError(f"name={name!r}; expected the name of a variable or dataset.")
+    newest = open_master(entry.path) if entry.is_pinned else entry.master
+    return StoreContainer(at_version(newest.at(ROOT_GROUP), version).at(entry.master.group_path))
 
 
 @remembering()
-def open_source(given: Any, name: str | None = None, version: Any = None) -> Source:
+def open_source(given: Any, name: Any = None, version: Any = None) -> Source:
     """One array from anything that `load` accepts."""
-    check_dataset_name(name)
-    return joined_source(list_inputs(given, version), name)
+    return joined_source(*choose_datasets(list_inputs(given, version), name))
 
 
 def joined_source(inputs: Sequence[Container], name: str | None) -> Source:
     sources = [inputs[0].source(name)]
-    if name is None and len(inputs) > 1 and inputs[0].master is None and not sources[0].gaps:
+    is_named = name is not None or any(isinstance(entry, ChosenDataset) for entry in inputs)
+    if not is_named and len(inputs) > 1 and inputs[0].master is None and not sources[0].gaps:
         # A file that holds some other dataset alone is an error, not more of the same.
         name = next(
             (piece.spec.dataset for piece in sources[0].pieces if piece.path == str(inputs[0].path)), None
         )
     sources += storage.for_each(lambda entry: entry.source(name), inputs[1:], inputs[0].path)
-    source = concatenate(sources, [entry.path for entry in inputs])
+    source = concatenate(sources, [entry.label for entry in inputs])
     warn_of_mixed_meanings(inputs, [name])
     return source

@@ -83,7 +83,7 @@ def _is_aligned(name: str, contents: Sequence[Arrays], counts: Sequence[int]) ->
 
 
 def _joined(name: str, entries: Sequence[Container]) -> Source:
-    labels = [f"{name!r} in {entry.path}" for entry in entries]
+    labels = [f"{name!r} in {entry.label}" for entry in entries]
     return pinned(concatenate([entry.source(name, lead_first=True) for entry in entries], labels))
 
 

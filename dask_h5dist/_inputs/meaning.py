@@ -42,7 +42,7 @@ def _named_attrs(entry: Container, name: str | None) -> NamedAttrs:
     else:
         owner = name or entry.only_array()
         attrs = entry.attrs([owner])[owner]
-    return (f"{name!r} in {entry.path}" if name else str(entry.path)), attrs
+    return (f"{name!r} in {entry.path}" if name else entry.label), attrs
 
 
 def refuse_mixed_meanings(inputs: Sequence[Container], names: Iterable[str]) -> None:

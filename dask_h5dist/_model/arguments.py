@@ -1,14 +1,26 @@
 """Types and checks of arguments that several public functions share."""
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from dask_h5dist._model.nesting import shown
 from dask_h5dist.errors import ArgumentError
 
+
+class _StoreLike(Protocol):
+    def _h5dist_container(self) -> Any: ...
+
+
+class _H5pyLike(Protocol):
+    @property
+    def file(self) -> Any: ...
+
+
 PathArg: TypeAlias = str | PathLike[str]
+Readable: TypeAlias = PathArg | _StoreLike | _H5pyLike | Sequence[PathArg | _StoreLike | _H5pyLike]
+DatasetNames: TypeAlias = str | Sequence[str] | None
 StorageOptions: TypeAlias = Any  # A mapping, a file system of fsspec's, or None.
 Unwritten: TypeAlias = Literal["raise", "allow", "drop"]
 Compression: TypeAlias = Literal["gzip", "zstd", "lzf", "lz4", "bitshuffle"] | None
