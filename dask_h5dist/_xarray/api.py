@@ -6,7 +6,7 @@ from typing import Any
 import xarray as xr
 
 from dask_h5dist._io.visit import remembering
-from dask_h5dist._model.arguments import PathArg, StorageOptions, Unwritten
+from dask_h5dist._model.arguments import DatasetNames, Readable, StorageOptions, Unwritten
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.urls import with_options
 from dask_h5dist._xarray.decode import dask_dataset
@@ -18,8 +18,8 @@ from dask_h5dist._xarray.store_decoding import decoders_for, with_decoding
 
 @remembering()
 def open_dataset(
-    path: PathArg | Sequence[PathArg],
-    name: str | None = None,
+    path: Readable,
+    name: DatasetNames = None,
     *,
     dim: str | None = None,
     ids: Any = None,
@@ -42,11 +42,12 @@ def open_dataset(
 
     Parameters
     ----------
-    path : path or list of paths
+    path : path, Store, h5py.Dataset, or a list of them
         As for `load`. Several inputs are joined along their rows.
     name : str, optional
         One variable or dataset to open with its coordinates, or a group. By default the variables or
         datasets at the root. `xarray.open_datatree` with ``engine="h5dist"`` opens all groups.
+        Datasets of several names are joined as in `load`, into the variable "data".
     dim : str, optional
         A name for axis 0, which is otherwise the stored one or "sample". In a netCDF file it may instead
         say which dimension is the rows.
@@ -107,8 +108,8 @@ def open_dataset(
 
 @remembering()
 def open_dataarray(
-    path: PathArg | Sequence[PathArg],
-    name: str | None = None,
+    path: Readable,
+    name: DatasetNames = None,
     *,
     dim: str | None = None,
     ids: Any = None,

@@ -6,9 +6,11 @@ from typing import Any
 
 import xarray as xr
 
-from dask_h5dist._inputs.container import Container
+from dask_h5dist._inputs.chosen import ChosenDataset, choose_datasets
+from dask_h5dist._inputs.container import Container, FileContainer
 from dask_h5dist._inputs.discover import list_inputs
 from dask_h5dist._inputs.flags import flags_of_array, is_whole_rows
+from dask_h5dist._model.names import free_name
 from dask_h5dist._model.source import Source
 from dask_h5dist._model.urls import as_path
 from dask_h5dist._model.values import plain_array
@@ -28,7 +30,10 @@ def open_catalogue(path: Any, options: Options, inputs: Sequence[Container] | No
 
     All that is read is of their versions.
     """
-    inputs = [container_for_xarray(entry) for entry in inputs or list_inputs(path, options.version)]
+    inputs, name = choose_datasets(inputs or list_inputs(path, options.version), options.name)
+    if len(inputs) == 1 and isinstance(inputs[0], ChosenDataset):
+        inputs, name = [FileContainer(inputs[0].path)], inputs[0].name
+    inputs, options = [container_for_xarray(entry) for entry in inputs], replace(options, name=name)
     ids = _given_ids(inputs, options)
     catalogue = _joined_catalogue(inputs, options, None if ids is None else len(ids))
     if options.one_array:
@@ -45,15 +50,32 @@ def _joined_catalogue(inputs: Sequence[Container], options: Options, rows: int |
             catalogue = catalogue.without(dropped)
         else:
             phony, hint = (options.phony, rows) if len(inputs) == 1 else (None, None)
-            catalogue = file_catalogue(
-                item.path, options.name, dropped, phony, hint, one_array=options.one_array
-            )
+            name = item.name if isinstance(item, ChosenDataset) else options.name
+            catalogue = file_catalogue(item.path, name, dropped, phony, hint, one_array=options.one_array)
             if catalogue.is_netcdf and options.dim in catalogue.sizes:
                 catalogue = replace(catalogue, dim=options.dim)
             if options.flags:
                 catalogue = replace(catalogue, flags=_flags_of_file(catalogue))
         catalogues.append(catalogue)
+    if all(isinstance(item, ChosenDataset) for item in inputs):
+        catalogues = _under_one_name(catalogues)
     return with_decoding(joined(catalogues), options.decoders)
+
+
+def _under_one_name(catalogues: list[Catalogue]) -> list[Catalogue]:
+    """Datasets of different names become one variable, "data"."""
+    names = {name for each in catalogues for name in each.array_name}
+    if len(names) < 2:
+        return catalogues
+    common = free_name("data", {*catalogues[0].entries, *catalogues[0].sizes} - names)
+    return [
+        replace(
+            each,
+            entries={common if name in each.array_name else name: e for name, e in each.entries.items()},
+            array_name={common: common},
+        )
+        for each in catalogues
+    ]
 
 
 def _flags_of_file(catalogue: Catalogue) -> Source | None:
@@ -80,6 +102,11 @@ def _given_ids(inputs: Sequence[Container], options: Options) -> xr.Variable | N
 
 def _id_entry(inputs: Sequence[Container], options: Options) -> Entry:
     """`ids` names a dataset in or beside what is opened, else one from the root, or a field of a record."""
+    if any(isinstance(item, ChosenDataset) for item in inputs):
+        raise ArgumentError(
+            f"ids={options.ids!r} could belong to any of the joined datasets; give the IDs as an array, for "
+            "example from read()."
+        )
     name, base = options.ids, (options.name or "").strip("/")
     options = replace(options, one_array=False, flags=False, drop_variables=frozenset())
     nearby = [] if name.startswith("/") else [base, base.rpartition("/")[0]]

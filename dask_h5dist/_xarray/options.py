@@ -47,9 +47,8 @@ class Options:
     def from_arguments(cls, arguments: Mapping[str, Any], **more: Any) -> Self:
         """Pick the options out of a public function's `locals()`."""
         given = {name: arguments[name] for name in cls.__dataclass_fields__ if name in arguments} | more
-        for what in ("name", "dim"):
-            if not isinstance(given[what], str | None):
-                raise ArgumentError(f"{what}={given[what]!r:.80}; expected a string.")
+        if not isinstance(given["dim"], str | None):
+            raise ArgumentError(f"dim={given['dim']!r:.80}; expected a string.")
         if (drop := given.pop("drop_variables", None)) is not None:
             given["drop_variables"] = frozenset([drop] if isinstance(drop, str) else drop)
         return cls(**given)
