@@ -19,6 +19,7 @@ import dask.system
 import numpy as np
 
 from dask_h5dist._dask.memory import parse_size
+from dask_h5dist._inputs.chosen import as_containers, choose_datasets
 from dask_h5dist._inputs.container import join_names
 from dask_h5dist._inputs.discover import at_versions
 from dask_h5dist._inputs.inventory import parse_names, take_inventory
@@ -110,11 +111,13 @@ class Samples:
     Parameters
     ----------
     path : path or list of paths
-        Anything that `shuffle` takes as input, with its rows in the same order.
+        Anything that `shuffle` takes as input, with its rows in the same order; also a `Store` or an h5py
+        dataset.
     name : str or list of str, optional
-        With one name a sample is an array, and with a list it is a dict of them. By default it is the
-        only row-aligned dataset, or a dict of all. A store's IDs come only if named, by its `dim`.
-        The name of a store's group stands for its variables, as the default does for those of the root.
+        With one name, or a pattern as in `load`, a sample is an array. With a list it is a dict of them.
+        By default it is the only row-aligned dataset, or a dict of all. A store's IDs come only if named, by
+        its `dim`. The name of a store's group stands for its variables, as the default does for those of
+        the root.
     version : str, optional
         A version or tag of a store. By default the newest. The samples stay with that version, and raise
         `StaleError` once it has been freed; tag it to train on a store that is being changed.
@@ -147,15 +150,18 @@ class Samples:
         storage_options: StorageOptions = None,
     ) -> None:
         path = with_options(path, storage_options)
-        names = parse_names(name, "name")
-        inventory = take_inventory(at_versions(find_training_inputs(path).containers, version), names)
+        inputs = at_versions(find_training_inputs(as_containers(path)).containers, version)
+        if isinstance(name, str):
+            inputs, name = choose_datasets(inputs, name)
+        names, top = parse_names(name, "name"), inputs[0].master.group_path if inputs[0].master else ""
+        inventory = take_inventory(inputs, names)
         if inventory.groups:
             warn(f"The samples leave out the groups {some(inventory.groups)}.")
-        if names and inventory.group in (each.strip("/") for each in names):
+        if names and inventory.group in (join_names(top, each) for each in names):
             name = names = None
         if names:
             sources = {join_names(inventory.group, n): source for n, source in inventory.sources.items()}
-            self._sources = {n: sources[n.strip("/")] for n in names}
+            self._sources = {n: sources[join_names(top, n)] for n in names}
         else:
             self._sources = {n: source for n, source in inventory.sources.items() if n != inventory.ids}
         if not self._sources:
