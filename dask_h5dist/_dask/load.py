@@ -162,6 +162,11 @@ def index_loaded(array: Any, key: Any) -> Any | None:
         if any(isinstance(item, list | range) for item in listed):
             raise  # Dask would write out a range of any length before it refused it.
         return None  # Dask either knows this kind of index, or has its own error for it.
+    is_all = all(
+        isinstance(i, range) and i == range(n) for i, n in zip(within.indices, array.shape, strict=True)
+    )
+    if is_all and within.shape == array.shape and len(plain) == len(keys) and not listed:
+        return array  # As in Dask.
     chunks = tuple(cut(within.indices[axis], [0, *accumulate(array.chunks[axis])]) for axis in within.kept)
     result = as_dask(view.select(plain).narrowed(), chunks, source_token=source_token)
     if len(plain) == len(keys):
