@@ -7,6 +7,10 @@ from typing import Any, Literal
 
 import numpy as np
 
+from dask_h5dist._model.arguments import some
+
+_SHOWN = 8
+
 
 @dataclass(frozen=True, slots=True)
 class Partition:
@@ -84,12 +88,25 @@ class Status:
     --------
     >>> h5d.store(np.arange(3), "run").status().flags
     {'OK': 3}
+    >>> h5d.create("new", (300,), "f4", partition_size=100).status()
+    <Status: 0 done, 3 pending (0, 1, 2), 0 damaged; rows by flag: 'initialized' 300>
     """
 
     done: tuple[Partition, ...]
     pending: tuple[Partition, ...]
     damaged: tuple[Partition, ...]
     flags: dict[str, int]
+
+    def __repr__(self) -> str:
+        pending, damaged = (
+            f" ({some([each.index for each in partitions], _SHOWN)})" if partitions else ""
+            for partitions in (self.pending, self.damaged)
+        )
+        flags = some([f"{flag!r:.40} {rows}" for flag, rows in self.flags.items()], _SHOWN)
+        return (
+            f"<Status: {len(self.done)} done, {len(self.pending)} pending{pending}, "
+            f"{len(self.damaged)} damaged{damaged}; rows by flag: {flags or 'none'}>"
+        )
 
 
 @dataclass(frozen=True, slots=True)

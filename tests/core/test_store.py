@@ -320,3 +320,13 @@ def test_long_names_and_deep_records_are_refused(tmp_path):
             h5d.store(np.zeros(2, nested[depth]), tmp_path / "s")
     assert not list(tmp_path.iterdir())
     assert h5d.read(h5d.store(np.zeros(2, nested[32]), tmp_path / "s").path).dtype == nested[32]
+
+
+def test_the_repr_of_a_status_is_short_and_names_what_needs_work(tmp_path):
+    s = h5d.create(tmp_path / "run", 12, "i4", partition_size=1)
+    s.write(0, [1])
+    s.partitions[11].path.unlink()
+    assert repr(s.status()) == (
+        "<Status: 1 done, 10 pending (1, 2, 3, 4, 5, 6, 7, 8 and 2 more), 1 damaged (11); "
+        "rows by flag: 'OK' 1, 'initialized' 10>"
+    )
