@@ -75,13 +75,26 @@ def _groups(store: "h5d.Store", version: str | None) -> list[dict[str, Any]]:
     return [{"name": g.group, "rows": len(g), "dim": g.dim, "variables": list(g.variables)} for g in groups]
 
 
+def _span_of_ids(store: "h5d.Store") -> dict[str, Any] | None:
+    ids = store.ids
+    if ids is None or not len(ids):
+        return None
+    if ids.dtype.kind in "iuf":  # They may count the dates of a climate calendar.
+        with suppress(h5d.H5DistError):  # Without cftime, the numbers are all that can be shown.
+            ends = h5d.open_dataset(store, store.dim, rows=[0, -1], unwritten="allow")[store.dim].values
+            if ends.dtype.kind in "OMm":
+                calendar = getattr(ends[0], "calendar", None)
+                kind = f"{calendar} calendar" if calendar else ends.dtype
+                return {"dtype": kind, "first": ends[0], "last": ends[-1]}
+    return {"dtype": ids.dtype, "first": ids[0], "last": ids[-1]}
+
+
 def _of_store(store: "h5d.Store", version: str | None) -> _Report:
-    ids, attrs, variables = store.ids, store.attrs, store.variables.values()
+    span, attrs, variables = _span_of_ids(store), store.attrs, store.variables.values()
     kind = "merged file" if store.merged else "store"
     # An older version shares its files with others, so it has no size of its own.
     has_size = version is None and isinstance(store.master, Path)
     size, count = _bytes_on_disk(store) if has_size else None, len(store.partitions)
-    span = None if ids is None or not len(ids) else {"dtype": ids.dtype, "first": ids[0], "last": ids[-1]}
     statics, grids, groups = _static_variables(store, version), _grids(store), _groups(store, version)
     history = store.history()
     tags = [tag for entry in history if entry.version == store.version for tag in entry.tags]

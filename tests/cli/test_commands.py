@@ -6,6 +6,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+import xarray as xr
 
 import dask_h5dist as h5d
 from dask_h5dist._cli import main
@@ -213,3 +214,11 @@ def test_an_interrupted_create_is_finished_by_the_same_command(h5dist, monkeypat
 def test_create_takes_a_fill_value_of_bytes_or_bool(h5dist, dtype, text, value):
     h5dist("create", "new", "--shape", 2, "--dtype", dtype, "--partition-size", 2, "--fillvalue", text)
     assert h5d.read("new", unwritten="allow").tolist() == [value] * 2
+
+
+def test_info_shows_ids_of_a_climate_calendar_as_dates(h5dist):
+    pytest.importorskip("cftime")
+    time = xr.date_range("2001-02-28", periods=3, calendar="360_day", use_cftime=True)
+    h5d.store(xr.Dataset({"tas": ("time", np.zeros(3))}, {"time": time}), "run", group="g")
+    shown = h5dist("info", "run", "--group", "g").stdout
+    assert "2001-02-28 00:00:00 to 2001-02-30 00:00:00 (360_day calendar)" in shown
