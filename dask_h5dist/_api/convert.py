@@ -31,6 +31,7 @@ from dask_h5dist._model.arguments import (
     Readable,
     StorageOptions,
     some,
+    with_overwrite,
 )
 from dask_h5dist._model.attributes import Attrs
 from dask_h5dist._model.compatibility import Description, common_attrs, mismatch
@@ -252,6 +253,7 @@ class _ConvertOptions(TypedDict, total=False):
     compression: Compression
     chunks: Any
     mode: Mode
+    overwrite: bool
     group: str | None
     version: str | None
     progress: bool | None
@@ -295,6 +297,7 @@ def convert(
     compression: Compression = "gzip",
     chunks: Any = None,
     mode: Mode = "w-",
+    overwrite: bool = False,
     compute: bool = True,
     progress: bool | None = None,
     scheduler: Any = None,
@@ -321,7 +324,7 @@ def convert(
         datasets to join.
     partition_size : int, "blocks", tuple or mapping, optional
         As for `store`. By default a store keeps its own grid, and other data gets about 32 MiB of rows.
-    compression, chunks, mode, compute, progress, scheduler, group
+    compression, chunks, mode, overwrite, compute, progress, scheduler, group
         As for `store`. Several groups are written in one transaction, which can be neither lazy nor resumed.
     version : str, optional
         The version or tag of `source` to take.
@@ -344,7 +347,7 @@ def convert(
     (2, array([ 2,  2,  2, 10, 10, 10]))
     """
     source, path = both_with_options(source, path, storage_options)
-    target = Target(path, parse_group(group))
+    target, mode = Target(path, parse_group(group)), with_overwrite(mode, overwrite)
     with remembering():  # So that the attributes and the values are of one version.
         inputs, name = choose_datasets(list_inputs(source, version), name)
         parts = _parts(inputs, name and name.removeprefix("/"), target, mode)

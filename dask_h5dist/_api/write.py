@@ -19,11 +19,14 @@ from dask_h5dist._dask.table import Table, checked
 from dask_h5dist._model.arguments import (
     Compression,
     Encoding,
+    NewMode,
     PartitionSize,
     PathArg,
     Region,
     StorageOptions,
     StoreMode,
+    may_overwrite,
+    with_overwrite,
 )
 from dask_h5dist._model.dtypes import check_dtype
 from dask_h5dist._model.names import parse_group
@@ -44,6 +47,7 @@ class _StoreKeywords(TypedDict, total=False):
     compression: Compression
     chunks: Any
     mode: StoreMode
+    overwrite: bool
     group: str | None
     progress: bool | None
     scheduler: Any
@@ -79,6 +83,7 @@ def store(
     compression: Compression = "gzip",
     chunks: Any = None,
     mode: StoreMode = "w-",
+    overwrite: bool = False,
     compute: bool = True,
     progress: bool | None = None,
     scheduler: Any = None,
@@ -125,6 +130,8 @@ def store(
         is whole. "a" adds or replaces variables, and leaves the others as they are. "resume" computes only
         pending or damaged partitions. "append" adds all the rows or none. "r+" only changes the values of
         stored variables. The default is "a" with `append_dim`, and "r+" with `region`.
+    overwrite : bool
+        True is the same as ``mode="w"``.
     compute : bool
         With False, record the job and return a lazy Dask collection that does it. Nothing is destroyed.
         For an xarray object the job is also a template: regions can fill it, without its being computed.
@@ -174,7 +181,7 @@ def store(
     >>> len(h5d.store(da.ones((4, 6), chunks=(2, 3)), "run", group="map", partition_size="blocks").partitions)
     4
     """
-    path = with_options(path, storage_options)
+    path, mode = with_options(path, storage_options), with_overwrite(mode, overwrite)
     options, target = StoreOptions.from_arguments(locals()), Target(path, parse_group(group))
     result: Store | Delayed = write_source(source, target, options, partial(Store, group=target.group))
     return result
@@ -192,11 +199,13 @@ def create(
     compression: Compression = "gzip",
     chunks: Any = None,
     fillvalue: Any = None,
+    mode: NewMode = "w-",
+    overwrite: bool = False,
     storage_options: StorageOptions = None,
 ) -> Store:
     """Lay out an empty store for independent writers to fill.
 
-    An existing store is refused, unless it is this same layout, left unfinished by a kill.
+    By default an existing store is refused, unless it is this same layout, left unfinished by a kill.
 
     Parameters
     ----------
@@ -208,6 +217,10 @@ def create(
         Rows per partition, or as for `store` the sizes of a grid.
     fillvalue : scalar, or mapping of them by variable, optional
         What unwritten cells read as with ``unwritten="allow"``; by default zero.
+    mode : {"w-", "w"}
+        "w" replaces an existing store, once the new one is laid out.
+    overwrite : bool
+        True is the same as ``mode="w"``.
     storage_options : mapping or fsspec file system, optional
         As for `load`.
 
@@ -222,7 +235,7 @@ def create(
     >>> h5d.read("run", roi=0, unwritten="allow")
     array([ 1.,  1., nan, nan], dtype=float32)
     """
-    path = with_options(path, storage_options)
+    path, mode = with_options(path, storage_options), "w" if may_overwrite(mode, overwrite) else "w-"
     templates = {}
     for name, sizes in (shape if isinstance(shape, Mapping) else {"data": shape}).items():
         try:
@@ -248,7 +261,7 @@ def create(
         chunks=chunks,
         fillvalue=fillvalue,
     )
-    job = start_job(path, "w-", replace(request, placeholders=True))
+    job = start_job(path, mode, replace(request, placeholders=True))
     # Every partition gets its file now, so a missing file always means damage.
     lay_out_placeholders(list(job.slots.values()))
     return Store(job.finish({}))

@@ -9,7 +9,7 @@ from dask_h5dist._dask.run import resolve_scheduler, working_on
 from dask_h5dist._io import storage
 from dask_h5dist._merge.graph import check_then_finish, run_merge
 from dask_h5dist._merge.start import ExistingOutput, find_work
-from dask_h5dist._model.arguments import Compression, PathArg, StorageOptions
+from dask_h5dist._model.arguments import Compression, NewMode, PathArg, StorageOptions, may_overwrite
 from dask_h5dist._model.nesting import shown
 from dask_h5dist._model.urls import both_with_options, is_url
 from dask_h5dist._store.locate import absolute
@@ -22,6 +22,7 @@ class _MergeOptions(TypedDict, total=False):
     delete_partitions: bool
     compression: Compression | Literal["keep"]
     overwrite: bool
+    mode: NewMode
     plain: bool
     unlimited_dims: Any
     progress: bool | None
@@ -54,6 +55,7 @@ def merge(
     delete_partitions: bool = False,
     compression: Compression | Literal["keep"] = "keep",
     overwrite: bool = False,
+    mode: NewMode = "w-",
     compute: bool = True,
     progress: bool | None = None,
     scheduler: Any = None,
@@ -80,13 +82,16 @@ def merge(
         The version or tag to merge, by default the newest. With it, commits during the merge are no
         conflict. An older one needs `out`, and keeps the partitions.
     require_flag : str, optional
-        Refuse the merge unless every row has this flag.
+        Refuse the merge unless every row has this flag. "initialized" merges a store of numbers that is
+        wholly unwritten, and the rows stay so.
     delete_partitions : bool
         Delete each partition as soon as its copy is durable and checked, and at last the master.
     compression : {"keep", "gzip", "zstd", "lzf", "lz4", "bitshuffle", None}
         Another codec than the store's has every chunk coded again.
     overwrite : bool
         Whether `out` may replace another file.
+    mode : {"w-", "w"}
+        "w" is the same as ``overwrite=True``.
     compute, progress, scheduler
         As for `store`.
     plain : bool
@@ -126,7 +131,7 @@ def merge(
         "deletes": bool(delete_partitions),
         "compression": compression,
         "unlimited_dims": unlimited_dims,
-        "overwrite": overwrite,
+        "overwrite": may_overwrite(mode, overwrite),
     }
     if plain:
         from dask_h5dist._merge.plain import merge_plain

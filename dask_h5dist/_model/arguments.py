@@ -25,6 +25,7 @@ StorageOptions: TypeAlias = Any  # A mapping, a file system of fsspec's, or None
 Unwritten: TypeAlias = Literal["raise", "allow", "drop"]
 Compression: TypeAlias = Literal["gzip", "zstd", "lzf", "lz4", "bitshuffle"] | None
 Mode: TypeAlias = Literal["w-", "w", "a", "resume", "append"]
+NewMode: TypeAlias = Literal["w-", "w"]
 StoreMode: TypeAlias = Mode | Literal["a-", "r+"] | None
 Region: TypeAlias = Mapping[str, slice | Literal["auto"]] | Literal["auto"]
 Encoding: TypeAlias = Mapping[Any, Mapping[str, Any]] | Literal["keep"]
@@ -45,6 +46,20 @@ def parse_count(value: Any, name: str, least: int = 0, below: int | None = None)
         span = f"of at least {least}" if below is None else f"from {least} to {below - 1}"
         raise ArgumentError(f"{name}={shown(value)}; expected an integer {span}.")
     return count
+
+
+def with_overwrite(mode: Any, overwrite: Any) -> Any:
+    """The mode of a function that also takes `overwrite=True` for mode "w"."""
+    if overwrite and mode not in (None, "w-", "w"):
+        raise ArgumentError(f"overwrite=True means mode='w', not mode={shown(mode)}; give only one of them.")
+    return "w" if overwrite else mode
+
+
+def may_overwrite(mode: Any, overwrite: Any) -> bool:
+    """For a function that can only make something new, or replace it."""
+    if mode not in (None, "w-", "w"):
+        raise ArgumentError(f"mode={shown(mode)}; expected 'w-', or 'w' to replace what is there.")
+    return bool(overwrite) or mode == "w"
 
 
 def some(items: Any, most: int = 20) -> str:
