@@ -8,7 +8,14 @@ from typing import Any
 from dask_h5dist._api.contents import Contents
 from dask_h5dist._api.options import StoreOptions
 from dask_h5dist._api.writing import write_source
-from dask_h5dist._model.arguments import Compression, Encoding, PartitionSize, Region, StoreMode
+from dask_h5dist._model.arguments import (
+    Compression,
+    Encoding,
+    PartitionSize,
+    Region,
+    StoreMode,
+    with_overwrite,
+)
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import parse_group
 from dask_h5dist._store import transaction as core
@@ -54,6 +61,7 @@ class Transaction(Contents):
         source: Any,
         *,
         mode: StoreMode = "w-",
+        overwrite: bool = False,
         group: str | None = None,
         ids: Any = None,
         dim: str | None = None,
@@ -75,7 +83,7 @@ class Transaction(Contents):
         ----------
         source, mode, group, ids, dim, attrs, partition_size, compression, chunks, progress, scheduler, flags
             As for `store`, except that no job can be resumed.
-        append_dim, region, encoding, unlimited_dims
+        overwrite, append_dim, region, encoding, unlimited_dims
             As for `store`.
 
         Examples
@@ -86,6 +94,7 @@ class Transaction(Contents):
         ...     len(t), len(s)
         (5, 2)
         """
+        mode = with_overwrite(mode, overwrite)
         options = StoreOptions.from_arguments(locals())
         target = Target(self._transaction.draft(), posixpath.join(self._group, parse_group(group)).strip("/"))
         write_source(source, target, options, str, self._transaction)

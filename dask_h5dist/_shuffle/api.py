@@ -10,7 +10,14 @@ from dask.delayed import Delayed
 from dask_h5dist._dask.memory import parse_size
 from dask_h5dist._dask.run import resolve_scheduler
 from dask_h5dist._inputs.inventory import parse_names
-from dask_h5dist._model.arguments import Compression, PathArg, StorageOptions, parse_count
+from dask_h5dist._model.arguments import (
+    Compression,
+    NewMode,
+    PathArg,
+    StorageOptions,
+    may_overwrite,
+    parse_count,
+)
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.selection import parse_index
 from dask_h5dist._model.urls import require_local, with_options
@@ -30,6 +37,7 @@ class _Options(TypedDict, total=False):
     variables: str | Sequence[str] | None
     compression: Compression | Literal["keep"]
     overwrite: bool
+    mode: NewMode
     num_parallel: int
     worker_id: int
     timeout: float
@@ -61,6 +69,7 @@ def shuffle(
     variables: str | Sequence[str] | None = None,
     compression: Compression | Literal["keep"] = "keep",
     overwrite: bool = False,
+    mode: NewMode = "w-",
     num_parallel: int = 1,
     worker_id: int = 0,
     timeout: float = 600,
@@ -99,6 +108,8 @@ def shuffle(
         The codec of an output store. "keep" is that of an input store, and gzip for other files.
     overwrite : bool
         Whether to replace a finished output of other inputs or arguments, once the new one is whole.
+    mode : {"w-", "w"}
+        "w" is the same as ``overwrite=True``.
     num_parallel, worker_id : int
         Share the work among `num_parallel` unrelated processes, which make the same call with each
         `worker_id` from 0. Each returns when the whole output is finished.
@@ -145,7 +156,7 @@ def shuffle(
         memory=None if memory_limit is None else parse_size(memory_limit, "memory_limit"),
         names=parse_names(variables, "variables"),
         compression=compression,
-        overwrite=bool(overwrite),
+        overwrite=may_overwrite(mode, overwrite),
     )
     with job.naming_corrupt_file():
         if count > 1:
