@@ -61,7 +61,8 @@ def merge_hdf5_command(
 ) -> None:
     """Merge into one LZF file, as skerch does.
 
-    Rows flagged "initialized" are refused. If the merge is interrupted, the same command finishes it.
+    Rows flagged "initialized" are refused, unless --ok_flag asks for them. If the merge is interrupted, the
+    same command finishes it.
     """
     from dask_h5dist.skerch import DistributedHDF5Tensor
 

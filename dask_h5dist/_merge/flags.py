@@ -84,7 +84,7 @@ def check_flags(path: str | Path, placed: PlacedRuns, required: str | None) -> N
     def first_row(run: int) -> int:
         return start + (int(flags.runs["stop"][run - 1]) if run else 0)
 
-    if UNWRITTEN in flags.words:
+    if UNWRITTEN in flags.words and required != UNWRITTEN:
         row = first_row(int(np.argmax(numbers == flags.words.index(UNWRITTEN))))
         raise UnwrittenError(
             f"{where}: row {row} is unwritten. Finish the job, for example with store(..., mode='resume'), "

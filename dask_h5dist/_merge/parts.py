@@ -20,6 +20,7 @@ from dask_h5dist._model.manifest import VariableSet
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.schema import Compressor
 from dask_h5dist._model.source import Piece, Source
+from dask_h5dist._model.values import UNWRITTEN
 
 ChunkBox = tuple[range, ...]  # Places in a dataset's grid of chunks, on each axis.
 
@@ -57,6 +58,7 @@ class Share(NamedTuple):
     dataset: ChunkedDataset
     box: ChunkBox
     pieces: list[Piece]  # Its own, then those of the partitions that its last chunks reach into.
+    is_unwritten: bool = False  # Whether the job has asked for unwritten rows.
 
     @property
     def source(self) -> Source:
@@ -163,6 +165,9 @@ def split_into_parts(master: Master, job: MergeJob) -> list[Part]:
         if dataset := datasets.get(group.full_name(name)):
             span = spans[group.group.set_of[name]]
             _add_shares(group, name, dataset, parts[span], readers[span])
+    if job.require_flag == UNWRITTEN:
+        for part in parts:
+            part.shares[:] = [share._replace(is_unwritten=True) for share in part.shares]
     if job.deletes:
         for part, needed_by in zip(parts, readers, strict=True):
             deletable = Deletable(part.piece.path, tuple(needed_by))

@@ -19,7 +19,7 @@ from dask_h5dist._model.schema import Compressor
 from dask_h5dist._model.selection import Selection
 from dask_h5dist._model.source import Source
 from dask_h5dist._read.pieces import OpenPiece
-from dask_h5dist._read.reader import read_source
+from dask_h5dist._read.reader import AllowUnwritten, read_source
 from dask_h5dist._read.verify import chunk_numbers
 
 SLAB_BYTES = 16 << 20
@@ -88,8 +88,9 @@ def slabs(box: tuple[range, ...], item_bytes: int, limit: int = SLAB_BYTES) -> I
         yield tuple(span[low : low + step] for span, low, step in zip(box, origin, steps, strict=True))
 
 
-def read_box(source: Source, cells: tuple[range, ...]) -> Array:
-    return read_source(source, Selection(cells, (False,) * len(cells)))
+def read_box(source: Source, cells: tuple[range, ...], *, unwritten: bool) -> Array:
+    filling = AllowUnwritten() if unwritten else None
+    return read_source(source, Selection(cells, (False,) * len(cells)), filling=filling)
 
 
 def reencode(share: Share, boxes: list[ChunkBox], *, by_library: bool = False) -> Iterator[Coded]:
@@ -99,7 +100,7 @@ def reencode(share: Share, boxes: list[ChunkBox], *, by_library: bool = False) -
         source = share.source
         # A foreign partition may be one chunk, which every slab would decode anew.
         for slab in slabs(box, chunk_bytes) if share.pieces[0].is_ours else [box]:
-            values = to_stored(read_box(source, dataset.cells_in(slab)))
+            values = to_stored(read_box(source, dataset.cells_in(slab), unwritten=share.is_unwritten))
             if by_library:
                 yield from encode_array(values, dataset.chunks, dataset.pipeline, LibraryDeflater())
             else:

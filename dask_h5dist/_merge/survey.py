@@ -15,7 +15,7 @@ from dask_h5dist._merge.parts import Part
 from dask_h5dist._merge.shares import planned_size, reencode, spills, split_share
 from dask_h5dist._merge.write_block import FINGERPRINT_FILE, initial_fingerprint
 from dask_h5dist._model.dtypes import Array
-from dask_h5dist._model.values import WRITTEN
+from dask_h5dist._model.values import UNWRITTEN, WRITTEN
 from dask_h5dist._read.pieces import open_piece
 from dask_h5dist._read.verify import check_piece
 
@@ -54,7 +54,8 @@ def begin(job: MergeJob) -> str | None:
 def checked_runs(job: MergeJob, part: Part) -> PlacedRuns:
     flags = runs_of(part.piece)
     # Any other flag may come from another partition of the same rows, so the layout checks that.
-    check_flags(part.piece.path, flags, WRITTEN if part.has_rows and job.require_flag == WRITTEN else None)
+    is_own = part.has_rows and job.require_flag in (WRITTEN, UNWRITTEN)
+    check_flags(part.piece.path, flags, job.require_flag if is_own else None)
     return flags
 
 

@@ -95,7 +95,8 @@ def _compare_rows(copy: Piece, original: Piece, skip_damaged: bool) -> None:
     sources = [Source(copy.shape, dtype, [piece]) for piece in (copy, original)]
     for cells in slabs(region_of(copy), memory_itemsize(dtype)):
         try:
-            if not same_values(*(read_box(source, cells) for source in sources)):
+            # The flags are compared with the metadata.
+            if not same_values(*(read_box(source, cells, unwritten=True) for source in sources)):
                 rows = cells[copy.spec.lead_axis]
                 raise _differs(copy.path, f"rows {rows.start}:{rows.stop} of {copy.spec.dataset!r}")
         except DamagedError:
