@@ -13,7 +13,7 @@ Examples
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -22,12 +22,13 @@ import h5py
 from dask_h5dist._api import write
 from dask_h5dist._api.shared import parse_shape
 from dask_h5dist._hdf5.handles import any_inherited
+from dask_h5dist._hdf5.netcdf import is_bare
 from dask_h5dist._hdf5.open import open_ordinary, plain_file
 from dask_h5dist._io import storage
 from dask_h5dist._merge.api import merge
 from dask_h5dist._model.arguments import PathArg, parse_count
 from dask_h5dist._model.design import even_lengths
-from dask_h5dist._model.names import Template
+from dask_h5dist._model.names import PRIVATE, Template
 from dask_h5dist._model.urls import require_local
 from dask_h5dist._model.values import UNWRITTEN
 from dask_h5dist._store.locate import absolute, destination, find_master
@@ -45,11 +46,37 @@ _Dataset: TypeAlias = "h5py.Dataset | IndexData"
 _MaybeCreated: TypeAlias = _Created | tuple[None, None, None]
 
 
+class _PartFile(h5py.File):  # type: ignore[misc]
+    """Its listings leave out our records and netCDF's bare dimensions, which skerch's files lack."""
+
+    def _is_listed(self, name: str) -> bool:
+        if name.partition("/")[0] == PRIVATE:
+            return False
+        node = self.get(name)
+        return not (isinstance(node, h5py.Dataset) and is_bare(node))
+
+    def __iter__(self) -> Iterator[str]:
+        return filter(self._is_listed, super().__iter__())
+
+    def __reversed__(self) -> Iterator[str]:
+        return reversed(list(self))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def visit(self, func: Callable[[str], Any]) -> Any:
+        return super().visit(lambda name: func(name) if self._is_listed(name) else None)
+
+    def visititems(self, func: Callable[[str, Any], Any]) -> Any:
+        return self.visit(lambda name: func(name, self[name]))
+
+
 def _open_part(path: Path, *, writable: bool) -> h5py.File:
     """Open with HDF5's default locking, as skerch does, so that the caller can open the file too."""
-    if writable or any_inherited():
-        return plain_file(path, writable=writable)
-    return h5py.File(path, "r")
+    file = plain_file(path, writable=writable) if writable or any_inherited() else h5py.File(path, "r")
+    if type(file) is h5py.File:  # Else it is a parent process's, and must keep its way of closing.
+        file.__class__ = _PartFile
+    return file
 
 
 class _DamagedPartError(DamagedError, ValueError):
@@ -222,7 +249,7 @@ class DistributedHDF5Tensor:
             A new file. By default the merged file takes the index's place.
         compression : {"lzf", "gzip", "zstd", None}
         check_success_flag : str, optional
-            The flag that every row must have. Rows flagged "initialized" are always refused.
+            The flag that every row must have. Rows flagged "initialized" are refused, unless it is that.
         delete_subfiles_while_merging : bool
             Delete each part once its copy is durable and checked, and at last the index.
 

@@ -4,10 +4,11 @@ HDF5's virtual datasets give zeros for a lost part, lock out writers, and crash 
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from math import prod
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
@@ -19,9 +20,11 @@ from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.selection import Pick, as_key
 from dask_h5dist._model.source import Piece, Source
+from dask_h5dist._objects.attributes import decode_attrs
 from dask_h5dist._read.reader import row_flags
 from dask_h5dist._read.view import View
 from dask_h5dist._store.locate import MasterCache, find_master
+from dask_h5dist._store.metadata import ROOT, read_all_attrs
 from dask_h5dist.errors import ArgumentError, FormatError, UnknownNameError
 
 
@@ -63,6 +66,25 @@ class IndexFile:
 
     def keys(self) -> tuple[str, str]:
         return "data", "flags"
+
+    def values(self) -> list["IndexData"]:
+        return [self[name] for name in self]
+
+    def items(self) -> list[tuple[str, "IndexData"]]:
+        return [(name, self[name]) for name in self]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    @property
+    def attrs(self) -> Mapping[str, Any]:
+        """Read-only; `Store.update_attrs` changes them."""
+        if isinstance(self._origin, Source):
+            return MappingProxyType({})
+        return MappingProxyType(decode_attrs(read_all_attrs(self._origin.current())[ROOT]))
+
+    def __len__(self) -> int:
+        return len(self.keys())
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys())

@@ -126,3 +126,37 @@ def test_an_index_lists_its_datasets(values):
     file = Tensor.load(h5d.store(values, "d/x_{}.h5").master)[2]
     assert list(file) == list(file.keys()) == ["data", "flags"]
     assert "data" in file and "other" not in file
+
+
+def test_files_list_only_what_those_of_skerch_hold(values):
+    index = h5d.store(values, "d/x_{}.h5", partition_size=4, attrs={"seed": 3}).master
+    file = Tensor.load(index)[2]
+    assert [(name, data.is_virtual) for name, data in file.items()] == [("data", True), ("flags", True)]
+    assert [len(data) for data in file.values()] == [10, 10]
+    assert (len(file), dict(file.attrs), file.get("x"), file.get("data").ndim) == (2, {"seed": 3}, None, 2)
+    for path in ("d/x_000-004.h5", Tensor.merge(index, "out.h5")):
+        with Tensor.load(path)[2] as file:
+            visited = {}
+            file.visititems(visited.__setitem__)
+            assert sorted(file) == sorted(visited) == ["data", "flags"] and len(file) == 2
+            assert isinstance(file, h5py.File) and not any(data.is_virtual for data in file.values())
+        assert not file
+
+
+@pytest.mark.parametrize("deletes", [False, True])
+def test_rows_that_nobody_has_flagged_are_merged_on_request_and_stay_unwritten(values, deletes):
+    index, parts, _ = Tensor.create("d/x_{}.h5", values.shape, 4, "f4")
+    with Tensor.load(parts[1])[2] as file:
+        file["data"][:] = values[4:8]
+    with pytest.raises(h5d.UnwrittenError):
+        Tensor.merge(index, "out.h5")
+    for _ in range(2):
+        Tensor.merge(index, "out.h5", "lzf", "initialized", deletes)
+    with h5py.File("out.h5") as file:
+        assert_same(file["data"], np.concatenate([0 * values[:4], values[4:8], 0 * values[8:]]))
+        assert set(file["flags"]) == {b"initialized"}
+    with pytest.raises(h5d.UnwrittenError):
+        h5d.read("out.h5")
+    h5d.create("half", 4, "f4", partition_size=2).write(0, [1, 2])
+    with pytest.raises(h5d.FlagError):
+        Tensor.merge("half", check_success_flag="initialized")
