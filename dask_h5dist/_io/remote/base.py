@@ -2,7 +2,6 @@
 
 import fnmatch
 import glob
-import os
 import threading
 from abc import abstractmethod
 from collections import OrderedDict
@@ -23,6 +22,7 @@ from dask_h5dist._io.remote.ranges import (
     RangeIgnoredError,
     Request,
 )
+from dask_h5dist._io.system import at_fork
 from dask_h5dist._model.urls import Remote, Url, as_path
 from dask_h5dist.errors import AccessError, ArgumentError, NotFoundError
 
@@ -35,7 +35,7 @@ class _Images:
 
     def __init__(self) -> None:
         self.reset()
-        os.register_at_fork(after_in_child=self.reset)
+        at_fork(after_in_child=self.reset)
 
     def reset(self) -> None:
         self._lock = threading.Lock()
