@@ -1,10 +1,11 @@
 """What has been parsed from files, so that the blocks of one large file do not each parse it again."""
 
-import os
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any
+
+from dask_h5dist._io.system import at_fork
 
 _CACHE_BYTES = 64 << 20
 
@@ -17,7 +18,7 @@ class _Cache:
 
     def __init__(self) -> None:
         self.reset()
-        os.register_at_fork(after_in_child=self.reset)
+        at_fork(after_in_child=self.reset)
 
     def reset(self) -> None:
         self._lock = threading.Lock()

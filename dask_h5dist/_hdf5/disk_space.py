@@ -12,4 +12,4 @@ def require_disk_space(file: h5py.File, size: int) -> None:
         return
     # The lock keeps other threads from writing where the trial space is about to be cut off again.
     with h5py_lock:
-        disk.require_space(file.id.get_vfd_handle(), size)
+        disk.require_space(file.id.get_vfd_handle(), file.filename, size)

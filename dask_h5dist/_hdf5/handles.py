@@ -20,6 +20,7 @@ from h5py._objects import phil as h5py_lock
 
 from dask_h5dist._io import disk
 from dask_h5dist._io.base import Blob
+from dask_h5dist._io.system import at_fork
 from dask_h5dist.errors import ConflictError
 
 # What h5py raises on a file that makes no sense.
@@ -179,4 +180,4 @@ def _note_fork_before_import() -> None:
 
 
 _note_fork_before_import()
-os.register_at_fork(before=_flush_before_fork, after_in_child=_note_fork)
+at_fork(before=_flush_before_fork, after_in_child=_note_fork)

@@ -98,7 +98,10 @@ def _swap(temporary: Path, target: Path, only_if: Condition) -> bool:
             if not only_if():
                 return False
             with suppress(FileNotFoundError):
-                os.rename(claim, target)
+                try:
+                    os.rename(claim, target)
+                except FileExistsError:  # On Windows, where `rename` replaces nothing.
+                    os.replace(claim, target)
                 return True
         finally:
             # Even after success: renaming one link of a file onto another does nothing.

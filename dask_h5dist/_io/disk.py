@@ -10,7 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from dask_h5dist._io import system
 from dask_h5dist._io.base import LocalId, as_write_error
+
+TOUCHES_OPEN_FILES = os.utime in os.supports_fd
 
 
 def is_readable(path: str | Path) -> bool:
@@ -52,7 +55,7 @@ def link(source: Path, target: Path) -> bool:
     try:
         os.link(source, target)
     except OSError as error:
-        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK):
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK, errno.EINVAL):
             raise
         return False
     return True
@@ -70,9 +73,13 @@ def remove(path: Path) -> None:
 
 def sync(path: Path) -> None:
     """Make a file's contents, or a folder's list of names, durable."""
-    descriptor = os.open(path, os.O_RDONLY)
+    # Windows opens no folder, and syncs only a file that is open for writing.
+    opens_folders = hasattr(os, "O_DIRECTORY")
+    if not opens_folders and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDONLY if opens_folders else os.O_RDWR)
     try:
-        os.fsync(descriptor)
+        system.sync(descriptor)
     except OSError as error:
         # Some network and FUSE file systems have no fsync for folders.
         if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not stat.S_ISDIR(os.fstat(descriptor).st_mode):
@@ -105,10 +112,19 @@ def touch(file: Path | int) -> None:
             os.utime(file)
 
 
-def require_space(descriptor: int, size: int) -> None:
+def _free_bytes(descriptor: int, path: str) -> int | None:
+    if hasattr(os, "fstatvfs"):
+        volume = os.fstatvfs(descriptor)
+        return volume.f_bfree * volume.f_frsize if volume.f_blocks else None
+    try:
+        return shutil.disk_usage(os.path.dirname(os.path.abspath(path))).free
+    except (OSError, AttributeError):  # The name is outdated, or Python cannot ask this system.
+        return None
+
+
+def require_space(descriptor: int, path: str, size: int) -> None:
     """Raise `OSError` unless an open file, which nobody may write meanwhile, can grow by `size` bytes."""
-    volume = os.fstatvfs(descriptor)
-    if volume.f_blocks and size > volume.f_bfree * volume.f_frsize:
+    if (free := _free_bytes(descriptor, path)) is not None and size > free:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     # Only an actual allocation meets quotas and limits on the size of a file.
     if hasattr(os, "posix_fallocate"):

@@ -10,9 +10,9 @@ import time
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO, Self, cast
 
-from dask_h5dist._io import disk
+from dask_h5dist._io import disk, system
 from dask_h5dist._io.base import (
     Blob,
     Condition,
@@ -29,7 +29,6 @@ from dask_h5dist._io.base import (
 from dask_h5dist._io.claims import install, install_new
 from dask_h5dist._io.tempfiles import temporary_name
 
-_MAX_PARTS = 512  # Below any system's limit on the buffers of one call.
 _WRITEBACK_BYTES = 2 << 20
 _NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
@@ -40,13 +39,13 @@ def _version(status: os.stat_result) -> tuple[int, int, int]:
 
 def _is_past_tick(status: os.stat_result) -> bool:
     """Whether a further change would move the file's times, which tick coarsely."""
-    tick = 20_000_000 if status.st_ctime_ns % 1_000_000_000 else 2_000_000_000
-    return time.time_ns() - status.st_ctime_ns > tick
+    changed = system.changed_at(status)
+    return time.time_ns() - changed > (20_000_000 if changed % 1_000_000_000 else 2_000_000_000)
 
 
 class LocalBlob(Blob):
     def __init__(self, path: str | Path) -> None:
-        self._descriptor = os.open(path, os.O_RDONLY)
+        self._descriptor, self._cursor = os.open(path, os.O_RDONLY | system.BINARY), system.Cursor()
         self._status = status = os.fstat(self._descriptor)
         self.size, self.version = status.st_size, _version(status)
         self.local_id = LocalId(status.st_dev, status.st_ino)
@@ -63,12 +62,14 @@ class LocalBlob(Blob):
     def read_into(self, out: Any, offset: int) -> None:
         view, done = memoryview(out), 0
         while done < len(view):
-            count = os.preadv(self._descriptor, [view[done:]], offset + done)
+            count = self._cursor.read(self._descriptor, view[done:], offset + done)
             if not count:
                 raise OSError(f"it ends at byte {offset + done}, within the data")
             done += count
 
     def stream(self) -> BinaryIO:
+        if self._cursor.is_moved:
+            return cast(BinaryIO, system.CursorStream(self._cursor, self._descriptor))
         return io.FileIO(self._descriptor, closefd=False)
 
     def duplicate(self) -> Self:
@@ -89,7 +90,7 @@ class LocalWriter(Writer):
         self.name, self.path = name or path, path
         with as_write_error(self.name):
             self._file = io.FileIO(path, "r+" if existing else "x+")
-        self._descriptor = self._file.fileno()
+        self._descriptor, self._cursor = self._file.fileno(), system.Cursor()
         self._flushed = self._end = 0  # Writeback has not begun for the final bytes between these.
 
     def __enter__(self) -> Self:
@@ -106,17 +107,9 @@ class LocalWriter(Writer):
         return disk.local_id(self._descriptor)
 
     def write(self, parts: Sequence[Any], offset: int, *, final: bool = False) -> None:
-        position = offset
-        for first in range(0, len(parts), _MAX_PARTS):
-            some = parts[first : first + _MAX_PARTS]
-            done, size = os.pwritev(self._descriptor, some, position), sum(map(len, some))
-            if done < size:
-                data = memoryview(b"".join(some))
-                while done < size:
-                    done += os.pwrite(self._descriptor, data[done:], position + done)
-            position += size
+        stop = self._cursor.write(self._descriptor, parts, offset)
         if final:
-            self._start_writeback(offset, position)
+            self._start_writeback(offset, stop)
 
     def _start_writeback(self, start: int, stop: int) -> None:
         """Start writing new bytes to the disk, so that the final fsync has little left to wait for."""
@@ -135,7 +128,7 @@ class LocalWriter(Writer):
                 os.posix_fadvise(self._descriptor, offset, size, os.POSIX_FADV_DONTNEED)
 
     def read_into(self, out: Any, offset: int) -> int:
-        return os.preadv(self._descriptor, [out], offset)
+        return self._cursor.read(self._descriptor, out, offset)
 
     def size(self) -> int:
         return os.fstat(self._descriptor).st_size
@@ -147,8 +140,8 @@ class LocalWriter(Writer):
         """Make the file durable, with `touch` under a modification time that no earlier version had."""
         with as_write_error(self.name):
             if touch:
-                disk.touch(self._descriptor)
-            os.fsync(self._descriptor)
+                disk.touch(self._descriptor if disk.TOUCHES_OPEN_FILES else self.path)
+            system.sync(self._descriptor)
 
     def drop_cache(self) -> None:
         """Make the next reads of a synced file come from the disk."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from dask_h5dist._io.system import children_inherit_descriptors
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist.errors import UnsupportedError
 
@@ -38,7 +39,7 @@ def shared_array(shape: tuple[int, ...], dtype: DType) -> Array:
 
 
 def can_share(shape: tuple[int, ...], dtype: DType) -> bool:
-    return math.prod(shape) > 1 and not dtype.hasobject
+    return math.prod(shape) > 1 and not dtype.hasobject and children_inherit_descriptors()
 
 
 def memory_of(array: Any) -> _SharedMemory | None:

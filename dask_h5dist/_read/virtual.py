@@ -3,7 +3,6 @@
 import itertools
 import math
 import re
-import resource
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ from dask_h5dist._hdf5.open import open_ordinary, versions_of
 from dask_h5dist._hdf5.remote import despite_misses, refuse_growing
 from dask_h5dist._io import storage
 from dask_h5dist._io.base import Expect
+from dask_h5dist._io.system import open_file_limit
 from dask_h5dist._io.visit import end_pass_if_missed
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._model.selection import Index, as_array
@@ -238,7 +238,7 @@ def check_sources(path: Path, dataset: Any, needs: tuple[tuple[str, object], ...
     if not needs or versions_of(name for name, _ in needs) != needs:
         _Resolver().mappings(path, dataset)
     files = len(needs)
-    if files > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2 > 0:
+    if files > open_file_limit() // 2 > 0:
         raise FormatError(
             f"Only HDF5 can read {dataset.name!r} in {path}, and it would need {files} files open at once, "
             "or silently give fill values; raise the limit with `ulimit -n`."
