@@ -96,11 +96,14 @@ class KeyData(Trains):
             for share in self._rows.shares or [self._model]
         ]
 
+    def _warn_of_mixed_meanings(self) -> None:
+        if len(self._rows.shares) > 1:
+            check_meanings(self._attrs_by_file, refuse=False)
+
     def _view(self, roi: Any) -> View:
         for share in self._rows.shares:
             share.stamp.check()
-        if len(self._rows.shares) > 1:
-            check_meanings(self._attrs_by_file, refuse=False)
+        self._warn_of_mixed_meanings()
         return View.of(self._rows.source, self._rows.positions, roi)
 
     @property
@@ -189,6 +192,12 @@ class KeyData(Trains):
         numpy.ndarray
             `out`, if it was given.
         """
+        is_plain = (
+            out is None and isinstance(roi, tuple) and not roi and (read_procs, decomp_threads) == (1, -1)
+        )
+        if is_plain and (values := self._rows.from_memory()) is not None:
+            self._warn_of_mixed_meanings()
+            return values
         values = read_view(self._view(roi), out, read_procs, decomp_threads)
         if not _labels.holds_strings(self.dtype):
             return values

@@ -3,20 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-import h5py
 import numpy as np
 
 from dask_h5dist._hdf5.open import version_of
 from dask_h5dist._inputs.concat import concatenate
-from dask_h5dist._inputs.hdf5_file import ordinary_source
+from dask_h5dist._io.base import Version
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.source import Source
 from dask_h5dist._model.warn import warn
 from dask_h5dist.errors import ArgumentError, DamagedError
 from dask_h5dist.xfel._files import RunFile, open_or_none, read_index
 from dask_h5dist.xfel._finding import sequence_of
+from dask_h5dist.xfel._lookup import Found
 from dask_h5dist.xfel._stamps import Stamp
 
 
@@ -31,6 +31,7 @@ class Share:
     first: Array
     count: Array
     data: Source | None  # The whole dataset with its padding, if the file has it.
+    values: Array | None  # Those of a small dataset, in the version of the `stamp`.
 
 
 class Rows(NamedTuple):
@@ -42,22 +43,48 @@ class Rows(NamedTuple):
     counts: Array
     shares: Sequence[Share] = ()
 
+    def from_memory(self) -> Array | None:
+        """The values, if those of every file were read with its description and are still the file's."""
+        parts = []
+        for share, piece in zip(self.shares, self.source.pieces, strict=False):
+            if share.values is None or version_of(str(share.file.path)) != share.stamp.version:
+                return None
+            parts.append(share.values[: piece.stop - piece.start])
+        return np.concatenate(parts, dtype=self.source.dtype)[self.positions] if parts else None
 
-def read_share(file: RunFile, source: str, group: str, name: str) -> Share:
-    version = version_of(str(file.path))
-    index = read_index(file, source, group)
-    holes = file.holes
-    if len(orphans := holes[index.count[holes] != 0]):
+
+class _KnownIndex(NamedTuple):
+    stamp: Stamp
+    first: Array
+    count: Array
+    orphans: Array  # The slots that have rows and no train.
+
+
+def _index_of(file: RunFile, source: str, group: str, version: Version) -> _KnownIndex:
+    """All keys of a group share it, so it is read once for each version of the file."""
+    known: _KnownIndex | None = file.indexes.get((source, group))
+    if known is None or known.stamp.version != version:
+        index, holes = read_index(file, source, group), file.holes
+        known = file.indexes[source, group] = _KnownIndex(
+            Stamp.of(file.path, version, index),
+            index.first[file.slots],
+            index.count[file.slots],
+            holes[index.count[holes] != 0],
+        )
+    return known
+
+
+def read_share(file: RunFile, source: str, group: str, found: Found) -> Share:
+    stamp, first, count, orphans = _index_of(file, source, group, found.version)
+    if len(orphans):
         warn(
             f"Slot {orphans[0]} of {file.path} has rows of {source!r} but the train ID 0, which marks "
             "padding. They are left out; Run.validate() lists every such slot."
         )
-    with open_or_none(file.path, name) as node:
-        present = isinstance(node, h5py.Dataset) and bool(node.shape)
-    data = ordinary_source(file.path, name) if present else None
-    first, count = index.first[file.slots], index.count[file.slots]
-    stamp = Stamp.of(file.path, version, index)
-    return Share(file=file, stamp=stamp, source=source, name=name, first=first, count=count, data=data)
+    name, _, data, values = found
+    return Share(
+        file=file, stamp=stamp, source=source, name=name, first=first, count=count, data=data, values=values
+    )
 
 
 def read_attributes(share: Share, with_parent: bool) -> dict[str, Any]:
@@ -112,9 +139,13 @@ def _refuse_duplicate_trains(parts: Sequence[tuple[Share, Array]]) -> None:
         )
 
 
+def _is_one_piece(data: Source) -> bool:
+    return not (data.boxed or data.gaps) and len(data.pieces) == 1
+
+
 def _without_padding(data: Source, length: int) -> Source:
     """Cut after the last row needed, so that the rows of neighbouring files form one range."""
-    if data.boxed or data.gaps or len(data.pieces) != 1:
+    if not _is_one_piece(data):
         return data
     piece = data.pieces[0]._replace(stop=length)
     return Source((length, *data.shape[1:]), data.dtype, [piece], chunks=data.chunks)
@@ -135,40 +166,68 @@ def _among(train_ids: Array, trains: Array) -> Array:
     return found
 
 
-def find_rows(shares: Sequence[Share], model: Source, trains: Array, with_suspects: bool) -> Rows:
-    """One piece for each file, however the trains are scattered, so that no chunk is decoded twice.
+class _Placement(NamedTuple):
+    """As `Rows`, but for any key whose datasets have the same lengths."""
 
-    Stretches of neighbouring slots are ordered by their first ID, as in EXtra-data. `model` gives an
-    empty result its shape and type.
-    """
-    parts, first_ids = [], []
-    for share in shares:
+    lengths: dict[int, int]  # The rows needed of each share, by its position.
+    positions: slice | Array
+    train_ids: Array
+    counts: Array
+
+
+def _place(shares: Sequence[Share], trains: Array, with_suspects: bool) -> _Placement:
+    """Stretches of neighbouring slots are ordered by their first ID, as in EXtra-data."""
+    parts, first_ids, lengths = [], [], {}
+    for position, share in enumerate(shares):
         file = share.file
         if not len(trains) or file.highest < int(trains[0]) or file.lowest > int(trains[-1]):
             continue
         included = _among(file.train_ids, trains) & (file.valid | with_suspects)
         chosen = np.flatnonzero(included & (share.count != 0))
         if len(chosen):
-            starts = np.flatnonzero(included & ~np.r_[False, included[:-1]])
+            starts = np.flatnonzero(included & ~np.concatenate(([False], included[:-1])))
             first_ids.append(file.train_ids[starts[starts.searchsorted(chosen, "right") - 1]])
             parts.append((share, chosen))
+            lengths[position] = int((share.first + share.count)[chosen].max())
     if not parts:
-        nothing = Source((0, *model.shape[1:]), model.dtype, [])
-        return Rows(nothing, slice(0, 0), np.empty(0, np.uint64), np.empty(0, np.int64))
+        return _Placement({}, slice(0, 0), np.empty(0, np.uint64), np.empty(0, np.int64))
     _refuse_duplicate_trains(parts)
-    sources, firsts, offset = [], [], 0
-    for share, chosen in parts:
+    firsts, offset = [], 0
+    for (share, chosen), length in zip(parts, lengths.values(), strict=True):
         _check_bounds(share, chosen)
         assert share.data is not None
-        sources.append(_without_padding(share.data, int((share.first + share.count)[chosen].max())))
         firsts.append(share.first[chosen] + offset)
-        offset += sources[-1].shape[0]
+        offset += length if _is_one_piece(share.data) else share.data.shape[0]
     order = np.argsort(np.concatenate(first_ids), kind="stable")
     counts = np.concatenate([share.count[chosen] for share, chosen in parts])[order]
-    return Rows(
-        concatenate(sources, [f"{share.name} in {share.file.path}" for share, _ in parts]),
+    return _Placement(
+        lengths,
         _row_index(np.concatenate(firsts)[order], counts),
         np.concatenate([share.file.train_ids[chosen] for share, chosen in parts])[order],
         counts,
-        [share for share, _ in parts],
     )
+
+
+def _placement(shares: Sequence[Share], trains: Array, with_suspects: bool) -> _Placement:
+    """The last one for each index is kept, since the next key of its group mostly has the same."""
+    kept, index = shares[0].file.placements, shares[0].stamp.name
+    basis = with_suspects, [(s.stamp, s.data and (s.data.shape[0], _is_one_piece(s.data))) for s in shares]
+    known_trains, known_basis, placement = kept.get(index, (None, None, None))
+    if known_trains is not trains or known_basis != basis:
+        placement = _place(shares, trains, with_suspects)
+        kept[index] = trains, basis, placement
+    return cast(_Placement, placement)
+
+
+def find_rows(shares: Sequence[Share], model: Source, trains: Array, with_suspects: bool) -> Rows:
+    """One piece for each file, however the trains are scattered, so that no chunk is decoded twice.
+
+    `model` gives an empty result its shape and type.
+    """
+    lengths, positions, train_ids, counts = _placement(shares, trains, with_suspects)
+    if not lengths:
+        return Rows(Source((0, *model.shape[1:]), model.dtype, []), positions, train_ids, counts)
+    used = [shares[position] for position in lengths]
+    sources = [_without_padding(cast(Source, shares[at].data), length) for at, length in lengths.items()]
+    source = concatenate(sources, [f"{share.name} in {share.file.path}" for share in used])
+    return Rows(source, positions, train_ids, counts, used)

@@ -14,6 +14,7 @@ from dask_h5dist.xfel._files import CONTROL, RunFile, datasets_below, open_or_no
 from dask_h5dist.xfel._finding import run_numbers
 from dask_h5dist.xfel._key import KeyData
 from dask_h5dist.xfel._labels import decoded, holds_strings
+from dask_h5dist.xfel._lookup import find_dataset, find_plain
 from dask_h5dist.xfel._rows import read_share
 from dask_h5dist.xfel._trains import Trains
 
@@ -71,17 +72,24 @@ class SourceData(Trains):
             return keys
         return {key.removesuffix(".value") for key in keys if key.endswith(".value")}
 
+    @property
+    def _endings(self) -> tuple[str, ...]:
+        return ("", ".value") if self.section == CONTROL else ("",)
+
+    def _likely_paths(self, key: str) -> list[str]:
+        names = ((key + ending).replace(".", "/") for ending in self._endings)
+        return [name for name in names if all(name.split("/"))]
+
     def _find(self, section: str, key: str) -> str | None:
         """The path of a key below the source. Listing all keys is slow, so it comes last."""
-        endings = ("", ".value") if self.section == CONTROL else ("",)
         for file in self._files:
-            for name in ((key + ending).replace(".", "/") for ending in endings):
+            for name in self._likely_paths(key):
                 with open_or_none(file.path, f"{section}/{self._stored}/{name}") as node:
-                    if isinstance(node, h5py.Dataset) and node.shape and all(name.split("/")):
+                    if isinstance(node, h5py.Dataset) and node.shape:
                         return name
         # The name of a dataset may itself hold a dot.
         dotted = {key: name for key, name in self._datasets(section).items() if "." in name}
-        return next((dotted[key + ending] for ending in endings if key + ending in dotted), None)
+        return next((dotted[key + ending] for ending in self._endings if key + ending in dotted), None)
 
     def __contains__(self, key: object) -> bool:
         return isinstance(key, str) and self._find(self.section, key) is not None
@@ -93,10 +101,17 @@ class SourceData(Trains):
     def __getitem__(self, item: Any) -> KeyData | Self:
         if not isinstance(item, str):
             return self.select_trains(item)
-        name = self._find(self.section, item)
+        top, first = f"{self.section}/{self._stored}/", self._files[0]
+        found = find_plain(first.path, [top + name for name in self._likely_paths(item)])
+        name = found.name.removeprefix(top) if found else self._find(self.section, item)
         group = "" if name is None or self.section == CONTROL else name.partition("/")[0]
         shares = [
-            read_share(file, self.source, group, f"{self.section}/{self._stored}/{name}")
+            read_share(
+                file,
+                self.source,
+                group,
+                found if found and file is first else find_dataset(file.path, top + name),
+            )
             for file in self._files
             if name is not None and group in file.sources[self.source].groups
         ]

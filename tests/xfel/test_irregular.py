@@ -328,3 +328,33 @@ def test_files_in_other_units(tmp_path):
         key.store(tmp_path / "s")
     with pytest.raises(h5d.ArgumentError, match="metricPrefixSymbol"), pytest.warns(UserWarning):
         key.xarray()
+
+
+def test_small_keys_share_their_index_and_yet_follow_the_file(tmp_path, monkeypatch):
+    with h5py.File(write_camera(tmp_path / S0, [1, 2], first=[3, 0]), "r+") as file:
+        file[FRAMES + "2"], file[FRAMES + "3"] = np.arange(20) + 50, np.arange(2)
+    run = xfel.open_run(tmp_path)
+    key = run[CAMERA, "data.frames"]
+    key.ndarray()[:] = -1
+    with monkeypatch.context() as patch:
+        patch.setattr(h5py.File, "__init__", None)
+        patch.setattr(_rows, "_place", None)
+        assert (key.ndarray().tolist(), run[CAMERA, "data.frames2"].ndarray().tolist()) == ([3, 0], [53, 50])
+    with pytest.raises(h5d.DamagedError, match="which has 2"):
+        run[CAMERA, "data.frames3"].ndarray()
+    with h5py.File(tmp_path / S0, "r+") as file:
+        file[FRAMES][0] = 9
+        assert key.ndarray().tolist() == [3, 9]
+        file[f"INDEX/{CAMERA}/data/first"][0] = 4
+        assert run[CAMERA, "data.frames"].ndarray().tolist() == [4, 9]
+
+
+def test_a_linked_key_is_never_taken_from_the_working_directory(tmp_path, monkeypatch):
+    (tmp_path / "run").mkdir()
+    monkeypatch.chdir(tmp_path)
+    write_camera("raw.hdf", [1])
+    with h5py.File(write_camera(tmp_path / "run" / S0, [1]), "r+") as file:
+        del file[FRAMES]
+        file[FRAMES] = h5py.ExternalLink("raw.hdf", FRAMES)
+    with pytest.raises(h5d.DamagedError, match=r"raw\.hdf"):
+        frames(tmp_path / "run")
