@@ -1,11 +1,13 @@
 """All use of xarray's private API. `tests/xarray/test_compat.py` checks what it relies on."""
 
-from collections.abc import Hashable, Mapping
+import importlib
+import importlib.util
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import xarray as xr
 from dask.base import tokenize
-from xarray.backends import BackendArray, NetCDF4DataStore, writers
+from xarray.backends import BackendArray, H5NetCDFStore, NetCDF4DataStore
 from xarray.backends.api import DATAARRAY_NAME as DATAARRAY_NAME
 from xarray.backends.api import DATAARRAY_VARIABLE as DATAARRAY_VARIABLE
 from xarray.backends.common import NONE_VAR_NAME as NONE_VAR_NAME
@@ -18,6 +20,12 @@ from xarray.conventions import decode_cf_variables as decode_cf_variables
 from xarray.core import indexing
 
 from dask_h5dist._model.dtypes import Array
+from dask_h5dist.errors import ArgumentError
+
+# Older releases have what writes netCDF in their `api`.
+writers: Any = importlib.import_module(
+    "xarray.backends." + ("writers" if importlib.util.find_spec("xarray.backends.writers") else "api")
+)
 
 
 class _OuterIndexed(BackendArray):
@@ -78,7 +86,16 @@ def open_netcdf_store(path: str, mode: str, engine: Any, **options: Any) -> Any:
 
     The options are `format`, `invalid_netcdf` and `auto_complex`.
     """
-    return writers.get_writable_netcdf_store(path, engine, mode=mode, autoclose=False, **options)  # type: ignore[arg-type]
+    if hasattr(writers, "get_writable_netcdf_store"):
+        return writers.get_writable_netcdf_store(path, engine, mode=mode, autoclose=False, **options)
+    given = {"format": options["format"] and options["format"].upper()}
+    if options["invalid_netcdf"]:
+        if engine != "h5netcdf":
+            raise ArgumentError(f"invalid_netcdf=True is for the engine 'h5netcdf', not {engine!r}.")
+        given["invalid_netcdf"] = True
+    if options["auto_complex"] is not None:
+        given["auto_complex"] = options["auto_complex"]
+    return (H5NetCDFStore if engine == "h5netcdf" else NetCDF4DataStore).open(path, mode=mode, **given)
 
 
 def check_for_netcdf(dataset: xr.Dataset, engine: str, invalid_netcdf: bool) -> None:
@@ -89,7 +106,15 @@ def check_for_netcdf(dataset: xr.Dataset, engine: str, invalid_netcdf: bool) -> 
 
 def unlimited_dims_of(dataset: xr.Dataset, given: Any) -> Any:
     """Those given, or else those of the dataset's encoding."""
-    return writers._sanitize_unlimited_dims(dataset, given)
+    if hasattr(writers, "_sanitize_unlimited_dims"):
+        return writers._sanitize_unlimited_dims(dataset, given)
+    dims = dataset.encoding.get("unlimited_dims") if given is None else given
+    if dims is None:
+        return None
+    dims = set(dims) if isinstance(dims, Iterable) and not isinstance(dims, str) else {dims}
+    if given is not None and (unknown := dims - set(dataset.dims)):
+        raise ArgumentError(f"unlimited_dims names {unknown}; expected some of {list(dataset.dims)}.")
+    return dims
 
 
 def define_group(
