@@ -173,7 +173,8 @@ def engine_for(
 
 
 def _engine_name(engine: str | None, invalid_netcdf: bool, codec: str | None) -> str:
-    order = [name for name in xr.get_options()["netcdf_engine_order"] if name in _MODULES] or list(_MODULES)
+    preferred = xr.get_options().get("netcdf_engine_order", ())  # Older releases lack the option.
+    order = [name for name in preferred if name in _MODULES] or list(_MODULES)
     if engine is not None and engine not in _MODULES:
         raise ArgumentError(f"engine={engine!r}; expected 'netcdf4' or 'h5netcdf'.")
     needed = {"h5netcdf"} if invalid_netcdf or codec == "lzf" else set()

@@ -7,6 +7,7 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 from dask.base import is_dask_collection
+from xarray.indexes import PandasMultiIndex
 
 from dask_h5dist._dask.compat import meta_of, refuse_under_planning
 from dask_h5dist._dask.table import is_lazy
@@ -76,7 +77,7 @@ def take_rows(dataset: xr.Dataset, dim: str, rows: Array, fills: Mapping[Any, An
     The coordinate `ids` is left out, and other indexes along `dim` become plain coordinates.
     """
     along = {name: variable for name, variable in dataset.variables.items() if dim in variable.dims}
-    stacked = isinstance(dataset.xindexes.get(dim), xr.indexes.PandasMultiIndex)
+    stacked = isinstance(dataset.xindexes.get(dim), PandasMultiIndex)
     taken = {
         name: _take(variable, dim, rows, fills.get(name), name)
         for name, variable in along.items()
@@ -102,7 +103,7 @@ def _ids_of(source: Any, name: Any, what: str) -> tuple[Any, str, Array]:
     if name not in names:
         raise UnknownNameError(f"{what} has no IDs called {name!r}; pass one of {names} as dim.")
     index = source.xindexes.get(name)
-    if isinstance(index, xr.indexes.PandasMultiIndex) and name == index.dim:
+    if isinstance(index, PandasMultiIndex) and name == index.dim:
         raise ArgumentError(
             f"{name!r} is a MultiIndex; pass one of its levels {list(index.index.names)} as dim."
         )

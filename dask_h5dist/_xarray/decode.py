@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
+from xarray.indexes import PandasIndex
 
 from dask_h5dist._dask.compat import refuse_under_planning
 from dask_h5dist._hdf5.open import versions_of
@@ -154,7 +155,7 @@ def _with_index(dataset: xr.Dataset, names: list[str]) -> xr.Dataset:
         if isinstance(variable.dtype, np.dtype) and not variable.dtype.isnative:
             native = variable.astype(variable.dtype.newbyteorder())  # pandas can look up no other values.
             dataset = dataset.assign_coords(xr.Coordinates({name: native}, indexes={}))
-    kind = xr.indexes.PandasIndex if len(names) == 1 and names[0] in dataset.dims else None
+    kind = PandasIndex if len(names) == 1 and names[0] in dataset.dims else None
     indexed = dataset.set_xindex(names, kind)
     for name in names:
         indexed[name].attrs.update(dataset[name].attrs)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from xarray.indexes import PandasIndex, PandasMultiIndex
 
 from dask_h5dist._dask.table import Table, is_lazy
 from dask_h5dist._model.arguments import parse_names
@@ -208,10 +209,10 @@ def _with_ids(dataset: xr.Dataset, ids: Any, dim: str) -> xr.Dataset:
 def _indexes(dataset: xr.Dataset) -> tuple[list[str], dict[str, list[str]]]:
     indexed, levels = [], {}
     for index, coords in dataset.xindexes.group_by_index():
-        if isinstance(index, xr.indexes.PandasMultiIndex):
+        if isinstance(index, PandasMultiIndex):
             levels[str(index.dim)] = [str(name) for name in coords if name != index.dim]
         else:
-            plain = isinstance(index, xr.indexes.PandasIndex)
+            plain = isinstance(index, PandasIndex)
             indexed += [str(name) for name, coord in coords.items() if plain or coord.dims == (name,)]
     return indexed, levels
 
