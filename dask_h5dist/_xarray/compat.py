@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import inspect
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
@@ -81,6 +82,27 @@ def versioned(variable: xr.Variable) -> xr.Variable:
     return result
 
 
+_INDEXES_FOR_ENGINES = "create_default_indexes" in inspect.signature(xr.open_dataset).parameters
+
+
+def for_decoding(variable: xr.Variable) -> xr.Variable:
+    """xarray 2025.6 refuses to decode a duration whose encoding names its stored type."""
+    is_duration = str(variable.attrs.get("dtype")).startswith("timedelta64")
+    if is_duration and xr.__version__.startswith("2025.6."):
+        variable = variable.copy(deep=False)
+        variable.encoding.pop("dtype", None)
+    return variable
+
+
+def as_engines_give(dataset: xr.Dataset, order: Iterable[Hashable]) -> xr.Dataset:
+    """Older releases leave the indexes of dimensions to an engine, and list variables in the file's order."""
+    if _INDEXES_FOR_ENGINES:
+        return dataset
+    bare = {n: c.variable for n, c in dataset.coords.items() if c.dims == (n,) and n not in dataset.xindexes}
+    names = dict.fromkeys([*(name for name in order if name in dataset.variables), *dataset.variables])
+    return dataset.assign_coords(bare)[list(names)]
+
+
 def open_netcdf_store(path: str, mode: str, engine: Any, **options: Any) -> Any:
     """xarray's writer for the root of a file.
 
@@ -96,6 +118,13 @@ def open_netcdf_store(path: str, mode: str, engine: Any, **options: Any) -> Any:
     if options["auto_complex"] is not None:
         given["auto_complex"] = options["auto_complex"]
     return (H5NetCDFStore if engine == "h5netcdf" else NetCDF4DataStore).open(path, mode=mode, **given)
+
+
+def child_store(root: Any, group: str) -> Any:
+    """The writer of a group, given that of the root."""
+    if hasattr(root, "get_child_store"):
+        return root.get_child_store(group)
+    return type(root)(root._manager, group=group, mode=root._mode, lock=root.lock)
 
 
 def check_for_netcdf(dataset: xr.Dataset, engine: str, invalid_netcdf: bool) -> None:

@@ -58,6 +58,12 @@ def test_a_variable_can_be_defined_before_its_values(engine, tmp_path):
     assert found.encoding["unlimited_dims"] == {"x"}, MOVED
 
 
+def test_the_engine_decodes_durations_whose_encoding_has_a_type(tmp_path):
+    source = xr.Dataset({"span": ("t", np.array([1, 90, "NaT"], "m8[s]"))})
+    found = xr.load_dataset(h5d.to_netcdf(source, tmp_path / "a.nc"), engine="h5dist")
+    np.testing.assert_array_equal(found.span.values, source.span.values, strict=True)
+
+
 def test_packing():
     packing = {"scale_factor": 0.5, "add_offset": 10.0}
     assert compat.scaled(np.array([10.25, 12.0]), packing).tolist() == [0.5, 4], MOVED
