@@ -67,7 +67,7 @@ class Pending(NamedTuple):
 
 
 def store_of(root: Any, group: str | None) -> Any:
-    return root if group is None else root.get_child_store(group)
+    return root if group is None else compat.child_store(root, group)
 
 
 def _takes_default_codec(variable: xr.Variable, given: Mapping[str, Any]) -> bool:

@@ -4,6 +4,7 @@ xarray imports every installed engine whenever any file is opened, so the rest o
 imported only when this one is used.
 """
 
+import io
 import os
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -40,6 +41,11 @@ def _is_stream(source: Any) -> bool:
     if isinstance(source, bytes):
         return b"\0" in source
     return isinstance(source, memoryview) or (hasattr(source, "read") and hasattr(source, "seek"))
+
+
+def _as_file(stream: Any) -> Any:
+    """The engine h5netcdf of older releases takes no bytes."""
+    return io.BytesIO(stream) if isinstance(stream, bytes) else stream
 
 
 def _h5netcdf_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -134,7 +140,7 @@ class H5DistBackend(BackendEntrypoint):
         filename_or_obj = with_options(filename_or_obj, storage_options)
         if _is_stream(filename_or_obj):
             shared = _h5netcdf_options(locals())
-            return H5netcdfBackendEntrypoint().open_dataset(filename_or_obj, **shared)
+            return H5netcdfBackendEntrypoint().open_dataset(_as_file(filename_or_obj), **shared)
 
         from dask_h5dist._inputs.discover import list_inputs
         from dask_h5dist._xarray.compat import NONE_VAR_NAME
@@ -181,7 +187,7 @@ class H5DistBackend(BackendEntrypoint):
         filename_or_obj = with_options(filename_or_obj, options.pop("storage_options", None))
         if _is_stream(filename_or_obj):
             shared = _h5netcdf_options({**options, "group": group})
-            return H5netcdfBackendEntrypoint().open_groups_as_dict(filename_or_obj, **shared)
+            return H5netcdfBackendEntrypoint().open_groups_as_dict(_as_file(filename_or_obj), **shared)
 
         from dask_h5dist._inputs.discover import list_inputs
         from dask_h5dist._xarray.decode import split_by_group
@@ -199,7 +205,7 @@ class H5DistBackend(BackendEntrypoint):
             for each in within:
                 lacks_rows = len(within) > 1 and not each.group.has_rows
                 own = {key: value for key, value in options.items() if not (lacks_rows and key in _FOR_ROWS)}
-                dataset = open_group(group=each.full_name(rest), **own)
+                dataset = open_group(group=each.full_name(rest).removeprefix(first.master.group_path), **own)
                 path = each.group_path.removeprefix(top.group_path)
                 groups |= {
                     f"{path}/{k}".strip("/"): part for k, part in split_by_group(dataset, rest).items()

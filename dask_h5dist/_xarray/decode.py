@@ -20,7 +20,13 @@ from dask_h5dist._model.attributes import PACKING
 from dask_h5dist._model.urls import is_url
 from dask_h5dist._model.warn import warn
 from dask_h5dist._xarray.catalogue import Catalogue, Entry
-from dask_h5dist._xarray.compat import NONE_VAR_NAME, decode_cf_variables, versioned
+from dask_h5dist._xarray.compat import (
+    NONE_VAR_NAME,
+    as_engines_give,
+    decode_cf_variables,
+    for_decoding,
+    versioned,
+)
 from dask_h5dist._xarray.lazy import in_blocks, lazily_indexed, loaded
 from dask_h5dist._xarray.structure import INDEX_ATTRS
 from dask_h5dist.errors import ArgumentError, H5DistError, UnknownNameError
@@ -99,6 +105,7 @@ def backend_dataset(
 
     catalogue = replace(catalogue, indexed=catalogue.indexed.difference(catalogue.sizes))
     dataset = _build(catalogue, frozenset(), partial(lazily_indexed, threads=threads), decode)
+    dataset = as_engines_give(dataset, catalogue.entries)
     dataset.encoding["unlimited_dims"] = set(catalogue.unlimited)
     return dataset
 
@@ -140,7 +147,7 @@ def _decode_cf(
 ) -> _Decoded:
     # xarray's decoders cannot ask a pandas type what kind it is, and have nothing to do for one.
     of_pandas = {name: v for name, v in variables.items() if not isinstance(v.dtype, np.dtype)}
-    plain: Any = {name: v for name, v in variables.items() if name not in of_pandas}
+    plain: Any = {name: for_decoding(v) for name, v in variables.items() if name not in of_pandas}
     decoded, other_attrs, cf_coords = decode_cf_variables(plain, attrs, **decoders)
     return _Decoded(
         {name: of_pandas[name] if name in of_pandas else decoded[name] for name in variables},

@@ -62,6 +62,7 @@ def test_a_version_overrides_that_of_a_store():
     assert_same(h5d.read([pinned, newest]), np.concatenate([FRAMES, 0 * FRAMES]))
     assert_same(h5d.structured.open(pinned)["data"].compute(), FRAMES)
     assert_same(xr.open_dataset(pinned, engine="h5dist")["data"].values, FRAMES)
+    assert_same(xr.open_datatree(pinned, engine="h5dist")["data"].values, FRAMES)
     assert sum(map(len, batches(pinned, 4))) == 6
 
 
