@@ -4,9 +4,12 @@ import subprocess
 import sys
 import textwrap
 from contextlib import contextmanager
+from importlib import metadata
 
 import h5py
 import numpy as np
+import pytest
+from packaging.version import Version
 
 _PRELUDE = "import os, sys\nimport numpy as np\nimport dask.array as da\nimport dask_h5dist as h5d\n"
 
@@ -31,6 +34,12 @@ def run_python(code, *args, cwd=None, check=True):
     result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=150)
     assert not check or result.returncode == 0, result.stderr
     return result
+
+
+def skip_before(package, version, reason):
+    """Skip the rest of a test on releases before the oldest that is known to have what it needs."""
+    if Version(metadata.version(package)) < Version(version):
+        pytest.skip(f"{package} {metadata.version(package)} {reason}")
 
 
 def assert_same(found, expected):

@@ -10,6 +10,7 @@ import pytest
 import xarray as xr
 
 import dask_h5dist as h5d
+from tests.support import skip_before
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -41,6 +42,7 @@ def test_times_get_the_coarsest_exact_units(ds, deletes):
     with netCDF4.Dataset(path) as file:
         units = [file[name].units.split()[0] for name in ("time", "time_bnds", "span", "fine", "made")]
         assert units == ["hours", "hours", "minutes", "nanoseconds", "days"]
+    skip_before("xarray", "2026.9", "cannot decode the durations that it writes")
     xr.testing.assert_equal(xr.load_dataset(path).drop_vars("flags"), ds)
     for edited in (False, True):
         if edited:

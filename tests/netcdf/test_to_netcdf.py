@@ -154,7 +154,9 @@ def test_compression_is_for_variables_that_name_none(codec):
     h5d.to_netcdf(dataset, "a.nc", compression=codec, encoding={"c": {"zlib": False}})
     assert xr.load_dataset("a.nc", engine="h5netcdf" if codec == "lzf" else "netcdf4").identical(dataset)
     with h5py.File("a.nc") as file:
-        assert file["a"].filter_ids == {"gzip": (2, 1), "zstd": (32015,), "lzf": (2, 32000)}[codec]
+        properties = file["a"].id.get_create_plist()
+        filters = tuple(properties.get_filter(n)[0] for n in range(properties.get_nfilters()))
+        assert filters == {"gzip": (2, 1), "zstd": (32015,), "lzf": (2, 32000)}[codec]
         assert file["b"].compression_opts == 6 and file["c"].chunks is None
 
 

@@ -10,6 +10,7 @@ import pytest
 import xarray as xr
 
 import dask_h5dist as h5d
+from tests.support import skip_before
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -198,6 +199,7 @@ def test_the_engine_honours_decode_options():
     assert opened(decode_timedelta=False).span.units == "nanoseconds"
     assert opened(decode_times=xr.coders.CFDatetimeCoder(use_cftime=True)).t.item(1).day == 2
     assert "height" in opened(decode_coords=False).data_vars
+    skip_before("xarray", "2026.9", "cannot decode the durations that it writes")
     xr.testing.assert_identical(xr.decode_cf(opened(decode_cf=False)), opened())
 
 

@@ -14,6 +14,7 @@ import xarray as xr
 import dask_h5dist as h5d
 from dask_h5dist._xarray.backend import H5DistBackend
 from dask_h5dist._xarray.options import Options
+from tests.support import skip_before
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +85,8 @@ def test_groups(netcdf, tmp_path):
             [1],
         )
     for path, group in ((netcdf, None), (netcdf, "a"), (tmp_path / "plain.h5", None)):
+        if group:
+            skip_before("xarray", "2026.9", "cannot open a group as a tree with h5netcdf")
         with xr.open_datatree(path, engine="h5netcdf", phony_dims="access", group=group) as expected:
             xr.testing.assert_identical(xr.open_datatree(path, engine="h5dist", group=group), expected)
     h5d.store({"top": np.arange(2), "a": {"b": np.ones(2)}}, tmp_path / "store", ids=[5, 6])
@@ -123,6 +126,9 @@ def test_indexing_a_transposed_variable(run, tmp_path):
 
 @pytest.mark.parametrize("name", ["run", "run/run_ALL.h5", "run/run_{}.h5"])
 def test_a_rewritten_store_never_yields_old_values(name, tmp_path):
+    if "{}" in name:
+        skip_before("xarray", "2026.9", "takes chunks= only for a path that exists")
+
     def current():
         for path in (store.master, store.master.parent):
             os.utime(path, (0, 0))  # As on a file system whose clock is too coarse to show the change.

@@ -55,7 +55,7 @@ def test_regions_fill_a_template_side_by_side(ds, place, tmp_path):
 
 
 def test_regions_from_worker_processes_share_chunks(ds, client, tmp_path):
-    h5d.store(ds * 0, "s")
+    h5d.store(xr.zeros_like(ds), "s")
     jobs = [fill(ds, tmp_path / "s", [row], compute=False) for row in range(8)]
     assert not h5d.read("s", "tas").any()
     dask.compute(*jobs)
