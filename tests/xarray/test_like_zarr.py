@@ -193,7 +193,7 @@ def test_turning_the_rows_loses_neither_marks_nor_another_write(ds):
 
 
 def test_in_a_transaction(ds):
-    store = h5d.store(ds.isel(time=slice(4)) * 0, "s")
+    store = h5d.store(xr.zeros_like(ds.isel(time=slice(4))), "s")
     with store.transaction() as t:
         t.store(ds.isel(time=slice(4, None)), append_dim="time")
         with pytest.raises(h5d.ArgumentError):

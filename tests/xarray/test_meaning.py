@@ -71,7 +71,7 @@ def test_other_spellings_of_one_meaning_are_kept():
 @pytest.mark.parametrize("mode", ["append", "w"])
 def test_a_waiting_job_is_not_resumed_in_other_units(cube, mode):
     h5d.store(cube, "s")
-    h5d.store(cube.chunk(t=1) + 1, "s", mode=mode, compute=False)
+    h5d.store((cube.chunk(t=1) + 1).assign_attrs(cube.attrs), "s", mode=mode, compute=False)
     with pytest.raises(h5d.ArgumentError, match="units='m', not 'km'"):
         h5d.store((cube.chunk(t=1) / 1000).assign_attrs(units="km"), "s", mode="resume")
 
@@ -212,7 +212,7 @@ def test_unnamed_axes_match_by_position(cube):
 
 
 def test_a_region_of_a_file_is_placed_by_name(cube):
-    (cube * 0).assign_coords(x=[1, 2]).to_netcdf("a.nc", engine="h5netcdf")
+    xr.zeros_like(cube).assign_coords(x=[1, 2]).to_netcdf("a.nc", engine="h5netcdf")
     np.testing.assert_array_equal(
         h5d.read(h5d.to_hdf5(cube.T.chunk(), "a.nc", "v", region=np.s_[:]), "v"), cube
     )

@@ -10,6 +10,7 @@ import pytest
 import xarray as xr
 
 import dask_h5dist as h5d
+from tests.support import skip_before
 
 
 def assert_exact(found, expected):
@@ -143,6 +144,7 @@ def test_refusals_write_nothing(source, options, message, tmp_path):
 
 @pytest.mark.parametrize("engine", ["h5netcdf", "netcdf4"])
 def test_other_engines_open_a_merged_dataset(engine, run, tmp_path):
+    skip_before("xarray", "2026.9", "cannot decode the durations that it writes")
     merged = h5d.merge(h5d.store(run, tmp_path / "a").path, tmp_path / "a.h5")
     options = {"auto_complex": True} if engine == "netcdf4" else {}
     with xr.open_dataset(merged, engine=engine, **options) as found:
