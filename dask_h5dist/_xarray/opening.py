@@ -31,8 +31,8 @@ def open_catalogue(path: Any, options: Options, inputs: Sequence[Container] | No
     All that is read is of their versions.
     """
     inputs, name = choose_datasets(inputs or list_inputs(path, options.version), options.name)
-    if len(inputs) == 1 and isinstance(inputs[0], ChosenDataset):
-        inputs, name = [FileContainer(inputs[0].path)], inputs[0].name
+    if len(inputs) == 1 and isinstance(only := inputs[0], ChosenDataset):
+        inputs, name = [FileContainer(only.path)], only.name
     inputs, options = [container_for_xarray(entry) for entry in inputs], replace(options, name=name)
     ids = _given_ids(inputs, options)
     catalogue = _joined_catalogue(inputs, options, None if ids is None else len(ids))

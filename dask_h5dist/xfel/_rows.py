@@ -56,7 +56,7 @@ class Rows(NamedTuple):
 class _KnownIndex(NamedTuple):
     stamp: Stamp
     first: Array
-    count: Array
+    counts: Array
     orphans: Array  # The slots that have rows and no train.
 
 
