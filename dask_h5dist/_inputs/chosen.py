@@ -1,8 +1,8 @@
 """Inputs that are more than paths: open objects, and datasets that a list or pattern of names chooses."""
 
 import fnmatch
-import glob
 import os
+import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from dask_h5dist._model.source import Source
 from dask_h5dist.errors import ArgumentError, UnknownNameError
 
 _ALIAS = "data"
+_WILDCARD = re.compile(r"[*?[]")
 
 
 class ChosenDataset(FileContainer):
@@ -92,7 +93,7 @@ def _members(path: Path, group: str) -> list[str]:
 @fetching
 def _names_matching(path: Path, pattern: str) -> list[str]:
     """A name that exists is no pattern. Links are not tried, so that a broken one raises when it is read."""
-    if not glob.has_magic(pattern):
+    if not _WILDCARD.search(pattern):
         return [pattern]
     with open_node(path, pattern) as target:
         if target.node is not None:
@@ -102,7 +103,7 @@ def _names_matching(path: Path, pattern: str) -> list[str]:
         names = [
             join_names(group, member)
             for group in names
-            for member in (_members(path, group) if glob.has_magic(part) else [part])
+            for member in (_members(path, group) if _WILDCARD.search(part) else [part])
             if member == part or fnmatch.fnmatchcase(member, part)
         ]
     if not names:
