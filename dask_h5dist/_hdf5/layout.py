@@ -135,7 +135,9 @@ def filter_name(properties: Any, number: int) -> str:
 
 
 def recorded_filter_name(properties: Any, number: int) -> str:
-    name = properties.get_filter_by_id(number)[2].decode(errors="replace")
+    # h5py 3.14's `get_filter_by_id` fails on a filter with many parameters.
+    steps = map(properties.get_filter, range(properties.get_nfilters()))
+    name = next(step[3] for step in steps if step[0] == number).decode(errors="replace")
     return str(name.split(";")[0] or "unnamed")
 
 
