@@ -95,7 +95,9 @@ def _reordered(view: View, chunks: Chunks, axis: int, source_token: str) -> Any:
 
 def _in_own_type(dtype: DType, _recipe: str, block: Array) -> Array:
     """Joining blocks changes their byte order, and drops the marks of h5py's types."""
-    return block.astype(dtype, copy=False).view(dtype)
+    block = block.astype(dtype, copy=False)
+    # An instance of StringDType owns the long strings of its array, so a view with another reads wild memory.
+    return block if dtype.kind == "T" else block.view(dtype)
 
 
 def as_dask(view: View, chunks: Any = None, *, source_token: str | None = None) -> Any:

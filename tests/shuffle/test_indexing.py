@@ -54,3 +54,9 @@ def test_a_store_can_be_replaced_by_its_permutation():
     s = h5d.store(X, "s", partition_size=100)
     h5d.store(s[:][ORDER], "s", mode="w")
     assert_same(h5d.read("s"), X[ORDER])
+
+
+def test_long_strings_of_numpys_own_type():
+    text = np.array([f"{n} " * 200 for n in range(400)], "T")
+    x = h5d.store(text, "s", partition_size=100)[:]
+    assert_same(x[ORDER].compute(), text[ORDER])
