@@ -18,6 +18,7 @@ from dask_h5dist._model.selection import Selection, as_key
 from dask_h5dist._model.values import exact_cast, plain_array
 from dask_h5dist._read.view import View
 from dask_h5dist._store.metadata import description_of
+from dask_h5dist.errors import UnsupportedError
 
 
 def for_region(
@@ -58,6 +59,9 @@ def as_stored(master: Master, name: str, key: Any, value: Any, *, any_packing: b
     if is_xarray(value):
         from dask_h5dist._xarray.placing import in_stored_encoding
 
+        if value.dtype.kind != "O" and ragged_base(master.array(name).dtype) is not None:
+            # Its last dimension would become the items of one cell, and that cell would fill the region.
+            raise UnsupportedError(f"{what} holds {value.dtype}; a ragged array needs an array in each cell.")
         value = in_stored_encoding(value, describe(), name, what, any_packing=any_packing)
     elif isinstance(value, list | tuple) and ragged_base(dtype := master.array(name).dtype) is not None:
         value = exact_cast(value, dtype, what)  # NumPy makes no array of lists that differ in length.

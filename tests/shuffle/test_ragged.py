@@ -171,3 +171,13 @@ def test_the_buffer_counts_the_items():
     finally:
         tracemalloc.stop()
     assert rows == 500 and peak < 2_000_000  # Of 5 MB.
+
+
+def test_labelled_numbers_are_not_taken_for_one_cell():
+    s = h5d.store(xr.Dataset({"data": ("doc", TOKENS)}), "s", dim="doc")
+    numbers = xr.Dataset({"data": ("doc", [5, 6])})
+    with pytest.raises(h5d.UnsupportedError, match="ragged"):
+        h5d.store(numbers, "s", region={"doc": slice(2)})
+    with pytest.raises(h5d.UnsupportedError, match="ragged"):
+        s[:2] = numbers["data"]
+    assert_holds("s", TOKENS)
