@@ -4,8 +4,10 @@ import posixpath
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
+from dask_h5dist._model.dtypes import ragged_base
 from dask_h5dist._model.encoding import parse_encodings
 from dask_h5dist._netcdf.packing import with_checked_packing
 from dask_h5dist._netcdf.skeleton import Group
@@ -25,12 +27,23 @@ def as_dataset(array: xr.DataArray) -> xr.Dataset:
     return array.to_dataset()
 
 
+def _is_ragged(variable: xr.Variable) -> bool:
+    if variable.dtype == object and variable.size and variable.chunks is None:
+        first = variable[(slice(1),) * variable.ndim].values.flat[0]
+        return isinstance(first, np.ndarray) and first.ndim > 0
+    return isinstance(variable.dtype, np.dtype) and ragged_base(variable.dtype) is not None
+
+
 def _group(
     path: str | None, dataset: xr.Dataset, encoding: Mapping[Any, Any] | None, unlimited: Any
 ) -> Group:
     encoding = parse_encodings(encoding or {})
     if unknown := [name for name in encoding if name not in dataset.variables]:
         raise UnknownNameError(f"encoding names {unknown}; expected some of {list(dataset.variables)}.")
+    if ragged := [name for name, variable in dataset.variables.items() if _is_ragged(variable)]:
+        raise UnsupportedError(
+            f"{ragged[0]!r} is ragged; write it with h5d.store(), and merge that for one file."
+        )
     return Group(
         path, with_checked_packing(with_numpy_types(dataset, encoding), encoding), encoding, unlimited
     )

@@ -89,6 +89,9 @@ def test_other_uses_are_refused():
         lambda: h5d.create("s", (4,), h5py.vlen_dtype("i4"), partition_size=2, fillvalue=1),
         lambda: h5d.to_hdf5(TOKENS, "s", "data"),
         lambda: h5d.merge(h5d.store(TOKENS, "in").path, "s", plain=True),
+        lambda: h5d.to_netcdf(xr.DataArray(TOKENS), "s"),
+        lambda: h5d.to_netcdf(h5d.open_dataset("in", chunks={}), "s"),
+        lambda: h5d.to_netcdf(h5d.open_dataset("in", chunks=None), "s"),
     ):
         with pytest.raises(h5d.UnsupportedError, match="ragged"):
             call()
