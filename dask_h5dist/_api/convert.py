@@ -37,6 +37,7 @@ from dask_h5dist._model.attributes import Attrs
 from dask_h5dist._model.compatibility import Description, common_attrs, mismatch
 from dask_h5dist._model.design import Column, default_partition_size
 from dask_h5dist._model.dtypes import Array, check_dtype
+from dask_h5dist._model.encoding import Preferences
 from dask_h5dist._model.manifest import ROOT_GROUP
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import is_within, parse_group
@@ -139,6 +140,7 @@ def _part_of_stores(masters: Sequence[Master], name: str | None) -> _Part:
         for master, found in zip(masters, all_attrs, strict=True)
     ]
     is_whole = len(columns) == len(schema.variables) and statics.keys() == schema.statics.keys()
+    widths = {n: [master.schema.variables[n].text_width or 0 for master in masters] for n in columns}
     table = Table(
         columns,
         ids=joined(schema.dim).read() if schema.ids else None,
@@ -150,6 +152,7 @@ def _part_of_stores(masters: Sequence[Master], name: str | None) -> _Part:
         keeps_axes=True,
         attrs=_storable(*common_attrs(attrs)),
         extra=first.extra if is_whole else {},
+        preferences={n: Preferences(text_width=max(own)) for n, own in widths.items() if all(own)},
     )
     return _Part(table, _own_partition_size(first, columns), masters)
 

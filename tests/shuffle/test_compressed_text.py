@@ -129,3 +129,11 @@ def test_a_shuffle_keeps_it(layout):
 def test_h5dump_reads_it():
     master = h5d.store(TEXT[3:5], "s", **width(2)).master
     assert '"x\\000", "b\\000"' in subprocess.check_output(["h5dump", "-d", "data", master], text=True)
+
+
+def test_convert_keeps_it():
+    h5d.store(TEXT[:2], "a", **width("auto"))
+    merged = h5d.merge(h5d.store(TEXT, "b", **width(300)).path, "b.h5")
+    assert_holds(h5d.convert(["a", merged], "both").path, np.append(TEXT[:2], TEXT), 300)
+    h5d.store(TEXT * 2, "unpadded")
+    assert_same(h5d.read(h5d.convert(["a", "unpadded"], "mixed").path), np.append(TEXT[:2], TEXT * 2))
