@@ -68,7 +68,8 @@ def table_along(master: Master, dim: str) -> Table:
         dims[name], axes[name], roles[name] = wanted[name in along :], axis, replace(role, axis=axis)
         is_given = structure.notes.get(name, {}).get("given", {}).keys() & set(CHUNK_KEYS)
         chunks = tuple(variable.chunks[n] for n in order) if is_given else None
-        preferences[name] = Preferences(chunks, variable.compressor, variable.fillvalue)
+        width = variable.text_width if name in along else None  # Only a variable with rows can have one.
+        preferences[name] = Preferences(chunks, variable.compressor, variable.fillvalue, width)
     return Table(
         columns,
         columns.pop(dim, None),

@@ -137,3 +137,11 @@ def test_convert_keeps_it():
     assert_holds(h5d.convert(["a", merged], "both").path, np.append(TEXT[:2], TEXT), 300)
     h5d.store(TEXT * 2, "unpadded")
     assert_same(h5d.read(h5d.convert(["a", "unpadded"], "mixed").path), np.append(TEXT[:2], TEXT * 2))
+
+
+def test_an_append_along_another_dimension_keeps_it():
+    dataset = xr.Dataset({"data": (("doc", "k"), TEXT[:, None])})
+    h5d.store(dataset, "s", dim="doc", **width(300))
+    with pytest.warns(UserWarning, match="written again"):
+        h5d.store(dataset, "s", append_dim="k")
+    assert_holds("s", np.stack([TEXT, TEXT]), 300)  # The new rows lie on axis 0.
