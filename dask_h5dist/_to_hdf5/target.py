@@ -158,6 +158,8 @@ def existing_target(path: Path, name: str, group: h5py.Group | None) -> TargetDa
             dtype = OBJECT_BYTES if dataset.dtype.metadata["vlen"] is bytes else np.dtype("O")
         elif layout.by_path or dataset.dtype.hasobject or dataset.dtype.subdtype or dataset.shape is None:
             raise ArgumentError(f"region= cannot write to {name!r} in {path}: {layout.reason}.")
+        elif is_text(dtype) and dataset.dtype.kind == "S":
+            raise ArgumentError(f"region= cannot write to {name!r} in {path}: it has a text_width.")
         elif not same_in_memory(kind := dataset.id.get_type(), dataset.dtype):
             if dtype.kind != "S" or dtype.itemsize < 2:
                 raise ArgumentError(

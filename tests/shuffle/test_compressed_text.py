@@ -145,3 +145,11 @@ def test_an_append_along_another_dimension_keeps_it():
     with pytest.warns(UserWarning, match="written again"):
         h5d.store(dataset, "s", append_dim="k")
     assert_holds("s", np.stack([TEXT, TEXT]), 300)  # The new rows lie on axis 0.
+
+
+def test_a_region_of_a_merged_file_is_refused():
+    merged = h5d.merge(h5d.store(TEXT, "s", **width(300)).path, "m.h5")
+    before = Path(merged).read_bytes()
+    with pytest.raises(h5d.ArgumentError, match="text_width"):
+        h5d.to_hdf5(TEXT[:1], merged, "data", region=(slice(1),))
+    assert Path(merged).read_bytes() == before
