@@ -58,7 +58,9 @@ def _combine(op: Any, out_dtype: DType, nested: Any, computing_meta: bool = Fals
     return parts[0] if parts else _first(nested)
 
 
-def _finish(op: Any, out_dtype: DType, nested: Any, **_: Any) -> Any:
+def _finish(op: Any, out_dtype: DType, ndim: int, nested: Any, computing_meta: bool = False, **_: Any) -> Any:
+    if computing_meta:  # Older Dask would drop axes by a sum, which times do not have.
+        return np.zeros((0,) * ndim, out_dtype)
     result = _combine(op, out_dtype, nested)
     if isinstance(result, EmptyPartial):
         result = _reduce_empty(op, out_dtype, result.shape)
@@ -86,7 +88,8 @@ def _combine_partials(
     """Combine the partial results over `axes` of the frame. They lack those axes from the start."""
     ones = tuple((1,) * len(sizes) if axis in axes else sizes for axis, sizes in enumerate(chunks))
     parts = extract(results, path, ones, spec.trailing_shape, spec.dtype)
-    meta, finish = np.empty((0,) * (parts.ndim - len(axes)), spec.dtype), partial(_finish, op, spec.dtype)
+    meta = np.empty((0,) * (parts.ndim - len(axes)), spec.dtype)
+    finish = partial(_finish, op, spec.dtype, meta.ndim)
     if not axes:
         return parts.map_blocks(finish, dtype=spec.dtype, meta=meta)
     return da.reduction(

@@ -69,7 +69,7 @@ def test_bad_indices_are_refused(s, key):
 def test_operators_and_ufuncs_apply_to_each_leaf(s, fields):
     weights = np.arange(4.0)
     for func in (
-        lambda a: 2 * a - a**2,
+        lambda a: 2 * a - a**3,  # For squares, older NumPy rounds `**` and `power` differently.
         lambda a: np.maximum(-a, 1) > 1,
         lambda a: np.add(a, 1, dtype="f8"),
         lambda a: divmod(a, 3)[1],
