@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,8 +45,16 @@ class RunFile:
     valid: Array
     sources: dict[str, Listing]
     is_overview: bool
-    indexes: dict[tuple[str, str], Any] = field(default_factory=dict)  # Those read, by source and group.
-    placements: dict[str, Any] = field(default_factory=dict)  # The rows last found, by the name of the index.
+
+    @cached_property
+    def indexes(self) -> dict[tuple[str, str], Any]:
+        """Those that have been read, by source and group."""
+        return {}
+
+    @cached_property
+    def placements(self) -> dict[str, Any]:
+        """The rows that were last found, by the name of the index."""
+        return {}
 
     @property
     def length(self) -> int:

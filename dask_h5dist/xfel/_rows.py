@@ -1,7 +1,7 @@
 """From the indexes of a key to pieces and rows for the reader."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -32,6 +32,11 @@ class Share:
     count: Array
     data: Source | None  # The whole dataset with its padding, if the file has it.
     values: Array | None  # Those of a small dataset, in the version of the `stamp`.
+
+    def __setstate__(self, state: list[Any]) -> None:
+        # Version 0.1.0 pickled no values.
+        for entry, value in zip(fields(self), [*state, None], strict=False):
+            object.__setattr__(self, entry.name, value)
 
 
 class Rows(NamedTuple):
