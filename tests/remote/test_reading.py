@@ -113,7 +113,7 @@ def test_stores_of_format_1(request):
 def test_netcdf(tmp_path, web, engine):
     tree = xr.DataTree.from_dict({"/": climate(), "ocean": xr.Dataset({"name": ("station", ["a", "bc"])})})
     tree.to_netcdf(tmp_path / "a.nc", engine=engine, unlimited_dims={"/": ["time"]})
-    expected = xr.load_datatree(tmp_path / "a.nc", engine=engine)
+    expected = xr.open_datatree(tmp_path / "a.nc", engine=engine).load()
     xr.testing.assert_identical(xr.open_datatree(f"{web.url}/a.nc", engine="h5dist", chunks={}), expected)
     xr.testing.assert_identical(h5d.open_dataset(f"{web.url}/a.nc"), expected.to_dataset())
     assert xr.open_dataset(f"{web.url}/a.nc", engine="h5dist").v0.encoding["source"] == f"{web.url}/a.nc"
