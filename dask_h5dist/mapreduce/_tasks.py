@@ -58,9 +58,7 @@ def _combine(op: Any, out_dtype: DType, nested: Any, computing_meta: bool = Fals
     return parts[0] if parts else _first(nested)
 
 
-def _finish(op: Any, out_dtype: DType, ndim: int, nested: Any, computing_meta: bool = False, **_: Any) -> Any:
-    if computing_meta:  # Older Dask would drop axes by a sum, which times do not have.
-        return np.zeros((0,) * ndim, out_dtype)
+def _finish(op: Any, out_dtype: DType, nested: Any, **_: Any) -> Any:
     result = _combine(op, out_dtype, nested)
     if isinstance(result, EmptyPartial):
         result = _reduce_empty(op, out_dtype, result.shape)
@@ -88,8 +86,7 @@ def _combine_partials(
     """Combine the partial results over `axes` of the frame. They lack those axes from the start."""
     ones = tuple((1,) * len(sizes) if axis in axes else sizes for axis, sizes in enumerate(chunks))
     parts = extract(results, path, ones, spec.trailing_shape, spec.dtype)
-    meta = np.empty((0,) * (parts.ndim - len(axes)), spec.dtype)
-    finish = partial(_finish, op, spec.dtype, meta.ndim)
+    meta, finish = np.empty((0,) * (parts.ndim - len(axes)), spec.dtype), partial(_finish, op, spec.dtype)
     if not axes:
         return parts.map_blocks(finish, dtype=spec.dtype, meta=meta)
     return da.reduction(
@@ -98,7 +95,8 @@ def _combine_partials(
         finish,
         combine=partial(_combine, op, spec.dtype),
         axis=axes,
-        dtype=spec.dtype,
+        # `meta` gives the result its type. Older Dask sums an empty array of this one, and dates have no sum.
+        dtype=np.int64 if spec.dtype.kind == "M" else spec.dtype,
         split_every=_FAN_IN,
         concatenate=False,
         name="h5dist-reduce",
