@@ -25,7 +25,8 @@ from dask_h5dist._model.selection import Pick, as_key, parse_index
 from dask_h5dist._model.values import parse_flags
 from dask_h5dist._objects.attributes import decode_attrs, encode_attrs
 from dask_h5dist._objects.attrs_copy import AttrsCopy
-from dask_h5dist._read.reader import read_source, row_flags
+from dask_h5dist._read.flags import row_flags
+from dask_h5dist._read.reader import read_source
 from dask_h5dist._read.view import View
 from dask_h5dist._store.changes import deleting, updating_attrs
 from dask_h5dist._store.edits import Edit, PartitionRef

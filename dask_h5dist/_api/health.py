@@ -16,7 +16,7 @@ from dask_h5dist._io import storage
 from dask_h5dist._model.manifest import PartitionId
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.source import Piece
-from dask_h5dist._read.reader import row_flags
+from dask_h5dist._read.flags import row_flags
 from dask_h5dist._read.verify import check_structures, count_flags, examine
 from dask_h5dist._store.metadata import metadata_of
 from dask_h5dist.errors import DamagedError

@@ -25,8 +25,9 @@ from dask_h5dist._model.grid import boxes_per_slab, lengths_of, position_in_slab
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.plan import numbered
 from dask_h5dist._model.values import UNWRITTEN, WRITTEN, same_values
+from dask_h5dist._read.flags import row_flags
 from dask_h5dist._read.pieces import open_piece
-from dask_h5dist._read.reader import read_opened, row_flags
+from dask_h5dist._read.reader import read_opened
 from dask_h5dist._read.verify import examine
 from dask_h5dist._read.view import View
 from dask_h5dist._store.commit import after_commit

@@ -10,7 +10,7 @@ import numpy as np
 
 from dask_h5dist._dask.compat import is_from_memory, meta_of
 from dask_h5dist._dask.run import run
-from dask_h5dist._model.dtypes import Array, DType, check_dtype, declared_dtype, is_text, ragged_base
+from dask_h5dist._model.dtypes import Array, DType, check_dtype, declared_dtype, ragged_base, varies_in_length
 from dask_h5dist._model.encoding import Preferences
 from dask_h5dist._model.foreign_arrays import (
     check_mapping,
@@ -165,7 +165,7 @@ def _checked_eager(array: Any, what: str) -> tuple[Array, DType]:
     values = plain_array(array, what)
     check_dtype(values.dtype, what)
     dtype = text_dtype(values)
-    if is_text(dtype):
+    if varies_in_length(dtype):
         encode_text(values, dtype, what)
     return values, dtype
 
@@ -260,7 +260,7 @@ def _longest_in_block(dtype: DType, what: str, block: Array) -> Array:
 def _text_width(table: Table, name: str, dtype: DType, scheduler: Any) -> int:
     """The width that a variable's encoding asks for. "auto" costs a lazy array an extra pass."""
     array, width, what = table.columns.get(name), table.preferences[name].text_width, repr(name)
-    if array is None or not is_text(dtype) or ragged_base(dtype) is not None:
+    if array is None or not varies_in_length(dtype) or ragged_base(dtype) is not None:
         raise ArgumentError(
             f"{what} has a text_width, which is only for a variable of strings that has rows."
         )

@@ -13,7 +13,15 @@ from dask_h5dist._codecs.levels import encode_at_level
 from dask_h5dist._codecs.pipeline import BITSHUFFLE, FLETCHER32, SHUFFLE, Pipeline, pipeline_for
 from dask_h5dist._hdf5.index import CHUNK_ENTRY
 from dask_h5dist._hdf5.writer import TRACKED, NewFile
-from dask_h5dist._model.dtypes import Array, DType, holds_bytes, is_text, ragged_base, stored_dtype, to_stored
+from dask_h5dist._model.dtypes import (
+    Array,
+    DType,
+    holds_bytes,
+    ragged_base,
+    stored_dtype,
+    to_stored,
+    varies_in_length,
+)
 from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.schema import Compressor, Variable
 from dask_h5dist._model.values import decode_text, encode_text, pad_text
@@ -29,7 +37,7 @@ def file_dtype(dtype: DType) -> DType:
     """The type to ask h5py for."""
     if ragged_base(dtype) is not None:
         return dtype
-    if is_text(dtype):
+    if varies_in_length(dtype):
         return h5py.string_dtype("ascii" if holds_bytes(dtype) else "utf-8")  # type: ignore[no-any-return]
     return stored_dtype(dtype)
 
@@ -38,7 +46,7 @@ def holds_type(found: DType, dtype: DType) -> bool:
     """Whether a dataset of type `found`, as h5py reads it, is how we store `dtype`."""
     if (base := ragged_base(dtype)) is not None:
         return (own := ragged_base(found)) is not None and own == base
-    if is_text(dtype):
+    if varies_in_length(dtype):
         return h5py.check_string_dtype(found) is not None
     # h5py reads some records as complex numbers, so compare what HDF5 would be given.
     stored = stored_dtype(dtype)
@@ -59,7 +67,7 @@ def creation_list(fill: Array | None) -> Any:
     properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     properties.set_obj_track_times(False)
     if fill is not None:
-        if is_text(fill.dtype):
+        if varies_in_length(fill.dtype):
             text = encode_text(fill, fill.dtype, "fillvalue")
             properties.set_fill_value(np.array(text.item(), h5py.string_dtype()))
         elif fill.dtype.kind == "S":
@@ -90,7 +98,7 @@ def new_dataset(group: Any, name: str | None, dtype: DType, space: Any, properti
 
 
 def is_chunked(shape: tuple[int, ...], dtype: DType) -> bool:
-    return bool(shape) and all(shape) and not is_text(dtype)
+    return bool(shape) and all(shape) and not varies_in_length(dtype)
 
 
 def is_compact(dtype: DType) -> bool:
@@ -126,7 +134,7 @@ def create_dataset(
     Strings, scalars and empty arrays are contiguous, unless they have `unlimited` axes.
     """
     properties, limit = creation_list(fill), shape
-    if unlimited and is_text(dtype):
+    if unlimited and varies_in_length(dtype):
         # HDF5 extends only chunked datasets. A single chunk has the layout of a contiguous one.
         chunks, pipeline = tuple(max(1, size) for size in shape), ()
     if chunks and (unlimited or is_chunked(shape, dtype)):
@@ -136,7 +144,7 @@ def create_dataset(
             for axis, size in enumerate(chunks)
         )
         set_filters(properties, pipeline)
-    elif not shape and not is_text(dtype) and is_compact(dtype):
+    elif not shape and not varies_in_length(dtype) and is_compact(dtype):
         properties.set_layout(h5py.h5d.COMPACT)  # In the object header, under its checksum.
     return new_dataset(group, name, dtype, h5py.h5s.create_simple(shape, limit), properties)
 
@@ -212,13 +220,20 @@ def write_array(
     """Write an array, and enter it into the file's index."""
     pipeline = pipeline_for(compression, dtype.itemsize)
     dataset = create_dataset(
-        file.h5, name, values.shape, dtype, chunks, pipeline, None if is_text(dtype) else fill, unlimited
+        file.h5,
+        name,
+        values.shape,
+        dtype,
+        chunks,
+        pipeline,
+        None if varies_in_length(dtype) else fill,
+        unlimited,
     )
     if is_chunked(values.shape, dtype):
         coded = encode_at_level(to_stored(values), chunks, pipeline)
         table = write_coded(file, dataset, values.shape, chunks, coded)
         index_chunked(file, name, table, values.shape, chunks, pipeline)
-    elif values.size and is_text(dtype):
+    elif values.size and varies_in_length(dtype):
         raw = encode_text(values, dtype, repr(name))
         write_text(dataset, raw)
         index_strings(file, name, dataset)

@@ -16,7 +16,7 @@ from dask_h5dist._hdf5.walk import Node, walk
 from dask_h5dist._inputs.flags import flags_of_array, flags_of_group
 from dask_h5dist._inputs.hdf5_file import only_dataset, ordinary_source
 from dask_h5dist._model.attributes import Attrs
-from dask_h5dist._model.dtypes import is_text
+from dask_h5dist._model.dtypes import varies_in_length
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import is_within
 from dask_h5dist._model.source import Source
@@ -254,7 +254,7 @@ class StoreContainer(Container):
                 )
             return ordinary_source(self.path, group.full_name(own))
         source = group.source(own or None, lead_first=lead_first)
-        if is_text(source.dtype) and is_edited(group):  # Our checksums of its strings may be stale.
+        if varies_in_length(source.dtype) and is_edited(group):  # Our checksums of its strings may be stale.
             source.pieces = [piece._replace(tag="") for piece in source.pieces]
         return source
 

@@ -7,7 +7,7 @@ from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.source import Box, Piece, Source
 from dask_h5dist._model.values import UNWRITTEN, WRITTEN
-from dask_h5dist._read.reader import flags_of_pieces, row_flags
+from dask_h5dist._read.flags import flags_of_pieces, row_flags
 from dask_h5dist._read.verify import count_flags
 from dask_h5dist.errors import ArgumentError, UnwrittenError
 

@@ -13,7 +13,7 @@ from dask_h5dist._hdf5.open import open_ordinary, versions_of
 from dask_h5dist._hdf5.records import is_netcdf_copy, read_record, read_stamp
 from dask_h5dist._hdf5.remote import fetching
 from dask_h5dist._hdf5.walk import walk
-from dask_h5dist._model.dtypes import dtype_from_json, is_text
+from dask_h5dist._model.dtypes import dtype_from_json, varies_in_length
 from dask_h5dist._model.manifest import Manifest
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import PRIVATE
@@ -78,7 +78,7 @@ def _merged_spec(file: Any, path: Path, name: str) -> DatasetSpec | None:
         return None
     # Without flags it is not checked as a file of ours, whose strings must match their checksums.
     is_ours = is_intact(file, flags, entries[flags], path)
-    if is_ours and is_text(variable.dtype):
+    if is_ours and varies_in_length(variable.dtype):
         is_ours = matches_manifest(file, manifest, path) and not is_edited(master)
     # Integers that are dates go with the units that the file gives them.
     step = variable.step if variable.dtype.kind in "mM" else 1

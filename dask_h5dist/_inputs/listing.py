@@ -15,7 +15,7 @@ from dask_h5dist._hdf5.remote import fetching
 from dask_h5dist._hdf5.walk import walk
 from dask_h5dist._inputs.container import Container
 from dask_h5dist._inputs.hdf5_file import ordinary_source
-from dask_h5dist._model.dtypes import DType, is_text
+from dask_h5dist._model.dtypes import DType, varies_in_length
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import natural_key
 from dask_h5dist._model.schema import GZIP
@@ -111,7 +111,9 @@ def _store_entries(master: Master) -> Iterator[ListedArray]:
             filters = tuple(CODECS[f.id].name for f in pipeline_for(codec, source.dtype.itemsize))
             coding = Coding(source.chunks, filters, "fast", "chunks decoded in parallel")
         else:
-            coding = Coding(None, (), "h5py", "strings" if is_text(source.dtype) else "scalar or empty")
+            coding = Coding(
+                None, (), "h5py", "strings" if varies_in_length(source.dtype) else "scalar or empty"
+            )
         yield ListedArray(master.full_name(name), source.shape, source.dtype, coding)
 
 

@@ -33,7 +33,7 @@ from dask_h5dist._merge.job import MergeJob
 from dask_h5dist._merge.output import output_of, with_time_units
 from dask_h5dist._merge.parts import ChunkedDataset, chunk_count, chunked_datasets, partitioned
 from dask_h5dist._model.chunking import chunk_grid
-from dask_h5dist._model.dtypes import Array, is_text
+from dask_h5dist._model.dtypes import Array, varies_in_length
 from dask_h5dist._model.manifest import Manifest, Merged, new_id
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.schema import Variable
@@ -103,7 +103,7 @@ def _write_variables(
     for group, name in partitioned(output):
         variable, shape, path = group.variable(name), group.shape_of(name), group.full_name(name)
         compressor, unlimited = group.schema.compressor_of(variable), tree.unlimited_axes(path)
-        fill = None if is_text(variable.dtype) else variable.fillvalue
+        fill = None if varies_in_length(variable.dtype) else variable.fillvalue
         if is_chunked(shape, variable.dtype) and path not in datasets:
             times = divided(read_source(master.at(group.group_path).source(name)), variable.step)
             fill = None if fill is None else divided(fill, variable.step)

@@ -13,7 +13,7 @@ from dask_h5dist._merge.flags import flags_of, same_runs
 from dask_h5dist._merge.parts import partitioned, region_of
 from dask_h5dist._merge.shares import read_box, slabs
 from dask_h5dist._model.attributes import attr_label, same_attr
-from dask_h5dist._model.dtypes import is_text, memory_itemsize
+from dask_h5dist._model.dtypes import memory_itemsize, varies_in_length
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.source import Piece, Source
 from dask_h5dist._model.tree import tree_of
@@ -101,7 +101,7 @@ def _compare_rows(copy: Piece, original: Piece, skip_damaged: bool) -> None:
                 raise _differs(copy.path, f"rows {rows.start}:{rows.stop} of {copy.spec.dataset!r}")
         except DamagedError:
             # Other tools do not update the checksums of strings, so there an edit looks like damage.
-            if not skip_damaged or is_text(dtype):
+            if not skip_damaged or varies_in_length(dtype):
                 raise
 
 

@@ -25,7 +25,7 @@ from dask_h5dist._model.attributes import (
     meaning_difference,
     packing_problem,
 )
-from dask_h5dist._model.dtypes import Array, DType, holds_bytes, is_text
+from dask_h5dist._model.dtypes import Array, DType, holds_bytes, varies_in_length
 from dask_h5dist._model.names import DEFAULT_DIM
 from dask_h5dist._model.schema import Schema
 from dask_h5dist._model.values import same_values
@@ -68,8 +68,10 @@ def is_default_name(dim: str) -> bool:
 
 def _may_cast(given: DType, stored: DType) -> bool:
     """Whether values might survive the cast. Each one is still checked when it is written."""
-    if is_text(given) or is_text(stored):
-        return is_text(given) and is_text(stored) and holds_bytes(given) == holds_bytes(stored)
+    if varies_in_length(given) or varies_in_length(stored):
+        return (
+            varies_in_length(given) and varies_in_length(stored) and holds_bytes(given) == holds_bytes(stored)
+        )
     if given.kind in "biufc" or stored.kind in "biufc":
         return given.kind in "biufc" and stored.kind in "biufc"
     return given.kind == stored.kind and given.names == stored.names

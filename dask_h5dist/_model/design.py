@@ -14,7 +14,7 @@ from dask_h5dist._model.chunking import (
     fit_chunks,
     parse_chunks,
 )
-from dask_h5dist._model.dtypes import DType, is_text
+from dask_h5dist._model.dtypes import DType, varies_in_length
 from dask_h5dist._model.encoding import Preferences
 from dask_h5dist._model.grid import bounds_of
 from dask_h5dist._model.manifest import Group, check_partition_count
@@ -39,7 +39,7 @@ class Column(NamedTuple):
 
     @property
     def itemsize(self) -> int:
-        return _STRING_BYTES if is_text(self.dtype) else self.dtype.itemsize
+        return _STRING_BYTES if varies_in_length(self.dtype) else self.dtype.itemsize
 
     @property
     def row_bytes(self) -> int:

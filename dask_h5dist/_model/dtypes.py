@@ -21,7 +21,7 @@ _EXPECTED = (
 )
 
 
-def is_text(dtype: DType) -> bool:
+def varies_in_length(dtype: DType) -> bool:
     """Whether cells vary in length: strings, and ragged arrays, whose bytes are stored in the same way."""
     return dtype.kind in "OUT"
 
@@ -140,7 +140,7 @@ def _unicode_fields(dtype: DType) -> Iterator[tuple[str, ...]]:
 
 def stored_as_is(dtype: DType) -> bool:
     """Whether the bytes in memory are the bytes in the file."""
-    return not is_text(dtype) and next(_unicode_fields(dtype), None) is None
+    return not varies_in_length(dtype) and next(_unicode_fields(dtype), None) is None
 
 
 def _transcode(values: Array, dtype: DType, logical: DType, code: Callable[..., Array]) -> Array:
@@ -163,7 +163,7 @@ def to_stored(values: Array) -> Array:
 
 def from_stored(values: Array, dtype: DType) -> Array:
     """The inverse of `to_stored`, and of the padding of text."""
-    if is_text(dtype):
+    if varies_in_length(dtype):
         cells = values.reshape(-1).tolist()
         return np.array(cells if holds_bytes(dtype) else list(map(bytes.decode, cells)), dtype).reshape(
             values.shape

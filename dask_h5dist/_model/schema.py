@@ -13,8 +13,8 @@ from dask_h5dist._model.dtypes import (
     dtype_from_json,
     dtype_to_json,
     holds_bytes,
-    is_text,
     padded_dtype,
+    varies_in_length,
 )
 from dask_h5dist._model.grid import Extent
 from dask_h5dist._model.times import step_of
@@ -103,7 +103,7 @@ class Variable:
             **self.unknown,
         }
         if self.fillvalue is not None:
-            item = self.fillvalue.item() if is_text(self.dtype) else self.fillvalue.tobytes()
+            item = self.fillvalue.item() if varies_in_length(self.dtype) else self.fillvalue.tobytes()
             data["fillvalue"] = (item.encode() if isinstance(item, str) else item).hex()
         return data
 
@@ -112,7 +112,7 @@ class Variable:
         dtype, fill = dtype_from_json(data["dtype"]), None
         if "fillvalue" in data:
             raw = bytes.fromhex(data["fillvalue"])
-            if is_text(dtype):
+            if varies_in_length(dtype):
                 fill = np.array(raw if holds_bytes(dtype) else raw.decode(), dtype)
             else:
                 fill = np.frombuffer(raw, dtype).reshape(())

@@ -15,9 +15,9 @@ from dask_h5dist._model.dtypes import (
     allocate,
     declared_dtype,
     holds_bytes,
-    is_text,
     ragged_base,
     ragged_dtype,
+    varies_in_length,
 )
 from dask_h5dist._model.foreign_arrays import check_room, declared_shape, has_labels, refusal, unwrap
 from dask_h5dist._model.nesting import SCALARS, Survey, shown
@@ -226,7 +226,7 @@ def _family(dtype: DType) -> str:
         return "ragged"
     if dtype.kind == "S" or holds_bytes(dtype):
         return "S"
-    return "text" if is_text(dtype) else dtype.kind
+    return "text" if varies_in_length(dtype) else dtype.kind
 
 
 def exact_cast(values: Any, dtype: DType, what: str) -> Array:
@@ -294,7 +294,7 @@ def parse_flags(flags: Any, rows: int) -> Array:
     words = plain_array(flags, "flags")
     if text_dtype(words).kind == "S" or holds_bytes(text_dtype(words)):
         words = np.strings.decode(words.astype("S"), "utf-8")
-    if words.shape not in ((), (rows,)) or (words.size and not is_text(words.dtype)):
+    if words.shape not in ((), (rows,)) or (words.size and not varies_in_length(words.dtype)):
         raise ArgumentError(f"flags={shown(flags)}; {expected}.")
     if not all(
         encode_text(np.array(flags, object) if type(flags) is str else words, np.dtype("O"), "flags").flat

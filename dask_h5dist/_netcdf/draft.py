@@ -21,7 +21,7 @@ from dask_h5dist._io.copying import copy_permissions
 from dask_h5dist._io.local import LocalWriter
 from dask_h5dist._io.scratch import DamagedScratchError, ScratchReader, ScratchWriter
 from dask_h5dist._io.storage import remove_abandoned
-from dask_h5dist._model.dtypes import holds_bytes, is_text
+from dask_h5dist._model.dtypes import holds_bytes, varies_in_length
 from dask_h5dist._model.selection import as_key
 from dask_h5dist._model.urls import is_url
 from dask_h5dist._netcdf.blocks import Chunked, Region, Route, ThroughEngine
@@ -85,7 +85,7 @@ class Draft:
                 array = netcdf_array(store_of(root, route.group), target.name)
                 for entry, data in spill.read():
                     cells = plain_cells(target, entry, data)
-                    if is_text(target.dtype) and not holds_bytes(target.dtype):
+                    if varies_in_length(target.dtype) and not holds_bytes(target.dtype):
                         cells = np.array([text.decode() for text in cells.flat], object).reshape(cells.shape)
                     array[tuple(map(as_key, entry.region)) or ...] = cells
                 disk.remove(spill.file)

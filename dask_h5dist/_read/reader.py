@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +12,6 @@ from typing import TypeAlias
 import numpy as np
 
 from dask_h5dist._hdf5.datasets import text_crcs, text_crcs_name
-from dask_h5dist._hdf5.flags import FlagRuns, same_flag
 from dask_h5dist._hdf5.handles import holds_h5py_lock
 from dask_h5dist._hdf5.heap import read_strings
 from dask_h5dist._io import storage
@@ -23,19 +22,19 @@ from dask_h5dist._model.dtypes import (
     allocate,
     blank,
     from_stored,
-    is_text,
     memory_itemsize,
     ragged_base,
+    varies_in_length,
 )
 from dask_h5dist._model.names import PRIVATE
-from dask_h5dist._model.selection import Index, Pick, Selection, as_array, as_key, as_slice, outer, scatter
+from dask_h5dist._model.selection import Index, Pick, Selection, as_array, as_key, outer, scatter
 from dask_h5dist._model.source import Piece, Source
 from dask_h5dist._model.times import multiplied
 from dask_h5dist._model.urls import is_url
-from dask_h5dist._model.values import UNWRITTEN, WRITTEN, decode_text, encode_text
+from dask_h5dist._model.values import decode_text, encode_text
 from dask_h5dist._read.chunks import Batch, ChunkReader
 from dask_h5dist._read.fallback import read_with_h5py
-from dask_h5dist._read.pieces import OpenPiece, as_damaged_error, find_piece, open_piece
+from dask_h5dist._read.pieces import OpenPiece, as_damaged_error, find_piece
 from dask_h5dist.errors import UnwrittenError
 
 _Step: TypeAlias = Callable[[], None]
@@ -252,7 +251,7 @@ def read_opened(
         if opened.layout.reason is None:
             batches = ChunkReader(opened, values).batches(picks, fill)
             storage.for_each(lambda batch: batch(opened.blob), batches, piece.path)
-        elif spec.encoded and is_text(opened.layout.dtype):
+        elif spec.encoded and varies_in_length(opened.layout.dtype):
             values = _read_text(opened, picks, fill)
         else:
             values = read_with_h5py(opened, picks)
@@ -310,49 +309,3 @@ def _read_text(opened: OpenPiece, picks: _Picks, fill: Array | None) -> Array:
     if picks:
         raw = raw[outer((slice(None), *(as_key(pick.source) for pick in picks[1:])), raw.shape)]
     return decode_text(raw, dtype)
-
-
-def piece_flags(piece: Piece) -> Array | None:
-    """The flags of a piece's rows, or None if its file has none."""
-    if piece.spec.flags is None:
-        return None
-    with open_piece(piece) as opened:
-        if opened is None:
-            return same_flag(UNWRITTEN, len(piece.rows))
-        assert opened.contents.flags is not None
-        if not piece.has_row_flags:
-            return same_flag(str(opened.contents.flags[:1][0]), len(piece.rows))
-        return opened.contents.flags[as_slice(piece.cells[piece.spec.lead_axis])]
-
-
-def flags_of_pieces(pieces: Sequence[Piece]) -> Iterable[Array | None]:
-    """`piece_flags` of each: of remote ones side by side, and of local ones as they are needed."""
-    return (
-        side_by_side(piece_flags, pieces) if pieces and is_url(pieces[0].path) else map(piece_flags, pieces)
-    )
-
-
-def row_flags(pieces: Iterable[Piece], rows: range) -> Array:
-    """The flags of rows, which may each lie in several pieces.
-
-    Unwritten counts before a mark, and that before OK.
-    """
-    words = {WRITTEN: 0}
-    numbers = np.zeros(len(rows), np.uint32)
-    wanted = [
-        piece for piece in pieces if max(rows.start, piece.rows.start) < min(rows.stop, piece.rows.stop)
-    ]
-    for piece, flags in zip(wanted, flags_of_pieces(wanted), strict=True):
-        if flags is None:
-            continue
-        start, stop = max(rows.start, piece.rows.start), min(rows.stop, piece.rows.stop)
-        runs = FlagRuns.of(flags[start - piece.rows.start : stop - piece.rows.start])
-        if runs.words == [WRITTEN]:
-            continue
-        known = np.array([words.setdefault(word, len(words)) for word in runs.words], np.uint32)
-        own = np.repeat(known[runs.runs["word"]], np.diff(runs.runs["stop"], prepend=0))
-        part = numbers[start - rows.start : stop - rows.start]
-        np.copyto(part, own, where=(part == 0) | (own == words.get(UNWRITTEN, len(words))))
-    used = [WRITTEN] if len(rows) else []
-    found: Array = np.array(list(words) if len(words) > 1 else used, str)[numbers]
-    return found

@@ -22,8 +22,9 @@ from dask_h5dist._model.selection import Pick
 from dask_h5dist._model.source import Piece
 from dask_h5dist._model.values import UNWRITTEN
 from dask_h5dist._read.chunks import crc_matches, stored_runs
+from dask_h5dist._read.flags import piece_flags
 from dask_h5dist._read.pieces import OpenPiece, as_damaged_error, open_piece
-from dask_h5dist._read.reader import piece_flags, read_opened
+from dask_h5dist._read.reader import read_opened
 from dask_h5dist.errors import DamagedError
 
 Depth = Literal["metadata", "checksums", "values"]

@@ -16,8 +16,9 @@ from dask_h5dist._model.selection import Pick, Selection, as_array, as_key
 from dask_h5dist._model.source import Piece, Source, from_front, to_front
 from dask_h5dist._model.urls import Url, is_url
 from dask_h5dist._model.values import UNWRITTEN, parse_fillvalue
+from dask_h5dist._read.flags import flags_of_pieces, row_flags
 from dask_h5dist._read.pieces import pinned
-from dask_h5dist._read.reader import AllowUnwritten, flags_of_pieces, read_source, row_flags
+from dask_h5dist._read.reader import AllowUnwritten, read_source
 from dask_h5dist.errors import ArgumentError, SelectionError
 
 _UNWRITTEN = get_args(Unwritten)

@@ -10,7 +10,7 @@ import numpy as np
 from dask_h5dist._codecs.encode import can_encode, encode_array
 from dask_h5dist._codecs.pipeline import LZF, SHUFFLE, Pipeline, same_coding
 from dask_h5dist._inputs.flags import read_flags
-from dask_h5dist._model.dtypes import Array, DType, holds_bytes, is_text, ragged_base, to_stored
+from dask_h5dist._model.dtypes import Array, DType, holds_bytes, ragged_base, to_stored, varies_in_length
 from dask_h5dist._model.selection import Pick
 from dask_h5dist._model.source import Piece, Source
 from dask_h5dist._read.chunks import stored_runs
@@ -75,7 +75,7 @@ def plain_column(name: str, source: Source) -> ShuffleColumn:
 
 
 def can_be_chunks(column: ShuffleColumn) -> bool:
-    return column.form == "values" and not is_text(column.dtype) and column.width > 0
+    return column.form == "values" and not varies_in_length(column.dtype) and column.width > 0
 
 
 def _has_row_chunks(opened: OpenPiece, column: ShuffleColumn) -> bool:

@@ -29,9 +29,9 @@ from dask_h5dist._model.dtypes import (
     check_dtype,
     dtype_to_json,
     holds_bytes,
-    is_text,
     ragged_base,
     stored_dtype,
+    varies_in_length,
 )
 from dask_h5dist._model.source import Source
 from dask_h5dist._model.values import encode_text
@@ -52,7 +52,7 @@ def _dtype_note(dtype: DType) -> Any:
     """What our reader must be told, where h5py would read another type."""
     if ragged_base(dtype) is not None:
         return None
-    changes = not holds_bytes(dtype) if is_text(dtype) else stored_dtype(dtype) != dtype
+    changes = not holds_bytes(dtype) if varies_in_length(dtype) else stored_dtype(dtype) != dtype
     return dtype_to_json(dtype) if changes else None
 
 
@@ -72,7 +72,7 @@ def _write_cells(file: NewFile, buckets: Buckets, number: int, rows: range) -> A
 
 def _write_column(file: NewFile, buckets: Buckets, number: int, rows: range) -> Any:
     column = buckets.columns[number]
-    if is_text(column.dtype):
+    if varies_in_length(column.dtype):
         return _write_cells(file, buckets, number, rows)
     shape, pipeline = (len(rows), *column.shape), column.pipeline or GZIP
     step = 1 if column.form == "chunks" else _SMALL_CHUNK_BYTES // max(1, column.width)

@@ -14,7 +14,7 @@ from dask_h5dist._codecs.encode import Coded, can_encode
 from dask_h5dist._codecs.levels import encode_at_level
 from dask_h5dist._hdf5.flags import same_flag
 from dask_h5dist._model.chunking import chunk_grid
-from dask_h5dist._model.dtypes import Array, allocate, is_text, to_stored
+from dask_h5dist._model.dtypes import Array, allocate, to_stored, varies_in_length
 from dask_h5dist._model.header import Header
 from dask_h5dist._model.manifest import PartitionId
 from dask_h5dist._model.master import Master
@@ -106,7 +106,7 @@ def _patched_chunk(opened: OpenPiece, parts: tuple[Any, ...], values: Array) -> 
     if block.shape != tuple(map(len, cells)):
         block = read_opened(opened, tuple(map(Pick.of, cells)), AllowUnwritten(opened.piece.spec.fill))
         block[inside] = values[target]
-    if is_text((spec := opened.piece.spec).dtype):
+    if varies_in_length((spec := opened.piece.spec).dtype):
         block = pad_text(block, spec.dtype, layout.dtype.itemsize, f"The value for {spec.dataset!r}")
     return next(encode_at_level(to_stored(block), layout.chunks, layout.pipeline))
 

@@ -13,7 +13,7 @@ from dask_h5dist._hdf5.flags import FlagRuns, create_flags, flag_notes, write_fl
 from dask_h5dist._hdf5.records import write_record
 from dask_h5dist._hdf5.writer import CHECKSUMMED, EDITABLE, NewFile
 from dask_h5dist._io.base import Writer
-from dask_h5dist._model.dtypes import Array, is_text
+from dask_h5dist._model.dtypes import Array, varies_in_length
 from dask_h5dist._model.header import Header
 from dask_h5dist._model.manifest import FORMAT_VERSION, ROOT_GROUP
 from dask_h5dist._model.names import PRIVATE
@@ -85,7 +85,7 @@ def _write_column(
 ) -> None:
     compression, dtype = header.schema.compressor_of(variable), variable.file_dtype
     shape, chunks = header.shape_of(name), _chunks(header, variable)
-    fill = None if is_text(variable.dtype) else variable.fillvalue
+    fill = None if varies_in_length(variable.dtype) else variable.fillvalue
     pipeline = pipeline_for(compression, dtype.itemsize)
     if isinstance(values, np.ndarray):
         if not (variable.text_width and values.size):

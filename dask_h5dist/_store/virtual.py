@@ -11,7 +11,7 @@ import numpy as np
 
 from dask_h5dist._hdf5.attrs import ordered_group
 from dask_h5dist._hdf5.datasets import create_dataset, creation_list, new_dataset
-from dask_h5dist._model.dtypes import Array, is_text
+from dask_h5dist._model.dtypes import Array, varies_in_length
 from dask_h5dist._model.grid import Grid
 from dask_h5dist._model.manifest import Manifest, VariableSet
 from dask_h5dist._model.schema import Variable
@@ -26,7 +26,7 @@ def _literal(name: str) -> bytes:
 
 
 def _fill_for_lost_files(variable: Variable) -> Array | None:
-    fill = None if is_text(variable.dtype) else variable.fillvalue
+    fill = None if varies_in_length(variable.dtype) else variable.fillvalue
     return np.array(np.nan, variable.dtype) if fill is None and variable.dtype.kind in "fc" else fill
 
 

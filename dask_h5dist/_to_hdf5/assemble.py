@@ -25,7 +25,7 @@ from dask_h5dist._hdf5.writer import NewFile
 from dask_h5dist._inputs.hdf5_file import DTYPE_RECORD
 from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import LocalId, as_write_error
-from dask_h5dist._model.dtypes import dtype_to_json, is_text
+from dask_h5dist._model.dtypes import dtype_to_json, varies_in_length
 from dask_h5dist._model.selection import as_key
 from dask_h5dist._to_hdf5.spills import Spill, SpillEntry, plain_cells
 from dask_h5dist._to_hdf5.target import TargetDataset, check_vacant, existing_target, open_for_update
@@ -94,7 +94,7 @@ def _space_needed(target: TargetDataset, spills: Sequence[Spill]) -> int:
     total = 1 << 16
     for entry in (entry for spill in spills for entry in spill.entries):
         total += (entry.size if entry.mask is not None else max(entry.size, chunk_bytes)) + _INDEX_BYTES
-        total += _INDEX_BYTES * math.prod(map(len, entry.region)) if is_text(target.dtype) else 0
+        total += _INDEX_BYTES * math.prod(map(len, entry.region)) if varies_in_length(target.dtype) else 0
     return total
 
 
@@ -127,7 +127,7 @@ class Assembly:
         )
         write_attrs(dataset, self.attrs, None)
         describe_times(dataset, dtype)
-        if is_text(dtype) or dataset.dtype != dtype:
+        if varies_in_length(dtype) or dataset.dtype != dtype:
             write_record(dataset, DTYPE_RECORD, dtype_to_json(dtype))
         return dataset
 

@@ -12,7 +12,7 @@ from dask_h5dist._codecs.buffers import Bytes, as_bytes
 from dask_h5dist._codecs.encode import Coded, encode_array
 from dask_h5dist._io.base import as_write_error
 from dask_h5dist._io.scratch import DamagedScratchError, ScratchReader, ScratchWriter
-from dask_h5dist._model.dtypes import Array, is_text, stored_dtype, to_stored
+from dask_h5dist._model.dtypes import Array, stored_dtype, to_stored, varies_in_length
 from dask_h5dist._model.manifest import new_id
 from dask_h5dist._model.selection import Pick, as_key
 from dask_h5dist._model.values import encode_text, exact_cast
@@ -50,14 +50,14 @@ class Spill:
 
 
 def _unencoded(target: TargetDataset, values: Array) -> Coded:
-    if is_text(target.dtype):
+    if varies_in_length(target.dtype):
         return Coded([b"\0".join(encode_text(values, target.dtype, repr(target.name)).flat)])
     return Coded([as_bytes(np.ascontiguousarray(to_stored(values)))])
 
 
 def plain_cells(target: TargetDataset, entry: SpillEntry, data: Bytes) -> Array:
     """The cells of an entry that is not an encoded chunk, as h5py takes them."""
-    if is_text(target.dtype):
+    if varies_in_length(target.dtype):
         return np.array(data.tobytes().split(b"\0"), object).reshape([len(cells) for cells in entry.region])
     return data.view(stored_dtype(target.dtype)).reshape([len(cells) for cells in entry.region])
 

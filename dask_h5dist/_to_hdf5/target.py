@@ -19,7 +19,7 @@ from dask_h5dist._hdf5.open import open_ordinary, plain_file
 from dask_h5dist._hdf5.records import read_stamp
 from dask_h5dist._inputs.hdf5_file import spec_of
 from dask_h5dist._io import storage
-from dask_h5dist._model.dtypes import OBJECT_BYTES, DType, is_text
+from dask_h5dist._model.dtypes import OBJECT_BYTES, DType, varies_in_length
 from dask_h5dist._model.names import check_name
 from dask_h5dist._model.times import coarser_type
 from dask_h5dist._model.urls import is_url
@@ -158,7 +158,7 @@ def existing_target(path: Path, name: str, group: h5py.Group | None) -> TargetDa
             dtype = OBJECT_BYTES if dataset.dtype.metadata["vlen"] is bytes else np.dtype("O")
         elif layout.by_path or dataset.dtype.hasobject or dataset.dtype.subdtype or dataset.shape is None:
             raise ArgumentError(f"region= cannot write to {name!r} in {path}: {layout.reason}.")
-        elif is_text(dtype) and dataset.dtype.kind == "S":
+        elif varies_in_length(dtype) and dataset.dtype.kind == "S":
             raise ArgumentError(f"region= cannot write to {name!r} in {path}: it has a text_width.")
         elif not same_in_memory(kind := dataset.id.get_type(), dataset.dtype):
             if dtype.kind != "S" or dtype.itemsize < 2:
@@ -167,7 +167,7 @@ def existing_target(path: Path, name: str, group: h5py.Group | None) -> TargetDa
                 )
             if kind.get_strpad() == h5py.h5t.STR_NULLTERM:  # The last byte is not for text.
                 dtype = np.dtype(f"S{dtype.itemsize - 1}")
-        direct = layout.reason is None and can_encode(layout.pipeline) and not is_text(dtype)
+        direct = layout.reason is None and can_encode(layout.pipeline) and not varies_in_length(dtype)
         return TargetDataset(
             path=path,
             name=name,

@@ -14,7 +14,7 @@ from dask.base import tokenize
 
 from dask_h5dist._dask.table import is_lazy
 from dask_h5dist._model.attributes import FILLS, PACKING, agree_on, fill_values, is_packed
-from dask_h5dist._model.dtypes import Array, DType, holds_bytes, is_text
+from dask_h5dist._model.dtypes import Array, DType, holds_bytes, varies_in_length
 from dask_h5dist._model.times import NOT_A_TIME
 from dask_h5dist._model.values import exact_cast
 from dask_h5dist._model.warn import warn
@@ -240,7 +240,7 @@ class Coder:
             )
             fill = b"" if holds_bytes(self.dtype) or self.dtype.kind == "S" else ""
         text[gaps] = fill
-        if is_text(self.dtype):
+        if varies_in_length(self.dtype):
             return text.view(self.dtype) if holds_bytes(self.dtype) else text
         cells = [
             cell.encode() if isinstance(cell, str) and "_Encoding" in self.attrs else cell

@@ -17,7 +17,7 @@ from dask_h5dist._dask.table import is_lazy
 from dask_h5dist._model.attributes import FILLS, agree_on, fill_values, is_packed
 from dask_h5dist._model.chunking import choose_grid_chunks
 from dask_h5dist._model.compatibility import XARRAY_NOTES, Description
-from dask_h5dist._model.dtypes import OBJECT_BYTES, DType, is_text, memory_itemsize
+from dask_h5dist._model.dtypes import OBJECT_BYTES, DType, memory_itemsize, varies_in_length
 from dask_h5dist._model.encoding import (
     CHUNK_KEYS,
     STORAGE_KEYS,
@@ -49,7 +49,7 @@ class Encoded(NamedTuple):
     variable: xr.Variable  # As it is to be stored, with the attributes that say how to decode it.
     note: Mapping[str, Any] = {}
     preferences: Preferences = Preferences()  # With chunks in the variable's own order of axes.
-    is_text: bool = False  # Whether its objects are known to be no dates.
+    varies_in_length: bool = False  # Whether its objects are known to be no dates.
 
 
 def coder_of(stored: Description, name: str, what: str, *, any_packing: bool = False) -> Coder | None:
@@ -98,7 +98,7 @@ def encoded_with(coder: Coder, variable: xr.Variable) -> xr.Variable:
 def without_text_gaps(variable: xr.Variable, what: str, dtype: DType) -> xr.Variable:
     """For text that is to have no fill value. Its gaps become empty, with a warning."""
     has_objects = variable.dtype == object or isinstance(variable.dtype, pd.StringDtype)
-    if not has_objects or not (is_text(dtype) or dtype.kind == "S"):
+    if not has_objects or not (varies_in_length(dtype) or dtype.kind == "S"):
         return variable
     if (
         not is_lazy(variable.data)
@@ -237,7 +237,7 @@ class Encodings:
             as_stored(stored, name, variable, what, any_packing=self.any_packing),
             note,
             Preferences(chunks, old.compressor, old.fillvalue),
-            is_text(old.dtype),
+            varies_in_length(old.dtype),
         )
 
     def keeping(self, stored: Description | None) -> "Encodings":

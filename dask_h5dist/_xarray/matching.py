@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_h5dist._model.dtypes import Array, DType, is_text
+from dask_h5dist._model.dtypes import Array, DType, varies_in_length
 from dask_h5dist._model.values import exact_cast, plain_array
 from dask_h5dist._xarray.times import in_utc
 from dask_h5dist.errors import ArgumentError, UnsupportedError
@@ -20,7 +20,9 @@ def _common_type(arrays: Sequence[Array], what: str) -> list[Array]:
     typed = [array for array in arrays if array.size] or list(arrays[:1])
     kinds = {array.dtype.kind for array in typed}
     if "O" in kinds or "T" in kinds:
-        candidates: list[DType] = [np.dtype(object)] if all(is_text(array.dtype) for array in typed) else []
+        candidates: list[DType] = (
+            [np.dtype(object)] if all(varies_in_length(array.dtype) for array in typed) else []
+        )
     elif len(kinds) == 1:
         candidates = [np.result_type(*typed)]
     elif kinds <= set("iuf"):
@@ -47,7 +49,7 @@ def as_ids(values: Any, like: Array, zone: Any) -> Array:
     array = np.atleast_1d(plain_array(values, "ids"))
     if array.ndim != 1 or (array.dtype.kind == "b" and like.dtype.kind != "b"):
         raise ArgumentError(f"ids={values!r:.80}; expected an ID, a list of IDs or a slice.")
-    if like.dtype.kind in "mM" and is_text(array.dtype):
+    if like.dtype.kind in "mM" and varies_in_length(array.dtype):
         try:
             return np.array([_time(item, like.dtype) for item in array.tolist()])
         except ValueError as error:

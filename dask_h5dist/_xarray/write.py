@@ -88,11 +88,11 @@ def xarray_table(
             variable = variable.chunk(
                 {lead: block if lead == dim else default_partition_size(_row_bytes(variable, lead))}
             )
-        given, (variable, coding, wanted, is_text) = (
+        given, (variable, coding, wanted, varies_in_length) = (
             variable,
             encodings.encode(own, stored, variable, dataset, dim),
         )
-        data, times, added[stored] = stored_values(variable, repr(own), is_text=is_text)
+        data, times, added[stored] = stored_values(variable, repr(own), varies_in_length=varies_in_length)
         if clash := added[stored].keys() & variable.attrs:
             raise ArgumentError(f"{own!r} holds dates and has the attribute {min(clash)!r}; remove that.")
         axis = variable.dims.index(dim) if dim in variable.dims else 0
@@ -242,7 +242,7 @@ def _is_loaded_or_lazy(variable: xr.Variable) -> bool:
 
 
 def stored_values(
-    variable: xr.Variable, what: str, *, is_text: bool = False
+    variable: xr.Variable, what: str, *, varies_in_length: bool = False
 ) -> tuple[Any, dict[str, Any] | None, dict[str, str]]:
     """The array to store, how to get times back from it, and attributes that it needs."""
     data: Any = variable.data
@@ -257,7 +257,7 @@ def stored_values(
         )
     elif not is_lazy(data) and not isinstance(data, np.ndarray | np.generic):
         raise UnsupportedError(f"{what} holds a {type(data).__name__}; expected a NumPy or Dask array.")
-    first = None if is_text else first_cell(variable)
+    first = None if varies_in_length else first_cell(variable)
     if isinstance(first, tuple):
         raise UnsupportedError(
             f"{what} holds tuples, as a MultiIndex leaves after one of its entries is picked; drop it with "

@@ -21,7 +21,7 @@ from dask_h5dist._model.master import Master
 from dask_h5dist._model.selection import Pick, as_key
 from dask_h5dist._model.source import Piece, Source
 from dask_h5dist._objects.attributes import decode_attrs
-from dask_h5dist._read.reader import row_flags
+from dask_h5dist._read.flags import row_flags
 from dask_h5dist._read.view import View
 from dask_h5dist._store.locate import MasterCache, find_master
 from dask_h5dist._store.metadata import ROOT, read_all_attrs
