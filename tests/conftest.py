@@ -17,6 +17,25 @@ settings.load_profile("seeded")
 multiprocessing.set_forkserver_preload(["dask.array", "xarray", "dask_h5dist"])
 
 
+# `ci/test` leaves these out, to stay quick. `.ci/run` runs them too.
+SLOW_FILES = (
+    "faults/test_cluster.py",
+    "faults/test_interleaving.py",
+    "faults/test_kills.py",
+    "faults/test_power_loss.py",
+    "shuffle/test_resume.py",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        starts_a_pool = parameters.get("scheduler") == "processes"
+        if starts_a_pool or "corpus" in item.fixturenames or item.path.as_posix().endswith(SLOW_FILES):
+            item.add_marker("slow")
+
+
 def pytest_collection_finish():
     # Otherwise each full garbage collection walks through all that the tests have imported.
     gc.freeze()

@@ -1,6 +1,6 @@
 """A rival call, or a kill, before each request of a call that writes.
 
-The quick tests try the requests that write, and `H5DIST_EXHAUSTIVE=1` tries all.
+By default only the requests that write are tried, and with `H5DIST_EXHAUSTIVE=1` all.
 """
 
 import itertools
