@@ -59,13 +59,13 @@ def _check_fit(dataset: h5py.Dataset, rows: NewRows, what: str) -> None:
         )
     dtype, torch_dtype = datasets.dtype_of(dataset), text_attribute(dataset, tensors.TORCH_DTYPE)
     # A string array is only as wide as its longest item, so a narrower one fits.
-    varies_in_length = given.kind == dtype.kind in "SU"
-    if varies_in_length and given.itemsize > dtype.itemsize:
+    is_text = given.kind == dtype.kind in "SU"
+    if is_text and given.itemsize > dtype.itemsize:
         raise UnsupportedError(
             f"{what} have dtype {given}, but the column has the fixed width {dtype}. "
             "Begin a column of text with an array whose dtype is wide enough for every row."
         )
-    if rows.torch_dtype != torch_dtype or not (varies_in_length or np.can_cast(given, dtype, "equiv")):
+    if rows.torch_dtype != torch_dtype or not (is_text or np.can_cast(given, dtype, "equiv")):
         raise UnsupportedError(
             f"{what} have dtype {rows.torch_dtype or given}, but the column has {torch_dtype or dtype}. "
             "Rows are never cast; convert them yourself."

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import xarray as xr
 from dask.base import tokenize
 from xarray.backends import BackendArray, H5NetCDFStore, NetCDF4DataStore
@@ -154,6 +155,10 @@ def define_group(
     for name, own in encoding.items():
         variables[name].encoding = own
     variables, attrs = store.encode(variables, attrs)
+    for name in (name for name, variable in variables.items() if variable.dtype.kind == "T"):
+        # Older xarray hands NumPy's StringDType to netCDF as it is.
+        texts = variables[name].data.astype(np.dtype(object, metadata={"element_type": str}))
+        variables[name] = variables[name].copy(data=texts)
     store.set_attributes(attrs)
     store.set_dimensions(variables, unlimited_dims=unlimited_dims)
     return list(variables.items())

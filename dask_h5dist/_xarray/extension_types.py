@@ -74,8 +74,8 @@ def describe_type(dtype: Any, what: str) -> dict[str, Any]:
     """A categorical or nullable type as JSON, from which `as_pandas` restores it."""
     is_categorical = isinstance(dtype, pd.CategoricalDtype)
     values = dtype.categories.to_numpy() if is_categorical else np.empty(0, dtype.numpy_dtype)
-    varies_in_length = values.dtype == object and all(type(value) is str for value in values)
-    if not varies_in_length and values.dtype.kind not in "biuf":
+    is_text = values.dtype == object and all(type(value) is str for value in values)
+    if not is_text and values.dtype.kind not in "biuf":
         raise UnsupportedError(
             f"{what} has the pandas dtype {dtype} of {getattr(dtype, 'categories', values).dtype}, which "
             "HDF5 cannot hold; convert it to numbers or strings with astype."
