@@ -18,13 +18,7 @@ multiprocessing.set_forkserver_preload(["dask.array", "xarray", "dask_h5dist"])
 
 
 # `ci/test` leaves these out, to stay quick. `.ci/run` runs them too.
-SLOW_FILES = (
-    "faults/test_cluster.py",
-    "faults/test_interleaving.py",
-    "faults/test_kills.py",
-    "faults/test_power_loss.py",
-    "shuffle/test_resume.py",
-)
+SLOW_PLACES = ("tests/faults/", "tests/shuffle/test_resume.py")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -32,7 +26,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         starts_a_pool = parameters.get("scheduler") == "processes"
-        if starts_a_pool or "corpus" in item.fixturenames or item.path.as_posix().endswith(SLOW_FILES):
+        if starts_a_pool or "corpus" in item.fixturenames or item.nodeid.startswith(SLOW_PLACES):
             item.add_marker("slow")
 
 

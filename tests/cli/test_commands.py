@@ -26,6 +26,7 @@ def test_help_imports_nothing_heavy():
     assert all(name in result.stdout for name in main.commands)
 
 
+@pytest.mark.slow
 def test_demo_runs_on_a_cluster():
     result = module("-m", "dask_h5dist", "demo", "out", "--frames", "40", "--workers", "1")
     assert (result.returncode, result.stderr) == (0, "")

@@ -111,6 +111,7 @@ def test_names_follow_the_data(tmp_path, client):
     assert (h5d.load(s.path) - old).sum().compute() == 2
 
 
+@pytest.mark.slow
 def test_cost_does_not_grow_with_the_store(tmp_path, monkeypatch):
     def task_size(path):
         (lazy,) = dask.optimize(h5d.load(path))
@@ -131,6 +132,7 @@ def test_cost_does_not_grow_with_the_store(tmp_path, monkeypatch):
     assert [name for name in opened if name.endswith(".h5")][1:] == [str(s.partitions[1234].path)]
 
 
+@pytest.mark.slow
 def test_few_descriptors(tmp_path):
     code = """
     import resource

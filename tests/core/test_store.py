@@ -271,6 +271,7 @@ def test_store_and_array_pickle(tmp_path):
     assert run_python(code, tmp_path / "p").stdout.split() == ["100", str(X[5:].sum())]
 
 
+@pytest.mark.slow
 def test_many_rounds_on_one_thread(tmp_path):
     h5d.store(np.zeros(4), tmp_path / "0", partition_size=2)
     with dask.config.set(num_workers=1):
@@ -279,6 +280,7 @@ def test_many_rounds_on_one_thread(tmp_path):
     assert h5d.read(tmp_path / "100").tolist() == [100] * 4
 
 
+@pytest.mark.slow
 def test_query_planning(tmp_path):
     code = """
     os.environ["DASK_ARRAY__QUERY_PLANNING"] = "True"

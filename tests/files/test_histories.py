@@ -111,6 +111,7 @@ def history(folder, rng):
         yield path
 
 
+@pytest.mark.slow
 def test_random_histories(tmp_path):
     readers = []
     for seed in range(SEEDS):

@@ -43,6 +43,7 @@ def write(path, values=X, name="data", **options):
 
 @settings(max_examples=250)
 @given(st.data())
+@pytest.mark.slow
 def test_differential(tmp_path_factory, data):
     draw, path = data.draw, tmp_path_factory.mktemp("f") / "f.h5"
     shape = tuple(draw(st.lists(st.integers(1, 12), min_size=1, max_size=3)))

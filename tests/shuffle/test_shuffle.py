@@ -284,6 +284,7 @@ def test_compressed_buckets_are_read_together(monkeypatch):
     assert_shuffled(out, {"data": values})
 
 
+@pytest.mark.slow
 def test_300_files_with_64_descriptors(forker):
     values = np.arange(600).reshape(300, 1, 2)
     for index, rows in enumerate(values):

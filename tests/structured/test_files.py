@@ -152,6 +152,7 @@ def test_joining_drops_no_field(order, tmp_path):
     assert structured.open(paths, names="x").shape == (4,)
 
 
+@pytest.mark.slow
 def test_with_query_planning(step, tmp_path, monkeypatch):
     monkeypatch.setenv("DASK_ARRAY__QUERY_PLANNING", "True")
     code = """

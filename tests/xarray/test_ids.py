@@ -154,6 +154,7 @@ def test_ids_by_name_are_the_nearest(tmp_path):
             assert h5d.open_dataset(tmp_path / "a.h5", name, ids=ids).sample.values.tolist() == expected
 
 
+@pytest.mark.slow
 def test_with_query_planning(tmp_path, monkeypatch):
     monkeypatch.setenv("DASK_ARRAY__QUERY_PLANNING", "True")
     code = """
