@@ -4,6 +4,8 @@ from dask_h5dist._io import storage
 from dask_h5dist._io.remote import s3
 from tests.storage.contract import StorageContract, get, put
 
+pytestmark = pytest.mark.timeout(900)  # The server is slow on a contested key.
+
 
 class TestS3Storage(StorageContract):
     @pytest.fixture

@@ -19,6 +19,8 @@ from tests.support import assert_same
 
 VALUES = np.arange(1, 9)
 
+pytestmark = pytest.mark.timeout(900)  # The server is slow on a contested key.
+
 
 def write(row):
     return lambda path: setitem(h5d.Store(path), row, -1), lambda values: values[row] == -1

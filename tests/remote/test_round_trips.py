@@ -12,7 +12,9 @@ from tests.support import assert_same
 
 VALUES = np.random.default_rng(0).integers(0, 1000, (2000, 1024)).astype("f4")
 MIB = 1 << 20
-QUIET_SECONDS = 0.15
+QUIET_SECONDS = 0.4
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

@@ -20,6 +20,8 @@ from tests.support import assert_same
 
 VALUES = np.arange(48).reshape(12, 4)
 
+pytestmark = pytest.mark.timeout(900)  # The server is slow on a contested key.
+
 
 def is_commit(call):
     return call.method == "PUT" and call.path.endswith("_ALL.h5")
