@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 from isal import isal_zlib
 
-from dask_h5dist._hdf5.cache import cache
 from dask_h5dist._hdf5.open import flush_own_writes, open_from_blob, unless_unreadable
 from dask_h5dist._hdf5.records import encode_record, parse_record, read_stamp
 from dask_h5dist._hdf5.remote import fetching
 from dask_h5dist._io import storage
 from dask_h5dist._io.base import Blob, Writer
+from dask_h5dist._io.cache import parsed
 from dask_h5dist._model.dtypes import Array
 
 CHUNK_ENTRY = np.dtype([("offset", "<u8"), ("size", "<u4"), ("mask", "<u4"), ("crc", "<u4")])
@@ -123,9 +123,9 @@ def read_index(blob: Blob, path: str | Path) -> FileIndex | None:
     if size + _FOOTER.size <= len(tail):
         return _parse(tail[-_FOOTER.size - size : -_FOOTER.size], data_size, crc, start, path)
     key = (str(path), blob.size, size, crc)
-    index: FileIndex | None = cache.get(key)
+    index: FileIndex | None = parsed.get(key)
     if index is None and (index := _parse(blob.read(start, size), data_size, crc, start, path)):
-        cache.put(key, index)
+        parsed.put(key, index, index.nbytes)
     return index
 
 

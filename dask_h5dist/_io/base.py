@@ -55,9 +55,8 @@ class Blob(ABC):
     version: Version
     local_id: LocalId | None = None  # It tells whether this process has the same file open in h5py.
     is_remote = False  # Whether each read costs a round trip.
-    request_bytes = (
-        1 << 20
-    )  # What is best read at once. Of a local file, that stays in the processor's cache.
+    # What is best read at once. Of a local file, that stays in the processor's cache.
+    request_bytes = 1 << 20
 
     @property
     def descriptor(self) -> int | None:

@@ -6,9 +6,7 @@ import numpy as np
 
 from dask_h5dist._hdf5.flags import FlagRuns, same_flag
 from dask_h5dist._io.visit import side_by_side
-from dask_h5dist._model.dtypes import (
-    Array,
-)
+from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.selection import as_slice
 from dask_h5dist._model.source import Piece
 from dask_h5dist._model.urls import is_url

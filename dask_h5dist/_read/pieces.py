@@ -8,7 +8,6 @@ from functools import partial
 import h5py
 
 from dask_h5dist._codecs.pipeline import LZF
-from dask_h5dist._hdf5.cache import cache
 from dask_h5dist._hdf5.datasets import holds_type, is_compact
 from dask_h5dist._hdf5.flags import FlagRuns, read_flags
 from dask_h5dist._hdf5.handles import h5py_lock
@@ -19,6 +18,7 @@ from dask_h5dist._hdf5.records import read_stamp
 from dask_h5dist._hdf5.remote import fetching
 from dask_h5dist._io import storage
 from dask_h5dist._io.base import Blob, Expect
+from dask_h5dist._io.cache import parsed
 from dask_h5dist._io.remote.ranges import replaced_error
 from dask_h5dist._io.visit import afresh
 from dask_h5dist._model.dtypes import Array, DType
@@ -85,14 +85,14 @@ def _find_contents(blob: Blob, piece: Piece) -> Contents:
         return _indexed_contents(blob, piece, index)
     file_key = None if flush_own_writes(blob) else blob.cache_key
     key = (file_key, piece.spec.dataset, piece.spec.flags)
-    contents: Contents | None = cache.get(key)
+    contents: Contents | None = parsed.get(key)
     if contents is not None:
         return contents
     with h5py_lock:
         # Another thread may have listed the same chunks while this one waited for the lock.
-        contents = cache.get(key) or _read_contents(blob, piece)
+        contents = parsed.get(key) or _read_contents(blob, piece)
         if file_key is not None and not contents.layout.by_path:
-            cache.put(key, contents)
+            parsed.put(key, contents, contents.nbytes)
     return contents
 
 

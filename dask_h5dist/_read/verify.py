@@ -125,9 +125,8 @@ def _examine(pieces: Sequence[Piece], depth: Depth) -> Finding:
         try:
             if piece is pieces[0] and (words := piece_flags(piece)) is not None:
                 flags = count_flags(words)
-                if (
-                    piece.path != piece.spec.master
-                ):  # A merged file is checked once, and not for each partition.
+                # A merged file is checked once, and not for each partition.
+                if piece.path != piece.spec.master:
                     _check_partition_file(piece)
                 if depth == "metadata":
                     continue

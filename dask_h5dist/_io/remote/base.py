@@ -2,9 +2,7 @@
 
 import fnmatch
 import glob
-import threading
 from abc import abstractmethod
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
@@ -13,6 +11,7 @@ from typing import NoReturn, cast
 
 from dask_h5dist._io import visit
 from dask_h5dist._io.base import Blob, Condition, Expect, Kind, Storage, Version, Walk, Writer
+from dask_h5dist._io.cache import Cache
 from dask_h5dist._io.remote.blob import RemoteBlob
 from dask_h5dist._io.remote.ranges import (
     REQUEST_BYTES,
@@ -22,40 +21,12 @@ from dask_h5dist._io.remote.ranges import (
     RangeIgnoredError,
     Request,
 )
-from dask_h5dist._io.system import at_fork
 from dask_h5dist._model.urls import Remote, Url, as_path
 from dask_h5dist.errors import AccessError, ArgumentError, NotFoundError
 
 _END_BYTES = 64 << 10  # At the tail, that is our index for 3,000 chunks.
-_CACHE_BYTES = 64 << 20
 
-
-class _Images:
-    """The metadata of the files that were opened last. An image grows while it is in use."""
-
-    def __init__(self) -> None:
-        self.reset()
-        at_fork(after_in_child=self.reset)
-
-    def reset(self) -> None:
-        self._lock = threading.Lock()
-        self._entries: OrderedDict[Url, tuple[Image, int]] = OrderedDict()
-        self._nbytes = 0
-
-    def get(self, url: Url) -> Image | None:
-        with self._lock:
-            return self._entries.get(url, (None,))[0]
-
-    def put(self, url: Url, image: Image) -> None:
-        with self._lock:
-            self._nbytes -= self._entries.pop(url, (None, 0))[1]
-            self._entries[url] = (image, size := image.nbytes + _END_BYTES)
-            self._nbytes += size
-            while self._nbytes > _CACHE_BYTES:
-                self._nbytes -= self._entries.popitem(last=False)[1][1]
-
-
-_images = _Images()
+_images = Cache()  # The metadata of the files that were opened last, by their URLs.
 
 
 def url_of(path: str | Path) -> Url:
@@ -103,7 +74,7 @@ class RemoteStorage(Storage):
             if answer.version == version:
                 (own if expect is Expect.ALL else shared).add(answer.start, answer.data)
         if version.etag and expect is not Expect.ALL:
-            _images.put(url, shared)
+            _images.put(url, shared, shared.nbytes + _END_BYTES)  # It grows while it is in use.
         return shared, own
 
     def _seen(self, url: Url, expect: Expect = Expect.INDEX, *, remember: bool = True) -> tuple[Image, Image]:

@@ -288,9 +288,8 @@ class S3Storage(RemoteStorage):
 
     def uploads(self, folder: Path) -> list[Upload]:
         url, found, params = url_of(folder), [], dict[str, Any]()
-        with suppress(
-            AccessError, RefusedError, FileNotFoundError
-        ):  # Tidying does not justify another right.
+        # Tidying does not justify another right.
+        with suppress(AccessError, RefusedError, FileNotFoundError):
             while True:
                 page = self._client.call(
                     "list", url, "list_multipart_uploads", Prefix=f"{url.key}/" if url.key else "", **params
