@@ -174,6 +174,11 @@ def read_attrs(node: Any, kinds: list[tuple[str, str]], private: Any) -> dict[st
     return attrs
 
 
+def _lacks_numpy_type(error: Exception) -> bool:
+    """Whether h5py failed because NumPy has no counterpart for a type."""
+    return isinstance(error, TypeError | ValueError) or "conversion path" in str(error)
+
+
 def foreign_attrs(node: Any) -> dict[str, Any]:
     """A node's attributes as h5py reads them, less HDF5's bookkeeping and references into the file."""
     attrs = {}
@@ -181,6 +186,8 @@ def foreign_attrs(node: Any) -> dict[str, Any]:
         try:
             if not RESERVED.fullmatch(name) and not h5py.check_ref_dtype(node.attrs.get_id(name).dtype):
                 attrs[name] = node.attrs[name]
-        except H5PY_ERRORS:
-            continue  # A type that NumPy has no counterpart for.
+        except H5PY_ERRORS as error:
+            # To pass over a damaged one, such as `units`, would change what the values mean.
+            if not _lacks_numpy_type(error):
+                raise
     return attrs

@@ -307,3 +307,29 @@ def test_files_that_resemble_skerchs(tmp_path):
         h5d.load(tmp_path)
     path = write(tmp_path / "growing.h5", X[:5], chunks=(5, 10), maxshape=(100, 10))
     assert_same(h5d.read(write(path, [b"a"] * 5, "flags", chunks=(5,), maxshape=(100,))), X[:5])
+
+
+def test_a_damaged_attribute_is_not_passed_over(tmp_path):
+    path = tmp_path / "a.h5"
+    with h5py.File(path, "w") as file:
+        file.create_dataset("data", data=X).attrs["units"] = "days since 2000-01-01"
+    path.write_bytes(path.read_bytes().replace(b"GCOL", b"XCOL"))
+    with pytest.raises(h5d.DamagedError, match=r"a\.h5"):
+        h5d.open_dataset(path)
+    with pytest.raises(h5d.DamagedError, match=r"a\.h5"):
+        h5d.convert(path, tmp_path / "store")
+    with h5py.File(path) as file, pytest.raises(OSError, match="heap"):
+        h5d.store(file["data"], tmp_path / "store")
+    assert_same(h5d.read(path), X)
+
+
+def test_attributes_of_types_that_numpy_lacks_are_left_out(tmp_path):
+    wide, opaque = h5py.h5t.STD_I64LE.copy(), h5py.h5t.create(h5py.h5t.OPAQUE, 4)
+    wide.set_size(16)
+    opaque.set_tag(b"tag")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        data = file.create_dataset("data", data=X)
+        data.attrs["units"] = "m"
+        for number, kind in enumerate([wide, h5py.h5t.UNIX_D32LE, h5py.h5t.vlen_create(opaque)]):
+            h5py.h5a.create(data.id, b"odd%d" % number, kind, h5py.h5s.create_simple((2,)))
+    assert h5d.open_dataarray(tmp_path / "a.h5").attrs == {"units": "m"}
