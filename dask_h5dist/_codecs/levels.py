@@ -28,6 +28,7 @@ def encode_at_level(values: Array, chunks: tuple[int, ...], pipeline: Pipeline) 
     quick = (Coded([b"".join(chunk.parts)], chunk.mask) for chunk in encode_array(values, chunks, pipeline))
     for fastest, chunk in zip(quick, encode_array(values, chunks, before), strict=True):
         coded = _ENCODERS[step.id](b"".join(chunk.parts), level=_level(step))
-        thorough = encode(np.frombuffer(coded, np.uint8), after) if after else Coded([coded])
+        rest = encode(np.frombuffer(coded, np.uint8), after) if after else Coded([coded])
+        thorough = Coded(rest.parts, chunk.mask | rest.mask << position + 1)
         # Level 1 codes each byte plane as suits it, which on noisy data can beat a closer search.
         yield thorough if thorough.size < fastest.size else fastest

@@ -17,6 +17,7 @@ from dask_h5dist._codecs import kernel
 from dask_h5dist._codecs.decode import Decoder
 from dask_h5dist._codecs.deflate import padded
 from dask_h5dist._codecs.encode import encode, encode_array
+from dask_h5dist._codecs.levels import encode_at_level
 from dask_h5dist._codecs.pipeline import CODECS, COMPRESSIONS, CodecError, pipeline_for
 from dask_h5dist._merge import shares
 from dask_h5dist._model.arguments import Compression
@@ -187,3 +188,14 @@ def test_storing_some_fields_leaves_out_the_others(tmp_path, either_coder, compr
     with h5py.File(partition) as file:
         stored = file["data"].id.read_direct_chunk((10,))[1]
     assert (zlib.decompress(stored) if compression else stored).startswith(bytes(10 * values.itemsize))
+
+
+def test_a_higher_level_keeps_the_mask_of_a_skipped_filter():
+    pipeline = (COMPRESSIONS["lzf"], COMPRESSIONS["gzip"]._replace(values=(9,)))
+    # The repeats lie too far apart for LZF, which is therefore skipped.
+    rng = np.random.default_rng(0)
+    values = np.tile(rng.integers(0, 200, 20_000, "u1"), 3)
+    values[20_000::7] = rng.integers(0, 200, len(values[20_000::7]))
+    [chunk] = encode_at_level(values, values.shape, pipeline)
+    assert chunk.mask == 1
+    assert zlib.decompress(b"".join(chunk.parts)) == values.tobytes()
