@@ -7,6 +7,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from dask_h5dist._model.foreign_arrays import is_a
 from dask_h5dist._objects.nodes import child, unsupported
 from dask_h5dist._objects.read import read_eagerly, read_value
 from dask_h5dist._objects.strategies import Builtin
@@ -41,6 +42,10 @@ class _XarrayBacked(Builtin):
 class XarrayVariable(_XarrayBacked):
     name = "xarray_variable"
     class_name = "Variable"
+
+    def applies(self, value: Any) -> bool:
+        # The engine's variables are of a subclass until they are read.
+        return super().applies(value) or is_a(value, "dask_h5dist.Versioned")
 
     def write(self, group: h5py.Group, name: str, value: Any) -> None:
         node = group.create_group(name, track_order=True)

@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 
+import dask_h5dist as h5d
 from dask_h5dist import objects
 from dask_h5dist.errors import UnsupportedError
 from tests.objects.checks import round_trip
@@ -48,6 +49,12 @@ def test_dtypes_and_packing_survive(path):
         name: item.dtype for name, item in dataset.variables.items()
     }
     assert loaded[0]["v"].encoding == loaded[1].encoding == {"dtype": np.dtype("i2"), "scale_factor": 0.1}
+
+
+def test_a_variable_that_the_engine_has_not_read_yet(path, tmp_path):
+    stored = h5d.store(xr.Dataset({"v": ("x", [1.5, 2.5])}), tmp_path / "store")
+    variable = xr.open_dataset(stored.path, engine="h5dist")["v"].variable
+    xr.testing.assert_identical(round_trip(variable, path), xr.Variable("x", [1.5, 2.5]))
 
 
 def test_unsupported_parts_are_named(path):
