@@ -5,6 +5,7 @@ import pickle
 import h5py
 import numpy as np
 import pytest
+import xarray as xr
 from xarray.testing import assert_identical
 
 import dask_h5dist as h5d
@@ -31,6 +32,22 @@ def test_to_shards(grid, tmp_path):
     with h5py.File(out / "data-00000.h5") as file:
         np.testing.assert_array_equal(file["tas"], root_dataset().tas.T[ORDER])
         assert file["flags"][:].astype(str).tolist() == [FLAGS[row] for row in ORDER]
+
+
+@pytest.mark.parametrize("times", [{}, {"calendar": "noleap"}, {"tz": "Europe/Berlin"}], ids=str)
+def test_chosen_variables_keep_their_encoding_and_times(times, tmp_path):
+    if "calendar" in times:
+        pytest.importorskip("cftime")
+    dataset = xr.Dataset(
+        {"tas": ("time", np.arange(6) / 2 + 280), "rain": ("time", np.ones(6))},
+        {"time": xr.date_range("2000", periods=6, **times), "station": ("time", np.arange(6))},
+    )
+    packing = {"dtype": "int16", "scale_factor": 0.5, "add_offset": 280.0, "_FillValue": -1}
+    path = h5d.store(dataset, tmp_path / "in", encoding={"tas": packing}).path
+    out = h5d.shuffle(path, tmp_path / "out", variables="tas")
+    assert_identical(h5d.open_dataset(out), dataset.drop_vars(["rain", "station"]).isel(time=ORDER))
+    with h5py.File(h5d.Store(out).master) as file:
+        assert "station" not in file["tas"].attrs.get("coordinates", "")
 
 
 def test_a_group_becomes_the_root(grid, tmp_path):
