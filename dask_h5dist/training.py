@@ -158,7 +158,7 @@ class Samples:
         if inventory.groups:
             warn(f"The samples leave out the groups {some(inventory.groups)}.")
         if names and inventory.group in (join_names(top, each) for each in names):
-            name = names = None
+            names = None
         if names:
             sources = {join_names(inventory.group, n): source for n, source in inventory.sources.items()}
             self._sources = {n: sources[join_names(top, n)] for n in names}
@@ -167,7 +167,7 @@ class Samples:
         if not self._sources:
             raise ArgumentError(f"{inventory.entries[0].path} holds only IDs; name them, or add a variable.")
         self.names = tuple(self._sources)
-        self._lone = isinstance(name, str) or (name is None and len(self.names) == 1)
+        self._lone = isinstance(name, str | None) and len(self.names) == 1
         self._rows = inventory.rows
 
     def __len__(self) -> int:

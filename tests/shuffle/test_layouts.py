@@ -87,6 +87,7 @@ def test_samples_have_the_rows_first(grid):
     for batch in batches(samples, 4):
         np.testing.assert_array_equal(batch["tas"], tas[batch["energy"] // 10])
     np.testing.assert_array_equal(Samples(grid, "sea/monthly")[2], salt[2])
+    assert list(Samples(grid, ["sea/monthly"])[2]) == ["salt"]
     assert Samples(grid, ["sea/monthly/month"])[1] == {"sea/monthly/month": 8}
 
 
