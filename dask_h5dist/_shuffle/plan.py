@@ -4,7 +4,7 @@ import posixpath
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import Version
 from dask_h5dist._io.storage import remove_abandoned
 from dask_h5dist._io.visit import remembering
+from dask_h5dist._model.compatibility import Description, mismatch
 from dask_h5dist._model.manifest import check_partition_count, digest
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import free_name
@@ -123,6 +124,21 @@ def _refuse_overlap(output: Output, inputs: Inputs, paths: Collection[str]) -> N
             f"The output {output.path} would replace or mix with the input {clash}; a shuffle never changes "
             "its inputs, so choose a folder of its own."
         )
+
+
+def _refuse_unlike_stores(inventory: Inventory) -> None:
+    """The order of named axes and the zone of times show in neither shapes nor attributes."""
+    masters = [entry.master for entry in inventory.entries if entry.master]
+    names = [name for name in inventory.sources if all(name in each.schema.variables for each in masters)]
+
+    def shuffled_part(master: Master) -> Description:
+        variables = {name: master.schema.variables[name] for name in names}
+        ids = master.schema.ids if inventory.ids else None
+        return Description(replace(master.schema, variables=variables, statics={}, ids=ids), {}, master.extra)
+
+    for master in masters[1:]:
+        if problem := mismatch(shuffled_part(master), shuffled_part(masters[0]), "join"):
+            raise ArgumentError(f"{master.path} cannot be shuffled with {masters[0].path}: it has {problem}.")
 
 
 def _flags_column(inventory: Inventory, source: Source) -> ShuffleColumn | None:
@@ -228,6 +244,7 @@ def plan_shuffle(
     schedule, passes = _schedule(columns, sources, partitions, memory, text_widths(inventory))
     extras = gather_extras(inputs, inventory, output.folder, plain=output.plain)
     refuse_mixed_meanings(inventory.entries, list(inventory.sources))
+    _refuse_unlike_stores(inventory)
 
     input_folders = {*inputs.roots, *(entry.path.parent for entry in inputs.containers)}
     datasets = [posixpath.join(inventory.group, name) for name in shuffled]

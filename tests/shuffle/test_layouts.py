@@ -50,6 +50,25 @@ def test_chosen_variables_keep_their_encoding_and_times(times, tmp_path):
         assert "station" not in file["tas"].attrs.get("coordinates", "")
 
 
+def _squares(dims=("time", "x", "y"), **times):
+    values = np.arange(8).reshape(2, 2, 2)
+    return xr.Dataset(
+        {"v": (dims, values), "n": ("time", [1, 2])}, {"time": xr.date_range("2000", periods=2, **times)}
+    )
+
+
+def test_stores_with_other_axes_or_times_are_refused(tmp_path):
+    plain = h5d.store(_squares(), tmp_path / "a").path
+    turned = h5d.store(_squares(("time", "y", "x")), tmp_path / "b").path
+    zoned = h5d.store(_squares(tz="Asia/Tokyo"), tmp_path / "c").path
+    for other, problem in ((turned, "axes in another order"), (zoned, "with a time zone")):
+        with pytest.raises(h5d.ArgumentError, match=problem):
+            h5d.shuffle([plain, other], tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    out = h5d.shuffle([plain, turned], tmp_path / "out", variables="n")
+    assert h5d.read(out).tolist() == np.array([1, 2, 1, 2])[h5d.permutation(4)].tolist()
+
+
 def test_a_group_becomes_the_root(grid, tmp_path):
     out = h5d.shuffle(grid, tmp_path / "out", variables="sea/monthly", partitions=1)
     assert_identical(h5d.open_dataset(out), group_dataset().isel(month=h5d.permutation(3)))
