@@ -10,10 +10,8 @@ Examples
 
 import math
 import operator
-from collections.abc import Generator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import pairwise
-from typing import Any, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import dask.system
 import numpy as np
@@ -25,80 +23,19 @@ from dask_h5dist._inputs.discover import at_versions
 from dask_h5dist._inputs.inventory import parse_names, take_inventory
 from dask_h5dist._io.visit import remembering
 from dask_h5dist._model.arguments import StorageOptions, parse_count, some
-from dask_h5dist._model.design import Column
-from dask_h5dist._model.dtypes import Array, allocate, ragged_base
-from dask_h5dist._model.selection import Index, Pick, Selection, as_array, parse_index, take
-from dask_h5dist._model.source import Source
+from dask_h5dist._model.dtypes import Array
+from dask_h5dist._model.selection import Index, Pick, Selection, parse_index
 from dask_h5dist._model.urls import with_options
 from dask_h5dist._model.warn import warn
-from dask_h5dist._read.reader import read_rows, read_source
+from dask_h5dist._read.reader import read_source
 from dask_h5dist._shuffle.marks import find_training_inputs
-from dask_h5dist._shuffle.permutation import Permutation
-from dask_h5dist._shuffle.schedule import even_bound
 from dask_h5dist.errors import ArgumentError, SelectionError
+from dask_h5dist.training._epoch import Epoch, block_bounds, buffered_bytes, share
+from dask_h5dist.training._stream import Batches, native, stream_batches
 
 __all__ = ["Samples", "batches"]
 
-_Batch: TypeAlias = Array | dict[str, Array]
-
 _MAX_THREADS = 4  # A machine usually runs several ranks or loader workers.
-_BLOCK_BYTES = 1 << 20
-_MIXED_BLOCKS = 32  # The fewest blocks that a span, or a rank's share, is drawn from.
-_PROBED_ROWS = 32
-_ARRAY_BYTES = 128  # What NumPy needs around the items of an array.
-
-
-def block_rows(chunk_rows: int, row_bytes: int, mixed_rows: int) -> int:
-    """Blocks are whole chunks, unless that would mix too little."""
-    size = max(1, min(max(chunk_rows, _BLOCK_BYTES // row_bytes), mixed_rows // _MIXED_BLOCKS))
-    return size - size % chunk_rows if size > chunk_rows else size
-
-
-def subdivided(bounds: Array, size: int) -> Array:
-    """Rising bounds, with a further one after every `size` rows of each stretch."""
-    counts = -(-np.diff(bounds) // size)
-    within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
-    return np.append(np.repeat(bounds[:-1], counts) + within * size, bounds[-1])
-
-
-def share(rows: int, rank: int, world_size: int, *, equal: bool) -> range:
-    """A rank's stretch of the sequence."""
-    start, stop = (int(even_bound(n, rows, world_size)) for n in (rank, rank + 1))
-    return range(start, start + rows // world_size if equal else stop)
-
-
-class Epoch:
-    """The order in which the ranks meet all rows in one epoch.
-
-    Blocks of neighbouring rows are put in a random order, and each rank takes an equal share of that
-    sequence. The share is cut into spans the size of the buffer, each of which is read whole and shuffled in
-    memory. Any span can be worked out without those before it, which makes a restart exact and cheap.
-    """
-
-    def __init__(self, bounds: Array, seed: int, epoch: int) -> None:
-        self._seed, count = (seed, epoch), len(bounds) - 1
-        order = Permutation(count, self._seed).sources(range(count))
-        self._firsts = bounds[order]
-        self._origins_of = np.concatenate([[0], np.cumsum(np.diff(bounds)[order])])
-
-    def blocks(self, span: range) -> list[range]:
-        """The places among the chosen rows that make up a stretch of the sequence."""
-        low = int(self._origins_of.searchsorted(span.start, "right")) - 1
-        high = int(self._origins_of.searchsorted(span.stop))
-        places = self._origins_of[low : high + 1].tolist()
-        return [
-            range(first + max(span.start - start, 0), first + min(span.stop, stop) - start)
-            for first, (start, stop) in zip(self._firsts[low:high].tolist(), pairwise(places), strict=True)
-        ]
-
-    def order(self, span: range) -> Array:
-        """The order in which the rows of a span are handed out."""
-        return Permutation(len(span), (*self._seed, span.start)).sources(range(len(span)))
-
-
-def _native(values: Array) -> Array:
-    """torch takes no other byte order."""
-    return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("="))
 
 
 class Samples:
@@ -201,24 +138,12 @@ class Samples:
 
     def _read(self, rows: Any) -> dict[str, Array]:
         return {
-            name: _native(read_source(source, Selection.parse(source.shape, rows)))
+            name: native(read_source(source, Selection.parse(source.shape, rows)))
             for name, source in self._sources.items()
         }
 
     def _as_sample(self, columns: Mapping[str, Any]) -> Any:
         return columns[self.names[0]] if self._lone else columns
-
-
-def _row_bytes(source: Source) -> int:
-    return Column(source.dtype, source.shape[1:]).row_bytes
-
-
-def _buffered_bytes(source: Source, chosen: Index) -> int:
-    """The memory that a row takes. That of a store's ragged array is judged by a few rows."""
-    if ragged_base(source.dtype) is None or not len(chosen) or not all(p.spec.encoded for p in source.pieces):
-        return _row_bytes(source)
-    cells = read_rows(source, chosen[:: -(-len(chosen) // _PROBED_ROWS)])
-    return sum(_ARRAY_BYTES + cell.nbytes for cell in cells.flat) // len(cells)
 
 
 def _chosen_rows(rows: Any, length: int) -> Index:
@@ -227,96 +152,6 @@ def _chosen_rows(rows: Any, length: int) -> Index:
     if is_one:
         raise SelectionError(f"rows={rows!r} is one number; expected a slice, a mask or a list of rows.")
     return Pick.of(index).source
-
-
-def _count_below(chosen: Index, bounds: Array) -> Array:
-    """How many of the chosen rows lie before each bound."""
-    if isinstance(chosen, range):
-        return np.asarray(np.clip(-((chosen.start - bounds) // chosen.step), 0, len(chosen)))
-    return np.asarray(chosen.searchsorted(bounds))
-
-
-def _block_bounds(samples: Samples, chosen: Index, mixed_rows: int) -> Array:
-    """Counted in chosen rows. No block reaches across files."""
-    largest = max(samples._sources.values(), key=_row_bytes)
-    bounds = np.unique([0, len(samples), *(piece.start for piece in largest.pieces)])
-    chunk_rows = largest.chunks[0] if largest.chunks else 1
-    size = block_rows(chunk_rows, max(1, _row_bytes(largest)), mixed_rows)
-    if not np.array_equal(_count_below(chosen, bounds), bounds):
-        # The chunks are where they are, whichever of their rows are left out.
-        step = max(size, chunk_rows)
-        if len(chosen) * step < len(samples):  # Most blocks would be empty.
-            rows = as_array(chosen)
-            within = rows - bounds[bounds.searchsorted(rows, "right") - 1]
-            bounds = np.concatenate([bounds, rows - within % step])
-        else:
-            bounds = subdivided(bounds, step)
-    return subdivided(np.unique(_count_below(chosen, bounds)), size)
-
-
-class _Batches(Generator[_Batch, None, None]):
-    """A generator that knows how many batches it gives in all."""
-
-    def __init__(self, stream: Generator[_Batch, None, None], count: int) -> None:
-        self._stream, self._count = stream, count
-
-    def __len__(self) -> int:
-        return self._count
-
-    def __bool__(self) -> bool:
-        return True  # As for any generator.
-
-    def send(self, value: None) -> _Batch:
-        return self._stream.send(value)
-
-    def throw(self, *error: Any) -> _Batch:
-        return self._stream.throw(*error)
-
-
-def _stream(
-    samples: Samples,
-    chosen: Index,
-    epoch: Epoch,
-    spans: Sequence[range],
-    batch_size: int,
-    skip: int,
-    threads: int,
-) -> Generator[_Batch, None, None]:
-    """Hand out one span while the next is read. `skip` rows of the first are left out."""
-    sources = samples._sources
-    buffers = [
-        {name: allocate((len(span), *source.shape[1:]), source.dtype) for name, source in sources.items()}
-        for span in spans[:2]
-    ]
-    pool = ThreadPoolExecutor(threads, "h5dist-prefetch")
-
-    def fetch(number: int) -> list[Future[Array]]:
-        if number == len(spans):
-            return []
-        reads, at = [], 0
-        for block in epoch.blocks(spans[number]):
-            rows = take(chosen, block)
-            for name, buffer in buffers[number % 2].items():
-                reads.append(pool.submit(read_rows, sources[name], rows, buffer[at : at + len(block)]))
-            at += len(block)
-        return reads
-
-    try:
-        reads = fetch(0)
-        for number, span in enumerate(spans):
-            current, reads = reads, fetch(number + 1)
-            for read in current:
-                read.result()
-            order = epoch.order(span)
-            first = skip if number == 0 else 0
-            for start in range(first, len(span), batch_size):
-                rows = order[start : start + batch_size]
-                yield samples._as_sample(
-                    {n: _native(b.take(rows, 0)) for n, b in buffers[number % 2].items()}
-                )
-    finally:
-        # Not waited for: the garbage collector may close a generator from one of those very threads.
-        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def batches(
@@ -335,7 +170,7 @@ def batches(
     buffer_size: int | str = "64 MiB",
     threads: int | None = None,
     storage_options: StorageOptions = None,
-) -> _Batches:
+) -> Batches:
     """One rank's batches for one epoch, read in blocks and mixed in a buffer.
 
     Over all ranks each row comes once. Blocks of about 1 MiB are taken in a random order, and their rows
@@ -408,11 +243,13 @@ def batches(
         raise ArgumentError(
             f"start={start}, but rank {rank} has {count} batches in an epoch; it counts batches."
         )
+    sources = samples._sources
     # The 8 bytes are a row's place in the order.
-    fitting = memory // (8 + sum(_buffered_bytes(source, chosen) for source in samples._sources.values()))
+    fitting = memory // (8 + sum(buffered_bytes(source, chosen) for source in sources.values()))
     step = size * max(1, fitting // size)
     first, skip = divmod(start * size, step)
     spans = [mine[low : low + step] for low in range(first * step, len(mine), step)] if start < count else []
     # The ranks share out one sequence, which so must not depend on the batch size of any.
-    sequence = Epoch(_block_bounds(samples, chosen, min(fitting, len(chosen) // ranks)), seed, epoch)
-    return _Batches(_stream(samples, chosen, sequence, spans, size, skip, threads), count - start)
+    sequence = Epoch(block_bounds(sources.values(), chosen, min(fitting, len(chosen) // ranks)), seed, epoch)
+    stream = stream_batches(sources, samples._as_sample, chosen, sequence, spans, size, skip, threads)
+    return Batches(stream, count - start)
