@@ -102,10 +102,12 @@ def shuffle(
     memory_limit : int or str, optional
         The memory that one task may use for rows, in bytes or as in "2 GiB". By default 512 MiB.
     variables : str or list of str, optional
-        The datasets to shuffle, if not all that are row-aligned. The name of a store's group stands for
-        its variables. A group, or variables of one, become the root of the output.
+        The datasets to shuffle, if not all that are row-aligned. Static variables are then left out. The
+        name of a store's group stands for its variables. A group, or variables of one, become the root of
+        the output.
     compression : {"keep", "gzip", "zstd", "lzf", "lz4", "bitshuffle", None}
-        The codec of an output store. "keep" is that of an input store, and gzip for other files.
+        The codec of an output store. "keep" is that of the first input if it is a store, and otherwise gzip.
+        A codec that `encoding` gave to one variable is not kept.
     overwrite : bool
         Whether to replace a finished output of other inputs or arguments, once the new one is whole.
     mode : {"w-", "w"}

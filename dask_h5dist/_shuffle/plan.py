@@ -150,8 +150,8 @@ def _flags_column(inventory: Inventory, source: Source) -> ShuffleColumn | None:
     return ShuffleColumn(name, np.dtype(f"S{width}"), (), "flags")
 
 
-def _cell_bytes(columns: Sequence[ShuffleColumn], sources: Sequence[Source]) -> int:
-    """An upper bound on the mean bytes of strings in a row, where they are not compressed."""
+def _cell_bytes_per_row(columns: Sequence[ShuffleColumn], sources: Sequence[Source]) -> int:
+    """An upper bound on the mean bytes in a row of ragged arrays and of strings that are not compressed."""
     pieces = {
         piece.path: piece
         for column, source in zip(columns, sources, strict=True)
@@ -185,7 +185,7 @@ def _schedule(
         )
     padded = sum(column.width * max(widths.get(column.name, [0])) for column in columns)
     slabs = max(1, len({piece.start for piece in sources[0].pieces}))
-    row_bytes = fixed + padded + _cell_bytes(columns, sources)
+    row_bytes = fixed + padded + _cell_bytes_per_row(columns, sources)
     schedule = Schedule.fitting(rows, slabs, outputs, row_bytes, memory or DEFAULT_MEMORY)
     return schedule, Passes.fitting(schedule, row_bytes)
 

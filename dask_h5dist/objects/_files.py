@@ -25,8 +25,8 @@ FileOrGroup: TypeAlias = "str | os.PathLike[str] | h5py.Group"
 def _as_path(target: Any) -> Path:
     if not isinstance(target, str | os.PathLike):
         raise ArgumentError(f"Expected a path or an h5py group, not a {type(target).__name__}.")
-    # Resolved, so that a dump replaces the file behind a symbolic link and not the link.
     require_local(target, "an object file")
+    # Resolved, so that a dump replaces the file behind a symbolic link and not the link.
     return storage.real_path(Path(target).expanduser())
 
 

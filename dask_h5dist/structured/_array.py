@@ -281,7 +281,7 @@ class Structured(Leafwise, DaskMethodsMixin):  # type: ignore[misc]
         return self._of({p: leaf.astype(dtype) for p, leaf in self._leaves.items()}, self._ndim, self._attrs)
 
     def assign(self, fields: Mapping[str, Any]) -> Self:
-        """A structure in which these fields or groups are added or replaced.
+        """A structure in which these fields are added or replaced. A group keeps its other fields.
 
         Examples
         --------

@@ -69,7 +69,7 @@ def to_dataset(leaves: Leaves, ndim: int, attrs: Attrs, dims: str | Sequence[str
 def to_table(leaves: Leaves, ndim: int, attrs: Attrs) -> Table:
     arrays = list(leaves.values())
     if ndim and any(is_lazy(array) and max(array.numblocks[1:], default=1) > 1 for array in arrays):
-        # A partition is whole rows, and just joining the blocks across them could give any size.
+        # By default a partition is whole rows, and just joining the blocks across them could give any size.
         chunks = common_chunks(arrays, ndim, [0])
         leaves = {path: in_blocks(leaf, chunks) if is_lazy(leaf) else leaf for path, leaf in leaves.items()}
     dim = free_name(DEFAULT_DIM, {path.split("/")[0] for path in leaves})
