@@ -14,9 +14,10 @@ from dask_h5dist._api.handle import Store
 from dask_h5dist._api.write import store
 from dask_h5dist._copy import trees
 from dask_h5dist._copy.coding import AUTO, Coding
-from dask_h5dist._copy.files import copy_file, work_folder
+from dask_h5dist._copy.files import copy_file
 from dask_h5dist._copy.zarr_folders import check_zarr_target, groups_of_zarr, is_zarr_folder, write_zarr
 from dask_h5dist._dask.run import resolve_scheduler, working_on
+from dask_h5dist._draft.file import work_folder
 from dask_h5dist._hdf5.links import anchored
 from dask_h5dist._io import storage
 from dask_h5dist._io.scratch import scratch_folder

@@ -6,19 +6,18 @@ So this is the last resort for such datasets.
 
 import ctypes
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import h5py
 import numpy as np
 
 from dask_h5dist._codecs.buffers import as_bytes
 from dask_h5dist._copy.hierarchy import address_of
+from dask_h5dist._draft.routes import Region
 from dask_h5dist._hdf5.handles import H5PY_ERRORS
 from dask_h5dist._hdf5.references import reference_bytes, reference_from
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist.errors import UnsupportedError
-
-Region: TypeAlias = tuple[range, ...]
 
 
 def opaque(kind: Any) -> DType:

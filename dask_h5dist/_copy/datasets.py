@@ -22,11 +22,12 @@ from dask_h5dist._codecs.pipeline import (
     pipeline_for,
     same_coding,
 )
-from dask_h5dist._copy.cells import Region, has_addresses, has_references, opaque, read_cells
+from dask_h5dist._copy.cells import has_addresses, has_references, opaque, read_cells
 from dask_h5dist._copy.coding import Coding, Shape
 from dask_h5dist._copy.hierarchy import text_of
 from dask_h5dist._copy.outside import check_values_are_found
 from dask_h5dist._copy.routes import TASK_BYTES, Moved, Original, Recoded, merged_spans, regions_to_copy
+from dask_h5dist._draft.routes import Region, Route
 from dask_h5dist._hdf5.datasets import creation_list, set_filters
 from dask_h5dist._hdf5.handles import H5PY_ERRORS
 from dask_h5dist._hdf5.layout import (
@@ -45,7 +46,6 @@ from dask_h5dist._model.chunking import MAX_CHUNK_BYTES, chunk_grid, fit_chunks
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.schema import Compressor
 from dask_h5dist._model.source import DatasetSpec, Piece, Source
-from dask_h5dist._netcdf.blocks import Route
 from dask_h5dist._read.fallback import missing_filters
 from dask_h5dist._to_hdf5.target import TargetDataset
 from dask_h5dist.errors import ArgumentError, FormatError, UnsupportedError

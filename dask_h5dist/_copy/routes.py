@@ -12,10 +12,10 @@ import numpy as np
 
 from dask_h5dist._codecs.buffers import scratch
 from dask_h5dist._codecs.encode import Coded
-from dask_h5dist._codecs.levels import encode_at_level
-from dask_h5dist._copy.cells import Region, read_cells
+from dask_h5dist._copy.cells import read_cells
 from dask_h5dist._copy.coding import Shape
 from dask_h5dist._dask.block_sizes import block_shape
+from dask_h5dist._draft.routes import Chunked, Region, Route, tiles
 from dask_h5dist._hdf5.open import open_ordinary, translate_damage, version_of
 from dask_h5dist._io import storage
 from dask_h5dist._io.base import as_write_error
@@ -23,10 +23,9 @@ from dask_h5dist._io.local import LocalWriter
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.selection import Selection, as_key
 from dask_h5dist._model.source import Source
-from dask_h5dist._netcdf.blocks import Chunked, Route
 from dask_h5dist._read.fallback import missing_filters
 from dask_h5dist._read.reader import read_source
-from dask_h5dist._to_hdf5.spills import Spill, write_spill
+from dask_h5dist._to_hdf5.spills import Spill
 from dask_h5dist.errors import ConflictError
 
 TASK_BYTES = 32 << 20
@@ -65,10 +64,6 @@ class Moved(Route):
     original: Original
     spans: Array  # Rows of old offset, new offset and size.
 
-    @property
-    def unit(self) -> tuple[int, ...]:
-        return ()
-
     def write(self, file: Path, region: Region, blocks: dict[str, Any]) -> None:
         self.original.check_unchanged()  # Or a file that has been replaced would be called damaged.
         source, target = self.original.path, self.target.path
@@ -103,36 +98,15 @@ class Recoded(Chunked):
             missing_filters(dataset)  # It loads the plugins into this process.
             return read_cells(dataset, region)
 
-    def _padded(self, values: Array) -> Array:
-        """As for any `Chunked`, but for cells of any type."""
-        sides = zip(values.shape, self.chunks, self.unlimited, strict=True)
-        shape = tuple(size + -size % chunk * grows for size, chunk, grows in sides)
-        if shape == values.shape or not any(self.fill.tobytes()):
-            return values
-        padded = np.full(shape, self.fill).view(values.dtype)
-        padded[tuple(map(slice, values.shape))] = values
-        return padded
-
     def coded(self, read: Callable[[Region], Array]) -> Iterator[tuple[Region, Coded]]:
         for region in self.regions:
-            chunks = encode_at_level(self._padded(read(region)), self.chunks, self.target.pipeline)
-            yield from zip(tiles(region, self.chunks), chunks, strict=True)
+            yield from self.encode(region, read(region))
 
     def write(self, file: Path, region: Region, blocks: dict[str, Any]) -> Spill:
         self.original.check_unchanged()
-        spill = write_spill(
-            self.target, file.parent, ((cells, chunk, True) for cells, chunk in self.coded(self.read))
-        )
+        spill = self.spill(file, self.coded(self.read))
         self.original.check_unchanged()
         return spill
-
-
-def tiles(region: Region, sizes: Sequence[int]) -> Iterator[Region]:
-    axes = (
-        [cells[start : start + size] for start in range(0, len(cells), size)]
-        for cells, size in zip(region, sizes, strict=True)
-    )
-    return itertools.product(*axes)
 
 
 def block_for(shape: Shape, old: Shape, new: Shape, itemsize: int, limit: int) -> list[int]:

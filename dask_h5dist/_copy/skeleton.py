@@ -20,6 +20,7 @@ from dask_h5dist._copy.hierarchy import (
     text_of,
 )
 from dask_h5dist._copy.outside import check_external_links
+from dask_h5dist._draft.routes import Route
 from dask_h5dist._hdf5.open import access_through, open_ordinary
 from dask_h5dist._hdf5.writer import NewFile
 from dask_h5dist._io import storage
@@ -27,7 +28,6 @@ from dask_h5dist._io.base import as_write_error
 from dask_h5dist._io.local import LocalWriter
 from dask_h5dist._model.arguments import some
 from dask_h5dist._model.warn import warn
-from dask_h5dist._netcdf.blocks import Route
 
 # HDF5 writes the oldest format that can hold each object, so only what needed a newer one gets it.
 _FORMATS = ("v108", "latest")

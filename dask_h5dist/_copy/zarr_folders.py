@@ -13,11 +13,11 @@ import xarray as xr
 from dask.delayed import Delayed
 
 from dask_h5dist._copy.coding import Coding
-from dask_h5dist._copy.files import work_folder
 from dask_h5dist._copy.routes import TASK_BYTES
 from dask_h5dist._copy.trees import Groups, variables_in
 from dask_h5dist._dask.block_sizes import block_shape
 from dask_h5dist._dask.run import run_once, run_then
+from dask_h5dist._draft.file import work_folder
 from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import as_write_error
 from dask_h5dist._model.chunking import fit_chunks

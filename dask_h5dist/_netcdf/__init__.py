@@ -1,1 +1,1 @@
-"""`to_netcdf`: xarray writes a `skeleton`, tasks code the `blocks`, and the `draft` takes them."""
+"""`to_netcdf`: xarray writes a `skeleton`, and tasks write the `blocks` into that."""

@@ -12,13 +12,14 @@ from dask.delayed import Delayed
 
 from dask_h5dist._codecs.pipeline import parse_compression
 from dask_h5dist._dask.run import resolve_scheduler
+from dask_h5dist._draft.file import new_draft
 from dask_h5dist._io import copying, disk, storage
 from dask_h5dist._io.base import as_write_error
 from dask_h5dist._io.scratch import scratch_folder
 from dask_h5dist._io.tempfiles import temporary_name
 from dask_h5dist._model.arguments import Compression, PathArg, StorageOptions
 from dask_h5dist._model.urls import is_url, with_options
-from dask_h5dist._netcdf.draft import Draft
+from dask_h5dist._netcdf.blocks import assign_through_engine
 from dask_h5dist._netcdf.graph import fill_and_publish
 from dask_h5dist._netcdf.skeleton import Engine, Group, write_skeleton
 from dask_h5dist._netcdf.sources import groups_of
@@ -208,27 +209,15 @@ def write_groups(
     """
     if storage.exists(path) and not storage.is_file(path):
         raise ExistsError(f"{path} exists and is not a file; choose another path.")
-    draft = Draft(
-        path=path,
-        work=temporary_name(disk.temporary_folder() / "h5dist" if is_url(path) else path),
-        engine=engine,
-        replaces=None if mode == "w-" else storage.version(path),
-        replaces_any=mode == "w" and options["compute"],
-    )
-    adds = mode == "a" and draft.replaces is not None
-    storage.make_folder(path.parent)
-    try:
-        with as_write_error(path):
-            if draft.replaces is not None and not is_url(path):
-                copying.require_writable(path)
-            disk.make_scratch_folder(draft.work)
-            if adds:
+    replaces = None if mode == "w-" else storage.version(path)
+    adds, assign = mode == "a" and replaces is not None, partial(assign_through_engine, engine)
+    replaces_any = mode == "w" and options["compute"]
+    with new_draft(path, "to_netcdf", replaces=replaces, replaces_any=replaces_any, assign=assign) as draft:
+        if adds:
+            with as_write_error(path):
                 _copy_for_adding(path, draft.file)
         variables = write_skeleton(draft.file, "a" if adds else "w", engine, groups, compression)
         return fill_and_publish(draft, variables, **options)
-    except BaseException:
-        disk.remove(draft.work)
-        raise
 
 
 def _write_to_stream(

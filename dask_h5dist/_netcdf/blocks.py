@@ -1,46 +1,31 @@
-"""The task of a block. There are three ways into the file, by how the engine has defined the variable."""
+"""The blocks of a variable, and the two routes that `to_netcdf` has besides `Chunked`."""
 
-import itertools
 import math
-from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from dask_h5dist._codecs.buffers import as_bytes
-from dask_h5dist._codecs.levels import encode_at_level
 from dask_h5dist._dask.compat import Chunks
 from dask_h5dist._dask.table import is_lazy
+from dask_h5dist._draft.file import Written
+from dask_h5dist._draft.routes import Region, Route
+from dask_h5dist._io import disk
 from dask_h5dist._io.base import as_write_error
 from dask_h5dist._io.local import LocalWriter
 from dask_h5dist._model.chunking import fit_chunks
-from dask_h5dist._model.dtypes import Array
+from dask_h5dist._model.dtypes import holds_bytes, varies_in_length
+from dask_h5dist._model.selection import as_key
+from dask_h5dist._netcdf.skeleton import Engine, store_of
 from dask_h5dist._to_hdf5.graph import aligned_to_chunks
-from dask_h5dist._to_hdf5.spills import Spill, checked_block, spill_block, write_spill
-from dask_h5dist._to_hdf5.target import TargetDataset
-
-Region: TypeAlias = tuple[range, ...]
+from dask_h5dist._to_hdf5.spills import Spill, checked_block, plain_cells, spill_block
+from dask_h5dist._xarray.compat import netcdf_array
 
 _BLOCK_BYTES = 16 << 20  # For values that are in memory.
 _RUN_BYTES = 256 << 10  # Blocks are joined along trailing axes up to this size, to spare system calls.
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Route(ABC):
-    """How the blocks of one variable reach the file."""
-
-    target: TargetDataset
-
-    @property
-    @abstractmethod
-    def unit(self) -> tuple[int, ...]:
-        """The shape of what must not be cut between tasks."""
-
-    @abstractmethod
-    def write(self, file: Path, region: Region, blocks: dict[str, Any]) -> Spill | None:
-        """Write a block into the file, or spill it beside the file."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -70,47 +55,29 @@ class Contiguous(Route):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Chunked(Route):
-    """Tasks code whole chunks, which get their places once all sizes are known."""
-
-    chunks: tuple[int, ...]
-    unlimited: tuple[bool, ...]
-    fill: Any
-
-    @property
-    def unit(self) -> tuple[int, ...]:
-        return self.chunks
-
-    def _padded(self, values: Array) -> Array:
-        """An unlimited dimension may grow, and what an edge chunk then shows must be the fill value."""
-        sides = zip(values.shape, self.chunks, self.unlimited, strict=True)
-        widths = [(0, -size % chunk if grows else 0) for size, chunk, grows in sides]
-        return np.pad(values, widths, constant_values=self.fill) if np.any(widths) else values
-
-    def write(self, file: Path, region: Region, blocks: dict[str, Any]) -> Spill:
-        values = self._padded(checked_block(self.target, region, blocks))
-        axes = [
-            [cells[start : start + size] for start in range(0, len(cells), size)]
-            for cells, size in zip(region, self.chunks, strict=True)
-        ]
-        coded = zip(
-            itertools.product(*axes), encode_at_level(values, self.chunks, self.target.pipeline), strict=True
-        )
-        return write_spill(self.target, file.parent, ((cells, chunk, True) for cells, chunk in coded))
-
-
-@dataclass(frozen=True, slots=True, eq=False)
 class ThroughEngine(Route):
     """For what only the engine can write, such as text: tasks spill values, and one step assigns them."""
 
     group: str | None
 
-    @property
-    def unit(self) -> tuple[int, ...]:
-        return (1,) * len(self.target.shape)
-
     def write(self, file: Path, region: Region, blocks: dict[str, Any]) -> Spill:
         return spill_block(self.target, file.parent, region, blocks)
+
+
+def assign_through_engine(engine: Engine, file: Path, blocks: Sequence[Written]) -> None:
+    plain = [(route, spill) for route, spill in blocks if spill and isinstance(route, ThroughEngine)]
+    if not plain:
+        return
+    with engine.open(file, "a") as root:
+        for route, spill in plain:
+            target = route.target
+            array = netcdf_array(store_of(root, route.group), target.name)
+            for entry, data in spill.read():
+                cells = plain_cells(target, entry, data)
+                if varies_in_length(target.dtype) and not holds_bytes(target.dtype):
+                    cells = np.array([text.decode() for text in cells.flat], object).reshape(cells.shape)
+                array[tuple(map(as_key, entry.region)) or ...] = cells
+            disk.remove(spill.file)
 
 
 def _cut(size: int, step: int) -> list[int]:

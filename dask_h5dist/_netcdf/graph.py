@@ -1,4 +1,4 @@
-"""The graph of `to_netcdf`: code each block, lay the file out, copy each block's chunks, and publish."""
+"""The graph of `to_netcdf`: a task for each block of the variables that the skeleton lacks."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 from dask.delayed import Delayed
-from dask.task_spec import TaskRef
 
 from dask_h5dist._dask.compat import BlockGrid
-from dask_h5dist._dask.map_blocks import Blocks, map_blocks_then
-from dask_h5dist._dask.run import run_then, task_per_item
-from dask_h5dist._netcdf.blocks import Chunked, Route, block_sizes
-from dask_h5dist._netcdf.draft import Block, Draft
+from dask_h5dist._dask.map_blocks import Blocks
+from dask_h5dist._draft.file import Block, Draft
+from dask_h5dist._draft.graph import write_and_publish
+from dask_h5dist._draft.routes import Route
+from dask_h5dist._netcdf.blocks import block_sizes
 from dask_h5dist._netcdf.routes import prepare_routes
 from dask_h5dist._netcdf.skeleton import Pending
 
@@ -36,16 +36,3 @@ def fill_and_publish(
     routes = prepare_routes(draft.file, draft.path, variables)
     grids = [_blocks(route, pending.values) for route, pending in zip(routes, variables, strict=True)]
     return write_and_publish(draft, grids, compute=compute, **options)
-
-
-def write_and_publish(
-    draft: Draft, grids: Sequence[Blocks], *, compute: bool, **options: Any
-) -> Path | Delayed:
-    """The destinations of the grids are `Block`s."""
-    layout = map_blocks_then(draft.caller, draft.write_block, draft.lay_out, grids, compute=False, **options)
-    spills = sum(isinstance(block.route, Chunked) for grid in grids for block in grid.destinations.values())
-    copies = task_per_item(f"{draft.caller}-copy", draft.copy, range(spills), TaskRef(layout.key))
-    keys = [layout.key, *(task.key for task in copies)]
-    return run_then(
-        draft.caller, draft.publish, keys, tasks=copies, arrays=[layout], compute=compute, **options
-    )

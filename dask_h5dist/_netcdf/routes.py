@@ -10,11 +10,12 @@ import numpy as np
 
 from dask_h5dist._codecs.encode import can_encode
 from dask_h5dist._codecs.pipeline import LZF
+from dask_h5dist._draft.routes import Chunked, Route
 from dask_h5dist._hdf5.layout import describe_dataset
 from dask_h5dist._hdf5.writer import NewFile
 from dask_h5dist._io.local import LocalWriter
 from dask_h5dist._model.chunking import MAX_CHUNK_BYTES
-from dask_h5dist._netcdf.blocks import Chunked, Contiguous, Route, ThroughEngine
+from dask_h5dist._netcdf.blocks import Contiguous, ThroughEngine
 from dask_h5dist._netcdf.skeleton import Pending
 from dask_h5dist._to_hdf5.target import TargetDataset
 
@@ -83,9 +84,8 @@ def _route(root: h5py.File, allocator: _Allocator, pending: Pending) -> Route:
     if not layout.chunks:
         return Contiguous(target, allocator.allocate(dataset))
     dataset.resize(values.shape)
-    return Chunked(
-        target, layout.chunks, tuple(limit is None for limit in dataset.maxshape), dataset.fillvalue
-    )
+    grows = tuple(limit is None for limit in dataset.maxshape)
+    return Chunked(target, layout.chunks, grows, np.array(dataset.fillvalue, layout.dtype))
 
 
 def prepare_routes(file: Path, path: Path, variables: Sequence[Pending]) -> list[Route]:

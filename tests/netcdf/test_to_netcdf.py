@@ -15,8 +15,8 @@ import pytest
 import xarray as xr
 
 import dask_h5dist as h5d
+from dask_h5dist._draft.file import Draft
 from dask_h5dist._netcdf.blocks import block_sizes
-from dask_h5dist._netcdf.draft import Draft
 
 CUBE = np.random.default_rng(0).normal(280, 10, (7, 9, 11))
 DIMS = ("time", "y", "x")

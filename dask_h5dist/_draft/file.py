@@ -3,31 +3,28 @@
 A cluster may run any of these steps again, so each leaves a record in the work folder.
 """
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from dask_h5dist._dask.run import has_run, run_once
+from dask_h5dist._draft.routes import Chunked, Region, Route
 from dask_h5dist._hdf5.writer import NewFile
 from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import Condition, Version, as_write_error
 from dask_h5dist._io.claims import install
-from dask_h5dist._io.copying import copy_permissions
+from dask_h5dist._io.copying import copy_permissions, require_writable
 from dask_h5dist._io.local import LocalWriter
 from dask_h5dist._io.scratch import DamagedScratchError, ScratchReader, ScratchWriter
 from dask_h5dist._io.storage import remove_abandoned
-from dask_h5dist._model.dtypes import holds_bytes, varies_in_length
-from dask_h5dist._model.selection import as_key
+from dask_h5dist._io.tempfiles import temporary_name
 from dask_h5dist._model.urls import is_url
-from dask_h5dist._netcdf.blocks import Chunked, Region, Route, ThroughEngine
-from dask_h5dist._netcdf.skeleton import Engine, store_of
-from dask_h5dist._to_hdf5.spills import Spill, plain_cells
-from dask_h5dist._xarray.compat import netcdf_array
+from dask_h5dist._to_hdf5.spills import Spill
 from dask_h5dist.errors import ConflictError, WriteError
 
 
@@ -42,14 +39,18 @@ class Written(NamedTuple):
     spill: Spill | None
 
 
+# Given the file and all blocks, it writes the spills that are not of chunks.
+Assign: TypeAlias = Callable[[Path, Sequence[Written]], None]
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Draft:
     path: Path  # The name that it will get.
     work: Path  # The folder that holds it and the spills.
-    engine: Engine | None = None  # For the routes that go through one.
     replaces: Version | None  # What was at `path` when the call began.
     replaces_any: bool  # Whether it may also replace what another writer has put there since.
-    caller: str = "to_netcdf"  # The public function, for errors.
+    caller: str  # The public function, for errors.
+    assign: Assign | None
 
     @property
     def file(self) -> Path:
@@ -74,21 +75,6 @@ class Draft:
     def write_block(self, block: Block, arrays: dict[str, Any]) -> Written:
         spill = None if self._is_published() else block.route.write(self.file, block.region, arrays)
         return Written(block.route, spill)
-
-    def _assign_through_engine(self, blocks: Sequence[Written]) -> None:
-        plain = [(route, spill) for route, spill in blocks if spill and isinstance(route, ThroughEngine)]
-        if not plain or self.engine is None:
-            return
-        with self.engine.open(self.file, "a") as root:
-            for route, spill in plain:
-                target = route.target
-                array = netcdf_array(store_of(root, route.group), target.name)
-                for entry, data in spill.read():
-                    cells = plain_cells(target, entry, data)
-                    if varies_in_length(target.dtype) and not holds_bytes(target.dtype):
-                        cells = np.array([text.decode() for text in cells.flat], object).reshape(cells.shape)
-                    array[tuple(map(as_key, entry.region)) or ...] = cells
-                disk.remove(spill.file)
 
     def _reserve_chunks(self, blocks: Sequence[Written], places: ScratchWriter) -> None:
         coded = [(route, spill) for route, spill in blocks if spill and isinstance(route, Chunked)]
@@ -116,7 +102,8 @@ class Draft:
             raise WriteError(f"Laying out {self.path} was interrupted; call {self.caller} again.")
         with as_write_error(self.path):
             with ScratchWriter(begun) as places:
-                self._assign_through_engine(blocks)
+                if self.assign:
+                    self.assign(self.file, blocks)
                 self._reserve_chunks(blocks, places)
             disk.rename(begun, self._places)
 
@@ -173,3 +160,28 @@ class Draft:
         disk.remove(self.work)
         remove_abandoned(self.work.parent)
         return self.path
+
+
+def work_folder(target: Path) -> Path:
+    """The name of a hidden folder on the way to `target`, whose parent now exists."""
+    storage.make_folder(target.parent)
+    return temporary_name(disk.temporary_folder() / "h5dist" if is_url(target) else target)
+
+
+@contextmanager
+def new_draft(
+    path: Path, caller: str, *, replaces: Version | None, replaces_any: bool, assign: Assign | None = None
+) -> Iterator[Draft]:
+    """A draft whose work folder exists. An error removes that; otherwise publishing does, perhaps later."""
+    work = work_folder(path)
+    try:
+        with as_write_error(path):
+            if replaces is not None and not is_url(path):
+                require_writable(path)
+            disk.make_scratch_folder(work)
+        yield Draft(
+            path=path, work=work, replaces=replaces, replaces_any=replaces_any, caller=caller, assign=assign
+        )
+    except BaseException:
+        disk.remove(work)
+        raise
