@@ -71,6 +71,24 @@ def coder_of(stored: Description, name: str, what: str, *, any_packing: bool = F
     return replace(Coder.of(what, decoded, variable.dtype, decode_attrs(attrs)), is_nullable="pandas" in note)
 
 
+def decoding_difference(note: Mapping[str, Any], other: Mapping[str, Any]) -> str | None:
+    """Why values that have the `other` note may change if they are decoded by this one, as in a join.
+
+    The attributes do not show the unit that times are rounded to, nor booleans, nor the order of categories.
+    """
+    decoded = note.get("encoded", TEXT)
+    is_narrow = decoded == DATES or (decoded != TEXT and np.dtype(decoded).kind in "bmM")
+    if is_narrow and other.get("encoded") != decoded:
+        return f"the type {decoded}, not {other.get('encoded', 'plain numbers')}"
+    own, theirs = note.get("pandas", {}), other.get("pandas", {})
+    if own.get("ordered"):
+        wanted = theirs["categories"] if theirs.get("ordered") else None
+        used = set(wanted or ())
+        if [each for each in own["categories"] if each in used] != wanted:
+            return f"the ordered categories {own['categories']!s:.200}, not {wanted!s:.200}"
+    return None
+
+
 def _with_nan(variable: xr.Variable, coder: Coder) -> xr.Variable:
     """With NaN where its own attributes mark gaps, if packing would otherwise make numbers of those."""
     if is_packed(coder.attrs) and variable.dtype.kind in "iuf":

@@ -8,6 +8,7 @@ from dask_h5dist._model.attributes import meaning_difference
 from dask_h5dist._model.compatibility import check_root_attrs
 from dask_h5dist._read.view import View
 from dask_h5dist._xarray.catalogue import Catalogue, Entry
+from dask_h5dist._xarray.encoding import decoding_difference
 from dask_h5dist.errors import ArgumentError
 
 
@@ -55,4 +56,4 @@ def _entry_mismatch(a: Entry, b: Entry, dim: str) -> str | None:
     if dim not in a.dims and not same_arrays(a.view.source, b.view.source):
         return f"other values, and without the dimension {dim!r}"
     problem = meaning_difference(a.attrs, b.attrs)
-    return str(problem) if problem else None
+    return str(problem) if problem else decoding_difference(a.note, b.note)

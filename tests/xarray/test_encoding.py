@@ -380,3 +380,32 @@ def test_a_missing_value_comes_back_so_that_xarray_can_write_it():
     h5d.store(ds, "s", encoding={"v": {"missing_value": -9.0}})
     h5d.open_dataset("s").to_netcdf("a.nc")
     assert xr.load_dataset("a.nc", mask_and_scale=False).v.values.tolist() == [1, -9]
+
+
+def ordered(*categories):
+    return pd.Categorical(categories, categories, ordered=True)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "problem"),
+    [
+        (np.array(["2000-01-02"], "M8[s]"), np.array(["2000-01-02T00:00:00.25"], "M8[ms]"), "the type"),
+        (pd.array([True, None], "boolean"), pd.array([5, None], "Int8"), "the type"),
+        (ordered("low", "high"), ordered("low", "middle", "high"), "the ordered categories"),
+        (ordered("low", "high"), ordered("high", "low"), "the ordered categories"),
+        (ordered("low", "middle", "high"), ordered("low", "high"), None),
+    ],
+)
+def test_a_join_never_decodes_values_as_a_type_that_changes_them(first, second, problem):
+    encoding = (
+        {"v": {"units": "seconds since 2000-01-01", "dtype": "f8"}} if first.dtype.kind == "M" else None
+    )
+    for path, own in (("a", first), ("b", second)):
+        h5d.store(xr.Dataset({"v": ("t", own)}), path, encoding=encoding)
+    assert list(h5d.open_dataset(["a", "a"]).v.values[:1]) == list(first[:1])
+    if problem:
+        with pytest.raises(h5d.ArgumentError, match=f"cannot be joined .* 'v' with {problem}"):
+            h5d.open_dataset(["a", "b"])
+    else:
+        found = h5d.open_dataset(["a", "b"]).v.data
+        assert (list(found), found.dtype) == ([*first, *second], first.dtype)
