@@ -97,12 +97,11 @@ def _dataset(group: Master, *, keeps_codec: bool) -> xr.Dataset:
             else variable
         )
     for pair in bounded_times(group.group, read_all_attrs(group)):
-        if all(
-            own_unit(group.array(name).dtype) for name in pair
-        ):  # xarray would choose for each on its own.
+        # xarray would choose for each on its own.
+        if all(own_unit(group.array(name).dtype) for name in pair):
             unit = finest_unit(coarsest_unit(read_source(group.source(name))) for name in pair)
-            for name in pair:
-                variables[name].encoding |= {"units": f"{CF_UNITS[unit]} since {EPOCH}", "dtype": "int64"}
+            for own in map(own_name, pair):
+                variables[own].encoding |= {"units": f"{CF_UNITS[unit]} since {EPOCH}", "dtype": "int64"}
     ordered = {name: variables[str(name)] for name in decoded.variables}
     dataset = xr.Dataset(ordered, attrs=decoded.attrs).set_coords(list(decoded.coords))
     if structure.array is not None and not dataset.attrs:

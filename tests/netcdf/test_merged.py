@@ -212,3 +212,12 @@ def test_an_enum_survives_a_store_and_a_plain_merge(chunks, fill):
     with netCDF4.Dataset(h5d.merge("s", "m.nc", plain=True)) as file:
         assert (file["v"].datatype.name, file["v"].datatype.enum_dict) == ("sky", members)
         assert file["v"][:].data.tolist() == [0, 1, 255]
+
+
+def test_a_plain_merge_of_times_with_bounds_that_only_share_the_name_of_a_dimension():
+    times = np.array([["2000-01-01", "2000-01-02"]] * 2, "M8[ns]")
+    ds = xr.Dataset(
+        {"edges": (("run", "time"), times)}, {"time": (("run", "time"), times, {"bounds": "edges"})}
+    )
+    h5d.store(ds, "s")
+    xr.testing.assert_identical(xr.load_dataset(h5d.merge("s", "m.nc", plain=True)), ds)
