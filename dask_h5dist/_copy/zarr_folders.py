@@ -2,6 +2,7 @@
 
 import posixpath
 import warnings
+from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -128,11 +129,17 @@ def _install(work: Path, target: Path, overwrite: bool) -> None:
     with warnings.catch_warnings(), as_write_error(target):
         warnings.filterwarnings("ignore", "Consolidated metadata")  # xarray warns if it is absent.
         _zarr().consolidate_metadata(work / "new")
-        if storage.is_taken(target):
-            if not (overwrite and is_zarr_folder(target)):
-                raise ConflictError(f"Another writer made {target} first; this copy was not kept.")
-            disk.rename(target, work / "old")  # No folder can be renamed onto another.
-        disk.rename(work / "new", target)
+        is_taken = storage.is_taken(target)
+        if is_taken and not (overwrite and is_zarr_folder(target)):
+            raise ConflictError(f"Another writer made {target} first; this copy was not kept.")
+        try:
+            if is_taken:
+                disk.rename(target, work / "old")  # No folder can be renamed onto another.
+            disk.rename(work / "new", target)
+        except BaseException:
+            with suppress(OSError):  # Or the old one would be removed with the work folder.
+                disk.rename(work / "old", target)
+            raise
         disk.sync(target.parent)
 
 

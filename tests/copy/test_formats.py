@@ -188,6 +188,22 @@ def test_a_lazy_or_failed_copy_leaves_the_old_one(target):
     assert sorted(os.listdir()) == ["broken.h5", "first.h5", target, "second.h5"]
 
 
+@pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
+def test_zarr_that_cannot_get_its_name_leaves_the_old_one(error, monkeypatch):
+    def rename(source, target):
+        if source.name == "new":
+            raise error
+        os.replace(source, target)
+
+    h5d.copy(h5d.to_hdf5(VALUES[:1], "first.h5"), "out.zarr")
+    second = h5d.to_hdf5(VALUES, "second.h5")
+    monkeypatch.setattr("dask_h5dist._io.disk.rename", rename)
+    with pytest.raises(error):
+        h5d.copy(second, "out.zarr", overwrite=True)
+    assert_same(zarr.open_array("out.zarr", path="data")[...], VALUES[:1])
+    assert sorted(os.listdir()) == ["first.h5", "out.zarr", "second.h5"]
+
+
 def test_zarr_on_a_cluster(client):
     h5d.copy(h5d.to_hdf5(VALUES, "in.h5"), "mid.zarr")
     assert_same(h5d.read(h5d.copy("mid.zarr", "out")), VALUES)
