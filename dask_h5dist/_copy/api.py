@@ -22,6 +22,7 @@ from dask_h5dist._hdf5.links import anchored
 from dask_h5dist._io import storage
 from dask_h5dist._io.scratch import scratch_folder
 from dask_h5dist._merge.api import merge
+from dask_h5dist._merge.start import check_output_path
 from dask_h5dist._model.arguments import Compression, PathArg, StorageOptions
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.nesting import shown
@@ -231,6 +232,7 @@ def _store_to_file(
         *master.manifest.file_names(),
     ):
         raise ArgumentError(f"{target} is part of the store that is copied; choose another path.")
+    check_output_path(target, master)  # In two passes `merge` never sees the target.
     write = partial(merge, master.path, plain=plain)
     own = {group.schema.compression for group in master.groups_within()}
     is_foreign = plain and not {*NETCDF_CODECS, None} >= (own if coding.keeps_codec else {coding.compression})

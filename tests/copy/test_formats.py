@@ -73,6 +73,18 @@ def test_a_store_becomes_a_merged_file_with_its_chunks_and_flags():
         h5d.copy("run", "lazy.h5", chunks=1, compute=False)
 
 
+def test_a_copy_in_two_passes_never_replaces_a_file_of_an_older_version():
+    s = h5d.store(VALUES, "run")
+    s.tag("first")
+    h5d.store(VALUES + 1, "run", mode="w")
+    hidden = [name for name in os.listdir("run") if name.startswith(".")]
+    assert hidden
+    for name in hidden:
+        with pytest.raises(h5d.ArgumentError, match="a partition"):
+            h5d.copy("run", f"run/{name}", chunks=1, overwrite=True, format="hdf5")
+    assert_same(h5d.read("run", version="first"), VALUES)
+
+
 @pytest.mark.parametrize("zarr_format", [2, 3])
 def test_zarr_that_xarray_did_not_write(zarr_format):
     root = zarr.create_group("in.zarr", zarr_format=zarr_format, attributes={"axes": [{"name": "z"}], "n": 3})
