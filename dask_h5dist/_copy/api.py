@@ -289,9 +289,8 @@ def _groups_to_file(groups: trees.Groups, target: Path, coding: Coding, options:
 
     def write(path: Path, *, overwrite: bool, **running: Any) -> Path | Delayed:
         with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", "endian-ness of dtype"
-            )  # Zarr spells out the native byte order.
+            # Zarr spells out the native byte order.
+            warnings.filterwarnings("ignore", "endian-ness of dtype")
             return write_groups(parts, engine, codec, "w" if overwrite else "w-", path, **running)
 
     if is_direct:

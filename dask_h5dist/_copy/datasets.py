@@ -202,9 +202,8 @@ class Datasets:
             self._require_filters(old)
         _set_storage(properties := old.properties.copy(), chunks, pipeline)
         new = self._new(old, kind, properties)
-        if (
-            old.has_addresses
-        ):  # By the old chunks, since HDF5 cannot read an absent one that has a fill value.
+        if old.has_addresses:
+            # By the old chunks, since HDF5 cannot read an absent one that has a fill value.
             self.through_hdf5.append((path, old.regions(old.chunks or chunks)))
         else:
             self._recode(old, new, source, old.regions(chunks))

@@ -8,9 +8,10 @@ import numpy as np
 
 from dask_h5dist._codecs import kernel
 from dask_h5dist._codecs.deflate import LibraryDeflater, padded, with_room
-from dask_h5dist._codecs.encode import Coded, chunk_origins, encode_array
+from dask_h5dist._codecs.encode import Coded, encode_array
 from dask_h5dist._codecs.levels import encode_at_level
 from dask_h5dist._codecs.pipeline import codec_for, same_coding
+from dask_h5dist._draft.routes import Region, tiles
 from dask_h5dist._hdf5.layout import NO_CHUNKS, ChunkTable
 from dask_h5dist._merge.parts import ChunkBox, Share, region_of
 from dask_h5dist._model.chunking import fit_chunks
@@ -22,7 +23,7 @@ from dask_h5dist._read.pieces import OpenPiece
 from dask_h5dist._read.reader import AllowUnwritten, read_source
 from dask_h5dist._read.verify import chunk_numbers
 
-SLAB_BYTES = 16 << 20
+_SLAB_BYTES = 16 << 20
 
 
 class Split(NamedTuple):
@@ -80,12 +81,9 @@ def split_share(share: Share, opened: OpenPiece) -> Split:
     return Split(table, rest, np.concatenate([share.dataset.numbers_in(box) for box in (inner, *rest)]))
 
 
-def slabs(box: tuple[range, ...], item_bytes: int, limit: int = SLAB_BYTES) -> Iterator[tuple[range, ...]]:
-    """A box in smaller ones of at most `limit` bytes, or one item, that follow each other in C order."""
-    shape = tuple(map(len, box))
-    steps = fit_chunks(shape, item_bytes, limit)
-    for origin in chunk_origins(shape, steps):
-        yield tuple(span[low : low + step] for span, low, step in zip(box, origin, steps, strict=True))
+def slabs(box: Region, item_bytes: int) -> Iterator[Region]:
+    """A box in smaller ones of at most `_SLAB_BYTES`, or one item, that follow each other in C order."""
+    return tiles(box, fit_chunks(tuple(map(len, box)), item_bytes, _SLAB_BYTES))
 
 
 def read_box(source: Source, cells: tuple[range, ...], *, unwritten: bool) -> Array:

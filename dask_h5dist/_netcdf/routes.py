@@ -18,8 +18,8 @@ from dask_h5dist._model.chunking import MAX_CHUNK_BYTES
 from dask_h5dist._netcdf.blocks import Contiguous, ThroughEngine
 from dask_h5dist._netcdf.skeleton import Pending
 from dask_h5dist._to_hdf5.target import TargetDataset
+from dask_h5dist._xarray.structure import NON_COORDINATE
 
-_RENAMED = "_nc4_non_coord_"  # netCDF's prefix for a variable that shares its name with a dimension.
 _ROUNDING_ATTRS = ("least_significant_digit", "_Quantize")  # The engine rounds such variables as it writes.
 _FILL_BYTES = 256 << 10  # HDF5 writes fill values in larger pieces than this, and metadata in smaller ones.
 
@@ -76,7 +76,7 @@ def _route(root: h5py.File, allocator: _Allocator, pending: Pending) -> Route:
         pipeline=(),
     )
     # It is under neither name if netCDF has normalized its Unicode.
-    dataset = group.get(_RENAMED + pending.name, group.get(pending.name))
+    dataset = group.get(NON_COORDINATE + pending.name, group.get(pending.name))
     if dataset is None or not _takes_our_bytes(dataset, values):
         return ThroughEngine(target, pending.group)
     layout = describe_dataset(dataset.id)

@@ -161,7 +161,7 @@ def open_dataarray(
 
 
 @remembering()
-def group_dataset(group: Master, *, chunks: Any = None, decode_cf: bool | None = None) -> xr.Dataset:
+def group_dataset(group: Master, *, decode_cf: bool | None) -> xr.Dataset:
     """As `open_dataset`, for one group of one version."""
     catalogue = store_catalogue(group, None, lead_first=False, flags=False)
-    return dask_dataset(with_decoding(catalogue, decoders_for(decode_cf)), chunks, decode_cf)
+    return dask_dataset(with_decoding(catalogue, decoders_for(decode_cf)), None, decode_cf)

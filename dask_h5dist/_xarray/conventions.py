@@ -9,9 +9,9 @@ import h5py
 import numpy as np
 
 from dask_h5dist._hdf5.attrs import foreign_attrs
+from dask_h5dist._hdf5.handles import H5PY_ERRORS
 from dask_h5dist._hdf5.links import own_children
 from dask_h5dist._hdf5.netcdf import is_bare, is_scale
-from dask_h5dist._hdf5.open import H5PY_ERRORS
 
 _FILTER_IDS = {"szip": 4, "bzip2": 307, "blosc": 32001, "zstd": 32015}
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from dask_h5dist._inputs.container import Container, FileContainer, StoreContainer
 from dask_h5dist._inputs.flags import flags_of_group
-from dask_h5dist._model.attributes import same_attr
+from dask_h5dist._model.attributes import ROOT, same_attr
 from dask_h5dist._model.encoding import CHUNK_KEYS, keys_of
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.schema import Variable
@@ -16,7 +16,7 @@ from dask_h5dist._model.source import from_front
 from dask_h5dist._objects.attributes import decode_attrs
 from dask_h5dist._read.view import View
 from dask_h5dist._store.external_edits import needs_netcdf_view
-from dask_h5dist._store.metadata import ROOT, read_all_attrs
+from dask_h5dist._store.metadata import read_all_attrs
 from dask_h5dist._xarray.catalogue import Catalogue, Entry
 from dask_h5dist._xarray.cf import restored
 from dask_h5dist._xarray.structure import Role, Structure, own_name

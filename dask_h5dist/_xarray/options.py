@@ -39,7 +39,7 @@ class Options:
     unwritten: str = "raise"
     fillvalue: Any = None
     version: str | None = None
-    phony: PhonyNames | None = None  # If given, axes without a name get netCDF's names instead of renumber.
+    phony: PhonyNames | None = None  # If given, axes without a name get netCDF's names instead of ours.
     one_array: bool = False  # Whether to keep a single data variable.
     decoders: Mapping[str, Any] = field(default_factory=dict)  # xarray's options for decoding.
 

@@ -12,12 +12,12 @@ from xarray.indexes import PandasIndex, PandasMultiIndex
 
 from dask_h5dist._dask.table import Table, is_lazy
 from dask_h5dist._model.arguments import parse_names
+from dask_h5dist._model.attributes import ROOT
 from dask_h5dist._model.design import default_partition_size
 from dask_h5dist._model.names import DEFAULT_DIM, PRIVATE, check_name, free_name
 from dask_h5dist._model.source import to_front
 from dask_h5dist._model.values import plain_array, same_values
 from dask_h5dist._model.warn import warn
-from dask_h5dist._store.metadata import ROOT
 from dask_h5dist._xarray.cf import for_netcdf, is_recoded, references
 from dask_h5dist._xarray.coder_choice import first_cell
 from dask_h5dist._xarray.compat import NONE_VAR_NAME, is_in_memory
