@@ -1,8 +1,8 @@
 """The `Transaction` class."""
 
 import posixpath
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from dask_h5dist._api.contents import Contents
@@ -48,10 +48,10 @@ class Transaction(Contents):
     def _writable(self) -> Master:
         return self._current()
 
-    def _editing(
-        self, master: Master, message: str, *, explicit: bool = False
-    ) -> AbstractContextManager[core.Transaction]:
-        return nullcontext(self._transaction)
+    @contextmanager
+    def _editing(self, master: Master, message: str, *, explicit: bool = False) -> Iterator[core.Transaction]:
+        with self._transaction.savepoint():
+            yield self._transaction
 
     def __repr__(self) -> str:
         return f"<Transaction on {str(self._transaction.path)!r}>"

@@ -215,6 +215,16 @@ def test_a_transaction_that_raises_leaves_nothing(s):
     assert_holds(s, "data", X)
 
 
+def test_a_write_that_fails_in_a_transaction_leaves_none_of_its_variables(tmp_path):
+    s = h5d.store({"rows": X, "scalar": 1}, tmp_path / "s")
+    with s.transaction() as t:
+        with pytest.raises(h5d.UnsupportedError):
+            t[...] = {"scalar": 7, "rows": da.full(X.shape, 0.5)}
+        t["rows", 0] = -1
+    assert h5d.read(s.path, "scalar") == 1
+    assert_holds(s, "rows", np.vstack([[-1, -1], X[1:]]))
+
+
 def test_writers_of_different_partitions_both_succeed(s):
     with s.transaction() as t:
         t[0] = -1
