@@ -244,6 +244,8 @@ class Contents:
         """
         master = self._writable()
         index = parse_index(rows, master.rows, 0)[0]
+        if len(index) and not master.group.row_sets:
+            raise ArgumentError(f"{master.path} has no variable with rows, so it can have no flags.")
         words, pick, edits = parse_flags(flag, len(index)), Pick.of(index), []
         for each in master.group.row_sets:
             bounds, per_slab = each.grid.bounds, each.grid.per_slab

@@ -117,6 +117,12 @@ def test_marks_outlive_the_variables_that_had_them(s):
     assert s.flags().tolist() == ["OK", "bad", "OK", "OK"]
 
 
+def test_rows_without_variables_take_no_marks(s):
+    del s["tas"], s["pr"]
+    with pytest.raises(h5d.ArgumentError, match="no flags"):
+        s.set_flags(1, "bad")
+
+
 def test_an_interrupted_addition_is_resumed(s):
     source = Counted(X, 2, limit=1)
     with pytest.raises(RuntimeError, match="stopped"):
