@@ -110,12 +110,8 @@ def _matched(table: Table, target: Target, mode: str) -> Table:
 
 def _replacing(table: Table, master: Master) -> Table:
     """A bare array that has the name and shape of a stored variable takes over its dimensions."""
-    columns, statics, dims, axes = (
-        dict(table.columns),
-        dict(table.statics),
-        dict(table.dims),
-        dict(table.axes),
-    )
+    columns, statics = dict(table.columns), dict(table.statics)
+    dims, axes, preferences = dict(table.dims), dict(table.axes), dict(table.preferences)
     for name in table.columns.keys() & {*master.schema.variables, *master.schema.statics}:
         array, variable = bare(columns[name]), master.variable(name)
         array = array if is_lazy(array) else plain_array(array, repr(name))
@@ -124,12 +120,19 @@ def _replacing(table: Table, master: Master) -> Table:
         dims[name] = variable.dims
         if name in master.schema.statics:
             statics[name] = columns.pop(name)
-        else:
-            columns[name], axes[name] = (
-                array.transpose(to_front(range(array.ndim), variable.axis)),
-                variable.axis,
-            )
-    return replace(table, columns=columns, statics=statics, dims=dims, axes=axes, keeps_axes=True)
+            continue
+        columns[name], axes[name] = array.transpose(to_front(range(array.ndim), variable.axis)), variable.axis
+        if (own := preferences.get(name)) and own.chunks:
+            preferences[name] = own._replace(chunks=to_front(own.chunks, variable.axis))
+    return replace(
+        table,
+        columns=columns,
+        statics=statics,
+        dims=dims,
+        axes=axes,
+        keeps_axes=True,
+        preferences=preferences,
+    )
 
 
 def _xarray_table(source: Any, target: Target, options: StoreOptions) -> Table:

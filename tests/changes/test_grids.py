@@ -73,6 +73,13 @@ def test_bare_arrays_are_appended_in_the_stored_order(tmp_path):
     assert_holds(s, "data", np.hstack([square, -square]))
 
 
+def test_the_chunks_of_a_bare_array_are_in_the_stored_order(tmp_path):
+    plane = np.zeros((6, 8))
+    s = h5d.store(xr.DataArray(plane, dims=("y", "t")), tmp_path / "s", dim="t", partition_size={"t": 8})
+    h5d.store(plane, s.path, mode="a", encoding={"data": {"chunks": (-1, 2)}})
+    assert s.variables["data"].chunks == (6, 2)
+
+
 def test_blocks_of_unknown_length(tmp_path):
     keep = da.from_array(np.array([1, 0, 0, 1, 1, 0], bool), BLOCKS[:1])
     x, ids = da.from_array(X, BLOCKS)[keep], da.arange(6, chunks=BLOCKS[:1])[keep]
