@@ -80,6 +80,8 @@ def _with_preferences(table: Table, options: StoreOptions) -> Table:
             text_width=text_width_in(own, repr(name)),
         )
     unlimited = parse_names(options.unlimited_dims or (), "unlimited_dims")
+    if table.dim is None and len(unlimited) == 1:
+        table = replace(table, dim=unlimited[0])
     if set(unlimited) - {table.dim or DEFAULT_DIM}:
         raise UnknownNameError(
             f"unlimited_dims names {list(unlimited)}; expected {table.dim or DEFAULT_DIM!r}."

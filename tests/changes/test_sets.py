@@ -65,6 +65,15 @@ def test_bare_arrays_are_added(tmp_path):
     assert_holds(s, "data", np.vstack([X, X]))
 
 
+def test_an_unlimited_dimension_names_the_rows_of_bare_arrays(tmp_path):
+    s = h5d.store({"a": X}, tmp_path / "s", unlimited_dims="time")
+    h5d.store({"a": X}, s.path, mode="append", unlimited_dims="time")
+    h5d.store({"b": np.arange(8)}, s.path, mode="a", unlimited_dims="time")
+    assert (s.dim, len(s), list(s.variables)) == ("time", 8, ["a", "b"])
+    with pytest.raises(h5d.UnknownNameError, match="unlimited_dims"):
+        h5d.store(X, tmp_path / "other", dim="train", unlimited_dims="time")
+
+
 def test_a_bare_array_that_replaces_a_variable_keeps_its_dimensions(s):
     h5d.store({"tas": X + 1}, s.path, mode="a")
     h5d.store({"lat": np.array([1.0, 2.0, 3.0])}, s.path, mode="a")
