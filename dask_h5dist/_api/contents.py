@@ -18,6 +18,7 @@ from dask_h5dist._dask.load import as_dask, index_loaded
 from dask_h5dist._dask.regions import region_value, write_region
 from dask_h5dist._dask.table import flatten, is_lazy
 from dask_h5dist._model.arguments import as_integer, some
+from dask_h5dist._model.attributes import ROOT
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.manifest import PartitionId
 from dask_h5dist._model.master import Master
@@ -31,7 +32,7 @@ from dask_h5dist._read.view import View
 from dask_h5dist._store.changes import deleting, updating_attrs
 from dask_h5dist._store.edits import Edit, PartitionRef
 from dask_h5dist._store.master import retry_on_new_revision
-from dask_h5dist._store.metadata import ROOT, read_all_attrs
+from dask_h5dist._store.metadata import read_all_attrs
 from dask_h5dist._store.regions import Workspace, prepare, publish_drafts
 from dask_h5dist._store.slots import conform
 from dask_h5dist._store.transaction import Transaction

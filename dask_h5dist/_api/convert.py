@@ -33,7 +33,7 @@ from dask_h5dist._model.arguments import (
     some,
     with_overwrite,
 )
-from dask_h5dist._model.attributes import Attrs
+from dask_h5dist._model.attributes import ROOT, Attrs
 from dask_h5dist._model.compatibility import Description, common_attrs, mismatch
 from dask_h5dist._model.design import Column, default_partition_size
 from dask_h5dist._model.dtypes import Array, check_dtype
@@ -48,7 +48,7 @@ from dask_h5dist._objects.attributes import encode_attrs
 from dask_h5dist._read.view import View
 from dask_h5dist._store.external_edits import additions_of
 from dask_h5dist._store.locate import Target
-from dask_h5dist._store.metadata import ROOT, description_of, read_all_attrs
+from dask_h5dist._store.metadata import description_of, read_all_attrs
 from dask_h5dist._store.transaction import begin_on
 from dask_h5dist.errors import ArgumentError, H5DistError
 

@@ -28,13 +28,13 @@ from dask_h5dist._model.arguments import (
     may_overwrite,
     with_overwrite,
 )
+from dask_h5dist._model.attributes import ROOT
 from dask_h5dist._model.dtypes import check_dtype
 from dask_h5dist._model.names import parse_group
 from dask_h5dist._model.nesting import shown
 from dask_h5dist._model.urls import with_options
 from dask_h5dist._objects.attributes import encode_attrs
 from dask_h5dist._store.locate import Target
-from dask_h5dist._store.metadata import ROOT
 from dask_h5dist._store.start import start_job
 from dask_h5dist.errors import ArgumentError
 

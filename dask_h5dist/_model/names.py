@@ -78,11 +78,6 @@ class Template:
         """Whether a partition of any set or grid could have this name."""
         return bool(self._match("(s[0-9]+_)?[0-9]+-[0-9]+(_[0-9-]+)*", name))
 
-    def rows_of(self, name: str) -> tuple[int, int] | None:
-        """The rows that a partition's name stands for, or None for any other name."""
-        match = self._match("([0-9]+)-([0-9]+)", name)
-        return (int(match[1]), int(match[2])) if match else None
-
 
 def check_name(name: Any, what: str, *, nested: bool = True) -> str:
     """A name for a variable or dimension. In a nested one, `/` separates HDF5 groups."""

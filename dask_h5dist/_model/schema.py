@@ -167,11 +167,6 @@ class Schema:
         return compressor._replace(shuffle=False) if variable.text_width else compressor
 
     @property
-    def first(self) -> str:
-        """The name of the first variable. Flags, which all variables share, are read through it."""
-        return next(iter(self.variables))
-
-    @property
     def moves_rows(self) -> bool:
         """Whether any variable has its rows on another axis than the first."""
         return any(variable.axis for variable in self.variables.values())
