@@ -102,10 +102,8 @@ def _touched(pick: Pick, bounds: Sequence[int]) -> dict[int, Pick]:
 
 def _blocks(variable_set: VariableSet, values: Sequence[RegionValue]) -> Blocks:
     master, grid = values[0].master, variable_set.grid
-    variables, axes = master.group.schema_of(variable_set).variables, {}
-    for each in values:
-        dims = variables[each.name].with_lead(None, variables[each.name].dims)
-        axes[each.name] = (variables[each.name].axis, *map(dims.index, grid.splits))
+    variables = master.group.schema_of(variable_set).variables
+    axes = {each.name: variables[each.name].grid_axes(grid.splits) for each in values}
     on_grid = [[each.picks[axis] for axis in axes[each.name]] for each in values]
     if any(picks != on_grid[0] for picks in on_grid):
         raise SelectionError(f"The key selects different rows of {list(axes)}; write them one by one.")

@@ -24,6 +24,7 @@ from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._model.grid import boxes_per_slab, lengths_of, position_in_slab
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.plan import numbered
+from dask_h5dist._model.source import from_front
 from dask_h5dist._model.values import UNWRITTEN, WRITTEN, same_values
 from dask_h5dist._read.flags import row_flags
 from dask_h5dist._read.pieces import open_piece
@@ -191,7 +192,7 @@ def _stored_marks(old: Master | None) -> Array | None:
 
 def _stored_order(array: Any, axis: int) -> Any:
     """From rows first to the order of the files."""
-    return array.transpose([*range(1, axis + 1), 0, *range(axis + 1, array.ndim)]) if axis else array
+    return array.transpose(from_front(range(array.ndim), axis)) if axis else array
 
 
 def _grids(table: Table, job: Job, todo: set[int]) -> tuple[list[Blocks], list[int]]:
@@ -205,8 +206,7 @@ def _grids(table: Table, job: Job, todo: set[int]) -> tuple[list[Blocks], list[i
             arrays[name] = (
                 _stored_order(table.columns[name], variable.axis) if is_column else table.statics[name]
             )
-            dims = variable.with_lead(None, variable.dims)
-            axes[name] = (variable.axis, *map(dims.index, set_plan.splits))
+            axes[name] = variable.grid_axes(set_plan.splits)
         if set_plan.dim == job.schema.dim:
             per_row = {_IDS: table.ids if is_lazy(table.ids) else None, _FLAGS: table.flags}
             arrays |= {name: array for name, array in per_row.items() if array is not None}

@@ -43,6 +43,11 @@ NamedAttrs: TypeAlias = tuple[object, Mapping[str, Any]]  # What messages call a
 _DEFAULT_NAME = re.compile(f"({DEFAULT_DIM}|(.+_)?dim_[0-9]+)_*")
 
 
+def times_of(extra: Mapping[str, Any], name: str) -> Any:
+    """The calendar or time zone that xarray's structure notes for a variable, if any."""
+    return extra.get(XARRAY, {}).get("roles", {}).get(name, {}).get("times")
+
+
 class Description(NamedTuple):
     """What a store or a source says about its rows."""
 
@@ -58,7 +63,7 @@ class Description(NamedTuple):
 
     def has_times(self, name: str) -> bool:
         """Whether a variable's values are to be read in a calendar or time zone."""
-        return bool(self.extra.get(XARRAY, {}).get("roles", {}).get(name, {}).get("times"))
+        return bool(times_of(self.extra, name))
 
 
 def is_default_name(dim: str) -> bool:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol, Self
 
 from dask_h5dist._model.grid import Grid, Splits, bounds_of, boxes_per_slab
@@ -97,6 +97,16 @@ def variable_sets(
             )
         )
     return made
+
+
+def appended_set(
+    old: VariableSet, job: str, first: int, set_plan: SetPlan, template: Template
+) -> VariableSet:
+    """A set with the partitions that a job appends to it, once all its lengths are known."""
+    added = bounds_of(set_plan.known or [], old.grid.bounds[-1])[1:]
+    grid = Grid(old.grid.bounds + added, old.grid.splits)
+    files = old.files + template.usual_names(old.number, grid, len(old.files))
+    return replace(old, grid=grid, files=files, tags=old.tags + filled_tags(job, first, set_plan))
 
 
 def free_numbers(groups: Mapping[str, Group], group_path: str) -> Iterator[int]:

@@ -16,7 +16,7 @@ from dask_h5dist._model.dtypes import (
     padded_dtype,
     varies_in_length,
 )
-from dask_h5dist._model.grid import Extent
+from dask_h5dist._model.grid import Extent, Splits
 from dask_h5dist._model.times import step_of
 
 _T = TypeVar("_T")
@@ -84,6 +84,10 @@ class Variable:
 
     def whole_shape(self, rows: int) -> tuple[int, ...]:
         return self.with_lead(rows, self.shape)
+
+    def grid_axes(self, splits: Splits) -> tuple[int, ...]:
+        """Its axes that a grid cuts, in the grid's order."""
+        return (self.axis, *map(self.with_lead(None, self.dims).index, splits))
 
     def region(self, extent: Extent) -> tuple[range, ...]:
         """The cells that a partition holds."""

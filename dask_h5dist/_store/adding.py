@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from dask_h5dist._model.attributes import MEANING, ROOT, meaning_difference, same_attr
-from dask_h5dist._model.compatibility import XARRAY, XARRAY_NOTES
+from dask_h5dist._model.compatibility import XARRAY, XARRAY_NOTES, times_of
 from dask_h5dist._model.design import check_schema, names_in
 from dask_h5dist._model.manifest import Group
 from dask_h5dist._model.names import free_name
@@ -163,16 +163,12 @@ def _shared_coordinates(stored: Schema, given: Schema) -> list[str]:
     return [*shared, *([stored.dim] if has_rows and stored.ids and given.ids else [])]
 
 
-def _times(extra: Mapping[str, Any], name: str) -> Any:
-    return extra.get(XARRAY, {}).get("roles", {}).get(name, {}).get("times")
-
-
 def _coordinate_mismatch(state: GroupState, new: Addition, name: str) -> str | None:
     old, given = (m.statics.get(name, m.ids) for m in (state.metadata, new.metadata))
     attrs = [metadata.attrs.get(name, {}) for metadata in (state.metadata, new.metadata)]
     if difference := meaning_difference(*attrs, optional=MEANING):
         return f"{name!r} with {difference}"
-    same_times = XARRAY not in new.extra or _times(state.group.extra, name) == _times(new.extra, name)
+    same_times = XARRAY not in new.extra or times_of(state.group.extra, name) == times_of(new.extra, name)
     if old is not None and given is not None and not (same_times and same_values(old, given)):
         return f"other labels along {name!r}; align the source with them, or replace them on their own first"
     return None

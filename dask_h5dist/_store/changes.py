@@ -6,7 +6,7 @@ from typing import Any
 
 from dask_h5dist._hdf5.netcdf import TIME_ATTRS
 from dask_h5dist._model.attributes import ROOT, meaning_difference
-from dask_h5dist._model.compatibility import XARRAY, differing_static
+from dask_h5dist._model.compatibility import differing_static, times_of
 from dask_h5dist._model.design import fit_groups
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.manifest import Group, with_group
@@ -74,7 +74,7 @@ def _unless_replaced(master: Master, names: Collection[str]) -> Callable[[GroupS
 
 def _refuse_time_attrs(master: Master, owner: str, keys: Collection[str]) -> None:
     variable = master.schema.arrays.get(owner)
-    has_calendar = master.extra.get(XARRAY, {}).get("roles", {}).get(owner, {}).get("times")
+    has_calendar = times_of(master.extra, owner)
     if variable and (variable.dtype.kind in "mM" or has_calendar) and (ours := set(keys) & set(TIME_ATTRS)):
         raise ArgumentError(
             f"{owner!r} holds times, and its attribute {min(ours)!r} tells other tools how they are stored. "

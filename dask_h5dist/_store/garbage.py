@@ -63,10 +63,15 @@ def _unlisted(master: Master, names: Collection[str], *, is_ending: bool) -> lis
     return [*files.values(), *copies]
 
 
+def job_tokens(path: Path, listing: list[str]) -> tuple[str, ...]:
+    """How the tags begin of the jobs and transactions whose plans or folders lie beside this master."""
+    prefix = temporary_prefix(path)
+    return tuple(filter(None, (token_in(name) for name in listing if name.startswith(prefix))))
+
+
 def unclaimed(master: Master, names: Collection[str], listing: list[str]) -> list[str]:
-    """Those that are no job's. A plan or a transaction's folder has in its name how its tags begin."""
-    prefix, template = temporary_prefix(master.path), master.manifest.template
-    tokens = tuple(filter(None, (token_in(name) for name in listing if name.startswith(prefix))))
+    """Those that are no job's."""
+    template, tokens = master.manifest.template, job_tokens(master.path, listing)
     return [name for name in names if not (template.tag_in(name) or "").startswith(tokens)]
 
 

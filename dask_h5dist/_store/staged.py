@@ -10,10 +10,10 @@ from dask_h5dist._io import storage
 from dask_h5dist._model.arguments import some
 from dask_h5dist._model.attributes import MEANING, meaning_difference
 from dask_h5dist._model.dtypes import Array
-from dask_h5dist._model.grid import Grid, bounds_of, boxes_per_slab
+from dask_h5dist._model.grid import boxes_per_slab
 from dask_h5dist._model.manifest import Group, blank_group, make_tag
 from dask_h5dist._model.master import lone_source
-from dask_h5dist._model.plan import Plan, filled_tags, free_numbers, numbered, variable_sets
+from dask_h5dist._model.plan import Plan, appended_set, free_numbers, numbered, variable_sets
 from dask_h5dist._read.reader import read_source
 from dask_h5dist._store.adding import Addition, GroupState, with_added, with_free_dims
 from dask_h5dist._store.changes import with_state, without_groups
@@ -79,11 +79,7 @@ def _appended(path: Path, state: GroupState, plan: Plan, metadata: StoreMetadata
     sets = {each.id: each for each in group.sets}
     for first, set_plan in numbered(plan.sets):
         old = group.set_of[set_plan.variables[0]]
-        grid = Grid(old.grid.bounds + bounds_of(set_plan.known or [], group.rows)[1:], old.grid.splits)
-        files = old.files + plan.template.usual_names(old.number, grid, len(old.files))
-        sets[old.id] = replace(
-            old, grid=grid, files=files, tags=old.tags + filled_tags(plan.job, first, set_plan)
-        )
+        sets[old.id] = appended_set(old, plan.job, first, set_plan, plan.template)
     attrs = {owner: dict(own) for owner, own in kept.attrs.items()}
     for owner, own in metadata.attrs.items():
         if meaning_difference(attrs.setdefault(owner, {}), own, optional=MEANING):

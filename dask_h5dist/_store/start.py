@@ -12,7 +12,6 @@ from dask_h5dist._io.visit import not_remembering, remembering
 from dask_h5dist._model.attributes import attr_label, relabelling
 from dask_h5dist._model.compatibility import Description, appended_schema, differing_static, mismatch
 from dask_h5dist._model.design import fit_groups
-from dask_h5dist._model.grid import Grid, bounds_of
 from dask_h5dist._model.manifest import (
     ROOT_GROUP,
     Group,
@@ -24,7 +23,7 @@ from dask_h5dist._model.manifest import (
 )
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import Template
-from dask_h5dist._model.plan import Plan, SetPlan, free_numbers, variable_sets
+from dask_h5dist._model.plan import Plan, SetPlan, appended_set, free_numbers, numbered, variable_sets
 from dask_h5dist._model.urls import is_url
 from dask_h5dist._model.values import exact_cast
 from dask_h5dist._model.warn import warn
@@ -210,10 +209,9 @@ def _check_names(path: Path, root: Master | None, plan: Plan, base: Master | Non
     }
     if plan.appends:
         names = []
-        for each in plan.sets:
+        for first, each in numbered(plan.sets):
             old = groups[plan.group].set_of[each.variables[0]]
-            grid = Grid(old.grid.bounds + bounds_of(each.known or [], plan.start)[1:], each.splits)
-            names += plan.template.usual_names(old.number, grid, len(old.files))
+            names += appended_set(old, plan.job, first, each, plan.template).files[len(old.files) :]
     else:
         sets = variable_sets(
             plan.job, plan.sets, plan.schema, plan.template, free_numbers(groups, plan.group)

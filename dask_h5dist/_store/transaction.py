@@ -29,7 +29,7 @@ _TOKEN_DIGITS = 8
 
 
 def token_of(job: str) -> str:
-    """The token of the transaction that a job belongs to, if it belongs to one."""
+    """The token of the transaction that a job or tag belongs to, if it belongs to one."""
     return job[:_TOKEN_DIGITS]
 
 

@@ -34,11 +34,10 @@ def _boxes(variable: Variable, grid: Grid) -> Iterator[tuple[tuple[int, ...], tu
     """The first cell and the shape of each partition's part of a variable."""
     edges = [np.array(bounds) for bounds in (grid.bounds, *grid.splits.values())]
     places = np.indices([len(bounds) - 1 for bounds in edges]).reshape(len(edges), -1)
-    dims = variable.with_lead(None, variable.dims)
-    starts = np.zeros((grid.count, len(dims)), np.int64)
+    starts = np.zeros((grid.count, len(variable.dims) + 1), np.int64)
     shapes = starts + variable.whole_shape(0)
-    for dim, bounds, place in zip((None, *grid.splits), edges, places, strict=True):
-        starts[:, dims.index(dim)], shapes[:, dims.index(dim)] = bounds[place], np.diff(bounds)[place]
+    for axis, bounds, place in zip(variable.grid_axes(grid.splits), edges, places, strict=True):
+        starts[:, axis], shapes[:, axis] = bounds[place], np.diff(bounds)[place]
     return zip(map(tuple, starts.tolist()), map(tuple, shapes.tolist()), strict=True)
 
 

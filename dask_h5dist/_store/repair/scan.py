@@ -15,18 +15,18 @@ from dask_h5dist._hdf5.records import parse_record, read_stamp
 from dask_h5dist._hdf5.remote import fetching
 from dask_h5dist._io import storage
 from dask_h5dist._io.base import Expect
-from dask_h5dist._io.tempfiles import temporary_prefix, token_in
 from dask_h5dist._io.visit import remembering
 from dask_h5dist._model.header import Header
 from dask_h5dist._model.manifest import SKERCH, Manifest, job_of
 from dask_h5dist._model.names import Template
+from dask_h5dist._store.garbage import job_tokens
 from dask_h5dist._store.repair.infer import Span, Survivor
+from dask_h5dist._store.transaction import token_of
 from dask_h5dist.errors import ArgumentError, DamagedError, FormatError, NotFoundError
 
 _PARTITION_NAME = re.compile(r"^[^.].*[0-9]-[0-9]|^[0-9]+-[0-9]|\.part$", re.DOTALL)
 _MANIFEST_START = re.compile(rb'[0-9] [0-9a-f]{8} (?=\{"store":)')
 _MAX_MASTER_BYTES = 256 << 20  # Anything larger is a merged file, and not worth searching.
-_TOKEN_DIGITS = 8  # The tags of one transaction agree in so many.
 
 
 class Identity(NamedTuple):
@@ -73,8 +73,7 @@ class Scan:
 
     def tokens(self, template: Template) -> tuple[str, ...]:
         """How the tags begin of the jobs and transactions that have not cleaned up after themselves."""
-        prefix = temporary_prefix(self.folder / template.master)
-        return tuple(filter(None, (token_in(name) for name in self.listing if name.startswith(prefix))))
+        return job_tokens(self.folder / template.master, self.listing)
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,7 +180,7 @@ def _adopt_committed(found: Scan, template: Template, survivors: dict[int, list[
     hidden, tokens = found.hidden(template), found.tokens(template)
     named = {each.header.tag for own in survivors.values() for each in own}
     numbers = {(each.job, *each.header.schema.variables): n for n, own in survivors.items() for each in own}
-    half_named = {tag[:_TOKEN_DIGITS] for tag in named if tag in hidden}
+    half_named = {token_of(tag) for tag in named if tag in hidden}
     for tag, name in hidden.items():
         header = found.headers.get(name)
         if header is None or header.tag != tag or tag in named or header.start is None:
@@ -189,7 +188,7 @@ def _adopt_committed(found: Scan, template: Template, survivors: dict[int, list[
         number = numbers.get((job_of(tag), *header.schema.variables))
         if number is not None and (tag.startswith(tokens) or not name.startswith(".")):
             survivors[number].append(Survivor(header.start, name, header))
-        elif tag[:_TOKEN_DIGITS] in half_named:
+        elif token_of(tag) in half_named:
             raise DamagedError(
                 f"A change to {found.folder} stopped before {name} had its usual name, so the partitions "
                 "may mix two versions. Restore the hidden copies of the master, or give that file its name."
