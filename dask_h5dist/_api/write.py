@@ -14,7 +14,8 @@ from dask_h5dist._api.options import StoreOptions
 from dask_h5dist._api.shared import parse_shape
 from dask_h5dist._api.writing import write_source
 from dask_h5dist._codecs.pipeline import parse_compression
-from dask_h5dist._dask.store import lay_out_placeholders, request_for
+from dask_h5dist._dask.request import request_for
+from dask_h5dist._dask.start import lay_out_placeholders
 from dask_h5dist._dask.table import Table, checked
 from dask_h5dist._model.arguments import (
     Compression,

@@ -10,7 +10,7 @@ from typing import Any
 
 from dask_h5dist._dask.map_blocks import Blocks, map_blocks_then
 from dask_h5dist._dask.regions import RegionValue, plan_regions, publisher
-from dask_h5dist._dask.store import start_table, write_block
+from dask_h5dist._dask.start import start_table, write_block
 from dask_h5dist._dask.table import Table
 from dask_h5dist._io import storage
 from dask_h5dist._model.master import Master

@@ -10,7 +10,7 @@ from dask_h5dist._api.options import KEEP, StoreOptions
 from dask_h5dist._api.sources import table_of
 from dask_h5dist._api.updates.parts import Part, require_stored
 from dask_h5dist._dask.batch import Batch
-from dask_h5dist._dask.store import has_stored_values
+from dask_h5dist._dask.comparing import has_stored_values
 from dask_h5dist._model.compatibility import XARRAY
 from dask_h5dist._model.foreign_arrays import is_a
 from dask_h5dist._model.master import Master

@@ -6,8 +6,9 @@ from typing import Any
 from dask_h5dist._api.assigning import as_stored
 from dask_h5dist._api.updates.parts import Part, require_stored
 from dask_h5dist._dask.batch import Batch
+from dask_h5dist._dask.comparing import has_stored_values
 from dask_h5dist._dask.regions import RegionValue, region_value
-from dask_h5dist._dask.store import has_stored_values, lay_out_placeholders
+from dask_h5dist._dask.start import lay_out_placeholders
 from dask_h5dist._dask.table import flatten
 from dask_h5dist._model.attributes import ROOT, same_attr
 from dask_h5dist._model.foreign_arrays import is_a

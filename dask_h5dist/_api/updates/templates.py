@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from dask_h5dist._api.updates.parts import Part, require_stored
 from dask_h5dist._api.updates.regions import placed_values
-from dask_h5dist._dask.store import lay_out_placeholders
+from dask_h5dist._dask.start import lay_out_placeholders
 from dask_h5dist._model.foreign_arrays import is_a
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.plan import Plan
