@@ -1,24 +1,27 @@
 """Values that are written to a region of a store or dataset, in the form in which it holds them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+import dask
 import numpy as np
 
 from dask_h5dist._api.sources import annotations_of
-from dask_h5dist._dask.table import is_lazy
+from dask_h5dist._dask.table import flatten, is_lazy
 from dask_h5dist._model.attributes import FILLS, is_packed
 from dask_h5dist._model.compatibility import Description, Destination, axes_mismatch
 from dask_h5dist._model.dtypes import Array, ragged_base
 from dask_h5dist._model.foreign_arrays import is_a, is_on_disk, is_xarray
+from dask_h5dist._model.header import Header
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.selection import Selection, as_key
 from dask_h5dist._model.values import exact_cast, plain_array
 from dask_h5dist._read.view import View
 from dask_h5dist._store.metadata import description_of
-from dask_h5dist.errors import UnsupportedError
+from dask_h5dist._store.slots import conform
+from dask_h5dist.errors import ArgumentError, UnsupportedError
 
 
 def for_region(
@@ -89,3 +92,32 @@ def _destination(master: Master, name: str, stored: Description) -> Destination:
         decodable=is_packed(own) or bool(own.keys() & set(FILLS)),
         zoned=stored.has_times(name),
     )
+
+
+def by_variable(master: Master, value: Any) -> dict[str, Any]:
+    return dict(flatten(dict(value))) if isinstance(value, Mapping) else {master.variable_name(None): value}
+
+
+def whole_blocks(master: Master, header: Header, block: Any, what: str) -> dict[str, Any]:
+    """The arrays of all variables of a partition, checked and cast."""
+    names = list(header.schema.variables)
+    blocks = (
+        {names[0]: block}
+        if len(names) == 1 and not isinstance(block, Mapping)
+        else by_variable(master, block)
+    )
+    if isinstance(block, Mapping):  # A Dataset's coordinates may be variables of the store.
+        blocks |= {name: block[name] for name in getattr(block, "coords", ()) if name in names}
+    if set(blocks) != set(names):
+        raise ArgumentError(f"The block has the variables {list(blocks)}; expected {names}.")
+    for name, variable in header.schema.variables.items():
+        key = tuple(slice(cells.start, cells.stop) for cells in variable.region(header.extent))
+        blocks[name] = as_stored(master, name, key, blocks[name])
+    lazy = {name: value for name, value in blocks.items() if is_lazy(value)}
+    for name, array in lazy.items():
+        if array.shape != header.shape_of(name) and not np.isnan(array.shape).any():
+            raise ArgumentError(
+                f"{what} of {name!r} has shape {array.shape}; expected {header.shape_of(name)}."
+            )
+    blocks |= dask.compute(lazy)[0] if lazy else {}
+    return conform(header, blocks, what)[0]

@@ -5,24 +5,22 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
-import dask
 import dask.array as da
 import numpy as np
 
-from dask_h5dist._api.assigning import as_stored
+from dask_h5dist._api.assigning import as_stored, by_variable, whole_blocks
 from dask_h5dist._api.health import partitions_of
 from dask_h5dist._api.records import Partition, VariableInfo
 from dask_h5dist._dask.compat import refuse_under_planning
 from dask_h5dist._dask.eager import EagerArray
 from dask_h5dist._dask.load import as_dask, index_loaded
 from dask_h5dist._dask.regions import region_value, write_region
-from dask_h5dist._dask.table import flatten, is_lazy
+from dask_h5dist._dask.table import is_lazy
 from dask_h5dist._model.arguments import as_integer, some
 from dask_h5dist._model.attributes import ROOT
 from dask_h5dist._model.dtypes import Array
-from dask_h5dist._model.manifest import PartitionId
 from dask_h5dist._model.master import Master
-from dask_h5dist._model.selection import Pick, as_key, parse_index
+from dask_h5dist._model.selection import parse_index
 from dask_h5dist._model.values import parse_flags
 from dask_h5dist._objects.attributes import decode_attrs, encode_attrs
 from dask_h5dist._objects.attrs_copy import AttrsCopy
@@ -30,11 +28,10 @@ from dask_h5dist._read.flags import row_flags
 from dask_h5dist._read.reader import read_source
 from dask_h5dist._read.view import View
 from dask_h5dist._store.changes import deleting, updating_attrs
-from dask_h5dist._store.edits import Edit, PartitionRef
+from dask_h5dist._store.edits import Edit, PartitionRef, flag_edits
 from dask_h5dist._store.master import retry_on_new_revision
 from dask_h5dist._store.metadata import read_all_attrs
 from dask_h5dist._store.regions import Workspace, prepare, publish_drafts
-from dask_h5dist._store.slots import conform
 from dask_h5dist._store.transaction import Transaction
 from dask_h5dist._store.versions import require_sealed, require_versions
 from dask_h5dist.errors import ArgumentError, DamagedError, SelectionError
@@ -214,7 +211,7 @@ class Contents:
                 f"{master.path} has no partition {index!r}; expected 0 to {len(master.partitions) - 1}."
             )
         partition = PartitionRef.of(master, master.partitions[number])
-        values = _whole_blocks(master, partition, block, f"Partition {index}")
+        values = whole_blocks(master, partition.header, block, f"Partition {index}")
         regions = {name: (slice(None),) * array.ndim for name, array in values.items()}
         edit = Edit(regions, values, slice(None), parse_flags(flags, partition.header.rows))
         self._apply(master, [(partition, edit)], f"write partition {number}")
@@ -247,15 +244,7 @@ class Contents:
         index = parse_index(rows, master.rows, 0)[0]
         if len(index) and not master.group.row_sets:
             raise ArgumentError(f"{master.path} has no variable with rows, so it can have no flags.")
-        words, pick, edits = parse_flags(flag, len(index)), Pick.of(index), []
-        for each in master.group.row_sets:
-            bounds, per_slab = each.grid.bounds, each.grid.per_slab
-            for slab in np.unique(np.searchsorted(bounds, pick.source, "right") - 1).tolist():
-                inside = pick.clip(bounds[slab], bounds[slab + 1])
-                edit = Edit(rows=as_key(inside.source), flags=words[as_key(inside.target)])
-                numbers = range(slab * per_slab, (slab + 1) * per_slab)
-                edits += [(PartitionRef.of(master, PartitionId(each, number)), edit) for number in numbers]
-        if edits:
+        if edits := flag_edits(master, index, parse_flags(flag, len(index))):
             self._apply(master, edits, "set flags")
 
     def update_attrs(
@@ -307,7 +296,7 @@ class Contents:
         """
         name, key = _split_key(key)
         master, regions = self._writable(), []
-        for path, given in (_by_variable(master, value) if name is None else {name: value}).items():
+        for path, given in (by_variable(master, value) if name is None else {name: value}).items():
             group, own = master.locate(path)
             own = group.variable_name(own)
             if region := region_value(group, own, key, as_stored(group, own, key, given)):
@@ -346,31 +335,6 @@ def _variable_in(master: Master, name: str | None) -> tuple[Master, str | None]:
     return group, own or None
 
 
-def _whole_blocks(master: Master, partition: PartitionRef, block: Any, what: str) -> dict[str, Any]:
-    """The arrays of all variables of a partition, checked and cast."""
-    header, names = partition.header, list(partition.header.schema.variables)
-    blocks = (
-        {names[0]: block}
-        if len(names) == 1 and not isinstance(block, Mapping)
-        else _by_variable(master, block)
-    )
-    if isinstance(block, Mapping):  # A Dataset's coordinates may be variables of the store.
-        blocks |= {name: block[name] for name in getattr(block, "coords", ()) if name in names}
-    if set(blocks) != set(names):
-        raise ArgumentError(f"The block has the variables {list(blocks)}; expected {names}.")
-    for name, variable in header.schema.variables.items():
-        key = tuple(slice(cells.start, cells.stop) for cells in variable.region(header.extent))
-        blocks[name] = as_stored(master, name, key, blocks[name])
-    lazy = {name: value for name, value in blocks.items() if is_lazy(value)}
-    for name, array in lazy.items():
-        if array.shape != header.shape_of(name) and not np.isnan(array.shape).any():
-            raise ArgumentError(
-                f"{what} of {name!r} has shape {array.shape}; expected {header.shape_of(name)}."
-            )
-    blocks |= dask.compute(lazy)[0] if lazy else {}
-    return conform(header, blocks, what)[0]
-
-
 def _read_ids(master: Master) -> Array | None:
     schema = master.schema
     return read_source(master.source(schema.dim)) if schema.ids else None
@@ -384,7 +348,3 @@ def _split_key(key: Any) -> tuple[str | None, Any]:
     if isinstance(key, str):
         return key, ()
     return (key[0], key[1:]) if isinstance(key, tuple) and key and isinstance(key[0], str) else (None, key)
-
-
-def _by_variable(master: Master, value: Any) -> dict[str, Any]:
-    return dict(flatten(dict(value))) if isinstance(value, Mapping) else {master.variable_name(None): value}

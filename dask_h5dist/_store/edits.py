@@ -18,7 +18,7 @@ from dask_h5dist._model.dtypes import Array, allocate, to_stored, varies_in_leng
 from dask_h5dist._model.header import Header
 from dask_h5dist._model.manifest import PartitionId
 from dask_h5dist._model.master import Master
-from dask_h5dist._model.selection import Pick
+from dask_h5dist._model.selection import Index, Pick, as_key
 from dask_h5dist._model.source import Piece, Source
 from dask_h5dist._model.urls import as_path
 from dask_h5dist._model.values import UNWRITTEN, WRITTEN, pad_text
@@ -75,6 +75,19 @@ class PartitionRef:
     @property
     def path(self) -> Path:
         return as_path(self.pieces[0].path)
+
+
+def flag_edits(master: Master, rows: Index, words: Array) -> list[tuple[PartitionRef, Edit]]:
+    """The edits that give these rows a flag each, in every partition that holds a part of them."""
+    pick, edits = Pick.of(rows), []
+    for each in master.group.row_sets:
+        bounds, per_slab = each.grid.bounds, each.grid.per_slab
+        for slab in np.unique(np.searchsorted(bounds, pick.source, "right") - 1).tolist():
+            inside = pick.clip(bounds[slab], bounds[slab + 1])
+            edit = Edit(rows=as_key(inside.source), flags=words[as_key(inside.target)])
+            numbers = range(slab * per_slab, (slab + 1) * per_slab)
+            edits += [(PartitionRef.of(master, PartitionId(each, number)), edit) for number in numbers]
+    return edits
 
 
 def _covers(edit: Edit, piece: Piece, *, but_rows: bool = False) -> bool:
