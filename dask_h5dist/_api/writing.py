@@ -10,7 +10,7 @@ from typing import Any
 from dask_h5dist._api.options import StoreOptions
 from dask_h5dist._api.sources import table_of
 from dask_h5dist._api.updates.appending import (
-    is_plain_append,
+    as_plain_append,
     plan_append,
     refuse_misfits,
     refuse_uneven_growth,
@@ -64,7 +64,7 @@ def _as_one_job(part: Part, target: Target) -> Part | None:
     if options.edits:
         return None
     if options.append_dim is not None:
-        return is_plain_append(part, target)
+        return as_plain_append(part, target)
     if options.mode in ("a", "a-"):
         return replace(refuse_misfits(part, target), options=replace(options, mode="a"))
     return part

@@ -134,7 +134,7 @@ def _appending(options: StoreOptions) -> StoreOptions:
     return replace(options, mode="append", dim=options.append_dim, unlimited_dims=None, encoding=None)
 
 
-def is_plain_append(part: Part, target: Target) -> Part | None:
+def as_plain_append(part: Part, target: Target) -> Part | None:
     """The job, if `append_dim` only adds rows or makes the group. The part has been split."""
     options, master = part.options, target.stored()
     if master is None or not master.schema.arrays:
