@@ -298,7 +298,7 @@ class Contents:
         master, regions = self._writable(), []
         for path, given in (by_variable(master, value) if name is None else {name: value}).items():
             group, own = master.locate(path)
-            own = group.variable_name(own)
+            own = group.variable_name(own or None)
             if region := region_value(group, own, key, as_stored(group, own, key, given)):
                 regions.append(region)
         if not regions:

@@ -46,9 +46,10 @@ from dask_h5dist._model.urls import both_with_options
 from dask_h5dist._model.warn import warn
 from dask_h5dist._objects.attributes import encode_attrs
 from dask_h5dist._read.view import View
+from dask_h5dist._store.adding import GroupState, for_rewrite
 from dask_h5dist._store.external_edits import additions_of
 from dask_h5dist._store.locate import Target
-from dask_h5dist._store.metadata import description_of, read_all_attrs
+from dask_h5dist._store.metadata import StoreMetadata, description_of, read_all_attrs
 from dask_h5dist._store.transaction import begin_on
 from dask_h5dist.errors import ArgumentError, H5DistError
 
@@ -139,7 +140,8 @@ def _part_of_stores(masters: Sequence[Master], name: str | None) -> _Part:
         (master.path, {owner: own for owner, own in found.items() if name is None or owner in owners})
         for master, found in zip(masters, all_attrs, strict=True)
     ]
-    is_whole = len(columns) == len(schema.variables) and statics.keys() == schema.statics.keys()
+    metadata = StoreMetadata(_storable(*common_attrs(attrs)), None, {})
+    kept = for_rewrite(GroupState(first.group, metadata), [*columns, *statics])
     widths = {n: [master.schema.variables[n].text_width or 0 for master in masters] for n in columns}
     table = Table(
         columns,
@@ -150,8 +152,9 @@ def _part_of_stores(masters: Sequence[Master], name: str | None) -> _Part:
         dims={n: v.dims for n, v in {**schema.variables, **schema.statics}.items() if n in owners},
         axes={n: schema.variables[n].axis for n in columns},
         keeps_axes=True,
-        attrs=_storable(*common_attrs(attrs)),
-        extra=first.extra if is_whole else {},
+        attrs=kept.metadata.attrs,
+        extra=kept.group.extra,
+        unlimited=kept.group.schema.unlimited,
         preferences={n: Preferences(text_width=max(own)) for n, own in widths.items() if all(own)},
     )
     return _Part(table, _own_partition_size(first, columns), masters)

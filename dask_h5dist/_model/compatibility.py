@@ -36,6 +36,7 @@ XARRAY = "xarray"  # The key of an xarray object's structure in a manifest's `ex
 # Its notes by variable lie beside it, because earlier releases refuse a structure with a field they do not
 # know.
 XARRAY_NOTES = "xarray_cf"
+DATES, TEXT = "cftime", "text"  # In a note: what values were before they were encoded, besides NumPy's types.
 
 Purpose: TypeAlias = Literal["append", "resume", "convert", "join"]
 NamedAttrs: TypeAlias = tuple[object, Mapping[str, Any]]  # What messages call an input, and its attributes.
@@ -114,16 +115,17 @@ def mismatch(stored: Description, given: Description, purpose: Purpose) -> str |
     - "append": types may be cast, and attributes that the source leaves out are the store's.
     - "resume": the same, but the types must be equal.
     - "convert": the extra check for appending a file, which means other values if it leaves attributes out.
-    - "join": of two stores. `common_attrs` compares the attributes of all inputs at once.
+    - "join": `given` is the first of several stores. `common_attrs` compares the attributes of all at once.
     """
     old, new = stored.schema, given.schema
     if purpose == "convert":
-        return _times_mismatch(stored, given) or _omitted_meaning(stored, given)
+        decoding = _decoding_mismatch(stored, given) if XARRAY in given.extra else None
+        return _times_mismatch(stored, given) or _omitted_meaning(stored, given) or decoding
     if problem := schema_mismatch(old, new, exact=purpose == "resume"):
         return problem
     if purpose == "join":
         other_ids = f"IDs called {old.dim!r}, not {new.dim!r}" if old.ids and old.dim != new.dim else None
-        return _times_mismatch(stored, given) or other_ids
+        return _times_mismatch(stored, given) or other_ids or _decoding_mismatch(given, stored)
     if old.dim != new.dim and not (is_default_name(old.dim) or is_default_name(new.dim)):
         return f"its rows along {old.dim!r}, not {new.dim!r}"
     return _changed_meaning(stored, given)
@@ -139,6 +141,32 @@ def _times_mismatch(stored: Description, given: Description) -> str | None:
     for name, own in _shared_names(stored.schema, given.schema).items():
         if stored.has_times(name) != given.has_times(own):
             return f"{name!r} {'with' if stored.has_times(name) else 'without'} a time zone or calendar"
+    return None
+
+
+def decoding_difference(note: Mapping[str, Any], other: Mapping[str, Any]) -> str | None:
+    """Why values that have the `other` note may change if they are decoded by this one, as in a join.
+
+    The attributes do not show the unit that times are rounded to, nor booleans, nor the order of categories.
+    """
+    decoded = note.get("encoded", TEXT)
+    is_narrow = decoded == DATES or (decoded != TEXT and np.dtype(decoded).kind in "bmM")
+    if is_narrow and other.get("encoded") != decoded:
+        return f"another type: {other.get('encoded', 'plain numbers')} would be read as {decoded}"
+    own, theirs = note.get("pandas", {}), other.get("pandas", {})
+    if own.get("ordered"):
+        wanted = theirs["categories"] if theirs.get("ordered") else None
+        used = set(wanted or ())
+        if [each for each in own["categories"] if each in used] != wanted:
+            return f"another order of categories: {wanted!s:.200} would be read as {own['categories']!s:.200}"
+    return None
+
+
+def _decoding_mismatch(first: Description, later: Description) -> str | None:
+    old, new = (each.extra.get(XARRAY_NOTES, {}) for each in (first, later))
+    for name, own in _shared_names(first.schema, later.schema).items():
+        if difference := decoding_difference(old.get(name, {}), new.get(own, {})):
+            return f"{name!r} with {difference}"
     return None
 
 

@@ -27,7 +27,7 @@ from dask_h5dist._shuffle.columns import ShuffleColumn, can_be_chunks, plain_col
 from dask_h5dist._shuffle.gather import Buckets, OutputFile
 from dask_h5dist._shuffle.marks import is_shuffle
 from dask_h5dist._shuffle.outputs import OutputSpec, StartedOutput, text_widths
-from dask_h5dist._store.adding import GroupState, without, without_references
+from dask_h5dist._store.adding import GroupState, for_rewrite
 from dask_h5dist._store.job import Request
 from dask_h5dist._store.locate import absolute, destination
 from dask_h5dist._store.master import current_master
@@ -162,10 +162,9 @@ def _request(spec: OutputSpec, compression: str | None) -> Request:
     large = {name for each in sets for name in each.variables}
     small = {name: read_source(source) for name, source in extras.statics.items() if name not in large}
     metadata, extra = StoreMetadata(extras.attrs, ids, small), first.extra
-    if first.master and (left_out := dims.keys() - {*schema.variables, *schema.statics}):
-        # As if they had been deleted, so that xarray still decodes the variables that remain.
-        rest = without_references(without(GroupState(first.master.group, metadata), left_out), left_out)
-        metadata, extra = rest.metadata, rest.group.extra
+    if first.master:
+        kept = for_rewrite(GroupState(first.master.group, metadata), [*schema.variables, *schema.statics])
+        metadata, extra = kept.metadata, kept.group.extra
     return Request(schema, sets, metadata, spec.token, extra)
 
 

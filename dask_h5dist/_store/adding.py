@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from dask_h5dist._model.attributes import MEANING, ROOT, meaning_difference, same_attr
 from dask_h5dist._model.compatibility import XARRAY, XARRAY_NOTES, times_of
 from dask_h5dist._model.design import check_schema, names_in
+from dask_h5dist._model.encoding import CHUNK_KEYS
 from dask_h5dist._model.manifest import Group
 from dask_h5dist._model.names import free_name
 from dask_h5dist._model.plan import SetPlan
@@ -88,6 +89,25 @@ def without_references(state: GroupState, names: Collection[str]) -> GroupState:
             del own["coordinates"], attrs[owner]["coordinates"]
     extra = {**group.extra, XARRAY: {**group.extra[XARRAY], "added": added}}
     return GroupState(replace(group, extra=extra), replace(metadata, attrs=attrs))
+
+
+def for_rewrite(state: GroupState, names: Collection[str]) -> GroupState:
+    """What still describes these variables of a group once they are in a new store, in other chunks.
+
+    The others count as deleted, so that xarray still decodes the ones that remain.
+    """
+    schema = state.group.schema
+    if left_out := {*schema.variables, *schema.statics}.difference(names):
+        state = without_references(without(state, left_out), left_out)
+    schema, extra = state.group.schema, dict(state.group.extra)
+    unlimited = tuple(dim for dim in schema.unlimited if dim == schema.dim or dim in _sizes(schema))
+    if XARRAY_NOTES in extra:
+        extra[XARRAY_NOTES] = {
+            name: {**note, "given": _omit(note["given"], CHUNK_KEYS)} if "given" in note else note
+            for name, note in extra[XARRAY_NOTES].items()
+        }
+    group = replace(state.group, schema=replace(schema, unlimited=unlimited), extra=extra)
+    return GroupState(group, state.metadata)
 
 
 def _with_array(extra: dict[str, Any], schema: Schema) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from dask.base import tokenize
 
 from dask_h5dist._dask.table import is_lazy
 from dask_h5dist._model.attributes import FILLS, PACKING, agree_on, fill_values, is_packed
+from dask_h5dist._model.compatibility import DATES, TEXT
 from dask_h5dist._model.dtypes import Array, DType, holds_bytes, varies_in_length
 from dask_h5dist._model.times import NOT_A_TIME
 from dask_h5dist._model.values import exact_cast
@@ -24,8 +25,6 @@ from dask_h5dist.errors import H5DistError, UnsupportedError
 
 NUMBER_KEYS = (*PACKING, *FILLS, "_Unsigned")
 TIME_KEYS = ("units", "calendar")
-# What values may be before they are encoded, besides NumPy's types.
-DATES, TEXT = "cftime", "text"
 
 _REAL_CALENDARS = ("standard", "gregorian", "proleptic_gregorian")
 _REFORM = (1582, 10, 15)

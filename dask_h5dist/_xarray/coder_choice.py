@@ -12,12 +12,13 @@ import xarray as xr
 from dask_h5dist._dask.compat import is_from_memory
 from dask_h5dist._dask.table import is_lazy
 from dask_h5dist._model.attributes import FILLS, PACKING, is_packed
+from dask_h5dist._model.compatibility import DATES, TEXT
 from dask_h5dist._model.dtypes import OBJECT_BYTES, Array, DType
 from dask_h5dist._model.times import CALENDAR_UNITS, CF_UNITS, EPOCH
 from dask_h5dist._model.values import plain_array
 from dask_h5dist._model.warn import warn
 from dask_h5dist._xarray import compat
-from dask_h5dist._xarray.coder import DATES, NUMBER_KEYS, TEXT, TIME_KEYS, Coder, split_gaps
+from dask_h5dist._xarray.coder import NUMBER_KEYS, TIME_KEYS, Coder, split_gaps
 from dask_h5dist._xarray.extension_types import (
     is_extension_type,
     unused_integer,

@@ -16,7 +16,7 @@ import xarray as xr
 from dask_h5dist._dask.table import is_lazy
 from dask_h5dist._model.attributes import FILLS, agree_on, fill_values, is_packed
 from dask_h5dist._model.chunking import choose_grid_chunks
-from dask_h5dist._model.compatibility import XARRAY_NOTES, Description
+from dask_h5dist._model.compatibility import DATES, TEXT, XARRAY_NOTES, Description
 from dask_h5dist._model.dtypes import OBJECT_BYTES, DType, memory_itemsize, varies_in_length
 from dask_h5dist._model.encoding import (
     CHUNK_KEYS,
@@ -29,7 +29,7 @@ from dask_h5dist._model.encoding import (
 from dask_h5dist._model.grid import bounds_of
 from dask_h5dist._objects.attributes import decode_attrs
 from dask_h5dist._xarray.cf import REFERENCES
-from dask_h5dist._xarray.coder import DATES, NUMBER_KEYS, TEXT, TIME_KEYS, Coder
+from dask_h5dist._xarray.coder import NUMBER_KEYS, TIME_KEYS, Coder
 from dask_h5dist._xarray.coder_choice import extension_coder, first_cell, new_coder, with_storable_type
 from dask_h5dist._xarray.extension_types import (
     check_categories,
@@ -69,24 +69,6 @@ def coder_of(stored: Description, name: str, what: str, *, any_packing: bool = F
     if variable is None or decoded is None:
         return None
     return replace(Coder.of(what, decoded, variable.dtype, decode_attrs(attrs)), is_nullable="pandas" in note)
-
-
-def decoding_difference(note: Mapping[str, Any], other: Mapping[str, Any]) -> str | None:
-    """Why values that have the `other` note may change if they are decoded by this one, as in a join.
-
-    The attributes do not show the unit that times are rounded to, nor booleans, nor the order of categories.
-    """
-    decoded = note.get("encoded", TEXT)
-    is_narrow = decoded == DATES or (decoded != TEXT and np.dtype(decoded).kind in "bmM")
-    if is_narrow and other.get("encoded") != decoded:
-        return f"the type {decoded}, not {other.get('encoded', 'plain numbers')}"
-    own, theirs = note.get("pandas", {}), other.get("pandas", {})
-    if own.get("ordered"):
-        wanted = theirs["categories"] if theirs.get("ordered") else None
-        used = set(wanted or ())
-        if [each for each in own["categories"] if each in used] != wanted:
-            return f"the ordered categories {own['categories']!s:.200}, not {wanted!s:.200}"
-    return None
 
 
 def _with_nan(variable: xr.Variable, coder: Coder) -> xr.Variable:

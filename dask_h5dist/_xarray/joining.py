@@ -5,10 +5,9 @@ from dataclasses import replace
 
 from dask_h5dist._inputs.concat import concatenate, same_arrays
 from dask_h5dist._model.attributes import meaning_difference
-from dask_h5dist._model.compatibility import check_root_attrs
+from dask_h5dist._model.compatibility import check_root_attrs, decoding_difference
 from dask_h5dist._read.view import View
 from dask_h5dist._xarray.catalogue import Catalogue, Entry
-from dask_h5dist._xarray.encoding import decoding_difference
 from dask_h5dist.errors import ArgumentError
 
 

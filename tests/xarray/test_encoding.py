@@ -389,10 +389,10 @@ def ordered(*categories):
 @pytest.mark.parametrize(
     ("first", "second", "problem"),
     [
-        (np.array(["2000-01-02"], "M8[s]"), np.array(["2000-01-02T00:00:00.25"], "M8[ms]"), "the type"),
-        (pd.array([True, None], "boolean"), pd.array([5, None], "Int8"), "the type"),
-        (ordered("low", "high"), ordered("low", "middle", "high"), "the ordered categories"),
-        (ordered("low", "high"), ordered("high", "low"), "the ordered categories"),
+        (np.array(["2000-01-02"], "M8[s]"), np.array(["2000-01-02T00:00:00.25"], "M8[ms]"), "another type"),
+        (pd.array([True, None], "boolean"), pd.array([5, None], "Int8"), "another type"),
+        (ordered("low", "high"), ordered("low", "middle", "high"), "another order of categories"),
+        (ordered("low", "high"), ordered("high", "low"), "another order of categories"),
         (ordered("low", "middle", "high"), ordered("low", "high"), None),
     ],
 )
@@ -406,6 +406,26 @@ def test_a_join_never_decodes_values_as_a_type_that_changes_them(first, second, 
     if problem:
         with pytest.raises(h5d.ArgumentError, match=f"cannot be joined .* 'v' with {problem}"):
             h5d.open_dataset(["a", "b"])
+        for join in (h5d.convert, h5d.shuffle):
+            with pytest.raises(h5d.ArgumentError, match=f"'v' with {problem}"):
+                join(["a", "b"], "c")
+        with pytest.raises(h5d.ArgumentError, match=f"'v' with {problem}"):
+            h5d.convert("b", "a", mode="append")
     else:
-        found = h5d.open_dataset(["a", "b"]).v.data
-        assert (list(found), found.dtype) == ([*first, *second], first.dtype)
+        for joined in (["a", "b"], h5d.convert(["a", "b"], "c")):
+            found = h5d.open_dataset(joined).v.data
+            assert (list(found), found.dtype) == ([*first, *second], first.dtype)
+
+
+@pytest.mark.parametrize("name", [None, "tas"])
+def test_convert_keeps_what_decodes_a_variable_and_forgets_its_old_chunks(name):
+    dataset = xr.Dataset(
+        {"tas": ("time", np.arange(6) / 2 + 280), "rain": (("time", "x"), np.ones((6, 2)))},
+        {"time": xr.date_range("2000", periods=6, tz="Europe/Berlin")},
+    )
+    packing = {"dtype": "int16", "scale_factor": 0.5, "_FillValue": -1, "chunksizes": (2,)}
+    h5d.store(dataset, "a", encoding={"tas": packing}, unlimited_dims=["time", "x"], dim="time")
+    found = h5d.open_dataset(h5d.convert("a", "b", name, chunks={"tas": 3}))
+    xr.testing.assert_identical(found, dataset[[name]] if name else dataset)
+    assert found.encoding["unlimited_dims"] == ({"time"} if name else {"time", "x"})
+    assert found.tas.encoding.get("chunksizes", (3,)) == h5d.Store("b").variables["tas"].chunks == (3,)
