@@ -9,7 +9,7 @@ import dask
 import numpy as np
 
 from dask_h5dist._api.sources import annotations_of
-from dask_h5dist._dask.table import flatten, is_lazy
+from dask_h5dist._dask.table import by_path, flatten, is_lazy
 from dask_h5dist._model.attributes import FILLS, is_packed
 from dask_h5dist._model.compatibility import Description, Destination, axes_mismatch
 from dask_h5dist._model.dtypes import Array, ragged_base
@@ -95,7 +95,9 @@ def _destination(master: Master, name: str, stored: Description) -> Destination:
 
 
 def by_variable(master: Master, value: Any) -> dict[str, Any]:
-    return dict(flatten(dict(value))) if isinstance(value, Mapping) else {master.variable_name(None): value}
+    return (
+        by_path(flatten(dict(value))) if isinstance(value, Mapping) else {master.variable_name(None): value}
+    )
 
 
 def whole_blocks(master: Master, header: Header, block: Any, what: str) -> dict[str, Any]:

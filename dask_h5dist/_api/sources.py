@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dask_h5dist._api.options import StoreOptions
-from dask_h5dist._dask.table import Table, bare, check_ids_length, flatten, is_lazy
+from dask_h5dist._dask.table import Table, bare, by_path, check_ids_length, flatten, is_lazy
 from dask_h5dist._hdf5.attrs import foreign_attrs
 from dask_h5dist._model.arguments import parse_names
 from dask_h5dist._model.attributes import ROOT, is_packed, packing_problem
@@ -232,12 +232,9 @@ def _check_append(name: str, given: Annotations, target: Target) -> None:
 def _columns_and_attrs(
     source: Any, target: Target, mode: str
 ) -> tuple[dict[str, Any], dict[str, Mapping[str, Any]]]:
-    columns: dict[str, Any] = {}
+    columns = by_path(_leaves(source))
     attrs = {ROOT: source.attrs} if _is_frame(source) else {}
-    for name, value in _leaves(source):
-        if name in columns:
-            raise ArgumentError(f"Two variables have the same path, {name!r}; rename one.")
-        columns[name] = value
+    for name, value in columns.items():
         if is_on_disk(value):
             given = annotations_of(value)
             if mode == "append":

@@ -23,6 +23,8 @@ class EagerArray:
         return f"<EagerArray: {self.dtype} {self.shape}>"
 
     def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("A scalar has no length.")
         return self.shape[0]
 
     def __getitem__(self, key: Any) -> Any:

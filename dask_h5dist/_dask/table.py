@@ -1,6 +1,6 @@
 """A source as named, checked columns: what adaptors hand to the store graph."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -118,6 +118,16 @@ def flatten(tree: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
     dicts = _as_dicts(tree, "", {})
     Survey(dicts, lambda node: node.values() if isinstance(node, dict) else None).check("The mapping")
     return _paths(dicts, "")
+
+
+def by_path(leaves: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Both ``{"a": {"b": x}}`` and ``{"a/b": y}`` give the path "a/b", and neither may hide the other."""
+    found: dict[str, Any] = {}
+    for name, value in leaves:
+        if name in found:
+            raise ArgumentError(f"Two variables have the same path, {name!r}; rename one.")
+        found[name] = value
+    return found
 
 
 def check_ids_length(ids: Any, lengths: Collection[int]) -> None:

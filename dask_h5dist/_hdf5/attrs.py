@@ -16,7 +16,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dask_h5dist._hdf5.open import H5PY_ERRORS
+from dask_h5dist._hdf5.handles import H5PY_ERRORS
 from dask_h5dist._model.attributes import FILLS, LIMITS, is_packed
 from dask_h5dist._model.values import same_values
 

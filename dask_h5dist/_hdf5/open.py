@@ -29,8 +29,6 @@ from dask_h5dist.errors import DamagedError, H5DistError, RemoteError
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, 524)  # The last is Linux's ENOTSUPP.
 
-__all__ = ["H5PY_ERRORS"]
-
 
 def is_exhaustion(error: BaseException) -> bool:
     """Whether the process ran out of descriptors or memory, which says nothing about the file."""

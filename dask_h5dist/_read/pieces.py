@@ -10,10 +10,10 @@ import h5py
 from dask_h5dist._codecs.pipeline import LZF
 from dask_h5dist._hdf5.datasets import holds_type, is_compact
 from dask_h5dist._hdf5.flags import FlagRuns, read_flags
-from dask_h5dist._hdf5.handles import h5py_lock
+from dask_h5dist._hdf5.handles import H5PY_ERRORS, h5py_lock
 from dask_h5dist._hdf5.index import FileIndex, read_index, refuse_zeroed_index, stamp_of
 from dask_h5dist._hdf5.layout import Layout, indexed_layout, read_layout
-from dask_h5dist._hdf5.open import H5PY_ERRORS, flush_own_writes, is_damage, open_from_blob, translate_damage
+from dask_h5dist._hdf5.open import flush_own_writes, is_damage, open_from_blob, translate_damage
 from dask_h5dist._hdf5.records import read_stamp
 from dask_h5dist._hdf5.remote import fetching
 from dask_h5dist._io import storage

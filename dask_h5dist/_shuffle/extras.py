@@ -11,10 +11,9 @@ from dask_h5dist._inputs.discover import Inputs
 from dask_h5dist._inputs.inventory import Inventory
 from dask_h5dist._io import storage
 from dask_h5dist._model.arguments import some
-from dask_h5dist._model.attributes import Attrs, attr_label
+from dask_h5dist._model.attributes import ROOT, Attrs, attr_label
 from dask_h5dist._model.compatibility import common_attrs
 from dask_h5dist._model.source import Source
-from dask_h5dist._store.metadata import ROOT
 
 PARAMETERS = "data_params.json"
 

@@ -23,6 +23,7 @@ from dask_h5dist._inputs.hdf5_file import DTYPE_RECORD, ordinary_source, own_dat
 from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import Blob, Writer, as_write_error
 from dask_h5dist._io.storage import remove_abandoned
+from dask_h5dist._model.attributes import ROOT
 from dask_h5dist._model.chunking import MAX_CHUNK_BYTES
 from dask_h5dist._model.dtypes import (
     DType,
@@ -41,7 +42,6 @@ from dask_h5dist._shuffle.gather import Buckets, OutputFile
 from dask_h5dist._shuffle.marks import SHARD_NAME, SHARD_RECORD, shard_record
 from dask_h5dist._shuffle.outputs import OutputSpec, StartedOutput
 from dask_h5dist._store.locate import absolute
-from dask_h5dist._store.metadata import ROOT
 from dask_h5dist.errors import ConflictError, ExistsError, UnsupportedError
 
 GZIP = (Filter(DEFLATE, (1,)),)

@@ -16,9 +16,10 @@ import numpy as np
 
 from dask_h5dist._hdf5.attrs import RESERVED, foreign_attrs, ordered_group
 from dask_h5dist._hdf5.datasets import holds_type
+from dask_h5dist._hdf5.handles import H5PY_ERRORS
 from dask_h5dist._hdf5.links import links_below
 from dask_h5dist._hdf5.netcdf import TIME_ATTRS, derived_attrs
-from dask_h5dist._hdf5.open import H5PY_ERRORS, is_damage, open_ordinary, open_self_contained
+from dask_h5dist._hdf5.open import is_damage, open_ordinary, open_self_contained
 from dask_h5dist._hdf5.records import read_record
 from dask_h5dist._hdf5.remote import fetching
 from dask_h5dist._model.attributes import FILLS, PACKING, ROOT, agree_on, same_attr

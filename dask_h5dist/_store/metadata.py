@@ -23,8 +23,7 @@ from dask_h5dist._hdf5.records import read_record, read_stamp, write_record
 from dask_h5dist._hdf5.remote import fetching
 from dask_h5dist._hdf5.writer import NewFile
 from dask_h5dist._io import storage
-from dask_h5dist._model.attributes import ROOT as ROOT
-from dask_h5dist._model.attributes import Attrs
+from dask_h5dist._model.attributes import ROOT, Attrs
 from dask_h5dist._model.compatibility import Description
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.manifest import Manifest

@@ -277,3 +277,25 @@ def test_scalars(tmp_path):
     assert_holds(s, "gain", np.float32(2))
     assert len(h5d.store({}, tmp_path / "empty")) == 0
     assert len(h5d.store(X, tmp_path / "empty", mode="append")) == 4
+
+
+def test_a_path_that_is_given_twice_is_refused_in_a_region(tmp_path):
+    s = h5d.store({"a/b": X}, tmp_path / "nested")
+    twice = {"a": {"b": X + 1}, "a/b": X + 2}
+    with pytest.raises(h5d.ArgumentError, match="same path"):
+        s[:] = twice
+    with pytest.raises(h5d.ArgumentError, match="same path"):
+        h5d.store(twice, s.path, mode="r+")
+    assert_same(h5d.read(s), X)
+
+
+def test_the_only_variable_of_a_group_is_assigned_as_it_is_read(s):
+    h5d.store(X, s.path, group="g", mode="a")
+    s["g"] = s["g"].compute() + 1
+    assert_same(h5d.read(s.path, "g"), X + 1)
+
+
+def test_a_static_variable_takes_the_sign_of_a_zero(s, ds):
+    h5d.store(ds.assign(offset=0.0), s.path, mode="a")
+    h5d.store(xr.Dataset({"offset": -0.0}), s.path, mode="r+")
+    assert np.signbit(h5d.read(s.path, "offset"))

@@ -59,7 +59,7 @@ def _to_write(statics: Mapping[Any, Any], master: Master, options: StoreOptions)
             if options.mode == "a-":
                 continue
             value = as_stored(master, names[name], (), variable, any_packing=True)
-            if has_stored_values(master, names[name], value, options.scheduler):
+            if has_stored_values(master, names[name], value, options.scheduler, signed_zeros=True):
                 continue
         written.append(name)
     return written

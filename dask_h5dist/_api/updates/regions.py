@@ -9,7 +9,7 @@ from dask_h5dist._dask.batch import Batch
 from dask_h5dist._dask.comparing import has_stored_values
 from dask_h5dist._dask.regions import RegionValue, region_value
 from dask_h5dist._dask.start import lay_out_placeholders
-from dask_h5dist._dask.table import flatten
+from dask_h5dist._dask.table import by_path, flatten
 from dask_h5dist._model.attributes import ROOT, same_attr
 from dask_h5dist._model.foreign_arrays import is_a
 from dask_h5dist._model.master import Master
@@ -50,7 +50,7 @@ def _bare_values(part: Part, master: Master) -> list[tuple[str, Any, Any]]:
     if is_a(part.source, "pandas.DataFrame"):
         arrays = dict(part.source.items())
     else:
-        arrays = dict(flatten(part.source)) if isinstance(part.source, Mapping) else {None: part.source}
+        arrays = by_path(flatten(part.source)) if isinstance(part.source, Mapping) else {None: part.source}
     values = []
     for given, value in arrays.items():
         dims = master.dims_of(name := master.variable_name(given))
@@ -81,7 +81,8 @@ def _region_values(part: Part, master: Master) -> list[RegionValue]:
         value = as_stored(master, name, key, given, any_packing=True)
         region = region_value(master, name, key, value)
         if region and not (
-            region.is_in_master and has_stored_values(master, name, value, options.scheduler, key)
+            region.is_in_master
+            and has_stored_values(master, name, value, options.scheduler, key, signed_zeros=True)
         ):
             found.append(region)
     return found

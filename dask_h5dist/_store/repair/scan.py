@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from dask_h5dist._hdf5.handles import H5PY_ERRORS
 from dask_h5dist._hdf5.index import read_index
-from dask_h5dist._hdf5.open import H5PY_ERRORS, open_from_blob, says_nothing_of_file
+from dask_h5dist._hdf5.open import open_from_blob, says_nothing_of_file
 from dask_h5dist._hdf5.records import parse_record, read_stamp
 from dask_h5dist._hdf5.remote import fetching
 from dask_h5dist._io import storage
