@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,6 +45,10 @@ class RunFile:
     valid: Array
     sources: dict[str, Listing]
     is_overview: bool
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what is cached, which would make a pickle grow and a Dask token change."""
+        return {entry.name: getattr(self, entry.name) for entry in fields(self)}
 
     @cached_property
     def indexes(self) -> dict[tuple[str, str], Any]:

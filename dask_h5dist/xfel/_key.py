@@ -21,7 +21,8 @@ from dask_h5dist._read.view import View
 from dask_h5dist._store.metadata import ROOT
 from dask_h5dist.xfel import _labels
 from dask_h5dist.xfel._files import CONTROL, text
-from dask_h5dist.xfel._rows import Rows, Share, find_rows, read_attributes
+from dask_h5dist.xfel._placing import find_rows
+from dask_h5dist.xfel._rows import Rows, Share, read_attributes
 from dask_h5dist.xfel._stamps import StampedView
 from dask_h5dist.xfel._trains import Trains
 

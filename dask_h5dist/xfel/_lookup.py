@@ -12,12 +12,12 @@ import h5py
 import numpy as np
 
 from dask_h5dist._hdf5.handles import H5PY_ERRORS, any_inherited, h5py_lock, held_open
-from dask_h5dist._hdf5.open import version_of
 from dask_h5dist._inputs.hdf5_file import DTYPE_RECORD, ordinary_source
 from dask_h5dist._io.base import Version
 from dask_h5dist._model.dtypes import Array
 from dask_h5dist._model.source import DatasetSpec, Piece, Source
 from dask_h5dist.xfel._files import open_or_none
+from dask_h5dist.xfel._stamps import settled_version
 
 _SMALL_BYTES = 32 << 10  # Reading this much takes less time than opening the file again.
 
@@ -30,9 +30,11 @@ class Found(NamedTuple):
 
 
 @functools.cache
-def _without_locks() -> Any:
+def _access(*, is_held: bool) -> Any:
     access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
     access.set_file_locking(False, False)
+    if is_held:  # With the same driver HDF5 would answer from that handle's caches, which may be stale.
+        access.set_fapl_stdio()
     return access
 
 
@@ -62,10 +64,11 @@ def find_plain(path: Path, names: Iterable[str]) -> Found | None:
 
     An `h5py.File` would cost more than all the rest. Errors are left to the usual way, which explains them.
     """
-    version = version_of(str(path))
+    version = settled_version(path)
     with h5py_lock, suppress(*H5PY_ERRORS):
         if not any_inherited():
-            file = held_open(path) or h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDONLY, _without_locks())
+            access = _access(is_held=held_open(path) is not None)
+            file = h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDONLY, access)
             try:
                 return next(filter(None, (_plain(file, path, name, version) for name in names)), None)
             finally:
@@ -76,7 +79,7 @@ def find_plain(path: Path, names: Iterable[str]) -> Found | None:
 def find_dataset(path: Path, name: str) -> Found:
     if found := find_plain(path, [name]):
         return found
-    version = version_of(str(path))
+    version = settled_version(path)
     with open_or_none(path, name) as node:
         present = isinstance(node, h5py.Dataset) and bool(node.shape)
     return Found(name, version, ordinary_source(path, name) if present else None)

@@ -22,7 +22,7 @@ from dask_h5dist.xfel._files import (
 )
 from dask_h5dist.xfel._finding import read_files, sequence_of
 from dask_h5dist.xfel._key import KeyData
-from dask_h5dist.xfel._rows import outside
+from dask_h5dist.xfel._placing import outside
 from dask_h5dist.xfel._source import SourceData, suggestion
 from dask_h5dist.xfel._trains import Trains
 

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import time
 
 import h5py
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 
 import dask_h5dist as h5d
 from dask_h5dist import xfel
-from dask_h5dist.xfel import _rows, by_id
+from dask_h5dist.xfel import _placing, by_id
 from tests.support import assert_same, flip_byte, run_python
 from tests.xfel.runs import CAMERA, FRAMES, write_camera
 
@@ -22,6 +23,11 @@ def frames(path, **options):
 
 def rows(key):
     return list(zip(key.train_id_coordinates().tolist(), key.ndarray().tolist(), strict=True))
+
+
+def settle():
+    """Nothing is kept of a file that has changed within the last tick of the clock."""
+    time.sleep(0.03)
 
 
 def test_wild_ids_stay_exact_and_keep_their_rows(tmp_path):
@@ -293,9 +299,9 @@ def test_a_lazy_array_never_labels_the_rows_of_a_rewritten_file(tmp_path):
 def test_choosing_a_train_searches_only_the_files_around_it(tmp_path, monkeypatch):
     for name, ids in ((S0, [1, 2]), (S1, [4, 3]), (S2, [5, 6])):
         write_camera(tmp_path / name, ids)
-    searched, among = [], _rows._among
+    searched, among = [], _placing._among
     monkeypatch.setattr(
-        _rows, "_among", lambda ids, trains: searched.append(ids.tolist()) or among(ids, trains)
+        _placing, "_among", lambda ids, trains: searched.append(ids.tolist()) or among(ids, trains)
     )
     assert rows(frames(tmp_path)[by_id[3]]) == [(3, 1)]
     assert searched == [[4, 3]]
@@ -333,12 +339,13 @@ def test_files_in_other_units(tmp_path):
 def test_small_keys_share_their_index_and_yet_follow_the_file(tmp_path, monkeypatch):
     with h5py.File(write_camera(tmp_path / S0, [1, 2], first=[3, 0]), "r+") as file:
         file[FRAMES + "2"], file[FRAMES + "3"] = np.arange(20) + 50, np.arange(2)
+    settle()
     run = xfel.open_run(tmp_path)
     key = run[CAMERA, "data.frames"]
     key.ndarray()[:] = -1
     with monkeypatch.context() as patch:
         patch.setattr(h5py.File, "__init__", None)
-        patch.setattr(_rows, "_place", None)
+        patch.setattr(_placing, "_place", None)
         assert (key.ndarray().tolist(), run[CAMERA, "data.frames2"].ndarray().tolist()) == ([3, 0], [53, 50])
     with pytest.raises(h5d.DamagedError, match="which has 2"):
         run[CAMERA, "data.frames3"].ndarray()
@@ -358,3 +365,44 @@ def test_a_linked_key_is_never_taken_from_the_working_directory(tmp_path, monkey
         file[FRAMES] = h5py.ExternalLink("raw.hdf", FRAMES)
     with pytest.raises(h5d.DamagedError, match=r"raw\.hdf"):
         frames(tmp_path / "run")
+
+
+def test_a_small_key_is_not_cut_short_by_a_file_whose_rows_are_unmapped(tmp_path):
+    write_camera(tmp_path / S0, [1, 2])
+    with h5py.File(write_camera(tmp_path / S1, [3, 4]), "r+") as file:
+        del file[FRAMES]
+        file.create_virtual_dataset(FRAMES, h5py.VirtualLayout((20,), "i8"), fillvalue=-1)
+    settle()
+    assert rows(frames(tmp_path)) == [(1, 0), (2, 1), (3, -1), (4, -1)]
+
+
+def test_a_file_that_is_rewritten_with_its_old_time_gives_no_old_rows(tmp_path):
+    """As `cp -p` can leave it, and as a file system does whose clock is coarse."""
+    path = write_camera(tmp_path / S0, [1, 2])
+    settle()
+    run, before = xfel.open_run(path), path.stat()
+    key = run[CAMERA, "data.frames"]
+    with h5py.File(path, "r+") as file:
+        file[FRAMES][:], file[f"INDEX/{CAMERA}/data/first"][:] = np.arange(20) + 50, [1, 0]
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert rows(run[CAMERA, "data.frames"]) == [(1, 51), (2, 50)]
+    with pytest.raises(h5d.DamagedError, match="has changed"):
+        key.ndarray()
+
+
+def test_a_small_key_is_not_read_from_the_cache_of_an_open_handle(tmp_path):
+    with h5py.File(path := write_camera(tmp_path / S0, [1, 2])) as file:
+        held = file[FRAMES]
+        assert held[0] == 0
+        with open(path, "r+b") as raw:
+            raw.seek(held.id.get_offset())
+            raw.write(np.int64(9).tobytes())
+        settle()
+        assert rows(frames(path)) == [(1, 9), (2, 1)]
+
+
+def test_a_pickled_run_does_not_grow_with_use(tmp_path):
+    run = xfel.open_run(write_camera(tmp_path / S0, range(1, 2000), data=np.arange(2000)))
+    size = len(pickle.dumps(run))
+    run[CAMERA, "data.frames"].ndarray()
+    assert len(pickle.dumps(run)) < size + 200
