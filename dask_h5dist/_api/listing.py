@@ -1,6 +1,5 @@
 """`list_datasets`."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -10,7 +9,7 @@ import numpy as np
 from dask_h5dist._inputs.discover import list_inputs
 from dask_h5dist._inputs.listing import list_arrays
 from dask_h5dist._io.visit import remembering
-from dask_h5dist._model.arguments import PathArg, StorageOptions
+from dask_h5dist._model.arguments import Readable, StorageOptions
 from dask_h5dist._model.urls import with_options
 
 
@@ -53,13 +52,13 @@ class DatasetInfo:
 
 @remembering()
 def list_datasets(
-    path: PathArg | Sequence[PathArg], *, version: str | None = None, storage_options: StorageOptions = None
+    path: Readable, *, version: str | None = None, storage_options: StorageOptions = None
 ) -> list[DatasetInfo]:
     """List the datasets of HDF5 files or of a store, and say how each would be read.
 
     Parameters
     ----------
-    path : path or list of paths
+    path : path, Store, h5py.Dataset, h5py.File, or a list of them
         As for `load`.
     version : str, optional
         As for `load`.

@@ -135,8 +135,7 @@ def read(
         return read_view(view, out, read_procs, decomp_threads)
 
     for _ in range(_RETRIES):
-        with suppress(
-            StaleError
-        ):  # Writers have freed the version during the read; another is the newest now.
+        # If writers have freed the version during the read, another is the newest now.
+        with suppress(StaleError):
             return attempt()
     return attempt()

@@ -1,8 +1,6 @@
 """Inputs that are more than paths: open objects, and datasets that a list or pattern of names chooses."""
 
-import fnmatch
 import os
-import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,24 +8,26 @@ from typing import Any
 import h5py
 
 from dask_h5dist._hdf5.handles import h5py_lock, is_at_its_name
-from dask_h5dist._hdf5.links import anchored, open_node
-from dask_h5dist._hdf5.remote import fetching
-from dask_h5dist._inputs.container import Arrays, Container, FileContainer, Tree, join_names
-from dask_h5dist._inputs.hdf5_file import offered_names
+from dask_h5dist._hdf5.links import anchored
+from dask_h5dist._inputs.container import Arrays, Container, FileContainer, StoreContainer, Tree
+from dask_h5dist._inputs.patterns import names_matching
 from dask_h5dist._model.attributes import Attrs
-from dask_h5dist._model.names import PRIVATE, natural_key
 from dask_h5dist._model.source import Source
-from dask_h5dist.errors import ArgumentError, UnknownNameError
+from dask_h5dist._store.locate import find_master
+from dask_h5dist.errors import ArgumentError
 
 _ALIAS = "data"
-_WILDCARD = re.compile(r"[*?[]")
 
 
 class ChosenDataset(FileContainer):
-    """One dataset of an ordinary file. It also goes by "data", so that those of different names line up."""
+    """One dataset of a file. It also goes by "data", so that those of different names line up.
 
-    def __init__(self, path: Path, name: str) -> None:
-        self.path, self.name = path, name.lstrip("/")
+    If the file is a master, a merged file or one of skerch's, only its `store` knows which rows are written
+    and what their type is.
+    """
+
+    def __init__(self, path: Path, name: str, store: StoreContainer | None = None) -> None:
+        self.path, self.name, self.store = path, name.lstrip("/"), store
 
     @property
     def label(self) -> str:
@@ -49,6 +49,8 @@ class ChosenDataset(FileContainer):
     def source(self, name: str | None, *, lead_first: bool = False) -> Source:
         if name not in (None, _ALIAS, self.name):
             raise ArgumentError(f"{self.label} is a dataset already; leave out the name {name!r}.")
+        if self.store:
+            return self.store.source(self.name, lead_first=lead_first)
         return super().source(self.name)
 
 
@@ -69,9 +71,10 @@ def _place_of(node: Any) -> Path | ChosenDataset:
         path = anchored(file.filename)
         if isinstance(node, h5py.File):
             return path
-        if not node.name or file.get(node.name) != node:
+        if not (name := node.name) or file.get(name) != node:
             raise ArgumentError(f"{node!r} has no name in {path}; link it into a group first.")
-        return ChosenDataset(path, os.fsdecode(node.name))
+    master = find_master(path)
+    return ChosenDataset(path, os.fsdecode(name), StoreContainer(master) if master else None)
 
 
 def as_containers(given: Any) -> Any:
@@ -83,38 +86,24 @@ def as_containers(given: Any) -> Any:
     return given._h5dist_container() if hasattr(type(given), "_h5dist_container") else given
 
 
-def _members(path: Path, group: str) -> list[str]:
-    with open_node(path, group) as target:
-        if not isinstance(node := target.node, h5py.Group):
-            raise UnknownNameError(f"{path} has no group {group!r}; it holds {offered_names(path)}.")
-        return [os.fsdecode(name) for name in node if name != PRIVATE]
-
-
-@fetching
-def _names_matching(path: Path, pattern: str) -> list[str]:
-    """A name that exists is no pattern. Links are not tried, so that a broken one raises when it is read."""
-    if not _WILDCARD.search(pattern):
-        return [pattern]
-    with open_node(path, pattern) as target:
-        if target.node is not None:
-            return [pattern]
-    names = [""]
-    for part in filter(None, pattern.split("/")):
-        names = [
-            join_names(group, member)
-            for group in names
-            for member in (_members(path, group) if _WILDCARD.search(part) else [part])
-            if member == part or fnmatch.fnmatchcase(member, part)
-        ]
-    if not names:
-        raise UnknownNameError(f"{path} has no dataset {pattern!r}; expected one of {offered_names(path)}.")
-    return sorted(names, key=natural_key)
+def _through_stores(inputs: Sequence[Container]) -> tuple[list[Container], str | None]:
+    """h5py's dataset of a store stands for the store and the dataset's name."""
+    own = [(entry.store, entry.name) for entry in inputs if isinstance(entry, ChosenDataset) and entry.store]
+    if not own:
+        return list(inputs), None
+    store, name = own[0]
+    if len(own) < len(inputs) or any(other != name for _, other in own):
+        raise ArgumentError(
+            f"{name!r} belongs to the store {store.path}, and is joined only with the dataset of that name "
+            "in other stores; give the paths and the name, or load the datasets one by one."
+        )
+    return [store for store, _ in own], name
 
 
 def choose_datasets(inputs: Sequence[Container], name: Any) -> tuple[list[Container], str | None]:
     """The inputs and the one name to read in each. A list or pattern makes an input of each dataset."""
     if name is None:
-        return list(inputs), None
+        return _through_stores(inputs)
     names = [name] if isinstance(name, str) else name
     if not isinstance(names, list | tuple) or not names or not all(isinstance(each, str) for each in names):
         raise ArgumentError(
@@ -123,7 +112,7 @@ def choose_datasets(inputs: Sequence[Container], name: Any) -> tuple[list[Contai
     if chosen := next((entry for entry in inputs if isinstance(entry, ChosenDataset)), None):
         raise ArgumentError(f"{chosen.label} is a dataset already; leave out name={name!r:.80}.")
     store = next((entry for entry in inputs if entry.master), None)
-    if len(names) == 1 and (store or _names_matching(inputs[0].path, names[0]) == [names[0]]):
+    if len(names) == 1 and (store or names_matching(inputs[0].path, names[0]) == [names[0]]):
         return list(inputs), names[0]
     if store:
         raise ArgumentError(
@@ -134,5 +123,5 @@ def choose_datasets(inputs: Sequence[Container], name: Any) -> tuple[list[Contai
         ChosenDataset(entry.path, found)
         for entry in inputs
         for each in names
-        for found in _names_matching(entry.path, each)
+        for found in names_matching(entry.path, each)
     ], None

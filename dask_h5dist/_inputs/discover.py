@@ -15,6 +15,7 @@ from dask_h5dist._inputs.folders import (
     check_matched_masters,
     check_only_store,
     files_in_folder,
+    join_path,
     refuse_partitions,
     report_skipped,
     warn_of_unfinished_store,
@@ -164,12 +165,12 @@ class _Search:
             report_skipped([str(path) for path in subfolders if not self.exclude(path)], [], folder)
             return
         warn_of_unfinished_store(folder)
-        self._add_each([os.path.join(shown, os.path.basename(n)) for n in files_in_folder(folder)], folder)
+        self._add_each([join_path(shown, os.path.basename(n)) for n in files_in_folder(folder)], folder)
         for path in subfolders:
             if self.exclude(real := absolute(path)):
                 self.inputs.excluded.append(real)
             else:
-                self._add_tree(real, os.path.join(shown, path.name))
+                self._add_tree(real, join_path(shown, path.name))
 
     def check_repeats(self, containers: list[Container]) -> None:
         if len(containers) > 1:
@@ -192,17 +193,21 @@ def _refuse_own_partitions(containers: list[Container]) -> None:
 
 
 def _refuse_repeats(containers: list[Container]) -> None:
-    seen: set[Path] = set()
+    """Other datasets of a file, and other groups of a store, repeat nothing."""
+    seen: dict[Path, set[str | None]] = {}  # What is taken of each file. None stands for all.
     for container in containers:
         paths = {storage.real_path(container.path), *_partition_paths(container)}
-        if isinstance(container, ChosenDataset):  # Other datasets of its file repeat nothing.
-            paths = {path / container.name for path in paths}
-        if again := seen.intersection(paths):
+        part = container.master.group_path if container.master else None
+        if isinstance(container, ChosenDataset):
+            store = container.store
+            part = store.locate(container.name)[0].master.group_path if store else container.name
+        if again := [p for p in paths if p in seen and (part is None or seen[p] & {part, None})]:
             raise ArgumentError(
                 f"{min(again)} is among the inputs twice, by itself, through a link or as part of a store, "
                 "which would repeat its rows; give it once."
             )
-        seen |= paths
+        for path in paths:
+            seen.setdefault(path, set()).add(part)
 
 
 @remembering()

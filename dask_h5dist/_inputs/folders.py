@@ -1,6 +1,7 @@
 """Which files of a folder are inputs, and the checks that discovery leaves out no data silently."""
 
 import os
+import posixpath
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
@@ -22,6 +23,11 @@ UNFINISHED = "UNFINISHED-shuffle.h5"
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".nc", ".nc4", ".nxs", ".nx5", ".mat", ".cxi", ".h5ad")
 _BACKUP_SUFFIXES = ("~", ".bak", ".old", ".orig", ".part", ".tmp")
 _NAMED_FOR_ROWS = re.compile(r"(.*)(?<![0-9])[0-9]+-[0-9]+(.*)")
+
+
+def join_path(folder: str | Path, name: str) -> str:
+    """`os.path.join`, which on Windows would spoil a URL."""
+    return posixpath.join(folder, name) if is_url(folder) else os.path.join(folder, name)
 
 
 def _is_input(path: Path) -> bool:
@@ -51,7 +57,7 @@ def _master_for(path: str) -> str | None:
     """Where the master would be, if the file is named like a partition."""
     folder, name = split_path(path)
     match = _NAMED_FOR_ROWS.fullmatch(name)
-    return os.path.join(folder, f"{match[1]}ALL{match[2]}") if match else None
+    return join_path(folder, f"{match[1]}ALL{match[2]}") if match else None
 
 
 def refuse_partitions(found: Sequence[Container], path: Path) -> None:
@@ -68,9 +74,7 @@ def refuse_partitions(found: Sequence[Container], path: Path) -> None:
 def _refuse_orphans(paths: Iterable[str], found: Sequence[Container]) -> None:
     """Raise if any of these files is a partition whose master is lost, and not of a store in `found`."""
     owned = {
-        os.path.join(entry.path.parent, entry.master.manifest.template.master)
-        for entry in found
-        if entry.master
+        join_path(entry.path.parent, entry.master.manifest.template.master) for entry in found if entry.master
     }
     listed = {
         entry.path.with_name(name)
@@ -100,14 +104,14 @@ def _is_orphan(path: str, is_there: Callable[[str], bool]) -> bool:
         if template := stamp_of(path).get("template"):
             own = Template(template)
             is_renamed = not own.is_usual_name(os.path.basename(path))
-            return is_renamed or not is_there(os.path.join(split_path(path)[0], own.master))
+            return is_renamed or not is_there(join_path(split_path(path)[0], own.master))
     return False
 
 
 def check_only_store(folder: Path, master: Master) -> None:
     """A folder stands for its only store. Raise if that is so because another has lost its master."""
     if master.path.name != folder.name + MASTER_SUFFIX:
-        _refuse_orphans(storage.glob(os.path.join(escape_glob(folder), "*-*")), [StoreContainer(master)])
+        _refuse_orphans(storage.glob(join_path(escape_glob(folder), "*-*")), [StoreContainer(master)])
 
 
 def check_matched_masters(pattern: str, found: Sequence[Container]) -> None:
@@ -115,21 +119,21 @@ def check_matched_masters(pattern: str, found: Sequence[Container]) -> None:
     folder, name = split_path(pattern)
     before, is_for_masters, after = name.rpartition("ALL")
     if is_for_masters:
-        patterns = (os.path.join(folder, f"{before}{first}[0-9]*-*[0-9]{after}") for first in ("", "s"))
+        patterns = (join_path(folder, f"{before}{first}[0-9]*-*[0-9]{after}") for first in ("", "s"))
         _refuse_orphans([path for each in patterns for path in storage.glob(each)], found)
 
 
 def warn_of_unfinished_store(folder: str | Path) -> None:
     """For a folder without a master. A store of unknown length has only a hidden plan until it is done."""
-    if storage.glob(os.path.join(escape_glob(folder), ".*.h5dist-*.plan")):
+    if storage.glob(join_path(escape_glob(folder), ".*.h5dist-*.plan")):
         warn(f"The store in {folder} is unfinished, and is left out; finish its job.")
 
 
 def _holds_data(folder: str, matched: Collection[str]) -> bool:
     """Whether an HDF5 file lies at or below a folder, other than at or below the paths in `matched`."""
     for parent, folders, names in storage.walk(folder):
-        folders[:] = [n for n in folders if not n.startswith(".") and os.path.join(parent, n) not in matched]
-        paths = [path for name in names if (path := os.path.join(parent, name)) not in matched]
+        folders[:] = [n for n in folders if not n.startswith(".") and join_path(parent, n) not in matched]
+        paths = [path for name in names if (path := join_path(parent, name)) not in matched]
         _refuse_orphans(paths, [])
         if not any("ALL" in name and not name.startswith(".") for name in names):
             warn_of_unfinished_store(parent)

@@ -13,6 +13,7 @@ from dask_h5dist._hdf5.links import open_node
 from dask_h5dist._hdf5.open import open_ordinary
 from dask_h5dist._hdf5.remote import fetching
 from dask_h5dist._hdf5.walk import walk
+from dask_h5dist._inputs.chosen import ChosenDataset
 from dask_h5dist._inputs.container import Container
 from dask_h5dist._inputs.hdf5_file import ordinary_source
 from dask_h5dist._model.dtypes import DType, varies_in_length
@@ -118,6 +119,10 @@ def _store_entries(master: Master) -> Iterator[ListedArray]:
 
 
 def list_arrays(container: Container) -> Iterator[ListedArray]:
+    if isinstance(container, ChosenDataset):
+        if container.store:
+            return (entry for entry in list_arrays(container.store) if entry.name == container.name)
+        return filter(None, [_entry(container.path, container.name)])
     master = container.master
     if master is None or master.manifest.is_skerch or needs_netcdf_view(master):
         return _file_entries(container.path)

@@ -10,6 +10,7 @@ import pytest
 import xarray as xr
 
 import dask_h5dist as h5d
+from dask_h5dist.skerch import DistributedHDF5Tensor
 from dask_h5dist.training import Samples, batches
 from tests.support import assert_same
 
@@ -136,6 +137,48 @@ def test_patterns_leave_nothing_out_silently():
     for strict in (READERS["convert"], h5d.open_dataset):
         with pytest.raises(h5d.ArgumentError, match="units"):
             strict("a.h5", "scan*/y")
+
+
+def test_each_level_of_a_pattern_takes_a_name_literally_and_needs_a_match():
+    with h5py.File("a.h5", "w") as file:
+        file["run[1]/x_1"], file["run[1]/x_2"], file["run1/x_1"], file["run2/y"] = [1], [2], [3], [4]
+    assert h5d.read("a.h5", "run[1]/x_*").tolist() == [1, 2]
+    with pytest.raises(h5d.UnknownNameError, match="no dataset 'run2/x_"):
+        h5d.read("a.h5", "run?/x_*")
+
+
+def test_a_dataset_of_a_master_is_the_variable_of_its_store(read):
+    dates = np.arange(4).astype("M8[s]")
+    with h5py.File(h5d.store({"when": dates, "x": np.arange(4)}, "run", partition_size=2).master) as file:
+        assert_same(read(file["when"]), dates)
+        with h5py.File(h5d.store({"when": dates, "x": np.arange(4, 8)}, "two").master) as more:
+            assert_same(read([file["x"], more["x"]]), np.arange(8))
+    index, parts, _ = DistributedHDF5Tensor.create("sketch_{}.h5", (4, 2), 2, "f4")
+    for path in (index, parts[0]):
+        with h5py.File(path) as file, pytest.raises(h5d.UnwrittenError):
+            read(file["data"])
+    data, flags, file = DistributedHDF5Tensor.load(parts[0])
+    with file:
+        data[:], flags[:] = 1, "OK"
+        assert_same(read(data), np.ones((2, 2), "f4"))
+
+
+def test_a_dataset_of_h5py_is_listed_alone():
+    with h5py.File("a.h5", "w") as file, h5py.File(h5d.store({"a": [1], "b": [2]}, "s").master) as master:
+        file["x"], file["y"] = [1], [2]
+        assert [entry.name for entry in h5d.list_datasets([file["y"], master["b"]])] == ["y", "b"]
+        with pytest.raises(h5d.ArgumentError, match="belongs to the store"):
+            h5d.load([file["y"], master["b"]])
+
+
+def test_samples_take_each_group_and_dataset_once():
+    train, test = (h5d.store([n], "run", group=name) for n, name in enumerate(["train", "test"]))
+    assert Samples([train, test])[:].tolist() == [0, 1]
+    with h5py.File("a.h5", "w") as file, h5py.File(test.master) as master:
+        data = file.create_dataset("data", data=[1])
+        for given in ([train, test, train], [data, "a.h5"], ["a.h5", data], [test, master["test/data"]]):
+            with pytest.raises(h5d.ArgumentError, match="twice"):
+                Samples(given)
 
 
 def test_from_array_reads_numpy_blocks_of_one_version(scheduler):
