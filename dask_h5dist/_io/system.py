@@ -16,6 +16,7 @@ except ImportError:
 
 BINARY = getattr(os, "O_BINARY", 0)  # Without it, Windows translates the ends of lines.
 _MAX_PARTS = 512  # Below any system's limit on the buffers of one call.
+_MAX_BYTES = 0x7FFFF000  # What Linux moves in one call. macOS refuses a call for 2 GiB or more.
 
 
 def at_fork(**hooks: Callable[[], object]) -> None:
@@ -68,7 +69,7 @@ class Cursor:
     def read(self, descriptor: int, out: Any, offset: int) -> int:
         """The number of bytes read, which may be fewer than `out` takes."""
         if not self.is_moved:
-            return os.preadv(descriptor, [out], offset)
+            return os.preadv(descriptor, [memoryview(out).cast("B")[:_MAX_BYTES]], offset)
         with self._lock, io.FileIO(descriptor, closefd=False) as file:
             file.seek(offset)
             return file.readinto(out) or 0
@@ -77,11 +78,12 @@ class Cursor:
         """Write all the parts, and return the offset after them."""
         for first in range(0, len(parts), _MAX_PARTS):
             some = parts[first : first + _MAX_PARTS]
-            done, size = 0 if self.is_moved else os.pwritev(descriptor, some, offset), sum(map(len, some))
+            size = sum(map(len, some))
+            done = 0 if self.is_moved or size > _MAX_BYTES else os.pwritev(descriptor, some, offset)
             if done < size:
                 data = memoryview(b"".join(some))
                 while done < size:
-                    done += self._write_some(descriptor, data[done:], offset + done)
+                    done += self._write_some(descriptor, data[done : done + _MAX_BYTES], offset + done)
             offset += size
         return offset
 

@@ -1,19 +1,24 @@
 """Other operating systems, as far as this one can stand in for them."""
 
 import errno
+import ntpath
 import os
 import subprocess
 import sys
 from types import SimpleNamespace
 
+import fsspec
+import h5py
 import numpy as np
 import pytest
 
 import dask_h5dist as h5d
+from dask_h5dist._inputs import discover, folders
 from dask_h5dist._io import system
+from dask_h5dist.training import Samples
 
 WITHOUT_POSIX = """
-import errno, fcntl, importlib, io, os, pkgutil, subprocess, sys
+import errno, fcntl, glob, importlib, io, os, pkgutil, subprocess, sys
 from concurrent.futures import ThreadPoolExecutor
 
 # These go by the name of the system, which stays.
@@ -35,11 +40,18 @@ def refuse(owner, name, error, condition):
     setattr(owner, name, call)
 
 
+def is_open(*paths, **_):
+    links = {os.path.realpath(link) for link in glob.glob("/proc/self/fd/*")}
+    return any(os.path.abspath(path) in links and os.path.isfile(path) for path in paths)
+
+
 # What Windows refuses. Python's own `rmtree` opens folders only where it can.
 refuse(os, "open", PermissionError(), lambda path, *_, **__: (
     os.path.isdir(path) and sys._getframe(2).f_globals["__name__"].startswith("dask_h5dist")))
 refuse(os, "fsync", OSError(errno.EBADF, ""), lambda fd: not fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE)
 refuse(os, "rename", FileExistsError(), lambda _, target: os.path.lexists(target))
+for name in ("rename", "replace", "unlink"):
+    refuse(os, name, AssertionError(f"{name} of an open file"), is_open)
 refuse(os, "utime", TypeError(), lambda file, **_: isinstance(file, int))
 refuse(subprocess, "Popen", AssertionError("pass_fds"), lambda *_, pass_fds=(), **__: pass_fds)
 
@@ -101,3 +113,32 @@ def test_macos_is_asked_to_empty_the_cache_of_the_drive(tmp_path, monkeypatch, a
     else:
         h5d.store(np.arange(4), tmp_path / "run")
     assert set(full) == {51} and len(plain) == (len(full) if answer == errno.ENOTSUP else 0)
+
+
+def test_no_call_moves_more_bytes_than_macos_allows(tmp_path, monkeypatch):
+    def limited(call):
+        def checked(descriptor, data, offset):
+            assert sum(memoryview(part).nbytes for part in (data if type(data) is list else [data])) <= 1000
+            return call(descriptor, data, offset)
+
+        return checked
+
+    monkeypatch.setattr(system, "_MAX_BYTES", 1000)
+    for name in ("preadv", "pwritev", "pwrite"):
+        monkeypatch.setattr(os, name, limited(getattr(os, name)))
+    values = np.arange(5000)
+    assert (h5d.read(h5d.store(values, tmp_path / "run", compression=None)) == values).all()
+
+
+def test_files_are_found_at_a_url_where_paths_have_backslashes(tmp_path, monkeypatch):
+    memory, folder = fsspec.filesystem("memory"), f"/{tmp_path.name}"
+    for number, name in enumerate(["a/0-1.h5", "b/1-2.h5"]):
+        with h5py.File(tmp_path / "file.h5", "w") as file:
+            file["data"] = [number]
+        memory.pipe(f"{folder}/{name}", (tmp_path / "file.h5").read_bytes())
+    for module in (discover, folders):
+        monkeypatch.setattr(module, "os", SimpleNamespace(path=ntpath, fsdecode=os.fsdecode))
+    try:
+        assert Samples(f"memory://{folder}")[:].tolist() == [0, 1]
+    finally:
+        memory.rm(folder, recursive=True)
