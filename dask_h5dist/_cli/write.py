@@ -57,14 +57,15 @@ def _attrs(pairs: tuple[str, ...]) -> dict[str, str]:
 @click.option("--fillvalue", metavar="VALUE", help="What unwritten cells read as, where that is allowed.")
 @click.option("--attr", "attrs", multiple=True, metavar="NAME=TEXT", help="An attribute; may be repeated.")
 @compression_option
+@click.option("--overwrite", is_flag=True, help="Replace a store that is already at PATH.")
 def create_command(
     path: str, dtype: str, fillvalue: str | None, attrs: tuple[str, ...], compression: str, **options: Any
 ) -> None:
     """Lay out an empty store for independent writers.
 
     PATH is a folder, or a template such as 'dir/name_{}.h5'. Each job then fills a partition with
-    Store(PATH).write(index, block), and needs no scheduler. An existing store is refused; if the command
-    is interrupted, the same command finishes it.
+    Store(PATH).write(index, block), and needs no scheduler. If the command is interrupted, the same
+    command finishes it.
     """
     try:
         store = h5d.create(
@@ -76,11 +77,10 @@ def create_command(
             **options,
         )
     except h5d.ExistsError as error:
-        with suppress(
-            h5d.NotFoundError, h5d.FormatError
-        ):  # The API's message suggests mode=, which is no option.
+        # The API's message suggests mode=, which is no option.
+        with suppress(h5d.NotFoundError, h5d.FormatError):
             raise h5d.ExistsError(
-                f"A store is already at {h5d.Store(path).path}; remove it, or choose another path."
+                f"A store is already at {h5d.Store(path).path}; remove it, or pass --overwrite."
             ) from error
         raise
     say(f"Created {summary(store)}.")
@@ -106,6 +106,7 @@ def create_command(
     show_default=True,
     help="Refuse, replace, finish or extend a store that is already at OUT.",
 )
+@click.option("--overwrite", is_flag=True, help="The same as --mode w.")
 @version_option
 @scheduler_options
 def convert_command(

@@ -119,3 +119,12 @@ def test_times_with_and_without_a_zone_are_not_mixed():
     with pytest.raises(h5d.ArgumentError, match="'t' with a time zone"):
         h5d.convert("local", "zoned", mode="append")
     assert len(h5d.convert(["zoned", "zoned"], "new")) == 4
+
+
+def test_convert_and_create_take_overwrite(h5dist, run, values):
+    plain("a.h5", -values)
+    assert "only one" in h5dist("convert", "a.h5", "run", "--overwrite", "--mode", "append", code=1).stderr
+    h5dist("convert", "a.h5", "run", "--overwrite")
+    assert_same(h5d.read("run"), -values)
+    h5dist("create", "run", "--shape", 4, "--dtype", "i4", "--partition-size", 2, "--overwrite")
+    assert h5d.Store("run").shape == (4,)
