@@ -141,7 +141,7 @@ class Contents:
             return name in np.asarray(self)
         master = self._current()
         group, own = master.locate(name.strip("/"))
-        return own in (*group.schema.variables, *group.schema.statics) if own else bool(name.strip("/"))
+        return own in group.schema.arrays if own else bool(name.strip("/"))
 
     def copy(self) -> EagerArray:
         """Fix the only variable at its present version, as an array that reads what is indexed at once.

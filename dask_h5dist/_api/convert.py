@@ -19,8 +19,9 @@ from dask_h5dist._dask.table import Table
 from dask_h5dist._inputs.chosen import choose_datasets
 from dask_h5dist._inputs.concat import concatenate, same_arrays
 from dask_h5dist._inputs.container import Container
-from dask_h5dist._inputs.discover import joined_source, list_inputs
+from dask_h5dist._inputs.discover import list_inputs
 from dask_h5dist._inputs.flags import flags_of_group, marks_in, read_flags
+from dask_h5dist._inputs.joined import joined_source
 from dask_h5dist._io.visit import remembering
 from dask_h5dist._model.arguments import (
     Compression,

@@ -30,7 +30,7 @@ class Store(Contents):
 
     It holds no open file, can be pickled, and follows the store as other processes change it. The functions
     that read take it in place of a path, with its group and version. If it has one variable, so do
-    ``numpy.asarray`` and ``dask.array.from_array``.
+    ``numpy.asarray`` and ``dask.array.from_array``. `merge`, `copy` and `shuffle` take its `path`.
 
     Parameters
     ----------

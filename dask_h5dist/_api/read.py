@@ -7,7 +7,7 @@ import dask.array as da
 
 from dask_h5dist._dask.load import as_dask
 from dask_h5dist._dask.parallel import read_view
-from dask_h5dist._inputs.discover import open_source
+from dask_h5dist._inputs.joined import open_source
 from dask_h5dist._io.visit import afresh, remembering
 from dask_h5dist._model.arguments import DatasetNames, Readable, StorageOptions, Unwritten
 from dask_h5dist._model.dtypes import Array

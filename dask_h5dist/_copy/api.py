@@ -23,7 +23,7 @@ from dask_h5dist._io import storage
 from dask_h5dist._io.scratch import scratch_folder
 from dask_h5dist._merge.api import merge
 from dask_h5dist._merge.start import check_output_path
-from dask_h5dist._model.arguments import Compression, PathArg, StorageOptions
+from dask_h5dist._model.arguments import Compression, NewMode, PathArg, StorageOptions, may_overwrite
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.nesting import shown
 from dask_h5dist._model.urls import is_url, with_options
@@ -40,6 +40,7 @@ class _Options(TypedDict, total=False):
     level: int | None
     chunks: Any
     overwrite: bool
+    mode: NewMode
     format: Format | None
     inline: bool
     plain: bool
@@ -68,6 +69,7 @@ def copy(
     level: int | None = None,
     chunks: Any = None,
     overwrite: bool = False,
+    mode: NewMode = "w-",
     format: Format | None = None,
     inline: bool = False,
     plain: bool = False,
@@ -98,6 +100,8 @@ def copy(
         They are cut down to each array's size.
     overwrite : bool
         Whether to replace what is at `target`, which may be the source file itself.
+    mode : {"w-", "w"}
+        "w" is the same as ``overwrite=True``.
     format : {"hdf5", "store", "zarr"}, optional
         That of the target, if its name does not tell.
     inline : bool
@@ -127,6 +131,7 @@ def copy(
     """
     source, target = with_options(source, storage_options), with_options(target, storage_options)
     coding, path = Coding.parse(compression, level, chunks), absolute(target)
+    overwrite = may_overwrite(mode, overwrite)
     resolve_scheduler(scheduler)
     after = _format_of(path, format)
     before, origin, master = _find(source, merged_as_file=after == "hdf5" and not plain)
@@ -136,7 +141,7 @@ def copy(
         raise ArgumentError("plain=True is for a copy from a store to a file; leave it out.")
     _check_source_survives(origin, path, after, master)
     _check_target(path, after, coding, overwrite)
-    options = {"overwrite": bool(overwrite), "compute": compute, "progress": progress, "scheduler": scheduler}
+    options = {"overwrite": overwrite, "compute": compute, "progress": progress, "scheduler": scheduler}
     with working_on(origin, path):
         if (before, after) == ("hdf5", "hdf5"):
             return copy_file(origin, path, coding, inline=inline, **options)

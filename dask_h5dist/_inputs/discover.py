@@ -1,32 +1,28 @@
 """Input discovery: from the paths, folders, globs and lists that a user gives to stores and files."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from dask_h5dist._hdf5.links import anchored
-from dask_h5dist._inputs.chosen import ChosenDataset, as_containers, choose_datasets
-from dask_h5dist._inputs.concat import concatenate
+from dask_h5dist._inputs.chosen import ChosenDataset, as_containers
 from dask_h5dist._inputs.container import Container, FileContainer, StoreContainer
 from dask_h5dist._inputs.folders import (
     UNFINISHED,
     check_matched_masters,
     check_only_store,
     files_in_folder,
-    join_path,
     refuse_partitions,
     report_skipped,
     warn_of_unfinished_store,
 )
-from dask_h5dist._inputs.meaning import warn_of_mixed_meanings
 from dask_h5dist._io import storage
 from dask_h5dist._io.visit import remembering
 from dask_h5dist._model.manifest import ROOT_GROUP
 from dask_h5dist._model.names import natural_key
-from dask_h5dist._model.source import Source
-from dask_h5dist._model.urls import as_path, escape_glob, is_url, split_path, with_options
+from dask_h5dist._model.urls import as_path, escape_glob, is_url, join_path, split_path, with_options
 from dask_h5dist._store.locate import absolute, edited_master, find_master, foresee_inputs, open_master
 from dask_h5dist._store.versions import at_version
 from dask_h5dist.errors import ArgumentError, NotFoundError, UnwrittenError
@@ -253,23 +249,3 @@ def _pinned(entry: Container, version: Any) -> Container:
         )
     newest = open_master(entry.path) if entry.is_pinned else entry.master
     return StoreContainer(at_version(newest.at(ROOT_GROUP), version).at(entry.master.group_path))
-
-
-@remembering()
-def open_source(given: Any, name: Any = None, version: Any = None) -> Source:
-    """One array from anything that `load` accepts."""
-    return joined_source(*choose_datasets(list_inputs(given, version), name))
-
-
-def joined_source(inputs: Sequence[Container], name: str | None) -> Source:
-    sources = [inputs[0].source(name)]
-    is_named = name is not None or any(isinstance(entry, ChosenDataset) for entry in inputs)
-    if not is_named and len(inputs) > 1 and inputs[0].master is None and not sources[0].gaps:
-        # A file that holds some other dataset alone is an error, not more of the same.
-        name = next(
-            (piece.spec.dataset for piece in sources[0].pieces if piece.path == str(inputs[0].path)), None
-        )
-    sources += storage.for_each(lambda entry: entry.source(name), inputs[1:], inputs[0].path)
-    source = concatenate(sources, [entry.label for entry in inputs])
-    warn_of_mixed_meanings(inputs, [name])
-    return source

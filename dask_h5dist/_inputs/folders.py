@@ -1,7 +1,6 @@
 """Which files of a folder are inputs, and the checks that discovery leaves out no data silently."""
 
 import os
-import posixpath
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
@@ -13,7 +12,7 @@ from dask_h5dist._io import storage
 from dask_h5dist._model.arguments import some
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import MASTER_SUFFIX, Template
-from dask_h5dist._model.urls import as_path, escape_glob, is_url, split_path
+from dask_h5dist._model.urls import as_path, escape_glob, is_url, join_path, split_path
 from dask_h5dist._model.warn import warn
 from dask_h5dist._store.locate import find_master, is_hdf5
 from dask_h5dist.errors import DamagedError
@@ -23,11 +22,6 @@ UNFINISHED = "UNFINISHED-shuffle.h5"
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".nc", ".nc4", ".nxs", ".nx5", ".mat", ".cxi", ".h5ad")
 _BACKUP_SUFFIXES = ("~", ".bak", ".old", ".orig", ".part", ".tmp")
 _NAMED_FOR_ROWS = re.compile(r"(.*)(?<![0-9])[0-9]+-[0-9]+(.*)")
-
-
-def join_path(folder: str | Path, name: str) -> str:
-    """`os.path.join`, which on Windows would spoil a URL."""
-    return posixpath.join(folder, name) if is_url(folder) else os.path.join(folder, name)
 
 
 def _is_input(path: Path) -> bool:

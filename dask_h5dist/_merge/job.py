@@ -1,6 +1,5 @@
 """What the steps of a merge share: its description, its work folder, and the version that it merges."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -11,7 +10,7 @@ from dask_h5dist._io.base import Version
 from dask_h5dist._io.visit import not_remembering
 from dask_h5dist._model.manifest import Manifest, digest
 from dask_h5dist._model.master import Master
-from dask_h5dist._model.urls import is_url
+from dask_h5dist._model.urls import is_url, join_path
 from dask_h5dist._store.locate import open_master
 from dask_h5dist._store.versions import at_version
 from dask_h5dist.errors import ConflictError
@@ -114,7 +113,7 @@ def _file_version(path: str, hidden: str, tag: str) -> Version | None:
 
 def fingerprint(master: Master) -> str:
     """Changes when any partition does. Work folders and merged files of format 1 have it too."""
-    manifest, folder = master.manifest, os.path.join(master.path.parent, "")
+    manifest, folder = master.manifest, join_path(master.path.parent, "")
     if manifest.merged:
         versions = [storage.version(master.path)]
     else:

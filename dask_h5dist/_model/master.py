@@ -1,6 +1,5 @@
 """A manifest with its path, and the sources and pieces through which its variables are read."""
 
-import os
 import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from dask_h5dist._model.manifest import ROOT_GROUP, Group, Manifest, PartitionId
 from dask_h5dist._model.names import is_within
 from dask_h5dist._model.schema import Schema, Variable
 from dask_h5dist._model.source import Box, DatasetSpec, Piece, Source, to_front
+from dask_h5dist._model.urls import join_path
 from dask_h5dist.errors import ArgumentError, UnknownNameError
 
 
@@ -210,7 +210,7 @@ class Master:
         if not manifest.is_skerch:
             spec = replace(spec, version=manifest.version, editable=not self.group.token)
             spec = replace(spec, fills_file=len(variable_set.variables) == 1)
-        folder, pieces = os.path.join(self.path.parent, ""), []
+        folder, pieces = join_path(self.path.parent, ""), []
         for number in numbers:
             tag, usual = variable_set.tags[number], folder + variable_set.files[number]
             # A commit or its finalizing may move the file at any time, from one of these names to the other.

@@ -149,6 +149,11 @@ def split_path(path: "str | os.PathLike[str]") -> tuple[str, str]:
     return (path.parent, path.name) if isinstance(path, Url) else os.path.split(path)
 
 
+def join_path(folder: str | Path, name: str) -> str:
+    """`os.path.join`, which on Windows would spoil a URL."""
+    return posixpath.join(folder, name) if is_url(folder) else os.path.join(folder, name)
+
+
 def escape_glob(path: "str | os.PathLike[str]") -> str:
     return path.at(glob.escape(path.key)) if isinstance(path, Url) else glob.escape(os.fspath(path))
 
@@ -172,8 +177,9 @@ def _is_file_system(value: Any) -> bool:
 
 def is_fsspec_file(value: Any) -> bool:
     """Whether it is a file of fsspec's that its path stands for, unlike one that is unpacked or pinned."""
-    is_other = any(getattr(value, name, None) for name in ("compression", "version_id", "generation"))
-    return _is_file_system(getattr(value, "fs", None)) and hasattr(value, "path") and not is_other
+    if not (_is_file_system(getattr(value, "fs", None)) and hasattr(value, "path")):
+        return False
+    return not any(getattr(value, name, None) for name in ("compression", "version_id", "generation"))
 
 
 def _in_file_system(file_system: Any, path: str) -> str:

@@ -23,6 +23,8 @@ Labelled = TypeVar("Labelled", xr.Dataset, xr.DataArray)
 
 _VALUES = "_h5dist_values"  # A DataArray's name while it is treated as a Dataset.
 
+_BLOCK_ROWS = 1 << 16
+
 
 def row_index(rows: Array, source: Any) -> slice | Array:
     """Consecutive rows as a slice, which copies nothing and which Dask passes on to any reader."""
@@ -31,6 +33,23 @@ def row_index(rows: Array, source: Any) -> slice | Array:
             refuse_under_planning("take a list of rows", "call load() first")
         return rows
     return slice(int(rows[0]), int(rows[-1]) + 1) if len(rows) else slice(0)
+
+
+def _in_short_blocks(source: Any, dim: Any) -> Any:
+    """To take a list of rows from one block, Dask makes a Python list of all of that block's rows."""
+    if source.sizes[dim] <= _BLOCK_ROWS:
+        return source
+
+    def cut(variable: xr.Variable) -> xr.Variable:
+        is_one_block = len(variable.chunksizes.get(dim, ())) == 1
+        return variable.chunk({dim: _BLOCK_ROWS}) if is_one_block else variable
+
+    coords = {name: cut(own.variable) for name, own in source.coords.items() if own.chunks}
+    if isinstance(source, xr.DataArray):
+        own = source.copy(deep=False, data=cut(source.variable).data) if source.chunks else source
+        return own.assign_coords(coords)
+    arrays = {name: cut(own.variable) for name, own in source.data_vars.items() if own.chunks}
+    return source.assign(arrays).assign_coords(coords)
 
 
 def _fill_value(dtype: DType, value: Any) -> Array:
@@ -155,7 +174,8 @@ def select_ids(
     if len(absent) and missing == "raise":
         shown = some(absent, 10)
         raise UnknownNameError(f"No row has the {name} {shown}; pass missing='drop' to take those there are.")
-    return source.isel({axis: row_index(rows, source)})
+    index = row_index(rows, source)
+    return (source if isinstance(index, slice) else _in_short_blocks(source, axis)).isel({axis: index})
 
 
 def align_ids(

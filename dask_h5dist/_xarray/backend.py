@@ -81,7 +81,9 @@ class H5DistBackend(BackendEntrypoint):
     supports_groups = True
 
     def guess_can_open(self, filename_or_obj: Any) -> bool:
-        """Only a store's folder. The netCDF engines claim every HDF5 file and URL first."""
+        """Only a `Store` or its folder. The netCDF engines claim every HDF5 file and URL first."""
+        if hasattr(type(filename_or_obj), "_h5dist_container"):
+            return True
         path = os.fsdecode(filename_or_obj) if isinstance(filename_or_obj, str | os.PathLike) else ""
         if not path or has_scheme(path) or "\0" in path:
             return False

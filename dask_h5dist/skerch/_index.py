@@ -15,7 +15,8 @@ import numpy as np
 
 from dask_h5dist._api.handle import Store
 from dask_h5dist._dask.parallel import read_view
-from dask_h5dist._inputs.discover import open_source
+from dask_h5dist._inputs.joined import open_source
+from dask_h5dist._model.attributes import ROOT
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.selection import Pick, as_key
@@ -24,7 +25,7 @@ from dask_h5dist._objects.attributes import decode_attrs
 from dask_h5dist._read.flags import row_flags
 from dask_h5dist._read.view import View
 from dask_h5dist._store.locate import MasterCache, find_master
-from dask_h5dist._store.metadata import ROOT, read_all_attrs
+from dask_h5dist._store.metadata import read_all_attrs
 from dask_h5dist.errors import ArgumentError, FormatError, UnknownNameError
 
 

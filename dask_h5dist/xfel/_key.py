@@ -16,9 +16,9 @@ from dask_h5dist._dask.load import as_dask
 from dask_h5dist._dask.parallel import read_view
 from dask_h5dist._dask.table import Table
 from dask_h5dist._inputs.meaning import check_meanings
+from dask_h5dist._model.attributes import ROOT
 from dask_h5dist._model.dtypes import Array, DType
 from dask_h5dist._read.view import View
-from dask_h5dist._store.metadata import ROOT
 from dask_h5dist.xfel import _labels
 from dask_h5dist.xfel._files import CONTROL, text
 from dask_h5dist.xfel._placing import find_rows

@@ -299,3 +299,8 @@ def test_a_static_variable_takes_the_sign_of_a_zero(s, ds):
     h5d.store(ds.assign(offset=0.0), s.path, mode="a")
     h5d.store(xr.Dataset({"offset": -0.0}), s.path, mode="r+")
     assert np.signbit(h5d.read(s.path, "offset"))
+
+
+def test_a_handle_contains_its_ids_and_opens_in_xarray(s, ds):
+    assert "time" in s
+    xr.testing.assert_identical(xr.load_dataset(s), ds)

@@ -328,3 +328,11 @@ def test_a_source_that_is_replaced_is_not_called_damaged(frames, compression):
     os.replace(h5d.to_hdf5(np.arange(3), "short.h5"), frames)
     with pytest.raises(h5d.ConflictError, match="changed while"):
         lazy.compute()
+
+
+def test_mode_w_overwrites(frames):
+    h5d.copy(frames, "out.h5")
+    with pytest.raises(h5d.ExistsError):
+        h5d.copy(frames, "out.h5", mode="w-")
+    with h5py.File(h5d.copy(frames, "out.h5", mode="w", compression="lzf")) as file:
+        assert file["data"].compression == "lzf"

@@ -2,6 +2,7 @@
 
 import tracemalloc
 
+import dask.array as da
 import h5py
 import numpy as np
 import pandas as pd
@@ -182,6 +183,22 @@ def test_selecting_a_few_takes_less_memory_than_the_ids(ids):
         tracemalloc.stop()
     assert found.values.tolist() == [1_999_999, 7, 1_500_000][isinstance(ids, slice) :]
     assert peak < train.nbytes / 2
+
+
+@pytest.mark.parametrize("as_dataset", [False, True])
+def test_selecting_a_few_from_one_long_block_takes_little_memory(as_dataset):
+    train = np.arange(2_000_000)
+    lazy = da.arange(len(train), chunks=-1)
+    source = xr.DataArray(lazy, {"train": train, "twice": ("train", 2 * lazy)}, "train", "x", {"units": "m"})
+    source = source.to_dataset() if as_dataset else source
+    tracemalloc.start()
+    try:
+        found = h5d.select_ids(source, [1_999_997, 5])
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < train.nbytes / 2
+    xr.testing.assert_identical(found.compute(), source.compute().isel(train=[1_999_997, 5]))
 
 
 def test_gaps_among_the_ids_can_be_selected():
