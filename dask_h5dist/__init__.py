@@ -51,7 +51,7 @@ if TYPE_CHECKING:
     from dask_h5dist._xarray.align import align_ids, select_ids
     from dask_h5dist._xarray.api import open_dataarray, open_dataset
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names are imported on first use. xarray imports this package whenever it opens any file, and so do
 # `h5dist --help` and the processes of `read`; none of them should have to load Dask.
