@@ -34,11 +34,12 @@ from dask_h5dist._model.arguments import (
     some,
     with_overwrite,
 )
-from dask_h5dist._model.attributes import ROOT, Attrs
-from dask_h5dist._model.compatibility import Description, common_attrs, mismatch
+from dask_h5dist._model.attributes import ROOT, Attrs, same_attr
+from dask_h5dist._model.compatibility import XARRAY, Description, common_attrs, mismatch, warn_of_renamed_axes
 from dask_h5dist._model.design import Column, default_partition_size
 from dask_h5dist._model.dtypes import Array, check_dtype
 from dask_h5dist._model.encoding import Preferences
+from dask_h5dist._model.labels import indexes_left_out, with_time_zone
 from dask_h5dist._model.manifest import ROOT_GROUP
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import is_within, parse_group
@@ -83,6 +84,19 @@ def _check_append(table: Table, masters: Sequence[Master], target: Master) -> No
         raise ArgumentError(
             f"Cannot append to {target.path}: it has {problem}. Convert the input to a store of its own."
         )
+    warn_of_renamed_axes(
+        [(target.path, stored.schema), ("the source", replace(schema, dim=stored.schema.dim))]
+    )
+
+
+def _without_coordinate_lists(table: Table) -> Table:
+    """We add these for netCDF readers. A store that is appended to keeps its roles, and so its own lists."""
+    added = table.extra.get(XARRAY, {}).get("added", {})
+    attrs = {owner: dict(own) for owner, own in table.attrs.items()}
+    for owner, own in attrs.items():
+        if same_attr(own.get("coordinates"), added.get(owner, {}).get("coordinates")):
+            own.pop("coordinates", None)
+    return replace(table, attrs=attrs)
 
 
 def _storable(attrs: Attrs, differing: Sequence[str]) -> Attrs:
@@ -111,6 +125,7 @@ def _check_join(masters: Sequence[Master], attrs: Sequence[Attrs]) -> None:
             problem = problem or f"other values of the variables without the dimension {schema.dim!r}"
         if problem:
             raise ArgumentError(f"{master.path} cannot be joined with {first.path}: it has {problem}.")
+    warn_of_renamed_axes((master.path, master.schema) for master in masters)
 
 
 def _own_partition_size(master: Master, names: Iterable[str]) -> PartitionSize | None:
@@ -204,6 +219,10 @@ def _part_of_dataset(inputs: Sequence[Container], name: str | None, target: Targ
     labelled = [entry for entry in inputs if entry.ids_name]
     if labelled and not all(entry.master for entry in inputs):
         warn(f"The IDs of {labelled[0].path} are left out, as other inputs have none.")
+    for group, own in (entry.locate(name or "") for entry in inputs):
+        if group.master and (zoned := with_time_zone(group.master, [own or group.only_array()])):
+            warn(f"The time zone of {zoned[0]!r} in {group.path} is left out, so its times are in UTC.")
+            break
     flags = _flags([entry.flags(name or entry.only_array()) for entry in inputs], inputs)
     table = table_of({variable: as_dask(View.of(source))}, target, StoreOptions(flags=flags, mode=mode))
     is_grid = any(len(bounds) > 2 for bounds in source.other_bounds or ())
@@ -225,9 +244,23 @@ def _parts(inputs: Sequence[Container], name: str | None, target: Target, mode: 
     return {ROOT_GROUP: _part_of_dataset(inputs, name, target, mode)}
 
 
+def _warn_of_lost_indexes(parts: Mapping[str, _Part]) -> None:
+    tops, lost = parts[ROOT_GROUP].masters, list[str]()
+    for table, _, masters in parts.values() if tops else ():
+        names = [masters[0].schema.dim, *table.columns, *table.statics]
+        lost += indexes_left_out(masters[0], names, tops[0].group_path)
+    if lost:
+        warn(
+            f"The coordinates {some(list(dict.fromkeys(lost)))} label what is converted, and are left out. "
+            "To keep them, convert the whole store."
+        )
+
+
 def _store_part(part: _Part, target: Target, partition_size: Any, **options: Any) -> Any:
     if options["mode"] == "append" and (stored := target.stored()):
         _check_append(part.table, part.masters, stored)
+        if stored.group.has_rows:
+            part = part._replace(table=_without_coordinate_lists(part.table))
     size = part.partition_size if partition_size is None else partition_size
     return store_table(part.table, target, partition_size=size, **options)
 
@@ -358,6 +391,8 @@ def convert(
     with remembering():  # So that the attributes and the values are of one version.
         inputs, name = choose_datasets(list_inputs(source, version), name)
         parts = _parts(inputs, name and name.removeprefix("/"), target, mode)
+    if mode not in ("a", "append"):  # Otherwise the target has its own.
+        _warn_of_lost_indexes(parts)
     write = partial(_store_groups, parts) if len(parts) > 1 else partial(_store_part, parts[ROOT_GROUP])
     result: Store | Delayed = write(
         target,

@@ -83,7 +83,7 @@ def _dataset(group: Master, *, keeps_codec: bool) -> xr.Dataset:
         variable.encoding = _encoding(group, name, variable, keeps_codec=keeps_codec)
         if note.get("given", {}).get("marks_nan") is False:
             variable.encoding["_FillValue"] = None
-        elif "_FillValue" in variable.attrs or "pandas" in note:
+        elif "_FillValue" in variable.attrs or ("pandas" in note and stored.dtype.kind not in "OSTU"):
             variable.encoding.pop("_FillValue", None)
         if "pandas" in note:
             variable.encoding.pop("dtype", None)

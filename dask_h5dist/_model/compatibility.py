@@ -120,15 +120,46 @@ def mismatch(stored: Description, given: Description, purpose: Purpose) -> str |
     old, new = stored.schema, given.schema
     if purpose == "convert":
         decoding = _decoding_mismatch(stored, given) if XARRAY in given.extra else None
-        return _times_mismatch(stored, given) or _omitted_meaning(stored, given) or decoding
+        problem = _times_mismatch(stored, given) or _omitted_meaning(stored, given)
+        return problem or decoding or _moved_axis(old, new)
     if problem := schema_mismatch(old, new, exact=purpose == "resume"):
         return problem
     if purpose == "join":
         other_ids = f"IDs called {old.dim!r}, not {new.dim!r}" if old.ids and old.dim != new.dim else None
-        return _times_mismatch(stored, given) or other_ids or _decoding_mismatch(given, stored)
+        problem = _times_mismatch(stored, given) or other_ids
+        return problem or _decoding_mismatch(given, stored) or _moved_axis(old, new)
     if old.dim != new.dim and not (is_default_name(old.dim) or is_default_name(new.dim)):
         return f"its rows along {old.dim!r}, not {new.dim!r}"
     return _changed_meaning(stored, given)
+
+
+def _axis_names(a: Schema, b: Schema) -> Iterator[tuple[str, tuple[str, ...], tuple[str, ...]]]:
+    """Each variable that both have, with its dimensions in each. The rows come first."""
+    for name in (name for name in a.variables if name in b.variables):
+        yield name, (a.dim, *a.variables[name].dims), (b.dim, *b.variables[name].dims)
+    for name in (name for name in a.statics if name in b.statics):
+        yield name, a.statics[name].dims, b.statics[name].dims
+
+
+def _moved_axis(stored: Schema, given: Schema) -> str | None:
+    for name, old, new in _axis_names(stored, given):
+        if problem := axes_mismatch(old, new):
+            return f"{name!r} with {problem}"
+    return None
+
+
+def warn_of_renamed_axes(schemas: Iterable[tuple[object, Schema]]) -> None:
+    """Only a warning, since two stores may have different names for one dimension."""
+    (first, model), *rest = schemas
+    for other, schema in rest:
+        for name, old, new in _axis_names(model, schema):
+            pairs = zip(old, new, strict=False)
+            if any(a != b and not is_default_name(a) and not is_default_name(b) for a, b in pairs):
+                warn(
+                    f"{name!r} has the dimensions {new} in {other}, and {old} in {first}. They are joined "
+                    "by position; if they are different dimensions, take the inputs one by one."
+                )
+                return
 
 
 def differing_static(stored: Mapping[str, Array], given: Mapping[str, Array]) -> str | None:

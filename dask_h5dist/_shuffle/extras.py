@@ -13,6 +13,7 @@ from dask_h5dist._io import storage
 from dask_h5dist._model.arguments import some
 from dask_h5dist._model.attributes import ROOT, Attrs, attr_label
 from dask_h5dist._model.compatibility import common_attrs
+from dask_h5dist._model.labels import indexes_left_out, with_time_zone
 from dask_h5dist._model.source import Source
 
 PARAMETERS = "data_params.json"
@@ -65,6 +66,20 @@ def _shared_statics(inventory: Inventory) -> Mapping[str, Source]:
     return statics
 
 
+def _note_lost_labels(extras: Extras, inventory: Inventory, *, plain: bool) -> None:
+    masters = [entry.master for entry in inventory.entries if entry.master]
+    if not masters:
+        return
+    first = masters[0]
+    # Static variables that are left out have a warning of their own, or `variables=` asks for that.
+    statics = set(map(first.full_name, first.schema.statics))
+    lost = [n for n in indexes_left_out(first, [*inventory.sources, *extras.statics]) if n not in statics]
+    extras.leave_out("coordinates that label what is shuffled", lost)
+    if plain or not inventory.entries[0].master:
+        zoned = {repr(name) for master in masters for name in with_time_zone(master, inventory.sources)}
+        extras.leave_out("the time zones of times, which are in UTC", sorted(zoned))
+
+
 def _keep_parameters(extras: Extras, inputs: Inputs, output: Path) -> None:
     input_folders = {entry.path.parent for entry in inputs.containers}
     roots = set(inputs.roots)
@@ -92,6 +107,7 @@ def gather_extras(inputs: Inputs, inventory: Inventory, output: Path, *, plain: 
     others = [repr(name) for name in inventory.others if name not in extras.statics]
     extras.leave_out("datasets that do not have one entry per row", others)
     extras.leave_out("groups, which have rows of their own", inventory.groups)
+    _note_lost_labels(extras, inventory, plain=plain)
     _keep_attrs(extras, inventory, plain=plain)
     _keep_parameters(extras, inputs, output)
     return extras

@@ -21,7 +21,13 @@ from dask_h5dist._io import disk, storage
 from dask_h5dist._io.base import Version
 from dask_h5dist._io.storage import remove_abandoned
 from dask_h5dist._io.visit import remembering
-from dask_h5dist._model.compatibility import Description, mismatch
+from dask_h5dist._model.compatibility import (
+    XARRAY_NOTES,
+    Description,
+    decoding_difference,
+    mismatch,
+    warn_of_renamed_axes,
+)
 from dask_h5dist._model.manifest import check_partition_count, digest
 from dask_h5dist._model.master import Master
 from dask_h5dist._model.names import free_name
@@ -139,6 +145,15 @@ def _refuse_unlike_stores(inventory: Inventory) -> None:
     for master in masters[1:]:
         if problem := mismatch(shuffled_part(master), shuffled_part(masters[0]), "join"):
             raise ArgumentError(f"{master.path} cannot be shuffled with {masters[0].path}: it has {problem}.")
+    first, files = inventory.entries[0], [entry for entry in inventory.entries if not entry.master]
+    notes = first.extra.get(XARRAY_NOTES, {}) if files else {}
+    for name in inventory.sources:  # The output decodes the rows of ordinary files as the first store does.
+        if problem := decoding_difference(notes.get(name, {}), {}):
+            raise ArgumentError(
+                f"{files[0].path} cannot be shuffled with {first.path}: it has {name!r} with {problem}."
+            )
+    if masters:
+        warn_of_renamed_axes((master.path, shuffled_part(master).schema) for master in masters)
 
 
 def _flags_column(inventory: Inventory, source: Source) -> ShuffleColumn | None:

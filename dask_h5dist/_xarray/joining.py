@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dask_h5dist._inputs.concat import concatenate, same_arrays
-from dask_h5dist._model.attributes import meaning_difference
+from dask_h5dist._model.arguments import some
+from dask_h5dist._model.attributes import ADVISORY, agree_on, attr_label, meaning_difference
 from dask_h5dist._model.compatibility import check_root_attrs, decoding_difference
+from dask_h5dist._model.warn import warn
 from dask_h5dist._read.view import View
 from dask_h5dist._xarray.catalogue import Catalogue, Entry
 from dask_h5dist.errors import ArgumentError
@@ -23,6 +25,7 @@ def joined(catalogues: Sequence[Catalogue]) -> Catalogue:
                 "with drop_variables, or combine the files with xarray.open_mfdataset(engine='h5dist')."
             )
     check_root_attrs((catalogue.where, catalogue.attrs) for catalogue in catalogues)
+    _warn_of_other_attrs(first, others)
     entries, labels = dict(first.entries), [catalogue.where for catalogue in catalogues]
     for name, entry in first.entries.items():
         if first.dim in entry.dims:
@@ -32,6 +35,25 @@ def joined(catalogues: Sequence[Catalogue]) -> Catalogue:
     return replace(
         first, entries=entries, flags=concatenate(flags, labels) if len(flags) == len(catalogues) else None
     )
+
+
+def _warn_of_other_attrs(first: Catalogue, others: Sequence[Catalogue]) -> None:
+    """Readers apply attributes such as `flag_meanings` and `valid_max` to all rows."""
+    for other in others:
+        differing = [
+            attr_label(name, key)
+            for name, entry in first.entries.items()
+            for key in ADVISORY
+            if key in entry.attrs
+            and key in other.entries[name].attrs
+            and not agree_on(key, entry.attrs, other.entries[name].attrs)
+        ]
+        if differing:
+            warn(
+                f"{other.where} differs from {first.where} in {some(differing)}. The attributes of the first "
+                "apply to all rows; to keep each one's own, open them one by one."
+            )
+            return
 
 
 def _catalogue_mismatch(first: Catalogue, other: Catalogue) -> str | None:
