@@ -68,3 +68,12 @@ def stored_chunks(path, name="data"):
         dataset, origins = file[name].id, []
         dataset.chunk_iter(lambda info: origins.append(info.chunk_offset))
         return [dataset.read_direct_chunk(origin) for origin in sorted(origins)]
+
+
+def spoil_header(path, name):
+    """Make one group or dataset unreadable. Its name stays listed."""
+    with h5py.File(path) as file:
+        address = h5py.h5o.get_info(file[name].id).addr
+    with open(path, "r+b") as file:
+        file.seek(address)
+        file.write(b"\xff")

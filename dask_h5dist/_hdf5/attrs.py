@@ -17,7 +17,7 @@ import h5py
 import numpy as np
 
 from dask_h5dist._hdf5.handles import H5PY_ERRORS
-from dask_h5dist._model.attributes import FILLS, LIMITS, is_packed
+from dask_h5dist._model.attributes import FILLS, LIMITS, MEANING, is_packed
 from dask_h5dist._model.values import same_values
 
 # Names to which dimension scales and netCDF-4 give a meaning.
@@ -188,6 +188,7 @@ def foreign_attrs(node: Any) -> dict[str, Any]:
                 attrs[name] = node.attrs[name]
         except H5PY_ERRORS as error:
             # To pass over a damaged one, such as `units`, would change what the values mean.
-            if not _lacks_numpy_type(error):
+            # Where no checksum covers it, a damaged type looks like one that NumPy lacks.
+            if name in (*MEANING, "coordinates", "bounds") or not _lacks_numpy_type(error):
                 raise
     return attrs

@@ -29,6 +29,27 @@ def own_children(group: Any, kind: type = object) -> dict[str, Any]:
     return {name: node for name, node in found.items() if isinstance(node, kind)}
 
 
+def _is_listed(group: Any, parts: list[bytes]) -> bool:
+    for depth in range(1, len(parts) + 1):
+        if not group.id.links.exists(here := b"/".join(parts[:depth])):
+            return False
+        if depth < len(parts) and h5py.h5o.get_info(group.id, here).type != h5py.h5o.TYPE_GROUP:
+            return False
+    return True
+
+
+def node_at(group: Any, name: str) -> Any:
+    """The node of this name, or None if there is none. h5py's `get` gives None for a damaged one too."""
+    raw = name.encode(errors="surrogateescape")
+    try:
+        return group[raw]
+    except (KeyError, UnicodeDecodeError):  # The latter if HDF5's message quotes a name that is not UTF-8.
+        start = group["/"] if name.startswith("/") else group
+        if _is_listed(start, [part for part in raw.split(b"/") if part not in (b"", b".")]):
+            raise
+        return None
+
+
 def links_below(group: Any) -> dict[str, int]:
     """The path and HDF5's type of every link below a group. Only hard links are followed."""
     found: dict[str, int] = {}
@@ -77,7 +98,7 @@ class LinkTarget(NamedTuple):
     @property
     def node(self) -> Any:
         """The group, dataset or named type; None if it is absent."""
-        node = self.file.get(self.name.encode(errors="surrogateescape"))
+        node = node_at(self.file, self.name)
         refuse_growing(self.file, node)
         return node
 

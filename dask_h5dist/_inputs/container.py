@@ -126,7 +126,8 @@ class FileContainer(Container):
     @fetching
     def arrays(self) -> Arrays:
         with open_ordinary(self.path) as file:
-            declared = np.asarray(file.attrs.get(N_EXAMPLES, ""))
+            is_declared = N_EXAMPLES in file.attrs  # `get` would take a damaged attribute for an absent one.
+            declared = np.asarray(file.attrs[N_EXAMPLES] if is_declared else "")
         nodes = self._walk("/", follow_links=False)
         shapes = {node.name: node.shape or () for node in nodes if node.kind in ("data", "scale")}
         for link in (node.name for node in nodes if node.kind == "link"):

@@ -14,7 +14,7 @@ from dask_h5dist._codecs.encode import can_encode
 from dask_h5dist._codecs.pipeline import Pipeline
 from dask_h5dist._hdf5.handles import h5py_lock, held_open, is_writable, refuse_inherited
 from dask_h5dist._hdf5.layout import describe_dataset, same_in_memory
-from dask_h5dist._hdf5.links import locate_node
+from dask_h5dist._hdf5.links import locate_node, node_at
 from dask_h5dist._hdf5.open import open_ordinary, plain_file
 from dask_h5dist._hdf5.records import read_stamp
 from dask_h5dist._inputs.hdf5_file import spec_of
@@ -146,9 +146,10 @@ def existing_target(path: Path, name: str, group: h5py.Group | None) -> TargetDa
     if group is None and not storage.exists(path):
         raise NotFoundError(f"{path} does not exist; region= writes into an existing dataset.")
     with inspecting(path, group) as root:
-        if group is None and locate_node(path, name)[0] != path:
+        home, inner = locate_node(path, name) if group is None else (path, name)
+        if home != path:
             raise ArgumentError(f"{name!r} in {path} is a link to another file; write to that file.")
-        dataset = root.get(name)
+        dataset = node_at(root, inner) if group is None else root.get(name)
         if not isinstance(dataset, h5py.Dataset):
             raise UnknownNameError(f"{path} has no dataset {name!r}; leave out region= to create it.")
         layout, merged = describe_dataset(dataset.id), read_stamp(root.file, path)

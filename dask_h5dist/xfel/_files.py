@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from dask_h5dist._hdf5.links import open_node
+from dask_h5dist._hdf5.links import node_at, open_node
 from dask_h5dist._hdf5.open import open_ordinary
 from dask_h5dist._hdf5.walk import walk
 from dask_h5dist._model.dtypes import Array
@@ -122,7 +122,8 @@ def _column(group: Any, name: str, length: int, path: Path) -> Array:
 
 def _listed_ids(file: Any) -> Iterator[str]:
     lists = [next(file[name] for name in _SOURCE_LISTS if name in file)]
-    lists += file.get("METADATA/auxiliarySources", {}).values()
+    if (auxiliary := node_at(file, "METADATA/auxiliarySources")) is not None:
+        lists += [auxiliary[name] for name in auxiliary]
     return (text(entry) for dataset in lists for entry in dataset[:] if entry)
 
 
@@ -155,7 +156,7 @@ def read_run_file(path: Path) -> RunFile:
                 f"{path} is not a European XFEL file: it lacks {_TRAIN_IDS} or the list of sources. "
                 "Other HDF5 files open with `load`."
             )
-        stamp = file.get("METADATA/dataFormatVersion")
+        stamp = node_at(file, "METADATA/dataFormatVersion")
         version = "0.5" if stamp is None else text(stamp[()])
         padded = file[_TRAIN_IDS][:].astype(np.uint64)
         slots = np.flatnonzero(padded)

@@ -11,7 +11,7 @@ import pytest
 import dask_h5dist as h5d
 from dask_h5dist import xfel
 from dask_h5dist.xfel import _placing, by_id
-from tests.support import assert_same, flip_byte, run_python
+from tests.support import assert_same, flip_byte, run_python, spoil_header
 from tests.xfel.runs import CAMERA, FRAMES, write_camera
 
 S0, S1, S2 = (f"RAW-R0001-DA01-S0000{n}.h5" for n in range(3))
@@ -406,3 +406,21 @@ def test_a_pickled_run_does_not_grow_with_use(tmp_path):
     size = len(pickle.dumps(run))
     run[CAMERA, "data.frames"].ndarray()
     assert len(pickle.dumps(run)) < size + 200
+
+
+def test_a_damaged_key_is_not_taken_for_an_absent_one(tmp_path):
+    write_camera(tmp_path / S0, [1, 2])
+    spoil_header(write_camera(tmp_path / S1, [3, 4]), FRAMES)
+    with pytest.raises(h5d.DamagedError, match=f"{S1} cannot be read"):
+        frames(tmp_path)
+    assert f"{S1} cannot be read" in xfel.open_run(tmp_path).validate()[0]
+
+
+@pytest.mark.parametrize("name", ["dataFormatVersion", "auxiliarySources"])
+def test_damaged_metadata_is_not_taken_for_an_older_format(tmp_path, name):
+    path = write_camera(tmp_path / S0, [1, 2, 3], flags=[1, 0, 1])
+    with h5py.File(path, "r+") as file:
+        file.create_group("METADATA/auxiliarySources")
+    spoil_header(path, f"METADATA/{name}")
+    with pytest.raises(h5d.DamagedError, match=S0):
+        frames(path, inc_suspect_trains=False)
