@@ -28,6 +28,7 @@ from dask_h5dist.errors import (
     ArgumentError,
     ConflictError,
     ExistsError,
+    FormatError,
     H5DistError,
     NotFoundError,
     UnsupportedError,
@@ -80,6 +81,11 @@ def groups_of_zarr(path: Path) -> Groups:
         return {"/": xr.Dataset({"data": _plain_variable(root, phony)})}
     # Consolidated metadata goes stale when arrays are added or grow. But a web server lists no folders.
     is_listed = not str(path).startswith(("http:", "https:"))
+    if not is_listed and root.metadata.consolidated_metadata is None and not root.members():
+        raise FormatError(
+            f"{path} has no consolidated metadata, and its server lists no members, so its arrays cannot be "
+            "found. Download it, or run zarr.consolidate_metadata where it lies."
+        )
     groups, pending = {}, [("/", root)]
     for name, found in pending:
         group = zarr.open_group(place, path=name, mode="r", use_consolidated=False) if is_listed else found

@@ -3,6 +3,7 @@
 import os
 import warnings
 from itertools import pairwise
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -12,6 +13,7 @@ import xarray as xr
 import zarr
 
 import dask_h5dist as h5d
+from tests.remote.servers import Server
 from tests.support import assert_same, flip_byte, stored_chunks
 
 pytestmark = [pytest.mark.usefixtures("in_tmp_path"), pytest.mark.filterwarnings("ignore:Consolidated")]
@@ -245,6 +247,22 @@ def test_zarr_that_has_changed_since_it_was_consolidated(zarr_format):
     root.create_group("later").create_array("new", data=np.arange(4))
     with h5py.File(h5d.copy("in.zarr", "out.h5")) as file:
         assert (file["old"][...].tolist(), file["later/new"][...].tolist()) == ([1, 2, 3], [0, 1, 2, 3])
+
+
+def test_zarr_on_a_server_that_lists_nothing(monkeypatch):
+    class Unlisted(zarr.storage.LocalStore):
+        async def list_dir(self, prefix):
+            for name in ():
+                yield name
+
+    # As fsspec's store behaves when the server has no page for a folder.
+    monkeypatch.setattr(zarr.storage.FsspecStore, "from_url", lambda *_, **__: Unlisted("in.zarr"))
+    xr.Dataset({"v": ("t", [1, 2])}).to_zarr("in.zarr", consolidated=False)
+    with Server(Path.cwd()) as server:
+        with pytest.raises(h5d.FormatError, match="no consolidated metadata"):
+            h5d.copy(f"{server.url}/in.zarr", "out.h5")
+        zarr.consolidate_metadata("in.zarr")
+        assert h5d.read(h5d.copy(f"{server.url}/in.zarr", "out.h5"), "v").tolist() == [1, 2]
 
 
 def test_a_part_never_replaces_the_whole():
