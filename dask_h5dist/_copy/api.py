@@ -153,7 +153,7 @@ def copy(
             groups = trees.groups_of_store(master)
         else:
             groups = groups_of_zarr(origin) if before == "zarr" else trees.groups_of_file(origin)
-        groups = trees.with_chunks(trees.with_words(groups) if after == "store" else groups, coding)
+        groups = trees.with_chunks(groups if after == "zarr" else trees.with_words(groups), coding)
         if after == "zarr":
             return write_zarr(trees.with_json_attrs(groups), path, coding, **options)
         if after == "store":

@@ -42,7 +42,7 @@ _AS_STORED: dict[str, Any] = dict.fromkeys(
 _OF_SCALES = (b"CLASS", b"NAME")
 _VALUE_KEYS = (
     *("dtype", "_FillValue", "missing_value", "_Unsigned", "scale_factor", "add_offset"),
-    *("units", "calendar", "coordinates", "grid_mapping", "bounds"),
+    *("units", "calendar", "coordinates", "grid_mapping", "bounds", "char_dim_name"),
 )
 
 
@@ -167,7 +167,10 @@ def with_json_attrs(groups: Groups) -> Groups:
 
 
 def with_words(groups: Groups) -> Groups:
-    """Join netCDF's arrays of letters into strings. No reader does that for a store."""
+    """Join netCDF's arrays of letters into strings.
+
+    No reader does that for a store, and in a netCDF file xarray would give each letter one more axis.
+    """
     joined = {}
     for name, group in groups.items():
         letters = {

@@ -301,6 +301,15 @@ def test_the_letters_of_netcdf_are_strings_in_a_store(rows):
     assert_same(h5d.read(h5d.copy(h5d.to_hdf5(letters, "plain.h5"), "plain")), letters)
 
 
+@pytest.mark.filterwarnings("ignore:The data type")
+@pytest.mark.parametrize("rows", [4, 40_000])
+def test_the_letters_of_netcdf_come_back_from_zarr(rows):
+    dataset = xr.Dataset({"code": ("t", np.resize([b"a", b"bcde"], rows))})
+    dataset.to_netcdf("in.nc", encoding={"code": {"char_dim_name": "letter"}})
+    h5d.copy(h5d.copy("in.nc", "middle.zarr"), "out.nc")
+    xr.testing.assert_identical(*(xr.load_dataset(name, decode_cf=False) for name in ("in.nc", "out.nc")))
+
+
 @pytest.mark.parametrize("format", ["store", "hdf5"])
 def test_a_source_that_is_only_named_like_zarr(format):
     odd = h5d.copy(h5d.to_hdf5(VALUES, "in.h5"), "odd.zarr", format=format)
