@@ -1,7 +1,6 @@
 """How netCDF-4 writes dimensions and attributes in HDF5. Plain HDF5 files may follow any part of it."""
 
 from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,7 @@ from dask_h5dist._hdf5.attrs import foreign_attrs
 from dask_h5dist._hdf5.handles import H5PY_ERRORS
 from dask_h5dist._hdf5.links import own_children
 from dask_h5dist._hdf5.netcdf import is_bare, is_scale
+from dask_h5dist._model.warn import warn
 
 _FILTER_IDS = {"szip": 4, "bzip2": 307, "blosc": 32001, "zstd": 32015}
 
@@ -36,6 +36,7 @@ class Scales:
 
     def __init__(self, group: Any) -> None:
         self._file = group.file
+        self._is_sound = False
         # Finding a scale's name from a reference searches the whole file, so those in view are listed first.
         self._known: dict[Any, Dimension] = {}
         self._numbered: dict[int, Dimension] = {}
@@ -45,14 +46,31 @@ class Scales:
                 if "_Netcdf4Dimid" in dataset.attrs:
                     self._numbered[int(np.ravel(dataset.attrs["_Netcdf4Dimid"])[0])] = dimension
 
+    def _referenced(self, reference: Any, *, needs_name: bool = False) -> Any:
+        """None for a deleted dataset, whose references stay behind."""
+        try:
+            node = self._file[reference]
+            if isinstance(node, h5py.Dataset) and (not needs_name or node.id in self._known or node.name):
+                return node
+        except H5PY_ERRORS:
+            pass
+        if not self._is_sound:
+            # A damaged dataset fails in the same way, but still has a name, so a visit raises.
+            h5py.h5o.visit(self._file.id, lambda name, info: None, info=True)
+            self._is_sound = True
+        return None
+
     def dimension(self, scale: Any) -> Dimension:
         if scale.id not in self._known:
             size, unlimited = scale.shape[0], scale.maxshape[0] is None
             # An unlimited dimension is as long as the longest variable that has it.
             users = scale.attrs.get("REFERENCE_LIST", ()) if unlimited else ()
             for reference, axis in users:
-                with suppress(*H5PY_ERRORS):  # Deleting a dataset leaves its references behind.
-                    size = max(size, self._file[reference].shape[axis])
+                user = self._referenced(reference)
+                is_longer = user is not None and axis < user.ndim and user.shape[axis] > size
+                # A deleted dataset can still be opened until its space is used again, but has no name.
+                if is_longer and self._referenced(reference, needs_name=True) is not None:
+                    size = user.shape[axis]
             name = scale.name.rpartition("/")[2]
             self._known[scale.id] = Dimension(name, scale.name, size, unlimited, is_bare(scale))
         return self._known[scale.id]
@@ -69,8 +87,15 @@ class Scales:
                 found = [self.dimension(dataset)]
         elif "DIMENSION_LIST" in dataset.attrs:
             for axis, references in zip(range(len(shape)), dataset.attrs["DIMENSION_LIST"], strict=False):
-                with suppress(*H5PY_ERRORS, AttributeError):  # No scale, or a deleted one.
-                    found[axis] = self.dimension(self._file[references[-1]])  # netCDF takes the last.
+                # Tools that copy attributes blindly leave other things than references here.
+                last = np.ravel(references)[-1:].tolist()  # netCDF takes the last.
+                if not last or not isinstance(last[0], h5py.Reference):
+                    continue
+                if (scale := self._referenced(last[0], needs_name=True)) is not None and scale.shape:
+                    found[axis] = self.dimension(scale)
+                else:
+                    where = f"{dataset.name!r} in {self._file.filename}"
+                    warn(f"Axis {axis} of {where} has lost its dimension scale, and with it its name.")
         return [
             d if d and (d.size == size or (d.unlimited and d.size > size)) else None
             for d, size in zip(found, shape, strict=True)

@@ -180,7 +180,8 @@ def _read_variable(source: Source, dataset: Any, scales: Scales) -> _FileVariabl
     labels += [""] * (len(source.shape) - len(labels))
     shape = tuple(scale.size if scale else size for scale, size in zip(found, source.shape, strict=True))
     if shape != source.shape:
-        fill = blank(source.dtype) if source.dtype.hasobject else np.array(dataset.fillvalue, source.dtype)
+        has_fill = not source.dtype.hasobject or h5py.check_string_dtype(source.dtype)
+        fill = np.array(dataset.fillvalue, source.dtype) if has_fill else blank(source.dtype)
         source = _padded(source, shape, fill)
     attrs, encoding = netcdf_attrs(dataset), netcdf_encoding(dataset)
     text = h5py.check_string_dtype(source.dtype)
