@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import h5py
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from dask_h5dist._copy.coding import Coding, Shape
@@ -27,6 +28,7 @@ from dask_h5dist._model.names import PRIVATE
 from dask_h5dist._model.values import UNWRITTEN, WRITTEN
 from dask_h5dist._model.warn import warn
 from dask_h5dist._xarray.backend import H5DistBackend
+from dask_h5dist._xarray.extension_types import with_numpy_types
 from dask_h5dist._xarray.structure import own_name
 from dask_h5dist.errors import UnsupportedError
 
@@ -50,7 +52,18 @@ def groups_of_store(master: Master) -> Groups:
     for group in master.groups_within():
         if marks := sorted(set(flags_of(group).words) - {WRITTEN, UNWRITTEN}):
             warn(f"Zarr has no flags, so the marks {some(marks, 5)} are left out.")
-    return xr.open_groups(master.path, engine=H5DistBackend, **_AS_STORED)
+    return _as_plain_arrays(xr.open_groups(master.path, engine=H5DistBackend, **_AS_STORED))
+
+
+def _as_plain_arrays(groups: Groups) -> Groups:
+    """As in a merged file, a MultiIndex becomes its levels, and times with a zone UTC."""
+    if zoned := [name for name, v in variables_in(groups) if isinstance(v.dtype, pd.DatetimeTZDtype)]:
+        warn(f"Zarr has no time zones, so these times are in UTC: {some(zoned)}.")
+    plain = {}
+    for name, group in groups.items():
+        stacked = [dim for dim in group.dims if isinstance(group.indexes.get(dim), pd.MultiIndex)]
+        plain[name] = with_numpy_types(group.reset_index(stacked), {})
+    return plain
 
 
 @fetching

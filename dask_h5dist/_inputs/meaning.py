@@ -1,12 +1,14 @@
 """Whether the numbers of several inputs mean the same, going by attributes such as `units`."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from dask_h5dist._inputs.container import Container, StoreContainer
 from dask_h5dist._model.attributes import ROOT, Difference
-from dask_h5dist._model.compatibility import NamedAttrs, conflicts
+from dask_h5dist._model.compatibility import NamedAttrs, conflicts, warn_of_renamed_axes
 from dask_h5dist._model.master import Master
+from dask_h5dist._model.schema import Schema
 from dask_h5dist._model.warn import warn
 from dask_h5dist.errors import ArgumentError
 
@@ -45,6 +47,15 @@ def _named_attrs(entry: Container, name: str | None) -> NamedAttrs:
     return (f"{name!r} in {entry.path}" if name else entry.label), attrs
 
 
+def _schemas(inputs: Sequence[Container], name: str | None) -> list[tuple[object, Schema]]:
+    """Those of the stores, cut down to the one variable."""
+    found: list[tuple[object, Schema]] = []
+    for group, own in (entry.locate(name or "") for entry in inputs):
+        if group.master and (own := own or group.only_array()) in (schema := group.master.schema).variables:
+            found.append((group.path, replace(schema, variables={own: schema.variables[own]}, statics={})))
+    return found
+
+
 def refuse_mixed_meanings(inputs: Sequence[Container], names: Iterable[str]) -> None:
     """For results that carry attributes."""
     if len(inputs) < 2:
@@ -59,3 +70,5 @@ def warn_of_mixed_meanings(inputs: Sequence[Container], names: Iterable[str | No
         return
     for name in names:
         check_meanings((_named_attrs(entry, name) for entry in inputs), refuse=False)
+        if schemas := _schemas(inputs, name):
+            warn_of_renamed_axes(schemas)

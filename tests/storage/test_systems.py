@@ -27,6 +27,8 @@ import dask.array as da, distributed, h5py, numpy as np, psutil, xarray as xr
 for name in '''pread preadv pwrite pwritev readv writev fork register_at_fork kill statvfs fstatvfs
     posix_fadvise posix_fallocate memfd_create O_DIRECTORY sched_getaffinity getuid fdatasync sync'''.split():
     vars(os).pop(name, None)
+if hasattr(os, "process_cpu_count"):  # As Python defines it where there is no sched_getaffinity.
+    os.process_cpu_count = os.cpu_count
 sys.modules.update(resource=None, fcntl=None, pwd=None, grp=None)
 os.supports_fd.discard(os.utime)
 

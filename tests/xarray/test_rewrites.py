@@ -105,3 +105,19 @@ def test_a_shuffle_does_not_read_a_files_numbers_as_booleans():
         file["v"].attrs["_FillValue"] = np.int8(-128)
     with pytest.raises(h5d.ArgumentError, match="plain numbers would be read as"):
         h5d.shuffle(["a", "b.h5"], "c")
+
+
+def test_a_read_warns_of_other_dimensions():
+    store_two("tyx", "txy")
+    with pytest.warns(UserWarning, match="joined by position"):
+        assert h5d.read(["a", "b"]).shape == (4, 2, 2)
+
+
+def test_zarr_gets_the_levels_of_a_multiindex_and_zoned_times_in_utc():
+    pytest.importorskip("zarr")
+    times = pd.date_range("2000", periods=4, tz="Europe/Berlin")
+    h5d.store(stacked().assign_coords(when=("t", times)), "a")
+    with pytest.warns(UserWarning, match="in UTC"):
+        found = xr.open_zarr(h5d.copy("a", "a.zarr"), consolidated=False)
+    assert (found.l.values.tolist(), found.m.values.tolist()) == ([5, 5, 6, 6], [7, 8, 7, 8])
+    assert (found.when.values == times.tz_convert(None).values).all()
