@@ -143,7 +143,13 @@ def _suits_netcdf(value: Any) -> bool:
 
 def for_netcdf(groups: Groups) -> Groups:
     """Zarr's attributes are any JSON."""
-    for _, variable in variables_in(groups):
+    for name, variable in variables_in(groups):
+        if variable.dtype.kind == "f" and variable.dtype.itemsize == 2:
+            raise UnsupportedError(
+                f"{name!r} holds float16, which netCDF lacks. Copy it to a store, and that to a file."
+            )
+        if variable.dtype.kind in "bc" and variable.attrs.pop("_FillValue", None) is not None:
+            warn(f"netCDF has no fill value for {variable.dtype}, so that of {name!r} is left out.")
         if variable.dtype.kind == "S":  # xarray gives it one more axis, for the letters.
             variable.encoding.pop("chunksizes", None)
     changed = []

@@ -10,6 +10,7 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+import pandas as pd
 import xarray as xr
 from dask.delayed import Delayed
 
@@ -100,6 +101,9 @@ def groups_of_zarr(path: Path) -> Groups:
             own: opened.open_store_variable(own) if _names_axes(array) else _plain_variable(array, phony)
             for own, array in sorted(group.arrays())
         }
+        for variable in variables.values():
+            if variable.dtype.kind in "mM" and pd.isna(variable.attrs.get("_FillValue", 0)):
+                del variable.attrs["_FillValue"]  # NaT marks gaps by itself, and no attribute can hold it.
         groups[name] = xr.Dataset(variables, attrs=opened.get_attrs())
     return groups
 

@@ -314,3 +314,20 @@ def test_the_letters_of_netcdf_come_back_from_zarr(rows):
 def test_a_source_that_is_only_named_like_zarr(format):
     odd = h5d.copy(h5d.to_hdf5(VALUES, "in.h5"), "odd.zarr", format=format)
     assert_same(h5d.read(h5d.copy(odd, "out.h5")), VALUES)
+
+
+def test_types_that_netcdf_lacks():
+    group, named = zarr.create_group("a.zarr", zarr_format=2), {"attributes": {"_ARRAY_DIMENSIONS": ["x"]}}
+    arrays = {"wet": np.array([True, False]), "day": np.array(["2000", "NaT"], "M8[s]")}
+    for name, values in arrays.items():
+        group.create_array(name, data=values, **named)
+    with pytest.warns(UserWarning, match="no fill value for bool"):
+        found = xr.load_dataset(h5d.copy("a.zarr", "a.nc"))
+    for name, values in arrays.items():
+        np.testing.assert_array_equal(found[name], values)
+
+    zarr.create_array("half.zarr", data=np.array([1.5, 2], "f2"))
+    with pytest.raises(h5d.UnsupportedError, match="Copy it to a store"):
+        h5d.copy("half.zarr", "half.h5")
+    with h5py.File(h5d.copy(h5d.copy("half.zarr", "half"), "half.h5")) as file:
+        assert_same(file["data"][:], np.array([1.5, 2], "f2"))
