@@ -15,7 +15,8 @@ _Parser: TypeAlias = Callable[[bytes], Iterator["Guess"]]
 
 _MAX_NAMES = 5000  # The index of a larger group is not fetched whole just to find one name.
 _CHUNK_RECORDS = (10, 11)
-_CONTINUATION = 0x10
+_CONTINUATION, _LAYOUT = 0x10, 0x08
+_CHUNKED_IN_BTREE = b"\x03\x02"  # The version and class of a layout.
 _ORDER_BYTES = {0x02: 8, 0x15: 2}  # Of the counter in the messages on links and on attributes.
 
 
@@ -112,6 +113,9 @@ def _messages(prefix: int, block: bytes, offset: int = 4) -> Iterator[Guess]:
         kind, body = block[offset], block[offset + prefix : offset + prefix + _integer(block, offset + 1, 2)]
         if kind == _CONTINUATION and len(body) == 16:
             yield Guess(_integer(body, 0), _integer(body, 8), partial(_messages, prefix))
+        elif kind == _LAYOUT and body.startswith(_CHUNKED_IN_BTREE):
+            # Only the root, which lists all the chunks of most variables, and so saves each a round trip.
+            yield Guess(_integer(body, 3), 24 + 64 * 8 + 65 * (8 + 8 * body[2]))
         elif kind in _ORDER_BYTES and len(body) >= 18:  # The heap and the indexes of links or attributes.
             first = 2 + (_ORDER_BYTES[kind] if body[1] & 1 else 0)
             yield from (

@@ -5,6 +5,7 @@ import time
 import h5py
 import numpy as np
 import pytest
+import xarray as xr
 
 import dask_h5dist as h5d
 from tests.remote.test_reading import climate
@@ -69,3 +70,15 @@ def test_opening_twenty_variables(tmp_path, counted, engine):
     trips, size = counted.take()
     assert trips <= 6 and size < 2 * MIB
     assert found.time.equals(source.time) and list(found) == list(source)
+
+
+def test_an_opened_variable_takes_one_round_trip(tmp_path, counted):
+    noise = np.random.default_rng(0).random((8, 20_000))
+    source = xr.Dataset({f"v{n}": ("x", row) for n, row in enumerate(noise)}, {"x": np.arange(20_000)})
+    encoding = {name: {"zlib": True} for name in source}
+    source.to_netcdf(tmp_path / "a.nc", engine="netcdf4", encoding=encoding)
+    found = h5d.open_dataset(f"{counted.url}/a.nc")
+    counted.take()
+    for name in source:
+        assert found[name].equals(source[name])
+        assert counted.take()[0] <= 1
