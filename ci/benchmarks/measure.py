@@ -46,8 +46,8 @@ def evict(path):
 
 def forget_indexes():
     """Make our reader list chunks again, as it must in a new process."""
-    if opening := sys.modules.get("dask_h5dist._read.pieces"):
-        opening.cache.reset()
+    if cache := sys.modules.get("dask_h5dist._io.cache"):
+        cache.parsed.reset()
 
 
 def _status(field):
