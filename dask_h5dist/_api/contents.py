@@ -297,8 +297,8 @@ class Contents:
         name, key = _split_key(key)
         master, regions = self._writable(), []
         for path, given in (by_variable(master, value) if name is None else {name: value}).items():
-            group, own = master.locate(path)
-            own = group.variable_name(own or None)
+            group, inner = _variable_in(master, path)
+            own = group.variable_name(inner)
             if region := region_value(group, own, key, as_stored(group, own, key, given)):
                 regions.append(region)
         if not regions:

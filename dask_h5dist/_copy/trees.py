@@ -29,6 +29,7 @@ from dask_h5dist._model.values import UNWRITTEN, WRITTEN
 from dask_h5dist._model.warn import warn
 from dask_h5dist._xarray.backend import H5DistBackend
 from dask_h5dist._xarray.extension_types import with_numpy_types
+from dask_h5dist._xarray.labels import stacked_dims
 from dask_h5dist._xarray.structure import own_name
 from dask_h5dist.errors import UnsupportedError
 
@@ -59,11 +60,7 @@ def _as_plain_arrays(groups: Groups) -> Groups:
     """As in a merged file, a MultiIndex becomes its levels, and times with a zone UTC."""
     if zoned := [name for name, v in variables_in(groups) if isinstance(v.dtype, pd.DatetimeTZDtype)]:
         warn(f"Zarr has no time zones, so these times are in UTC: {some(zoned)}.")
-    plain = {}
-    for name, group in groups.items():
-        stacked = [dim for dim in group.dims if isinstance(group.indexes.get(dim), pd.MultiIndex)]
-        plain[name] = with_numpy_types(group.reset_index(stacked), {})
-    return plain
+    return {name: with_numpy_types(own.reset_index(stacked_dims(own)), {}) for name, own in groups.items()}
 
 
 @fetching

@@ -70,5 +70,4 @@ def warn_of_mixed_meanings(inputs: Sequence[Container], names: Iterable[str | No
         return
     for name in names:
         check_meanings((_named_attrs(entry, name) for entry in inputs), refuse=False)
-        if schemas := _schemas(inputs, name):
-            warn_of_renamed_axes(schemas)
+        warn_of_renamed_axes(_schemas(inputs, name))

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 from dask.delayed import Delayed
 
@@ -37,6 +36,7 @@ from dask_h5dist._xarray.cf import for_netcdf
 from dask_h5dist._xarray.coder import NUMBER_KEYS
 from dask_h5dist._xarray.decode import split_by_group
 from dask_h5dist._xarray.extension_types import with_numpy_types
+from dask_h5dist._xarray.labels import stacked_dims
 from dask_h5dist._xarray.structure import Structure, own_name
 from dask_h5dist._xarray.write import with_named_variables
 from dask_h5dist.errors import ArgumentError, ExistsError, UnsupportedError
@@ -71,7 +71,7 @@ def _dataset(group: Master, *, keeps_codec: bool) -> xr.Dataset:
         raise UnsupportedError(f"{ragged[0]!r} is ragged, which xarray cannot write; merge without plain.")
     structure = Structure.from_extra(group.extra) or Structure({})
     decoded, raw = (with_named_variables(group_dataset(group, decode_cf=own)) for own in (None, False))
-    stacked = [dim for dim in structure.levels if isinstance(decoded.indexes.get(dim), pd.MultiIndex)]
+    stacked = stacked_dims(decoded)
     decoded, raw = decoded.reset_index(stacked), raw.reset_index(stacked)
     variables = {}
     for name, stored in group.schema.arrays.items():

@@ -150,8 +150,9 @@ def _moved_axis(stored: Schema, given: Schema) -> str | None:
 
 def warn_of_renamed_axes(schemas: Iterable[tuple[object, Schema]]) -> None:
     """Only a warning, since two stores may have different names for one dimension."""
-    (first, model), *rest = schemas
-    for other, schema in rest:
+    inputs = list(schemas)
+    for other, schema in inputs[1:]:
+        first, model = inputs[0]
         for name, old, new in _axis_names(model, schema):
             pairs = zip(old, new, strict=False)
             if any(a != b and not is_default_name(a) and not is_default_name(b) for a, b in pairs):

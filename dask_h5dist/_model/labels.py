@@ -22,7 +22,7 @@ def indexes_left_out(master: Master, names: Collection[str], top: str | None = N
     Those that a DataTree's node inherits lie in the groups above it. The group `top`, and all below it,
     count as copied too.
     """
-    taken = [name for name in names if name in master.schema.arrays]
+    taken = master.schema.arrays.keys() & names
     sizes = {each for n in taken for each in zip(master.dims_of(n), master.shape_of(n), strict=True)}
     top = master.group_path if top is None else top
     group, found = master, []
@@ -30,7 +30,7 @@ def indexes_left_out(master: Master, names: Collection[str], top: str | None = N
         own = [(name, (dim, size)) for name, dim, size in _indexes(group) if (dim, size) in sizes]
         sizes -= {axis for _, axis in own}
         if group is master:
-            found += [master.full_name(name) for name, _ in own if name not in names]
+            found += [master.full_name(name) for name, _ in own if name not in taken]
         elif len(group.group_path) < len(top) and XARRAY in group.extra:
             found += [f"/{group.full_name(name)}" for name, _ in own]
         if not group.group_path:

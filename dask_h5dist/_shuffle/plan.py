@@ -142,9 +142,10 @@ def _refuse_unlike_stores(inventory: Inventory) -> None:
         ids = master.schema.ids if inventory.ids else None
         return Description(replace(master.schema, variables=variables, statics={}, ids=ids), {}, master.extra)
 
-    for master in masters[1:]:
-        if problem := mismatch(shuffled_part(master), shuffled_part(masters[0]), "join"):
-            raise ArgumentError(f"{master.path} cannot be shuffled with {masters[0].path}: it has {problem}.")
+    stores = [(master.path, shuffled_part(master)) for master in masters]
+    for path, part in stores[1:]:
+        if problem := mismatch(part, stores[0][1], "join"):
+            raise ArgumentError(f"{path} cannot be shuffled with {masters[0].path}: it has {problem}.")
     first, files = inventory.entries[0], [entry for entry in inventory.entries if not entry.master]
     notes = first.extra.get(XARRAY_NOTES, {}) if files else {}
     for name in inventory.sources:  # The output decodes the rows of ordinary files as the first store does.
@@ -152,8 +153,7 @@ def _refuse_unlike_stores(inventory: Inventory) -> None:
             raise ArgumentError(
                 f"{files[0].path} cannot be shuffled with {first.path}: it has {name!r} with {problem}."
             )
-    if masters:
-        warn_of_renamed_axes((master.path, shuffled_part(master).schema) for master in masters)
+    warn_of_renamed_axes((path, part.schema) for path, part in stores)
 
 
 def _flags_column(inventory: Inventory, source: Source) -> ShuffleColumn | None:

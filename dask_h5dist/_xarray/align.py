@@ -39,17 +39,12 @@ def _in_short_blocks(source: Any, dim: Any) -> Any:
     """To take a list of rows from one block, Dask makes a Python list of all of that block's rows."""
     if source.sizes[dim] <= _BLOCK_ROWS:
         return source
-
-    def cut(variable: xr.Variable) -> xr.Variable:
-        is_one_block = len(variable.chunksizes.get(dim, ())) == 1
-        return variable.chunk({dim: _BLOCK_ROWS}) if is_one_block else variable
-
-    coords = {name: cut(own.variable) for name, own in source.coords.items() if own.chunks}
-    if isinstance(source, xr.DataArray):
-        own = source.copy(deep=False, data=cut(source.variable).data) if source.chunks else source
-        return own.assign_coords(coords)
-    arrays = {name: cut(own.variable) for name, own in source.data_vars.items() if own.chunks}
-    return source.assign(arrays).assign_coords(coords)
+    source = source.copy(deep=False)
+    arrays = [source] if isinstance(source, xr.DataArray) else source.data_vars.values()
+    for variable in (array.variable for array in (*arrays, *source.coords.values())):
+        if len(variable.chunksizes.get(dim, ())) == 1:
+            variable.data = variable.chunk({dim: _BLOCK_ROWS}).data
+    return source
 
 
 def _fill_value(dtype: DType, value: Any) -> Array:

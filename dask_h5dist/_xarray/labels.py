@@ -160,3 +160,9 @@ def joint_dataset(
         raise ArgumentError(
             f"The variables {shown(list(columns))} do not make one Dataset: {error}"
         ) from error
+
+
+def stacked_dims(dataset: xr.Dataset) -> list[Any]:
+    """The dimensions that have a MultiIndex."""
+    indexes = dataset.indexes
+    return [dim for dim in dataset.dims if isinstance(indexes.get(dim), pd.MultiIndex)]

@@ -10,6 +10,7 @@ import xarray as xr
 
 from dask_h5dist._model.master import Master
 from dask_h5dist._xarray.from_store import store_catalogue
+from dask_h5dist._xarray.labels import stacked_dims
 from dask_h5dist._xarray.lazy import loaded
 from dask_h5dist._xarray.store_decoding import with_decoding
 from dask_h5dist._xarray.structure import Structure, own_name
@@ -41,13 +42,10 @@ def stored_sizes(master: Master) -> dict[str, int]:
     }
 
 
-def _is_stacked(dataset: xr.Dataset, name: Any) -> bool:
-    return name in dataset.dims and isinstance(dataset.indexes.get(name), pd.MultiIndex)
-
-
 def own_variables(dataset: xr.Dataset) -> dict[Any, xr.Variable]:
     """Those that a store has an array for. A MultiIndex has only its levels."""
-    return {name: own for name, own in dataset.variables.items() if not _is_stacked(dataset, name)}
+    stacked = stacked_dims(dataset)
+    return {name: own for name, own in dataset.variables.items() if name not in stacked}
 
 
 def stored_labels(master: Master, dim: str) -> pd.Index | None:
@@ -154,5 +152,5 @@ def region_variables(
         check_fit(name, variable, master, names[name], region or {})
     # Without a region the labels are written too, so they need not be the store's.
     # Nor has a MultiIndex an array to compare them with.
-    labelled = dataset.reset_index([dim for dim in dataset.dims if _is_stacked(dataset, dim)])
+    labelled = dataset.reset_index(stacked_dims(dataset))
     return {names[n]: xr.DataArray(v) if region is None else labelled[n] for n, v in variables.items()}

@@ -199,6 +199,7 @@ def test_selecting_a_few_from_one_long_block_takes_little_memory(as_dataset):
         tracemalloc.stop()
     # A Python list of the rows would take over four times the IDs. Dask 2025.5 makes one array of them.
     assert peak < 1.5 * train.nbytes
+    assert source.chunksizes["train"] == source.twice.chunks[0] == (len(train),)
     xr.testing.assert_identical(found.compute(), source.compute().isel(train=[1_999_997, 5]))
 
 
